@@ -1,0 +1,34 @@
+"""Class names: when two are the same, and which index a name has."""
+
+import difflib
+import unicodedata
+from collections.abc import Sequence
+
+from fedfit_core.errors import DataError
+
+
+def comparable(name: str) -> str:
+    """File systems and people vary case, spaces and Unicode form without meaning a new class."""
+    return unicodedata.normalize("NFC", name.strip()).casefold()
+
+
+class ClassIndex:
+    """Looks labels up in the federation's classes, whichever of them a device holds."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._classes = classes
+        self._indices = {comparable(name): index for index, name in enumerate(classes)}
+
+    def __call__(self, label: str | int) -> int:
+        """A string is a class name; an integer is already an index."""
+        if not isinstance(label, str):
+            if 0 <= label < len(self._classes):
+                return int(label)
+            raise DataError(f"label {label} is outside the classes 0..{len(self._classes) - 1}")
+        if (index := self._indices.get(comparable(label))) is not None:
+            return index
+        nearest = difflib.get_close_matches(comparable(label), self._indices, n=1, cutoff=0)[0]
+        raise DataError(
+            f"unknown class {label!r}; the nearest of the {len(self._classes)} known classes is "
+            f"{self._classes[self._indices[nearest]]!r}"
+        )

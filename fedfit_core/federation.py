@@ -1,0 +1,117 @@
+"""What defines a federation: an admin's request, and the fixed description made from it."""
+
+import unicodedata
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, StringConstraints, model_validator
+
+from fedfit_core.blueprint import MAX_IMAGE_SIDE, Blueprint
+from fedfit_core.builtin_models import builtin_blueprint
+from fedfit_core.classes import comparable
+from fedfit_core.errors import InputError
+from fedfit_core.ladder import build_ladder
+from fedfit_core.layout import Layout, layout_of
+from fedfit_core.methods import method_named
+from fedfit_core.records import OpenRecord, StrictRecord, validating
+
+MAX_PARAMETERS = 50_000_000
+
+
+def _printable(text: str) -> str:
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise ValueError("must not contain control characters")
+    return text
+
+
+def _federation_name(name: str) -> str:
+    if not (name[0].isalnum() and all(part.isalnum() or part in "._-" for part in name)):
+        raise ValueError("use letters, digits, '.', '_' and '-', starting with a letter or digit")
+    return name
+
+
+Label = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
+    AfterValidator(_printable),
+]
+FederationName = Annotated[
+    str, Field(min_length=1, max_length=64), AfterValidator(_federation_name)
+]
+
+
+class FederationSpec(OpenRecord):
+    """Everything that a device needs to train. It never changes after creation."""
+
+    format: Literal[1] = 1
+    name: str
+    classes: tuple[str, ...]
+    blueprint: Blueprint
+    ladder: tuple[dict[str, int], ...]
+    method: str
+    settings: dict[str, JsonValue]
+    seed: int
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.blueprint)
+
+
+class NewFederation(StrictRecord):
+    name: FederationName
+    classes: tuple[Label, ...] = Field(min_length=2, max_length=10_000)
+    model: str | None = Field(default=None, description="A built-in model; by default the method's")
+    blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
+    image_size: int = Field(default=32, ge=1, le=MAX_IMAGE_SIDE)
+    channels: Literal[1, 3] = 3
+    method: str = "fedfit"
+    settings: dict[str, JsonValue] = Field(default={}, description="The method's settings")
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    rounds: int | None = Field(default=None, ge=1, le=10**9, description="By default, no end")
+    updates_per_round: int | None = Field(
+        default=None, ge=1, le=10**6, description="By default, one from every device that is there"
+    )
+    quorum: int = Field(default=1, ge=1, le=10**6, description="Fewest updates that close a round")
+    deadline_seconds: float = Field(default=300, gt=0, le=30 * 86_400)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        seen: dict[str, str] = {}
+        for name in self.classes:
+            if comparable(name) in seen:
+                raise ValueError(
+                    f"the classes {seen[comparable(name)]!r} and {name!r} are the same"
+                )
+            seen[comparable(name)] = name
+        if self.updates_per_round is not None and self.quorum > self.updates_per_round:
+            raise ValueError("the quorum cannot be above updates_per_round")
+        if self.blueprint and self.model:
+            raise ValueError("give a model or a blueprint, not both")
+        return self
+
+    def to_spec(self) -> FederationSpec:
+        """Fill in the defaults, so that a later release cannot change them for this federation."""
+        method = method_named(self.method)
+        with validating(f"the settings of method {self.method!r}"):
+            settings = method.settings.model_validate(self.settings)
+        blueprint = self.blueprint or builtin_blueprint(
+            self.model or method.default_model,
+            classes=len(self.classes),
+            image_size=self.image_size,
+            channels=self.channels,
+        )
+        if blueprint.head.channels != len(self.classes):
+            raise InputError(
+                f"the model has {blueprint.head.channels} outputs for {len(self.classes)} classes"
+            )
+        layout = layout_of(blueprint)
+        if layout.parameters() > MAX_PARAMETERS:
+            raise InputError(f"the model has more than {MAX_PARAMETERS:,} parameters")
+        return FederationSpec(
+            name=self.name,
+            classes=self.classes,
+            blueprint=blueprint,
+            ladder=tuple(build_ladder(layout)),
+            method=self.method,
+            settings=settings.model_dump(mode="json"),
+            seed=self.seed,
+        )

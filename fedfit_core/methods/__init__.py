@@ -1,0 +1,57 @@
+"""Methods are plug-ins: a declaration, a server half and a device half under one name."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fedfit_core.errors import InputError
+from fedfit_core.records import StrictRecord
+
+
+class TrainingSettings(StrictRecord):
+    """What every method's settings include."""
+
+    epochs: int = Field(default=1, ge=1, le=10_000, description="Passes over the images a round")
+    min_steps: int = Field(
+        default=16, ge=1, le=100_000, description="Devices with few images make more passes"
+    )
+    batch_size: int = Field(default=32, ge=2, le=4096)
+    learning_rate: float = Field(default=0.05, gt=0, le=100)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    weight_decay: float = Field(default=5e-4, ge=0, le=1)
+    max_gradient_norm: float = Field(default=2.0, gt=0)
+    shift: float = Field(
+        default=1 / 16, ge=0, le=0.5, description="Largest random shift, as a share of the side"
+    )
+    flips: bool = Field(default=False, description="Mirror at random; wrong for digits and text")
+
+    def steps_for(self, samples: int) -> int:
+        return max(self.min_steps, self.epochs * math.ceil(samples / self.batch_size))
+
+
+@dataclass(frozen=True)
+class Method:
+    """What the engine may know of a method. It never asks for the name."""
+
+    settings: type[TrainingSettings]
+    default_model: str = "cnn"
+    shares_model: bool = True
+    """Whether rounds train the coordinator's weights."""
+
+
+@cache
+def load_part(part: Literal["methods", "server_halves", "device_halves"], name: str) -> Any:
+    installed = entry_points(group=f"fedfit.{part}")
+    if name not in installed.names:
+        known = ", ".join(sorted(installed.names))
+        raise InputError(f"unknown method {name!r}; the installed ones are: {known}")
+    return installed[name].load()
+
+
+def method_named(name: str) -> Method:
+    method: Method = load_part("methods", name)
+    return method
