@@ -1,0 +1,70 @@
+"""What an exported model says about itself."""
+
+import json
+from collections.abc import Mapping
+from typing import Literal
+
+from fedfit_core.errors import FormatError
+from fedfit_core.model import Model
+from fedfit_core.records import OpenRecord, validating
+
+FORMAT = 1
+INPUT = "image"
+OUTPUT = "probabilities"
+RESIZE_RULE = "center_crop_bilinear"
+
+_FORMAT_KEY = "fedfit_format"
+_PLAIN_TEXT_KEYS = ("federation", "resize", "precision")
+
+
+class Provenance(OpenRecord):
+    classes: tuple[str, ...]
+    federation: str = ""
+    version: int = 0
+    """The federation's version that the weights come from."""
+    trained: bool = False
+    personalised: bool = False
+    repaired: bool = False
+    """Cut on the device, with the kept channels refitted to stand in for the others."""
+    precision: Literal["float32", "int8"] = "float32"
+
+
+class ModelInfo(Provenance):
+    resize: str = RESIZE_RULE
+    image_shape: tuple[int, int, int]
+    widths: dict[str, int]
+    parameters: int
+    macs: int
+
+    @classmethod
+    def of(cls, folded: Model, provenance: Provenance) -> "ModelInfo":
+        return cls(
+            **provenance.model_dump(),
+            image_shape=folded.blueprint.image.shape,
+            widths=dict(folded.layout.widths),
+            parameters=folded.layout.parameters(),
+            macs=folded.layout.macs(),
+        )
+
+    def to_properties(self) -> dict[str, str]:
+        return {_FORMAT_KEY: str(FORMAT)} | {
+            key: value if key in _PLAIN_TEXT_KEYS else json.dumps(value)
+            for key, value in self.model_dump(mode="json").items()
+        }
+
+    @classmethod
+    def from_properties(cls, properties: Mapping[str, str]) -> "ModelInfo":
+        if _FORMAT_KEY not in properties:
+            raise FormatError("it was not exported by fedfit")
+        if properties[_FORMAT_KEY] != str(FORMAT):
+            raise FormatError(f"it has format {properties[_FORMAT_KEY]}: upgrade fedfit to read it")
+        try:
+            values = {
+                key: text if key in _PLAIN_TEXT_KEYS else json.loads(text)
+                for key, text in properties.items()
+                if key in cls.model_fields
+            }
+        except ValueError as error:
+            raise FormatError(f"its metadata is damaged: {error}") from error
+        with validating("its metadata is damaged", FormatError):
+            return cls.model_validate(values)

@@ -1,0 +1,80 @@
+"""Predict with an exported model. Needs ONNX Runtime, and neither torch nor a coordinator."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfit_core.errors import DataError, FormatError
+from fedfit_export.images import ImageLike, Pixels, decode_image
+from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo
+from fedfit_export.runtime import open_session, useful_threads
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    label: str
+    confidence: float
+    probabilities: list[float]
+    """In the order of the model's classes."""
+
+
+class Predictor:
+    """Runs one ONNX file, given as a path or as bytes. Safe to share between threads.
+
+    `threads` is an upper limit: a small model is fastest on one.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | bytes, *, threads: int = 1) -> None:
+        name = "the model" if isinstance(model, bytes) else os.fspath(model)
+        try:
+            data = model if isinstance(model, bytes) else Path(model).read_bytes()
+            self._session = _open(data)
+            self.info = ModelInfo.from_properties(self._session.get_modelmeta().custom_metadata_map)
+        except OSError as error:
+            raise FormatError(f"cannot load {name}: {error.strerror}") from error
+        except FormatError as error:
+            raise FormatError(f"cannot load {name}: {error}") from error
+        if (useful := useful_threads(self.info.macs, threads)) > 1:
+            self._session = open_session(data, useful)
+
+    def predict(self, image: ImageLike) -> Prediction:
+        """Classify a file, encoded bytes, a PIL image or an array, of any size."""
+        pixels = decode_image(image, self.info.image_shape)
+        probabilities = self._session.run([OUTPUT], {INPUT: pixels[None]})[0][0].tolist()
+        confidence = max(probabilities)
+        label = self.info.classes[probabilities.index(confidence)]
+        return Prediction(label, confidence, probabilities)
+
+    def probabilities(self, batch: Pixels) -> NDArray[np.float32]:
+        """N x classes, for a uint8 batch that already has the model's image shape."""
+        if batch.dtype != np.uint8 or batch.shape[1:] != self.info.image_shape:
+            wanted = " x ".join(map(str, self.info.image_shape))
+            raise DataError(f"a batch is uint8, N x {wanted}; got {batch.dtype} {batch.shape}")
+        result: NDArray[np.float32] = self._session.run([OUTPUT], {INPUT: batch})[0]
+        return result
+
+
+def _open(data: bytes) -> Any:
+    try:
+        return open_session(data, threads=1)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        if type(error).__module__.startswith("onnxruntime"):
+            raise FormatError("it is not a readable ONNX file") from error
+        raise
+
+
+def time_predictions(predictor: Predictor, seconds: float) -> NDArray[np.float64]:
+    """The milliseconds of each of many single predictions from an array, after a warm-up."""
+    pixels = np.random.default_rng(0).integers(0, 256, predictor.info.image_shape, np.uint8)
+    for _ in range(3):
+        predictor.predict(pixels)
+    marks = [time.perf_counter()]
+    while len(marks) <= 10 or marks[-1] - marks[0] < seconds:
+        predictor.predict(pixels)
+        marks.append(time.perf_counter())
+    return np.diff(marks) * 1000

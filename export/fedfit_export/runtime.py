@@ -1,0 +1,45 @@
+"""ONNX Runtime as a quiet guest: no telemetry, no spinning, and only the threads it is given."""
+
+import os
+import threading
+from functools import cache
+from typing import Any
+
+_TELEMETRY_SWITCH = "ORT_DISABLE_TELEMETRY"
+_import_lock = threading.Lock()
+
+# Below this, handing work to another thread costs more than it saves.
+_MACS_PER_THREAD = 50_000_000
+
+
+@cache
+def onnxruntime() -> Any:
+    """Import it with telemetry off. It reads the switch once, so the environment is put back."""
+    with _import_lock:
+        before = os.environ.get(_TELEMETRY_SWITCH)
+        os.environ[_TELEMETRY_SWITCH] = "1"
+        try:
+            import onnxruntime as module
+        finally:
+            if before is None:
+                del os.environ[_TELEMETRY_SWITCH]
+            else:
+                os.environ[_TELEMETRY_SWITCH] = before
+    # For Windows' own tracing, and for an app that imported it before us.
+    module.disable_telemetry_events()
+    return module
+
+
+def open_session(onnx_bytes: bytes, threads: int) -> Any:
+    options = onnxruntime().SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # The arena keeps its largest batch's memory for good.
+    options.enable_cpu_mem_arena = False
+    options.log_severity_level = 4
+    return onnxruntime().InferenceSession(onnx_bytes, options, providers=["CPUExecutionProvider"])
+
+
+def useful_threads(macs: int, most: int) -> int:
+    """How many threads speed up a single prediction."""
+    return max(1, min(most, macs // _MACS_PER_THREAD))

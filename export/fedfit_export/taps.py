@@ -1,0 +1,30 @@
+"""Read a model's inner values with ONNX Runtime, which is how a device adapts it without torch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from fedfit_core.model import Array, Model
+from fedfit_export.graph import build_graph
+from fedfit_export.images import Pixels
+from fedfit_export.metadata import INPUT
+from fedfit_export.runtime import open_session
+
+# A batch's activations stay near 4 MB, whatever the model and image size.
+_VALUES_PER_BATCH = 1_000_000
+
+
+class Images(Protocol):
+    def batches(self, size: int) -> Iterator[Pixels]: ...
+
+
+def batch_size(model: Model) -> int:
+    return max(1, min(32, _VALUES_PER_BATCH // model.layout.activations()))
+
+
+def read_taps(
+    folded: Model, nodes: Sequence[str], images: Images, threads: int
+) -> Iterator[list[Array]]:
+    """For each batch, the outputs of `nodes`."""
+    session = open_session(build_graph(folded, nodes).SerializeToString(), threads)
+    for batch in images.batches(batch_size(folded)):
+        yield session.run(None, {INPUT: batch})
