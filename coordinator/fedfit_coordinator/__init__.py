@@ -1,0 +1,1 @@
+"""The coordinator: enrols devices, runs rounds and keeps everything it knows in SQL."""

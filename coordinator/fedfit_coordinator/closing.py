@@ -1,0 +1,84 @@
+"""Close rounds: seal in a short transaction, aggregate outside any, publish by compare-and-swap."""
+
+import logging
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.progress import tally
+from fedfit_coordinator.round_rules import count_trained
+from fedfit_coordinator.store import federations, rounds, updates, versions
+from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_core.methods import method_named
+
+KEPT_ROUNDS = 5
+"""Older versions lose their weights, and older updates their tensors."""
+
+logger = logging.getLogger(__name__)
+
+
+class Closing:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def due_rounds(self) -> list[Round]:
+        """Seal what is complete, and return every round that waits to be published."""
+        with self._database.read() as connection:
+            due = [
+                round_
+                for round_ in rounds.list_under_way(connection)
+                if round_.state == RoundState.SEALED or self._is_complete(connection, round_)
+            ]
+        return [round_ for round_ in due if round_.state == RoundState.SEALED or self._seal(round_)]
+
+    def publish(self, round_: Round) -> None:
+        """Safe to run twice, or in two processes at once: only one result is kept."""
+        with self._database.read() as connection:
+            federation = federations.get(connection, round_.federation_id)
+            spec = federation.spec
+            base = versions.load(connection, federation.id, round_.base_version)
+            state = server_half(spec).aggregate(base, updates.stream(connection, round_.id))
+            selections = updates.selections(connection, round_.id)
+            trained = versions.rounds_trained(connection, federation.id, round_.base_version)
+        if method_named(spec.method).shares_model:
+            trained = count_trained(trained, spec.ladder, selections)
+        encoded = versions.EncodedState.of(spec.layout, state)
+
+        now = self._clock()
+        with self._database.write() as connection:
+            federation = federations.get(connection, federation.id, lock=True)
+            if not rounds.close(connection, round_.id, now):
+                return
+            version = federation.version + 1
+            versions.add(connection, federation.id, version, encoded, trained, now)
+            federations.advance(connection, federation.id, round_.number, version)
+            if round_.number != federation.rounds:
+                rounds.open_round(connection, federation.id, round_.number + 1, version, now)
+            _drop_old_payloads(connection, federation, round_.number, version)
+        logger.info(
+            "%s: round %d closed with %d updates", spec.name, round_.number, len(selections)
+        )
+
+    def _is_complete(self, connection: Connection, round_: Round, *, lock: bool = False) -> bool:
+        federation = federations.get(connection, round_.federation_id, lock=lock)
+        return tally(
+            connection, federation, rounds.get(connection, round_.id), self._clock()
+        ).complete
+
+    def _seal(self, round_: Round) -> bool:
+        with self._database.write() as connection:
+            # A device may have taken a lease since the first look.
+            if complete := self._is_complete(connection, round_, lock=True):
+                rounds.seal(connection, round_.id)
+            return complete
+
+
+def _drop_old_payloads(
+    connection: Connection, federation: Federation, round_number: int, version: int
+) -> None:
+    versions.drop_weights(connection, federation.id, version - KEPT_ROUNDS - 1)
+    if old := rounds.find(connection, federation.id, round_number - KEPT_ROUNDS):
+        updates.drop_tensors(connection, old.id)

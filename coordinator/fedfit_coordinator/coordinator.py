@@ -1,0 +1,22 @@
+"""The coordinator without its HTTP: a database, a clock and the operations on them."""
+
+import time
+from collections.abc import Callable
+
+from fedfit_coordinator.administration import Administration
+from fedfit_coordinator.closing import Closing
+from fedfit_coordinator.downloads import Downloads
+from fedfit_coordinator.enrolment import Registry
+from fedfit_coordinator.leasing import Leasing
+from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.uploads import Uploads
+
+
+class Coordinator:
+    def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
+        self.administration = Administration(database, clock)
+        self.registry = Registry(database, clock)
+        self.leasing = Leasing(database, clock)
+        self.downloads = Downloads(database)
+        self.uploads = Uploads(database, clock)
+        self.closing = Closing(database, clock)

@@ -1,0 +1,115 @@
+"""Hand out a round's work as leases."""
+
+import zlib
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.progress import current_round, read_progress, tally
+from fedfit_coordinator.store import devices, federations, rounds
+from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.devices import Device
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.rounds import Lease, LeaseState, Round, RoundState
+from fedfit_core.errors import Refusal, RefusedError
+from fedfit_core.protocol import CheckIn, Progress, Task, TaskReply
+
+GRACE_SECONDS = 30.0
+"""How long after its last contact a device is still counted on. Without this, the fastest
+device would close every round alone."""
+
+
+class Leasing:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def progress(self, device: Device) -> Progress:
+        with self._database.read() as connection:
+            federation = federations.get(connection, device.federation_id)
+            return read_progress(connection, federation, self._clock())
+
+    def check_in(self, device: Device, request: CheckIn) -> Progress:
+        now = self._clock()
+        with self._database.write() as connection:
+            federation = federations.get(connection, device.federation_id, lock=True)
+            devices.record_contact(
+                connection,
+                device,
+                now,
+                profile=request.profile.model_dump(mode="json"),
+                expected_until=now + GRACE_SECONDS if request.will_train else None,
+                waiting_since=None,
+            )
+            if not request.will_train:
+                rounds.release_leases(connection, device.id)
+            return read_progress(connection, federation, now)
+
+    def request_task(self, device: Device, rung: int) -> TaskReply:
+        now = self._clock()
+        with self._database.write() as connection:
+            federation = federations.get(connection, device.federation_id, lock=True)
+            check_rung(federation, rung)
+            devices.record_contact(
+                connection, device, now, rung=rung, expected_until=now + GRACE_SECONDS
+            )
+            task = None
+            round_ = current_round(connection, federation)
+            if round_ and (lease := _lease_for(connection, federation, round_, device, rung, now)):
+                task = Task(
+                    id=lease.id,
+                    round=round_.number,
+                    last_round=federation.rounds,
+                    rung=lease.rung,
+                    seed=task_seed(federation, round_, device),
+                    seconds_left=lease.expires_at - now,
+                )
+            return TaskReply(task=task, progress=read_progress(connection, federation, now))
+
+
+def check_rung(federation: Federation, rung: int) -> None:
+    if rung >= (rungs := len(federation.spec.ladder)):
+        raise RefusedError(Refusal.INVALID, f"the ladder has rungs 0 to {rungs - 1}")
+
+
+def task_seed(federation: Federation, round_: Round, device: Device) -> int:
+    """By name, not by id, so that a run repeats whatever the order of enrolment."""
+    return zlib.crc32(f"{federation.spec.seed}/{round_.number}/{device.name}".encode())
+
+
+def own_lease(connection: Connection, device: Device, task_id: int) -> Lease:
+    if lease := rounds.find_lease(connection, device.id, task_id):
+        return lease
+    raise RefusedError(Refusal.NOT_FOUND, f"this device has no task {task_id}")
+
+
+def require_open(round_: Round) -> None:
+    if round_.state != RoundState.OPEN:
+        raise RefusedError(Refusal.ROUND_CLOSED, f"round {round_.number} has closed")
+
+
+def _lease_for(
+    connection: Connection,
+    federation: Federation,
+    round_: Round,
+    device: Device,
+    rung: int,
+    now: float,
+) -> Lease | None:
+    held = rounds.find_lease_in_round(connection, device.id, round_.id)
+    if held and held.state == LeaseState.DONE:
+        return None
+    counts = tally(connection, federation, round_, now)
+    resuming = held is not None and held.state == LeaseState.WORKING and held.expires_at > now
+    since = devices.waiting_since(connection, device) or now
+    ahead = devices.count_expected(connection, federation.id, round_.id, now, waiting_before=since)
+    has_place = resuming or counts.free_places > ahead
+    if round_.state != RoundState.OPEN or counts.complete or not has_place:
+        devices.record_contact(connection, device, now, waiting_since=since)
+        return None
+    deadline_at = round_.deadline_at
+    if deadline_at is None or counts.overdue:
+        # A round that missed its quorum starts its clock again when a device returns.
+        deadline_at = now + federation.deadline_seconds
+        rounds.set_deadline(connection, round_.id, deadline_at)
+    devices.record_contact(connection, device, now, waiting_since=None)
+    return rounds.grant_lease(connection, round_.id, device.id, rung, now, deadline_at)

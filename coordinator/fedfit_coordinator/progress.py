@@ -1,0 +1,88 @@
+"""Read where a federation stands, for devices and for admins."""
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.round_rules import Tally
+from fedfit_coordinator.store import devices, rounds, updates, versions
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_core.admin import FederationStatus, FederationSummary, RungStatus
+from fedfit_core.protocol import Progress
+
+
+def current_round(connection: Connection, federation: Federation) -> Round | None:
+    """None once the federation has finished."""
+    return rounds.find(connection, federation.id, federation.rounds_completed + 1)
+
+
+def tally(connection: Connection, federation: Federation, round_: Round, now: float) -> Tally:
+    done, working = rounds.count_leases(connection, round_.id, now)
+    return Tally(
+        updates=done,
+        working=working,
+        expected=devices.count_expected(connection, federation.id, round_.id, now),
+        wanted=federation.updates_per_round,
+        quorum=federation.quorum,
+        seconds_left=None if round_.deadline_at is None else round_.deadline_at - now,
+    )
+
+
+def read_progress(connection: Connection, federation: Federation, now: float) -> Progress:
+    round_ = current_round(connection, federation)
+    if round_ is None:
+        waiting_for, closing_soon = "the federation has finished", False
+    elif round_.state == RoundState.OPEN:
+        counts = tally(connection, federation, round_, now)
+        waiting_for = f"round {round_.number} {counts.describe()}"
+        closing_soon = counts.closing_soon
+    else:
+        waiting_for, closing_soon = f"round {round_.number} is being aggregated", True
+    return Progress(
+        version=federation.version,
+        rounds_completed=federation.rounds_completed,
+        finished=federation.finished,
+        deadline_seconds=federation.deadline_seconds,
+        waiting_for=waiting_for,
+        closing_soon=closing_soon,
+    )
+
+
+def read_summary(connection: Connection, federation: Federation) -> FederationSummary:
+    return FederationSummary(
+        name=federation.name,
+        method=federation.spec.method,
+        finished=federation.finished,
+        rounds_completed=federation.rounds_completed,
+        rounds=federation.rounds,
+        devices=sum(devices.count_by_rung(connection, federation.id).values()),
+    )
+
+
+def read_status(connection: Connection, federation: Federation, now: float) -> FederationStatus:
+    spec = federation.spec
+    trained = versions.rounds_trained(connection, federation.id, federation.version)
+    devices_at = devices.count_by_rung(connection, federation.id)
+    last_round = rounds.find(connection, federation.id, federation.rounds_completed)
+    return FederationStatus(
+        **read_summary(connection, federation).model_dump(),
+        version=federation.version,
+        waiting_for=read_progress(connection, federation, now).waiting_for,
+        updates=updates.count(connection, federation.id),
+        loss=updates.mean_loss(connection, last_round.id) if last_round else None,
+        classes=spec.classes,
+        image_shape=spec.blueprint.image.shape,
+        settings=spec.settings,
+        updates_per_round=federation.updates_per_round,
+        quorum=federation.quorum,
+        deadline_seconds=federation.deadline_seconds,
+        ladder=[
+            RungStatus(
+                widths=widths,
+                parameters=spec.layout.parameters(widths),
+                macs=spec.layout.macs(widths),
+                rounds_trained=trained[rung],
+                devices=devices_at.get(rung, 0),
+            )
+            for rung, widths in enumerate(spec.ladder)
+        ],
+    )

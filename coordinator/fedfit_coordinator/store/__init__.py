@@ -1,0 +1,1 @@
+"""Tables and queries. A query takes the caller's connection and never commits."""

@@ -1,0 +1,188 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def upgrade() -> None:
+    op.create_table(
+        "federations",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("public_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("spec", sa.Text(), nullable=False),
+        sa.Column("rounds", sa.Integer(), nullable=True),
+        sa.Column("updates_per_round", sa.Integer(), nullable=True),
+        sa.Column("quorum", sa.Integer(), nullable=False),
+        sa.Column("deadline_seconds", sa.Double(), nullable=False),
+        sa.Column("rounds_completed", sa.Integer(), nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_federations")),
+        sa.UniqueConstraint("name", name=op.f("uq_federations_name")),
+        sa.UniqueConstraint("public_id", name=op.f("uq_federations_public_id")),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "devices",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("key_hash", sa.Text(), nullable=False),
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("protocol", sa.Integer(), nullable=False),
+        sa.Column("profile", sa.JSON(), nullable=True),
+        sa.Column("rung", sa.Integer(), nullable=True),
+        sa.Column("enrolled_at", sa.Double(), nullable=False),
+        sa.Column("last_seen_at", sa.Double(), nullable=False),
+        sa.Column("expected_until", sa.Double(), nullable=True),
+        sa.Column("waiting_since", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_devices_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_devices")),
+        sa.UniqueConstraint(
+            "federation_id", "key_hash", name=op.f("uq_devices_federation_id_key_hash")
+        ),
+        sa.UniqueConstraint("token_hash", name=op.f("uq_devices_token_hash")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(
+        op.f("ix_devices_federation_id_expected_until"),
+        "devices",
+        ["federation_id", "expected_until"],
+        unique=False,
+    )
+    op.create_table(
+        "join_tokens",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_join_tokens_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_join_tokens")),
+        sa.UniqueConstraint("token_hash", name=op.f("uq_join_tokens_token_hash")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(
+        op.f("ix_join_tokens_federation_id"), "join_tokens", ["federation_id"], unique=False
+    )
+    op.create_table(
+        "rounds",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("base_version", sa.Integer(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("opened_at", sa.Double(), nullable=False),
+        sa.Column("deadline_at", sa.Double(), nullable=True),
+        sa.Column("closed_at", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_rounds_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_rounds")),
+        sa.UniqueConstraint("federation_id", "number", name=op.f("uq_rounds_federation_id_number")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(op.f("ix_rounds_state"), "rounds", ["state"], unique=False)
+    op.create_table(
+        "versions",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("rounds_trained", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("weights", sa.LargeBinary(), nullable=True),
+        sa.Column("method_state", sa.LargeBinary(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_versions_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_versions")),
+        sa.UniqueConstraint(
+            "federation_id", "number", name=op.f("uq_versions_federation_id_number")
+        ),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "leases",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("round_id", ID, nullable=False),
+        sa.Column("device_id", ID, nullable=False),
+        sa.Column("rung", sa.Integer(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("granted_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.Column("refusal", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["device_id"], ["devices.id"], name=op.f("fk_leases_device_id"), ondelete="CASCADE"
+        ),
+        sa.ForeignKeyConstraint(
+            ["round_id"], ["rounds.id"], name=op.f("fk_leases_round_id"), ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_leases")),
+        sa.UniqueConstraint("round_id", "device_id", name=op.f("uq_leases_round_id_device_id")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(op.f("ix_leases_device_id"), "leases", ["device_id"], unique=False)
+    op.create_table(
+        "updates",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("lease_id", ID, nullable=False),
+        sa.Column("round_id", ID, nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("selection", sa.JSON(), nullable=False),
+        sa.Column("samples", sa.Integer(), nullable=False),
+        sa.Column("steps", sa.Integer(), nullable=False),
+        sa.Column("loss", sa.Double(), nullable=False),
+        sa.Column("seconds", sa.Double(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("received_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["lease_id"], ["leases.id"], name=op.f("fk_updates_lease_id"), ondelete="CASCADE"
+        ),
+        sa.ForeignKeyConstraint(
+            ["round_id"], ["rounds.id"], name=op.f("fk_updates_round_id"), ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_updates")),
+        sa.UniqueConstraint("lease_id", name=op.f("uq_updates_lease_id")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(op.f("ix_updates_round_id"), "updates", ["round_id"], unique=False)
+    op.create_table(
+        "update_tensors",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("update_id", ID, nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("encoding", sa.Text(), nullable=False),
+        sa.Column("shape", sa.JSON(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["update_id"],
+            ["updates.id"],
+            name=op.f("fk_update_tensors_update_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_update_tensors")),
+        sa.UniqueConstraint("update_id", "name", name=op.f("uq_update_tensors_update_id_name")),
+        sqlite_autoincrement=True,
+    )

@@ -1,0 +1,146 @@
+"""The schema. Times are seconds since the epoch, as SQLite drops a timestamp's zone."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+# Migrations on SQLite rebuild tables, and keep only constraints that have names.
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+
+# SQLite numbers rows only through a column of exactly INTEGER.
+_Id = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _table(name: str, *parts: Any) -> Table:
+    """A table whose ids are never used again, so a stale id cannot reach a newer row."""
+    identity = Column("id", _Id, primary_key=True)
+    return Table(name, metadata, identity, *parts, sqlite_autoincrement=True)
+
+
+def _owner(name: str, table: str, **options: Any) -> Column[int]:
+    return Column(
+        name, _Id, ForeignKey(f"{table}.id", ondelete="CASCADE"), nullable=False, **options
+    )
+
+
+federations = _table(
+    "federations",
+    Column("public_id", Text, nullable=False, unique=True),
+    Column("name", Text, nullable=False, unique=True),
+    Column("spec", Text, nullable=False),
+    Column("rounds", Integer),
+    Column("updates_per_round", Integer),
+    Column("quorum", Integer, nullable=False),
+    Column("deadline_seconds", Double, nullable=False),
+    Column("rounds_completed", Integer, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("created_at", Double, nullable=False),
+)
+
+join_tokens = _table(
+    "join_tokens",
+    _owner("federation_id", "federations", index=True),
+    Column("token_hash", Text, nullable=False, unique=True),
+    Column("created_at", Double, nullable=False),
+)
+
+devices = _table(
+    "devices",
+    _owner("federation_id", "federations"),
+    Column("key_hash", Text, nullable=False),
+    Column("token_hash", Text, nullable=False, unique=True),
+    Column("name", Text, nullable=False),
+    Column("protocol", Integer, nullable=False),
+    Column("profile", JSON),
+    Column("rung", Integer),
+    Column("enrolled_at", Double, nullable=False),
+    Column("last_seen_at", Double, nullable=False),
+    # Until then, rounds count on this device asking for work.
+    Column("expected_until", Double),
+    # Its place in the queue, after a full round turned it away.
+    Column("waiting_since", Double),
+    UniqueConstraint("federation_id", "key_hash"),
+    Index(None, "federation_id", "expected_until"),
+)
+
+versions = _table(
+    "versions",
+    _owner("federation_id", "federations"),
+    Column("number", Integer, nullable=False),
+    # For each rung, the rounds in which some device trained all of it.
+    Column("rounds_trained", JSON, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("weights", LargeBinary),
+    Column("method_state", LargeBinary),
+    UniqueConstraint("federation_id", "number"),
+)
+
+rounds = _table(
+    "rounds",
+    _owner("federation_id", "federations"),
+    Column("number", Integer, nullable=False),
+    Column("base_version", Integer, nullable=False),
+    Column("state", Text, nullable=False, index=True),
+    Column("opened_at", Double, nullable=False),
+    Column("deadline_at", Double),
+    Column("closed_at", Double),
+    UniqueConstraint("federation_id", "number"),
+)
+
+leases = _table(
+    "leases",
+    _owner("round_id", "rounds"),
+    _owner("device_id", "devices", index=True),
+    Column("rung", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("granted_at", Double, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    Column("refusal", Text),
+    UniqueConstraint("round_id", "device_id"),
+)
+
+updates = _table(
+    "updates",
+    _owner("lease_id", "leases", unique=True),
+    _owner("round_id", "rounds", index=True),
+    Column("digest", Text, nullable=False),
+    Column("selection", JSON, nullable=False),
+    Column("samples", Integer, nullable=False),
+    Column("steps", Integer, nullable=False),
+    Column("loss", Double, nullable=False),
+    Column("seconds", Double, nullable=False),
+    Column("size_bytes", BigInteger, nullable=False),
+    Column("received_at", Double, nullable=False),
+)
+
+# A row for each tensor, so that a part of an update can be read alone.
+update_tensors = _table(
+    "update_tensors",
+    _owner("update_id", "updates"),
+    Column("name", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("encoding", Text, nullable=False),
+    Column("shape", JSON, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    UniqueConstraint("update_id", "name"),
+)

@@ -1,0 +1,14 @@
+"""Bearer tokens. Each is 256 random bits, so a fast hash is enough to store it."""
+
+import hashlib
+import secrets
+from typing import Literal
+
+
+def new_token(role: Literal["admin", "join", "device"]) -> str:
+    # The prefix also keeps a token from starting with "-", which a shell command reads as a flag.
+    return f"{role}_{secrets.token_urlsafe(32)}"
+
+
+def hash_token(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
