@@ -1,0 +1,59 @@
+"""The device side of fedfit. What this module exports is public; its submodules are not."""
+
+from typing import TYPE_CHECKING, Any
+
+from edge_sdk.budget import Budget
+from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
+from fedfit_core.errors import (
+    BudgetError,
+    DataError,
+    FedfitError,
+    FormatError,
+    InputError,
+    MissingExtraError,
+    OutOfMemoryError,
+    RefusedError,
+    StateError,
+    StoppedError,
+    UnreachableError,
+    WaitTimeoutError,
+    WorkerError,
+)
+from fedfit_export import ModelInfo, Prediction, Predictor
+
+if TYPE_CHECKING:
+    from edge_sdk.device import Device
+
+__all__ = [
+    "Budget",
+    "BudgetError",
+    "DataError",
+    "Device",
+    "FedfitError",
+    "FormatError",
+    "InputError",
+    "MissingExtraError",
+    "ModelInfo",
+    "OutOfMemoryError",
+    "Phase",
+    "Prediction",
+    "Predictor",
+    "RefusedError",
+    "RoundReport",
+    "StateError",
+    "Status",
+    "StoppedError",
+    "TrainingResult",
+    "UnreachableError",
+    "WaitTimeoutError",
+    "WorkerError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The worker imports this package too, and should not pay memory for the HTTP client.
+    if name == "Device":
+        from edge_sdk.device import Device
+
+        return Device
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

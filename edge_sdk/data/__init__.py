@@ -1,0 +1,1 @@
+"""A device's images: found, decoded once, and served in batches."""

@@ -1,0 +1,142 @@
+"""Decode each image once, into one array on disk that follows the user's files."""
+
+import json
+import math
+import os
+import secrets
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from edge_sdk.data.archives import read_archive
+from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages, PixelFile
+from edge_sdk.data.sources import Source
+from edge_sdk.files import write_atomically, writing
+from fedfit_core.classes import ClassIndex
+from fedfit_core.errors import DataError
+from fedfit_export.images import ImageShape, Pixels, decode_image
+
+_FORMAT = 1
+HOLD_OUT_ONE_IN = 8
+
+
+class _Entry(NamedTuple):
+    """One source's rows in the pixel file."""
+
+    stamp: str
+    first_row: int
+    checksums: list[int]
+    labels: list[int]
+    problem: str | None
+
+
+@dataclass
+class _Index:
+    pixel_file: str = field(default_factory=lambda: f"{secrets.token_hex(8)}.pixels")
+    rows: int = 0
+    entries: dict[str, _Entry] = field(default_factory=dict)
+
+
+def read_source(
+    source: Source, shape: ImageShape, class_index: ClassIndex
+) -> Iterator[tuple[Pixels, int]]:
+    if source.label is None:
+        yield from read_archive(source.path, shape, class_index)
+    else:
+        yield decode_image(source.path, shape), source.label
+
+
+def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:
+    if len(skipped) > readable:
+        total = readable + len(skipped)
+        raise DataError(f"{len(skipped)} of {total} files are unreadable; the first: {skipped[0]}")
+
+
+class ImageCache:
+    """Only a cache: if it is damaged, deleted or of another format, it is built again."""
+
+    def __init__(self, folder: Path, shape: ImageShape, classes: Sequence[str]) -> None:
+        self._folder, self._shape, self._class_index = folder, shape, ClassIndex(classes)
+        self._index_path = folder / "index.json"
+        self._signature = [_FORMAT, list(shape), list(classes)]
+
+    def load(self, sources: Sequence[Source], progress: Callable[[str], None]) -> LocalImages:
+        index = self._read_index()
+        stamps = {source.path: source.stamp for source in sources}
+        index.entries = {
+            path: entry
+            for path, entry in index.entries.items()
+            if stamps.get(path) == entry.stamp and entry.problem is None
+        }
+        # Removed images leave dead rows. Start afresh when they are most of the file.
+        if index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values()):
+            index = _Index()
+        missing = [source for source in sources if source.path not in index.entries]
+        with writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            with (self._folder / index.pixel_file).open("ab") as file:
+                file.truncate(index.rows * math.prod(self._shape))
+                for done, source in enumerate(missing):
+                    progress(f"decoding images: {100 * done // len(missing)}%")
+                    index.entries[source.path] = self._append(file, source, index)
+                file.flush()
+                os.fsync(file.fileno())
+            self._write_index(index)
+        return self._split(index, sources)
+
+    def _append(self, file: BinaryIO, source: Source, index: _Index) -> _Entry:
+        entry = _Entry(source.stamp, index.rows, [], [], None)
+        try:
+            for pixels, label in read_source(source, self._shape, self._class_index):
+                file.write(data := pixels.tobytes())
+                entry.checksums.append(zlib.crc32(data))
+                entry.labels.append(label)
+                index.rows += 1
+        except DataError as error:
+            if source.label is None:
+                raise
+            return entry._replace(problem=str(error))
+        return entry
+
+    def _split(self, index: _Index, sources: Sequence[Source]) -> LocalImages:
+        rows: list[int] = []
+        labels: list[int] = []
+        checksums: list[int] = []
+        skipped: list[str] = []
+        for source in sources:
+            entry = index.entries[source.path]
+            rows += range(entry.first_row, entry.first_row + len(entry.checksums))
+            labels += entry.labels
+            checksums += entry.checksums
+            if entry.problem:
+                skipped.append(entry.problem)
+        refuse_if_mostly_broken(len(rows), skipped)
+        store = PixelFile(self._folder / index.pixel_file, self._shape)
+        examples = Examples(store, np.array(rows, np.int64), np.array(labels, np.int64))
+        # By content, so that an image keeps its side as the folder grows, and copies share one.
+        held_out = np.array(checksums, np.int64) % HOLD_OUT_ONE_IN == 0
+        labelled = examples.labels != UNLABELLED
+        if held_out.all() or (labelled.any() and held_out[labelled].all()):
+            held_out[:] = False
+        return LocalImages(examples[~held_out], examples[held_out], tuple(skipped))
+
+    def _read_index(self) -> _Index:
+        try:
+            signature, name, rows, entries = json.loads(self._index_path.read_bytes())
+            is_whole = (self._folder / name).stat().st_size >= rows * math.prod(self._shape)
+            if signature == self._signature and is_whole:
+                return _Index(name, rows, {path: _Entry(*entry) for path, entry in entries.items()})
+        except (OSError, ValueError, TypeError, AttributeError):
+            pass
+        return _Index()
+
+    def _write_index(self, index: _Index) -> None:
+        content = [self._signature, index.pixel_file, index.rows, index.entries]
+        write_atomically(self._index_path, json.dumps(content).encode())
+        for file in self._folder.iterdir():
+            if file.name not in (self._index_path.name, index.pixel_file):
+                file.unlink()

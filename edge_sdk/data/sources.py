@@ -1,0 +1,79 @@
+"""List the files that a user's data path stands for."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from edge_sdk.data.examples import UNLABELLED
+from fedfit_core.classes import ClassIndex
+from fedfit_core.errors import DataError
+
+_CLUTTER = {"__macosx", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_NOT_IMAGES = (".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae")
+
+
+class Source(NamedTuple):
+    """An image file with its label, or an `.npz` archive, which has labels inside."""
+
+    path: str
+    stamp: str
+    """Changes when the file does."""
+    label: int | None
+
+    @classmethod
+    def of(cls, path: str, label: int | None) -> "Source":
+        try:
+            status = os.stat(path)  # noqa: PTH116 - pathlib triples the time of a large scan.
+        except OSError:
+            return cls(path, "missing", label)
+        return cls(path, f"{status.st_size}/{status.st_mtime_ns}", label)
+
+
+def list_sources(path: Path, class_index: ClassIndex) -> list[Source]:
+    """A folder of class folders, or an `.npz`. Images outside a class folder have no label."""
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return [Source.of(str(path), None)]
+    if not path.exists():
+        raise DataError(f"there is no folder or file {path}")
+    if not path.is_dir():
+        raise DataError(f"{path} is neither a folder of class folders nor an .npz file")
+    sources = []
+    for entry in _entries(str(path)):
+        if not entry.is_dir():
+            sources.append(Source.of(entry.path, UNLABELLED))
+        elif files := list(_walk(entry.path, {path.resolve()})):
+            try:
+                label = class_index(entry.name)
+            except DataError as error:
+                raise DataError(f"in {path}: {error}") from None
+            sources += [Source.of(file, label) for file in files]
+    return sources
+
+
+def _walk(folder: str, ancestors: set[Path]) -> Iterator[str]:
+    real = Path(folder).resolve()
+    if real in ancestors:  # A link back up would never end.
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from _walk(entry.path, ancestors | {real})
+        else:
+            yield entry.path
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(filter(_may_hold_images, entries), key=lambda entry: entry.name)
+    except OSError as error:
+        raise DataError(f"cannot read the folder {folder}: {error.strerror}") from error
+
+
+def _may_hold_images(entry: os.DirEntry[str]) -> bool:
+    name = entry.name.lower()
+    if name.startswith(".") or name in _CLUTTER:
+        return False
+    # A broken link is kept so that it gets reported. Opening a pipe would block for ever.
+    is_file = entry.is_file() or (entry.is_symlink() and not Path(entry.path).exists())
+    return entry.is_dir() or (is_file and not name.endswith(_NOT_IMAGES))

@@ -1,0 +1,220 @@
+"""The SDK's front door."""
+
+import logging
+import os
+import platform
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Self, TypeVar
+
+from edge_sdk.budget import Budget
+from edge_sdk.control import Control
+from edge_sdk.data.added import save_added
+from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.enrolment import enrol
+from edge_sdk.files import write_atomically
+from edge_sdk.network.http import HttpClient, clean_token
+from edge_sdk.network.retry import with_retries
+from edge_sdk.network.transport import HttpTransport
+from edge_sdk.participant import Participant
+from edge_sdk.resources.guard import Guard
+from edge_sdk.resources.profile import read_profile
+from edge_sdk.runner import Runner
+from edge_sdk.served_model import ServedModel
+from edge_sdk.session import Session
+from edge_sdk.sizing.allowance import thread_allowance
+from edge_sdk.state import StateFolder
+from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
+from edge_sdk.worker.process import ChildWorker
+from fedfit_core.classes import ClassIndex
+from fedfit_core.errors import DataError, InputError
+from fedfit_core.protocol import Enrolment
+from fedfit_export import Prediction
+from fedfit_export.images import ImageLike, decode_image
+
+Value = TypeVar("Value")
+PathLike = str | os.PathLike[str]
+
+logger = logging.getLogger(__name__)
+
+# A first contact that fails is most often a wrong URL, which should not take long to learn.
+_FIRST_CONTACT_ATTEMPTS = 5
+
+
+class Device:
+    """One device in a federation. It touches the network only when a call needs it.
+
+    `token` is the federation's join token, needed until `state_dir` holds the enrolment.
+    Training waits while the processor is at `max_celsius`, while an unplugged battery is below
+    `min_battery_percent`, and while `may_train` returns false. Callbacks run on the thread
+    that trains.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        state_dir: PathLike = "fedfit-state",
+        budget: Budget | None = None,
+        name: str | None = None,
+        max_celsius: float | None = 78.0,
+        min_battery_percent: float | None = 30.0,
+        may_train: Callable[[], bool] | None = None,
+        on_status: Callable[[Status], None] | None = None,
+        on_round: Callable[[RoundReport], None] | None = None,
+    ) -> None:
+        self._join_token = clean_token(token) if token else None
+        self._name = name or platform.node() or "device"
+        self._budget = budget or Budget()
+        self._threads = thread_allowance(self._budget, read_profile())
+        self._on_status, self._on_round = on_status, on_round
+        guard = Guard(max_celsius, min_battery_percent, may_train)
+        self._control = Control(guard.obstacle, self._announce)
+        self._client = HttpClient(url, interrupt=self._control.check)
+        self._transport = HttpTransport(self._client)
+        self._state = StateFolder(Path(state_dir))
+        self._model = ServedModel(self._state, self._threads)
+        self._runner = Runner(self._control)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def train(
+        self,
+        data: PathLike | None = None,
+        *,
+        rounds: int | None = None,
+        timeout: float | None = None,
+    ) -> TrainingResult:
+        """Take part in `rounds` rounds, or until the federation finishes, then personalise.
+
+        `data` is a folder of class folders or an `.npz`. Images from `add` count too.
+        With `rounds=0` this only fetches and personalises a model, which needs no torch.
+        Raises `WaitTimeoutError` after `timeout` seconds; nothing done by then is lost.
+        Raises `StoppedError` if `stop` is called meanwhile.
+        """
+        _check_run(rounds, timeout)
+        return self._runner.run(partial(self._take_part, data, rounds, follows=False), timeout)
+
+    def start(self, data: PathLike | None = None, *, rounds: int | None = None) -> None:
+        """Like `train`, in a background thread. It picks up images that are added meanwhile."""
+        _check_run(rounds, None)
+        if data is not None and not Path(data).expanduser().exists():
+            raise DataError(f"there is no folder or file {data}")
+        self._runner.start(partial(self._take_part, data, rounds, follows=True))
+
+    def wait(self, timeout: float | None = None) -> TrainingResult | None:
+        """Wait for background training to end, and raise what ended it. None if it was stopped."""
+        return self._runner.wait(timeout)
+
+    def pause(self) -> None:
+        """Hold training still, within a step. Predictions go on."""
+        self._control.paused = True
+
+    def resume(self) -> None:
+        self._control.paused = False
+
+    def stop(self) -> None:
+        """End training and its worker. A round's unfinished work is given back."""
+        self._runner.stop()
+
+    def close(self) -> None:
+        """Stop, and release the state folder."""
+        self._runner.close()
+        self._client.close()
+        self._state.close()
+
+    @property
+    def status(self) -> Status:
+        saved = self._state.saved
+        model = saved.model.info if saved.model else None
+        return Status(*self._control.activity, saved.rounds_trained, model, self._runner.error)
+
+    def predict(self, image: ImageLike) -> Prediction:
+        """Classify a file, encoded bytes, a PIL image or an array. Safe from any thread.
+
+        It works offline and never waits for training. Only a device that has no model yet
+        fetches one first.
+        """
+        predictor = self._model.loaded or self._runner.obtain(self._model.load, self._fetch_model)
+        return predictor.predict(image)
+
+    def export(self, path: PathLike) -> Path:
+        """Write the model in use as one self-contained ONNX file."""
+        target = Path(path).expanduser()
+        write_atomically(target, self._runner.obtain(self._state.read_model, self._fetch_model))
+        return target
+
+    def add(self, image: ImageLike, label: str | int | None = None) -> None:
+        """Keep an image for training, with a class name or index. Safe while training runs.
+
+        Adding the same image again corrects its label.
+        """
+        spec = self._runner.obtain(lambda: self._state.saved.enrolment, self._enrol).spec
+        index = UNLABELLED if label is None else ClassIndex(spec.classes)(label)
+        save_added(self._state.added_images, decode_image(image, spec.blueprint.image.shape), index)
+
+    def _enrol(self, attempts: int | None = _FIRST_CONTACT_ATTEMPTS) -> Enrolment:
+        self._control.report(Phase.JOINING, self._client.label)
+        step = partial(enrol, self._transport, self._state, self._join_token, self._name)
+        return with_retries(step, self._control, attempts)
+
+    def _fetch_model(self) -> TrainingResult:
+        return self._take_part(None, 0, follows=False)
+
+    def _take_part(
+        self, data: PathLike | None, rounds: int | None, follows: bool
+    ) -> TrainingResult:
+        state, control = self._state, self._control
+        enrolment = self._enrol(attempts=None) if follows else self._enrol()
+        worker = ChildWorker(
+            self._threads, state.worker_log, control.supervise, control.report_detail
+        )
+        participant = Participant(
+            enrolment,
+            state,
+            self._transport,
+            worker,
+            control,
+            self._budget,
+            self._threads,
+            partial(read_profile, state.path),
+        )
+        session = Session(
+            participant,
+            state,
+            control,
+            data=Path(data).expanduser().absolute() if data is not None else None,
+            rounds=rounds,
+            follows=follows,
+            on_round=partial(_call_safely, self._on_round),
+            on_model=self._model.follow_state,
+        )
+        try:
+            return session.run()
+        finally:
+            worker.stop()
+
+    def _announce(self) -> None:
+        _call_safely(self._on_status, self.status)
+
+
+def _check_run(rounds: int | None, timeout: float | None) -> None:
+    if rounds is not None and not (isinstance(rounds, Integral) and rounds >= 0):
+        raise InputError(f"rounds must be a whole number from 0 up, not {rounds!r}")
+    if timeout is not None and not timeout > 0:
+        raise InputError(f"timeout must be above 0 seconds, not {timeout!r}")
+
+
+def _call_safely(callback: Callable[[Value], None] | None, value: Value) -> None:
+    if callback:
+        try:
+            callback(value)
+        except Exception:
+            logger.exception("a callback failed; training goes on")

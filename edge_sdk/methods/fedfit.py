@@ -1,0 +1,56 @@
+"""Device half of `fedfit`: train every size inside its own, and keep label skew at home."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from edge_sdk.data.examples import Examples
+from edge_sdk.methods import Assignment, DeviceHalf, Outcome
+from fedfit_core.ladder import is_inside, widths_for_macs
+from fedfit_core.layout import Widths
+from fedfit_core.methods.fedfit import FedfitSettings
+from fedfit_core.model import Array
+from fedfit_core.wire import Payload
+
+# Spread over all classes, so that one the device has not seen yet can still be predicted.
+_UNSEEN_SHARE = 0.1
+
+
+class FedfitDevice(DeviceHalf[FedfitSettings]):
+    def train(self, work: Assignment) -> Outcome:
+        from edge_sdk.training.nested import nested_objective
+        from edge_sdk.training.network import Network
+        from edge_sdk.training.trainer import fit
+
+        model = self.model_from(work.offer)
+        network = Network(model)
+        objective = nested_objective(
+            network,
+            self._sizes_inside(model.layout.widths),
+            self.logit_offset(work.examples),
+            np.random.default_rng([work.task.seed, 1]),
+        )
+        effort = fit(network, work, self.settings, objective)
+        changes = {name: array - model.weights[name] for name, array in network.arrays().items()}
+        return Outcome(Payload.of(self.layout, work.offer.selection, changes), effort)
+
+    def logit_offset(self, examples: Examples) -> Array:
+        """The log of the local class prior. It explains the skew, so the weights need not."""
+        classes = len(self.spec.classes)
+        counts = np.bincount(examples.labels, minlength=classes)
+        smoothed = counts + max(1, _UNSEEN_SHARE * len(examples) / classes)
+        return np.asarray(np.log(smoothed / smoothed.sum()), np.float32)
+
+    def steps_to_measure(self, widths: Widths) -> int:
+        return max(4, len(self._sizes_inside(widths)))
+
+    def _sizes_inside(self, own: Widths) -> list[Widths]:
+        """The smaller rungs, and a size between each two: a width never trained is a poor one."""
+        layout, sizes = self.layout, list[Widths]()
+        for larger, smaller in pairwise(self.spec.ladder):
+            halfway = math.sqrt(layout.macs(larger) * layout.macs(smaller))
+            for size in (widths_for_macs(layout, halfway, within=larger), smaller):
+                if size and size != own and size not in sizes and is_inside(size, own):
+                    sizes.append(size)
+        return sizes

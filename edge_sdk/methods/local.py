@@ -1,0 +1,29 @@
+"""Device half of `local`: train one's own model from round to round, and share none of it."""
+
+from edge_sdk.methods import Assignment, DeviceHalf, Outcome
+from fedfit_core.ladder import is_inside
+from fedfit_core.methods import TrainingSettings
+from fedfit_core.model import Model
+from fedfit_core.slicing import slice_model
+from fedfit_core.wire import Payload
+
+
+class LocalDevice(DeviceHalf[TrainingSettings]):
+    def train(self, work: Assignment) -> Outcome:
+        from edge_sdk.training.network import Network
+        from edge_sdk.training.trainer import fit
+
+        model = self.model_from(work.offer)
+        own = self.own_model(work.offer, work.memory)
+        # A device that has grown keeps its smaller, trained model.
+        if own and is_inside(model.layout.widths, own.layout.widths):
+            model = slice_model(own, model.layout.widths)
+        elif own:
+            model = own
+        network = Network(model)
+        effort = fit(network, work, self.settings)
+        widths = model.layout.widths
+        return Outcome(Payload(widths), effort, Payload.of(self.layout, widths, network.arrays()))
+
+    def own_model(self, served: Payload, memory: Payload | None) -> Model | None:
+        return self.model_from(memory) if memory else None

@@ -1,0 +1,148 @@
+"""HTTP with finite timeouts, and every failure as one of fedfit's errors."""
+
+import ipaddress
+import re
+import ssl
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+import httpx
+from pydantic import BaseModel
+
+from fedfit_core.errors import InputError, Refusal, RefusedError, UnreachableError
+from fedfit_core.protocol import LONGEST_WAIT_SECONDS
+from fedfit_core.records import validating
+
+Reply = TypeVar("Reply", bound=BaseModel)
+
+_TIMEOUT = httpx.Timeout(60 + LONGEST_WAIT_SECONDS, connect=10)
+_WORTH_RETRYING = (408, 425, 429)
+
+
+def parse_url(text: str) -> httpx.URL:
+    text = text.strip()
+    with suppress(httpx.InvalidURL, ValueError):
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
+            return url
+    raise InputError(f"{text!r} is not a coordinator's URL, such as http://127.0.0.1:8470")
+
+
+def clean_token(token: str) -> str:
+    """A pasted token often ends in a line break. Never echo one: it may be nearly right."""
+    if not re.fullmatch(r"[!-~]+", token := token.strip()):
+        raise InputError("a token is printable ASCII without spaces: copy it again")
+    return token
+
+
+class HttpClient:
+    """`interrupt` is called while a request is under way, and raises to abandon it."""
+
+    def __init__(self, url: str, interrupt: Callable[[], None] = lambda: None) -> None:
+        self._url, self._interrupt = parse_url(url), interrupt
+        self.label = str(self._url.copy_with(userinfo=b"")).rstrip("/")
+        try:
+            self._client = httpx.Client(
+                base_url=self._url,
+                timeout=_TIMEOUT,
+                # httpx would send even loopback traffic through a proxy named in the environment.
+                trust_env=self._url.scheme == "https" or not _is_loopback(self._url.host),
+                # Loading certificates costs time and memory that plain HTTP does not need.
+                verify=self._url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            )
+        except (OSError, ValueError, ImportError) as error:
+            raise InputError(f"the proxy or certificate settings are unusable: {error}") from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def fetch(
+        self,
+        reply: type[Reply],
+        method: str,
+        path: str,
+        token: str,
+        body: BaseModel | None = None,
+        **query: float,
+    ) -> Reply:
+        content = self.send(method, path, token, body, **query)
+        with validating(f"{self.label} did not answer as a fedfit coordinator does"):
+            return reply.model_validate_json(content)
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        token: str,
+        body: BaseModel | bytes | None = None,
+        **query: float,
+    ) -> bytes:
+        headers = {"Authorization": f"Bearer {token}"}
+        if isinstance(body, BaseModel):
+            headers["Content-Type"] = "application/json"
+            body = body.model_dump_json().encode()
+        request = self._client.build_request(
+            method, path, content=body, params=query, headers=headers
+        )
+        try:
+            response = self._exchange(request)
+        except httpx.RequestError as error:
+            reason = str(error) or type(error).__name__
+            raise UnreachableError(
+                f"cannot reach the coordinator at {self.label}: {reason}"
+            ) from error
+        if not response.is_success:
+            raise self._failure(response)
+        return response.content
+
+    def _exchange(self, request: httpx.Request) -> httpx.Response:
+        """In a thread, as a blocked socket cannot be interrupted. Every request is repeatable."""
+        outcome = Future[httpx.Response]()
+
+        def send() -> None:
+            try:
+                outcome.set_result(self._client.send(request))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._interrupt()
+        threading.Thread(target=send, name="fedfit-request", daemon=True).start()
+        while not wait([outcome], timeout=0.1).done:
+            self._interrupt()
+        return outcome.result()
+
+    def _failure(self, response: httpx.Response) -> Exception:
+        status = f"HTTP {response.status_code} {response.reason_phrase}"
+        problem: Any = None
+        with suppress(ValueError):
+            problem = response.json()
+        is_ours = isinstance(problem, dict) and {"code", "detail"} <= problem.keys()
+        if response.is_server_error or response.status_code in _WORTH_RETRYING:
+            hint = response.headers.get("Retry-After", "")
+            reason = problem["detail"] if is_ours else status
+            return UnreachableError(
+                f"the coordinator at {self.label} answered: {reason}",
+                retry_after=float(hint) if hint.isdecimal() else None,
+            )
+        if is_ours:
+            return RefusedError(str(problem["code"]), str(problem["detail"]))
+        if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+            return RefusedError(Refusal.TOO_LARGE, f"{self.label} refused the request as too large")
+        return InputError(f"{self.label} answered {status}: is that a fedfit coordinator's URL?")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified

@@ -1,0 +1,54 @@
+"""The device's side of the protocol."""
+
+from typing import Protocol
+
+from edge_sdk.network.http import HttpClient
+from fedfit_core.protocol import (
+    CheckIn,
+    Enrolment,
+    EnrolmentRequest,
+    Progress,
+    TaskReply,
+    TaskRequest,
+)
+
+
+class Transport(Protocol):
+    """Each call may be repeated safely. They raise `RefusedError` or `UnreachableError`."""
+
+    def enrol(self, join_token: str, request: EnrolmentRequest) -> Enrolment: ...
+    def check_in(self, token: str, request: CheckIn) -> Progress: ...
+    def await_version(self, token: str, after: int, seconds: float) -> Progress: ...
+    def request_task(self, token: str, rung: int) -> TaskReply: ...
+    def download_task_model(self, token: str, task_id: int) -> bytes: ...
+    def upload_update(self, token: str, task_id: int, update: bytes) -> None: ...
+    def download_model(self, token: str, rung: int) -> bytes: ...
+
+
+class HttpTransport:
+    def __init__(self, client: HttpClient) -> None:
+        self._client = client
+
+    def enrol(self, join_token: str, request: EnrolmentRequest) -> Enrolment:
+        return self._client.fetch(Enrolment, "POST", "v1/device/enrolment", join_token, request)
+
+    def check_in(self, token: str, request: CheckIn) -> Progress:
+        return self._client.fetch(Progress, "POST", "v1/device/check-in", token, request)
+
+    def await_version(self, token: str, after: int, seconds: float) -> Progress:
+        path = "v1/device/progress"
+        return self._client.fetch(Progress, "GET", path, token, after=after, wait=seconds)
+
+    def request_task(self, token: str, rung: int) -> TaskReply:
+        return self._client.fetch(
+            TaskReply, "POST", "v1/device/tasks", token, TaskRequest(rung=rung)
+        )
+
+    def download_task_model(self, token: str, task_id: int) -> bytes:
+        return self._client.send("GET", f"v1/device/tasks/{task_id}/model", token)
+
+    def upload_update(self, token: str, task_id: int, update: bytes) -> None:
+        self._client.send("PUT", f"v1/device/tasks/{task_id}/update", token, update)
+
+    def download_model(self, token: str, rung: int) -> bytes:
+        return self._client.send("GET", "v1/device/model", token, rung=rung)

@@ -1,0 +1,200 @@
+"""The steps of a device's life. Each does one thing and never waits; `Session` strings them."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from edge_sdk.budget import Budget
+from edge_sdk.control import Control
+from edge_sdk.data.added import list_added
+from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.data.sources import list_sources
+from edge_sdk.network.transport import Transport
+from edge_sdk.personal.requests import PersonalRequest, PersonalResult
+from edge_sdk.sizing.measurements import MeasurementCache
+from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.state import PendingUpdate, SavedModel, StateFolder
+from edge_sdk.status import Phase, RoundReport
+from edge_sdk.worker import jobs
+from edge_sdk.worker.link import Worker
+from fedfit_core.classes import ClassIndex
+from fedfit_core.errors import OutOfMemoryError, Refusal, RefusedError
+from fedfit_core.protocol import (
+    CheckIn,
+    DeviceProfile,
+    Enrolment,
+    Progress,
+    Task,
+    TaskReply,
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Participant:
+    """An enrolled device. The transport, the worker and the profile can each be swapped."""
+
+    def __init__(
+        self,
+        enrolment: Enrolment,
+        state: StateFolder,
+        transport: Transport,
+        worker: Worker,
+        control: Control,
+        budget: Budget,
+        threads: int,
+        read_profile: Callable[[], DeviceProfile],
+    ) -> None:
+        self._spec, self._token = enrolment.spec, enrolment.device_token
+        self._state, self._transport, self._worker = state, transport, worker
+        self._control, self._read_profile = control, read_profile
+        cache = MeasurementCache(state.measurements)
+        self._sizer = Sizer(self._spec, budget, threads, read_profile(), cache, worker, control)
+        self._had_fair_chance = False
+        self.images: LocalImages | None = None
+        self.images_stamp: int | None = None
+
+    @property
+    def examples(self) -> Examples | None:
+        """What there is to train on."""
+        return (self.images.training.labelled() or None) if self.images else None
+
+    def load_images(self, path: Path | None) -> None:
+        """Cheap unless a file has been added, changed or removed."""
+        sources = list_sources(path, ClassIndex(self._spec.classes)) if path else []
+        sources += list_added(self._state.added_images)
+        if (stamp := hash(tuple(sources))) == self.images_stamp:
+            return
+        known = self.images.skipped if self.images else ()
+        self.images = None
+        if sources:
+            self._control.report(Phase.LOADING, f"{len(sources)} files")
+            self._sizer.prepare_light_work()
+            cache = self._state.image_cache
+            self.images = self._worker.run(jobs.load_images, self._spec, cache, sources)
+            for problem in sorted(set(self.images.skipped) - set(known)):
+                logger.warning("skipped an image: %s", problem)
+        self.images_stamp = stamp
+
+    def check_in(self, *, will_train: bool) -> Progress:
+        request = CheckIn(profile=self._read_profile(), will_train=will_train)
+        return self._transport.check_in(self._token, request)
+
+    def await_version(self, after: int, seconds: float) -> Progress:
+        return self._transport.await_version(self._token, after, seconds)
+
+    def request_task(self, samples: int, deadline_seconds: float) -> TaskReply:
+        self._sizer.observe(self._read_profile())
+        rung = self._sizer.training_rung(samples, deadline_seconds)
+        reply = self._transport.request_task(self._token, rung)
+        # Missing the last moments of a round says nothing about this device's size.
+        self._had_fair_chance = bool(reply.task and reply.task.seconds_left > deadline_seconds / 2)
+        return reply
+
+    def train(self, task: Task, examples: Examples, waited: float) -> bool:
+        """Leave an update on disk. False if the round closed first, or a smaller size must try."""
+        self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
+        began = time.perf_counter()
+        try:
+            offer = self._transport.download_task_model(self._token, task.id)
+        except RefusedError as error:
+            if error.code != Refusal.ROUND_CLOSED:
+                raise
+            return False
+        downloaded = time.perf_counter()
+        task = task.model_copy(update={"seconds_left": task.seconds_left - (downloaded - began)})
+        try:
+            seconds = self._sizer.prepare_training(task)
+            started = time.perf_counter()
+            trained = self._worker.run(
+                jobs.train, self._spec, task, offer, self._memory(), examples, seconds
+            )
+        except OutOfMemoryError:
+            if self._sizer.step_down_training(task.rung, "ran out of memory"):
+                return False
+            raise
+        report = RoundReport(
+            round=task.round,
+            accepted=False,
+            rung=task.rung,
+            widths=self._spec.ladder[task.rung],
+            samples=len(examples),
+            steps=trained.effort.steps,
+            loss=trained.effort.loss,
+            waiting_seconds=waited,
+            download_seconds=downloaded - began,
+            training_seconds=time.perf_counter() - started,
+            upload_seconds=0,
+            download_bytes=len(offer),
+            upload_bytes=len(trained.update),
+            worker_peak_bytes=trained.peak_bytes,
+        )
+        self._hold_for_upload(task, trained, report)
+        self._sizer.learn_from_round(task.rung, trained.effort, trained.peak_bytes)
+        return True
+
+    def upload(self, pending: PendingUpdate) -> RoundReport:
+        """The update stays on disk until the coordinator has answered for it."""
+        state, report = self._state, pending.report
+        self._control.report(Phase.UPLOADING, f"round {report.round}")
+        began = time.perf_counter()
+        try:
+            self._transport.upload_update(
+                self._token, pending.task_id, state.read_blob(pending.file)
+            )
+        except RefusedError as error:
+            if error.code == Refusal.UNAUTHORISED:
+                raise
+            state.commit(pending=None)
+            if error.code in (Refusal.INVALID, Refusal.TOO_LARGE):
+                raise
+            logger.warning("an update came too late: %s", error)
+        else:
+            report = replace(report, accepted=True)
+            rounds_trained = state.saved.rounds_trained + 1
+            state.commit(
+                pending=None, memory_file=pending.memory_file, rounds_trained=rounds_trained
+            )
+        if report.accepted or self._had_fair_chance:
+            self._sizer.learn_from_upload(report.rung, missed_deadline=not report.accepted)
+        return replace(report, upload_seconds=time.perf_counter() - began)
+
+    def personalise(self) -> PersonalResult:
+        """Fetch the latest version, make it this device's own, and keep it if it is no worse."""
+        state = self._state
+        self._control.report(Phase.PERSONALISING, "fitting a model to this device")
+        self._sizer.observe(self._read_profile())
+        while True:
+            plan, rung = self._sizer.serving_plan()
+            served = self._transport.download_model(self._token, rung)
+            request = PersonalRequest(
+                self._spec, served, self._memory(), self.images, plan, state.read_model()
+            )
+            try:
+                result = self._worker.run(jobs.personalise, request)
+                break
+            except OutOfMemoryError:
+                if not self._sizer.step_down_serving(rung):
+                    raise
+        if result.replacement:
+            file = state.write_blob(result.replacement, ".onnx")
+            state.commit(model=SavedModel(file=file, info=result.info))
+        return replace(result, replacement=None)
+
+    def _memory(self) -> bytes | None:
+        file = self._state.saved.memory_file
+        return self._state.read_blob(file) if file else None
+
+    def _hold_for_upload(self, task: Task, trained: jobs.TrainedRound, report: RoundReport) -> None:
+        state = self._state
+        pending = PendingUpdate(
+            task_id=task.id,
+            file=state.write_blob(trained.update, ".safetensors"),
+            memory_file=state.write_blob(trained.memory, ".safetensors")
+            if trained.memory
+            else None,
+            report=report,
+        )
+        state.commit(pending=pending)

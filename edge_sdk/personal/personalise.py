@@ -1,0 +1,99 @@
+"""From a served model and local images to the ONNX file that the app predicts with."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.methods import device_half
+from edge_sdk.personal.candidates import Material, candidates
+from edge_sdk.personal.requests import PersonalRequest, PersonalResult
+from edge_sdk.personal.scoring import predict_all, score
+from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
+from fedfit_core import wire
+from fedfit_core.errors import FormatError
+from fedfit_core.federation import FederationSpec
+from fedfit_core.protocol import ModelFacts
+from fedfit_core.records import validating
+from fedfit_export import ModelInfo, Predictor
+from fedfit_export.graph import export_onnx
+from fedfit_export.metadata import Provenance
+
+_MOST_JUDGED = 2048
+
+
+def personalise(request: PersonalRequest) -> PersonalResult:
+    """Keep the best candidate on the hold-out, unless the current model does better there."""
+    material, threads = _gather(request), request.plan.limits.threads
+    judges = material.hold_out.labelled()
+    scored = (
+        (score(file, judges, threads), file)
+        for file in candidates(request.spec, material, request.plan)
+    )
+    best_score, best = max(scored, key=lambda pair: (pair[0].accuracy, -pair[0].loss))
+    replacement: bytes | None = best
+    info, accuracy = Predictor(best).info, best_score.accuracy
+
+    if request.current and (current := _still_allowed(request.current, request.plan, info)):
+        current_accuracy = score(request.current, judges, threads).accuracy
+        # A run without its images must not undo what an earlier one fitted to them.
+        if current_accuracy > accuracy or current.personalised > info.personalised:
+            replacement, info, accuracy = None, current, current_accuracy
+    has_true_labels = len(judges) > 0 and len(material.labelled) > 0
+    return PersonalResult(replacement, info, accuracy if has_true_labels else None)
+
+
+def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
+    """Do on noise the most that personalising from this rung can involve."""
+    half, widths = device_half(spec), spec.ladder[rung]
+    noise = Examples.noise(64, spec.blueprint.image.shape, len(spec.classes))
+    smaller = Size(widths=spec.ladder[min(rung + 1, len(spec.ladder) - 1)])
+    plan = ServingPlan(
+        limits=ServingLimits(threads=1, rung=rung),
+        float32=smaller,
+        int8=Size(widths=widths) if int8 else None,
+    )
+    served = wire.encode(half.stand_in(widths), ModelFacts(version=0, trained=True))
+    images = LocalImages(noise, noise[:16])
+    personalise(PersonalRequest(spec, served, None, images, plan, current=None))
+
+
+def _still_allowed(current: bytes, plan: ServingPlan, rival: ModelInfo) -> ModelInfo | None:
+    try:
+        info = Predictor(current).info
+    except FormatError:
+        return None
+    # A guess that happens to suit a small hold-out must not keep a trained model out.
+    return info if plan.admits(info) and info.trained >= rival.trained else None
+
+
+def _gather(request: PersonalRequest) -> Material:
+    spec, half = request.spec, device_half(request.spec)
+    served, raw_facts = wire.decode(request.served)
+    with validating("the downloaded model", FormatError):
+        facts = ModelFacts.model_validate(raw_facts)
+    own = half.own_model(served, wire.decode(request.memory)[0] if request.memory else None)
+    source = own or half.model_from(served)
+    provenance = Provenance(
+        classes=spec.classes,
+        federation=spec.name,
+        version=facts.version,
+        trained=facts.trained or own is not None,
+    )
+    nothing = Examples.noise(0, spec.blueprint.image.shape, len(spec.classes))
+    images = request.images or LocalImages(nothing, nothing)
+    labelled, calibration = images.training.labelled(), images.training
+    hold_out = images.hold_out.labelled().sample(_MOST_JUDGED)
+    if len(images) and not len(labelled):
+        teacher = Predictor(export_onnx(source, provenance))
+        calibration = _answered_by(teacher, calibration.sample(_MOST_JUDGED))
+        hold_out = _answered_by(teacher, images.hold_out.sample(_MOST_JUDGED))
+    return Material(
+        source, provenance, labelled, half.logit_offset(labelled), calibration, hold_out
+    )
+
+
+def _answered_by(teacher: Predictor, examples: Examples) -> Examples:
+    if not len(examples):
+        return examples
+    return replace(examples, labels=np.argmax(predict_all(teacher, examples), axis=1))

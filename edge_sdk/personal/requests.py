@@ -1,0 +1,27 @@
+"""What the app asks the worker to personalise, and what it gets back."""
+
+from dataclasses import dataclass
+
+from edge_sdk.data.examples import LocalImages
+from edge_sdk.sizing.costs import ServingPlan
+from fedfit_core.federation import FederationSpec
+from fedfit_export import ModelInfo
+
+
+@dataclass(frozen=True)
+class PersonalRequest:
+    spec: FederationSpec
+    served: bytes
+    memory: bytes | None
+    images: LocalImages | None
+    plan: ServingPlan
+    current: bytes | None
+    """The ONNX file in use."""
+
+
+@dataclass(frozen=True)
+class PersonalResult:
+    replacement: bytes | None
+    """None if the current model stays."""
+    info: ModelInfo
+    hold_out_accuracy: float | None

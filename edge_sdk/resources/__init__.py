@@ -1,0 +1,1 @@
+"""What this device has, and whether now is a good time to use it."""

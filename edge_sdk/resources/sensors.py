@@ -1,0 +1,71 @@
+"""Temperature, battery and throttling. Each is None on a device that cannot tell."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from edge_sdk.resources.sysfs import read_int, read_text
+from fedfit_core.protocol import Battery
+
+_CPU_SENSORS = ("cpu", "soc", "coretemp", "k10temp", "zenpower", "x86_pkg", "bcm2835", "acpitz")
+
+# Bits 0 to 3 of a Pi's get_throttled. Bits 16 to 19 only say that it happened earlier.
+_THROTTLE_BITS = ("undervoltage", "frequency capped", "throttled", "soft temperature limit")
+
+
+def read_temperature(root: Path) -> float | None:
+    """The hottest processor sensor, in degrees Celsius."""
+    sensors = [(zone / "type", zone / "temp") for zone in root.glob("sys/class/thermal/thermal*")]
+    sensors += [
+        (value.parent / "name", value) for value in root.glob("sys/class/hwmon/*/temp*_input")
+    ]
+    readings = [
+        read_int(value)
+        for name, value in sensors
+        if any(known in read_text(name).lower() for known in _CPU_SENSORS)
+    ]
+    # A sensor with nothing attached reports nonsense.
+    return max((r / 1000 for r in readings if r and -40_000 < r < 150_000), default=None)
+
+
+def read_battery(root: Path) -> Battery | None:
+    if sys.platform != "linux" and not (root / "sys").is_dir():
+        reading = psutil.sensors_battery() if hasattr(psutil, "sensors_battery") else None
+        return reading and Battery(percent=reading.percent, plugged_in=reading.power_plugged)
+    # Scope "Device" is the battery of a mouse or a headset.
+    supplies = [
+        supply
+        for supply in sorted(root.glob("sys/class/power_supply/*"))
+        if read_text(supply / "type") == "Battery" and read_text(supply / "scope") != "Device"
+    ]
+    levels = [level for supply in supplies if (level := read_int(supply / "capacity")) is not None]
+    if not levels:
+        return None
+    states = {read_text(supply / "status") for supply in supplies} - {"", "Unknown"}
+    plugged_in = "Discharging" not in states if states else None
+    return Battery(percent=sum(levels) / len(levels), plugged_in=plugged_in)
+
+
+def read_throttling(root: Path) -> tuple[str, ...] | None:
+    """What is slowing a Raspberry Pi right now."""
+    if (bits := _ask_firmware(root)) is not None:
+        return tuple(name for bit, name in enumerate(_THROTTLE_BITS) if bits >> bit & 1)
+    for monitor in root.glob("sys/class/hwmon/*"):
+        if read_text(monitor / "name") == "rpi_volt":
+            return _THROTTLE_BITS[:1] if read_int(monitor / "in0_lcrit_alarm") else ()
+    return None
+
+
+def _ask_firmware(root: Path) -> int | None:
+    if program := shutil.which("vcgencmd"):
+        try:
+            answer = subprocess.run([program, "get_throttled"], capture_output=True, timeout=2)
+            return int(answer.stdout.partition(b"=")[2], 16)
+        except (OSError, ValueError, subprocess.TimeoutExpired):
+            pass  # It needs the video group; the files below do not.
+    for file in root.glob("sys/devices/platform/soc*/soc*firmware/get_throttled"):
+        return read_int(file, 16)
+    return None

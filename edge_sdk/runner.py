@@ -1,0 +1,121 @@
+"""Run one piece of a device's work at a time, in the caller's thread or in the background."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from edge_sdk.control import Control
+from edge_sdk.status import Phase, TrainingResult
+from fedfit_core.errors import FedfitError, StateError, StoppedError, WaitTimeoutError
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger(__name__)
+
+_FIRST_MODEL_SECONDS = 120.0
+
+
+class Runner:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._changed = threading.Condition()
+        self._owner: threading.Thread | None = None
+        self._is_errand = False
+        self._closed = False
+        self._background_result: TrainingResult | None = None
+        self.error: Exception | None = None
+
+    def run(self, work: Callable[[], Result], timeout: float | None) -> Result:
+        self._claim(threading.current_thread(), timeout)
+        return self._perform(work)
+
+    def start(self, work: Callable[[], TrainingResult]) -> None:
+        def in_background() -> None:
+            with suppress(Exception):  # `_perform` has kept it for `wait` and the status.
+                self._perform(remembered)
+
+        def remembered() -> None:
+            try:
+                self._background_result = work()
+            except StoppedError:
+                raise
+            except Exception as error:
+                is_expected = isinstance(error, FedfitError)
+                logger.error("background training ended: %s", error, exc_info=not is_expected)
+                raise
+
+        thread = threading.Thread(target=in_background, name="fedfit-training", daemon=True)
+        self._claim(thread, None)
+        thread.start()
+
+    def obtain(self, read: Callable[[], Result | None], make: Callable[[], object]) -> Result:
+        """What `read` gives, once it exists. A run under way will make it; else `make` runs now."""
+        give_up_at = time.monotonic() + _FIRST_MODEL_SECONDS
+        while (value := read()) is None:
+            with self._changed:
+                if self._owner is threading.current_thread():
+                    raise StateError("this callback came before the device had joined")
+                if self._owner:
+                    if time.monotonic() > give_up_at:
+                        raise WaitTimeoutError(f"still joining: {self._control.activity[1]}")
+                    self._changed.wait(0.05)
+                    continue
+                self._claim(threading.current_thread(), _FIRST_MODEL_SECONDS, is_errand=True)
+            self._perform(make)
+        return value
+
+    def wait(self, timeout: float | None) -> TrainingResult | None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._owner is None, timeout):
+                phase, detail = self._control.activity
+                raise WaitTimeoutError(f"still {phase} after {timeout:g} s: {detail}")
+            if self.error:
+                raise self.error
+            return self._background_result
+
+    def stop(self) -> None:
+        with self._changed:
+            owner = self._owner
+            self._control.stop()
+            # From a callback or a signal handler, the run can only end after this returns.
+            if owner not in (None, threading.current_thread()):
+                self._changed.wait_for(lambda: self._owner is not owner)
+
+    def close(self) -> None:
+        self._closed = True
+        self.stop()
+
+    def _claim(
+        self, thread: threading.Thread, timeout: float | None, *, is_errand: bool = False
+    ) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_errand or self._owner is thread)
+            if self._closed:
+                raise StateError("this device has been closed")
+            if self._owner:
+                raise StateError("this device is training already; stop() it first")
+            self._owner, self._is_errand = thread, is_errand
+            self.error = self._background_result = None
+            self._control.begin(timeout)
+
+    def _perform(self, work: Callable[[], Result]) -> Result:
+        try:
+            return work()
+        except StoppedError:
+            raise
+        except Exception as error:
+            self.error = error
+            raise
+        finally:
+            try:
+                if self.error:
+                    self._control.report(Phase.FAILED, str(self.error))
+                else:
+                    self._control.report(Phase.IDLE, "not running")
+            finally:
+                with self._changed:
+                    self._owner, self._is_errand = None, False
+                    self._changed.notify_all()

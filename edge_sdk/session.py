@@ -1,0 +1,200 @@
+"""One run of a device: take part in rounds, wait between them, and keep the model fresh."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from edge_sdk.control import Control, HeldTooLong
+from edge_sdk.data.examples import Examples
+from edge_sdk.network.retry import with_retries
+from edge_sdk.participant import Participant
+from edge_sdk.personal.requests import PersonalResult
+from edge_sdk.state import StateFolder
+from edge_sdk.status import Phase, RoundReport, TrainingResult
+from fedfit_core.errors import DataError, FedfitError
+from fedfit_core.extras import has_extra, install_command, require_extra
+from fedfit_core.protocol import Progress
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 10.0
+_IDLE_POLL_SECONDS = 2.0
+_GOODBYE_SECONDS = 3.0
+
+# How long a finished device waits for a round that lacks devices, before it settles.
+_LINGER_SECONDS = 15.0
+
+# Between rounds, personalising may take up to this share of the time.
+_PERSONALISING_SHARE = 0.1
+
+
+class Session:
+    """A run that `follows` is one in the background: it waits for images instead of failing,
+    and without torch it still keeps up with new versions."""
+
+    def __init__(
+        self,
+        participant: Participant,
+        state: StateFolder,
+        control: Control,
+        *,
+        data: Path | None,
+        rounds: int | None,
+        follows: bool,
+        on_round: Callable[[RoundReport], None],
+        on_model: Callable[[], None],
+    ) -> None:
+        self._participant, self._state, self._control = participant, state, control
+        self._data, self._rounds, self._follows = data, rounds, follows
+        self._on_round, self._on_model = on_round, on_model
+        self._has_torch = has_extra("train")
+        self._expected = False
+        self._accepted = 0
+        self._last_round = 0
+        self._idle_since = time.perf_counter()
+        self._personalised_from: tuple[int, int | None] | None = None
+        self._next_personalising = 0.0
+        self._progress: Progress
+        self._personal: PersonalResult
+
+    def run(self) -> TrainingResult:
+        self._participant.load_images(self._data)
+        takes_part = self._decide_to_take_part()
+        try:
+            self._check_in(will_train=takes_part and self._examples() is not None)
+            self._upload()
+            self._personalise()
+            while takes_part and not self._is_done():
+                with suppress(HeldTooLong):
+                    self._take_turn()
+            self._check_in(will_train=False)
+        finally:
+            self._say_goodbye()
+        self._await_last_round()
+        self._personalise()
+        images = self._participant.images
+        return TrainingResult(
+            rounds_trained=self._accepted,
+            federation_finished=self._progress.finished,
+            model=self._personal.info,
+            hold_out_accuracy=self._personal.hold_out_accuracy,
+            images=len(images) if images else 0,
+            skipped=images.skipped if images else (),
+        )
+
+    def _decide_to_take_part(self) -> bool:
+        images = self._participant.images
+        if self._data and not images and not self._follows:
+            raise DataError(f"there are no images in {self._data}")
+        if self._rounds == 0:
+            return False
+        if self._follows:
+            if not self._has_torch:
+                logger.warning(
+                    "following new versions only; to train: %s", install_command("train")
+                )
+            return True
+        if self._participant.examples is None:
+            lack = (
+                "no image has a label (put each in its class's folder)" if images else "no images"
+            )
+            if self._rounds:
+                raise DataError(f"cannot train: {lack}; 0 rounds would only fetch a model")
+            logger.warning("only fetching a model: %s", lack)
+            return False
+        require_extra("train", "training (any number of rounds but 0)")
+        return True
+
+    def _examples(self) -> Examples | None:
+        return self._participant.examples if self._has_torch else None
+
+    def _is_done(self) -> bool:
+        return self._progress.finished or self._accepted >= (self._rounds or float("inf"))
+
+    def _take_turn(self) -> None:
+        control, participant = self._control, self._participant
+        if reason := control.reason_to_wait():
+            control.report(Phase.PAUSED, reason)
+            self._check_in(will_train=False)
+            control.sleep(0.2)
+            return
+        participant.load_images(self._data)
+        if time.monotonic() >= self._next_personalising:
+            self._personalise()
+        if (examples := self._examples()) is None:
+            self._check_in(will_train=False)
+            lack = "labelled images to train on" if self._has_torch else "a new version"
+            self._wait(f"for {lack}", _IDLE_POLL_SECONDS)
+            return
+        self._expected = True
+        deadline = self._progress.deadline_seconds
+        reply = self._retrying(lambda: participant.request_task(len(examples), deadline))
+        self._progress = reply.progress
+        if task := reply.task:
+            waited = time.perf_counter() - self._idle_since
+            if self._retrying(lambda: participant.train(task, examples, waited)):
+                self._upload()
+        elif not self._progress.finished:
+            self._wait(self._progress.waiting_for, _POLL_SECONDS)
+
+    def _upload(self) -> None:
+        if pending := self._state.saved.pending:
+            report = self._retrying(lambda: self._participant.upload(pending))
+            self._idle_since = time.perf_counter()
+            if report.accepted:
+                self._accepted += 1
+                self._last_round = report.round
+                logger.info("trained round %d at rung %d", report.round, report.rung)
+            self._on_round(report)
+
+    def _personalise(self) -> None:
+        source = (self._progress.version, self._participant.images_stamp)
+        if source == self._personalised_from:
+            return
+        began = time.monotonic()
+        self._personal = self._retrying(self._participant.personalise)
+        self._personalised_from = source
+        # While the model is untrained, the next version is worth having at once.
+        rest = (
+            (time.monotonic() - began) / _PERSONALISING_SHARE if self._personal.info.trained else 0
+        )
+        self._next_personalising = time.monotonic() + rest
+        self._on_model()
+
+    def _await_last_round(self) -> None:
+        """So that the final model includes this device's last update."""
+        give_up_at = time.monotonic() + _LINGER_SECONDS
+        while self._progress.rounds_completed < self._last_round:
+            if not self._progress.closing_soon and time.monotonic() > give_up_at:
+                logger.warning("not waiting any longer: %s", self._progress.waiting_for)
+                return
+            self._wait(self._progress.waiting_for, _IDLE_POLL_SECONDS)
+
+    def _wait(self, reason: str, seconds: float) -> None:
+        self._control.report(Phase.WAITING, reason)
+        version = self._progress.version
+        self._progress = self._retrying(lambda: self._participant.await_version(version, seconds))
+
+    def _check_in(self, *, will_train: bool) -> None:
+        """Say whether rounds should count on this device, unless the coordinator knows already."""
+        if will_train != self._expected or not hasattr(self, "_progress"):
+            self._expected |= will_train
+            self._progress = self._retrying(
+                lambda: self._participant.check_in(will_train=will_train)
+            )
+            self._expected = will_train
+
+    def _say_goodbye(self) -> None:
+        """After a stop or an error: one quick try, so that no round waits for this device."""
+        if self._expected:
+            self._control.begin(_GOODBYE_SECONDS)
+            with suppress(FedfitError):
+                self._participant.check_in(will_train=False)
+
+    def _retrying(self, step: Callable[[], Result]) -> Result:
+        return with_retries(step, self._control)

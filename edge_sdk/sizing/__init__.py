@@ -1,0 +1,1 @@
+"""Choose the sizes that a device trains and serves, from what it measures."""

@@ -1,0 +1,65 @@
+"""Measured costs, and the serving plan made from them."""
+
+import math
+
+from fedfit_core.ladder import is_inside
+from fedfit_core.records import OpenRecord
+from fedfit_export import ModelInfo
+
+TIME_MARGIN = 0.9
+"""The share of a time budget that a measurement may fill. Real runs vary around it."""
+
+SUGGESTION_ROOM = 1.15
+"""A time budget that an error suggests has to survive the next measurement's noise."""
+
+
+class TrainingCost(OpenRecord):
+    step_seconds: float
+    overhead_seconds: float
+    """The rest of a round: building the network, and encoding the update."""
+    peak_bytes: int
+    """Of the whole worker."""
+    upload_bytes: int
+
+
+class ServingLimits(OpenRecord):
+    threads: int
+    rung: int
+    """The largest that there is memory to personalise."""
+    latency_ms: float | None = None
+    file_bytes: float | None = None
+    macs_fraction: float | None = None
+    int8: bool = False
+    cpu_features: tuple[str, ...] = ()
+
+    @property
+    def need_measuring(self) -> bool:
+        return self.latency_ms is not None or self.file_bytes is not None
+
+
+class Size(OpenRecord):
+    widths: dict[str, int]
+    latency_ms: float | None = None
+
+
+class ServingPlan(OpenRecord):
+    """The largest model that meets the limits, in each precision."""
+
+    limits: ServingLimits
+    float32: Size
+    int8: Size | None = None
+    """Only where int8 lets a larger model meet them."""
+
+    @property
+    def largest(self) -> dict[str, int]:
+        return (self.int8 or self.float32).widths
+
+    def admits(self, model: ModelInfo) -> bool:
+        size = self.int8 if model.precision == "int8" else self.float32
+        return size is not None and is_inside(model.widths, size.widths)
+
+
+def round_up(value: float) -> float:
+    """To three digits, for a budget that a person will type."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return float(f"{math.ceil(value / unit) * unit:.3g}")

@@ -1,0 +1,1 @@
+"""Everything that needs torch. Only the worker imports this package."""

@@ -1,0 +1,34 @@
+"""An objective that trains a model together with the smaller sizes inside it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from edge_sdk.training.network import Cut, Network
+from edge_sdk.training.trainer import Objective
+from fedfit_core.layout import Widths
+from fedfit_core.model import Array
+
+
+def nested_objective(
+    network: Network, sizes: Sequence[Widths], logit_offset: Array, rng: np.random.Generator
+) -> Objective:
+    """Each step adds the loss of one of `sizes`, on the same weights."""
+    offset = torch.from_numpy(logit_offset)
+    cuts = _in_random_turns([network.cut(widths) for widths in sizes], rng)
+
+    def objective(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
+        yield functional.cross_entropy(network(images) + offset, labels)
+        if sizes:
+            yield functional.cross_entropy(network(images, next(cuts)) + offset, labels)
+
+    return objective
+
+
+def _in_random_turns(cuts: list[Cut], rng: np.random.Generator) -> Iterator[Cut]:
+    """Without replacement, so that every size is trained and a round's time is predictable."""
+    while True:
+        yield from (cuts[index] for index in rng.permutation(len(cuts)))

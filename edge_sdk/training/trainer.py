@@ -1,0 +1,89 @@
+"""The training loop that every method shares. A method supplies the objective."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# The optimiser classes import torch's compiler: 70 MB and 2 s for the same fused kernel.
+from torch.optim.sgd import sgd
+
+from edge_sdk.methods import Assignment, Effort
+from edge_sdk.training.batches import training_batches
+from edge_sdk.training.network import Network
+from fedfit_core.methods import TrainingSettings
+from fedfit_core.protocol import Task
+
+Objective = Callable[[Network, Tensor, Tensor], Iterable[Tensor]]
+"""The terms of one batch's loss, the main one first.
+
+Each is differentiated before the next is computed, so only one's activations are in memory.
+"""
+
+
+def cross_entropy(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
+    yield functional.cross_entropy(network(images), labels)
+
+
+def learning_rate(settings: TrainingSettings, task: Task, share_of_round: float) -> float:
+    """A cosine to the last round. With no last round, a slow decay that never reaches zero."""
+    rounds_done = task.round - 1 + share_of_round
+    if task.last_round is None:
+        return settings.learning_rate * max(0.1, 1 / math.sqrt(1 + rounds_done / 5))
+    return settings.learning_rate * (1 + math.cos(math.pi * rounds_done / task.last_round)) / 2
+
+
+def fit(
+    network: Network,
+    work: Assignment,
+    settings: TrainingSettings,
+    objective: Objective = cross_entropy,
+) -> Effort:
+    """Train in place for the assignment's steps, or until its time is about to run out."""
+    torch.manual_seed(work.task.seed)
+    batches = training_batches(work.examples, settings, np.random.default_rng(work.task.seed))
+    optimiser = _Sgd(network, settings)
+    network.train()
+    losses: list[float] = []
+    started = work.link.now()
+    for step in range(work.steps):
+        work.link.checkpoint()
+        now = work.link.now()
+        if step and now + 2 * (now - started) / step > work.finish_by:
+            break
+        images, labels = map(torch.from_numpy, next(batches))
+        for position, term in enumerate(objective(network, images, labels)):
+            term.backward()  # type: ignore[no-untyped-call]
+            if position == 0:
+                losses.append(term.item())
+        optimiser.step(learning_rate(settings, work.task, step / work.steps))
+    return Effort(steps=len(losses), loss=float(np.mean(losses)), seconds=work.link.now() - started)
+
+
+class _Sgd:
+    def __init__(self, network: Network, settings: TrainingSettings) -> None:
+        self._settings = settings
+        self._parameters: list[Tensor] = list(network.parameters())
+        self._velocities: list[Tensor | None] = [None] * len(self._parameters)
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        settings, parameters = self._settings, self._parameters
+        torch.nn.utils.clip_grad_norm_(parameters, settings.max_gradient_norm, foreach=True)
+        sgd(
+            parameters,
+            [parameter.grad for parameter in parameters if parameter.grad is not None],
+            self._velocities,
+            fused=True,
+            lr=rate,
+            momentum=settings.momentum,
+            weight_decay=settings.weight_decay,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+        for parameter in parameters:
+            parameter.grad = None

@@ -1,0 +1,129 @@
+"""What the worker can be asked to do. The app imports this too, so heavy imports stay inside."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edge_sdk.data.cache import ImageCache
+from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.methods import Assignment, Effort, device_half
+from edge_sdk.personal.requests import PersonalRequest, PersonalResult
+from edge_sdk.resources.memory import peak_resident_bytes
+from edge_sdk.sizing.costs import ServingLimits, ServingPlan, TrainingCost
+from fedfit_core import wire
+from fedfit_core.errors import WorkerError
+from fedfit_core.protocol import Task, UpdateReport
+
+if TYPE_CHECKING:
+    from edge_sdk.data.sources import Source
+    from edge_sdk.worker.link import Link
+    from fedfit_core.federation import FederationSpec
+
+# Past this, the warm-up's one-off costs are too small a part to be worth a second pass.
+_LONG_WARM_UP_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class TrainedRound:
+    update: bytes
+    memory: bytes | None
+    effort: Effort
+    peak_bytes: int
+
+
+def load_images(
+    link: Link, spec: FederationSpec, cache: Path, sources: Sequence[Source]
+) -> LocalImages:
+    return ImageCache(cache, spec.blueprint.image.shape, spec.classes).load(sources, link.progress)
+
+
+def start_torch(link: Link) -> None:
+    """Import torch, which takes seconds and should not count as a round's training."""
+    import torch
+
+    import edge_sdk.training.trainer  # noqa: F401
+
+    # Weight decay drives unused weights into denormals, which are many times slower.
+    torch.set_flush_denormal(True)
+
+
+def train(
+    link: Link,
+    spec: FederationSpec,
+    task: Task,
+    offer: bytes,
+    memory: bytes | None,
+    examples: Examples,
+    seconds: float,
+    steps: int | None = None,
+) -> TrainedRound:
+    finish_by = link.now() + seconds
+    half = device_half(spec)
+    work = Assignment(
+        task=task,
+        offer=wire.decode(offer)[0],
+        memory=wire.decode(memory)[0] if memory else None,
+        examples=examples,
+        steps=steps or half.settings.steps_for(len(examples)),
+        link=link,
+        finish_by=finish_by,
+    )
+    outcome = half.train(work)
+    effort = outcome.effort
+    arrays = outcome.update.arrays.values()
+    if not (math.isfinite(effort.loss) and all(np.isfinite(array).all() for array in arrays)):
+        raise WorkerError("training diverged: the federation's learning rate may be too high")
+    report = UpdateReport(
+        samples=len(examples), steps=effort.steps, loss=effort.loss, seconds=effort.seconds
+    )
+    kept = wire.encode(outcome.memory) if outcome.memory else None
+    return TrainedRound(wire.encode(outcome.update, report), kept, effort, peak_resident_bytes())
+
+
+def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCost:
+    """Rehearse a short round with the method's real code, on noise."""
+    half, widths = device_half(spec), spec.ladder[rung]
+    offer = wire.encode(half.stand_in(widths))
+    image_shape = spec.blueprint.image.shape
+    examples = Examples.noise(half.settings.batch_size, image_shape, len(spec.classes))
+    task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
+    steps = half.steps_to_measure(widths)
+    for _ in range(2):
+        began = link.now()
+        result = train(link, spec, task, offer, None, examples, math.inf, steps)
+        if (seconds := link.now() - began) > _LONG_WARM_UP_SECONDS:
+            break
+    return TrainingCost(
+        step_seconds=result.effort.seconds / result.effort.steps,
+        overhead_seconds=seconds - result.effort.seconds,
+        peak_bytes=result.peak_bytes,
+        upload_bytes=len(result.update),
+    )
+
+
+def plan_serving(
+    link: Link, spec: FederationSpec, limits: ServingLimits, earlier: ServingPlan | None
+) -> ServingPlan:
+    from edge_sdk.sizing import serving
+
+    return serving.plan_serving(spec, limits, earlier)
+
+
+def measure_personalising(link: Link, spec: FederationSpec, rung: int, int8: bool) -> int:
+    """The worker's peak memory after personalising, cutting and quantising this size."""
+    from edge_sdk.personal.personalise import rehearse
+
+    rehearse(spec, rung, int8)
+    return peak_resident_bytes()
+
+
+def personalise(link: Link, request: PersonalRequest) -> PersonalResult:
+    from edge_sdk.personal import personalise
+
+    return personalise.personalise(request)
