@@ -1,0 +1,1 @@
+"""The `fedfit` command: the one place that sees both the devices and the coordinator."""

@@ -1,0 +1,5 @@
+import sys
+
+from fedfit.cli import main
+
+sys.exit(main())

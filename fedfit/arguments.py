@@ -1,0 +1,146 @@
+"""Every command and flag. This imports nothing heavy."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+DEFAULT_PORT = 8470
+
+Parser = argparse.ArgumentParser
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="fedfit",
+        description="Federated learning in which every device gets a model that fits it.",
+        epilog="New here? Run: fedfit demo",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (summary, add_flags) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_flags(command)
+        if name != "serve":
+            command.add_argument("--json", action="store_true", help="print one JSON value")
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: Parser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"fedfit {version('fedfit')}")  # noqa: T201
+        parser.exit()
+
+
+def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.strip().isdecimal() and least <= int(text) <= most):
+            limits = f"from {least} up" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limits}")
+        return int(text)
+
+    return parse
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _demo(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("fedfit-demo"), metavar="DIR", help="(%(default)s)")
+    add("--rounds", type=_whole(1), default=20, metavar="N", help="(%(default)s)")
+    add("--seed", type=_whole(0, 2**31 - 1), default=10, metavar="S", help="(%(default)s)")
+
+
+def _serve(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--db", default="fedfit.db", metavar="URL", help="a SQLite file or URL (%(default)s)")
+    add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (%(default)s)")
+    add("--port", type=_whole(0, 65_535), default=DEFAULT_PORT, help="0: any free (%(default)s)")
+    add("--public-url", metavar="URL", help="where devices reach it, if not where admins do")
+
+
+def _admin(parser: Parser) -> None:
+    parser.add_argument("--url", help=f"the coordinator (FEDFIT_URL, or port {DEFAULT_PORT} here)")
+
+
+def _image_format(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--model", help="a built-in model (cnn)")
+    add("--image-size", type=_whole(1), metavar="PIXELS", help="the model's input side (32)")
+    add("--channels", type=int, choices=(1, 3), help="1 for grey, 3 for colour (3)")
+
+
+def _create(parser: Parser) -> None:
+    add = parser.add_argument
+    add("name", metavar="NAME")
+    add("--classes", required=True, metavar="a,b,c", help="class names, as devices' folders have")
+    _image_format(parser)
+    add("--method", help="how devices learn together (fedfit)")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a method's setting")
+    add("--rounds", type=_whole(1), metavar="N", help="finish after N rounds (never)")
+    add("--updates-per-round", type=_whole(1), metavar="K", help="(one from each device present)")
+    add("--quorum", type=_whole(1), metavar="Q", help="fewest updates that close a round (1)")
+    add("--deadline-seconds", type=_positive, metavar="S", help="a round's longest wait (300)")
+    add("--seed", type=_whole(0), metavar="S", help="for initial weights and batches (0)")
+    _admin(parser)
+
+
+def _status(parser: Parser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="one federation, in detail")
+    _admin(parser)
+
+
+def _join(parser: Parser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="the coordinator")
+    add("--token", metavar="JOIN_TOKEN", help="needed the first time (FEDFIT_JOIN_TOKEN)")
+    add("--data", type=Path, metavar="PATH", help="a folder of class folders, or an .npz")
+    add("--state", type=Path, default=Path("fedfit-state"), metavar="DIR", help="(%(default)s)")
+    add("--name", help="how the device appears to admins (its host name)")
+    add("--rounds", type=_whole(0), metavar="N", help="0 only fetches and personalises (all)")
+    add("--timeout", type=_positive, metavar="SECONDS", help="give up after this long")
+    add("--out", type=Path, metavar="MODEL.onnx", help="export the personal model")
+    add = parser.add_argument_group("budget").add_argument
+    add("--max-macs-fraction", type=_positive, metavar="F", help="share of the full model")
+    add("--max-memory-mb", type=_positive, metavar="M", help="for the SDK and its worker")
+    add("--max-round-seconds", type=_positive, metavar="S", help="training time a round")
+    add("--max-upload-bytes", type=_whole(1), metavar="B", help="size of an update")
+    add("--max-latency-ms", type=_positive, metavar="T", help="median time of a prediction")
+    add("--max-file-bytes", type=_whole(1), metavar="B", help="size of the ONNX file")
+    add("--threads", type=_whole(1), metavar="N", help="(half of the cores, at most 4)")
+    add("--no-int8", action="store_true", help="never quantise")
+
+
+def _predict(parser: Parser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("images", nargs="+", metavar="IMAGE")
+
+
+def _evaluate(parser: Parser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("data", type=Path, metavar="DATA", help="class folders, or an .npz")
+
+
+def _no_flags(parser: Parser) -> None:
+    pass
+
+
+_COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
+    "demo": ("run a whole federation on this machine", _demo),
+    "serve": ("run the coordinator", _serve),
+    "create": ("create a federation and print its join token", _create),
+    "status": ("show the federations, or one in detail", _status),
+    "join": ("take part in a federation from this device", _join),
+    "predict": ("classify images with an exported model", _predict),
+    "evaluate": ("measure an exported model's accuracy", _evaluate),
+    "profile": ("show what this device has to offer", _no_flags),
+}

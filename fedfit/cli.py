@@ -1,0 +1,51 @@
+"""Run a command, and turn a user's mistake into one line and a non-zero exit status."""
+
+import importlib
+import logging
+import os
+import signal
+import struct
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fedfit.arguments import build_parser
+from fedfit_core.errors import FedfitError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    # By pointer size: a 32-bit Raspberry Pi OS reports a 64-bit machine.
+    if struct.calcsize("P") < 8:
+        return _fail("this Python is 32-bit, and ONNX Runtime and torch need a 64-bit one")
+    for name in ("SIGTERM", "SIGHUP"):
+        # `nohup` leaves SIGHUP ignored, and that must stand.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), _exit_cleanly)
+    from fedfit.terminal import LogHandler
+
+    logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[LogHandler()])
+    try:
+        # Loaded late, so that `--help` is quick and no command needs another's extras.
+        command = importlib.import_module(f"fedfit.commands.{arguments.command}")
+        status: int | None = command.run(arguments)
+        sys.stdout.flush()
+    except FedfitError as error:
+        return _fail(str(error))
+    except KeyboardInterrupt:
+        return _fail("interrupted", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status or 0
+
+
+def _fail(message: str, status: int = 1) -> int:
+    sys.stderr.write(f"fedfit: {message}\n")
+    return status
+
+
+def _exit_cleanly(number: int, _frame: object) -> NoReturn:
+    """Unwind, so that leases are given back and child processes end."""
+    raise SystemExit(128 + number)

@@ -1,0 +1,64 @@
+import argparse
+import shlex
+import shutil
+import sys
+import sysconfig
+import time
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+
+from fedfit.demo.federation import Row, run_demo
+from fedfit.terminal import format_bytes, format_widths, say, say_json, say_table
+from fedfit_core.extras import require_extra
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require_extra("train", "fedfit demo")
+    require_extra("coordinator", "fedfit demo")
+    began = time.monotonic()
+    rows = run_demo(arguments.out, arguments.rounds, arguments.seed)
+    together, alone = fmean(row.accuracy for row in rows), fmean(row.alone for row in rows)
+    seconds = time.monotonic() - began
+    if arguments.json:
+        summary = {"personal_accuracy": together, "alone_accuracy": alone, "seconds": seconds}
+        say_json(summary | {"devices": [asdict(row) for row in rows]})
+        return
+    say()
+    headings = ("device", "budget", "widths", "params", "ONNX", "latency", "accuracy", "alone")
+    mean = ("mean", *[""] * 5, f"{together:.1%}", f"{alone:.1%}")
+    say_table(headings, [*map(_cells, rows), mean], left=3)
+    model, samples = (shlex.quote(str(path)) for path in (rows[-1].file, arguments.out / "samples"))
+    say(
+        f"\nTook {seconds:.0f} s. Accuracy is on unseen images of each device's own label mix."
+        "\n'alone' is the same device, budget and number of steps without the federation."
+        "\nThe latecomer joined after the last round, and trained in none."
+        "\n\nTry next:"
+        f"\n  {_program()} predict {model} {samples}/*.png"
+        f"\n  {_program()} profile"
+        f"\n  {_program()} serve    # then create and join, with your own photos: see the README"
+    )
+
+
+def _program() -> str:
+    """`make demo` does not activate its virtual environment, so `fedfit` may not be on the path."""
+    if shutil.which("fedfit"):
+        return "fedfit"
+    script = shutil.which("fedfit", path=sysconfig.get_path("scripts"))
+    if script is None:
+        return f"{shlex.quote(sys.executable)} -m fedfit"
+    is_near = Path(script).is_relative_to(Path.cwd())
+    return shlex.quote(str(Path(script).relative_to(Path.cwd())) if is_near else script)
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    return (
+        row.device,
+        row.budget,
+        format_widths(row.widths),
+        f"{row.parameters:,}",
+        format_bytes(row.file_bytes),
+        f"{row.latency_ms:.3f} ms",
+        f"{row.accuracy:.1%}",
+        f"{row.alone:.1%}",
+    )

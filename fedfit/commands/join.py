@@ -1,0 +1,109 @@
+import argparse
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from edge_sdk import Budget, Device, InputError, Phase, RoundReport, Status, TrainingResult
+from fedfit.terminal import (
+    format_bytes,
+    format_widths,
+    is_interactive,
+    live_line,
+    note,
+    say_facts,
+    say_json,
+)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    budget = Budget(
+        macs_fraction=arguments.max_macs_fraction,
+        memory_mb=arguments.max_memory_mb,
+        round_seconds=arguments.max_round_seconds,
+        upload_bytes=arguments.max_upload_bytes,
+        latency_ms=arguments.max_latency_ms,
+        file_bytes=arguments.max_file_bytes,
+        threads=arguments.threads,
+        int8=not arguments.no_int8,
+    )
+    if arguments.out and arguments.out.is_dir():
+        raise InputError(f"--out names a file, and {arguments.out} is a folder")
+    rounds: list[RoundReport] = []
+
+    def on_round(report: RoundReport) -> None:
+        rounds.append(report)
+        note(_describe_round(report))
+
+    with (
+        live_line() as show,
+        Device(
+            arguments.url,
+            token=arguments.token or os.environ.get("FEDFIT_JOIN_TOKEN"),
+            state_dir=arguments.state,
+            name=arguments.name,
+            budget=budget,
+            on_status=status_printer(show),
+            on_round=on_round,
+        ) as device,
+    ):
+        result = device.train(arguments.data, rounds=arguments.rounds, timeout=arguments.timeout)
+        out = device.export(arguments.out) if arguments.out else None
+        total = device.status.rounds_trained
+    if not result.model.trained:
+        note("warning: nobody has trained this model yet, so it knows little or nothing")
+    if arguments.json:
+        say_json(_as_json(result, rounds, total, out))
+    else:
+        _show(result, out)
+
+
+def status_printer(show: Callable[[str], None]) -> Callable[[Status], None]:
+    def print_status(status: Status) -> None:
+        line = f"{status.phase}: {status.detail}"
+        if is_interactive():
+            show(line)
+        elif status.phase in (Phase.WAITING, Phase.PAUSED):
+            note(line)
+
+    return print_status
+
+
+def _describe_round(report: RoundReport) -> str:
+    return (
+        f"round {report.round}: widths {format_widths(report.widths)}, loss {report.loss:.3f}, "
+        f"{report.training_seconds:.1f} s, sent {format_bytes(report.upload_bytes)}"
+        + ("" if report.accepted else " (too late)")
+    )
+
+
+def _as_json(
+    result: TrainingResult, rounds: list[RoundReport], total: int, out: Path | None
+) -> dict[str, object]:
+    return result.model.model_dump(mode="json") | {
+        "rounds_trained": result.rounds_trained,
+        "rounds_trained_total": total,
+        "federation_finished": result.federation_finished,
+        "hold_out_accuracy": result.hold_out_accuracy,
+        "images": result.images,
+        "images_skipped": len(result.skipped),
+        "skipped": result.skipped,
+        "out": str(out) if out else None,
+        "rounds": [asdict(report) for report in rounds],
+    }
+
+
+def _show(result: TrainingResult, out: Path | None) -> None:
+    model = result.model
+    facts = {
+        "federation": f"{model.federation}, version {model.version}",
+        "rounds trained": result.rounds_trained,
+        "images": f"{result.images} used, {len(result.skipped)} skipped",
+        "model": f"widths {format_widths(model.widths)}, {model.parameters:,} parameters, "
+        f"{model.macs:,} MACs, {model.precision}",
+    }
+    if result.hold_out_accuracy is not None:
+        facts["hold-out accuracy"] = f"{result.hold_out_accuracy:.1%}"
+    if out:
+        facts["exported"] = f"{out} ({format_bytes(out.stat().st_size)})"
+    say_facts(facts)

@@ -1,0 +1,27 @@
+import argparse
+
+from fedfit.terminal import note, say, say_json
+from fedfit_core.errors import DataError
+from fedfit_export import Predictor
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """An unreadable image is reported and fails the command, but the others still get an answer."""
+    predictor = Predictor(arguments.model)
+    if not predictor.info.trained:
+        note("warning: nobody had trained this model when it was exported")
+    answers = []
+    for file in arguments.images:
+        try:
+            prediction = predictor.predict(file)
+        except DataError as error:
+            note(f"fedfit: {error}")
+            continue
+        answers.append(
+            {"file": file, "label": prediction.label, "probabilities": prediction.probabilities}
+        )
+        if not arguments.json:
+            say(f"{file}: {prediction.label} ({prediction.confidence:.1%})")
+    if arguments.json:
+        say_json(answers)
+    return int(len(answers) < len(arguments.images))

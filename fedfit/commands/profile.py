@@ -1,0 +1,40 @@
+import argparse
+
+from edge_sdk.resources.profile import read_profile
+from fedfit.terminal import format_bytes, say_facts, say_json
+from fedfit_core.protocol import Battery
+
+_NO_SENSOR = "no sensor"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    profile = read_profile()
+    if arguments.json:
+        say_json(profile.model_dump(mode="json"))
+        return
+    celsius, throttling, disk = (
+        profile.temperature_celsius,
+        profile.throttling,
+        profile.free_disk_bytes,
+    )
+    say_facts(
+        {
+            "system": f"{profile.system} {profile.machine}",
+            "board": profile.board or "unknown",
+            "processor": profile.cpu or "unknown",
+            "features": " ".join(profile.cpu_features) or "unknown",
+            "cores": f"{profile.cores} (bound by {profile.cores_bound_by})",
+            "memory": f"{format_bytes(profile.memory_bytes)} (bound by {profile.memory_bound_by}), "
+            f"{format_bytes(profile.available_memory_bytes)} available",
+            "battery": _describe_battery(profile.battery),
+            "temperature": _NO_SENSOR if celsius is None else f"{celsius:.0f} °C",
+            "throttling": _NO_SENSOR if throttling is None else ", ".join(throttling) or "none",
+            "free disk": "unknown" if disk is None else format_bytes(disk),
+        }
+    )
+
+
+def _describe_battery(battery: Battery | None) -> str:
+    if battery is None:
+        return "none"
+    return f"{battery.percent:.0f}%" + (", plugged in" if battery.plugged_in else "")

@@ -1,0 +1,30 @@
+import argparse
+import logging
+from contextlib import closing
+
+from edge_sdk.files import write_atomically
+from edge_sdk.network.http import parse_url
+from fedfit.admin_access import admin_token_path, find_admin_token
+from fedfit.terminal import note
+from fedfit_core.extras import require_extra
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require_extra("coordinator", "fedfit serve")
+    from fedfit_coordinator.api.app import create_app
+    from fedfit_coordinator.coordinator import Coordinator
+    from fedfit_coordinator.server import Server
+    from fedfit_coordinator.store.database import Database
+    from fedfit_coordinator.tokens import new_token
+
+    public_url = str(parse_url(arguments.public_url)) if arguments.public_url else None
+    if (token := find_admin_token()) is None:
+        token = new_token("admin")
+        write_atomically(admin_token_path(), f"{token}\n".encode(), private=True)
+        note(f"Made an admin token, and kept it in {admin_token_path()}")
+    logging.getLogger("fedfit_coordinator").setLevel(logging.INFO)
+    with closing(Database(arguments.db)) as database:
+        app = create_app(Coordinator(database), token, public_url)
+        server = Server(app, arguments.host, arguments.port)
+        note(f"Serving {database.label} at {server.url}")
+        server.serve_until_stopped()

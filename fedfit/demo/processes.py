@@ -1,0 +1,61 @@
+"""The demo's child processes."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from fedfit_core.errors import FedfitError
+
+
+class Children:
+    """Ends every process that it started, and theirs, when the block ends."""
+
+    def __init__(self, logs: Path) -> None:
+        self._logs = logs
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        workers = []
+        for process in self._processes.values():
+            if process.poll() is None:
+                with suppress(psutil.Error):
+                    workers += psutil.Process(process.pid).children(recursive=True)
+        # Workers first, while their parents are still there to collect them.
+        for worker in workers:
+            with suppress(psutil.Error):
+                worker.kill()
+        psutil.wait_procs(workers, timeout=0.3)
+        for process in self._processes.values():
+            process.kill()
+            process.communicate()
+
+    def start(self, name: str, arguments: list[object], secrets: Mapping[str, str]) -> None:
+        """Tokens go in the environment, as any user can list a process's arguments."""
+        with (self._logs / f"{name}.log").open("wb") as log:
+            self._processes[name] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "fedfit.demo.child", *map(str, arguments)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **secrets},
+            )
+
+    def log(self, name: str) -> str:
+        return (self._logs / f"{name}.log").read_text(errors="replace")
+
+    def running(self) -> set[str]:
+        """Raises if any has failed."""
+        for name, process in self._processes.items():
+            if process.poll():
+                last_words = self.log(name).strip().rpartition("\n")[2]
+                raise FedfitError(f"the demo's {name} failed ({process.returncode}): {last_words}")
+        return {name for name, process in self._processes.items() if process.returncode is None}

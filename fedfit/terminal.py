@@ -1,0 +1,80 @@
+"""Results go to standard output and progress to standard error. Users' text is never markup."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def _printable(text: str) -> str:
+    """File and class names could otherwise send the terminal commands, or fail to encode."""
+    text = "".join(
+        part if part.isprintable() or part == "\n" else ascii(part)[1:-1] for part in text
+    )
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str = "") -> None:
+    sys.stdout.write(_printable(text) + "\n")
+
+
+def say_json(value: object) -> None:
+    sys.stdout.write(json.dumps(value, indent=2) + "\n")
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
+    """The first `left` columns are words, and the others figures."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for position, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if position < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_printable(str(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 400).print(table)
+
+
+def say_facts(facts: Mapping[str, object]) -> None:
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        say(f"{name:<{width}}  {value}")
+
+
+def note(text: str) -> None:
+    _errors.print(_printable(text))
+
+
+@contextmanager
+def live_line() -> Iterator[Callable[[str], None]]:
+    """One line that changes in place on a terminal. Elsewhere it shows nothing."""
+    with _errors.status("") as status:
+        yield lambda text: status.update(Text(_printable(text)))
+
+
+def is_interactive() -> bool:
+    return _errors.is_terminal
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        note(level + self.format(record))
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.{1 if count < 100 * size else 0}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def format_widths(widths: Mapping[str, int]) -> str:
+    shown = [str(width) for width in widths.values()]
+    return "-".join(shown if len(shown) <= 8 else [*shown[:4], "..", *shown[-2:]])
