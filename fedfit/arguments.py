@@ -130,6 +130,21 @@ def _evaluate(parser: Parser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="class folders, or an .npz")
 
 
+def _bench(parser: Parser) -> None:
+    add = parser.add_argument
+    _image_format(parser)
+    add("--name", help="this device's name in the results (its host name)")
+    add("--threads", type=_whole(1), metavar="N", help="(half of the cores, at most 4)")
+    add("--seconds", type=_positive, default=45, metavar="S", help="of timing (%(default)s)")
+    add("--out", type=Path, metavar="FILE.json", help="with the plot beside it (fedfit-bench.json)")
+    add("--merge", type=Path, nargs="+", metavar="FILE.json", help="compare earlier results")
+    add = parser.add_argument_group("real rounds").add_argument
+    add("--url", help="a coordinator with which to time rounds as well")
+    add("--token", metavar="JOIN_TOKEN", help="(FEDFIT_JOIN_TOKEN)")
+    add("--data", type=Path, metavar="PATH", help="(noise, if the federation's name has 'bench')")
+    add("--rounds", type=_whole(1), default=5, metavar="N", help="(%(default)s)")
+
+
 def _no_flags(parser: Parser) -> None:
     pass
 
@@ -143,4 +158,6 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "predict": ("classify images with an exported model", _predict),
     "evaluate": ("measure an exported model's accuracy", _evaluate),
     "profile": ("show what this device has to offer", _no_flags),
+    "bench": ("time training and prediction at every size on this device", _bench),
+    "doctor": ("check this installation, and say how to mend it", _no_flags),
 }

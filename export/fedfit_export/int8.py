@@ -48,6 +48,7 @@ def export_int8(
         nodes_to_quantize=[name for name in ranges if name != value_name(IMAGE)],
         nodes_to_exclude=[],
         op_types_to_quantize=list(_OPERATIONS),
+        extra_options={},
     )
     quantised = quantiser.quantize_model()
     del quantised.graph.value_info[:]

@@ -1,0 +1,112 @@
+"""Measure this device at every size, in the worker that real training uses."""
+
+import platform
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from edge_sdk.methods import device_half
+from edge_sdk.resources.profile import read_profile
+from edge_sdk.sizing.costs import ServingLimits
+from edge_sdk.sizing.measurements import library_versions
+from edge_sdk.worker import jobs
+from edge_sdk.worker.link import Link, Worker
+from edge_sdk.worker.process import ChildWorker
+from fedfit.bench.results import DeviceResult, MaskedResult, Serving, SizeResult, Training, Workload
+from fedfit_core import wire
+from fedfit_core.extras import has_extra
+from fedfit_core.federation import FederationSpec
+
+_SERVING_SHARE = 0.25
+
+
+def measure_device(
+    spec: FederationSpec,
+    model: str,
+    name: str,
+    threads: int,
+    seconds: float,
+    show: Callable[[str], None],
+) -> DeviceResult:
+    before, half = read_profile(), device_half(spec)
+    limits = ServingLimits(threads=threads, rung=0, cpu_features=before.cpu_features)
+    training: list[Training] = []
+    masked_peak = None
+    with tempfile.TemporaryDirectory() as folder:
+        worker = ChildWorker(threads, Path(folder) / "worker.log", on_progress=show)
+        try:
+            serving = worker.run(_time_serving, spec, limits, _SERVING_SHARE * seconds)
+            if has_extra("train"):
+                show("measuring memory")
+                training, masked_peak = _measure_training(
+                    worker, spec, (1 - _SERVING_SHARE) * seconds
+                )
+        finally:
+            worker.stop()
+    sizes = [
+        SizeResult(
+            widths=widths,
+            parameters=spec.layout.parameters(widths),
+            macs=spec.layout.macs(widths),
+            bytes_per_round=2 * len(wire.encode(half.stand_in(widths))),
+            float32=serving[2 * rung],
+            int8=serving[2 * rung + 1],
+            training=training[rung] if training else None,
+        )
+        for rung, widths in enumerate(spec.ladder)
+    ]
+    shape = spec.blueprint.image.shape
+    return DeviceResult(
+        name=name,
+        workload=Workload(model=model, image_shape=shape, batch_size=half.settings.batch_size),
+        threads=threads,
+        versions={"python": platform.python_version(), **library_versions()},
+        before=before,
+        after=read_profile(),
+        sizes=sizes,
+        masked=MaskedResult(float32=serving[-1], peak_bytes=masked_peak),
+    )
+
+
+def _measure_training(
+    worker: Worker, spec: FederationSpec, seconds: float
+) -> tuple[list[Training], int]:
+    # A process's peak only rises, so each series starts afresh and goes from small to large.
+    worker.stop()
+    worker.run(jobs.start_torch)
+    rungs = reversed(range(len(spec.ladder)))
+    peaks = {rung: worker.run(jobs.measure_training, spec, rung).peak_bytes for rung in rungs}
+    worker.stop()
+    worker.run(jobs.start_torch)
+    masked_peak = worker.run(_masked_peak_bytes, spec)
+    training = [
+        Training(
+            images_per_second=pruned,
+            masked_images_per_second=masked,
+            method_images_per_second=method,
+            peak_bytes=peaks[rung],
+        )
+        for rung, (pruned, masked, method) in enumerate(worker.run(_time_training, spec, seconds))
+    ]
+    return training, masked_peak
+
+
+# These run in the worker. Each loads only its own libraries, so that memory figures are its own.
+def _time_serving(
+    link: Link, spec: FederationSpec, limits: ServingLimits, seconds: float
+) -> list[Serving]:
+    from fedfit.bench.serving_jobs import time_serving
+
+    return time_serving(link, spec, limits, seconds)
+
+
+def _masked_peak_bytes(link: Link, spec: FederationSpec) -> int:
+    from fedfit.bench.training_jobs import masked_peak_bytes
+
+    return masked_peak_bytes(spec)
+
+
+def _time_training(link: Link, spec: FederationSpec, seconds: float) -> list[list[float]]:
+    from fedfit.bench.training_jobs import time_training
+
+    return time_training(link, spec, seconds)

@@ -1,0 +1,50 @@
+"""The benchmark's plot: speed against size, with a colour for each device."""
+
+import io
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from fedfit.bench.results import DeviceResult, Results
+
+
+def draw(results: Results) -> bytes:
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    training, serving = figure.subplots(1, 2)
+    for index, device in enumerate(results.devices):
+        _draw_device(training, serving, device, f"C{index % 10}")
+    for axes, title in ((training, "Training images a second"), (serving, "One prediction, ms")):
+        if not axes.lines:
+            figure.delaxes(axes)
+            continue
+        axes.set(title=title, xlabel="Share of the full model's MACs", yscale="log")
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(
+            FuncFormatter(lambda x, _: "1" if x >= 1 else f"1/{1 / x:g}")
+        )
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:,g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.3)
+        for text in axes.legend(fontsize="small").get_texts():
+            text.set_parse_math(False)
+    figure.suptitle(str(results.devices[0].workload), parse_math=False)
+    encoded = io.BytesIO()
+    figure.savefig(encoded, format="png", dpi=120)
+    return encoded.getvalue()
+
+
+def _draw_device(training: Axes, serving: Axes, device: DeviceResult, colour: str) -> None:
+    sizes = device.sizes
+    shares = [size.macs / sizes[0].macs for size in sizes]
+
+    def line(axes: Axes, kind: str, style: str, values: list[float]) -> None:
+        axes.plot(shares, values, style, color=colour, label=f"{kind}: {device.name}")
+
+    if rates := [size.training for size in sizes if size.training]:
+        line(training, "pruned", "o-", [rate.images_per_second for rate in rates])
+        line(training, "masked", ":", [rate.masked_images_per_second for rate in rates])
+    line(serving, "float", "o-", [size.float32.p50_ms for size in sizes])
+    line(serving, "int8", "s--", [size.int8.p50_ms for size in sizes])
+    line(serving, "masked", ":", [device.masked.float32.p50_ms] * len(sizes))

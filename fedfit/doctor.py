@@ -1,0 +1,114 @@
+"""Check an installation. Each library runs in a process of its own, so a crash is a finding."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from fedfit_core.extras import has_extra, install_command
+
+_SECONDS_ALLOWED = 180
+_ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
+_CPU_INDEX = "--index-url https://download.pytorch.org/whl/cpu"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    state: Literal["ok", "absent", "warning", "failed"]
+    detail: str
+    remedy: str | None = None
+
+
+class _Check(NamedTuple):
+    name: str
+    code: str
+    """Exercises the library, and prints what it found."""
+    packages: str
+    extra: str | None = None
+    on_old_processors: str = "try an earlier release of it"
+
+
+_SPEC = """
+from fedfit_core.federation import NewFederation
+spec = NewFederation(name="doctor", classes=("a", "b")).to_spec()
+"""
+
+_CHECKS = (
+    _Check(
+        "numpy", "import numpy; numpy.linalg.inv(numpy.eye(9)); print(numpy.__version__)", "numpy"
+    ),
+    _Check(
+        "pillow",
+        "import io, PIL.Image as Image; Image.new('RGB', (8, 8)).save(io.BytesIO(), 'JPEG')\n"
+        "print(Image.__version__)",
+        "pillow",
+    ),
+    _Check(
+        "sdk", "from edge_sdk import Device; print('imports')", "httpx pydantic psutil filelock"
+    ),
+    _Check("onnx", "import onnx; print(onnx.__version__)", "onnx protobuf"),
+    _Check(
+        "onnxruntime",
+        _SPEC + "from edge_sdk.personal.personalise import rehearse; rehearse(spec, 4, int8=True)\n"
+        "import onnxruntime; print(onnxruntime.__version__ + ', personalises and predicts')",
+        "onnxruntime",
+        on_old_processors="1.21.0 is reported to fail on a Raspberry Pi 4: try another release",
+    ),
+    _Check(
+        "torch",
+        _SPEC + "import torch; from edge_sdk.worker import jobs, link\n"
+        "jobs.measure_training(link.Link(), spec, 5)\n"
+        "print(torch.__version__ + ', trains' + (', CUDA build' if torch.version.cuda else ''))",
+        f"torch {_CPU_INDEX}" if sys.platform == "linux" else "torch",
+        extra="train",
+        on_old_processors="2.4.0 and 2.10.0 are reported to fail on a Raspberry Pi 3 or 4: try "
+        "another release, or join with --rounds 0, which needs no torch",
+    ),
+    _Check(
+        "coordinator",
+        "import fastapi, sqlite3, fedfit_coordinator.api.app, fedfit_coordinator.server\n"
+        "assert sqlite3.sqlite_version_info >= (3, 35), 'SQLite must be 3.35 or later'\n"
+        "print(f'FastAPI {fastapi.__version__}, SQLite {sqlite3.sqlite_version}')",
+        "fastapi uvicorn sqlalchemy alembic",
+        extra="coordinator",
+    ),
+)
+
+
+def examine() -> Iterator[Finding]:
+    yield Finding("python", "ok", f"{sys.version.split()[0]}, 64-bit")
+    for check in _CHECKS:
+        if check.extra and not has_extra(check.extra):
+            detail = f"the optional {check.extra!r} extra is not installed"
+            yield Finding(check.name, "absent", detail, install_command(check.extra))
+        else:
+            yield _run(check)
+
+
+def _run(check: _Check) -> Finding:
+    reinstall = f"pip install --force-reinstall {check.packages}"
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", "-c", check.code],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS_ALLOWED,
+            env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+        )
+    except subprocess.TimeoutExpired:
+        detail = f"no answer in {_SECONDS_ALLOWED} s"
+        return Finding(check.name, "failed", detail, "free some memory: the device may be swapping")
+    if result.returncode in _ILLEGAL_INSTRUCTION:
+        detail = "illegal instruction: this build needs a newer processor"
+        return Finding(check.name, "failed", detail, check.on_old_processors)
+    if result.returncode:
+        detail = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
+        return Finding(check.name, "failed", detail, reinstall)
+    if "CUDA" in (found := result.stdout.strip()):
+        return Finding(check.name, "warning", f"{found}: the CPU build is far smaller", reinstall)
+    return Finding(check.name, "ok", found)

@@ -1,0 +1,59 @@
+"""What works when torch and the server libraries cannot be imported, in any process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from edge_sdk import Budget, Device
+from tests.support.images import write_folder
+from tests.support.server import fedfit, fedfit_json
+
+
+@pytest.fixture
+def base_install(tmp_path):
+    (tmp_path / "site").mkdir()
+    hidden = ["torch", "fastapi", "uvicorn", "sqlalchemy", "alembic", "matplotlib", "sympy"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
+    (tmp_path / "site/sitecustomize.py").write_text(script)
+    return {"PYTHONPATH": str(tmp_path / "site")}
+
+
+def test_a_device_joins_personalises_prunes_and_predicts_without_torch(server, base_install):
+    token = server.create()["join_token"]
+    photos, test = write_folder(Path("photos"), 120), write_folder(Path("test"), 30, seed=9)
+    with Device(
+        server.url, token=token, state_dir="trainer", budget=Budget(macs_fraction=1 / 8)
+    ) as trainer:
+        trainer.train(photos, rounds=6)
+    join = ("join", server.url, "--token", token, "--data", photos, "--out", "model.onnx")
+    joined = fedfit_json(*join, "--rounds", 0, "--max-file-bytes", 9000, env=base_install)
+    assert joined["personalised"] and joined["repaired"]
+    assert Path("model.onnx").stat().st_size <= 9000
+    assert fedfit_json("evaluate", "model.onnx", test, env=base_install)["accuracy"] > 0.8
+    refusal = fedfit(*join, "--rounds", 1, env=base_install, check=False).stderr
+    assert "needs the 'train' extra" in refusal and 'pip install "fedfit[train] @ file:' in refusal
+
+
+def test_bench_and_doctor_work_and_serve_names_its_extra(base_install):
+    (device,) = fedfit_json("bench", "--seconds", 0.5, env=base_install)["devices"]
+    assert device["sizes"][0]["training"] is None and device["sizes"][0]["float32"]["p50_ms"] > 0
+    states = {c["check"]: c["state"] for c in fedfit_json("doctor", env=base_install)["checks"]}
+    assert (states["onnxruntime"], states["torch"]) == ("ok", "absent")
+    assert "fedfit[coordinator] @" in fedfit("serve", env=base_install, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("statement", "absent"),
+    [
+        ("from edge_sdk import Device", "torch onnx onnxruntime fastapi sqlalchemy"),
+        ("import fedfit_export.graph, fedfit_export.int8", "torch onnxruntime"),
+        ("import fedfit_coordinator.api.app, fedfit_coordinator.methods.fedfit", "torch"),
+        ("import fedfit.cli", "numpy pydantic rich"),
+    ],
+)
+def test_importing_stays_light(statement, absent):
+    script = f"{statement}; import sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert set(absent.split()) & set(loaded) == set()

@@ -1,0 +1,49 @@
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fedfit.demo.dataset import share_out
+from fedfit_export import Predictor
+from tests.support.server import FEDFIT, eventually, fedfit, fedfit_json, is_gone, workers_of
+
+
+def test_the_demo_beats_training_alone_and_leaves_a_model_for_each_device():
+    result = fedfit_json("demo", "--out", "out")
+    assert result["personal_accuracy"] >= 0.85
+    assert result["personal_accuracy"] > result["alone_accuracy"]
+    assert len({row["parameters"] for row in result["devices"]}) == 5
+    for row in result["devices"]:
+        assert Predictor(row["file"]).info.widths == row["widths"]
+    samples = list(Path("out/samples").iterdir())
+    assert len(fedfit("predict", "out/latecomer.onnx", *samples).stdout.splitlines()) == 3
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "kill -9"])
+def test_an_interrupted_demo_leaves_no_process(tmp_path, how):
+    with subprocess.Popen(
+        [*FEDFIT, "demo"],
+        stderr=subprocess.PIPE,
+        text=True,
+        process_group=0,
+        env={**os.environ, "TMPDIR": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as demo:
+        eventually(lambda: len(workers_of(demo.pid)) >= 2)
+        family = psutil.Process(demo.pid).children(recursive=True)
+        os.killpg(demo.pid, signal.SIGINT) if how == "Ctrl-C" else demo.kill()
+        errors = demo.communicate()[1]
+    assert len(family) >= 7 and "Traceback" not in errors
+    eventually(lambda: all(is_gone(process.pid) for process in family), seconds=20)
+    if how == "Ctrl-C":
+        assert demo.returncode == 130 and not list(tmp_path.glob("fedfit-demo-*"))
+
+
+def test_no_image_is_dealt_twice():
+    rows = [
+        row for share in share_out([300, 900, 100], seed=1) for part in share for row in part.rows
+    ]
+    assert len(rows) == len(set(rows)) > 1300

@@ -1,0 +1,172 @@
+"""The REST API of a real coordinator process."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fedfit_core import wire
+from fedfit_core.federation import FederationSpec
+from tests.support.protocol import constant_changes, encoded, enrolment_request
+from tests.support.server import ADMIN_TOKEN, eventually
+
+RUNG = 4
+
+
+def enrol(server, federation, request=None):
+    body = (request or enrolment_request()).model_dump()
+    return server.request("POST", "/v1/device/enrolment", federation["join_token"], json=body)
+
+
+class RawDevice:
+    def __init__(self, server, federation):
+        enrolment = enrol(server, federation).json()
+        self.server, self.token = server, enrolment["device_token"]
+        self.spec = FederationSpec.model_validate(enrolment["spec"])
+        self.task = self.request("POST", "/tasks", json={"rung": RUNG}).json()["task"]
+        self.changes = constant_changes(self.spec.layout, self.spec.ladder[RUNG])
+
+    def request(self, method, path, **options):
+        return self.server.request(method, f"/v1/device{path}", self.token, **options)
+
+    def upload(self, content, task=None):
+        return self.request("PUT", f"/tasks/{(task or self.task)['id']}/update", content=content)
+
+
+def with_tensor(name, array):
+    def spoil(payload):
+        arrays = payload.arrays | {name: array}
+        arrays = {key: value for key, value in arrays.items() if value is not None}
+        return encoded(replace(payload, arrays=arrays, kinds=dict.fromkeys(arrays, "weight")))
+
+    return spoil
+
+
+def with_channels(kept):
+    return lambda payload: encoded(replace(payload, selection=payload.selection | {"conv4": kept}))
+
+
+BAD_UPDATES = {
+    "unexpected tensor 'extra'": with_tensor("extra", np.zeros(1)),
+    "'head.bias' is missing": with_tensor("head.bias", None),
+    r"'head.bias' has shape \(4,\)": with_tensor("head.bias", np.zeros(4)),
+    "'head.bias' holds non-finite": with_tensor("head.bias", np.float32([0, np.nan, 0])),
+    "'head.bias' holds a value beyond": with_tensor("head.bias", np.float32([0, 3e38, 0])),
+    "index outside .* 'conv4'": with_channels([0, 999]),
+    "index outside 0": with_channels(128),
+    "repeats an index": with_channels([1, 1]),
+    "must be of kind 'weight'": lambda p: encoded(replace(p, kinds=dict.fromkeys(p.arrays, "x"))),
+    "samples: Field required": wire.encode,
+    "not safetensors": lambda _: b"hello",
+}
+
+
+@pytest.mark.parametrize("reason", BAD_UPDATES)
+def test_a_bad_update_is_refused_with_the_reason_and_the_round_goes_on(server, reason):
+    federation = server.create()
+    bad, good = RawDevice(server, federation), RawDevice(server, federation)
+    response = bad.upload(BAD_UPDATES[reason](bad.changes))
+    assert response.status_code == 422
+    assert re.search(reason, response.json()["detail"])
+    assert good.upload(encoded(good.changes)).status_code == 204
+    eventually(lambda: server.status(federation)["rounds_completed"] == 1)
+    model, _ = wire.decode(good.request("GET", f"/model?rung={RUNG}").content)
+    assert model.arrays["head.bias"].tolist() == [1, 1, 1]
+
+
+def test_a_refused_device_may_send_a_sound_update_after_all(server):
+    device = RawDevice(server, server.create())
+    assert device.upload(b"hello").status_code == 422
+    assert device.upload(encoded(device.changes)).status_code == 204
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_update_far_larger_than_the_model_is_refused(server, chunked):
+    chunks = [bytes(2**20)] * 5
+    response = RawDevice(server, server.create()).upload(
+        iter(chunks) if chunked else b"".join(chunks)
+    )
+    assert (response.status_code, response.json()["code"]) == (413, "too_large")
+
+
+def test_a_model_above_the_json_limit_can_be_uploaded(server):
+    device = RawDevice(server, server.create(classes=[f"c{n}" for n in range(9000)]))
+    task = device.request("POST", "/tasks", json={"rung": 0}).json()["task"]
+    body = encoded(constant_changes(device.spec.layout, device.spec.ladder[0]))
+    assert len(body) > 4 * 2**20
+    assert device.upload(body, task).status_code == 204
+
+
+def test_a_device_cannot_touch_anothers_task(server):
+    one, other = RawDevice(server, server.create()), RawDevice(server, server.create())
+    assert one.upload(encoded(one.changes), other.task).status_code == 404
+    assert one.request("GET", f"/tasks/{other.task['id']}/model").status_code == 404
+
+
+def test_every_route_refuses_every_token_but_its_own(server):
+    federation = server.create()
+    tokens = {
+        "admin": ADMIN_TOKEN,
+        "join": federation["join_token"],
+        "device": RawDevice(server, federation).token,
+        "none": None,
+    }
+    paths = server.request("GET", "/openapi.json").json()["paths"]
+    assert server.request("GET", "/healthz", token=None).status_code == 200
+    del paths["/healthz"]
+    assert len(paths) >= 9
+    for path, operations in paths.items():
+        role = "join" if "enrolment" in path else "device" if "/device/" in path else "admin"
+        for method in operations:
+            for name, token in tokens.items():
+                response = server.request(method, re.sub(r"{\w+}", "1", path), token, json={})
+                assert (response.status_code == 401) == (name != role), (method, path, name)
+
+
+def test_tokens_are_neither_stored_nor_logged(server):
+    federation = server.create()
+    tokens = (ADMIN_TOKEN, federation["join_token"], RawDevice(server, federation).token)
+    written = b"".join(file.read_bytes() for file in server.database.parent.iterdir())
+    assert federation["name"].encode() in written
+    assert not any(token.encode() in written for token in tokens)
+
+
+def test_enrolling_twice_with_one_key_makes_one_device(server):
+    federation, request = server.create(), enrolment_request()
+    assert [enrol(server, federation, request).status_code for _ in range(2)] == [200, 200]
+    assert server.status(federation)["devices"] == 1
+
+
+def test_enrolment_agrees_on_a_protocol(server):
+    federation = server.create()
+    assert enrol(server, federation, enrolment_request(protocols=(1, 7))).json()["protocol"] == 1
+    refusal = enrol(server, federation, enrolment_request(protocols=(7,)))
+    assert refusal.status_code == 422 and "upgrade" in refusal.json()["detail"]
+
+
+def test_a_long_poll_returns_with_the_new_version(server):
+    device = RawDevice(server, server.create())
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(device.request, "GET", "/progress?after=0&wait=30")
+        device.upload(encoded(device.changes))
+        assert waiting.result().json()["version"] == 1
+
+
+def test_mistakes_share_one_shape(server):
+    name = server.create()["name"]
+    json_type = {"Content-Type": "application/json"}
+    not_a_number = b'{"name": "n", "classes": ["a", "b"], "deadline_seconds": NaN}'
+    for status, path, options in [
+        (409, "/v1/federations", {"json": {"name": name, "classes": ["a", "b"]}}),
+        (422, "/v1/federations", {"json": {"name": "n", "classes": ["a", "b"], "model": "vit"}}),
+        (422, "/v1/federations", {"content": not_a_number, "headers": json_type}),
+        (422, "/v1/federations", {"content": b"{", "headers": json_type}),
+        (404, "/v1/federations/absent", {}),
+        (404, "/elsewhere", {}),
+    ]:
+        response = server.request("POST" if options else "GET", path, **options)
+        assert response.headers["content-type"] == "application/problem+json"
+        assert response.status_code == response.json()["status"] == status
+        assert response.json()["detail"]

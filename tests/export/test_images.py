@@ -1,0 +1,106 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedfit_core.errors import DataError
+from fedfit_export import images
+from fedfit_export.images import decode_image
+
+SHAPE = (16, 16, 3)
+_rows, _columns = np.mgrid[:48, :64]
+PHOTO = Image.fromarray(np.dstack([_rows * 5, _columns * 4, _rows + _columns]).astype(np.uint8))
+
+
+def saved(image, format, **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def distance(one, other):
+    return np.abs(decode_image(one, SHAPE).astype(int) - decode_image(other, SHAPE)).mean()
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [
+        ("RGB", "JPEG"),
+        ("CMYK", "JPEG"),
+        ("RGBA", "PNG"),
+        ("RGB", "GIF"),
+        ("RGB", "WEBP"),
+        ("RGB", "TIFF"),
+    ],
+)
+def test_the_way_a_photo_was_saved_does_not_matter(mode, format):
+    assert distance(saved(PHOTO.convert(mode), format), PHOTO) < 4
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [
+        (2, "FLIP_LEFT_RIGHT"),
+        (3, "ROTATE_180"),
+        (4, "FLIP_TOP_BOTTOM"),
+        (5, "TRANSPOSE"),
+        (6, "ROTATE_90"),
+        (7, "TRANSVERSE"),
+        (8, "ROTATE_270"),
+    ],
+)
+def test_every_exif_orientation_comes_out_upright(orientation, stored):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(PHOTO.transpose(Image.Transpose[stored]), "JPEG", exif=exif)
+    assert distance(file, PHOTO) < 4
+    assert distance(Image.open(io.BytesIO(file)), PHOTO) < 4
+
+
+def test_sixteen_bit_grey_is_scaled_and_not_clipped():
+    grey = PHOTO.convert("L")
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    assert distance(saved(deep, "PNG"), grey) == 0
+
+
+def test_transparent_pixels_are_white_whatever_they_hide():
+    assert (decode_image(Image.new("LA", (4, 4), (7, 0)), SHAPE) == 255).all()
+
+
+def test_a_wide_image_is_cropped_to_its_centre():
+    wide = np.zeros((16, 48, 3), np.uint8)
+    wide[:, 16:32] = 200
+    assert (decode_image(wide, SHAPE) == 200).all()
+
+
+def test_arrays_in_float_or_channels_first_are_converted():
+    pixels = np.asarray(PHOTO)
+    for variant in (pixels / 255, pixels.astype(np.float32), pixels.transpose(2, 0, 1)):
+        assert distance(variant, PHOTO) == 0
+
+
+@pytest.mark.parametrize(
+    ("image", "message"),
+    [
+        (b"", "empty"),
+        (b"<html></html>", "none of JPEG, PNG"),
+        (saved(PHOTO, "JPEG")[:700], "truncated"),
+        (b"\0\0\0\x18ftypheic" + bytes(20), "HEIC"),
+        ("missing.png", "missing.png: No such file"),
+        (np.full((8, 8), -1.5), "neither"),
+        (np.full((8, 8), np.nan), "neither"),
+        (np.zeros((2, 8, 8, 3), np.uint8), r"got \(2, 8, 8, 3\)"),
+        ([[1, 2]], "not a list"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_image_is_refused_with_the_cause(image, message):
+    with pytest.raises(DataError, match=message):
+        decode_image(image, SHAPE)
+
+
+def test_too_many_pixels_are_refused_before_decoding(monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXELS", 1000)
+    with pytest.raises(DataError, match="more than 1,000 pixels"):
+        decode_image(saved(PHOTO, "PNG")[:100], SHAPE)

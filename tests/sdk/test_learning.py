@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from edge_sdk.data.examples import Examples
+from edge_sdk.methods import Assignment, device_half
+from edge_sdk.training.batches import training_batches
+from edge_sdk.training.network import Network
+from edge_sdk.training.trainer import fit, learning_rate
+from edge_sdk.worker.link import Link
+from fedfit_coordinator.methods import server_half
+from fedfit_core.methods import TrainingSettings
+from fedfit_core.model import Model
+from fedfit_core.slicing import slice_model
+from tests.support.images import patterns
+from tests.support.learning import federate, spec_for, task, trained_federation
+from tests.support.models import CNN, PLAIN, random_model
+
+
+def accuracy_of(model, examples):
+    logits = Network(model).eval()(torch.from_numpy(examples.pixels()))
+    return np.mean(logits.argmax(1).numpy() == examples.labels)
+
+
+@pytest.mark.parametrize("rung", range(6))
+def test_every_size_learns_all_classes_from_skewed_devices(rung):
+    spec, state = trained_federation()
+    model = slice_model(Model(spec.blueprint, state.weights), spec.ladder[rung])
+    assert accuracy_of(model, patterns(150, seed=9)) > 0.9
+
+
+@pytest.mark.parametrize("name", ["residual", "concat", "flatten"])
+def test_other_topologies_learn_across_sizes(name):
+    spec = spec_for(blueprint=PLAIN[name])
+    fleet = [(0, patterns(200, 1, side=8)), (1, patterns(200, 2, side=8))]
+    state = federate(spec, fleet, rounds=10, steps=20)
+    for widths in spec.ladder[:2]:
+        model = slice_model(Model(spec.blueprint, state.weights), widths)
+        assert accuracy_of(model, patterns(150, seed=9, side=8)) > 0.8
+
+
+def test_batch_norm_statistics_get_no_server_momentum():
+    spec = spec_for(blueprint=PLAIN["batch_norm"])
+    state = federate(spec, [(0, patterns(64, side=8))], rounds=3)
+    assert "absorbed.gain" in state.extras and "absorbed.variance" not in state.extras
+    assert (state.weights["absorbed.variance"] > 0).all() and state.weights["absorbed.mean"].any()
+
+
+def test_a_round_repeats_exactly():
+    one, other = (federate(spec_for(), [(3, patterns(40))], rounds=2, steps=3) for _ in range(2))
+    np.testing.assert_equal(one.weights, other.weights)
+
+
+def test_the_trainer_takes_the_steps_that_torchs_own_optimiser_does():
+    settings, examples = TrainingSettings(), patterns(40)
+    ours, theirs = Network(random_model(CNN)), Network(random_model(CNN))
+    fit(ours, Assignment(task(), None, None, examples, 3, Link()), settings)
+    optimiser = torch.optim.SGD(theirs.parameters(), momentum=0.9, weight_decay=5e-4)
+    batches = training_batches(examples, settings, np.random.default_rng(task().seed))
+    for step in range(3):
+        images, labels = map(torch.from_numpy, next(batches))
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(theirs(images), labels).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 2)
+        optimiser.param_groups[0]["lr"] = learning_rate(settings, task(), step / 3)
+        optimiser.step()
+    torch.testing.assert_close(ours.arrays(), theirs.arrays())
+
+
+def test_training_stops_short_when_its_time_is_up():
+    class TickingLink(Link):
+        seconds = 0
+
+        def checkpoint(self):
+            self.seconds += 1
+
+        def now(self):
+            return self.seconds
+
+    work = Assignment(task(), None, None, patterns(8), 50, TickingLink(), finish_by=10)
+    assert 5 <= fit(Network(random_model(CNN)), work, TrainingSettings()).steps < 10
+
+
+def test_the_learning_rate_follows_a_cosine_or_decays_to_a_floor():
+    def rate(*args):
+        return learning_rate(TrainingSettings(), task(*args), 0)
+
+    assert [rate(1, 10), rate(6, 10)] == pytest.approx([0.05, 0.025])
+    assert [rate(1), rate(16), rate(10**6)] == pytest.approx([0.05, 0.025, 0.005])
+
+
+def test_images_are_mirrored_only_where_the_federation_allows_it():
+    left_lit = np.zeros((32, 16, 16, 3), np.uint8)
+    left_lit[:, :, :8] = 255
+    examples = Examples.of(left_lit, np.zeros(32, np.int64))
+    for flips, corners in ((False, {255}), (True, {0, 255})):
+        batches = training_batches(
+            examples, TrainingSettings(flips=flips), np.random.default_rng(0)
+        )
+        assert set(next(batches)[0][:, 0, 0, 0]) == corners
+
+
+def test_the_class_prior_is_smoothed():
+    offset = device_half(spec_for()).logit_offset(patterns(6, labels=(0, 0, 1)))
+    np.testing.assert_allclose(np.exp(offset), [5 / 9, 3 / 9, 1 / 9], rtol=1e-6)
+
+
+def test_a_device_ignores_settings_from_a_later_coordinator():
+    spec = spec_for(settings={"epochs": 3})
+    later = spec.model_copy(update={"settings": spec.settings | {"invented_later": 1}})
+    assert device_half(later).settings.epochs == 3
+
+
+def test_the_local_baseline_uploads_no_tensor_and_builds_on_its_own_model():
+    spec = spec_for(method="local")
+    server, device = server_half(spec), device_half(spec)
+    offer = server.serve(server.initial_state(), spec.ladder[3])
+    work = Assignment(task(), offer, None, patterns(100), 30, Link())
+    first = device.train(work)
+    second = device.train(replace(work, memory=first.memory))
+    assert first.update.arrays == {}
+    assert second.effort.loss < first.effort.loss / 2

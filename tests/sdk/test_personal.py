@@ -1,0 +1,193 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
+from edge_sdk.personal import head
+from edge_sdk.personal.personalise import personalise
+from edge_sdk.personal.repair import choose_channels, prune_with_repair
+from edge_sdk.personal.requests import PersonalRequest
+from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
+from fedfit_coordinator.methods import server_half
+from fedfit_core import wire
+from fedfit_core.folding import fold
+from fedfit_core.ladder import is_inside
+from fedfit_core.model import Model
+from fedfit_core.protocol import ModelFacts
+from fedfit_core.slicing import slice_model
+from fedfit_export import Predictor, int8
+from fedfit_export.taps import read_taps
+from tests.support.images import accuracy, patterns
+from tests.support.learning import trained_federation
+from tests.support.models import ALL, random_images, random_model
+
+TEST = patterns(150, seed=9)
+BELOW_THE_LADDER = {"conv1": 4, "conv2": 4, "conv3": 8, "conv4": 8}
+
+
+def split(examples):
+    return LocalImages(examples[len(examples) // 5 :], examples[: len(examples) // 5])
+
+
+def run(images, widths=None, int8_widths=None, current=None, trained=True):
+    spec, state = trained_federation()
+    server = server_half(spec)
+    served = server.serve(state if trained else server.initial_state(), spec.ladder[2])
+    plan = ServingPlan(
+        limits=ServingLimits(threads=1, rung=0),
+        float32=Size(widths=widths or spec.ladder[2]),
+        int8=Size(widths=int8_widths) if int8_widths else None,
+    )
+    facts = ModelFacts(version=4, trained=trained)
+    return personalise(
+        PersonalRequest(spec, wire.encode(served, facts), None, images, plan, current)
+    )
+
+
+def score(result, examples=TEST):
+    return accuracy(Predictor(result.replacement).predict, examples)
+
+
+def logits(model, examples):
+    return np.concatenate([values[0] for values in read_taps(model, ["head"], examples, 1)])
+
+
+def test_the_heads_correction_is_the_penalised_optimum():
+    rng = np.random.default_rng(0)
+    features, base = rng.normal(3, 2, (200, 6)).astype("f4"), rng.normal(size=(200, 3)).astype("f4")
+    labels = features[:, :3].argmax(axis=1)
+    weight, bias = head.fit_correction(features, base, labels)
+    scores = np.exp(base + features @ weight.T + bias)
+    errors = scores / scores.sum(axis=1, keepdims=True) - np.eye(3)[labels]
+    centred = features - features.mean(axis=0)
+    gradient = errors.T @ centred + head.PENALTY * centred.var() * weight
+    np.testing.assert_allclose(gradient, 0, atol=0.05)
+    assert np.mean(scores.argmax(axis=1) == labels) > 0.8
+
+
+def test_the_head_adapts_to_what_the_labels_mean_on_this_device():
+    def swapped(examples):
+        return replace(examples, labels=np.array([1, 0, 2])[examples.labels])
+
+    assert score(run(split(swapped(patterns(400)))), swapped(TEST)) > 0.9
+
+
+@pytest.mark.parametrize(
+    "examples",
+    [patterns(1), patterns(5), patterns(300, labels=(0,)), patterns(300, labels=(0, 1))],
+    ids=["one image", "five images", "one class", "an unseen class"],
+)
+def test_odd_data_still_gives_a_model_that_knows_every_class(examples):
+    result = run(split(examples))
+    assert result.info.personalised
+    for label in range(3):
+        assert score(result, TEST[TEST.labels == label]) > 0.8
+
+
+def test_without_images_the_shared_model_is_served():
+    result = run(None)
+    assert (result.info.personalised, result.hold_out_accuracy, result.info.version) == (
+        False,
+        None,
+        4,
+    )
+    assert score(result) > 0.9
+
+
+def test_without_labels_a_device_still_prunes_on_its_images():
+    examples = patterns(150)
+    result = run(
+        split(replace(examples, labels=examples.labels * 0 + UNLABELLED)), BELOW_THE_LADDER
+    )
+    assert (result.info.repaired, result.info.personalised) == (True, False)
+    assert result.info.widths == BELOW_THE_LADDER and result.hold_out_accuracy is None
+    assert score(result) > 0.8
+
+
+def test_a_cut_between_rungs_keeps_to_its_limit():
+    between = {"conv1": 12, "conv2": 24, "conv3": 48, "conv4": 56}
+    result = run(split(patterns(150)), between)
+    assert is_inside(result.info.widths, between) and score(result) > 0.9
+
+
+def test_a_new_model_replaces_the_current_one_only_if_it_does_no_worse():
+    images = split(patterns(150))
+    good = run(images).replacement
+    scrambled = replace(images.training, labels=(images.training.labels + 1) % 3)
+    worse = run(replace(images, training=scrambled), current=good)
+    assert worse.replacement is None and worse.hold_out_accuracy > 0.9
+    assert run(images, current=good).replacement is not None
+
+
+def test_a_run_without_images_keeps_the_personal_model():
+    assert run(None, current=run(split(patterns(50))).replacement).replacement is None
+
+
+def test_a_model_over_a_new_budget_goes_however_good_it_is():
+    images = split(patterns(150))
+    result = run(images, dict.fromkeys(BELOW_THE_LADDER, 4), current=run(images).replacement)
+    assert set(result.info.widths.values()) == {4}
+
+
+def test_an_untrained_model_says_so_and_gives_way_to_a_trained_one():
+    untrained = run(split(patterns(150)), trained=False)
+    assert not untrained.info.trained
+    assert run(None, current=untrained.replacement).info.trained
+
+
+def test_int8_is_kept_when_it_lets_a_better_model_fit():
+    spec, _ = trained_federation()
+    result = run(split(patterns(150)), dict.fromkeys(BELOW_THE_LADDER, 4), spec.ladder[2])
+    assert (result.info.precision, result.info.widths) == ("int8", spec.ladder[2])
+    assert score(result) > 0.9
+
+
+def test_int8_is_dropped_when_it_loses_more_than_a_point(monkeypatch):
+    from edge_sdk.personal.candidates import Material, candidates
+    from fedfit_export.metadata import Provenance
+
+    spec, state = trained_federation()
+    source, images = slice_model(Model(spec.blueprint, state.weights), spec.ladder[2]), patterns(60)
+    provenance = Provenance(classes=spec.classes)
+    material = Material(source, provenance, images, np.zeros(3, "f4"), images, images)
+    plan = ServingPlan(
+        limits=ServingLimits(threads=1, rung=0),
+        float32=Size(widths=spec.ladder[5]),
+        int8=Size(widths=spec.ladder[2]),
+    )
+
+    def precisions():
+        return {Predictor(file).info.precision for file in candidates(spec, material, plan)}
+
+    assert precisions() == {"float32", "int8"}
+    # Ranges a thousand times too wide leave no resolution.
+    real = int8._value_ranges
+    monkeypatch.setattr(
+        int8,
+        "_value_ranges",
+        lambda *args: {
+            k: (np.array(v[0] * 1000), np.array(v[1] * 1000)) for k, v in real(*args).items()
+        },
+    )
+    assert precisions() == {"float32"}
+
+
+def test_the_greedy_choice_skips_a_channel_that_a_kept_one_explains():
+    # Channels 0 and 1 are the strongest, but copies of each other.
+    moment = np.array([[4, 4, 0], [4, 4, 0], [0, 0, 1]]) + 1e-6 * np.eye(3)
+    assert choose_channels([moment], [np.ones(3)], 2) in ([0, 2], [1, 2])
+    assert choose_channels([np.eye(3)], [np.array([1.0, 5.0, 2.0])], 2) == [1, 2]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_repair_loses_nothing_when_half_of_the_channels_are_copies(name):
+    whole = fold(random_model(ALL[name]))
+    halves = {group: width // 2 for group, width in whole.layout.widths.items()}
+    doubled = slice_model(whole, {group: [*range(half)] * 2 for group, half in halves.items()})
+    images = Examples.of(random_images(whole.blueprint, 200), np.zeros(200, np.int64))
+    expected = logits(doubled, images)
+    repaired = prune_with_repair(doubled, halves, images, threads=1)
+    assert repaired.layout.widths == halves
+    error = np.abs(logits(repaired, images) - expected).mean()
+    assert error < 0.05 * np.abs(logits(slice_model(doubled, halves), images) - expected).mean()

@@ -1,0 +1,211 @@
+"""How sizes follow from costs. The costs are scripted here; benchmarks/budgets.py has real ones."""
+
+from pathlib import Path
+
+import pytest
+
+from edge_sdk import Budget, BudgetError, InputError, OutOfMemoryError
+from edge_sdk.control import Control
+from edge_sdk.methods import Effort
+from edge_sdk.resources.profile import read_profile
+from edge_sdk.sizing import serving
+from edge_sdk.sizing.allowance import MemoryAllowance, thread_allowance
+from edge_sdk.sizing.costs import ServingLimits, TrainingCost
+from edge_sdk.sizing.measurements import MeasurementCache
+from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.worker import jobs
+from edge_sdk.worker.link import Link
+from fedfit_core.ladder import is_inside
+from fedfit_core.protocol import Battery
+from tests.support.learning import spec_for, task
+
+MB = 2**20
+SPEC = spec_for()
+LAPTOP = read_profile().model_copy(
+    update={"cores": 8, "memory_bytes": 8000 * MB, "available_memory_bytes": 6000 * MB}
+)
+SAMPLES = 100 * 32  # A hundred steps.
+
+
+class ScriptedWorker:
+    """A round at rung 0 takes 32 s and 8 MB of upload, halving with each rung."""
+
+    def __init__(self, dies_at=None):
+        self.measured, self.dies_at = [], dies_at
+
+    def run(self, job, *args):
+        if job is jobs.measure_personalising:
+            return (70 + 40 / 2 ** args[1]) * MB
+        if job is not jobs.measure_training:
+            return None if job is jobs.start_torch else job(Link(), *args)
+        self.measured.append(rung := args[1])
+        if rung == self.dies_at:
+            raise OutOfMemoryError("killed")
+        widths = SPEC.ladder[rung]
+        footprint = 32 * SPEC.layout.activations(widths) + 4 * SPEC.layout.parameters(widths)
+        return TrainingCost(
+            step_seconds=0.32 / 2**rung,
+            overhead_seconds=0,
+            peak_bytes=300 * MB + 300 * footprint,
+            upload_bytes=8_000_000 // 2**rung,
+        )
+
+    def stop(self):
+        pass
+
+
+def sizer(worker=None, profile=LAPTOP, **budget):
+    cache, control = MeasurementCache(Path("measured.json")), Control(lambda: None, lambda: None)
+    return Sizer(SPEC, Budget(**budget), 1, profile, cache, worker or ScriptedWorker(), control)
+
+
+@pytest.mark.parametrize(
+    ("budget", "deadline", "rung"),
+    [
+        ({}, 300, 0),
+        ({}, 12, 2),
+        ({}, 0.1, 5),
+        ({"macs_fraction": 0.25}, 300, 2),
+        ({"round_seconds": 9}, 300, 2),
+        ({"round_seconds": 8.5}, 300, 3),
+        ({"upload_bytes": 1_500_000}, 300, 3),
+        ({"macs_fraction": 0.5, "round_seconds": 3}, 300, 4),
+    ],
+)
+def test_the_largest_rung_within_every_limit_is_trained(budget, deadline, rung):
+    assert sizer(**budget).training_rung(SAMPLES, deadline) == rung
+
+
+def test_a_rung_that_would_break_the_memory_budget_is_not_even_measured():
+    worker = ScriptedWorker()
+    assert sizer(worker, memory_mb=620).training_rung(SAMPLES, 300) == 2
+    assert worker.measured == [5, 4, 3, 2]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("memory_mb", 200), ("round_seconds", 0.5), ("upload_bytes", 1000), ("macs_fraction", 0.01)],
+)
+def test_a_training_budget_that_nothing_fits_names_one_that_would(field, value):
+    with pytest.raises(BudgetError, match=f"fits {field}={value}") as caught:
+        sizer(**{field: value}).training_rung(SAMPLES, 300)
+    smallest = caught.value.smallest
+    assert sizer(**{field: smallest}).training_rung(SAMPLES, 300) in (4, 5)
+    with pytest.raises(BudgetError):
+        sizer(**{field: 0.8 * smallest}).training_rung(SAMPLES, 300)
+
+
+def test_measurements_are_cached_until_conditions_change():
+    unplugged = LAPTOP.model_copy(update={"battery": Battery(percent=80, plugged_in=False)})
+    throttled = LAPTOP.model_copy(update={"throttling": ("throttled",)})
+    counts = []
+    for profile in (LAPTOP, LAPTOP, unplugged, throttled, LAPTOP):
+        sizer(worker := ScriptedWorker(), profile).training_rung(SAMPLES, 300)
+        counts.append(len(worker.measured))
+    assert counts == [6, 0, 6, 6, 0]
+
+
+def test_the_size_follows_the_pace_of_real_rounds_down_and_up_again():
+    device, rungs = sizer(round_seconds=9), []
+    for slowdown in (1, 1, 3, 3, 1, 1, 1):
+        rungs.append(rung := device.training_rung(SAMPLES, 300))
+        device.learn_from_round(rung, Effort(100, 0, slowdown * 32 / 2**rung), peak_bytes=0)
+    assert rungs == [2, 2, 2, 2, 4, 4, 2]
+
+
+def test_a_round_over_the_memory_budget_steps_down():
+    device = sizer(memory_mb=620)
+    device.prepare_training(task(rung=device.training_rung(SAMPLES, 300)))
+    device.learn_from_round(2, Effort(100, 0, 8), peak_bytes=600 * MB)
+    assert device.training_rung(SAMPLES, 300) == 3
+
+
+def test_running_out_of_memory_steps_down_and_is_remembered():
+    assert sizer(ScriptedWorker(dies_at=1)).training_rung(SAMPLES, 300) == 2
+    assert sizer().training_rung(SAMPLES, 300) == 2
+
+
+def test_two_missed_deadlines_in_a_row_step_down():
+    device, rungs = sizer(), []
+    for missed in (True, False, True, True):
+        device.learn_from_upload(0, missed_deadline=missed)
+        rungs.append(device.training_rung(SAMPLES, 300))
+    assert rungs == [0, 0, 0, 1]
+
+
+def test_memory_also_limits_the_size_that_is_personalised():
+    assert sizer().serving_plan()[1] == 0
+    assert sizer(memory_mb=178).serving_plan()[1] in (1, 2)
+    with pytest.raises(BudgetError, match="memory_mb=100"):
+        sizer(memory_mb=100).serving_plan()
+
+
+@pytest.mark.parametrize(("memory", "allowed"), [(8000, 4000), (906, 512), (430, 387)])
+def test_the_default_memory_is_considerate_yet_enough_to_train(memory, allowed):
+    profile = LAPTOP.model_copy(update={"memory_bytes": memory * MB})
+    assert MemoryAllowance.of(Budget(), profile, SPEC.layout).total_bytes == allowed * MB
+    assert (
+        MemoryAllowance.of(Budget(memory_mb=10**6), profile, SPEC.layout).total_bytes == memory * MB
+    )
+
+
+def test_the_default_is_half_of_the_cores():
+    profiles = [LAPTOP.model_copy(update={"cores": cores}) for cores in (1, 4, 32)]
+    assert [thread_allowance(Budget(), profile) for profile in profiles] == [1, 2, 4]
+    assert [thread_allowance(Budget(threads=8), profile) for profile in profiles] == [1, 4, 8]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"memory_mb": 0},
+        {"latency_ms": float("nan")},
+        {"threads": 1.5},
+        {"macs_fraction": 50},
+        {"file_bytes": "1"},
+    ],
+)
+def test_a_nonsensical_budget_is_named(fields):
+    with pytest.raises(InputError, match=next(iter(fields))):
+        Budget(**fields)
+
+
+@pytest.mark.parametrize("limit", [9_000, 40_000, 330_000])
+def test_a_file_limit_is_filled_between_rungs_and_int8_fits_more(limit):
+    limits = ServingLimits(threads=1, rung=0, file_bytes=limit, int8=True)
+    plan = serving.plan_serving(SPEC, limits)
+    assert 0.7 * limit < len(serving.sample_file(SPEC, plan.float32.widths, limits, False)) <= limit
+    if limit > 9_000:
+        assert is_inside(plan.float32.widths, plan.int8.widths)
+        assert len(serving.sample_file(SPEC, plan.int8.widths, limits, True)) <= limit
+
+
+def test_a_serving_limit_that_nothing_fits_names_the_smallest_that_would():
+    def plan(**limits):
+        return serving.plan_serving(SPEC, ServingLimits(threads=1, rung=0, **limits))
+
+    for field, value in (("file_bytes", 100), ("macs_fraction", 1e-4)):
+        with pytest.raises(BudgetError) as caught:
+            plan(**{field: value})
+        assert set(plan(**{field: caught.value.smallest}).float32.widths.values()) == {4}
+    with pytest.raises(BudgetError, match="latency_ms"):
+        plan(latency_ms=1e-6)
+
+
+def test_a_latency_plan_is_kept_until_the_device_changes_speed(monkeypatch):
+    slowness, timed = [1.0], []
+
+    def scripted(predictor, _seconds):
+        timed.append(predictor.info)
+        int8_penalty = 2 if predictor.info.precision == "int8" else 1
+        return [int8_penalty * slowness[0] * predictor.info.macs / SPEC.layout.macs()]
+
+    monkeypatch.setattr(serving, "time_predictions", scripted)
+    limits = ServingLimits(threads=1, rung=0, latency_ms=0.4, int8=True)
+    plan = serving.plan_serving(SPEC, limits)
+    assert 0.3 < plan.float32.latency_ms <= 0.36 and plan.int8 is None
+    timed.clear()
+    assert (serving.plan_serving(SPEC, limits, plan), len(timed)) == (plan, 1)
+    for factor in (2.0, 0.5):
+        slowness[0] = factor
+        assert 0.3 < serving.plan_serving(SPEC, limits, plan).float32.latency_ms <= 0.36

@@ -1,0 +1,51 @@
+"""A loopback proxy in front of the test's coordinator, which fails requests on demand."""
+
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+LOSE_REQUEST, LOSE_REPLY = "lose request", "lose reply"
+
+
+class FlakyProxy:
+    """`fault(method, path)` returns None, one of the two losses, or (status, headers, body)."""
+
+    def __init__(self, server, fault):
+        self.seen = seen = []
+
+        class Handler(BaseHTTPRequestHandler):
+            def handle_request(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                seen.append((self.command, self.path, time.monotonic()))
+                action = fault(self.command, self.path)
+                if action in (None, LOSE_REPLY):
+                    kept = ("Authorization", "Content-Type")
+                    headers = {name: value for name, value in self.headers.items() if name in kept}
+                    reply = server.request(
+                        self.command, self.path, None, content=body, headers=headers
+                    )
+                    action = action or (reply.status_code, {}, reply.content)
+                if isinstance(action, tuple):
+                    status, headers, content = action
+                    self.send_response(status)
+                    for name, value in {**headers, "Content-Length": len(content)}.items():
+                        self.send_header(name, value)
+                    self.end_headers()
+                    self.wfile.write(content)
+
+            do_GET = do_POST = do_PUT = handle_request
+
+            def log_message(self, *_):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.handle_error = lambda *_: None  # Devices abandon long polls.
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
