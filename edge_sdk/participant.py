@@ -85,9 +85,12 @@ class Participant:
     def await_version(self, after: int, seconds: float) -> Progress:
         return self._transport.await_version(self._token, after, seconds)
 
-    def request_task(self, samples: int, deadline_seconds: float) -> TaskReply:
+    def training_rung(self, samples: int, deadline_seconds: float) -> int:
         self._sizer.observe(self._read_profile())
-        rung = self._sizer.training_rung(samples, deadline_seconds)
+        return self._sizer.training_rung(samples, deadline_seconds)
+
+    def request_task(self, samples: int, deadline_seconds: float) -> TaskReply:
+        rung = self.training_rung(samples, deadline_seconds)
         reply = self._transport.request_task(self._token, rung)
         # Missing the last moments of a round says nothing about this device's size.
         self._had_fair_chance = bool(reply.task and reply.task.seconds_left > deadline_seconds / 2)

@@ -14,7 +14,7 @@ from edge_sdk.participant import Participant
 from edge_sdk.personal.requests import PersonalResult
 from edge_sdk.state import StateFolder
 from edge_sdk.status import Phase, RoundReport, TrainingResult
-from fedfit_core.errors import DataError, FedfitError
+from fedfit_core.errors import BudgetError, DataError, FedfitError
 from fedfit_core.extras import has_extra, install_command, require_extra
 from fedfit_core.protocol import Progress
 
@@ -157,7 +157,13 @@ class Session:
         if source == self._personalised_from:
             return
         began = time.monotonic()
-        self._personal = self._retrying(self._participant.personalise)
+        try:
+            self._personal = self._retrying(self._participant.personalise)
+        except BudgetError:
+            # Training needs more than serving, so its error names the budget that really works.
+            if self._rounds != 0 and (examples := self._examples()):
+                self._participant.training_rung(len(examples), self._progress.deadline_seconds)
+            raise
         self._personalised_from = source
         # While the model is untrained, the next version is worth having at once.
         rest = (

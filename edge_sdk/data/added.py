@@ -1,10 +1,7 @@
 """Images that the app hands over one at a time, kept in the state folder at the model's size."""
 
 import hashlib
-import io
 from pathlib import Path
-
-from PIL import Image
 
 from edge_sdk.data.sources import Source
 from edge_sdk.files import write_atomically
@@ -13,12 +10,12 @@ from fedfit_export.images import Pixels
 
 def save_added(folder: Path, pixels: Pixels, label: int) -> None:
     """Adding the same image again replaces its label."""
+    from fedfit_export.decoding import encode_png
+
     identity = hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
-    encoded = io.BytesIO()
-    Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).save(encoded, "PNG")
     # Subfolders keep the search for an earlier label short.
     path = folder / identity[:2] / f"{identity}.{label}.png"
-    write_atomically(path, encoded.getvalue())
+    write_atomically(path, encode_png(pixels))
     for earlier in path.parent.glob(f"{identity}.*.png"):
         if earlier != path:
             earlier.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from fedfit_core.layout import Widths
 from fedfit_core.model import Array, Model
 from fedfit_core.slicing import slice_model
 from fedfit_export.graph import export_onnx
+from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance
 
 _CALIBRATION_IMAGES = 256
@@ -76,8 +77,6 @@ def _quantised(
     model: Model, provenance: Provenance, material: Material, plan: ServingPlan
 ) -> bytes | None:
     """None if it loses more than a point against the same model in float."""
-    from fedfit_export.int8 import export_int8
-
     limits = plan.limits
     images = material.calibration.sample(_CALIBRATION_IMAGES)
     quantised = export_int8(

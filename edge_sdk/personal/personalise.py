@@ -80,7 +80,7 @@ def _gather(request: PersonalRequest) -> Material:
         version=facts.version,
         trained=facts.trained or own is not None,
     )
-    nothing = Examples.noise(0, spec.blueprint.image.shape, len(spec.classes))
+    nothing = Examples.of(np.empty(0, np.uint8), np.empty(0, np.int64))
     images = request.images or LocalImages(nothing, nothing)
     labelled, calibration = images.training.labelled(), images.training
     hold_out = images.hold_out.labelled().sample(_MOST_JUDGED)

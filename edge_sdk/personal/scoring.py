@@ -8,7 +8,7 @@ from edge_sdk.data.examples import Examples
 from fedfit_core.model import Array
 from fedfit_export import Predictor
 
-_PIXELS_PER_BATCH = 8 * 32 * 32
+_PIXELS_PER_BATCH = 4 * 32 * 32
 
 
 class Score(NamedTuple):

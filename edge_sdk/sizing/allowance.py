@@ -9,7 +9,7 @@ from fedfit_core.errors import BudgetError
 from fedfit_core.layout import Layout, Widths
 from fedfit_core.protocol import DeviceProfile
 
-SDK_BYTES = 90 * MEGABYTE
+SDK_BYTES = 95 * MEGABYTE
 """What the SDK's libraries hold in the app's process, Python included."""
 
 # The app holds a model's bytes a few times over: as a download, an update and a session.

@@ -21,6 +21,7 @@ from fedfit_core.layout import Widths
 from fedfit_core.model import initial_model
 from fedfit_core.slicing import resize_blueprint
 from fedfit_export.graph import export_onnx
+from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance
 from fedfit_export.predictor import Predictor, time_predictions
 
@@ -44,8 +45,6 @@ def sample_file(spec: FederationSpec, widths: Widths, limits: ServingLimits, int
     provenance = Provenance(classes=spec.classes, federation=spec.name, version=10**9)
     if not int8:
         return export_onnx(folded, provenance)
-    from fedfit_export.int8 import export_int8
-
     noise = Examples.noise(2, spec.blueprint.image.shape, len(spec.classes))
     return export_int8(
         folded, provenance, noise, cpu_features=limits.cpu_features, threads=limits.threads

@@ -16,14 +16,19 @@ from fedfit_core.model import Array
 def nested_objective(
     network: Network, sizes: Sequence[Widths], logit_offset: Array, rng: np.random.Generator
 ) -> Objective:
-    """Each step adds the loss of one of `sizes`, on the same weights."""
+    """Each step adds the loss of one of `sizes`, on the same weights.
+
+    The smaller size learns half from the labels and half from the whole network's answers.
+    """
     offset = torch.from_numpy(logit_offset)
     cuts = _in_random_turns([network.cut(widths) for widths in sizes], rng)
 
     def objective(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
-        yield functional.cross_entropy(network(images) + offset, labels)
+        logits = network(images) + offset
+        yield functional.cross_entropy(logits, labels)
         if sizes:
-            yield functional.cross_entropy(network(images, next(cuts)) + offset, labels)
+            targets = (logits.detach().softmax(1) + functional.one_hot(labels, len(offset))) / 2
+            yield functional.cross_entropy(network(images, next(cuts)) + offset, targets)
 
     return objective
 

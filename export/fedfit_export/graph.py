@@ -1,20 +1,20 @@
 """Build an ONNX graph straight from a blueprint, with no torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from numpy.typing import ArrayLike, DTypeLike
 
 from fedfit_core import blueprint as ops
 from fedfit_core.blueprint import IMAGE, Node
 from fedfit_core.folding import fold
 from fedfit_core.model import Model
+from fedfit_export import protos
 from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo, Provenance
 
-# The onnx package defaults to versions that ONNX Runtime refuses. These load from 1.14 on.
+# Old enough to load in ONNX Runtime from 1.14 on.
 _OPSET = 17
 _IR_VERSION = 8
 
@@ -29,12 +29,7 @@ _PLAIN_ACTIVATIONS = {
 def export_onnx(model: Model, provenance: Provenance) -> bytes:
     """One self-contained file: uint8 `image` in, `probabilities` out."""
     folded = fold(model)
-    return with_info(build_graph(folded), ModelInfo.of(folded, provenance))
-
-
-def with_info(graph: ModelProto, info: ModelInfo) -> bytes:
-    helper.set_model_props(graph, info.to_properties())
-    return bytes(graph.SerializeToString())
+    return GraphBuilder(folded).build(properties=ModelInfo.of(folded, provenance).to_properties())
 
 
 def value_name(node: str) -> str:
@@ -42,75 +37,70 @@ def value_name(node: str) -> str:
     return f"{node}/output"
 
 
-def build_graph(folded: Model, taps: Sequence[str] = ()) -> ModelProto:
-    """With `taps`, the graph ends at those nodes and returns their outputs, in that order."""
-    builder = _Builder(folded)
-    builder.add_input()
-    wanted = set(taps) or {folded.blueprint.head.name}
-    needed = []
-    for node in reversed(folded.blueprint.nodes):
-        if node.name in wanted:
-            needed.append(node)
-            wanted.update(node.inputs)
-    for node in reversed(needed):
-        builder.add_node(node)
+class GraphBuilder:
+    """Builds one graph, from a folded model."""
 
-    shapes = folded.layout.shapes
-    outputs = {value_name(tap): shapes[tap] for tap in taps}
-    if not taps:
-        head = folded.blueprint.head.name
-        builder.emit("Softmax", [value_name(head)], OUTPUT, axis=1)
-        outputs = {OUTPUT: shapes[head]}
-    image_shape: list[str | int] = ["N", *folded.blueprint.image.shape]
-    graph = helper.make_graph(
-        builder.nodes,
-        "fedfit",
-        [helper.make_tensor_value_info(INPUT, TensorProto.UINT8, image_shape)],
-        [
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", *shape])
-            for name, shape in outputs.items()
-        ],
-        builder.constants,
-    )
-    return helper.make_model(
-        graph,
-        producer_name="fedfit",
-        ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-    )
-
-
-class _Builder:
     def __init__(self, folded: Model) -> None:
-        self._model = folded
+        self.model = folded
         self._shapes = folded.layout.shapes
-        self.nodes: list[NodeProto] = []
-        self.constants: list[TensorProto] = []
+        self._file = protos.messages.ModelProto(producer_name="fedfit", ir_version=_IR_VERSION)
+        self._file.opset_import.add(domain="", version=_OPSET)
+        self._graph = self._file.graph
+        self._graph.name = "fedfit"
+
+    def build(self, taps: Sequence[str] = (), properties: Mapping[str, str] | None = None) -> bytes:
+        """With `taps`, the graph ends at those nodes and returns their outputs, in that order."""
+        blueprint, graph = self.model.blueprint, self._graph
+        head = blueprint.head.name
+        wanted, needed = set(taps) or {head}, []
+        for node in reversed(blueprint.nodes):
+            if node.name in wanted:
+                needed.append(node)
+                wanted.update(node.inputs)
+        protos.add_batched_value(graph.input, INPUT, "uint8", blueprint.image.shape)
+        self.add_input(value_name(IMAGE))
+        for node in reversed(needed):
+            self.add_node(node, value_name(node.name))
+        for tap in taps:
+            protos.add_batched_value(graph.output, value_name(tap), "float32", self._shapes[tap])
+        if not taps:
+            self.emit("Softmax", [value_name(head)], OUTPUT, axis=1)
+            protos.add_batched_value(graph.output, OUTPUT, "float32", self._shapes[head])
+        for key, value in (properties or {}).items():
+            self._file.metadata_props.add(key=key, value=value)
+        return bytes(self._file.SerializeToString())
 
     def emit(self, op: str, inputs: list[str], output: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(op, inputs, [output], name=output, **attributes))
+        protos.add_operation(self._graph, op, inputs, output, **attributes)
         return output
 
-    def add_input(self) -> None:
-        image = self._model.blueprint.image
-        offset = self._constant("image/mean", 255 * np.reshape(image.mean, (-1, 1, 1)))
-        scale = self._constant("image/scale", 1 / (255 * np.reshape(image.std, (-1, 1, 1))))
-        planes = self.emit("Transpose", [INPUT], "image/planes", perm=[0, 3, 1, 2])
-        floats = self.emit("Cast", [planes], "image/floats", to=TensorProto.FLOAT)
-        centred = self.emit("Sub", [floats, offset], "image/centred")
-        self.emit("Mul", [centred, scale], value_name(IMAGE))
+    def constant(self, name: str, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
+        protos.add_tensor(self._graph, name, np.asarray(values, dtype))
+        return name
 
-    def add_node(self, node: Node) -> None:
-        inputs, output = [value_name(name) for name in node.inputs], value_name(node.name)
+    def layer_tensors(self, node: ops.Conv | ops.Linear) -> list[str]:
+        return self._tensors(node, "weight", "bias")
+
+    def add_input(self, output: str) -> None:
+        image = self.model.blueprint.image
+        offset = self.constant("image/mean", 255 * np.reshape(image.mean, (-1, 1, 1)))
+        scale = self.constant("image/scale", 1 / (255 * np.reshape(image.std, (-1, 1, 1))))
+        planes = self.emit("Transpose", [INPUT], "image/planes", perm=[0, 3, 1, 2])
+        floats = self.emit("Cast", [planes], "image/floats", to=protos.element_type("float32"))
+        centred = self.emit("Sub", [floats, offset], "image/centred")
+        self.emit("Mul", [centred, scale], output)
+
+    def add_node(self, node: Node, output: str) -> None:
+        inputs = [value_name(name) for name in node.inputs]
         match node:
             case ops.Conv():
-                inputs += self._tensors(node, "weight", "bias")
+                inputs += self.layer_tensors(node)
                 window = self._window(node)
                 self.emit(
                     "Conv", inputs, output, dilations=node.dilation, group=node.groups, **window
                 )
             case ops.Linear():
-                self.emit("Gemm", inputs + self._tensors(node, "weight", "bias"), output, transB=1)
+                self.emit("Gemm", inputs + self.layer_tensors(node), output, transB=1)
             case ops.BatchNorm():
                 inputs += self._tensors(node, "gain", "bias", "mean", "variance")
                 self.emit("BatchNormalization", inputs, output, epsilon=node.epsilon)
@@ -135,7 +125,7 @@ class _Builder:
 
     def _add_activation(self, node: ops.Activation, source: str, output: str) -> None:
         def constant(role: str, value: float) -> str:
-            return self._constant(f"{node.name}/{role}", value)
+            return self.constant(f"{node.name}/{role}", value)
 
         match node.function:
             case "relu6":
@@ -170,8 +160,4 @@ class _Builder:
 
     def _tensors(self, node: Node, *roles: str) -> list[str]:
         names = [f"{node.name}.{role}" for role in roles]
-        return [self._constant(name, self._model.weights[name]) for name in names]
-
-    def _constant(self, name: str, values: ArrayLike) -> str:
-        self.constants.append(numpy_helper.from_array(np.asarray(values, np.float32), name))
-        return name
+        return [self.constant(name, self.model.weights[name]) for name in names]

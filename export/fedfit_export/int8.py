@@ -1,22 +1,26 @@
-"""Static int8 quantisation, calibrated on the images at hand."""
+"""Static int8 quantisation, calibrated on the images at hand.
+
+This writes the standard QuantizeLinear and DequantizeLinear pairs itself. ONNX Runtime's
+quantiser needs 30 MB more, and calibrates on every core whatever the budget.
+"""
 
 import platform
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
-from onnx import shape_inference
 
-from fedfit_core.blueprint import IMAGE
+from fedfit_core import blueprint as ops
+from fedfit_core.blueprint import IMAGE, Node
 from fedfit_core.model import Model
-from fedfit_export.graph import build_graph, value_name, with_info
+from fedfit_export.graph import GraphBuilder, value_name
 from fedfit_export.metadata import ModelInfo, Provenance
-from fedfit_export.runtime import onnxruntime
 from fedfit_export.taps import Images, read_taps
 
-_OPERATIONS = (
-    *("Conv", "Gemm", "Relu", "Clip", "Add", "Concat"),
-    *("MaxPool", "AveragePool", "GlobalAveragePool"),
-)
+Range = tuple[float, float]
+
+_SMALLEST_SCALE = 1e-8
+_LARGEST_BIAS = 2**30
 
 
 def export_int8(
@@ -28,41 +32,114 @@ def export_int8(
     threads: int,
 ) -> bytes:
     """Like `export_onnx`, in the number format that suits this processor. The head stays float."""
-    onnxruntime()
-    from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
-    from onnxruntime.quantization.calibrate import TensorsData
-
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     # Without VNNI, x86 adds products in 16 bits, and full-range weights overflow that.
     saturates = is_x86 and not any("vnni" in feature for feature in cpu_features)
-    # `quantize_static` would calibrate on every core, whatever the budget.
-    ranges = _value_ranges(folded, images, threads)
-    graph = build_graph(folded)
-    quantiser = QDQQuantizer(
-        shape_inference.infer_shapes(graph),
-        per_channel=True,
-        reduce_range=saturates,
-        weight_qType=QuantType.QInt8,
-        activation_qType=QuantType.QUInt8 if is_x86 else QuantType.QInt8,
-        tensors_range=TensorsData(CalibrationMethod.MinMax, ranges),
-        nodes_to_quantize=[name for name in ranges if name != value_name(IMAGE)],
-        nodes_to_exclude=[],
-        op_types_to_quantize=list(_OPERATIONS),
-        extra_options={},
+    builder = _QuantisingBuilder(
+        folded,
+        _shared_ranges(folded, _value_ranges(folded, images, threads)),
+        activation_type=np.uint8 if is_x86 else np.int8,
+        largest_weight=63 if saturates else 127,
     )
-    quantised = quantiser.quantize_model()
-    del quantised.graph.value_info[:]
     info = ModelInfo.of(folded, provenance.model_copy(update={"precision": "int8"}))
-    return with_info(quantised, info)
+    return builder.build(properties=info.to_properties())
 
 
-def _value_ranges(folded: Model, images: Images, threads: int) -> dict[str, tuple[object, object]]:
-    nodes = [IMAGE, *(node.name for node in folded.blueprint.nodes[:-1])]
-    lowest, highest = np.zeros((2, len(nodes)), np.float32)
+def _value_ranges(folded: Model, images: Images, threads: int) -> dict[str, Range]:
+    """What each node outputs, widened to hold zero, which padding needs."""
+    nodes = [node.name for node in folded.blueprint.nodes[:-1]]
+    lowest, highest = np.zeros((2, len(nodes)))
     for values in read_taps(folded, nodes, images, threads):
         lowest = np.minimum(lowest, [value.min() for value in values])
         highest = np.maximum(highest, [value.max() for value in values])
-    return {
-        value_name(node): (np.array(low), np.array(high))
-        for node, low, high in zip(nodes, lowest, highest, strict=True)
-    }
+    # Every pixel value may come, whatever these images happened to hold.
+    image = folded.blueprint.image
+    extremes = (np.array([[0], [1]]) - image.mean) / image.std
+    ranges = dict(zip(nodes, zip(lowest.tolist(), highest.tolist(), strict=True), strict=True))
+    return ranges | {IMAGE: (min(0, extremes.min()), max(0, extremes.max()))}
+
+
+def _is_clamp(node: Node) -> bool:
+    return isinstance(node, ops.Activation) and node.function in ("relu", "relu6")
+
+
+def _shared_ranges(folded: Model, ranges: dict[str, Range]) -> dict[str, Range]:
+    """Give a layer the range of the pooling and ReLU after it: it need not resolve what they drop.
+
+    The ReLU then comes free with the rounding, and the pooling runs on the integers.
+    """
+    nodes = folded.blueprint.nodes[:-1]
+    readers = Counter(name for node in folded.blueprint.nodes for name in node.inputs)
+    for node in reversed(nodes):
+        if (_is_clamp(node) or isinstance(node, ops.MaxPool)) and readers[node.inputs[0]] == 1:
+            ranges[node.inputs[0]] = ranges[node.name]
+    for node in nodes:
+        if isinstance(node, ops.MaxPool | ops.Flatten):
+            ranges[node.name] = ranges[node.inputs[0]]
+    return ranges
+
+
+class _QuantisingBuilder(GraphBuilder):
+    def __init__(
+        self,
+        folded: Model,
+        ranges: dict[str, Range],
+        activation_type: type[np.uint8 | np.int8],
+        largest_weight: int,
+    ) -> None:
+        super().__init__(folded)
+        self._ranges = ranges
+        self._activation_type, self._largest_weight = activation_type, largest_weight
+
+    def add_input(self, output: str) -> None:
+        super().add_input(f"{IMAGE}/exact")
+        self._round(IMAGE, output)
+
+    def add_node(self, node: Node, output: str) -> None:
+        if node.name not in self._ranges:
+            super().add_node(node, output)
+        elif _is_clamp(node) and self._ranges[node.name] == self._ranges[node.inputs[0]]:
+            self.emit("Identity", [value_name(node.inputs[0])], output)
+        else:
+            super().add_node(node, f"{node.name}/exact")
+            self._round(node.name, output)
+
+    def layer_tensors(self, node: ops.Conv | ops.Linear) -> list[str]:
+        if node.name not in self._ranges:
+            return super().layer_tensors(node)
+        weight, bias = (self.model.weights[f"{node.name}.{role}"] for role in ("weight", "bias"))
+        input_scale = self._scale(node.inputs[0])
+        rows = weight.reshape(len(weight), -1)
+        # A nearly dead filter needs a coarser scale, or its bias would not fit 32 bits.
+        scales = np.maximum(
+            np.abs(rows).max(axis=1) / self._largest_weight,
+            np.abs(bias) / (input_scale * _LARGEST_BIAS),
+        ).clip(_SMALLEST_SCALE)
+        levels = np.rint(rows / scales[:, None]).astype(np.int8).reshape(weight.shape)
+        bias_scales = scales * input_scale
+        bias_levels = np.rint(bias / bias_scales).astype(np.int32)
+        weight_name, bias_name = f"{node.name}.weight", f"{node.name}.bias"
+        weight_parts = [
+            self.constant(weight_name, levels, np.int8),
+            self.constant(f"{weight_name}/scale", scales),
+            self.constant(f"{weight_name}/zero", np.zeros(len(scales)), np.int8),
+        ]
+        bias_parts = [
+            self.constant(bias_name, bias_levels, np.int32),
+            self.constant(f"{bias_name}/scale", bias_scales),
+        ]
+        return [
+            self.emit("DequantizeLinear", parts, f"{parts[0]}/real", axis=0)
+            for parts in (weight_parts, bias_parts)
+        ]
+
+    def _scale(self, name: str) -> float:
+        low, high = self._ranges[name]
+        return max(float(high - low) / 255, _SMALLEST_SCALE)
+
+    def _round(self, name: str, output: str) -> None:
+        scale, integer = self._scale(name), self._activation_type
+        zero = np.iinfo(integer).min + round(-self._ranges[name][0] / scale)
+        grid = [self.constant(f"{name}/step", scale), self.constant(f"{name}/zero", zero, integer)]
+        levels = self.emit("QuantizeLinear", [f"{name}/exact", *grid], f"{name}/levels")
+        self.emit("DequantizeLinear", [levels, *grid], output)

@@ -34,8 +34,6 @@ def open_session(onnx_bytes: bytes, threads: int) -> Any:
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # The arena keeps its largest batch's memory for good.
-    options.enable_cpu_mem_arena = False
     options.log_severity_level = 4
     return onnxruntime().InferenceSession(onnx_bytes, options, providers=["CPUExecutionProvider"])
 

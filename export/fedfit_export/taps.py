@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from fedfit_core.model import Array, Model
-from fedfit_export.graph import build_graph
+from fedfit_export.graph import GraphBuilder
 from fedfit_export.images import Pixels
 from fedfit_export.metadata import INPUT
 from fedfit_export.runtime import open_session
 
-# A batch's activations stay near 4 MB, whatever the model and image size.
-_VALUES_PER_BATCH = 1_000_000
+# A batch's activations stay near 1 MB, whatever the model and image size.
+_VALUES_PER_BATCH = 250_000
 
 
 class Images(Protocol):
@@ -25,6 +25,7 @@ def read_taps(
     folded: Model, nodes: Sequence[str], images: Images, threads: int
 ) -> Iterator[list[Array]]:
     """For each batch, the outputs of `nodes`."""
-    session = open_session(build_graph(folded, nodes).SerializeToString(), threads)
+    session = open_session(GraphBuilder(folded).build(taps=nodes), threads)
     for batch in images.batches(batch_size(folded)):
-        yield session.run(None, {INPUT: batch})
+        # Copied, as results that a caller keeps would pin the runtime's memory around them.
+        yield [values.copy() for values in session.run(None, {INPUT: batch})]

@@ -25,12 +25,22 @@ def run(arguments: argparse.Namespace) -> None:
         say_json(summary | {"devices": [asdict(row) for row in rows]})
         return
     say()
-    headings = ("device", "budget", "widths", "params", "ONNX", "latency", "accuracy", "alone")
-    mean = ("mean", *[""] * 5, f"{together:.1%}", f"{alone:.1%}")
+    headings = (
+        "device",
+        "budget",
+        "widths",
+        "images",
+        "params",
+        "ONNX",
+        "latency",
+        "accuracy",
+        "alone",
+    )
+    mean = ("mean", *[""] * 6, f"{together:.1%}", f"{alone:.1%}")
     say_table(headings, [*map(_cells, rows), mean], left=3)
     model, samples = (shlex.quote(str(path)) for path in (rows[-1].file, arguments.out / "samples"))
     say(
-        f"\nTook {seconds:.0f} s. Accuracy is on unseen images of each device's own label mix."
+        f"\nTook {seconds:.0f} s. Accuracy is on unseen images, weighted by the device's label mix."
         "\n'alone' is the same device, budget and number of steps without the federation."
         "\nThe latecomer joined after the last round, and trained in none."
         "\n\nTry next:"
@@ -56,6 +66,7 @@ def _cells(row: Row) -> tuple[str, ...]:
         row.device,
         row.budget,
         format_widths(row.widths),
+        str(row.images),
         f"{row.parameters:,}",
         format_bytes(row.file_bytes),
         f"{row.latency_ms:.3f} ms",

@@ -1,8 +1,5 @@
 """The demo's script: a federation, a latecomer, and the same devices training alone."""
 
-import io
-import re
-import secrets
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,41 +8,42 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from edge_sdk.data.examples import Examples
 from edge_sdk.files import write_atomically
-from edge_sdk.network.http import HttpClient
-from fedfit.demo.dataset import CLASSES, IMAGE_SIZE, share_out
-from fedfit.demo.processes import Children
+from fedfit.demo.dataset import CLASSES, IMAGE_SIZE, Share, share_out
+from fedfit.demo.processes import Children, LocalCoordinator
 from fedfit.evaluation import evaluate
 from fedfit.terminal import live_line, note
-from fedfit_core.admin import CreatedFederation, FederationStatus
+from fedfit_core.admin import CreatedFederation
 from fedfit_core.federation import NewFederation
+from fedfit_export.decoding import encode_png
 from fedfit_export.predictor import Predictor, time_predictions
 
 
 class DemoDevice(NamedTuple):
     name: str
+    images: int
     budget: str
     flags: tuple[object, ...]
 
 
 FLEET = (
-    DemoDevice("large", "none", ()),
-    DemoDevice("medium", "1/2 MACs", ("--max-macs-fraction", 1 / 2)),
-    DemoDevice("small", "1/4 MACs", ("--max-macs-fraction", 1 / 4)),
-    DemoDevice("tiny", "1/16 MACs", ("--max-macs-fraction", 1 / 16)),
+    DemoDevice("large", 900, "none", ()),
+    DemoDevice("medium", 600, "1/2 MACs", ("--max-macs-fraction", 1 / 2)),
+    DemoDevice("small", 300, "1/4 MACs", ("--max-macs-fraction", 1 / 4)),
+    DemoDevice("tiny", 150, "1/16 MACs", ("--max-macs-fraction", 1 / 16)),
 )
-LATECOMER = DemoDevice("latecomer", "1/8 MACs", ("--max-macs-fraction", 1 / 8))
+LATECOMER = DemoDevice("latecomer", 50, "1/8 MACs", ("--max-macs-fraction", 1 / 8))
 EVERYONE = (*FLEET, LATECOMER)
 
-_STEPS_A_ROUND = 24
+_STEPS_A_ROUND = 16
+_LEARNING_RATE = 0.1
 
 
 @dataclass(frozen=True)
 class Row:
     device: str
+    images: int
     budget: str
     widths: dict[str, int]
     parameters: int
@@ -57,20 +55,21 @@ class Row:
 
 
 def run_demo(out: Path, rounds: int, seed: int) -> list[Row]:
-    shares = share_out(len(EVERYONE), seed)
-    _write_samples(out / "samples", shares[-1].test)
+    shares, test = share_out([device.images for device in EVERYONE], seed)
+    for label in np.argsort(-shares[-1].mix)[:3]:
+        image = test[test.labels == label][:1].pixels()[0]
+        write_atomically(out / "samples" / f"{CLASSES[label]}.png", encode_png(image))
     with tempfile.TemporaryDirectory(prefix="fedfit-demo-") as temporary:
         scratch = Path(temporary)
-        for device, share in zip(EVERYONE, shares, strict=True):
-            for part, examples in share._asdict().items():
-                np.savez(scratch / f"{device.name}-{part}", x=examples.pixels(), y=examples.labels)
+        sets = {d.name: share.training for d, share in zip(EVERYONE, shares, strict=True)}
+        for name, examples in (sets | {"test": test}).items():
+            np.savez(scratch / name, x=examples.pixels(), y=examples.labels)
         with live_line() as show, Children(scratch) as children:
             stage = _Stage(children, scratch, show, seed)
-            with stage.start_coordinator() as client:
-                stage.federate(client, rounds, out)
-                stage.train_alone(client, rounds)
+            stage.federate(rounds, out)
+            stage.train_alone(rounds)
         # Timed last, when nothing else is running.
-        return [_measure(device, out, scratch) for device in EVERYONE]
+        return [_measure(d, share, out, scratch) for d, share in zip(EVERYONE, shares, strict=True)]
 
 
 class _Stage:
@@ -78,29 +77,18 @@ class _Stage:
         self, children: Children, scratch: Path, show: Callable[[str], None], seed: int
     ) -> None:
         self._children, self._scratch, self._show, self._seed = children, scratch, show, seed
-        self._admin_token = secrets.token_hex(32)
+        show("starting the coordinator")
+        self._coordinator = LocalCoordinator(children, scratch)
+        note(f"A coordinator is running at {self._coordinator.url}, on SQLite.")
 
-    def start_coordinator(self) -> HttpClient:
-        self._show("starting the coordinator")
-        arguments: list[object] = ["serve", "--port", 0, "--db", self._scratch / "demo.db"]
-        self._children.start("coordinator", arguments, {"FEDFIT_ADMIN_TOKEN": self._admin_token})
-        while not (
-            url := re.search(r"http://127\.0\.0\.1:\d+(?=\s)", self._children.log("coordinator"))
-        ):
-            self._children.running()
-            time.sleep(0.05)
-        note(f"A coordinator is running at {url[0]}, on SQLite.")
-        return HttpClient(url[0])
-
-    def federate(self, client: HttpClient, rounds: int, out: Path) -> None:
-        created = self._create(client, "fashion", "fedfit", rounds, len(FLEET), _STEPS_A_ROUND)
+    def federate(self, rounds: int, out: Path) -> None:
+        created = self._create("fashion", "fedfit", rounds, len(FLEET), repeats=1)
         note(f"{len(FLEET)} devices measure themselves, pick a size and train together.")
         for device in FLEET:
             self._join(created, device, "--out", out / f"{device.name}.onnx")
         reported = 0
         while self._devices_running():
-            path = f"v1/federations/{created.name}"
-            status = client.fetch(FederationStatus, "GET", path, self._admin_token)
+            status = self._coordinator.status(created.name)
             self._show(status.waiting_for)
             if status.rounds_completed > reported:
                 reported = status.rounds_completed
@@ -108,38 +96,39 @@ class _Stage:
         note("A fifth device joins after the last round, and gets a model of its size.")
         self._join(created, LATECOMER, "--rounds", 0, "--out", out / f"{LATECOMER.name}.onnx")
 
-    def train_alone(self, client: HttpClient, rounds: int) -> None:
+    def train_alone(self, rounds: int) -> None:
         """As many steps on the same schedule, in one long round of the `local` method."""
         note("For comparison, each device now trains alone.")
-        created = self._create(client, "alone", "local", 1, len(EVERYONE), rounds * _STEPS_A_ROUND)
+        created = self._create("alone", "local", 1, len(EVERYONE), repeats=rounds)
         for device in EVERYONE:
             self._join(created, device, "--out", self._scratch / f"{device.name}-alone.onnx")
         while running := self._devices_running():
             self._show(f"{running} devices are at work")
 
     def _create(
-        self, client: HttpClient, name: str, method: str, rounds: int, devices: int, steps: int
+        self, name: str, method: str, rounds: int, devices: int, repeats: int
     ) -> CreatedFederation:
+        steps = {"epochs": repeats, "min_steps": repeats * _STEPS_A_ROUND}
         request = NewFederation(
             name=name,
             classes=CLASSES,
             image_size=IMAGE_SIZE,
             channels=1,
             method=method,
-            settings={"min_steps": steps},
+            settings={**steps, "learning_rate": _LEARNING_RATE},
             rounds=rounds,
             updates_per_round=devices,
             quorum=devices,
             deadline_seconds=3600,
             seed=self._seed,
         )
-        return client.fetch(CreatedFederation, "POST", "v1/federations", self._admin_token, request)
+        return self._coordinator.create(request)
 
     def _join(self, federation: CreatedFederation, device: DemoDevice, *flags: object) -> None:
         name = f"{device.name}-{federation.name}"
         arguments: list[object] = ["join", federation.url, "--name", device.name, "--threads", 1]
         arguments += ["--state", self._scratch / name, *device.flags, *flags]
-        arguments += ["--data", self._scratch / f"{device.name}-training.npz"]
+        arguments += ["--data", self._scratch / f"{device.name}.npz"]
         self._children.start(name, arguments, {"FEDFIT_JOIN_TOKEN": federation.join_token})
 
     def _devices_running(self) -> int:
@@ -147,26 +136,22 @@ class _Stage:
         return len(self._children.running() - {"coordinator"})
 
 
-def _measure(device: DemoDevice, out: Path, scratch: Path) -> Row:
-    file, test = out / f"{device.name}.onnx", scratch / f"{device.name}-test.npz"
+def _measure(device: DemoDevice, share: Share, out: Path, scratch: Path) -> Row:
+    def accuracy(predictor: Predictor) -> float:
+        result = evaluate(predictor, scratch / "test.npz")
+        return float(share.mix @ np.divide(result.correct, result.images))
+
+    file = out / f"{device.name}.onnx"
     predictor = Predictor(file)
     return Row(
         device=device.name,
+        images=device.images,
         budget=device.budget,
         widths=predictor.info.widths,
         parameters=predictor.info.parameters,
         file=str(file),
         file_bytes=file.stat().st_size,
         latency_ms=float(np.median(time_predictions(predictor, seconds=0.1))),
-        accuracy=evaluate(predictor, test).accuracy,
-        alone=evaluate(Predictor(scratch / f"{device.name}-alone.onnx"), test).accuracy,
+        accuracy=accuracy(predictor),
+        alone=accuracy(Predictor(scratch / f"{device.name}-alone.onnx")),
     )
-
-
-def _write_samples(folder: Path, examples: Examples) -> None:
-    """An image of each of the device's commonest classes, to try `fedfit predict` on."""
-    labels, first, counts = np.unique(examples.labels, return_index=True, return_counts=True)
-    for position in np.argsort(-counts)[:3]:
-        encoded = io.BytesIO()
-        Image.fromarray(examples[first[[position]]].pixels()[0, :, :, 0]).save(encoded, "PNG")
-        write_atomically(folder / f"{CLASSES[labels[position]]}.png", encoded.getvalue())

@@ -1,8 +1,11 @@
 """The demo's child processes."""
 
 import os
+import re
+import secrets
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +13,10 @@ from typing import Self
 
 import psutil
 
+from edge_sdk.network.http import HttpClient
+from fedfit_core.admin import CreatedFederation, FederationStatus
 from fedfit_core.errors import FedfitError
+from fedfit_core.federation import NewFederation
 
 
 class Children:
@@ -38,7 +44,7 @@ class Children:
             process.kill()
             process.communicate()
 
-    def start(self, name: str, arguments: list[object], secrets: Mapping[str, str]) -> None:
+    def start(self, name: str, arguments: list[object], tokens: Mapping[str, str]) -> None:
         """Tokens go in the environment, as any user can list a process's arguments."""
         with (self._logs / f"{name}.log").open("wb") as log:
             self._processes[name] = subprocess.Popen(
@@ -46,7 +52,7 @@ class Children:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **secrets},
+                env={**os.environ, **tokens},
             )
 
     def log(self, name: str) -> str:
@@ -59,3 +65,24 @@ class Children:
                 last_words = self.log(name).strip().rpartition("\n")[2]
                 raise FedfitError(f"the demo's {name} failed ({process.returncode}): {last_words}")
         return {name for name, process in self._processes.items() if process.returncode is None}
+
+
+class LocalCoordinator:
+    """`fedfit serve` on a free loopback port, with a token and a database of its own."""
+
+    def __init__(self, children: Children, folder: Path) -> None:
+        self._token = secrets.token_hex(32)
+        arguments: list[object] = ["serve", "--port", 0, "--db", folder / "coordinator.db"]
+        children.start("coordinator", arguments, {"FEDFIT_ADMIN_TOKEN": self._token})
+        while not (found := re.search(r" at (http://\S+)\s", children.log("coordinator"))):
+            children.running()
+            time.sleep(0.05)
+        self.url = found[1]
+
+    def create(self, request: NewFederation) -> CreatedFederation:
+        with HttpClient(self.url) as client:
+            return client.fetch(CreatedFederation, "POST", "v1/federations", self._token, request)
+
+    def status(self, name: str) -> FederationStatus:
+        with HttpClient(self.url) as client:
+            return client.fetch(FederationStatus, "GET", f"v1/federations/{name}", self._token)

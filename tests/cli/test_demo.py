@@ -43,7 +43,6 @@ def test_an_interrupted_demo_leaves_no_process(tmp_path, how):
 
 
 def test_no_image_is_dealt_twice():
-    rows = [
-        row for share in share_out([300, 900, 100], seed=1) for part in share for row in part.rows
-    ]
-    assert len(rows) == len(set(rows)) > 1300
+    shares, test = share_out([300, 900, 100], seed=1)
+    rows = [*test.rows, *(row for share in shares for row in share.training.rows)]
+    assert len(rows) == len(set(rows)) == 2000 + 1300

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from fedfit_core.errors import DataError
-from fedfit_export import images
+from fedfit_export import decoding
 from fedfit_export.images import decode_image
 
 SHAPE = (16, 16, 3)
@@ -101,6 +101,6 @@ def test_a_bad_image_is_refused_with_the_cause(image, message):
 
 
 def test_too_many_pixels_are_refused_before_decoding(monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 1000)
     with pytest.raises(DataError, match="more than 1,000 pixels"):
         decode_image(saved(PHOTO, "PNG")[:100], SHAPE)

@@ -15,9 +15,10 @@ from fedfit_core.folding import fold
 from fedfit_core.ladder import build_ladder
 from fedfit_core.slicing import slice_model
 from fedfit_export import Predictor
-from fedfit_export.graph import build_graph, export_onnx
+from fedfit_export.graph import GraphBuilder, export_onnx
 from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance
+from fedfit_export.runtime import onnxruntime
 from tests.support import models
 from tests.support.models import ALL, CNN, conv, node, pooled_head, random_images, random_model
 
@@ -106,6 +107,7 @@ def test_int8_stays_close_to_float(name, features):
     images = random_images(folded.blueprint, count=32)
     examples = Examples.of(images, np.zeros(32, np.int64))
     file = export_int8(folded, PROVENANCE, examples, cpu_features=features, threads=1)
+    onnx.checker.check_model(file, full_check=True)
     quantised, exact = Predictor(file), Predictor(export_onnx(folded, PROVENANCE))
     assert quantised.info == exact.info.model_copy(update={"precision": "int8"})
     assert onnx.TensorProto.INT8 in {
@@ -119,9 +121,7 @@ def test_int8_stays_close_to_float(name, features):
 def test_a_predictor_names_what_is_wrong_with_a_file(tmp_path):
     (tmp_path / "text.onnx").write_text("hello")
     (tmp_path / "empty.onnx").touch()
-    (tmp_path / "foreign.onnx").write_bytes(
-        build_graph(fold(random_model(CNN))).SerializeToString()
-    )
+    (tmp_path / "foreign.onnx").write_bytes(GraphBuilder(fold(random_model(CNN))).build())
     for name, cause in [
         ("missing", "No such file"),
         ("text", "not a readable ONNX file"),
@@ -143,3 +143,19 @@ def test_a_prediction_names_the_likeliest_class():
     )
     with pytest.raises(DataError, match="N x 16 x 16 x 3"):
         predictor.probabilities(batch[:, 1:])
+
+
+@pytest.mark.parametrize(("machine", "largest"), [("x86_64", 63), ("aarch64", 127)])
+def test_int8_convolutions_really_run_on_integers_that_cannot_saturate(
+    monkeypatch, machine, largest
+):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    folded, examples = fold(random_model(CNN)), Examples.noise(8, CNN.image.shape, 3)
+    file = export_int8(folded, PROVENANCE, examples, cpu_features=("avx2",), threads=1)
+    tensors = {tensor.name: tensor for tensor in onnx.load_from_string(file).graph.initializer}
+    assert np.abs(onnx.numpy_helper.to_array(tensors["conv2.weight"])).max() == largest
+    options = onnxruntime().SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = "optimised.onnx", 3
+    onnxruntime().InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    operations = [node.op_type for node in onnx.load("optimised.onnx").graph.node]
+    assert operations.count("QLinearConv") == 4 and "Relu" not in operations

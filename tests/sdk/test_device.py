@@ -37,20 +37,22 @@ import numpy, psutil
 
 def global_state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    seeds = random.getstate(), numpy.random.get_state()[1].tobytes()
     root = logging.getLogger()
-    return dict(os.environ), os.nice(0), os.getcwd(), handlers, seeds, root.level, [*root.handlers]
+    return dict(os.environ), os.nice(0), os.getcwd(), handlers, root.level, [*root.handlers]
 
 del os.environ["ORT_DISABLE_TELEMETRY"]
 before = global_state()
 from edge_sdk import Budget, Device
 
+seeds = random.getstate(), numpy.random.get_state()[1].tobytes()
+url, token = {server.url!r}, {server.create()["join_token"]!r}
 budget = Budget(memory_mb=900, latency_ms=50)
-with Device({server.url!r}, token={server.create()["join_token"]!r}, state_dir="state", budget=budget) as device:
+with Device(url, token=token, state_dir="state", budget=budget) as device:
     device.train("photos/", rounds=4)
     print(device.predict("photos/checks/0-2.png").label)
     device.export("model.onnx")
 assert global_state() == before
+assert (random.getstate(), numpy.random.get_state()[1].tobytes()) == seeds
 assert "torch" not in sys.modules and not psutil.Process().children()
 """)
     app = subprocess.run([sys.executable, "app.py"], capture_output=True, text=True)
@@ -136,12 +138,12 @@ def test_a_device_whose_worker_is_killed_for_memory_steps_down(server, open_devi
     device = open_device(federation, on_round=reports.append)
     device.start(photos, rounds=1)
     eventually(lambda: device.status.phase == Phase.TRAINING)
-    while "rung 4" in device.status.detail and not reports:
-        for worker in workers_of(os.getpid()):
-            worker.kill()
-        threading.Event().wait(0.05)
-        if device.status.detail != "round 1, at rung 4":
-            break
+    # Held still, so that the round cannot end before the kill.
+    device.pause()
+    eventually(lambda: device.status.phase == Phase.PAUSED)
+    (worker,) = eventually(lambda: workers_of(os.getpid()))
+    worker.kill()
+    device.resume()
     assert device.wait(120).rounds_trained == 1
     assert [report.rung for report in reports] == [5]
 

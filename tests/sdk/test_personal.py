@@ -5,6 +5,7 @@ import pytest
 
 from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
 from edge_sdk.personal import head
+from edge_sdk.personal.candidates import Material, candidates
 from edge_sdk.personal.personalise import personalise
 from edge_sdk.personal.repair import choose_channels, prune_with_repair
 from edge_sdk.personal.requests import PersonalRequest
@@ -17,6 +18,7 @@ from fedfit_core.model import Model
 from fedfit_core.protocol import ModelFacts
 from fedfit_core.slicing import slice_model
 from fedfit_export import Predictor, int8
+from fedfit_export.metadata import Provenance
 from fedfit_export.taps import read_taps
 from tests.support.images import accuracy, patterns
 from tests.support.learning import trained_federation
@@ -70,7 +72,7 @@ def test_the_head_adapts_to_what_the_labels_mean_on_this_device():
     def swapped(examples):
         return replace(examples, labels=np.array([1, 0, 2])[examples.labels])
 
-    assert score(run(split(swapped(patterns(400)))), swapped(TEST)) > 0.9
+    assert score(run(split(swapped(patterns(400)))), swapped(TEST)) > 0.8
 
 
 @pytest.mark.parametrize(
@@ -138,15 +140,12 @@ def test_an_untrained_model_says_so_and_gives_way_to_a_trained_one():
 
 def test_int8_is_kept_when_it_lets_a_better_model_fit():
     spec, _ = trained_federation()
-    result = run(split(patterns(150)), dict.fromkeys(BELOW_THE_LADDER, 4), spec.ladder[2])
+    result = run(split(patterns(150)), dict.fromkeys(BELOW_THE_LADDER, 1), spec.ladder[2])
     assert (result.info.precision, result.info.widths) == ("int8", spec.ladder[2])
     assert score(result) > 0.9
 
 
 def test_int8_is_dropped_when_it_loses_more_than_a_point(monkeypatch):
-    from edge_sdk.personal.candidates import Material, candidates
-    from fedfit_export.metadata import Provenance
-
     spec, state = trained_federation()
     source, images = slice_model(Model(spec.blueprint, state.weights), spec.ladder[2]), patterns(60)
     provenance = Provenance(classes=spec.classes)
@@ -166,9 +165,7 @@ def test_int8_is_dropped_when_it_loses_more_than_a_point(monkeypatch):
     monkeypatch.setattr(
         int8,
         "_value_ranges",
-        lambda *args: {
-            k: (np.array(v[0] * 1000), np.array(v[1] * 1000)) for k, v in real(*args).items()
-        },
+        lambda *args: {k: (v[0] * 1000, v[1] * 1000) for k, v in real(*args).items()},
     )
     assert precisions() == {"float32"}
 

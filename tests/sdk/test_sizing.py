@@ -35,7 +35,7 @@ class ScriptedWorker:
 
     def run(self, job, *args):
         if job is jobs.measure_personalising:
-            return (70 + 40 / 2 ** args[1]) * MB
+            return 70 * MB + 40 * MB // 2 ** args[1]
         if job is not jobs.measure_training:
             return None if job is jobs.start_torch else job(Link(), *args)
         self.measured.append(rung := args[1])
@@ -135,7 +135,7 @@ def test_two_missed_deadlines_in_a_row_step_down():
 
 def test_memory_also_limits_the_size_that_is_personalised():
     assert sizer().serving_plan()[1] == 0
-    assert sizer(memory_mb=178).serving_plan()[1] in (1, 2)
+    assert sizer(memory_mb=183).serving_plan()[1] in (1, 2)
     with pytest.raises(BudgetError, match="memory_mb=100"):
         sizer(memory_mb=100).serving_plan()
 

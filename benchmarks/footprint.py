@@ -1,0 +1,36 @@
+"""The SDK's peak memory with the built-in CNN at 32 x 32 x 3, with torch and without.
+
+python benchmarks/footprint.py BASE_PYTHON, where BASE_PYTHON has only `pip install .`
+"""
+
+import sys
+
+from harness import coordinator_and_folder, federation_request, run_app, write_images
+
+base_python = sys.argv[1]
+print("| Peak resident MiB | App | Worker | Sum | Libraries counted once |\n|---|---|---|---|---|")
+with coordinator_and_folder() as (coordinator, folder):
+    federation = coordinator.create(federation_request("footprint", 32))
+    data = write_images(folder / "images.npz", 2000)
+    torch_free = {"python": base_python, "again": True}
+    cases = [
+        ("Trains the full size for 10 rounds", 10, {}, {}),
+        (
+            "No torch: joins, prunes to a latency, predicts",
+            0,
+            {"latency_ms": 0.12},
+            {"python": base_python},
+        ),
+        ("No torch: personalises the full size while serving", 0, {}, torch_free),
+        (
+            "No torch: prunes to 0.7 of the MACs while serving",
+            0,
+            {"macs_fraction": 0.7},
+            torch_free,
+        ),
+        ("No torch: quantises to 200 kB while serving", 0, {"file_bytes": 200_000}, torch_free),
+    ]
+    for index, (label, rounds, budget, options) in enumerate(cases):
+        run = run_app(federation, folder / str(index), data, rounds, budget, **options)
+        peaks = (f"{run[f'{key}_mib']:.0f}" for key in ("app", "worker", "together", "physical"))
+        print(f"| {label} | {' | '.join(peaks)} |", flush=True)

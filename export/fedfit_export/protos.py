@@ -1,0 +1,64 @@
+"""ONNX's protobuf messages, without the rest of the onnx package.
+
+Importing all of onnx costs the worker 15 MB and most of a second, for operator schemas and
+number types that writing a graph does not need.
+"""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def _load_messages() -> Any:
+    package = importlib.util.find_spec("onnx")
+    folder = Path(package.origin).parent if package and package.origin else None
+    spec = folder and importlib.util.spec_from_file_location("onnx_pb", folder / "onnx_ml_pb2.py")
+    if not (spec and spec.loader and spec.origin and Path(spec.origin).exists()):
+        return importlib.import_module("onnx")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+messages = _load_messages()
+
+_ELEMENT_TYPES = {"float32": "FLOAT", "uint8": "UINT8", "int8": "INT8", "int32": "INT32"}
+
+
+def element_type(dtype: str) -> int:
+    return int(messages.TensorProto.DataType.Value(_ELEMENT_TYPES[dtype]))
+
+
+def add_tensor(graph: Any, name: str, values: NDArray[Any]) -> None:
+    graph.initializer.add(
+        name=name,
+        dims=values.shape,
+        data_type=element_type(values.dtype.name),
+        raw_data=np.asarray(values, values.dtype.newbyteorder("<")).tobytes(),
+    )
+
+
+def add_batched_value(values: Any, name: str, dtype: str, shape: Sequence[int]) -> None:
+    """Declare a graph's input or output, with a free first dimension."""
+    tensor = values.add(name=name).type.tensor_type
+    tensor.elem_type = element_type(dtype)
+    tensor.shape.dim.add(dim_param="N")
+    for length in shape:
+        tensor.shape.dim.add(dim_value=length)
+
+
+def add_operation(
+    graph: Any, op: str, inputs: Sequence[str], output: str, **attributes: float | Sequence[int]
+) -> None:
+    node, kinds = graph.node.add(op_type=op, input=inputs, output=[output]), messages.AttributeProto
+    for name, value in attributes.items():
+        if isinstance(value, int):
+            node.attribute.add(name=name, type=kinds.INT, i=value)
+        elif isinstance(value, float):
+            node.attribute.add(name=name, type=kinds.FLOAT, f=value)
+        else:
+            node.attribute.add(name=name, type=kinds.INTS, ints=value)
