@@ -28,15 +28,15 @@ class DemoDevice(NamedTuple):
 
 
 FLEET = (
-    DemoDevice("large", 900, "none", ()),
-    DemoDevice("medium", 600, "1/2 MACs", ("--max-macs-fraction", 1 / 2)),
-    DemoDevice("small", 300, "1/4 MACs", ("--max-macs-fraction", 1 / 4)),
-    DemoDevice("tiny", 150, "1/16 MACs", ("--max-macs-fraction", 1 / 16)),
+    DemoDevice("large", 1000, "none", ()),
+    DemoDevice("medium", 800, "1/2 MACs", ("--max-macs-fraction", 1 / 2)),
+    DemoDevice("small", 600, "1/4 MACs", ("--max-macs-fraction", 1 / 4)),
+    DemoDevice("tiny", 400, "1/16 MACs", ("--max-macs-fraction", 1 / 16)),
 )
-LATECOMER = DemoDevice("latecomer", 50, "1/8 MACs", ("--max-macs-fraction", 1 / 8))
+LATECOMER = DemoDevice("latecomer", 100, "1/8 MACs", ("--max-macs-fraction", 1 / 8))
 EVERYONE = (*FLEET, LATECOMER)
 
-_STEPS_A_ROUND = 16
+_STEPS_A_ROUND = 20
 _LEARNING_RATE = 0.1
 
 
