@@ -58,7 +58,7 @@ class GraphBuilder:
                 needed.append(node)
                 wanted.update(node.inputs)
         protos.add_batched_value(graph.input, INPUT, "uint8", blueprint.image.shape)
-        self.add_input(value_name(IMAGE))
+        self._add_input()
         for node in reversed(needed):
             self.add_node(node, value_name(node.name))
         for tap in taps:
@@ -81,14 +81,14 @@ class GraphBuilder:
     def layer_tensors(self, node: ops.Conv | ops.Linear) -> list[str]:
         return self._tensors(node, "weight", "bias")
 
-    def add_input(self, output: str) -> None:
+    def _add_input(self) -> None:
         image = self.model.blueprint.image
         offset = self.constant("image/mean", 255 * np.reshape(image.mean, (-1, 1, 1)))
         scale = self.constant("image/scale", 1 / (255 * np.reshape(image.std, (-1, 1, 1))))
         planes = self.emit("Transpose", [INPUT], "image/planes", perm=[0, 3, 1, 2])
         floats = self.emit("Cast", [planes], "image/floats", to=protos.element_type("float32"))
         centred = self.emit("Sub", [floats, offset], "image/centred")
-        self.emit("Mul", [centred, scale], output)
+        self.emit("Mul", [centred, scale], value_name(IMAGE))
 
     def add_node(self, node: Node, output: str) -> None:
         inputs = [value_name(name) for name in node.inputs]

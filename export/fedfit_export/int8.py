@@ -31,7 +31,10 @@ def export_int8(
     cpu_features: Collection[str],
     threads: int,
 ) -> bytes:
-    """Like `export_onnx`, in the number format that suits this processor. The head stays float."""
+    """Like `export_onnx`, in the number format that suits this processor.
+
+    The first layer and the head stay in float.
+    """
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     # Without VNNI, x86 adds products in 16 bits, and full-range weights overflow that.
     saturates = is_x86 and not any("vnni" in feature for feature in cpu_features)
@@ -52,11 +55,7 @@ def _value_ranges(folded: Model, images: Images, threads: int) -> dict[str, Rang
     for values in read_taps(folded, nodes, images, threads):
         lowest = np.minimum(lowest, [value.min() for value in values])
         highest = np.maximum(highest, [value.max() for value in values])
-    # Every pixel value may come, whatever these images happened to hold.
-    image = folded.blueprint.image
-    extremes = (np.array([[0], [1]]) - image.mean) / image.std
-    ranges = dict(zip(nodes, zip(lowest.tolist(), highest.tolist(), strict=True), strict=True))
-    return ranges | {IMAGE: (min(0, extremes.min()), max(0, extremes.max()))}
+    return dict(zip(nodes, zip(lowest.tolist(), highest.tolist(), strict=True), strict=True))
 
 
 def _is_clamp(node: Node) -> bool:
@@ -70,11 +69,19 @@ def _shared_ranges(folded: Model, ranges: dict[str, Range]) -> dict[str, Range]:
     """
     nodes = folded.blueprint.nodes[:-1]
     readers = Counter(name for node in folded.blueprint.nodes for name in node.inputs)
-    for node in reversed(nodes):
-        if (_is_clamp(node) or isinstance(node, ops.MaxPool)) and readers[node.inputs[0]] == 1:
-            ranges[node.inputs[0]] = ranges[node.name]
+    followers = {
+        node.inputs[0]: node.name
+        for node in nodes
+        if (_is_clamp(node) or isinstance(node, ops.MaxPool)) and readers[node.inputs[0]] == 1
+    }
+    for source, follower in reversed(followers.items()):
+        if source != IMAGE:
+            ranges[source] = ranges[follower]
     for node in nodes:
-        if isinstance(node, ops.MaxPool | ops.Flatten):
+        # Integer kernels are slow on the image's few channels, so rounding starts after them.
+        if node.name in followers and not any(name in ranges for name in node.inputs):
+            del ranges[node.name]
+        elif isinstance(node, ops.MaxPool | ops.Flatten) and node.inputs[0] in ranges:
             ranges[node.name] = ranges[node.inputs[0]]
     return ranges
 
@@ -91,21 +98,17 @@ class _QuantisingBuilder(GraphBuilder):
         self._ranges = ranges
         self._activation_type, self._largest_weight = activation_type, largest_weight
 
-    def add_input(self, output: str) -> None:
-        super().add_input(f"{IMAGE}/exact")
-        self._round(IMAGE, output)
-
     def add_node(self, node: Node, output: str) -> None:
         if node.name not in self._ranges:
             super().add_node(node, output)
-        elif _is_clamp(node) and self._ranges[node.name] == self._ranges[node.inputs[0]]:
+        elif _is_clamp(node) and self._ranges[node.name] == self._ranges.get(node.inputs[0]):
             self.emit("Identity", [value_name(node.inputs[0])], output)
         else:
             super().add_node(node, f"{node.name}/exact")
             self._round(node.name, output)
 
     def layer_tensors(self, node: ops.Conv | ops.Linear) -> list[str]:
-        if node.name not in self._ranges:
+        if not {node.name, *node.inputs} <= self._ranges.keys():
             return super().layer_tensors(node)
         weight, bias = (self.model.weights[f"{node.name}.{role}"] for role in ("weight", "bias"))
         input_scale = self._scale(node.inputs[0])
