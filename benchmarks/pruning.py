@@ -19,7 +19,7 @@ from edge_sdk.personal.head import with_personal_head
 from edge_sdk.personal.personalise import personalise
 from edge_sdk.personal.repair import prune_with_repair
 from edge_sdk.personal.requests import PersonalRequest
-from edge_sdk.personal.scoring import predict_all
+from edge_sdk.personal.scoring import answers
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
 from edge_sdk.worker.link import Link
@@ -92,7 +92,7 @@ for seed in SEEDS:
         for fraction in FRACTIONS:
             widths = widths_for_macs(spec.layout, fraction * spec.layout.macs())
             for name, file in files_for(spec, state, images, widths).items():
-                right = predict_all(Predictor(file), test).argmax(axis=1) == test.labels
+                right = answers(Predictor(file), test) == test.labels
                 by_class = np.bincount(test.labels, right) / np.bincount(test.labels)
                 scores[fraction][name].append(100 * share.mix @ by_class)
 

@@ -39,3 +39,9 @@ class Budget:
                 raise InputError(f"{field.name} must be a {noun} above 0, not {value!r}")
         if self.macs_fraction is not None and self.macs_fraction > 1:
             raise InputError(f"macs_fraction must be at most 1, not {self.macs_fraction!r}")
+
+
+def serving_limits(budget: Budget) -> dict[str, float]:
+    """Those of its limits that apply to a model file."""
+    limits = {name: getattr(budget, name) for name in ("latency_ms", "file_bytes", "macs_fraction")}
+    return {name: float(limit) for name, limit in limits.items() if limit is not None}

@@ -76,8 +76,8 @@ class Device:
         self._client = HttpClient(url, interrupt=self._control.check)
         self._transport = HttpTransport(self._client)
         self._state = StateFolder(Path(state_dir))
-        self._model = ServedModel(self._state, self._threads)
-        self._runner = Runner(self._control)
+        self._model = ServedModel(self._state, self._budget, self._threads)
+        self._runner = Runner(self._control, self._release)
 
     def __enter__(self) -> Self:
         return self
@@ -127,8 +127,6 @@ class Device:
     def close(self) -> None:
         """Stop, and release the state folder."""
         self._runner.close()
-        self._client.close()
-        self._state.close()
 
     @property
     def status(self) -> Status:
@@ -148,7 +146,7 @@ class Device:
     def export(self, path: PathLike) -> Path:
         """Write the model in use as one self-contained ONNX file."""
         target = Path(path).expanduser()
-        write_atomically(target, self._runner.obtain(self._state.read_model, self._fetch_model))
+        write_atomically(target, self._runner.obtain(self._model.read, self._fetch_model))
         return target
 
     def add(self, image: ImageLike, label: str | int | None = None) -> None:
@@ -200,6 +198,10 @@ class Device:
             return session.run()
         finally:
             worker.stop()
+
+    def _release(self) -> None:
+        self._client.close()
+        self._state.close()
 
     def _announce(self) -> None:
         _call_safely(self._on_status, self.status)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from edge_sdk.budget import Budget
+from edge_sdk.budget import Budget, serving_limits
 from edge_sdk.control import Control
 from edge_sdk.data.added import list_added
 from edge_sdk.data.examples import Examples, LocalImages
@@ -52,7 +52,9 @@ class Participant:
         self._control, self._read_profile = control, read_profile
         cache = MeasurementCache(state.measurements)
         self._sizer = Sizer(self._spec, budget, threads, read_profile(), cache, worker, control)
+        self._serving_budget = serving_limits(budget)
         self._had_fair_chance = False
+        self._lease_ends_at = 0.0
         self.images: LocalImages | None = None
         self.images_stamp: int | None = None
 
@@ -68,7 +70,7 @@ class Participant:
         if (stamp := hash(tuple(sources))) == self.images_stamp:
             return
         known = self.images.skipped if self.images else ()
-        self.images = None
+        self.images, self.images_stamp = None, stamp
         if sources:
             self._control.report(Phase.LOADING, f"{len(sources)} files")
             self._sizer.prepare_light_work()
@@ -76,9 +78,8 @@ class Participant:
             self.images = self._worker.run(jobs.load_images, self._spec, cache, sources)
             for problem in sorted(set(self.images.skipped) - set(known)):
                 logger.warning("skipped an image: %s", problem)
-        self.images_stamp = stamp
 
-    def check_in(self, *, will_train: bool) -> Progress:
+    def check_in(self, will_train: bool) -> Progress:
         request = CheckIn(profile=self._read_profile(), will_train=will_train)
         return self._transport.check_in(self._token, request)
 
@@ -92,8 +93,10 @@ class Participant:
     def request_task(self, samples: int, deadline_seconds: float) -> TaskReply:
         rung = self.training_rung(samples, deadline_seconds)
         reply = self._transport.request_task(self._token, rung)
-        # Missing the last moments of a round says nothing about this device's size.
-        self._had_fair_chance = bool(reply.task and reply.task.seconds_left > deadline_seconds / 2)
+        if reply.task:
+            self._lease_ends_at = time.perf_counter() + reply.task.seconds_left
+            # Missing the last moments of a round says nothing about this device's size.
+            self._had_fair_chance = reply.task.seconds_left > deadline_seconds / 2
         return reply
 
     def train(self, task: Task, examples: Examples, waited: float) -> bool:
@@ -107,10 +110,10 @@ class Participant:
                 raise
             return False
         downloaded = time.perf_counter()
-        task = task.model_copy(update={"seconds_left": task.seconds_left - (downloaded - began)})
         try:
-            seconds = self._sizer.prepare_training(task)
+            self._sizer.prepare_training(task.rung)
             started = time.perf_counter()
+            seconds = self._sizer.time_limit(task.rung, self._lease_ends_at - started)
             trained = self._worker.run(
                 jobs.train, self._spec, task, offer, self._memory(), examples, seconds
             )
@@ -176,14 +179,17 @@ class Participant:
                 self._spec, served, self._memory(), self.images, plan, state.read_model()
             )
             try:
-                result = self._worker.run(jobs.personalise, request)
+                result, peak_bytes = self._worker.run(jobs.personalise, request)
                 break
             except OutOfMemoryError:
                 if not self._sizer.step_down_serving(rung):
                     raise
         if result.replacement:
             file = state.write_blob(result.replacement, ".onnx")
-            state.commit(model=SavedModel(file=file, info=result.info))
+            state.commit(model=SavedModel(file=file, info=result.info, fits=self._serving_budget))
+        elif (kept := state.saved.model) and kept.fits != self._serving_budget:
+            state.commit(model=kept.model_copy(update={"fits": self._serving_budget}))
+        self._sizer.learn_from_personalising(rung, peak_bytes)
         return replace(result, replacement=None)
 
     def _memory(self) -> bytes | None:

@@ -19,8 +19,9 @@ _FIRST_MODEL_SECONDS = 120.0
 
 
 class Runner:
-    def __init__(self, control: Control) -> None:
-        self._control = control
+    def __init__(self, control: Control, release: Callable[[], None]) -> None:
+        """`release` is called once the runner is closed and no work needs its resources."""
+        self._control, self._release = control, release
         self._changed = threading.Condition()
         self._owner: threading.Thread | None = None
         self._is_errand = False
@@ -85,8 +86,12 @@ class Runner:
                 self._changed.wait_for(lambda: self._owner is not owner)
 
     def close(self) -> None:
-        self._closed = True
-        self.stop()
+        with self._changed:
+            self._closed = True
+            if self._owner:
+                self.stop()
+            else:
+                self._release()
 
     def _claim(
         self, thread: threading.Thread, timeout: float | None, *, is_errand: bool = False
@@ -119,3 +124,5 @@ class Runner:
                 with self._changed:
                     self._owner, self._is_errand = None, False
                     self._changed.notify_all()
+                    if self._closed:
+                        self._release()

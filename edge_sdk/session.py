@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from edge_sdk.control import Control, HeldTooLong
+from edge_sdk.data.cache import MostlyUnreadableError
 from edge_sdk.data.examples import Examples
 from edge_sdk.network.retry import with_retries
 from edge_sdk.participant import Participant
 from edge_sdk.personal.requests import PersonalResult
+from edge_sdk.presence import Presence
 from edge_sdk.state import StateFolder
 from edge_sdk.status import Phase, RoundReport, TrainingResult
-from fedfit_core.errors import BudgetError, DataError, FedfitError
+from fedfit_core.errors import BudgetError, DataError
 from fedfit_core.extras import has_extra, install_command, require_extra
 from fedfit_core.protocol import Progress
 
@@ -24,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 10.0
 _IDLE_POLL_SECONDS = 2.0
-_GOODBYE_SECONDS = 3.0
 
 # How long a finished device waits for a round that lacks devices, before it settles.
 _LINGER_SECONDS = 15.0
@@ -53,7 +54,8 @@ class Session:
         self._data, self._rounds, self._follows = data, rounds, follows
         self._on_round, self._on_model = on_round, on_model
         self._has_torch = has_extra("train")
-        self._expected = False
+        self._presence = Presence(participant.check_in, control)
+        self._next_look = 0.0
         self._accepted = 0
         self._last_round = 0
         self._idle_since = time.perf_counter()
@@ -63,18 +65,16 @@ class Session:
         self._personal: PersonalResult
 
     def run(self) -> TrainingResult:
-        self._participant.load_images(self._data)
+        self._load_images()
         takes_part = self._decide_to_take_part()
-        try:
-            self._check_in(will_train=takes_part and self._examples() is not None)
+        with self._presence:
+            self._check_in(takes_part and self._examples() is not None)
             self._upload()
             self._personalise()
             while takes_part and not self._is_done():
                 with suppress(HeldTooLong):
                     self._take_turn()
-            self._check_in(will_train=False)
-        finally:
-            self._say_goodbye()
+            self._leave()
         self._await_last_round()
         self._personalise()
         images = self._participant.images
@@ -116,22 +116,27 @@ class Session:
     def _is_done(self) -> bool:
         return self._progress.finished or self._accepted >= (self._rounds or float("inf"))
 
+    def _load_images(self) -> None:
+        try:
+            self._participant.load_images(self._data)
+        except MostlyUnreadableError as error:
+            # In a watched folder, the first photos may still be on their way.
+            if not self._follows:
+                raise
+            logger.warning("not training for now: %s", error)
+
     def _take_turn(self) -> None:
-        control, participant = self._control, self._participant
-        if reason := control.reason_to_wait():
-            control.report(Phase.PAUSED, reason)
-            self._check_in(will_train=False)
-            control.sleep(0.2)
+        participant = self._participant
+        if reason := self._control.reason_to_wait():
+            self._sit_out(reason)
             return
-        participant.load_images(self._data)
-        if time.monotonic() >= self._next_personalising:
-            self._personalise()
+        self._keep_up()
         if (examples := self._examples()) is None:
-            self._check_in(will_train=False)
+            self._leave()
             lack = "labelled images to train on" if self._has_torch else "a new version"
             self._wait(f"for {lack}", _IDLE_POLL_SECONDS)
             return
-        self._expected = True
+        self._presence.expected = True
         deadline = self._progress.deadline_seconds
         reply = self._retrying(lambda: participant.request_task(len(examples), deadline))
         self._progress = reply.progress
@@ -141,6 +146,22 @@ class Session:
                 self._upload()
         elif not self._progress.finished:
             self._wait(self._progress.waiting_for, _POLL_SECONDS)
+
+    def _sit_out(self, reason: str) -> None:
+        """A device that may not train still follows the federation, unless the app paused it."""
+        self._control.report(Phase.PAUSED, reason)
+        self._leave()
+        self._control.sleep(0.2)
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _IDLE_POLL_SECONDS
+            self._progress = self._retrying(lambda: self._participant.await_version(-1, 0))
+            if not self._control.paused:
+                self._keep_up()
+
+    def _keep_up(self) -> None:
+        self._load_images()
+        if time.monotonic() >= self._next_personalising:
+            self._personalise()
 
     def _upload(self) -> None:
         if pending := self._state.saved.pending:
@@ -156,21 +177,23 @@ class Session:
         source = (self._progress.version, self._participant.images_stamp)
         if source == self._personalised_from:
             return
-        began = time.monotonic()
         try:
-            self._personal = self._retrying(self._participant.personalise)
+            self._retrying(self._personalise_once)
         except BudgetError:
             # Training needs more than serving, so its error names the budget that really works.
             if self._rounds != 0 and (examples := self._examples()):
-                self._participant.training_rung(len(examples), self._progress.deadline_seconds)
+                with suppress(HeldTooLong):
+                    self._participant.training_rung(len(examples), self._progress.deadline_seconds)
             raise
         self._personalised_from = source
-        # While the model is untrained, the next version is worth having at once.
-        rest = (
-            (time.monotonic() - began) / _PERSONALISING_SHARE if self._personal.info.trained else 0
-        )
-        self._next_personalising = time.monotonic() + rest
         self._on_model()
+
+    def _personalise_once(self) -> None:
+        began = time.monotonic()
+        self._personal = self._participant.personalise()
+        # While the model is untrained, the next version is worth having at once.
+        if self._personal.info.trained:
+            self._next_personalising = began + (time.monotonic() - began) / _PERSONALISING_SHARE
 
     def _await_last_round(self) -> None:
         """So that the final model includes this device's last update."""
@@ -186,21 +209,12 @@ class Session:
         version = self._progress.version
         self._progress = self._retrying(lambda: self._participant.await_version(version, seconds))
 
-    def _check_in(self, *, will_train: bool) -> None:
-        """Say whether rounds should count on this device, unless the coordinator knows already."""
-        if will_train != self._expected or not hasattr(self, "_progress"):
-            self._expected |= will_train
-            self._progress = self._retrying(
-                lambda: self._participant.check_in(will_train=will_train)
-            )
-            self._expected = will_train
+    def _check_in(self, will_train: bool) -> None:
+        self._progress = self._retrying(lambda: self._presence.announce(will_train))
 
-    def _say_goodbye(self) -> None:
-        """After a stop or an error: one quick try, so that no round waits for this device."""
-        if self._expected:
-            self._control.begin(_GOODBYE_SECONDS)
-            with suppress(FedfitError):
-                self._participant.check_in(will_train=False)
+    def _leave(self) -> None:
+        if self._presence.expected:
+            self._check_in(will_train=False)
 
     def _retrying(self, step: Callable[[], Result]) -> Result:
         return with_retries(step, self._control)

@@ -22,6 +22,8 @@ FORMAT = 1
 class SavedModel(OpenRecord):
     file: str
     info: ModelInfo
+    fits: dict[str, float]
+    """The serving limits that it was last found to meet."""
 
 
 class PendingUpdate(OpenRecord):

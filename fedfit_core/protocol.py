@@ -10,6 +10,10 @@ PROTOCOLS = (1,)
 
 LONGEST_WAIT_SECONDS = 30.0
 
+GRACE_SECONDS = 30.0
+"""How long after its last contact a device is still counted on. Without this, the fastest
+device would close every round alone."""
+
 
 class Battery(OpenRecord):
     percent: float

@@ -12,11 +12,7 @@ from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Lease, LeaseState, Round, RoundState
 from fedfit_core.errors import Refusal, RefusedError
-from fedfit_core.protocol import CheckIn, Progress, Task, TaskReply
-
-GRACE_SECONDS = 30.0
-"""How long after its last contact a device is still counted on. Without this, the fastest
-device would close every round alone."""
+from fedfit_core.protocol import GRACE_SECONDS, CheckIn, Progress, Task, TaskReply
 
 
 class Leasing:
@@ -38,9 +34,9 @@ class Leasing:
                 now,
                 profile=request.profile.model_dump(mode="json"),
                 expected_until=now + GRACE_SECONDS if request.will_train else None,
-                waiting_since=None,
             )
             if not request.will_train:
+                devices.record_contact(connection, device, now, waiting_since=None)
                 rounds.release_leases(connection, device.id)
             return read_progress(connection, federation, now)
 
@@ -107,8 +103,8 @@ def _lease_for(
         devices.record_contact(connection, device, now, waiting_since=since)
         return None
     deadline_at = round_.deadline_at
-    if deadline_at is None or counts.overdue:
-        # A round that missed its quorum starts its clock again when a device returns.
+    if deadline_at is None or counts.overdue or not (counts.updates or counts.working):
+        # A round that missed its quorum, or that all have left, starts its clock again.
         deadline_at = now + federation.deadline_seconds
         rounds.set_deadline(connection, round_.id, deadline_at)
     devices.record_contact(connection, device, now, waiting_since=None)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedfit_coordinator.leasing import GRACE_SECONDS, own_lease, require_open
+from fedfit_coordinator.leasing import own_lease, require_open
 from fedfit_coordinator.methods import Update, server_half
 from fedfit_coordinator.progress import tally
 from fedfit_coordinator.store import devices, federations, rounds, updates
@@ -16,7 +16,7 @@ from fedfit_coordinator.store.rounds import LeaseState
 from fedfit_core import wire
 from fedfit_core.errors import FormatError, InputError, Refusal, RefusedError
 from fedfit_core.federation import FederationSpec
-from fedfit_core.protocol import UpdateReport
+from fedfit_core.protocol import GRACE_SECONDS, UpdateReport
 from fedfit_core.records import validating
 
 # Far above any real change, and far enough below float32's limit that no sum overflows.

@@ -50,10 +50,16 @@ def read_source(
         yield decode_image(source.path, shape), source.label
 
 
+class MostlyUnreadableError(DataError):
+    pass
+
+
 def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:
     if len(skipped) > readable:
         total = readable + len(skipped)
-        raise DataError(f"{len(skipped)} of {total} files are unreadable; the first: {skipped[0]}")
+        raise MostlyUnreadableError(
+            f"{len(skipped)} of {total} files are unreadable; the first: {skipped[0]}"
+        )
 
 
 class ImageCache:
@@ -70,7 +76,7 @@ class ImageCache:
         index.entries = {
             path: entry
             for path, entry in index.entries.items()
-            if stamps.get(path) == entry.stamp and entry.problem is None
+            if stamps.get(path) == entry.stamp and entry.checksums
         }
         # Removed images leave dead rows. Start afresh when they are most of the file.
         if index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values()):
@@ -99,7 +105,8 @@ class ImageCache:
         except DataError as error:
             if source.label is None:
                 raise
-            return entry._replace(problem=str(error))
+            # One that went after the scan, as a relabelled image does, is not a broken one.
+            return entry._replace(problem=str(error) if os.path.lexists(source.path) else None)
         return entry
 
     def _split(self, index: _Index, sources: Sequence[Source]) -> LocalImages:

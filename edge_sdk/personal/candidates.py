@@ -18,7 +18,6 @@ from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance
 
-_CALIBRATION_IMAGES = 256
 _MOST_INT8_LOSS = 0.01
 
 
@@ -33,7 +32,7 @@ class Material:
     logit_offset: Array
     calibration: Examples
     hold_out: Examples
-    """On a device without labels, these last two carry the uncut model's answers instead."""
+    """In these last two, an image without a label carries the uncut model's answer."""
 
 
 def candidates(spec: FederationSpec, material: Material, plan: ServingPlan) -> Iterator[bytes]:
@@ -67,8 +66,8 @@ def _cuts(
     if rung:
         yield personalised(fold(slice_model(source, rung)))
     if len(material.calibration):
-        images = material.calibration.sample(_CALIBRATION_IMAGES)
-        yield personalised(prune_with_repair(fold(source), widths, images, threads), repaired=True)
+        cut = prune_with_repair(fold(source), widths, material.calibration, threads)
+        yield personalised(cut, repaired=True)
     if rung != widths:
         yield personalised(fold(slice_model(source, widths)))
 
@@ -77,14 +76,13 @@ def _quantised(
     model: Model, provenance: Provenance, material: Material, plan: ServingPlan
 ) -> bytes | None:
     """None if it loses more than a point against the same model in float."""
-    limits = plan.limits
-    images = material.calibration.sample(_CALIBRATION_IMAGES)
+    limits, images = plan.limits, material.calibration
     quantised = export_int8(
         model, provenance, images, cpu_features=limits.cpu_features, threads=limits.threads
     )
     exact = export_onnx(model, provenance)
     # A small hold-out alone could miss a loss of a few points.
-    for examples in (material.hold_out.labelled(), images.labelled()):
+    for examples in (material.hold_out, images):
         before, after = (score(file, examples, limits.threads) for file in (exact, quantised))
         if before.accuracy - after.accuracy > _MOST_INT8_LOSS + 1e-9:
             return None

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
 from edge_sdk.methods import device_half
 from edge_sdk.personal.candidates import Material, candidates
 from edge_sdk.personal.requests import PersonalRequest, PersonalResult
-from edge_sdk.personal.scoring import predict_all, score
+from edge_sdk.personal.scoring import answers, score
 from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
 from fedfit_core import wire
 from fedfit_core.errors import FormatError
@@ -19,13 +19,15 @@ from fedfit_export import ModelInfo, Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 
+_CALIBRATION_IMAGES = 256
 _MOST_JUDGED = 2048
+_ENOUGH_LABELS = 20
 
 
 def personalise(request: PersonalRequest) -> PersonalResult:
     """Keep the best candidate on the hold-out, unless the current model does better there."""
     material, threads = _gather(request), request.plan.limits.threads
-    judges = material.hold_out.labelled()
+    judges = material.hold_out
     scored = (
         (score(file, judges, threads), file)
         for file in candidates(request.spec, material, request.plan)
@@ -39,8 +41,8 @@ def personalise(request: PersonalRequest) -> PersonalResult:
         # A run without its images must not undo what an earlier one fitted to them.
         if current_accuracy > accuracy or current.personalised > info.personalised:
             replacement, info, accuracy = None, current, current_accuracy
-    has_true_labels = len(judges) > 0 and len(material.labelled) > 0
-    return PersonalResult(replacement, info, accuracy if has_true_labels else None)
+    is_accuracy = len(judges) and request.images and _is_judged_by_labels(request.images)
+    return PersonalResult(replacement, info, accuracy if is_accuracy else None)
 
 
 def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
@@ -82,18 +84,27 @@ def _gather(request: PersonalRequest) -> Material:
     )
     nothing = Examples.of(np.empty(0, np.uint8), np.empty(0, np.int64))
     images = request.images or LocalImages(nothing, nothing)
-    labelled, calibration = images.training.labelled(), images.training
-    hold_out = images.hold_out.labelled().sample(_MOST_JUDGED)
-    if len(images) and not len(labelled):
+    labelled, hold_out = images.training.labelled(), images.hold_out.labelled()
+    if not _is_judged_by_labels(images):
+        hold_out = images.hold_out
+    calibration, hold_out = (
+        images.training.sample(_CALIBRATION_IMAGES),
+        hold_out.sample(_MOST_JUDGED),
+    )
+    if UNLABELLED in calibration.labels or UNLABELLED in hold_out.labels:
         teacher = Predictor(export_onnx(source, provenance))
-        calibration = _answered_by(teacher, calibration.sample(_MOST_JUDGED))
-        hold_out = _answered_by(teacher, images.hold_out.sample(_MOST_JUDGED))
+        calibration, hold_out = _completed(calibration, teacher), _completed(hold_out, teacher)
     return Material(
         source, provenance, labelled, half.logit_offset(labelled), calibration, hold_out
     )
 
 
-def _answered_by(teacher: Predictor, examples: Examples) -> Examples:
-    if not len(examples):
-        return examples
-    return replace(examples, labels=np.argmax(predict_all(teacher, examples), axis=1))
+def _is_judged_by_labels(images: LocalImages) -> bool:
+    """A handful of labels among many unlabelled images is too few to choose a model by."""
+    return len(images.hold_out.labelled()) >= min(_ENOUGH_LABELS, len(images.hold_out))
+
+
+def _completed(examples: Examples, teacher: Predictor) -> Examples:
+    labels, missing = examples.labels.copy(), examples.labels == UNLABELLED
+    labels[missing] = answers(teacher, examples[missing])
+    return replace(examples, labels=labels)

@@ -10,6 +10,10 @@ class Residue:
         self._largest_rung: int | None = None
         self._did_light_work = False
 
+    @property
+    def holds_torch(self) -> bool:
+        return self._largest_rung is not None
+
     def clear(self) -> None:
         self._worker.stop()
         self._largest_rung, self._did_light_work = None, False
@@ -28,6 +32,6 @@ class Residue:
 
     def prepare_light_work(self, *, alone: bool) -> None:
         """Before decoding, planning or personalising, none of which needs torch."""
-        if alone and self._largest_rung is not None:
+        if alone and self.holds_torch:
             self.clear()
         self._did_light_work = True

@@ -25,7 +25,7 @@ from edge_sdk.worker.link import Worker
 from fedfit_core.errors import BudgetError, OutOfMemoryError
 from fedfit_core.federation import FederationSpec
 from fedfit_core.ladder import is_inside
-from fedfit_core.protocol import DeviceProfile, Task
+from fedfit_core.protocol import DeviceProfile
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ _PACES_KEPT = 3
 # An update's header also holds its report, whose digits vary.
 _REPORT_SLACK_BYTES = 32
 
-# Python and NumPy, which training and personalising in one worker pay for only once.
+# The libraries that any two of the app, training and personalising have in common.
 _SHARED_BYTES = 40 * MEGABYTE
 
 
@@ -59,7 +59,7 @@ class Sizer:
         self._residue = Residue(worker)
         self._smallest = len(spec.ladder) - 1
         self._training_rung = self._source_rung = self._smallest
-        self._sharing_failed = False
+        self._sharing_failed = self._has_trained = False
         self.observe(profile)
 
     def observe(self, profile: DeviceProfile) -> None:
@@ -86,11 +86,13 @@ class Sizer:
         self._training_rung = rung
         return rung
 
-    def prepare_training(self, task: Task) -> float:
-        """Ready the worker, and return the seconds after which training must stop short."""
-        self._residue.prepare_training(task.rung, alone=not self._may_share())
-        seconds = min(self._budget.round_seconds or math.inf, _DEADLINE_SHARE * task.seconds_left)
-        return 0.97 * seconds - self._training_cost(task.rung).overhead_seconds
+    def prepare_training(self, rung: int) -> None:
+        self._residue.prepare_training(rung, alone=not self._may_share())
+
+    def time_limit(self, rung: int, seconds_left: float) -> float:
+        """The seconds after which training must stop short."""
+        seconds = min(self._budget.round_seconds or math.inf, _DEADLINE_SHARE * seconds_left)
+        return 0.97 * seconds - self._training_cost(rung).overhead_seconds
 
     def prepare_light_work(self) -> None:
         self._residue.prepare_light_work(alone=not self._may_share())
@@ -119,6 +121,7 @@ class Sizer:
 
     def learn_from_round(self, rung: int, effort: Effort, peak_bytes: int) -> None:
         known, cost = self._known, self._training_cost(rung)
+        self._has_trained = True
         pace = effort.seconds / effort.steps / cost.step_seconds
         known.paces = [*known.paces, pace][-_PACES_KEPT:]
         if self._residue.inflates(rung):
@@ -129,6 +132,14 @@ class Sizer:
             truer = {"peak_bytes": round(peak_bytes / MEMORY_MARGIN)}
             known.training[rung] = cost.model_copy(update=truer)
         self._cache.save()
+
+    def learn_from_personalising(self, rung: int, peak_bytes: int) -> None:
+        if self._residue.holds_torch:
+            breach = self._memory_breach(peak_bytes / MEMORY_MARGIN, self._training_rung)
+            self._sharing_failed |= breach is not None
+        elif breach := self._light_breach(peak_bytes / MEMORY_MARGIN, rung):
+            logger.warning("personalising needed about memory_mb=%g", breach.smallest)
+            self.step_down_serving(rung)
 
     def learn_from_upload(self, rung: int, *, missed_deadline: bool) -> None:
         known = self._known
@@ -153,7 +164,7 @@ class Sizer:
         self._residue.clear()
         if rung == self._smallest:
             return False
-        logger.warning("personalising rung %d ran out of memory; stepping down", rung)
+        logger.warning("personalising rung %d needs too much memory; stepping down", rung)
         self._known.serving_ceiling = rung + 1
         self._cache.save()
         return True
@@ -173,7 +184,7 @@ class Sizer:
             return BudgetError("upload_bytes", budget.upload_bytes, upload_bytes)
         seconds = self._round_seconds(rung, steps) / TIME_MARGIN
         # Once rounds are under way, a slow spell cuts them short instead of ending the run.
-        is_last_resort = rung == self._smallest and self._known.paces
+        is_last_resort = rung == self._smallest and self._has_trained
         if budget.round_seconds and seconds > budget.round_seconds and not is_last_resort:
             needed = round_up(SUGGESTION_ROOM * seconds)
             return BudgetError("round_seconds", budget.round_seconds, needed)
@@ -194,12 +205,12 @@ class Sizer:
 
     def _largest_to_personalise(self) -> int:
         known = self._known
-        if not self._memory_breach(self._personalising_bound(0), 0):
+        if not self._light_breach(self._personalising_bound(0), 0):
             return known.serving_ceiling
         fitting = None
         for rung in range(self._smallest, known.serving_ceiling - 1, -1):
             expected = self._expected_peak(known.personalising_bytes, rung, 1)
-            if fitting is not None and self._memory.breach(expected, self._spec.ladder[rung]):
+            if fitting is not None and self._light_breach(expected, rung):
                 break
             try:
                 peak = self._personalising_peak(rung)
@@ -207,7 +218,7 @@ class Sizer:
                 if not self.step_down_serving(rung):
                     raise
                 break
-            if breach := self._memory.breach(peak, self._spec.ladder[rung]):
+            if breach := self._light_breach(peak, rung):
                 if fitting is None:
                     raise breach
                 break
@@ -245,6 +256,10 @@ class Sizer:
 
     def _memory_breach(self, worker_bytes: float, rung: int) -> BudgetError | None:
         return self._memory.breach(worker_bytes, self._spec.ladder[min(rung, self._source_rung)])
+
+    def _light_breach(self, worker_bytes: float, rung: int) -> BudgetError | None:
+        """A worker without torch maps the same libraries as the app, and they count once."""
+        return self._memory.breach(worker_bytes - _SHARED_BYTES, self._spec.ladder[rung])
 
     def _may_share(self) -> bool:
         """Whether there is room for one worker to hold torch and ONNX Runtime at once."""

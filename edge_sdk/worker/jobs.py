@@ -79,8 +79,10 @@ def train(
     arrays = outcome.update.arrays.values()
     if not (math.isfinite(effort.loss) and all(np.isfinite(array).all() for array in arrays)):
         raise WorkerError("training diverged: the federation's learning rate may be too high")
+    # A round that was cut short counts for the images that it reached.
+    samples = min(len(examples), effort.steps * half.settings.batch_size)
     report = UpdateReport(
-        samples=len(examples), steps=effort.steps, loss=effort.loss, seconds=effort.seconds
+        samples=samples, steps=effort.steps, loss=effort.loss, seconds=effort.seconds
     )
     kept = wire.encode(outcome.memory) if outcome.memory else None
     return TrainedRound(wire.encode(outcome.update, report), kept, effort, peak_resident_bytes())
@@ -123,7 +125,8 @@ def measure_personalising(link: Link, spec: FederationSpec, rung: int, int8: boo
     return peak_resident_bytes()
 
 
-def personalise(link: Link, request: PersonalRequest) -> PersonalResult:
+def personalise(link: Link, request: PersonalRequest) -> tuple[PersonalResult, int]:
+    """The result, and the worker's peak memory."""
     from edge_sdk.personal import personalise
 
-    return personalise.personalise(request)
+    return personalise.personalise(request), peak_resident_bytes()

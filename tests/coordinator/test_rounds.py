@@ -8,11 +8,11 @@ from sqlalchemy import text
 
 from fedfit_coordinator.closing import KEPT_ROUNDS
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_coordinator.leasing import GRACE_SECONDS
 from fedfit_coordinator.store.database import Database
 from fedfit_core import wire
 from fedfit_core.errors import RefusedError
 from fedfit_core.federation import NewFederation
+from fedfit_core.protocol import GRACE_SECONDS
 from tests.support.protocol import check_in, constant_changes, encoded, enrolment_request
 
 
@@ -229,3 +229,11 @@ def test_an_update_is_stored_at_its_own_size(run):
     run.train(device, rung=4)
     stored = run.scalar("SELECT sum(length(data)) FROM update_tensors")
     assert stored == 4 * run.spec.layout.parameters(run.spec.ladder[4])
+
+
+def test_a_round_that_everyone_left_gives_the_next_device_its_full_time(run):
+    first, second = run.create(2, deadline_seconds=60)
+    run.task(first)
+    run.coordinator.leasing.check_in(first, check_in(will_train=False))
+    run.now += 59
+    assert run.task(second).seconds_left == 60

@@ -5,7 +5,9 @@ from itertools import pairwise
 import pytest
 
 from edge_sdk import FormatError, InputError, Phase
+from edge_sdk.control import Control
 from edge_sdk.network.retry import retry_delay
+from edge_sdk.presence import Presence
 from tests.support.proxy import LOSE_REPLY, LOSE_REQUEST, FlakyProxy
 from tests.support.server import FEDFIT, RunningCoordinator, eventually
 
@@ -110,3 +112,11 @@ def test_a_captive_portal_is_not_taken_for_an_answer(server, open_device, path, 
 def test_loopback_traffic_ignores_a_proxy_in_the_environment(server, open_device, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:1")
     assert open_device(server.create()).train(rounds=0).model.version == 0
+
+
+def test_presence_is_renewed_during_long_work_and_withdrawn_at_the_end():
+    said = []
+    with Presence(said.append, Control(lambda: None, lambda: None), 0.01) as presence:
+        presence.announce(will_train=True)
+        eventually(lambda: len(said) > 3)
+    assert said[:3] == [True] * 3 and False in said[-2:]

@@ -146,3 +146,12 @@ def test_adding_an_image_again_corrects_its_label():
     for label in (-1, 0, 2):
         save_added(Path("added"), pixels, label)
     assert everything(load(extra=list_added(Path("added")))) == [(pixels.tobytes(), 2)]
+
+
+def test_an_image_relabelled_after_the_scan_is_not_counted_as_broken():
+    PHOTOS.mkdir()
+    (pixels,) = patterns(1).pixels()
+    save_added(Path("added"), pixels, 0)
+    stale = list_added(Path("added"))
+    save_added(Path("added"), pixels, 1)
+    assert (len(images := load(extra=stale)), images.skipped) == (0, ())

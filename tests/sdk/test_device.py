@@ -17,6 +17,7 @@ from edge_sdk import (
     Predictor,
     RefusedError,
     StateError,
+    StoppedError,
     UnreachableError,
     WaitTimeoutError,
 )
@@ -196,3 +197,33 @@ def test_a_background_failure_reaches_the_status_and_wait(server, open_device):
     with pytest.raises(RefusedError):
         device.wait()
     assert device.status.phase == Phase.FAILED and isinstance(device.status.error, RefusedError)
+
+
+def test_a_device_that_may_not_train_follows_the_federation_to_its_end(server, open_device, photos):
+    federation = server.create(rounds=2)
+    Path("watched/rows").mkdir(parents=True)
+    Path("watched/rows/half-copied.jpg").write_bytes(b"\xff\xd8")
+    idle = open_device(federation, state_dir="idle", may_train=lambda: False)
+    idle.start("watched")
+    eventually(lambda: idle.status.phase == Phase.PAUSED)
+    open_device(federation).train(photos)
+    result = idle.wait(120)
+    assert (result.rounds_trained, result.federation_finished, result.model.version) == (0, True, 2)
+
+
+def test_closing_from_a_callback_ends_the_run_and_frees_the_folder(server, open_device, photos):
+    device = open_device(server.create(), on_round=lambda _: device.close())
+    with pytest.raises(StoppedError):
+        device.train(photos)
+    assert open_device().status.rounds_trained == 1
+
+
+def test_a_model_from_a_looser_budget_is_flagged_and_then_replaced(server, open_device, caplog):
+    with open_device(server.create()) as device:
+        assert device.export("model.onnx").stat().st_size > 20_000
+    device = open_device(budget={"file_bytes": 20_000})
+    device.export("model.onnx")
+    assert "predates file_bytes=20000" in caplog.text
+    caplog.clear()
+    device.train(rounds=0)
+    assert device.export("model.onnx").stat().st_size <= 20_000 and not caplog.text

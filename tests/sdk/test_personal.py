@@ -55,9 +55,13 @@ def logits(model, examples):
     return np.concatenate([values[0] for values in read_taps(model, ["head"], examples, 1)])
 
 
-def test_the_heads_correction_is_the_penalised_optimum():
+@pytest.mark.parametrize("width", [6, 500], ids=["more images than features", "fewer"])
+def test_the_heads_correction_is_the_penalised_optimum(width):
     rng = np.random.default_rng(0)
-    features, base = rng.normal(3, 2, (200, 6)).astype("f4"), rng.normal(size=(200, 3)).astype("f4")
+    features, base = (
+        rng.normal(3, 2, (200, width)).astype("f4"),
+        rng.normal(size=(200, 3)).astype("f4"),
+    )
     labels = features[:, :3].argmax(axis=1)
     weight, bias = head.fit_correction(features, base, labels)
     scores = np.exp(base + features @ weight.T + bias)
@@ -188,3 +192,10 @@ def test_repair_loses_nothing_when_half_of_the_channels_are_copies(name):
     assert repaired.layout.widths == halves
     error = np.abs(logits(repaired, images) - expected).mean()
     assert error < 0.05 * np.abs(logits(slice_model(doubled, halves), images) - expected).mean()
+
+
+def test_a_few_labels_among_many_images_do_not_decide_alone():
+    examples = patterns(300)
+    labels = np.where(np.arange(300) % 100 == 0, examples.labels, UNLABELLED)
+    result = run(split(replace(examples, labels=labels)), BELOW_THE_LADDER)
+    assert result.hold_out_accuracy is None and result.info.repaired and score(result) > 0.8

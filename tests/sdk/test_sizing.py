@@ -17,7 +17,7 @@ from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Link
 from fedfit_core.ladder import is_inside
 from fedfit_core.protocol import Battery
-from tests.support.learning import spec_for, task
+from tests.support.learning import spec_for
 
 MB = 2**20
 SPEC = spec_for()
@@ -115,7 +115,7 @@ def test_the_size_follows_the_pace_of_real_rounds_down_and_up_again():
 
 def test_a_round_over_the_memory_budget_steps_down():
     device = sizer(memory_mb=620)
-    device.prepare_training(task(rung=device.training_rung(SAMPLES, 300)))
+    device.prepare_training(device.training_rung(SAMPLES, 300))
     device.learn_from_round(2, Effort(100, 0, 8), peak_bytes=600 * MB)
     assert device.training_rung(SAMPLES, 300) == 3
 
@@ -135,7 +135,7 @@ def test_two_missed_deadlines_in_a_row_step_down():
 
 def test_memory_also_limits_the_size_that_is_personalised():
     assert sizer().serving_plan()[1] == 0
-    assert sizer(memory_mb=183).serving_plan()[1] in (1, 2)
+    assert sizer(memory_mb=142).serving_plan()[1] in (1, 2)
     with pytest.raises(BudgetError, match="memory_mb=100"):
         sizer(memory_mb=100).serving_plan()
 
@@ -209,3 +209,16 @@ def test_a_latency_plan_is_kept_until_the_device_changes_speed(monkeypatch):
     for factor in (2.0, 0.5):
         slowness[0] = factor
         assert 0.3 < serving.plan_serving(SPEC, limits, plan).float32.latency_ms <= 0.36
+
+
+def test_earlier_rounds_do_not_excuse_an_impossible_round_time():
+    earlier = sizer()
+    earlier.learn_from_round(earlier.training_rung(SAMPLES, 300), Effort(100, 0, 32), peak_bytes=0)
+    with pytest.raises(BudgetError, match="round_seconds"):
+        sizer(round_seconds=0.01).training_rung(SAMPLES, 300)
+
+
+def test_personalising_over_the_memory_budget_steps_down():
+    device = sizer(memory_mb=300)
+    device.learn_from_personalising(device.serving_plan()[1], peak_bytes=290 * MB)
+    assert device.serving_plan()[1] == 1
