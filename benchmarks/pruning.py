@@ -82,6 +82,7 @@ def files_for(spec, state, images, widths):
 
 
 scores = defaultdict(lambda: defaultdict(list))
+unseen = defaultdict(list)
 for seed in SEEDS:
     request = NewFederation(name="p", classes=CLASSES, image_size=IMAGE_SIZE, channels=1, seed=seed)
     spec = request.to_spec()
@@ -95,8 +96,11 @@ for seed in SEEDS:
                 right = answers(Predictor(file), test) == test.labels
                 by_class = np.bincount(test.labels, right) / np.bincount(test.labels)
                 scores[fraction][name].append(100 * share.mix @ by_class)
+                if fraction == FRACTIONS[0]:
+                    unseen[name].extend(100 * np.delete(by_class, share.training.labels))
 
 names = list(scores[FRACTIONS[0]])
 print(f"| MACs | {' | '.join(names)} |\n|---|{'---|' * len(names)}")
 for fraction, row in scores.items():
     print(f"| 1/{1 / fraction:.0f} | {' | '.join(f'{np.mean(row[n]):.1f}' for n in names)} |")
+print(f"| 1/3, unseen classes | {' | '.join(f'{np.mean(unseen[n]):.1f}' for n in names)} |")

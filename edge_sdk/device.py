@@ -16,7 +16,7 @@ from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.enrolment import enrol
 from edge_sdk.files import write_atomically
 from edge_sdk.network.http import HttpClient, clean_token
-from edge_sdk.network.retry import with_retries
+from edge_sdk.network.retry import QUICK_ATTEMPTS, with_retries
 from edge_sdk.network.transport import HttpTransport
 from edge_sdk.participant import Participant
 from edge_sdk.resources.guard import Guard
@@ -38,9 +38,6 @@ Value = TypeVar("Value")
 PathLike = str | os.PathLike[str]
 
 logger = logging.getLogger(__name__)
-
-# A first contact that fails is most often a wrong URL, which should not take long to learn.
-_FIRST_CONTACT_ATTEMPTS = 5
 
 
 class Device:
@@ -158,7 +155,7 @@ class Device:
         index = UNLABELLED if label is None else ClassIndex(spec.classes)(label)
         save_added(self._state.added_images, decode_image(image, spec.blueprint.image.shape), index)
 
-    def _enrol(self, attempts: int | None = _FIRST_CONTACT_ATTEMPTS) -> Enrolment:
+    def _enrol(self, attempts: int | None = QUICK_ATTEMPTS) -> Enrolment:
         self._control.report(Phase.JOINING, self._client.label)
         step = partial(enrol, self._transport, self._state, self._join_token, self._name)
         return with_retries(step, self._control, attempts)

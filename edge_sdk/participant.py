@@ -20,7 +20,7 @@ from edge_sdk.status import Phase, RoundReport
 from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Worker
 from fedfit_core.classes import ClassIndex
-from fedfit_core.errors import OutOfMemoryError, Refusal, RefusedError
+from fedfit_core.errors import DataError, OutOfMemoryError, Refusal, RefusedError
 from fedfit_core.protocol import (
     CheckIn,
     DeviceProfile,
@@ -65,6 +65,8 @@ class Participant:
 
     def load_images(self, path: Path | None) -> None:
         """Cheap unless a file has been added, changed or removed."""
+        if path and self._state.path.is_relative_to(path):
+            raise DataError(f"the state folder must lie outside the data folder {path}")
         sources = list_sources(path, ClassIndex(self._spec.classes)) if path else []
         sources += list_added(self._state.added_images)
         if (stamp := hash(tuple(sources))) == self.images_stamp:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from edge_sdk.control import Control, HeldTooLong
 from edge_sdk.data.cache import MostlyUnreadableError
 from edge_sdk.data.examples import Examples
-from edge_sdk.network.retry import with_retries
+from edge_sdk.network.retry import QUICK_ATTEMPTS, with_retries
 from edge_sdk.participant import Participant
 from edge_sdk.personal.requests import PersonalResult
 from edge_sdk.presence import Presence
@@ -217,4 +217,6 @@ class Session:
             self._check_in(will_train=False)
 
     def _retrying(self, step: Callable[[], Result]) -> Result:
-        return with_retries(step, self._control)
+        # A run that only fetches has somebody waiting for it, and nothing to lose.
+        is_errand = self._rounds == 0 and not self._follows
+        return with_retries(step, self._control, QUICK_ATTEMPTS if is_errand else None)

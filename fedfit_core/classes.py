@@ -27,8 +27,9 @@ class ClassIndex:
             raise DataError(f"label {label} is outside the classes 0..{len(self._classes) - 1}")
         if (index := self._indices.get(comparable(label))) is not None:
             return index
-        nearest = difflib.get_close_matches(comparable(label), self._indices, n=1, cutoff=0)[0]
-        raise DataError(
-            f"unknown class {label!r}; the nearest of the {len(self._classes)} known classes is "
-            f"{self._classes[self._indices[nearest]]!r}"
+        nearest = difflib.get_close_matches(comparable(label), self._indices, n=10, cutoff=0)
+        known = ", ".join(repr(self._classes[self._indices[name]]) for name in nearest)
+        more = f" and {len(self._classes) - len(nearest)} more" * (
+            len(self._classes) > len(nearest)
         )
+        raise DataError(f"unknown class {label!r}; the known ones, nearest first: {known}{more}")

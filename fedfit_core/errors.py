@@ -43,8 +43,8 @@ class BudgetError(FedfitError):
 
     def __str__(self) -> str:
         return (
-            f"no model size fits {self.field}={self.given:g} on this device; "
-            f"the smallest budget that would is {self.field}={self.smallest:g}"
+            f"no model size fits {self.field}={self.given:.10g} on this device; "
+            f"the smallest budget that would is {self.field}={self.smallest:.10g}"
         )
 
 

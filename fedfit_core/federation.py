@@ -91,6 +91,11 @@ class NewFederation(StrictRecord):
     def to_spec(self) -> FederationSpec:
         """Fill in the defaults, so that a later release cannot change them for this federation."""
         method = method_named(self.method)
+        if unknown := self.settings.keys() - method.settings.model_fields.keys():
+            known = ", ".join(method.settings.model_fields)
+            raise InputError(
+                f"unknown setting {min(unknown)[:100]!r}; {self.method!r} has: {known}"
+            )
         with validating(f"the settings of method {self.method!r}"):
             settings = method.settings.model_validate(self.settings)
         blueprint = self.blueprint or builtin_blueprint(

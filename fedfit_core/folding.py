@@ -1,11 +1,21 @@
 """Fold what only training needs into plain convolutions and linear layers."""
 
 from collections import Counter
+from functools import lru_cache
 
 import numpy as np
 
-from fedfit_core.blueprint import STANDARDISE_EPSILON, BatchNorm, Conv, Dropout, Linear, Node
-from fedfit_core.model import Array, Arrays, Model
+from fedfit_core.blueprint import (
+    STANDARDISE_EPSILON,
+    BatchNorm,
+    Blueprint,
+    Conv,
+    Dropout,
+    Linear,
+    Node,
+)
+from fedfit_core.layout import Layout
+from fedfit_core.model import Array, Arrays, Model, initial_model
 
 
 def fold(model: Model) -> Model:
@@ -34,6 +44,12 @@ def fold(model: Model) -> Model:
         else:
             nodes[node.name] = node
     return Model(model.blueprint.model_copy(update={"nodes": tuple(nodes.values())}), weights)
+
+
+@lru_cache(maxsize=64)
+def exported_layout(blueprint: Blueprint) -> Layout:
+    """The tensors that are left after folding, under the same channel groups."""
+    return fold(initial_model(blueprint, seed=0)).layout
 
 
 def _made_plain(node: Conv | Linear, weights: Arrays) -> Node:

@@ -14,13 +14,13 @@ _MOST_MISTAKES_SHOWN = 5
 class StrictRecord(BaseModel):
     """For what people write, where an unknown key is a typing mistake."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class OpenRecord(BaseModel):
     """For what programs exchange, where an unknown key comes from a later release."""
 
-    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 
 
 def describe_mistakes(errors: Iterable[Mapping[str, Any]]) -> str:

@@ -7,6 +7,7 @@ from fedfit_coordinator.store import devices, rounds, updates, versions
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.admin import FederationStatus, FederationSummary, RungStatus
+from fedfit_core.folding import exported_layout
 from fedfit_core.protocol import Progress
 
 
@@ -60,6 +61,7 @@ def read_summary(connection: Connection, federation: Federation) -> FederationSu
 
 def read_status(connection: Connection, federation: Federation, now: float) -> FederationStatus:
     spec = federation.spec
+    exported = exported_layout(spec.blueprint)
     trained = versions.rounds_trained(connection, federation.id, federation.version)
     devices_at = devices.count_by_rung(connection, federation.id)
     last_round = rounds.find(connection, federation.id, federation.rounds_completed)
@@ -78,7 +80,7 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
         ladder=[
             RungStatus(
                 widths=widths,
-                parameters=spec.layout.parameters(widths),
+                parameters=exported.parameters(widths),
                 macs=spec.layout.macs(widths),
                 rounds_trained=trained[rung],
                 devices=devices_at.get(rung, 0),

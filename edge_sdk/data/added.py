@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.sources import Source
 from edge_sdk.files import write_atomically
 from fedfit_export.images import Pixels
@@ -23,4 +24,5 @@ def save_added(folder: Path, pixels: Pixels, label: int) -> None:
 
 def list_added(folder: Path) -> list[Source]:
     files = sorted(folder.glob("*/[0-9a-f]*.*.png"))
-    return [Source.of(str(file), int(file.name.split(".")[1])) for file in files]
+    sources = (Source.of(str(file), int(file.name.split(".")[1])) for file in files)
+    return [source._replace(corrects=source.label != UNLABELLED) for source in sources]

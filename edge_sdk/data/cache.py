@@ -110,15 +110,19 @@ class ImageCache:
         return entry
 
     def _split(self, index: _Index, sources: Sequence[Source]) -> LocalImages:
+        # A correction replaces the same picture, under whatever label, in the user's own data.
+        corrected = {c for s in sources if s.corrects for c in index.entries[s.path].checksums}
         rows: list[int] = []
         labels: list[int] = []
         checksums: list[int] = []
         skipped: list[str] = []
         for source in sources:
             entry = index.entries[source.path]
-            rows += range(entry.first_row, entry.first_row + len(entry.checksums))
-            labels += entry.labels
-            checksums += entry.checksums
+            for offset, checksum in enumerate(entry.checksums):
+                if source.corrects or checksum not in corrected:
+                    rows.append(entry.first_row + offset)
+                    labels.append(entry.labels[offset])
+                    checksums.append(checksum)
             if entry.problem:
                 skipped.append(entry.problem)
         refuse_if_mostly_broken(len(rows), skipped)

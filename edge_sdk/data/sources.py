@@ -20,6 +20,7 @@ class Source(NamedTuple):
     stamp: str
     """Changes when the file does."""
     label: int | None
+    corrects: bool = False
 
     @classmethod
     def of(cls, path: str, label: int | None) -> "Source":

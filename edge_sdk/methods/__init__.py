@@ -69,7 +69,7 @@ class DeviceHalf(ABC, Generic[Settings]):
         return None
 
     def logit_offset(self, examples: Examples) -> Array:
-        """What training adds to the logits, and so what the personal model must add too."""
+        """What the personal model adds to its logits, for this device's label mix."""
         return np.zeros(len(self.spec.classes), np.float32)
 
     def stand_in(self, widths: Widths) -> Payload:

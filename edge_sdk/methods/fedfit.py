@@ -13,8 +13,13 @@ from fedfit_core.methods.fedfit import FedfitSettings
 from fedfit_core.model import Array
 from fedfit_core.wire import Payload
 
-# Spread over all classes, so that one the device has not seen yet can still be predicted.
+# Spread over all classes in training. With less, classes that never meet on one device are not
+# told apart; with more, a skewed device unlearns the classes that it lacks.
 _UNSEEN_SHARE = 0.1
+
+# In a personal model, no class starts further behind than this. A larger lead gains the common
+# classes almost nothing, and makes one that the device has not seen yet impossible to predict.
+_LARGEST_HANDICAP = 2.0
 
 
 class FedfitDevice(DeviceHalf[FedfitSettings]):
@@ -25,10 +30,12 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
 
         model = self.model_from(work.offer)
         network = Network(model)
+        smoothing = _UNSEEN_SHARE * len(work.examples) / len(self.spec.classes)
         objective = nested_objective(
             network,
             self._sizes_inside(model.layout.widths),
-            self.logit_offset(work.examples),
+            self._log_prior(work.examples, smoothing),
+            self.settings.label_smoothing,
             np.random.default_rng([work.task.seed, 1]),
         )
         effort = fit(network, work, self.settings, objective)
@@ -36,14 +43,16 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
         return Outcome(Payload.of(self.layout, work.offer.selection, changes), effort)
 
     def logit_offset(self, examples: Examples) -> Array:
-        """The log of the local class prior. It explains the skew, so the weights need not."""
-        classes = len(self.spec.classes)
-        counts = np.bincount(examples.labels, minlength=classes)
-        smoothed = counts + max(1, _UNSEEN_SHARE * len(examples) / classes)
-        return np.asarray(np.log(smoothed / smoothed.sum()), np.float32)
+        prior = self._log_prior(examples, smoothing=1)
+        return np.asarray(np.maximum(prior - prior.max(), -_LARGEST_HANDICAP))
 
     def steps_to_measure(self, widths: Widths) -> int:
         return max(4, len(self._sizes_inside(widths)))
+
+    def _log_prior(self, examples: Examples, smoothing: float) -> Array:
+        """Added to the logits in training, it explains the skew, so the weights need not."""
+        counts = np.bincount(examples.labels, minlength=len(self.spec.classes)) + smoothing
+        return np.asarray(np.log(counts / counts.sum()), np.float32)
 
     def _sizes_inside(self, own: Widths) -> list[Widths]:
         """The smaller rungs, and a size between each two: a width never trained is a poor one."""

@@ -13,6 +13,9 @@ Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
+QUICK_ATTEMPTS = 5
+"""For a first contact or a plain fetch, where a wrong URL should not take long to learn of."""
+
 _FIRST_DELAY_SECONDS = 0.25
 _LONGEST_DELAY_SECONDS = 30.0
 _LONGEST_HINT_SECONDS = 3600.0
@@ -29,11 +32,10 @@ def with_retries(
 ) -> Result:
     """Without `attempts`, only a stop or the run's timeout ends the trying."""
     rng = random.Random()
-    failures = 0
+    failures, activity = 0, control.activity
     while True:
-        activity = control.activity
         try:
-            return step()
+            result = step()
         except UnreachableError as error:
             if (failures := failures + 1) == attempts:
                 raise
@@ -41,4 +43,7 @@ def with_retries(
                 logger.warning("%s; trying again", error)
             control.report(Phase.WAITING, str(error))
             control.sleep(retry_delay(failures, error.retry_after, rng))
-            control.report(*activity)
+        else:
+            if failures:
+                control.report(*activity)
+            return result

@@ -7,7 +7,7 @@ from fedfit_core.model import Array, Model
 from fedfit_export.taps import read_taps
 
 # In units of images: with many fewer than this, the shared head hardly moves.
-PENALTY = 10.0
+PENALTY = 30.0
 _ITERATIONS = 100
 _MOST_IMAGES = 4096
 

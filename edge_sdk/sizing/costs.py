@@ -9,7 +9,7 @@ from fedfit_export import ModelInfo
 TIME_MARGIN = 0.9
 """The share of a time budget that a measurement may fill. Real runs vary around it."""
 
-SUGGESTION_ROOM = 1.15
+SUGGESTION_ROOM = 1.25
 """A time budget that an error suggests has to survive the next measurement's noise."""
 
 

@@ -14,20 +14,28 @@ from fedfit_core.model import Array
 
 
 def nested_objective(
-    network: Network, sizes: Sequence[Widths], logit_offset: Array, rng: np.random.Generator
+    network: Network,
+    sizes: Sequence[Widths],
+    logit_offset: Array,
+    smoothing: float,
+    rng: np.random.Generator,
 ) -> Objective:
     """Each step adds the loss of one of `sizes`, on the same weights.
 
     The smaller size learns half from the labels and half from the whole network's answers.
+    Labels are smoothed towards the local prior. That bounds the logits: on a few easy images,
+    momentum otherwise carries them into the hundreds, where no prior or personal head counts.
     """
     offset = torch.from_numpy(logit_offset)
+    prior = offset.softmax(0)
     cuts = _in_random_turns([network.cut(widths) for widths in sizes], rng)
 
     def objective(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
+        targets = (1 - smoothing) * functional.one_hot(labels, len(offset)) + smoothing * prior
         logits = network(images) + offset
-        yield functional.cross_entropy(logits, labels)
+        yield functional.cross_entropy(logits, targets)
         if sizes:
-            targets = (logits.detach().softmax(1) + functional.one_hot(labels, len(offset))) / 2
+            targets = (logits.detach().softmax(1) + targets) / 2
             yield functional.cross_entropy(network(images, next(cuts)) + offset, targets)
 
     return objective

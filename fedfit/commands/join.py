@@ -1,10 +1,22 @@
 import argparse
 import os
+from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from edge_sdk import Budget, Device, InputError, Phase, RoundReport, Status, TrainingResult
+from edge_sdk import (
+    Budget,
+    BudgetError,
+    Device,
+    InputError,
+    Phase,
+    RoundReport,
+    Status,
+    TrainingResult,
+    UnreachableError,
+    WaitTimeoutError,
+)
 from fedfit.terminal import (
     format_bytes,
     format_widths,
@@ -47,11 +59,28 @@ def run(arguments: argparse.Namespace) -> None:
             on_round=on_round,
         ) as device,
     ):
-        result = device.train(arguments.data, rounds=arguments.rounds, timeout=arguments.timeout)
+        try:
+            result = device.train(
+                arguments.data, rounds=arguments.rounds, timeout=arguments.timeout
+            )
+        except (KeyboardInterrupt, SystemExit, WaitTimeoutError, UnreachableError):
+            # A federation with no last round ends no other way.
+            if arguments.out and (model := device.status.model):
+                device.export(arguments.out)
+                note(f"Wrote the model in use, from version {model.version}, to {arguments.out}")
+            raise
+        except BudgetError as error:
+            flag = "--max-" + error.field.replace("_", "-")
+            raise InputError(str(error).replace(f"{error.field}=", f"{flag} ")) from error
         out = device.export(arguments.out) if arguments.out else None
         total = device.status.rounds_trained
     if not result.model.trained:
         note("warning: nobody has trained this model yet, so it knows little or nothing")
+    elif rounds and sum(rounds[-1].widths.values()) > sum(result.model.widths.values()):
+        note(
+            "The model in use is smaller than the one trained: a larger size takes over once it is "
+            "trained enough, meets the serving budget and does as well on the hold-out."
+        )
     if arguments.json:
         say_json(_as_json(result, rounds, total, out))
     else:
@@ -59,11 +88,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def status_printer(show: Callable[[str], None]) -> Callable[[Status], None]:
+    printed: deque[str] = deque(maxlen=2)
+
     def print_status(status: Status) -> None:
         line = f"{status.phase}: {status.detail}"
         if is_interactive():
             show(line)
-        elif status.phase in (Phase.WAITING, Phase.PAUSED):
+        elif status.phase in (Phase.WAITING, Phase.PAUSED) and line not in printed:
+            printed.append(line)
             note(line)
 
     return print_status

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from fedfit_export import Predictor
 from tests.support.images import CLASSES, write_folder
 from tests.support.server import FEDFIT, eventually, fedfit, fedfit_json
 
@@ -17,7 +18,7 @@ def test_a_federation_of_unequal_devices_and_a_latecomer_over_real_sockets(serve
     flags = ["--classes", ", ".join(CLASSES), "--image-size", 16, "--rounds", 8]
     created = fedfit_json("create", "cli", *flags, "--updates-per-round", 2, env=server.env)
     join = ["join", server.url, "--token", created["join_token"]]
-    write_folder(Path("a"), 80, seed=1, labels=(0, 1))
+    write_folder(Path("a"), 80, seed=1, labels=(0, 0, 0, 0, 1, 2))
     write_folder(Path("b"), 80, seed=2, labels=(1, 2))
     Path("b/checks/broken.jpg").write_text("<html>")
     commands = [
@@ -33,6 +34,7 @@ def test_a_federation_of_unequal_devices_and_a_latecomer_over_real_sockets(serve
     status = fedfit_json("status", "cli", env=server.env)
     assert (status["rounds_completed"], status["updates"], status["finished"]) == (8, 16, True)
     assert [large["macs"], small["macs"]] == [rung["macs"] for rung in status["ladder"][2:4]]
+    assert large["parameters"] == status["ladder"][2]["parameters"]
     assert re.search(r"cli +fedfit +finished +8 of 8 +2", fedfit("status", env=server.env).stdout)
     assert "8 of 8" in fedfit("status", "cli", env=server.env).stdout
 
@@ -95,7 +97,7 @@ def test_serve_makes_an_admin_token_that_admin_commands_find():
         ("status", {"FEDFIT_ADMIN_TOKEN": ""}, "no admin token"),
         ("status", {"FEDFIT_URL": "127.0.0.1:1"}, "cannot reach .* Start `fedfit serve`"),
         ("create one --classes a", {}, "classes: .*at least 2"),
-        ("create one --classes a,b --set epoch=2", {}, "epoch: unknown key"),
+        ("create one --classes a,b --set epoch=2", {}, "unknown setting 'epoch'"),
         ("create one --classes a,b --rounds 0", {}, "'0' is not a whole number from 1"),
         ("join http://127.0.0.1:1 --max-macs-fraction 25", {}, "at most 1"),
         ("join http://127.0.0.1:1 --token é", {}, "printable ASCII"),
@@ -114,3 +116,20 @@ def test_profile_reports_what_this_process_may_use():
         profile["cores"] >= 1 and profile["memory_bytes"] >= profile["available_memory_bytes"] > 0
     )
     assert f"(bound by {profile['cores_bound_by']})" in fedfit("profile").stdout
+
+
+def test_join_writes_its_model_when_it_is_stopped_or_offline(server):
+    write_folder(Path("photos"), 30)
+    flags = ["--data", "photos", "--max-macs-fraction", "0.04", "--out", "model.onnx"]
+    command = [*FEDFIT, "join", server.url, "--token", server.create()["join_token"], *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as join:
+        next(line for line in join.stderr if line.startswith("round 3:"))
+        join.terminate()
+        assert "Wrote the model in use" in join.communicate()[1]
+    assert Predictor("model.onnx").info.trained
+    offline = fedfit("join", "127.0.0.1:1", "--rounds", 0, "--out", "again.onnx", check=False)
+    assert "cannot reach" in offline.stderr
+    assert Path("again.onnx").read_bytes() == Path("model.onnx").read_bytes()
+    too_small = fedfit("join", server.url, "--rounds", 0, "--max-file-bytes", 9, check=False)
+    assert re.search(r"would is --max-file-bytes \d+$", too_small.stderr)
+    assert "has no path" in fedfit("join", f"{server.url}/v1", "--rounds", 0, check=False).stderr

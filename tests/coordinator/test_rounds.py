@@ -237,3 +237,11 @@ def test_a_round_that_everyone_left_gives_the_next_device_its_full_time(run):
     run.coordinator.leasing.check_in(first, check_in(will_train=False))
     run.now += 59
     assert run.task(second).seconds_left == 60
+
+
+def test_a_round_of_far_fewer_images_than_usual_moves_the_model_less(run):
+    (device,) = run.create(1, settings={"server_momentum": 0})
+    run.train(device, value=1, samples=100)
+    run.train(device, value=1, samples=10)
+    # Ten images are a fifth of the fifty that would make a full step.
+    np.testing.assert_allclose(run.served(device, 5)[0].arrays["conv1.bias"], 1.2)

@@ -29,7 +29,7 @@ def test_defaults_are_written_into_the_spec():
         ({"classes": ["a", "b\0"]}, "control characters"),
         ({"model": "vit"}, "unknown model 'vit'.*cnn"),
         ({"method": "magic"}, "unknown method 'magic'.*fedfit"),
-        ({"settings": {"epoch": 2}}, "epoch: unknown key"),
+        ({"settings": {"epoch": 2}}, "unknown setting 'epoch'.*epochs"),
         ({"settings": {"learning_rate": -1}}, "learning_rate"),
         ({"image_size": 4}, "larger image size"),
         ({"quorum": 3, "updates_per_round": 2}, "quorum"),

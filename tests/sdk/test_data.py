@@ -155,3 +155,10 @@ def test_an_image_relabelled_after_the_scan_is_not_counted_as_broken():
     stale = list_added(Path("added"))
     save_added(Path("added"), pixels, 1)
     assert (len(images := load(extra=stale)), images.skipped) == (0, ())
+
+
+def test_a_correction_replaces_the_same_picture_in_the_folder():
+    write_folder(PHOTOS, 1)
+    (pixels,) = patterns(1).pixels()
+    save_added(Path("added"), pixels, 2)
+    assert everything(load(extra=list_added(Path("added")))) == [(pixels.tobytes(), 2)]

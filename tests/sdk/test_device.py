@@ -181,6 +181,7 @@ def test_the_usual_mistakes_are_named(server, open_device, photos):
         ({"url": NOBODY_LISTENS}, photos, UnreachableError, "cannot reach .*127.0.0.1:1"),
         ({"url": "ftp://host"}, photos, InputError, "not a coordinator's URL"),
         ({}, "missing", DataError, "no folder or file .*missing"),
+        ({}, ".", DataError, "state folder must lie outside"),
         ({}, "empty", DataError, "no images in .*empty"),
         ({}, photos / "rows", DataError, "no image has a label"),
         ({"macs_fraction": 0.01}, photos, BudgetError, r"would is macs_fraction=0\.03"),

@@ -102,9 +102,33 @@ def test_images_are_mirrored_only_where_the_federation_allows_it():
         assert set(next(batches)[0][:, 0, 0, 0]) == corners
 
 
-def test_the_class_prior_is_smoothed():
-    offset = device_half(spec_for()).logit_offset(patterns(6, labels=(0, 0, 1)))
-    np.testing.assert_allclose(np.exp(offset), [5 / 9, 3 / 9, 1 / 9], rtol=1e-6)
+def test_the_personal_prior_is_smoothed_and_never_rules_a_class_out():
+    offset = device_half(spec_for()).logit_offset
+    np.testing.assert_allclose(
+        np.exp(offset(patterns(6, labels=(0, 0, 1)))), [1, 3 / 5, 1 / 5], 1e-6
+    )
+    assert offset(patterns(300, labels=(1,))).tolist() == [-2, 0, -2]
+
+
+def test_a_small_one_class_device_left_alone_does_not_undo_the_federation():
+    spec, state = trained_federation()
+    later = federate(spec, [(2, patterns(8, labels=(1,)))], rounds=5, steps=16, state=state)
+    model = slice_model(Model(spec.blueprint, later.weights), spec.ladder[2])
+    assert accuracy_of(model, patterns(150, seed=9)) > 0.9
+
+
+def test_devices_with_one_class_each_teach_the_shared_model_all_of_them():
+    spec = spec_for()
+    state = federate(spec, [(3, patterns(80, label, (label,))) for label in range(3)], 8, 16)
+    model = slice_model(Model(spec.blueprint, state.weights), spec.ladder[3])
+    assert accuracy_of(model, patterns(150, seed=9)) > 0.9
+
+
+def test_logits_stay_moderate_on_a_few_easy_images():
+    spec, examples = spec_for(), patterns(30)
+    state = federate(spec, [(2, examples)], rounds=8, steps=16)
+    model = slice_model(Model(spec.blueprint, state.weights), spec.ladder[2])
+    assert Network(model).eval()(torch.from_numpy(examples.pixels())).abs().max() < 10
 
 
 def test_a_device_ignores_settings_from_a_later_coordinator():

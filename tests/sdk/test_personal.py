@@ -69,7 +69,7 @@ def test_the_heads_correction_is_the_penalised_optimum(width):
     centred = features - features.mean(axis=0)
     gradient = errors.T @ centred + head.PENALTY * centred.var() * weight
     np.testing.assert_allclose(gradient, 0, atol=0.05)
-    assert np.mean(scores.argmax(axis=1) == labels) > 0.8
+    assert np.mean(scores.argmax(axis=1) == labels) > np.mean(base.argmax(axis=1) == labels) + 0.3
 
 
 def test_the_head_adapts_to_what_the_labels_mean_on_this_device():

@@ -92,7 +92,7 @@ def test_a_training_budget_that_nothing_fits_names_one_that_would(field, value):
     smallest = caught.value.smallest
     assert sizer(**{field: smallest}).training_rung(SAMPLES, 300) in (4, 5)
     with pytest.raises(BudgetError):
-        sizer(**{field: 0.8 * smallest}).training_rung(SAMPLES, 300)
+        sizer(**{field: 0.75 * smallest}).training_rung(SAMPLES, 300)
 
 
 def test_measurements_are_cached_until_conditions_change():

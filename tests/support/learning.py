@@ -20,10 +20,10 @@ def task(round=1, last_round=None, rung=0, seconds_left=300):
     )
 
 
-def federate(spec, fleet, rounds, steps=12):
+def federate(spec, fleet, rounds, steps=12, state=None):
     """`fleet` is a list of (rung, examples)."""
     server, device = server_half(spec), device_half(spec)
-    state = server.initial_state()
+    state = state or server.initial_state()
     for number in range(1, rounds + 1):
         updates = []
         for rung, examples in fleet:

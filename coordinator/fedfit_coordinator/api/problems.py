@@ -41,9 +41,14 @@ def install_handlers(app: FastAPI) -> None:
         return _problem(422, Refusal.INVALID, describe_mistakes(error.errors()))
 
     @app.exception_handler(HTTPException)
-    def unrouted(_: Request, error: HTTPException) -> JSONResponse:
+    def unrouted(request: Request, error: HTTPException) -> JSONResponse:
         code = next((code for code, status in _STATUS.items() if status == error.status_code), None)
-        response = _problem(error.status_code, code or Refusal.INVALID, error.detail)
+        detail = error.detail
+        if code == Refusal.NOT_FOUND:
+            detail = (
+                f"there is no route {request.url.path[:200]}; the coordinator's URL has no path"
+            )
+        response = _problem(error.status_code, code or Refusal.INVALID, detail)
         response.headers.update(error.headers or {})
         return response
 
