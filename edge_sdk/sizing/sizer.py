@@ -38,7 +38,7 @@ _PACES_KEPT = 3
 _REPORT_SLACK_BYTES = 32
 
 # The libraries that any two of the app, training and personalising have in common.
-_SHARED_BYTES = 40 * MEGABYTE
+_SHARED_BYTES = 45 * MEGABYTE
 
 
 class Sizer:

@@ -135,7 +135,7 @@ def test_two_missed_deadlines_in_a_row_step_down():
 
 def test_memory_also_limits_the_size_that_is_personalised():
     assert sizer().serving_plan()[1] == 0
-    assert sizer(memory_mb=142).serving_plan()[1] in (1, 2)
+    assert sizer(memory_mb=137).serving_plan()[1] in (1, 2)
     with pytest.raises(BudgetError, match="memory_mb=100"):
         sizer(memory_mb=100).serving_plan()
 
