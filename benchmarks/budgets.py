@@ -59,16 +59,17 @@ def round_cases(coordinator, folder):
     request, data = federation_request("round", 32), write_images(folder / "round.npz", 3000)
     federation, spec = coordinator.create(request), request.to_spec()
     seconds, _ = true_training_costs(spec, data, folder)
-    for budget in np.geomspace(1.4 * seconds[-1], 0.95 * seconds[0], 7).round(2):
+    for budget in np.geomspace(1.5 * seconds[-1], 0.95 * seconds[0], 7).round(2):
         run = run_app(
             federation, folder / f"round{budget}", data, ROUNDS, {"round_seconds": budget}
         )
         last = run["rounds"][-1]
-        # A round that was cut short counts with the time that all of its steps would have taken.
         steps = device_half(spec).settings.steps_for(last["samples"])
-        used = max(r["training_seconds"] * steps / r["steps"] for r in run["rounds"])
+        used = max(r["training_seconds"] for r in run["rounds"])
+        done = min(r["steps"] for r in run["rounds"]) / steps
         next_up = seconds[last["rung"] - 1] if last["rung"] else None
-        yield f"{budget:.2f} s", budget, last["widths"], used, next_up
+        label = f"{budget:.2f} s" + (f", a round cut to {done:.0%}" if done < 1 else "")
+        yield label, budget, last["widths"], used, next_up
 
 
 def latency_cases(coordinator, folder):
@@ -77,7 +78,7 @@ def latency_cases(coordinator, folder):
     run_app(federation, folder / "latency-trainer", data, 8, {})
     files = [sample_file(spec, w, ServingLimits(threads=1, rung=0), False) for w in spec.ladder]
     latencies = [np.median(time_predictions(Predictor(file), 0.5)) for file in files]
-    for budget in np.geomspace(1.2 * latencies[-1], 0.95 * latencies[0], 7).round(3):
+    for budget in np.geomspace(1.3 * latencies[-1], 0.95 * latencies[0], 7).round(3):
         run = run_app(federation, folder / f"latency{budget}", data, 0, {"latency_ms": budget})
         model = run["model"]
         larger = [w for w in spec.ladder if spec.layout.macs(w) > model["macs"]]

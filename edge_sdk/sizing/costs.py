@@ -6,7 +6,7 @@ from fedfit_core.ladder import is_inside
 from fedfit_core.records import OpenRecord
 from fedfit_export import ModelInfo
 
-TIME_MARGIN = 0.9
+TIME_MARGIN = 0.85
 """The share of a time budget that a measurement may fill. Real runs vary around it."""
 
 SUGGESTION_ROOM = 1.25

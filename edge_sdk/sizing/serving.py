@@ -81,17 +81,17 @@ class _Search:
 
     def largest(self, above: Widths | None) -> Size | None:
         """The largest rung that fits, or a worthwhile size between it and the next one up."""
-        base, best = above, None
-        for rung in reversed(self._spec.ladder[self._limits.rung :]):
-            if base and is_inside(rung, base):
-                continue
-            if not self._fits(rung):
-                sizes = nested_sizes(self._layout, rung, base)
-                least = _WORTHWHILE_GAIN * self._layout.macs(base) if base else 0
-                sizes = [size for size in sizes if self._layout.macs(size) > least]
-                best = largest_fitting(sizes, self._fits) or best
-                break
-            base = best = rung
+        # From the top, as a smaller size can be the slower one where it suits the kernels less.
+        rungs = self._spec.ladder[self._limits.rung :]
+        rungs = tuple(rung for rung in rungs if not (above and is_inside(rung, above)))
+        first = next((index for index, rung in enumerate(rungs) if self._fits(rung)), len(rungs))
+        best: Widths | None = rungs[first] if first < len(rungs) else None
+        if first > 0:
+            base = best or above
+            least = _WORTHWHILE_GAIN * self._layout.macs(base) if base else 0
+            sizes = nested_sizes(self._layout, rungs[first - 1], base)
+            sizes = [size for size in sizes if self._layout.macs(size) > least]
+            best = largest_fitting(sizes, self._fits) or best
         if best is None:
             return None
         timed = self._limits.latency_ms is not None

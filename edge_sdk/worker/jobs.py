@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # Past this, the warm-up's one-off costs are too small a part to be worth a second pass.
 _LONG_WARM_UP_SECONDS = 5.0
+_TIMED_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -96,17 +98,23 @@ def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCos
     examples = Examples.noise(half.settings.batch_size, image_shape, len(spec.classes))
     task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
     steps = half.steps_to_measure(widths)
-    for _ in range(2):
+
+    def rehearse() -> TrainingCost:
         began = link.now()
         result = train(link, spec, task, offer, None, examples, math.inf, steps)
-        if (seconds := link.now() - began) > _LONG_WARM_UP_SECONDS:
-            break
-    return TrainingCost(
-        step_seconds=result.effort.seconds / result.effort.steps,
-        overhead_seconds=seconds - result.effort.seconds,
-        peak_bytes=result.peak_bytes,
-        upload_bytes=len(result.update),
-    )
+        return TrainingCost(
+            step_seconds=result.effort.seconds / result.effort.steps,
+            overhead_seconds=link.now() - began - result.effort.seconds,
+            peak_bytes=result.peak_bytes,
+            upload_bytes=len(result.update),
+        )
+
+    costs = [warm_up := rehearse()]
+    if steps * warm_up.step_seconds < _LONG_WARM_UP_SECONDS:
+        costs = [rehearse()]
+        while steps * sum(cost.step_seconds for cost in costs) < _TIMED_SECONDS:
+            costs.append(rehearse())
+    return costs[-1].model_copy(update={"step_seconds": fmean(cost.step_seconds for cost in costs)})
 
 
 def plan_serving(

@@ -66,8 +66,8 @@ def sizer(worker=None, profile=LAPTOP, **budget):
         ({}, 12, 2),
         ({}, 0.1, 5),
         ({"macs_fraction": 0.25}, 300, 2),
-        ({"round_seconds": 9}, 300, 2),
-        ({"round_seconds": 8.5}, 300, 3),
+        ({"round_seconds": 9.5}, 300, 2),
+        ({"round_seconds": 9.3}, 300, 3),
         ({"upload_bytes": 1_500_000}, 300, 3),
         ({"macs_fraction": 0.5, "round_seconds": 3}, 300, 4),
     ],
@@ -106,7 +106,7 @@ def test_measurements_are_cached_until_conditions_change():
 
 
 def test_the_size_follows_the_pace_of_real_rounds_down_and_up_again():
-    device, rungs = sizer(round_seconds=9), []
+    device, rungs = sizer(round_seconds=9.5), []
     for slowdown in (1, 1, 3, 3, 1, 1, 1):
         rungs.append(rung := device.training_rung(SAMPLES, 300))
         device.learn_from_round(rung, Effort(100, 0, slowdown * 32 / 2**rung), peak_bytes=0)
@@ -203,12 +203,12 @@ def test_a_latency_plan_is_kept_until_the_device_changes_speed(monkeypatch):
     monkeypatch.setattr(serving, "time_predictions", scripted)
     limits = ServingLimits(threads=1, rung=0, latency_ms=0.4, int8=True)
     plan = serving.plan_serving(SPEC, limits)
-    assert 0.3 < plan.float32.latency_ms <= 0.36 and plan.int8 is None
+    assert 0.28 < plan.float32.latency_ms <= 0.34 and plan.int8 is None
     timed.clear()
     assert (serving.plan_serving(SPEC, limits, plan), len(timed)) == (plan, 1)
     for factor in (2.0, 0.5):
         slowness[0] = factor
-        assert 0.3 < serving.plan_serving(SPEC, limits, plan).float32.latency_ms <= 0.36
+        assert 0.28 < serving.plan_serving(SPEC, limits, plan).float32.latency_ms <= 0.34
 
 
 def test_earlier_rounds_do_not_excuse_an_impossible_round_time():
@@ -222,3 +222,12 @@ def test_personalising_over_the_memory_budget_steps_down():
     device = sizer(memory_mb=300)
     device.learn_from_personalising(device.serving_plan()[1], peak_bytes=290 * MB)
     assert device.serving_plan()[1] == 1
+
+
+def test_a_slow_small_size_does_not_hide_a_fast_larger_one(monkeypatch):
+    def scripted(predictor, _seconds):
+        return [0.1 if predictor.info.widths == SPEC.ladder[2] else 9]
+
+    monkeypatch.setattr(serving, "time_predictions", scripted)
+    plan = serving.plan_serving(SPEC, ServingLimits(threads=1, rung=0, latency_ms=1))
+    assert plan.float32.widths == SPEC.ladder[2]
