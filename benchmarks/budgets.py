@@ -35,7 +35,7 @@ def true_training_costs(spec, data, folder):
         worker.run(jobs.start_torch)
         offer = wire.encode(device_half(spec).stand_in(widths))
         task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
-        job = (jobs.train, spec, task, offer, None, images.training, math.inf)
+        job = (jobs.train, spec, task, offer, None, images, math.inf)
         rounds = [worker.run(*job) for _ in range(ROUNDS)]
         costs.append((np.median([r.effort.seconds for r in rounds]), rounds[-1].peak_bytes / MIB))
     worker.stop()

@@ -101,7 +101,7 @@ class Participant:
             self._had_fair_chance = reply.task.seconds_left > deadline_seconds / 2
         return reply
 
-    def train(self, task: Task, examples: Examples, waited: float) -> bool:
+    def train(self, task: Task, images: LocalImages, waited: float) -> bool:
         """Leave an update on disk. False if the round closed first, or a smaller size must try."""
         self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
         began = time.perf_counter()
@@ -117,7 +117,7 @@ class Participant:
             started = time.perf_counter()
             seconds = self._sizer.time_limit(task.rung, self._lease_ends_at - started)
             trained = self._worker.run(
-                jobs.train, self._spec, task, offer, self._memory(), examples, seconds
+                jobs.train, self._spec, task, offer, self._memory(), images, seconds
             )
         except OutOfMemoryError:
             if self._sizer.step_down_training(task.rung, "ran out of memory"):
@@ -128,7 +128,7 @@ class Participant:
             accepted=False,
             rung=task.rung,
             widths=self._spec.ladder[task.rung],
-            samples=len(examples),
+            samples=len(images.training.labelled()),
             steps=trained.effort.steps,
             loss=trained.effort.loss,
             waiting_seconds=waited,

@@ -131,7 +131,8 @@ class Session:
             self._sit_out(reason)
             return
         self._keep_up()
-        if (examples := self._examples()) is None:
+        images, examples = participant.images, self._examples()
+        if images is None or examples is None:
             self._leave()
             lack = "labelled images to train on" if self._has_torch else "a new version"
             self._wait(f"for {lack}", _IDLE_POLL_SECONDS)
@@ -142,7 +143,7 @@ class Session:
         self._progress = reply.progress
         if task := reply.task:
             waited = time.perf_counter() - self._idle_since
-            if self._retrying(lambda: participant.train(task, examples, waited)):
+            if self._retrying(lambda: participant.train(task, images, waited)):
                 self._upload()
         elif not self._progress.finished:
             self._wait(self._progress.waiting_for, _POLL_SECONDS)

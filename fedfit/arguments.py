@@ -74,7 +74,7 @@ def _admin(parser: Parser) -> None:
 
 def _image_format(parser: Parser) -> None:
     add = parser.add_argument
-    add("--model", help="a built-in model (cnn)")
+    add("--model", help="a built-in model, such as cnn or cnn-bn")
     add("--image-size", type=_whole(1), metavar="PIXELS", help="the model's input side (32)")
     add("--channels", type=int, choices=(1, 3), help="1 for grey, 3 for colour (3)")
 

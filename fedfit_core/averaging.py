@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedfit_core.layout import Layout
-from fedfit_core.model import Array, Arrays
+from fedfit_core.model import Array, Arrays, Masks
 from fedfit_core.slicing import Selection, tensor_index
 
 
@@ -18,14 +18,22 @@ class PartialAverage:
         for name, spec in layout.tensors.items():
             shape = spec.shape(layout.widths)
             self._sums[name] = np.zeros(shape, np.float32)
-            # A kernel is held whole or not at all, so it needs one total.
+            # A kernel without a mask is held whole or not at all, so it needs one total.
             self._totals[name] = np.zeros(shape[: len(spec.axes)] + (1,) * len(spec.kernel))
 
-    def add(self, selection: Selection, arrays: Arrays, weight: float) -> None:
+    def add(
+        self, selection: Selection, arrays: Arrays, weight: float, masks: Masks | None = None
+    ) -> None:
+        """A tensor with a mask counts only where the mask is set, and is zero elsewhere."""
         for name, values in arrays.items():
             index = tensor_index(self._layout.tensors[name], selection, self._layout.widths)
             self._sums[name][index] += np.float32(weight) * values
-            self._totals[name][index] += weight
+            mask = masks.get(name) if masks else None
+            if mask is not None and self._totals[name].shape != self._sums[name].shape:
+                self._totals[name] = np.broadcast_to(
+                    self._totals[name], self._sums[name].shape
+                ).copy()
+            self._totals[name][index] += weight if mask is None else weight * mask
 
     def held(self, name: str) -> NDArray[np.bool_]:
         """Where any update held this tensor; broadcasts to its shape."""
@@ -35,3 +43,7 @@ class PartialAverage:
         """Zero where no update held the coordinate."""
         totals = np.where(self.held(name), self._totals[name], 1).astype(np.float32)
         return self._sums[name] / totals
+
+    def applied_to(self, weights: Arrays) -> Arrays:
+        """`weights` plus the mean, where the updates were changes to them."""
+        return {name: array + self.mean(name) for name, array in weights.items()}

@@ -1,42 +1,75 @@
 """The blueprints that a federation can name instead of sending one."""
 
 from collections.abc import Callable
+from functools import partial
 
-from fedfit_core import blueprint as ops
-from fedfit_core.blueprint import IMAGE, Blueprint, ImageFormat, Node
+from fedfit_core.blueprint import IMAGE, Blueprint, ImageFormat
 from fedfit_core.errors import InputError
 
 
-def _cnn(image: ImageFormat, classes: int) -> Blueprint:
-    nodes: list[Node] = []
+class _Chain:
+    """Collects nodes that each read the one before."""
 
-    def previous() -> tuple[str]:
-        return (nodes[-1].name if nodes else IMAGE,)
+    def __init__(self) -> None:
+        self._nodes: list[dict[str, object]] = []
 
+    def add(self, op: str, name: str, **fields: object) -> None:
+        source = self._nodes[-1]["name"] if self._nodes else IMAGE
+        self._nodes.append({"op": op, "name": name, "inputs": (source,), **fields})
+
+    def finish(self, image: ImageFormat, classes: int, *, bias: bool = True) -> Blueprint:
+        self.add("linear", "head", channels=classes, bias=bias)
+        return Blueprint.model_validate({"image": image, "nodes": self._nodes})
+
+
+def _cnn(image: ImageFormat, classes: int, *, batch_norm: bool) -> Blueprint:
+    chain = _Chain()
     for layer, channels in enumerate((32, 64, 128, 128), start=1):
-        nodes.append(
-            ops.Conv(
-                name=f"conv{layer}",
-                inputs=previous(),
-                channels=channels,
-                kernel=(3, 3),
-                padding=(1, 1),
-                standardised=True,
-            )
+        filters = {"standardised": not batch_norm, "bias": not batch_norm}
+        chain.add(
+            "conv", f"conv{layer}", channels=channels, kernel=(3, 3), padding=(1, 1), **filters
         )
+        if batch_norm:
+            chain.add("batch_norm", f"norm{layer}")
         if layer < 4:
             # Pooling first gives the same result, and leaves the ReLU a quarter of the work.
-            nodes.append(
-                ops.MaxPool(name=f"pool{layer}", inputs=previous(), kernel=(2, 2), stride=(2, 2))
-            )
-        nodes.append(ops.Activation(name=f"relu{layer}", inputs=previous()))
-    nodes.append(ops.GlobalPool(name="average", inputs=previous()))
-    nodes.append(ops.Flatten(name="features", inputs=previous()))
-    nodes.append(ops.Linear(name="head", inputs=previous(), channels=classes))
-    return Blueprint(image=image, nodes=tuple(nodes))
+            chain.add("max_pool", f"pool{layer}", kernel=(2, 2), stride=(2, 2))
+        chain.add("activation", f"relu{layer}")
+    chain.add("global_pool", "average")
+    chain.add("flatten", "features")
+    return chain.finish(image, classes)
 
 
-_BUILDERS: dict[str, Callable[[ImageFormat, int], Blueprint]] = {"cnn": _cnn}
+def _lenet(
+    image: ImageFormat,
+    classes: int,
+    *,
+    convolutions: tuple[int, ...],
+    dense: tuple[int, ...],
+    batch_norm: bool,
+) -> Blueprint:
+    """The variant without batch norm has no biases either, as in SpaFL's experiments."""
+    chain = _Chain()
+    for layer, channels in enumerate(convolutions, start=1):
+        chain.add("conv", f"conv{layer}", channels=channels, kernel=(5, 5), bias=False)
+        if batch_norm:
+            chain.add("batch_norm", f"norm{layer}")
+        chain.add("max_pool", f"pool{layer}", kernel=(2, 2), stride=(2, 2))
+        chain.add("activation", f"relu{layer}")
+    chain.add("flatten", "flat")
+    for layer, channels in enumerate(dense, start=1):
+        chain.add("linear", f"dense{layer}", channels=channels, bias=batch_norm)
+        chain.add("activation", f"dense_relu{layer}")
+    return chain.finish(image, classes, bias=batch_norm)
+
+
+_BUILDERS: dict[str, Callable[[ImageFormat, int], Blueprint]] = {
+    "cnn": partial(_cnn, batch_norm=False),
+    "cnn-bn": partial(_cnn, batch_norm=True),
+    "lenet5": partial(_lenet, convolutions=(6, 16), dense=(120, 84), batch_norm=True),
+    "lenet5-caffe": partial(_lenet, convolutions=(20, 50), dense=(500,), batch_norm=False),
+    "mnist-cnn": partial(_lenet, convolutions=(10, 20), dense=(50,), batch_norm=True),
+}
 
 
 def builtin_blueprint(name: str, *, classes: int, image_size: int, channels: int) -> Blueprint:

@@ -109,6 +109,10 @@ class NewFederation(StrictRecord):
                 f"the model has {blueprint.head.channels} outputs for {len(self.classes)} classes"
             )
         layout = layout_of(blueprint)
+        try:
+            settings.check_model(blueprint)
+        except InputError as error:
+            raise InputError(f"method {self.method!r} cannot run on this model: {error}") from None
         if layout.parameters() > MAX_PARAMETERS:
             raise InputError(f"the model has more than {MAX_PARAMETERS:,} parameters")
         return FederationSpec(

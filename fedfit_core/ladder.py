@@ -59,7 +59,9 @@ def build_ladder(layout: Layout) -> list[dict[str, int]]:
     ladder = [dict(layout.widths)]
     for rung in range(1, RUNGS):
         widths = widths_for_macs(layout, layout.macs() / 2**rung, within=ladder[-1])
-        if widths is not None and widths != ladder[-1]:
+        # A narrow model runs out of channels first, and ends on its smallest size.
+        widths = widths or nested_sizes(layout, layout.widths)[0]
+        if widths != ladder[-1]:
             ladder.append(dict(widths))
     return ladder
 
@@ -70,3 +72,11 @@ def is_inside(inner: Widths, outer: Widths) -> bool:
 
 def overlap(one: Widths, other: Widths) -> dict[str, int]:
     return {group: min(width, other[group]) for group, width in one.items()}
+
+
+def widened(layout: Layout, widths: Widths, factor: float) -> dict[str, int]:
+    """The next aligned widths from `factor` times these, up to the full model's."""
+    return {
+        group: next((w for w in allowed_widths(full) if w >= factor * widths[group]), full)
+        for group, full in layout.widths.items()
+    }

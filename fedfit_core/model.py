@@ -11,6 +11,7 @@ from fedfit_core.layout import Layout, layout_of
 
 Array = NDArray[np.float32]
 Arrays = dict[str, Array]
+Masks = dict[str, NDArray[np.bool_]]
 
 # Roughly restores the variance that pooling and ReLU take away after a unit-norm filter.
 _STANDARDISED_GAIN = 1.2

@@ -90,3 +90,28 @@ def slice_model(model: Model, selection: Selection) -> Model:
         resize_blueprint(model.blueprint, widths_of(selection)),
         slice_weights(model.layout, model.weights, selection),
     )
+
+
+def indices_of(kept: int | Sequence[int]) -> list[int]:
+    return list(range(kept) if isinstance(kept, int) else kept)
+
+
+def narrowed(selection: Selection, widths: Widths) -> dict[str, list[int]]:
+    """The leading channels of a selection, at most `widths` of each group."""
+    return {group: indices_of(kept)[: widths[group]] for group, kept in selection.items()}
+
+
+def compose(outer: Selection, inner: Selection) -> dict[str, list[int]]:
+    """A selection within a slice, in the full model's numbering."""
+    return {
+        group: np.array(indices_of(outer[group]))[indices_of(kept)].tolist()
+        for group, kept in inner.items()
+    }
+
+
+def top_channels(scores: Mapping[str, NDArray[Any]], widths: Widths) -> dict[str, list[int]]:
+    """The best channels of each group, the best first. Ties go to the lower index."""
+    return {
+        group: np.argsort(-scores[group], kind="stable")[:width].tolist()
+        for group, width in widths.items()
+    }

@@ -1,18 +1,20 @@
 """The payload format: safetensors bytes with a versioned JSON manifest in their metadata."""
 
 import json
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
-from pydantic import JsonValue, StrictInt
+from numpy.typing import NDArray
+from pydantic import Field, JsonValue, StrictInt
 
 from fedfit_core.errors import FormatError
 from fedfit_core.layout import Layout
-from fedfit_core.model import Arrays
+from fedfit_core.model import Array, Arrays, Masks
 from fedfit_core.records import OpenRecord, validating
 from fedfit_core.shapes import Shape
 from fedfit_core.slicing import Selection, widths_of
@@ -21,8 +23,11 @@ FORMAT = 1
 MEDIA_TYPE = "application/octet-stream"
 MAX_HEADER_BYTES = 2 * 2**20
 FLOAT32 = "float32"
+MASKED = "masked"
+"""A bitmap of the positions that are held, then their float32 values."""
 
 _MANIFEST_KEY = "fedfit"
+_STORED_AS = {FLOAT32: "F32", MASKED: "U8"}
 
 
 @dataclass(frozen=True)
@@ -35,20 +40,34 @@ class Payload:
     selection: Selection = field(default_factory=dict)
     arrays: Arrays = field(default_factory=dict)
     kinds: Mapping[str, str] = field(default_factory=dict)
+    masks: Masks = field(default_factory=dict)
+    """For a tensor that is held only in part, where. It is zero elsewhere."""
 
     @classmethod
     def of(cls, layout: Layout, selection: Selection, arrays: Arrays) -> "Payload":
         return cls(selection, arrays, {name: layout.tensors[name].kind for name in arrays})
 
+    def with_extras(self, arrays: Arrays, kind: str) -> "Payload":
+        kinds = {**self.kinds, **dict.fromkeys(arrays, kind)}
+        return replace(self, arrays=self.arrays | arrays, kinds=kinds)
+
+    def split_off(self, kind: str) -> tuple["Payload", Arrays]:
+        """Without the tensors of one kind, and those tensors."""
+        extras = {name: array for name, array in self.arrays.items() if self.kinds[name] == kind}
+        rest = {name: array for name, array in self.arrays.items() if name not in extras}
+        return replace(self, arrays=rest, kinds={name: self.kinds[name] for name in rest}), extras
+
 
 class TensorForm(NamedTuple):
     kind: str
     shape: Shape
+    may_mask: bool = False
 
 
 class _Entry(OpenRecord):
     kind: str
     encoding: str
+    shape: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(default=None, max_length=4)
 
 
 class _Manifest(OpenRecord):
@@ -60,16 +79,46 @@ class _Manifest(OpenRecord):
 
 def encode(payload: Payload, facts: OpenRecord | None = None) -> bytes:
     """`facts` travel with the tensors: a model's version, or an update's report."""
+    entries: dict[str, _Entry] = {}
+    stored: dict[str, Any] = {}
+    for name, array in payload.arrays.items():
+        if name in payload.masks:
+            entries[name] = _Entry(kind=payload.kinds[name], encoding=MASKED, shape=array.shape)
+            stored[name] = np.frombuffer(pack(payload, name)[1], np.uint8)
+        else:
+            entries[name] = _Entry(kind=payload.kinds[name], encoding=FLOAT32)
+            # safetensors writes an array's memory as it lies, which scrambles a transposed one.
+            stored[name] = np.ascontiguousarray(array, "<f4")
     manifest = _Manifest(
         selection={group: _compact(kept) for group, kept in payload.selection.items()},
-        tensors={
-            name: _Entry(kind=payload.kinds[name], encoding=FLOAT32) for name in payload.arrays
-        },
+        tensors=entries,
         facts=facts.model_dump(mode="json") if facts else {},
     )
-    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
-    arrays = {name: np.ascontiguousarray(array, "<f4") for name, array in payload.arrays.items()}
-    return safetensors.numpy.save(arrays, metadata={_MANIFEST_KEY: manifest.model_dump_json()})
+    metadata = {_MANIFEST_KEY: manifest.model_dump_json(exclude_none=True)}
+    return safetensors.numpy.save(stored, metadata=metadata)
+
+
+def pack(payload: Payload, name: str) -> tuple[str, bytes]:
+    """One tensor's encoding and bytes."""
+    array = np.asarray(payload.arrays[name], "<f4")
+    if (mask := payload.masks.get(name)) is None:
+        return FLOAT32, array.tobytes()
+    return MASKED, np.packbits(mask).tobytes() + array[mask].tobytes()
+
+
+def unpack(encoding: str, shape: Shape, data: bytes) -> tuple[Array, NDArray[np.bool_] | None]:
+    """Raises `ValueError` if the bytes do not fill the shape."""
+    if encoding == FLOAT32:
+        return np.frombuffer(data, "<f4").reshape(shape), None
+    size = math.prod(shape)
+    bitmap = np.frombuffer(data, np.uint8, count=-(-size // 8))
+    mask = np.unpackbits(bitmap, count=size).view(bool).reshape(shape)
+    values = np.frombuffer(data, "<f4", offset=len(bitmap))
+    if len(values) != np.count_nonzero(mask):
+        raise ValueError("the bitmap and the values disagree")
+    array = np.zeros(shape, np.float32)
+    array[mask] = values
+    return array, mask
 
 
 def decode(data: bytes) -> tuple[Payload, dict[str, JsonValue]]:
@@ -82,17 +131,21 @@ def decode(data: bytes) -> tuple[Payload, dict[str, JsonValue]]:
     if odd := stored.keys() ^ manifest.tensors.keys():
         raise FormatError(f"the manifest and the data disagree on tensor {min(odd)[:100]!r}")
     arrays: Arrays = {}
+    masks: Masks = {}
     for name, entry in manifest.tensors.items():
-        if entry.encoding != FLOAT32 or stored[name]["dtype"] != "F32":
-            raise FormatError(f"tensor {name[:100]!r} is not encoded as {FLOAT32}")
+        if stored[name]["dtype"] != _STORED_AS.get(entry.encoding):
+            raise FormatError(f"tensor {name[:100]!r} is not encoded as {FLOAT32} or {MASKED}")
         try:
-            arrays[name] = np.frombuffer(stored[name]["data"], "<f4").reshape(stored[name]["shape"])
-        except ValueError as error:
-            raise FormatError(f"tensor {name[:100]!r} has an impossible shape") from error
+            shape = entry.shape or stored[name]["shape"]
+            arrays[name], mask = unpack(entry.encoding, shape, stored[name]["data"])
+        except (ValueError, OverflowError) as error:
+            raise FormatError(f"tensor {name[:100]!r} does not fill its shape") from error
+        if mask is not None:
+            masks[name] = mask
         if not np.isfinite(arrays[name]).all():
             raise FormatError(f"tensor {name[:100]!r} holds non-finite values (NaN or infinity)")
     kinds = {name: entry.kind for name, entry in manifest.tensors.items()}
-    return Payload(manifest.selection, arrays, kinds), manifest.facts
+    return Payload(manifest.selection, arrays, kinds, masks), manifest.facts
 
 
 def weight_forms(layout: Layout, selection: Selection) -> dict[str, TensorForm]:
@@ -115,6 +168,8 @@ def check_tensors(payload: Payload, expected: Mapping[str, TensorForm]) -> None:
             )
         if payload.kinds[name] != form.kind:
             raise FormatError(f"tensor {name!r} must be of kind {form.kind!r}")
+        if name in payload.masks and not form.may_mask:
+            raise FormatError(f"tensor {name!r} must be whole, not masked")
 
 
 def _compact(kept: Any) -> int | list[int]:

@@ -41,10 +41,10 @@ class Closing:
             spec = federation.spec
             base = versions.load(connection, federation.id, round_.base_version)
             state = server_half(spec).aggregate(base, updates.stream(connection, round_.id))
-            selections = updates.selections(connection, round_.id)
+            rungs = updates.rungs(connection, round_.id)
             trained = versions.rounds_trained(connection, federation.id, round_.base_version)
         if method_named(spec.method).shares_model:
-            trained = count_trained(trained, spec.ladder, selections)
+            trained = count_trained(trained, rungs)
         encoded = versions.EncodedState.of(spec.layout, state)
 
         now = self._clock()
@@ -58,9 +58,7 @@ class Closing:
             if round_.number != federation.rounds:
                 rounds.open_round(connection, federation.id, round_.number + 1, version, now)
             _drop_old_payloads(connection, federation, round_.number, version)
-        logger.info(
-            "%s: round %d closed with %d updates", spec.name, round_.number, len(selections)
-        )
+        logger.info("%s: round %d closed with %d updates", spec.name, round_.number, len(rungs))
 
     def _is_complete(self, connection: Connection, round_: Round, *, lock: bool = False) -> bool:
         federation = federations.get(connection, round_.federation_id, lock=lock)

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from fedfit_coordinator.leasing import check_rung, own_lease, require_open, task_seed
 from fedfit_coordinator.methods import SharedState, server_half
 from fedfit_coordinator.round_rules import largest_trained
-from fedfit_coordinator.store import federations, rounds, versions
+from fedfit_coordinator.store import federations, rounds, updates, versions
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_core import wire
@@ -32,8 +32,10 @@ class Downloads:
             federation = federations.get(connection, device.federation_id)
             state = self._load(connection, federation.id, round_.base_version)
             trained = versions.rounds_trained(connection, federation.id, round_.base_version)
+            previous = updates.last_selection(connection, device.id)
         rng = np.random.default_rng(task_seed(federation, round_, device))
-        offer = server_half(federation.spec).offer(state, federation.spec.ladder[lease.rung], rng)
+        widths = federation.spec.ladder[lease.rung]
+        offer = server_half(federation.spec).offer(state, widths, previous, rng)
         facts = ModelFacts(version=round_.base_version, trained=trained[lease.rung] > 0)
         return wire.encode(offer, facts)
 

@@ -4,9 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fedfit_core.layout import Widths
-from fedfit_core.slicing import Selection
-
 # After this many rounds a size is worth serving, however far ahead the smaller ones are.
 _ENOUGH_ROUNDS = 10
 
@@ -59,18 +56,10 @@ class Tally:
         return text
 
 
-def count_trained(
-    before: Sequence[int], ladder: Sequence[Widths], selections: Iterable[Selection]
-) -> list[int]:
-    """Add one round to each rung whose channels were all held by some update."""
-    held: dict[str, set[int]] = {group: set() for group in ladder[0]}
-    for selection in selections:
-        for group, kept in selection.items():
-            held[group].update(range(kept) if isinstance(kept, int) else kept)
-    return [
-        rounds + all(held[group].issuperset(range(width)) for group, width in widths.items())
-        for rounds, widths in zip(before, ladder, strict=True)
-    ]
+def count_trained(before: Sequence[int], rungs: Iterable[int]) -> list[int]:
+    """Add a round to the largest rung that an update came from, and to all inside it."""
+    largest = min(rungs)
+    return [rounds + (rung >= largest) for rung, rounds in enumerate(before)]
 
 
 def largest_trained(rounds_trained: Sequence[int], at_most: int) -> int | None:

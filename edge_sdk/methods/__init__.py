@@ -4,8 +4,7 @@ These modules load on devices without torch, so they import `edge_sdk.training` 
 """
 
 import math
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -15,9 +14,9 @@ from edge_sdk.worker.link import Link
 from fedfit_core.federation import FederationSpec
 from fedfit_core.layout import Widths, layout_of
 from fedfit_core.methods import TrainingSettings, load_part, method_named
-from fedfit_core.model import Array, Model, initial_model
+from fedfit_core.model import Array, Arrays, Model, initial_model
 from fedfit_core.protocol import Task
-from fedfit_core.slicing import check_selection, resize_blueprint, widths_of
+from fedfit_core.slicing import Selection, check_selection, resize_blueprint, widths_of
 from fedfit_core.wire import Payload, check_tensors, weight_forms
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
@@ -34,6 +33,13 @@ class Assignment:
     link: Link
     finish_by: float = math.inf
     """On the link's clock."""
+    hold_out: Examples | None = None
+    """For a method's own gates. It may be empty."""
+
+    def opening(self, steps: int) -> "Assignment":
+        """A stage before the main training, which may take up to half of the time."""
+        now = self.link.now()
+        return replace(self, steps=steps, finish_by=now + (self.finish_by - now) / 2)
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,9 @@ class Effort:
     steps: int
     loss: float
     seconds: float
+
+    def after(self, opening: "Effort") -> "Effort":
+        return replace(self, seconds=opening.seconds + self.seconds)
 
 
 @dataclass(frozen=True)
@@ -50,12 +59,27 @@ class Outcome:
     memory: Payload | None = None
 
 
-class DeviceHalf(ABC, Generic[Settings]):
+class DeviceHalf(Generic[Settings]):
     def __init__(self, spec: FederationSpec, settings: Settings) -> None:
         self.spec, self.settings, self.layout = spec, settings, spec.layout
 
-    @abstractmethod
-    def train(self, work: Assignment) -> Outcome: ...
+    def train(self, work: Assignment) -> Outcome:
+        """By default, plain training of what was offered."""
+        model = self.model_from(work.offer)
+        trained, effort = self.fit_plainly(model, work)
+        return Outcome(self.changes(work.offer.selection, model.weights, trained), effort)
+
+    def fit_plainly(self, model: Model, work: Assignment) -> tuple[Arrays, Effort]:
+        from edge_sdk.training.network import Network
+        from edge_sdk.training.trainer import fit
+
+        network = Network(model)
+        effort = fit(network, work, self.settings)
+        return network.arrays(), effort
+
+    def changes(self, selection: Selection, before: Arrays, after: Arrays) -> Payload:
+        arrays = {name: array - before[name] for name, array in after.items()}
+        return Payload.of(self.layout, selection, arrays)
 
     def model_from(self, payload: Payload) -> Model:
         """Raises `InputError` unless the payload is a slice of the federation's model."""
@@ -63,6 +87,10 @@ class DeviceHalf(ABC, Generic[Settings]):
         check_tensors(payload, weight_forms(self.layout, payload.selection))
         widths = widths_of(payload.selection)
         return Model(resize_blueprint(self.spec.blueprint, widths), payload.arrays)
+
+    def shared_model(self, served: Payload) -> Model:
+        """What a device that has not trained predicts with."""
+        return self.model_from(served)
 
     def own_model(self, served: Payload, memory: Payload | None) -> Model | None:
         """A trained model kept on the device, to personalise instead of the served one."""
@@ -74,6 +102,9 @@ class DeviceHalf(ABC, Generic[Settings]):
 
     def stand_in(self, widths: Widths) -> Payload:
         """An offer to measure on, which costs what a real one of this size does."""
+        return self.served_stand_in(widths)
+
+    def served_stand_in(self, widths: Widths) -> Payload:
         model = initial_model(resize_blueprint(self.spec.blueprint, widths), seed=0)
         return Payload.of(layout_of(model.blueprint), widths, model.weights)
 

@@ -11,7 +11,6 @@ from fedfit_core.ladder import is_inside, widths_for_macs
 from fedfit_core.layout import Widths
 from fedfit_core.methods.fedfit import FedfitSettings
 from fedfit_core.model import Array
-from fedfit_core.wire import Payload
 
 # Spread over all classes in training. With less, classes that never meet on one device are not
 # told apart; with more, a skewed device unlearns the classes that it lacks.
@@ -39,8 +38,7 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
             np.random.default_rng([work.task.seed, 1]),
         )
         effort = fit(network, work, self.settings, objective)
-        changes = {name: array - model.weights[name] for name, array in network.arrays().items()}
-        return Outcome(Payload.of(self.layout, work.offer.selection, changes), effort)
+        return Outcome(self.changes(work.offer.selection, model.weights, network.arrays()), effort)
 
     def logit_offset(self, examples: Examples) -> Array:
         prior = self._log_prior(examples, smoothing=1)

@@ -10,9 +10,6 @@ from fedfit_core.wire import Payload
 
 class LocalDevice(DeviceHalf[TrainingSettings]):
     def train(self, work: Assignment) -> Outcome:
-        from edge_sdk.training.network import Network
-        from edge_sdk.training.trainer import fit
-
         model = self.model_from(work.offer)
         own = self.own_model(work.offer, work.memory)
         # A device that has grown keeps its smaller, trained model.
@@ -20,10 +17,9 @@ class LocalDevice(DeviceHalf[TrainingSettings]):
             model = slice_model(own, model.layout.widths)
         elif own:
             model = own
-        network = Network(model)
-        effort = fit(network, work, self.settings)
+        trained, effort = self.fit_plainly(model, work)
         widths = model.layout.widths
-        return Outcome(Payload(widths), effort, Payload.of(self.layout, widths, network.arrays()))
+        return Outcome(Payload(widths), effort, Payload.of(self.layout, widths, trained))
 
     def own_model(self, served: Payload, memory: Payload | None) -> Model | None:
         return self.model_from(memory) if memory else None

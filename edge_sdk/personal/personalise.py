@@ -55,7 +55,7 @@ def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
         float32=smaller,
         int8=Size(widths=widths) if int8 else None,
     )
-    served = wire.encode(half.stand_in(widths), ModelFacts(version=0, trained=True))
+    served = wire.encode(half.served_stand_in(widths), ModelFacts(version=0, trained=True))
     images = LocalImages(noise, noise[:16])
     personalise(PersonalRequest(spec, served, None, images, plan, current=None))
 
@@ -75,7 +75,7 @@ def _gather(request: PersonalRequest) -> Material:
     with validating("the downloaded model", FormatError):
         facts = ModelFacts.model_validate(raw_facts)
     own = half.own_model(served, wire.decode(request.memory)[0] if request.memory else None)
-    source = own or half.model_from(served)
+    source = own or half.shared_model(served)
     provenance = Provenance(
         classes=spec.classes,
         federation=spec.name,
@@ -94,6 +94,8 @@ def _gather(request: PersonalRequest) -> Material:
     if UNLABELLED in calibration.labels or UNLABELLED in hold_out.labels:
         teacher = Predictor(export_onnx(source, provenance))
         calibration, hold_out = _completed(calibration, teacher), _completed(hold_out, teacher)
+    if not half.settings.personal_head:
+        labelled = labelled[:0]
     return Material(
         source, provenance, labelled, half.logit_offset(labelled), calibration, hold_out
     )

@@ -30,6 +30,8 @@ def cross_entropy(network: Network, images: Tensor, labels: Tensor) -> Iterable[
 
 def learning_rate(settings: TrainingSettings, task: Task, share_of_round: float) -> float:
     """A cosine to the last round. With no last round, a slow decay that never reaches zero."""
+    if settings.schedule == "constant":
+        return settings.learning_rate
     rounds_done = task.round - 1 + share_of_round
     if task.last_round is None:
         return settings.learning_rate * max(0.1, 1 / math.sqrt(1 + rounds_done / 5))
@@ -41,6 +43,7 @@ def fit(
     work: Assignment,
     settings: TrainingSettings,
     objective: Objective = cross_entropy,
+    after_step: Callable[[int], None] = lambda step: None,
 ) -> Effort:
     """Train in place for the assignment's steps, or until its time is about to run out."""
     torch.manual_seed(work.task.seed)
@@ -60,13 +63,14 @@ def fit(
             if position == 0:
                 losses.append(term.item())
         optimiser.step(learning_rate(settings, work.task, step / work.steps))
+        after_step(step)
     return Effort(steps=len(losses), loss=float(np.mean(losses)), seconds=work.link.now() - started)
 
 
 class _Sgd:
     def __init__(self, network: Network, settings: TrainingSettings) -> None:
         self._settings = settings
-        self._parameters: list[Tensor] = list(network.parameters())
+        self._parameters: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
         self._velocities: list[Tensor | None] = [None] * len(self._parameters)
 
     @torch.no_grad()

@@ -61,12 +61,12 @@ def train(
     task: Task,
     offer: bytes,
     memory: bytes | None,
-    examples: Examples,
+    images: LocalImages,
     seconds: float,
     steps: int | None = None,
 ) -> TrainedRound:
     finish_by = link.now() + seconds
-    half = device_half(spec)
+    half, examples = device_half(spec), images.training.labelled()
     work = Assignment(
         task=task,
         offer=wire.decode(offer)[0],
@@ -75,6 +75,7 @@ def train(
         steps=steps or half.settings.steps_for(len(examples)),
         link=link,
         finish_by=finish_by,
+        hold_out=images.hold_out.labelled(),
     )
     outcome = half.train(work)
     effort = outcome.effort
@@ -96,12 +97,13 @@ def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCos
     offer = wire.encode(half.stand_in(widths))
     image_shape = spec.blueprint.image.shape
     examples = Examples.noise(half.settings.batch_size, image_shape, len(spec.classes))
+    images = LocalImages(examples, examples)
     task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
     steps = half.steps_to_measure(widths)
 
     def rehearse() -> TrainingCost:
         began = link.now()
-        result = train(link, spec, task, offer, None, examples, math.inf, steps)
+        result = train(link, spec, task, offer, None, images, math.inf, steps)
         return TrainingCost(
             step_seconds=result.effort.seconds / result.effort.steps,
             overhead_seconds=link.now() - began - result.effort.seconds,

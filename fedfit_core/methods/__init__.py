@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from fedfit_core.blueprint import Blueprint
 from fedfit_core.errors import InputError
 from fedfit_core.records import StrictRecord
 
@@ -28,6 +29,11 @@ class TrainingSettings(StrictRecord):
         default=1 / 16, ge=0, le=0.5, description="Largest random shift, as a share of the side"
     )
     flips: bool = Field(default=False, description="Mirror at random; wrong for digits and text")
+    schedule: Literal["decay", "constant"] = "decay"
+    personal_head: bool = Field(default=True, description="Refit the last layer on each device")
+
+    def check_model(self, blueprint: Blueprint) -> None:
+        """Raise `InputError` if the method cannot run on this model with these settings."""
 
     def steps_for(self, samples: int) -> int:
         return max(self.min_steps, self.epochs * math.ceil(samples / self.batch_size))

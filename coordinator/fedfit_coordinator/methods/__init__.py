@@ -1,19 +1,21 @@
 """A method's server half: what each device gets, and how updates combine. No SQL, no HTTP."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from fedfit_core.averaging import PartialAverage
+from fedfit_core.errors import InputError
 from fedfit_core.federation import FederationSpec
+from fedfit_core.ladder import is_inside
 from fedfit_core.layout import Widths
 from fedfit_core.methods import TrainingSettings, load_part, method_named
 from fedfit_core.model import Arrays, initial_model
 from fedfit_core.protocol import UpdateReport
-from fedfit_core.slicing import check_selection, slice_weights
-from fedfit_core.wire import Payload, check_tensors, weight_forms
+from fedfit_core.slicing import Selection, check_selection, slice_weights, widths_of
+from fedfit_core.wire import Payload, TensorForm, check_tensors, weight_forms
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 
@@ -32,11 +34,14 @@ class Update:
     report: UpdateReport
 
 
-class ServerHalf(ABC, Generic[Settings]):
-    """The defaults give every device a nested slice, and take back a change to each tensor.
+class ServerHalf(Generic[Settings]):
+    """The defaults give every device a nested slice, and take the partial average of its changes.
 
     States are shared between threads: build a new one, never change one in place.
     """
+
+    is_nested = True
+    """Whether a device holds only channels of its own size's prefix."""
 
     def __init__(self, spec: FederationSpec, settings: Settings) -> None:
         self.spec, self.settings, self.layout = spec, settings, spec.layout
@@ -46,19 +51,38 @@ class ServerHalf(ABC, Generic[Settings]):
 
     def serve(self, state: SharedState, widths: Widths) -> Payload:
         """The model of this size to predict with, its most useful channels first."""
-        return Payload.of(self.layout, widths, slice_weights(self.layout, state.weights, widths))
+        return self.sliced(state, widths)
 
-    def offer(self, state: SharedState, widths: Widths, rng: np.random.Generator) -> Payload:
-        """What a device of this size trains from."""
+    def offer(
+        self,
+        state: SharedState,
+        widths: Widths,
+        previous: Selection | None,
+        rng: np.random.Generator,
+    ) -> Payload:
+        """What a device of this size trains from. `previous` is what its last update held."""
         return self.serve(state, widths)
 
     def check(self, update: Payload, widths: Widths) -> None:
-        """Raise `InputError` unless a device that was offered this size could have sent it."""
-        check_selection(update.selection, within=widths)
-        check_tensors(update, weight_forms(self.layout, update.selection))
+        """Raise `InputError` unless a device of this size could have sent it."""
+        check_selection(update.selection, within=widths if self.is_nested else self.layout.widths)
+        if not is_inside(widths_of(update.selection), widths):
+            raise InputError("the selection is wider than the task's size")
+        check_tensors(update, self.update_forms(update.selection))
 
-    @abstractmethod
-    def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState: ...
+    def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
+        return weight_forms(self.layout, selection)
+
+    def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
+        average = PartialAverage(self.layout)
+        for update in updates:
+            payload = update.payload
+            average.add(payload.selection, payload.arrays, update.report.samples, payload.masks)
+        return SharedState(average.applied_to(state.weights), state.extras)
+
+    def sliced(self, state: SharedState, selection: Selection) -> Payload:
+        arrays = slice_weights(self.layout, state.weights, selection)
+        return Payload.of(self.layout, selection, arrays)
 
 
 def server_half(spec: FederationSpec) -> ServerHalf[Any]:

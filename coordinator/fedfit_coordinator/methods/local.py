@@ -3,16 +3,14 @@
 from collections.abc import Iterable
 
 from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_core.layout import Widths
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.slicing import check_selection
-from fedfit_core.wire import Payload, check_tensors
+from fedfit_core.slicing import Selection
+from fedfit_core.wire import TensorForm
 
 
 class LocalServer(ServerHalf[TrainingSettings]):
-    def check(self, update: Payload, widths: Widths) -> None:
-        check_selection(update.selection, within=widths)
-        check_tensors(update, {})
+    def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
+        return {}
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
         return state

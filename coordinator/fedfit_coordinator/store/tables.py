@@ -87,7 +87,7 @@ versions = _table(
     "versions",
     _owner("federation_id", "federations"),
     Column("number", Integer, nullable=False),
-    # For each rung, the rounds in which some device trained all of it.
+    # For each rung, the rounds in which some device trained it or a larger one.
     Column("rounds_trained", JSON, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("weights", LargeBinary),

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 from sqlalchemy import Connection, delete, func, insert, select
 
 from fedfit_coordinator.methods import Update
 from fedfit_coordinator.store.rounds import Lease
-from fedfit_coordinator.store.tables import rounds, update_tensors, updates
+from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
 from fedfit_core.protocol import UpdateReport
 from fedfit_core.slicing import Selection
-from fedfit_core.wire import FLOAT32, Payload
+from fedfit_core.wire import Payload, pack, unpack
 
 
 def add(
@@ -27,17 +26,11 @@ def add(
         **update.report.model_dump(),
     )
     update_id = connection.execute(statement.returning(updates.c.id)).scalar_one()
-    tensors = [
-        {
-            "update_id": update_id,
-            "name": name,
-            "kind": payload.kinds[name],
-            "encoding": FLOAT32,
-            "shape": array.shape,
-            "data": array.tobytes(),
-        }
-        for name, array in payload.arrays.items()
-    ]
+    tensors = []
+    for name, array in payload.arrays.items():
+        encoding, data = pack(payload, name)
+        form = {"kind": payload.kinds[name], "encoding": encoding, "shape": array.shape}
+        tensors.append({"update_id": update_id, "name": name, "data": data, **form})
     if tensors:
         connection.execute(insert(update_tensors), tensors)
 
@@ -48,10 +41,15 @@ def digest_for_lease(connection: Connection, lease_id: int) -> str | None:
     return digest
 
 
-def selections(connection: Connection, round_id: int) -> list[Selection]:
-    return list(
-        connection.scalars(select(updates.c.selection).where(updates.c.round_id == round_id))
-    )
+def rungs(connection: Connection, round_id: int) -> list[int]:
+    query = select(leases.c.rung).join(updates).where(updates.c.round_id == round_id)
+    return list(connection.scalars(query))
+
+
+def last_selection(connection: Connection, device_id: int) -> Selection | None:
+    query = select(updates.c.selection).join(leases).where(leases.c.device_id == device_id)
+    selection: Selection | None = connection.scalar(query.order_by(updates.c.id.desc()).limit(1))
+    return selection
 
 
 def stream(connection: Connection, round_id: int) -> Iterator[Update]:
@@ -61,8 +59,11 @@ def stream(connection: Connection, round_id: int) -> Iterator[Update]:
         tensors = connection.execute(
             select(update_tensors).where(update_tensors.c.update_id == row.id)
         ).all()
-        arrays = {t.name: np.frombuffer(t.data, "<f4").reshape(t.shape) for t in tensors}
-        payload = Payload(row.selection, arrays, {tensor.name: tensor.kind for tensor in tensors})
+        payload = Payload(row.selection, {}, {tensor.name: tensor.kind for tensor in tensors})
+        for tensor in tensors:
+            payload.arrays[tensor.name], mask = unpack(tensor.encoding, tensor.shape, tensor.data)
+            if mask is not None:
+                payload.masks[tensor.name] = mask
         yield Update(payload, UpdateReport.model_validate(row._asdict()))
 
 

@@ -18,7 +18,7 @@ class EncodedState:
     @classmethod
     def of(cls, layout: Layout, state: SharedState) -> "EncodedState":
         weights = wire.Payload.of(layout, layout.widths, state.weights)
-        extras = wire.Payload({}, state.extras, dict.fromkeys(state.extras, "state"))
+        extras = wire.Payload().with_extras(state.extras, "state")
         return cls(wire.encode(weights), wire.encode(extras))
 
 

@@ -1,0 +1,36 @@
+"""Server half of `subfedavg`: the unweighted partial average over personal sub-networks."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from fedfit_coordinator.methods import ServerHalf, SharedState, Update
+from fedfit_core.layout import STATISTIC, Widths
+from fedfit_core.methods.subfedavg import SubFedAvgSettings
+from fedfit_core.slicing import Selection, narrowed
+from fedfit_core.wire import Payload, TensorForm
+
+
+class SubFedAvgServer(ServerHalf[SubFedAvgSettings]):
+    is_nested = False
+
+    def offer(
+        self,
+        state: SharedState,
+        widths: Widths,
+        previous: Selection | None,
+        rng: np.random.Generator,
+    ) -> Payload:
+        return self.sliced(state, narrowed(previous, widths) if previous else widths)
+
+    def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
+        return {
+            name: form._replace(may_mask=True)
+            for name, form in super().update_forms(selection).items()
+            if form.kind != STATISTIC
+        }
+
+    def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
+        equal = (replace(u, report=u.report.model_copy(update={"samples": 1})) for u in updates)
+        return super().aggregate(state, equal)

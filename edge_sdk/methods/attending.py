@@ -1,0 +1,56 @@
+"""Device half of `attending`: score channels once with attention, then train the best."""
+
+from edge_sdk.methods import Assignment, DeviceHalf, Outcome
+from fedfit_core.chains import stages_of
+from fedfit_core.ladder import is_inside, overlap, widened
+from fedfit_core.layout import Widths
+from fedfit_core.methods.attending import AttendingSettings
+from fedfit_core.model import Arrays, Model
+from fedfit_core.slicing import compose, slice_model, top_channels
+from fedfit_core.wire import Payload
+
+
+def fold_gates(model: Model, gates: Arrays) -> Model:
+    """Multiply each channel's outgoing weights by its mean gate."""
+    weights = dict(model.weights)
+    for group, stage in stages_of(model.blueprint).items():
+        weight = weights[f"{stage.reader}.weight"]
+        by_channel = weight.reshape(len(weight), len(gates[group]), -1)
+        weights[f"{stage.reader}.weight"] = (by_channel * gates[group][:, None]).reshape(
+            weight.shape
+        )
+    return Model(model.blueprint, weights)
+
+
+class AttendingDevice(DeviceHalf[AttendingSettings]):
+    def train(self, work: Assignment) -> Outcome:
+        offered, budget = self.model_from(work.offer), self.spec.ladder[work.task.rung]
+        if work.memory and is_inside(offered.layout.widths, budget):
+            trained, effort = self.fit_plainly(offered, work)
+            selection, before = work.offer.selection, offered.weights
+        else:
+            from edge_sdk.training.attention import score_channels
+
+            settings = self.settings
+            steps = max(1, work.steps * settings.scoring_epochs // settings.epochs)
+            weights, scores, scoring = score_channels(offered, work.opening(steps), settings)
+            widths = overlap(offered.layout.widths, budget)
+            best = top_channels(scores, widths)
+            small = slice_model(fold_gates(Model(offered.blueprint, weights), scores), best)
+            trained, effort = self.fit_plainly(small, work)
+            effort = effort.after(scoring)
+            # By rank, the best channels take the place of the first ones.
+            place = widths if settings.matching == "rank" else best
+            selection, before = (
+                compose(work.offer.selection, place),
+                slice_model(offered, place).weights,
+            )
+        memory = Payload.of(self.layout, selection, trained)
+        return Outcome(self.changes(selection, before, trained), effort, memory)
+
+    def own_model(self, served: Payload, memory: Payload | None) -> Model | None:
+        """Matched by index, its channels are not the leading ones that the coordinator serves."""
+        return self.model_from(memory) if memory and self.settings.matching == "index" else None
+
+    def stand_in(self, widths: Widths) -> Payload:
+        return super().stand_in(widened(self.layout, widths, self.settings.scoring_width))

@@ -1,0 +1,54 @@
+"""Device half of `lgmix`: a personal model moves by a mix of its own update and the global one."""
+
+import numpy as np
+
+from edge_sdk.methods import Assignment, DeviceHalf, Outcome
+from fedfit_core.methods.lgmix import LgMixSettings
+from fedfit_core.model import Model
+from fedfit_core.slicing import widths_of
+from fedfit_core.wire import Payload
+
+_MIXING = "mixing"
+_SMALLEST_VARIANCE = 1e-6
+
+
+def spread_ratio(personal: float, shared: float) -> float:
+    return personal / (personal + shared) if personal + shared else 0.5
+
+
+class LgMixDevice(DeviceHalf[LgMixSettings]):
+    """It keeps w + lambda * own change - (1 - lambda) * u. Adding (1 - lambda) times any later u
+    then gives the personal model, however many rounds the device has missed."""
+
+    def train(self, work: Assignment) -> Outcome:
+        from edge_sdk.training.inspection import feature_spread
+
+        shared = self.model_from(work.offer)
+        personal = self.own_model(work.offer, work.memory) or shared
+        trained, effort = self.fit_plainly(personal, work)
+        update = self.changes(work.offer.selection, personal.weights, trained)
+
+        share, rounds = work.memory.arrays[_MIXING].tolist() if work.memory else (0, 0)
+        if self.settings.fixed_lambda is None:
+            spreads = [feature_spread(model, work.examples) for model in (personal, shared)]
+            share += (spread_ratio(*spreads) - share) / (rounds + 1)
+        else:
+            share = self.settings.fixed_lambda
+        kept = {
+            name: personal.weights[name] + share * change - (1 - share) * shared.weights[name]
+            for name, change in update.arrays.items()
+        }
+        mixing = {_MIXING: np.array([share, rounds + 1], np.float32)}
+        memory = Payload.of(self.layout, work.offer.selection, kept).with_extras(mixing, _MIXING)
+        return Outcome(update, effort, memory)
+
+    def own_model(self, served: Payload, memory: Payload | None) -> Model | None:
+        """None after a change of size, when the device starts again from the shared model."""
+        if memory is None or widths_of(memory.selection) != widths_of(served.selection):
+            return None
+        shared, share = self.model_from(served), memory.arrays[_MIXING][0]
+        weights = {n: memory.arrays[n] + (1 - share) * u for n, u in shared.weights.items()}
+        for name, spec in self.layout.tensors.items():
+            if spec.role == "variance":
+                weights[name] = weights[name].clip(_SMALLEST_VARIANCE)
+        return Model(shared.blueprint, weights)

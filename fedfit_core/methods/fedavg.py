@@ -1,0 +1,5 @@
+"""Settings of `fedavg`, the baseline with one size for all."""
+
+from fedfit_core.methods import Method, TrainingSettings
+
+METHOD = Method(TrainingSettings)

@@ -1,0 +1,5 @@
+"""Settings of `feddrop`, the baseline that gives each device random channels each round."""
+
+from fedfit_core.methods import Method, TrainingSettings
+
+METHOD = Method(TrainingSettings)

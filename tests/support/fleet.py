@@ -1,0 +1,99 @@
+"""The shipped device and coordinator code in one process, on real state folders and SQLite."""
+
+from contextlib import closing
+
+from edge_sdk import Budget
+from edge_sdk.control import Control
+from edge_sdk.enrolment import enrol
+from edge_sdk.participant import Participant
+from edge_sdk.resources.profile import read_profile
+from edge_sdk.sizing.costs import TrainingCost
+from edge_sdk.state import StateFolder
+from edge_sdk.worker import jobs
+from edge_sdk.worker.link import Link
+from fedfit_coordinator.coordinator import Coordinator
+from fedfit_coordinator.store.database import Database
+from fedfit_core.federation import NewFederation
+from tests.support.images import CLASSES, SIDE
+
+
+class InlineWorker:
+    """Skips the timing and the memory readings, which would be those of the test process."""
+
+    def run(self, job, *args):
+        if job is jobs.measure_training:
+            return TrainingCost(step_seconds=1e-3, overhead_seconds=0, peak_bytes=1, upload_bytes=1)
+        return job(Link(), *args)
+
+    def stop(self):
+        pass
+
+
+class DirectTransport:
+    def __init__(self, coordinator):
+        self._coordinator, self._device = coordinator, coordinator.registry.device_for
+
+    def enrol(self, join_token, request):
+        registry = self._coordinator.registry
+        return registry.enrol(registry.federation_for(join_token), request)
+
+    def request_task(self, token, rung):
+        return self._coordinator.leasing.request_task(self._device(token), rung)
+
+    def download_task_model(self, token, task_id):
+        return self._coordinator.downloads.for_task(self._device(token), task_id)
+
+    def upload_update(self, token, task_id, update):
+        self._coordinator.uploads.accept(self._device(token), task_id, update)
+
+    def download_model(self, token, rung):
+        return self._coordinator.downloads.for_serving(self._device(token), rung)
+
+
+class Fleet:
+    """`devices` maps a name to its share of the MACs and its images."""
+
+    def __init__(self, folder, devices, **fields):
+        self.folder, self.devices, self.reports = folder, devices, []
+        folder.mkdir(exist_ok=True)
+        request = NewFederation(name="f", classes=CLASSES, image_size=SIDE, **fields)
+        self.spec = request.to_spec()
+        with closing(Database(str(folder / "db"))) as database:
+            self._token = Coordinator(database).administration.create(request)
+
+    def run(self, rounds, devices=None):
+        """Starts everything from disk, and returns each device's ONNX file after the rounds."""
+        devices = devices or self.devices
+        with closing(Database(str(self.folder / "db"))) as database:
+            coordinator = Coordinator(database)
+            members = {name: self._open(coordinator, name, *devices[name]) for name in devices}
+            for _ in range(rounds):
+                tasks = [member.request_task(1, 10**6).task for member, _ in members.values()]
+                for task, (member, state) in zip(tasks, members.values(), strict=True):
+                    member.train(task, member.images, waited=0)
+                    self.reports.append(member.upload(state.saved.pending))
+                for round_ in coordinator.closing.due_rounds():
+                    coordinator.closing.publish(round_)
+            files = {}
+            for name, (member, state) in members.items():
+                # Judged afresh: which earlier model is in place must not matter here.
+                state.commit(model=None)
+                member.personalise()
+                files[name] = state.read_model()
+                state.close()
+            return files
+
+    def _open(self, coordinator, name, fraction, images):
+        state, transport = StateFolder(self.folder / name), DirectTransport(coordinator)
+        member = Participant(
+            enrol(transport, state, self._token, name),
+            state,
+            transport,
+            InlineWorker(),
+            Control(lambda: None, lambda: None),
+            Budget(macs_fraction=fraction),
+            1,
+            read_profile,
+        )
+        member.images = images
+        return member, state
