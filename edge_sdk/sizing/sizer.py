@@ -70,7 +70,12 @@ class Sizer:
     def training_rung(self, samples: int, deadline_seconds: float) -> int:
         """The largest that fits. It climbs, so that measuring itself keeps to the budget."""
         steps = self._settings.steps_for(samples)
-        if breach := self._training_breach(self._smallest, steps):
+        breach = self._training_breach(self._smallest, steps)
+        if breach and breach.field == "round_seconds":
+            # One slow moment must not refuse a budget, still less for as long as it is cached.
+            del self._known.training[self._smallest]
+            breach = self._training_breach(self._smallest, steps)
+        if breach:
             raise breach
         rung = self._smallest
         while rung > self._known.training_ceiling:

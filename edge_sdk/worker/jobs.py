@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -99,9 +98,9 @@ def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCos
     examples = Examples.noise(half.settings.batch_size, image_shape, len(spec.classes))
     images = LocalImages(examples, examples)
     task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
-    steps = half.steps_to_measure(widths)
+    cycle = half.steps_to_measure(widths)
 
-    def rehearse() -> TrainingCost:
+    def rehearse(steps: int) -> TrainingCost:
         began = link.now()
         result = train(link, spec, task, offer, None, images, math.inf, steps)
         return TrainingCost(
@@ -111,12 +110,13 @@ def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCos
             upload_bytes=len(result.update),
         )
 
-    costs = [warm_up := rehearse()]
-    if steps * warm_up.step_seconds < _LONG_WARM_UP_SECONDS:
-        costs = [rehearse()]
-        while steps * sum(cost.step_seconds for cost in costs) < _TIMED_SECONDS:
-            costs.append(rehearse())
-    return costs[-1].model_copy(update={"step_seconds": fmean(cost.step_seconds for cost in costs)})
+    cost = rehearse(cycle)
+    if cycle * cost.step_seconds < _LONG_WARM_UP_SECONDS:
+        cost = rehearse(cycle)
+    # A few quick steps would say more about the first one, and about chance, than about a round.
+    if (repeats := math.ceil(_TIMED_SECONDS / (cycle * cost.step_seconds))) > 1:
+        cost = rehearse(repeats * cycle)
+    return cost
 
 
 def plan_serving(

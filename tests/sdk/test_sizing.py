@@ -231,3 +231,13 @@ def test_a_slow_small_size_does_not_hide_a_fast_larger_one(monkeypatch):
     monkeypatch.setattr(serving, "time_predictions", scripted)
     plan = serving.plan_serving(SPEC, ServingLimits(threads=1, rung=0, latency_ms=1))
     assert plan.float32.widths == SPEC.ladder[2]
+
+
+def test_one_slow_measurement_does_not_refuse_a_round_time():
+    class SlowOnce(ScriptedWorker):
+        def run(self, job, *args):
+            cost = super().run(job, *args)
+            is_first = job is jobs.measure_training and len(self.measured) == 1
+            return cost.model_copy(update={"step_seconds": 9}) if is_first else cost
+
+    assert sizer(SlowOnce(), round_seconds=1.5).training_rung(SAMPLES, 300) == 5
