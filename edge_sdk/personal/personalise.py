@@ -7,12 +7,14 @@ import numpy as np
 from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
 from edge_sdk.methods import device_half
 from edge_sdk.personal.candidates import Material, candidates
+from edge_sdk.personal.norms import with_local_statistics
 from edge_sdk.personal.requests import PersonalRequest, PersonalResult
 from edge_sdk.personal.scoring import answers, score
 from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
 from fedfit_core import wire
 from fedfit_core.errors import FormatError
 from fedfit_core.federation import FederationSpec
+from fedfit_core.methods import method_named
 from fedfit_core.protocol import ModelFacts
 from fedfit_core.records import validating
 from fedfit_export import ModelInfo, Predictor
@@ -91,6 +93,8 @@ def _gather(request: PersonalRequest) -> Material:
         images.training.sample(_CALIBRATION_IMAGES),
         hold_out.sample(_MOST_JUDGED),
     )
+    if not (own or method_named(spec.method).shares_statistics) and len(calibration):
+        source = with_local_statistics(source, calibration, request.plan.limits.threads)
     if UNLABELLED in calibration.labels or UNLABELLED in hold_out.labels:
         teacher = Predictor(export_onnx(source, provenance))
         calibration, hold_out = _completed(calibration, teacher), _completed(hold_out, teacher)

@@ -47,6 +47,8 @@ class Method:
     default_model: str = "cnn"
     shares_model: bool = True
     """Whether rounds train the coordinator's weights."""
+    shares_statistics: bool = True
+    """If not, a device that has not trained collects batch-norm statistics on its own images."""
 
 
 @cache

@@ -29,4 +29,4 @@ class SubFedAvgSettings(TrainingSettings):
                 raise InputError(f"it ranks channels by batch norm, and {layer!r} has none")
 
 
-METHOD = Method(SubFedAvgSettings, default_model="cnn-bn")
+METHOD = Method(SubFedAvgSettings, default_model="cnn-bn", shares_statistics=False)

@@ -51,6 +51,8 @@ def test_it_learns_within_budgets_and_serves_a_latecomer(method, settings):
     late = Predictor(fleet.run(0, {"late": (1 / 16, images(3, (0, 1, 2)))})["late"])
     assert late.info.macs <= full / 16
     assert late.info.trained == method_named(method).shares_model
+    if late.info.trained:
+        assert accuracy(late.predict, TEST) > 0.5
 
 
 @each_variant

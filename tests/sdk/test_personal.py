@@ -2,14 +2,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
 from edge_sdk.personal import head
 from edge_sdk.personal.candidates import Material, candidates
+from edge_sdk.personal.norms import with_local_statistics
 from edge_sdk.personal.personalise import personalise
 from edge_sdk.personal.repair import choose_channels, prune_with_repair
 from edge_sdk.personal.requests import PersonalRequest
 from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
+from edge_sdk.training.network import Network
 from fedfit_coordinator.methods import server_half
 from fedfit_core import wire
 from fedfit_core.folding import fold
@@ -199,3 +202,12 @@ def test_a_few_labels_among_many_images_do_not_decide_alone():
     labels = np.where(np.arange(300) % 100 == 0, examples.labels, UNLABELLED)
     result = run(split(replace(examples, labels=labels)), BELOW_THE_LADDER)
     assert result.hold_out_accuracy is None and result.info.repaired and score(result) > 0.8
+
+
+def test_local_statistics_are_those_that_torch_sees_in_one_batch():
+    model = random_model(ALL["batch_norm"])
+    pixels = random_images(model.blueprint, 50)
+    calibrated = with_local_statistics(model, Examples.of(pixels, np.zeros(50, np.int64)), 1)
+    expected = Network(model).train()(torch.from_numpy(pixels)).detach().numpy()
+    actual = Network(calibrated).eval()(torch.from_numpy(pixels)).detach().numpy()
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
