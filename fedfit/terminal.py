@@ -35,10 +35,14 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left
     """The first `left` columns are words, and the others figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if position < left else "right", overflow="fold")
+        table.add_column(heading, justify="left" if position < left else "right")
     for row in rows:
         table.add_row(*(Text(_printable(str(cell))) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 400).print(table)
+    # A figure folded over two lines misleads, so a narrow terminal gets narrow gaps instead.
+    unfolded = Console(width=1000)
+    if sys.stdout.isatty() and unfolded.measure(table).maximum > Console().width:
+        table.box = None
+    unfolded.print(table)
 
 
 def say_facts(facts: Mapping[str, object]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from fedfit.demo.federation import Row, run_demo
-from fedfit.terminal import format_bytes, format_widths, say, say_json, say_table
+from fedfit.terminal import format_widths, say, say_json, say_table
 from fedfit_core.extras import require_extra
 
 
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         "\n\nTry next:"
         f"\n  {_program()} predict {model} {samples}/*.png"
         f"\n  {_program()} profile"
-        f"\n  {_program()} serve    # then create and join, with your own photos: see the README"
+        f"\n  {_program()} serve    # your own photos: see the README"
     )
 
 
@@ -68,7 +68,7 @@ def _cells(row: Row) -> tuple[str, ...]:
         format_widths(row.widths),
         str(row.images),
         f"{row.parameters:,}",
-        format_bytes(row.file_bytes),
+        f"{row.file_bytes / 1024:.0f} KiB",
         f"{row.latency_ms:.3f} ms",
         f"{row.accuracy:.1%}",
         f"{row.alone:.1%}",
