@@ -1,18 +1,16 @@
 """Check an installation. Each library runs in a process of its own, so a crash is a finding."""
 
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from fedfit_core.extras import has_extra, install_command
+from edge_sdk.worker.process import ILLEGAL_INSTRUCTION_EXITS
+from fedfit_core.extras import CPU_TORCH, has_extra, install_command
 
 _SECONDS_ALLOWED = 180
-_ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
-_CPU_INDEX = "--index-url https://download.pytorch.org/whl/cpu"
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ _CHECKS = (
         _SPEC + "import torch; from edge_sdk.worker import jobs, link\n"
         "jobs.measure_training(link.Link(), spec, 5)\n"
         "print(torch.__version__ + ', trains' + (', CUDA build' if torch.version.cuda else ''))",
-        f"torch {_CPU_INDEX}" if sys.platform == "linux" else "torch",
+        CPU_TORCH if sys.platform == "linux" else "torch",
         extra="train",
         on_old_processors="2.4.0 and 2.10.0 are reported to fail on a Raspberry Pi 3 or 4: try "
         "another release, or join with --rounds 0, which needs no torch",
@@ -103,7 +101,7 @@ def _run(check: _Check) -> Finding:
     except subprocess.TimeoutExpired:
         detail = f"no answer in {_SECONDS_ALLOWED} s"
         return Finding(check.name, "failed", detail, "free some memory: the device may be swapping")
-    if result.returncode in _ILLEGAL_INSTRUCTION:
+    if result.returncode in ILLEGAL_INSTRUCTION_EXITS:
         detail = "illegal instruction: this build needs a newer processor"
         return Finding(check.name, "failed", detail, check.on_old_processors)
     if result.returncode:

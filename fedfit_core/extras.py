@@ -9,7 +9,7 @@ from fedfit_core.errors import MissingExtraError
 
 EXTRAS = {"train": ("torch",), "coordinator": ("fastapi", "uvicorn", "sqlalchemy", "alembic")}
 
-_CPU_TORCH = "pip install torch --index-url https://download.pytorch.org/whl/cpu"
+CPU_TORCH = "torch --index-url https://download.pytorch.org/whl/cpu"
 
 
 def has_extra(extra: str) -> bool:
@@ -31,5 +31,5 @@ def install_command(extra: str) -> str:
         command = f'pip install "fedfit[{extra}] @ {scheme}{origin["url"]}"'
     if "torch" in EXTRAS[extra] and sys.platform == "linux":
         # PyPI's Linux wheel of torch pulls in gigabytes of CUDA.
-        return f"{_CPU_TORCH} && {command}"
+        return f"pip install {CPU_TORCH} && {command}"
     return command

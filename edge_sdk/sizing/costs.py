@@ -2,7 +2,9 @@
 
 import math
 
+from fedfit_core.errors import BudgetError
 from fedfit_core.ladder import is_inside
+from fedfit_core.layout import Layout, Widths
 from fedfit_core.records import OpenRecord
 from fedfit_export import ModelInfo
 
@@ -57,6 +59,13 @@ class ServingPlan(OpenRecord):
     def admits(self, model: ModelInfo) -> bool:
         size = self.int8 if model.precision == "int8" else self.float32
         return size is not None and is_inside(model.widths, size.widths)
+
+
+def macs_breach(layout: Layout, widths: Widths, limit: float | None) -> BudgetError | None:
+    fraction = layout.macs(widths) / layout.macs()
+    if limit is not None and fraction > limit:
+        return BudgetError("macs_fraction", limit, round_up(fraction))
+    return None
 
 
 def round_up(value: float) -> float:

@@ -11,6 +11,7 @@ from edge_sdk.sizing.costs import (
     ServingLimits,
     ServingPlan,
     Size,
+    macs_breach,
     round_up,
 )
 from fedfit_core.errors import BudgetError
@@ -110,9 +111,8 @@ class _Search:
 
     def _breach(self, widths: Widths) -> BudgetError | None:
         limits = self._limits
-        fraction = self._layout.macs(widths) / self._layout.macs()
-        if limits.macs_fraction is not None and fraction > limits.macs_fraction:
-            return BudgetError("macs_fraction", limits.macs_fraction, round_up(fraction))
+        if breach := macs_breach(self._layout, widths, limits.macs_fraction):
+            return breach
         if not limits.need_measuring:
             return None
         latency_ms, file_bytes = self._cost(widths)

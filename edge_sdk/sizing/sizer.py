@@ -15,6 +15,7 @@ from edge_sdk.sizing.costs import (
     ServingLimits,
     ServingPlan,
     TrainingCost,
+    macs_breach,
     round_up,
 )
 from edge_sdk.sizing.measurements import MeasurementCache, conditions_of
@@ -176,9 +177,8 @@ class Sizer:
 
     def _training_breach(self, rung: int, steps: int) -> BudgetError | None:
         budget = self._budget
-        fraction = self._layout.macs(self._spec.ladder[rung]) / self._layout.macs()
-        if budget.macs_fraction and fraction > budget.macs_fraction:
-            return BudgetError("macs_fraction", budget.macs_fraction, round_up(fraction))
+        if breach := macs_breach(self._layout, self._spec.ladder[rung], budget.macs_fraction):
+            return breach
         peaks = {known: cost.peak_bytes for known, cost in self._known.training.items()}
         expected = self._expected_peak(peaks, rung, self._settings.batch_size)
         if rung != self._smallest and (breach := self._memory_breach(expected, rung)):

@@ -24,7 +24,9 @@ _THREAD_VARIABLES = (
     "OPENBLAS_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
-_WINDOWS_ILLEGAL_INSTRUCTION = 0xC000001D
+
+ILLEGAL_INSTRUCTION_EXITS = (-signal.SIGILL, 0xC000001D)
+"""On POSIX, and on Windows."""
 
 
 class ChildWorker:
@@ -159,7 +161,7 @@ def _environment(threads: int) -> dict[str, str]:
 def _explain_exit(code: int, log_path: Path) -> WorkerError:
     if code == -getattr(signal, "SIGKILL", 9):
         return OutOfMemoryError("the worker was killed, most likely for lack of memory")
-    if code in (-signal.SIGILL, _WINDOWS_ILLEGAL_INSTRUCTION):
+    if code in ILLEGAL_INSTRUCTION_EXITS:
         return WorkerError(
             "the worker died of an illegal instruction: the installed torch or ONNX Runtime was "
             "built for a newer processor. Run `fedfit doctor` to see which, and what to install"

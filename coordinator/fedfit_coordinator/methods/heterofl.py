@@ -21,15 +21,8 @@ from fedfit_core.wire import Payload, TensorForm
 
 class HeteroFlServer(ServerHalf[HeteroFlSettings]):
     def serve(self, state: SharedState, widths: Widths) -> Payload:
-        """A size that no device has borrows the statistics of the next larger one that some do."""
         payload = self.sliced(state, widths)
-        for name in self._statistics():
-            for rung in range(self._rung_of(widths), -1, -1):
-                if (collected := state.extras.get(f"{rung}/{name}")) is not None:
-                    own = self.spec.ladder[rung]
-                    index = tensor_index(self.layout.tensors[name], widths, own)
-                    payload.arrays[name] = collected[index]
-                    break
+        payload.arrays.update(self._statistics_at(state, self._rung_of(widths)))
         return payload
 
     def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
@@ -45,24 +38,29 @@ class HeteroFlServer(ServerHalf[HeteroFlSettings]):
             raise InputError("the selection must be the whole of the task's size")
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
-        average, statistics = PartialAverage(self.layout), self._statistics()
+        average = PartialAverage(self.layout)
         sums: Arrays = {}
         images: Counter[str] = Counter()
         for update in updates:
-            payload, samples = update.payload, update.report.samples
-            weights = {n: array for n, array in payload.arrays.items() if n not in statistics}
-            average.add(payload.selection, weights, samples, payload.masks)
-            widths = widths_of(payload.selection)
-            base = self.serve(state, widths).arrays if statistics else {}
-            for name in statistics:
-                key = f"{self._rung_of(widths)}/{name}"
-                sums[key] = sums.get(key, 0) + samples * (base[name] + payload.arrays[name])
+            weights, changes = update.payload.split_off(STATISTIC)
+            samples, rung = update.report.samples, self._rung_of(widths_of(weights.selection))
+            average.add(weights.selection, weights.arrays, samples, weights.masks)
+            for name, base in self._statistics_at(state, rung).items():
+                key = f"{rung}/{name}"
+                sums[key] = sums.get(key, 0) + samples * (base + changes[name])
                 images[key] += samples
         collected = {key: total / np.float32(images[key]) for key, total in sums.items()}
         return SharedState(average.applied_to(state.weights), state.extras | collected)
 
-    def _statistics(self) -> list[str]:
-        return [name for name, spec in self.layout.tensors.items() if spec.kind == STATISTIC]
+    def _statistics_at(self, state: SharedState, rung: int) -> Arrays:
+        """A size that no device has borrows the statistics of the next larger one that some do."""
+        ladder, statistics = self.spec.ladder, Arrays()
+        for name, spec in self.layout.tensors.items():
+            if spec.kind == STATISTIC:
+                lender = next((r for r in range(rung, 0, -1) if f"{r}/{name}" in state.extras), 0)
+                whole = state.extras.get(f"{lender}/{name}", state.weights[name])
+                statistics[name] = whole[tensor_index(spec, ladder[rung], ladder[lender])]
+        return statistics
 
     def _rung_of(self, widths: Widths) -> int:
         return self.spec.ladder.index(dict(widths))
