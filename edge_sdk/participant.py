@@ -1,6 +1,7 @@
 """The steps of a device's life. Each does one thing and never waits; `Session` strings them."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +12,7 @@ from edge_sdk.control import Control
 from edge_sdk.data.added import list_added
 from edge_sdk.data.examples import Examples, LocalImages
 from edge_sdk.data.sources import list_sources
+from edge_sdk.methods import device_half
 from edge_sdk.network.transport import Transport
 from edge_sdk.personal.requests import PersonalRequest, PersonalResult
 from edge_sdk.sizing.measurements import MeasurementCache
@@ -20,7 +22,8 @@ from edge_sdk.status import Phase, RoundReport
 from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Worker
 from fedfit_core.classes import ClassIndex
-from fedfit_core.errors import DataError, OutOfMemoryError, Refusal, RefusedError
+from fedfit_core.errors import BudgetError, DataError, OutOfMemoryError, Refusal, RefusedError
+from fedfit_core.extras import has_extra
 from fedfit_core.protocol import (
     CheckIn,
     DeviceProfile,
@@ -34,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 class Participant:
-    """An enrolled device. The transport, the worker and the profile can each be swapped."""
+    """An enrolled device. Its transport, worker, profile and clock can each be swapped."""
 
     def __init__(
         self,
@@ -46,10 +49,11 @@ class Participant:
         budget: Budget,
         threads: int,
         read_profile: Callable[[], DeviceProfile],
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._spec, self._token = enrolment.spec, enrolment.device_token
         self._state, self._transport, self._worker = state, transport, worker
-        self._control, self._read_profile = control, read_profile
+        self._control, self._read_profile, self._clock = control, read_profile, clock
         cache = MeasurementCache(state.measurements)
         self._sizer = Sizer(self._spec, budget, threads, read_profile(), cache, worker, control)
         self._serving_budget = serving_limits(budget)
@@ -96,7 +100,7 @@ class Participant:
         rung = self.training_rung(samples, deadline_seconds)
         reply = self._transport.request_task(self._token, rung)
         if reply.task:
-            self._lease_ends_at = time.perf_counter() + reply.task.seconds_left
+            self._lease_ends_at = self._clock() + reply.task.seconds_left
             # Missing the last moments of a round says nothing about this device's size.
             self._had_fair_chance = reply.task.seconds_left > deadline_seconds / 2
         return reply
@@ -104,17 +108,17 @@ class Participant:
     def train(self, task: Task, images: LocalImages, waited: float) -> bool:
         """Leave an update on disk. False if the round closed first, or a smaller size must try."""
         self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
-        began = time.perf_counter()
+        began = self._clock()
         try:
             offer = self._transport.download_task_model(self._token, task.id)
         except RefusedError as error:
             if error.code != Refusal.ROUND_CLOSED:
                 raise
             return False
-        downloaded = time.perf_counter()
+        downloaded = self._clock()
         try:
             self._sizer.prepare_training(task.rung)
-            started = time.perf_counter()
+            started = self._clock()
             seconds = self._sizer.time_limit(task.rung, self._lease_ends_at - started)
             trained = self._worker.run(
                 jobs.train, self._spec, task, offer, self._memory(), images, seconds
@@ -133,7 +137,7 @@ class Participant:
             loss=trained.effort.loss,
             waiting_seconds=waited,
             download_seconds=downloaded - began,
-            training_seconds=time.perf_counter() - started,
+            training_seconds=self._clock() - started,
             upload_seconds=0,
             download_bytes=len(offer),
             upload_bytes=len(trained.update),
@@ -147,7 +151,7 @@ class Participant:
         """The update stays on disk until the coordinator has answered for it."""
         state, report = self._state, pending.report
         self._control.report(Phase.UPLOADING, f"round {report.round}")
-        began = time.perf_counter()
+        began = self._clock()
         try:
             self._transport.upload_update(
                 self._token, pending.task_id, state.read_blob(pending.file)
@@ -167,7 +171,7 @@ class Participant:
             )
         if report.accepted or self._had_fair_chance:
             self._sizer.learn_from_upload(report.rung, missed_deadline=not report.accepted)
-        return replace(report, upload_seconds=time.perf_counter() - began)
+        return replace(report, upload_seconds=self._clock() - began)
 
     def personalise(self) -> PersonalResult:
         """Fetch the latest version, make it this device's own, and keep it if it is no worse."""
@@ -177,8 +181,9 @@ class Participant:
         while True:
             plan, rung = self._sizer.serving_plan()
             served = self._transport.download_model(self._token, rung)
+            tuned = self._fine_tuned(served, rung)
             request = PersonalRequest(
-                self._spec, served, self._memory(), self.images, plan, state.read_model()
+                self._spec, served, self._memory(), self.images, plan, state.read_model(), tuned
             )
             try:
                 result, peak_bytes = self._worker.run(jobs.personalise, request)
@@ -193,6 +198,22 @@ class Participant:
             state.commit(model=kept.model_copy(update={"fits": self._serving_budget}))
         self._sizer.learn_from_personalising(rung, peak_bytes)
         return replace(result, replacement=None)
+
+    def _fine_tuned(self, served: bytes, rung: int) -> bytes | None:
+        """No larger than this device can train. None where it cannot train at all."""
+        examples = self.examples
+        if not (device_half(self._spec).settings.fine_tuning_epochs and examples):
+            return None
+        if not has_extra("train"):
+            return None
+        try:
+            rung = max(rung, self._sizer.training_rung(len(examples), math.inf))
+        except BudgetError:
+            return None
+        self._sizer.prepare_training(rung)
+        tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
+        self._sizer.prepare_light_work()
+        return tuned
 
     def _memory(self) -> bytes | None:
         file = self._state.saved.memory_file

@@ -84,6 +84,7 @@ def _create(parser: Parser) -> None:
     add("name", metavar="NAME")
     add("--classes", required=True, metavar="a,b,c", help="class names, as devices' folders have")
     _image_format(parser)
+    add("--sizes", metavar="1,1/2,...", help="shares of the MACs to offer (halving to 1/32)")
     add("--method", help="how devices learn together (fedfit)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a method's setting")
     add("--rounds", type=_whole(1), metavar="N", help="finish after N rounds (never)")
@@ -145,6 +146,23 @@ def _bench(parser: Parser) -> None:
     add("--rounds", type=_whole(1), default=5, metavar="N", help="(%(default)s)")
 
 
+def _simulate(parser: Parser) -> None:
+    add = parser.add_argument
+    add("scenario", type=Path, metavar="SCENARIO.toml")
+    add("--data", type=Path, default=Path(), metavar="DIR", help="where data.path starts (here)")
+    add(
+        "--method", action="append", metavar="M", help="repeat it to compare; all: every one listed"
+    )
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a method's setting")
+    add("--seed", type=_whole(0, 2**31 - 1), metavar="S", help="(the scenario's)")
+    add("--rounds", type=_whole(1), metavar="N", help="(the scenario's)")
+    add("--out", type=Path, metavar="DIR", help="for results (fedfit-simulation/SCENARIO)")
+    add("--fresh", action="store_true", help="start again, even if a run could be resumed")
+    add("--workers", type=_whole(1, 4096), metavar="N", help="devices computed at once (all cores)")
+    add("--backend", choices=("local", "ray"), default="local", help="(%(default)s)")
+    add("--ray-address", metavar="ADDRESS", help="a Ray cluster (a Ray of its own on this machine)")
+
+
 def _no_flags(parser: Parser) -> None:
     pass
 
@@ -159,5 +177,6 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "evaluate": ("measure an exported model's accuracy", _evaluate),
     "profile": ("show what this device has to offer", _no_flags),
     "bench": ("time training and prediction at every size on this device", _bench),
+    "simulate": ("compare methods on a simulated fleet", _simulate),
     "doctor": ("check this installation, and say how to mend it", _no_flags),
 }

@@ -4,10 +4,11 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -60,6 +61,25 @@ def live_line() -> Iterator[Callable[[str], None]]:
     """One line that changes in place on a terminal. Elsewhere it shows nothing."""
     with _errors.status("") as status:
         yield lambda text: status.update(Text(_printable(text)))
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
+    """Takes the steps done and a remark. Without a terminal, it prints a line for each tenth."""
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
+    remark_column = TextColumn("{task.fields[remark]}", markup=False)
+    bar = Progress(*columns, TimeRemainingColumn(), remark_column, console=_errors, transient=True)
+    task, tenths_shown = bar.add_task(_printable(title), total=total, remark=""), 0
+
+    def show(done: int, remark: str) -> None:
+        nonlocal tenths_shown
+        bar.update(task, completed=done, remark=remark)
+        if not is_interactive() and 10 * done // total > tenths_shown:
+            tenths_shown = 10 * done // total
+            note(f"{title}: {done} of {total} {remark}")
+
+    with bar if is_interactive() else nullcontext():
+        yield show
 
 
 def is_interactive() -> bool:

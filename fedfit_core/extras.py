@@ -7,7 +7,11 @@ from importlib.util import find_spec
 
 from fedfit_core.errors import MissingExtraError
 
-EXTRAS = {"train": ("torch",), "coordinator": ("fastapi", "uvicorn", "sqlalchemy", "alembic")}
+EXTRAS = {
+    "train": ("torch",),
+    "coordinator": ("fastapi", "uvicorn", "sqlalchemy", "alembic"),
+    "ray": ("ray",),
+}
 
 CPU_TORCH = "torch --index-url https://download.pytorch.org/whl/cpu"
 

@@ -3,13 +3,20 @@
 import unicodedata
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    StringConstraints,
+    model_validator,
+)
 
 from fedfit_core.blueprint import MAX_IMAGE_SIDE, Blueprint
 from fedfit_core.builtin_models import builtin_blueprint
 from fedfit_core.classes import comparable
 from fedfit_core.errors import InputError
-from fedfit_core.ladder import build_ladder
+from fedfit_core.ladder import HALVING, build_ladder
 from fedfit_core.layout import Layout, layout_of
 from fedfit_core.methods import method_named
 from fedfit_core.records import OpenRecord, StrictRecord, validating
@@ -39,6 +46,20 @@ FederationName = Annotated[
 ]
 
 
+def _from_fraction(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    numerator, slash, denominator = value.partition("/")
+    try:
+        return float(numerator) / float(denominator if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("write a share like 0.25 or 1/4") from None
+
+
+MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
+"""Of the full model's multiply-accumulates."""
+
+
 class FederationSpec(OpenRecord):
     """Everything that a device needs to train. It never changes after creation."""
 
@@ -63,6 +84,9 @@ class NewFederation(StrictRecord):
     blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
     image_size: int = Field(default=32, ge=1, le=MAX_IMAGE_SIDE)
     channels: Literal[1, 3] = 3
+    sizes: tuple[MacsShare, ...] = Field(
+        default=HALVING, max_length=16, description="The ladder. It always has the full model"
+    )
     method: str = "fedfit"
     settings: dict[str, JsonValue] = Field(default={}, description="The method's settings")
     seed: int = Field(default=0, ge=0, lt=2**31)
@@ -119,7 +143,7 @@ class NewFederation(StrictRecord):
             name=self.name,
             classes=self.classes,
             blueprint=blueprint,
-            ladder=tuple(build_ladder(layout)),
+            ladder=tuple(build_ladder(layout, self.sizes)),
             method=self.method,
             settings=settings.model_dump(mode="json"),
             seed=self.seed,

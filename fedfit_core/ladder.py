@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from fedfit_core.layout import Layout, Widths
 
-RUNGS = 6
-"""The full model, then halving MACs down to 1/32."""
+HALVING = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32)
+"""The usual ladder, in shares of the full model's MACs."""
 
 
 def allowed_widths(full: int) -> list[int]:
@@ -54,11 +54,11 @@ def widths_for_macs(layout: Layout, macs: float, within: Widths | None = None) -
     return widths
 
 
-def build_ladder(layout: Layout) -> list[dict[str, int]]:
+def build_ladder(layout: Layout, shares: Sequence[float] = HALVING) -> list[dict[str, int]]:
     """Rung 0 is the full model. Each further rung lies inside the one before it."""
     ladder = [dict(layout.widths)]
-    for rung in range(1, RUNGS):
-        widths = widths_for_macs(layout, layout.macs() / 2**rung, within=ladder[-1])
+    for share in sorted(shares, reverse=True):
+        widths = widths_for_macs(layout, share * layout.macs(), within=ladder[-1])
         # A narrow model runs out of channels first, and ends on its smallest size.
         widths = widths or nested_sizes(layout, layout.widths)[0]
         if widths != ladder[-1]:

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from edge_sdk.data.archives import read_archive
-from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages, PixelFile
+from edge_sdk.data.examples import Examples, LocalImages, PixelFile
 from edge_sdk.data.sources import Source
 from edge_sdk.files import write_atomically, writing
 from fedfit_core.classes import ClassIndex
@@ -21,7 +21,6 @@ from fedfit_core.errors import DataError
 from fedfit_export.images import ImageShape, Pixels, decode_image
 
 _FORMAT = 1
-HOLD_OUT_ONE_IN = 8
 
 
 class _Entry(NamedTuple):
@@ -128,12 +127,7 @@ class ImageCache:
         refuse_if_mostly_broken(len(rows), skipped)
         store = PixelFile(self._folder / index.pixel_file, self._shape)
         examples = Examples(store, np.array(rows, np.int64), np.array(labels, np.int64))
-        # By content, so that an image keeps its side as the folder grows, and copies share one.
-        held_out = np.array(checksums, np.int64) % HOLD_OUT_ONE_IN == 0
-        labelled = examples.labels != UNLABELLED
-        if held_out.all() or (labelled.any() and held_out[labelled].all()):
-            held_out[:] = False
-        return LocalImages(examples[~held_out], examples[held_out], tuple(skipped))
+        return LocalImages.split(examples, checksums, tuple(skipped))
 
     def _read_index(self) -> _Index:
         try:

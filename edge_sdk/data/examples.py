@@ -1,7 +1,7 @@
 """Decoded images with their labels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from fedfit_core.errors import StateError
 from fedfit_export.images import ImageShape, Pixels
 
 UNLABELLED = -1
+_HOLD_OUT_ONE_IN = 8
 
 Indices = NDArray[np.int64]
 
@@ -82,6 +83,17 @@ class LocalImages:
     training: Examples
     hold_out: Examples
     skipped: tuple[str, ...] = ()
+
+    @classmethod
+    def split(
+        cls, examples: Examples, checksums: Sequence[int], skipped: tuple[str, ...] = ()
+    ) -> "LocalImages":
+        """By content, so that an image keeps its side as the folder grows, and copies share one."""
+        held_out = np.array(checksums, np.int64) % _HOLD_OUT_ONE_IN == 0
+        labelled = examples.labels != UNLABELLED
+        if held_out.all() or (labelled.any() and held_out[labelled].all()):
+            held_out[:] = False
+        return cls(examples[~held_out], examples[held_out], skipped)
 
     def __len__(self) -> int:
         return len(self.training) + len(self.hold_out)

@@ -52,6 +52,11 @@ def list_sources(path: Path, class_index: ClassIndex) -> list[Source]:
     return sources
 
 
+def subfolders(path: Path) -> list[Path]:
+    """In order of name, and without what operating systems leave behind."""
+    return [Path(entry.path) for entry in _entries(str(path)) if entry.is_dir()]
+
+
 def _walk(folder: str, ancestors: set[Path]) -> Iterator[str]:
     real = Path(folder).resolve()
     if real in ancestors:  # A link back up would never end.

@@ -55,7 +55,8 @@ def _cuts(
     def personalised(folded: Model, *, repaired: bool = False) -> tuple[Model, Provenance]:
         if len(material.labelled):
             folded = with_personal_head(folded, material.labelled, material.logit_offset, threads)
-        facts = {"personalised": len(material.labelled) > 0, "repaired": repaired}
+        is_personal = material.provenance.personalised or len(material.labelled) > 0
+        facts = {"personalised": is_personal, "repaired": repaired}
         return folded, material.provenance.model_copy(update=facts)
 
     source = material.source

@@ -15,6 +15,7 @@ from fedfit_core import wire
 from fedfit_core.errors import FormatError
 from fedfit_core.federation import FederationSpec
 from fedfit_core.methods import method_named
+from fedfit_core.model import Model
 from fedfit_core.protocol import ModelFacts
 from fedfit_core.records import validating
 from fedfit_export import ModelInfo, Predictor
@@ -76,13 +77,17 @@ def _gather(request: PersonalRequest) -> Material:
     served, raw_facts = wire.decode(request.served)
     with validating("the downloaded model", FormatError):
         facts = ModelFacts.model_validate(raw_facts)
-    own = half.own_model(served, wire.decode(request.memory)[0] if request.memory else None)
+    if request.fine_tuned:
+        own: Model | None = half.model_from(wire.decode(request.fine_tuned)[0])
+    else:
+        own = half.own_model(served, wire.decode(request.memory)[0] if request.memory else None)
     source = own or half.shared_model(served)
     provenance = Provenance(
         classes=spec.classes,
         federation=spec.name,
         version=facts.version,
         trained=facts.trained or own is not None,
+        personalised=request.fine_tuned is not None,
     )
     nothing = Examples.of(np.empty(0, np.uint8), np.empty(0, np.int64))
     images = request.images or LocalImages(nothing, nothing)
@@ -100,9 +105,9 @@ def _gather(request: PersonalRequest) -> Material:
         calibration, hold_out = _completed(calibration, teacher), _completed(hold_out, teacher)
     if not half.settings.personal_head:
         labelled = labelled[:0]
-    return Material(
-        source, provenance, labelled, half.logit_offset(labelled), calibration, hold_out
-    )
+    # Fine-tuning has learnt the label mix already.
+    offset = half.logit_offset(labelled[:0] if request.fine_tuned else labelled)
+    return Material(source, provenance, labelled, offset, calibration, hold_out)
 
 
 def _is_judged_by_labels(images: LocalImages) -> bool:

@@ -17,6 +17,8 @@ class PersonalRequest:
     plan: ServingPlan
     current: bytes | None
     """The ONNX file in use."""
+    fine_tuned: bytes | None = None
+    """A model to use in place of the method's own."""
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from edge_sdk.worker.failures import as_fedfit_error
 from edge_sdk.worker.link import Link
-from fedfit_core.errors import FedfitError, OutOfMemoryError, WorkerError
-
-_ALLOCATION_FAILURES = ("can't allocate memory", "bad_alloc", "failed to allocate", "out of memory")
 
 
 class _PipeLink(Link):
@@ -83,21 +81,11 @@ def _watch_parent(parent: int) -> NoReturn:
     os._exit(0)
 
 
-def _translate(error: Exception) -> FedfitError:
-    if isinstance(error, FedfitError):
-        return error
-    traceback.print_exception(error)
-    text = str(error).lower()
-    if isinstance(error, MemoryError) or any(sign in text for sign in _ALLOCATION_FAILURES):
-        return OutOfMemoryError("the worker ran out of memory")
-    return WorkerError(f"the worker failed: {type(error).__name__}: {error}")
-
-
 def _run_job(link: _PipeLink, job: Any, args: Any, kwargs: Any) -> None:
     try:
         result = job(link, *args, **kwargs)
     except Exception as error:
-        link.send("error", _translate(error))
+        link.send("error", as_fedfit_error(error))
     else:
         link.send("result", result)
 

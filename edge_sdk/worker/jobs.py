@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,13 +12,16 @@ import numpy as np
 
 from edge_sdk.data.cache import ImageCache
 from edge_sdk.data.examples import Examples, LocalImages
-from edge_sdk.methods import Assignment, Effort, device_half
+from edge_sdk.methods import Assignment, DeviceHalf, Effort, device_half
 from edge_sdk.personal.requests import PersonalRequest, PersonalResult
 from edge_sdk.resources.memory import peak_resident_bytes
 from edge_sdk.sizing.costs import ServingLimits, ServingPlan, TrainingCost
 from fedfit_core import wire
 from fedfit_core.errors import WorkerError
+from fedfit_core.ladder import overlap
+from fedfit_core.model import Array
 from fedfit_core.protocol import Task, UpdateReport
+from fedfit_core.slicing import slice_model
 
 if TYPE_CHECKING:
     from edge_sdk.data.sources import Source
@@ -78,9 +81,7 @@ def train(
     )
     outcome = half.train(work)
     effort = outcome.effort
-    arrays = outcome.update.arrays.values()
-    if not (math.isfinite(effort.loss) and all(np.isfinite(array).all() for array in arrays)):
-        raise WorkerError("training diverged: the federation's learning rate may be too high")
+    _require_finite([effort.loss, *outcome.update.arrays.values()])
     # A round that was cut short counts for the images that it reached.
     samples = min(len(examples), effort.steps * half.settings.batch_size)
     report = UpdateReport(
@@ -88,6 +89,34 @@ def train(
     )
     kept = wire.encode(outcome.memory) if outcome.memory else None
     return TrainedRound(wire.encode(outcome.update, report), kept, effort, peak_resident_bytes())
+
+
+def fine_tune(
+    link: Link,
+    spec: FederationSpec,
+    rung: int,
+    served: bytes,
+    memory: bytes | None,
+    examples: Examples,
+) -> bytes:
+    """The model that this device would personalise, cut to the rung and trained on its images."""
+    half, payload = device_half(spec), wire.decode(served)[0]
+    own = half.own_model(payload, wire.decode(memory)[0] if memory else None)
+    source = own or half.shared_model(payload)
+    widths = overlap(source.layout.widths, spec.ladder[rung])
+    usual = half.settings
+    changes = {"epochs": usual.fine_tuning_epochs, "learning_rate": usual.fine_tuning_rate}
+    settings = usual.model_copy(update=changes | {"schedule": "decay"})
+    task = Task(id=0, round=1, last_round=1, rung=rung, seed=spec.seed, seconds_left=0)
+    work = Assignment(task, payload, None, examples, settings.steps_for(len(examples)), link)
+    trained, _ = DeviceHalf(spec, settings).fit_plainly(slice_model(source, widths), work)
+    _require_finite(trained.values())
+    return wire.encode(wire.Payload.of(spec.layout, widths, trained))
+
+
+def _require_finite(values: Iterable[Array | float]) -> None:
+    if not all(np.isfinite(value).all() for value in values):
+        raise WorkerError("training diverged: the federation's learning rate may be too high")
 
 
 def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCost:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Concatenate
@@ -43,8 +43,10 @@ class ChildWorker:
         supervise: Callable[[], bool] = lambda: False,
         on_progress: Callable[[str], None] = lambda _: None,
         idle_seconds: float = IDLE_SECONDS,
+        environment: Mapping[str, str] | None = None,
     ) -> None:
-        self._threads, self._log_path, self._idle_seconds = threads, log_path, idle_seconds
+        self._environment = {**worker_environment(threads), **(environment or {})}
+        self._log_path, self._idle_seconds = log_path, idle_seconds
         self._supervise, self._on_progress = supervise, on_progress
         self._lock = threading.RLock()
         self._child: _Child | None = None
@@ -61,7 +63,7 @@ class ChildWorker:
                 self._idle_timer.cancel()
             if self._child is None or self._child.process.poll() is not None:
                 self.stop()
-                self._child = _Child(self._threads, self._log_path)
+                self._child = _Child(self._environment, self._log_path)
             try:
                 self._child.send(("job", (job, args, kwargs)))
                 kind, value = self._await_answer(self._child)
@@ -103,7 +105,7 @@ class ChildWorker:
 
 
 class _Child:
-    def __init__(self, threads: int, log_path: Path) -> None:
+    def __init__(self, environment: Mapping[str, str], log_path: Path) -> None:
         with writing(log_path):
             log = log_path.open("wb")
         with log:
@@ -114,7 +116,7 @@ class _Child:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
-                    env=_environment(threads),
+                    env={**os.environ, **environment},
                 )
             except OSError as error:
                 raise WorkerError(f"cannot start the worker: {error}") from error
@@ -148,9 +150,8 @@ class _Child:
                 self.inbox.put(("error", WorkerError(f"cannot read the worker's answer: {error}")))
 
 
-def _environment(threads: int) -> dict[str, str]:
+def worker_environment(threads: int) -> dict[str, str]:
     return {
-        **os.environ,
         **dict.fromkeys(_THREAD_VARIABLES, str(threads)),
         "ORT_DISABLE_TELEMETRY": "1",
         # Idle OpenMP threads otherwise spin for milliseconds, on cores that the app may want.

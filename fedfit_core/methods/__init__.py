@@ -31,6 +31,10 @@ class TrainingSettings(StrictRecord):
     flips: bool = Field(default=False, description="Mirror at random; wrong for digits and text")
     schedule: Literal["decay", "constant"] = "decay"
     personal_head: bool = Field(default=True, description="Refit the last layer on each device")
+    fine_tuning_epochs: int = Field(
+        default=0, ge=0, le=1000, description="Train the whole personal model on each device"
+    )
+    fine_tuning_rate: float = Field(default=0.01, gt=0, le=100)
 
     def check_model(self, blueprint: Blueprint) -> None:
         """Raise `InputError` if the method cannot run on this model with these settings."""

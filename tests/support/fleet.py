@@ -11,6 +11,7 @@ from edge_sdk.sizing.costs import TrainingCost
 from edge_sdk.state import StateFolder
 from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Link
+from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
 from fedfit_core.federation import NewFederation
@@ -27,27 +28,6 @@ class InlineWorker:
 
     def stop(self):
         pass
-
-
-class DirectTransport:
-    def __init__(self, coordinator):
-        self._coordinator, self._device = coordinator, coordinator.registry.device_for
-
-    def enrol(self, join_token, request):
-        registry = self._coordinator.registry
-        return registry.enrol(registry.federation_for(join_token), request)
-
-    def request_task(self, token, rung):
-        return self._coordinator.leasing.request_task(self._device(token), rung)
-
-    def download_task_model(self, token, task_id):
-        return self._coordinator.downloads.for_task(self._device(token), task_id)
-
-    def upload_update(self, token, task_id, update):
-        self._coordinator.uploads.accept(self._device(token), task_id, update)
-
-    def download_model(self, token, rung):
-        return self._coordinator.downloads.for_serving(self._device(token), rung)
 
 
 class Fleet:

@@ -1,0 +1,62 @@
+"""Run the scenarios for other benchmarks, and keep each result so that nothing runs twice."""
+
+import argparse
+import json
+import sys
+import zlib
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+from edge_sdk.files import write_atomically
+from edge_sdk.resources.profile import read_profile
+from fedfit.simulation.backends import LocalBackend
+from fedfit.simulation.experiment import plan_experiment
+from fedfit.simulation.fleet import build_fleet
+from fedfit.simulation.results import RunResult
+from fedfit.simulation.run import open_simulation
+from fedfit.simulation.scenario import load_scenario
+
+SCENARIOS = Path(__file__).with_name("scenarios")
+
+
+def simulation_flags(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of the data sets")
+    parser.add_argument("--out", type=Path, default=Path("fedfit-simulation/benchmarks"))
+    parser.add_argument("--workers", type=int, default=read_profile().cores)
+    return parser
+
+
+@lru_cache(maxsize=1)
+def _fleet(scenario, data, seed, rounds):
+    path = SCENARIOS / f"{scenario}.toml"
+    without_curve = load_scenario(path, seed=seed, rounds=rounds).model_copy(
+        update={"curve_points": 0, "target_accuracy": None}
+    )
+    return build_fleet(without_curve, data)
+
+
+@contextmanager
+def simulator(flags):
+    """Yields a function from a scenario, a method and a seed to the run's result."""
+    flags.out.mkdir(parents=True, exist_ok=True)
+    backend = LocalBackend(flags.workers, flags.out)
+
+    def simulate(scenario, method, seed, settings=None, ending=None, rounds=None):
+        fleet = _fleet(scenario, flags.data, seed, rounds)
+        experiment = plan_experiment(fleet, method, settings or {})
+        suffix = zlib.crc32(json.dumps(ending or {}, sort_keys=True).encode())
+        file = flags.out / f"{scenario}-{method}-{experiment.fingerprint()}-{suffix:08x}.json"
+        if not file.exists():
+            print(scenario, method, seed, settings or "", ending or "", file=sys.stderr)
+            with open_simulation(experiment, backend, flags.out) as simulation:
+                for _ in simulation.rounds():
+                    pass
+                write_atomically(file, simulation.measure(ending).model_dump_json().encode())
+        return RunResult.model_validate_json(file.read_bytes())
+
+    try:
+        yield simulate
+    finally:
+        backend.stop()

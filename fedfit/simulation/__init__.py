@@ -1,0 +1,1 @@
+"""Run the shipped device and coordinator code as a fleet, on a virtual clock."""

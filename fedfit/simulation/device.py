@@ -1,0 +1,171 @@
+"""A simulated device: the SDK's participant, with a clock of its own."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Concatenate
+
+from pydantic import JsonValue
+
+from edge_sdk.control import Control
+from edge_sdk.enrolment import enrol
+from edge_sdk.participant import Participant
+from edge_sdk.state import StateFolder
+from edge_sdk.worker import jobs
+from edge_sdk.worker.link import Arguments, Link, Result
+from fedfit.simulation.backends import Backend
+from fedfit.simulation.experiment import Experiment
+from fedfit.simulation.fleet import Member
+from fedfit.simulation.history import Trip
+from fedfit.simulation.metering import Metered, run_metered
+from fedfit.simulation.transport import DirectTransport
+from fedfit_coordinator.coordinator import Coordinator
+from fedfit_core.errors import StateError
+from fedfit_core.protocol import DeviceProfile
+
+# Memory is not simulated: a worker's real peak belongs to all the devices that it has computed.
+_PROFILE = DeviceProfile(
+    cores=1,
+    cores_bound_by="the simulator",
+    memory_bytes=2**50,
+    memory_bound_by="the simulator",
+    available_memory_bytes=2**50,
+    system="simulated",
+    machine="simulated",
+)
+
+
+@dataclass(frozen=True)
+class World:
+    """What all devices of a run share."""
+
+    experiment: Experiment
+    coordinator: Coordinator
+    join_token: str
+    backend: Backend
+    folder: Path
+    rehearsals: dict[object, Metered] = field(default_factory=dict)
+
+
+@dataclass
+class _Account:
+    now: float = 0
+    cpu_seconds: float = 0
+    download_bytes: int = 0
+
+
+class SimulatedDevice:
+    """Opened from its state folder for one round or one measurement, so idle ones cost nothing.
+
+    `ending` replaces settings that matter only after the rounds, such as the personal head.
+    """
+
+    def __init__(
+        self, world: World, member: Member, ending: Mapping[str, JsonValue] | None = None
+    ) -> None:
+        self._world, self._member, self._account = world, member, _Account()
+        self._transport = _SlowTransport(world.coordinator, member, self._account)
+        # The run's own lock covers the folder, and a lock each would use up file handles.
+        with closing(StateFolder(world.folder / str(member.number))) as self._state:
+            self._enrolment = enrol(self._transport, self._state, world.join_token, member.name)
+        spec = self._enrolment.spec
+        spec = spec.model_copy(update={"settings": {**spec.settings, **(ending or {})}})
+        self._participant = Participant(
+            self._enrolment.model_copy(update={"spec": spec}),
+            self._state,
+            self._transport,
+            _MeteredWorker(world, member, self._account),
+            Control(lambda: None, lambda: None),
+            world.experiment.budget_of(member.tier),
+            threads=1,
+            read_profile=lambda: _PROFILE,
+            clock=lambda: self._account.now,
+        )
+
+    def work(self, now: float, *, drops_out: bool) -> Trip:
+        """Take a task and train it. One that drops out fetches the model, and is not heard of."""
+        experiment, account = self._world.experiment, self._account
+        account.now = now
+        images = experiment.fleet.images_of(self._member)
+        samples = len(images.training) if images else 0
+        task = self._participant.request_task(samples, experiment.federation.deadline_seconds).task
+        if task is None or images is None:
+            raise StateError(f"the coordinator had no task for {self._member.name}")
+        if drops_out:
+            self._transport.download_task_model(self._enrolment.device_token, task.id)
+        else:
+            self._participant.train(task, images, waited=0)
+        pending = self._state.saved.pending
+        upload_bytes = pending.report.upload_bytes if pending else 0
+        upload_seconds = _seconds_for(upload_bytes, self._member.tier.upload_mbps)
+        return Trip(
+            device=self._member.number,
+            arrives_at=account.now + upload_seconds if pending else math.inf,
+            download_bytes=account.download_bytes,
+            upload_bytes=upload_bytes,
+            training_seconds=pending.report.training_seconds if pending else 0,
+            cpu_seconds=account.cpu_seconds,
+        )
+
+    def upload(self) -> bool:
+        """Whether the update was in time."""
+        pending = self._state.saved.pending
+        return pending is not None and self._participant.upload(pending).accepted
+
+    def personal_model(self) -> bytes:
+        """From the latest version. An earlier model never stands in for it."""
+        self._participant.images = self._world.experiment.fleet.images_of(self._member)
+        self._participant.personalise()
+        file = self._state.read_model() or b""
+        self._state.commit(model=None)
+        return file
+
+
+def _seconds_for(size_bytes: int, mbps: float) -> float:
+    return 8 * size_bytes / (mbps * 1e6)
+
+
+class _SlowTransport(DirectTransport):
+    def __init__(self, coordinator: Coordinator, member: Member, account: _Account) -> None:
+        super().__init__(coordinator)
+        self._mbps, self._account = member.tier.download_mbps, account
+
+    def download_task_model(self, token: str, task_id: int) -> bytes:
+        offer = super().download_task_model(token, task_id)
+        self._account.now += _seconds_for(len(offer), self._mbps)
+        self._account.download_bytes += len(offer)
+        return offer
+
+
+class _MeteredWorker:
+    def __init__(self, world: World, member: Member, account: _Account) -> None:
+        self._world, self._speed, self._account = world, member.speed, account
+
+    def run(
+        self,
+        job: Callable[Concatenate[Link, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        call: Any = job
+        backend, speed = self._world.backend, self._speed
+        if call is jobs.start_torch:
+            metered = Metered(None, 0, 0)
+        elif call is jobs.measure_training:
+            # Devices measure themselves before the clock starts, and equal ones only once.
+            rehearsals, key = self._world.rehearsals, (speed, args[-1])
+            metered = rehearsals[key] = rehearsals.get(key) or backend.run(
+                run_metered, speed, call, *args
+            )
+        else:
+            metered = backend.run(run_metered, speed, partial(call, **kwargs), *args)
+            self._account.now += metered.simulated_seconds
+            self._account.cpu_seconds += metered.cpu_seconds
+        result: Result = metered.value
+        return result
+
+    def stop(self) -> None:
+        """The backend's processes serve other devices too, so they stay."""

@@ -1,0 +1,77 @@
+"""One method on one fleet: everything that decides a run's result."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from pydantic import JsonValue
+
+from edge_sdk.budget import Budget
+from edge_sdk.sizing.costs import macs_breach
+from fedfit.simulation.fleet import Fleet
+from fedfit.simulation.scenario import Tier, Variant
+from fedfit_core.errors import InputError
+from fedfit_core.federation import NewFederation
+from fedfit_core.records import validating
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    fleet: Fleet
+    federation: NewFederation
+    ignores_budgets: bool
+
+    def budget_of(self, tier: Tier) -> Budget:
+        if self.ignores_budgets:
+            return Budget()
+        return Budget(macs_fraction=tier.macs_fraction, round_seconds=tier.round_seconds)
+
+    def fingerprint(self) -> str:
+        """Equal for two runs that give the same result. Other methods in the file do not count."""
+        decisive = {"seed", "curve_points", "tiers"}
+        facts = [
+            version("fedfit"),
+            self.fleet.checksum(),
+            self.fleet.scenario.model_dump_json(include=decisive),
+            self.federation.model_dump_json(exclude={"settings", "model"}),
+            self.federation.to_spec().model_dump_json(),
+            self.ignores_budgets,
+        ]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]
+
+
+def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) -> Experiment:
+    """`name` is a method, or one of the scenario's variants. `settings` go above the file's."""
+    scenario, (_, side, _, channels) = fleet.scenario, fleet.dataset.pixels.shape
+    variant = scenario.methods.get(name, Variant())
+    try:
+        with validating("the federation"):
+            federation = NewFederation(
+                name="simulation",
+                classes=fleet.dataset.classes,
+                model=variant.model or scenario.model,
+                image_size=side,
+                channels=1 if channels == 1 else 3,
+                sizes=scenario.sizes,
+                method=variant.method or name,
+                settings={**scenario.settings, **variant.settings, **settings},
+                seed=scenario.seed,
+                rounds=scenario.rounds,
+                updates_per_round=scenario.devices_per_round or len(fleet.devices),
+                deadline_seconds=scenario.deadline_seconds,
+            )
+            spec = federation.to_spec()
+    except InputError as error:
+        raise InputError(f"methods.{name}: {error}") from error
+    experiment = Experiment(name, fleet, federation, variant.ignore_budgets)
+    for index, tier in enumerate(scenario.tiers):
+        limit = experiment.budget_of(tier).macs_fraction
+        if breach := macs_breach(spec.layout, spec.ladder[-1], limit):
+            raise InputError(
+                f"tiers.{index}.macs_fraction: the smallest size of {name} is {breach.smallest:g}; "
+                "raise it, or add a smaller one to sizes"
+            )
+    return experiment

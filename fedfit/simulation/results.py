@@ -1,0 +1,116 @@
+"""A finished run's figures, as they appear in the JSON."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from pydantic import JsonValue
+
+from fedfit.simulation.experiment import Experiment
+from fedfit.simulation.history import CurvePoint, History, Usage
+from fedfit_core.records import OpenRecord
+
+
+class DeviceScore(OpenRecord):
+    name: str
+    tier: str
+    is_latecomer: bool
+    images: int
+    test_images: int
+    accuracy: float
+    guess_accuracy: float
+    """Of always answering the commonest class among its training images."""
+    macs_share: float
+    parameter_share: float
+    """Both of the full model's."""
+
+
+class Figures(OpenRecord):
+    """For a tier or for the fleet. None where there is no device or model to measure."""
+
+    personal_accuracy: float | None
+    generic_accuracy: float | None
+    latecomer_accuracy: float | None
+    worst_tenth_accuracy: float | None
+    latecomer_worst_tenth_accuracy: float | None
+    weighted_accuracy: float | None
+    guess_accuracy: float | None
+    macs_share: float | None
+    parameter_share: float | None
+    usage: Usage
+
+
+class RunResult(Figures):
+    name: str
+    method: str
+    seed: int
+    rounds: int
+    settings: dict[str, JsonValue]
+    simulated_seconds: float
+    target_accuracy: float | None
+    seconds_to_target: float | None
+    tiers: dict[str, Figures]
+    curve: list[CurvePoint]
+    devices: list[DeviceScore]
+
+
+def summarise(
+    experiment: Experiment,
+    settings: dict[str, JsonValue],
+    history: History,
+    scores: list[DeviceScore],
+    generic: Sequence[DeviceScore],
+) -> RunResult:
+    scenario = experiment.fleet.scenario
+    tiers = {
+        tier.name: _figures(
+            [score for score in scores if score.tier == tier.name],
+            [score for score in generic if score.tier == tier.name],
+            history.usage.get(tier.name, Usage()),
+        )
+        for tier in scenario.tiers
+    }
+    target = scenario.target_accuracy
+    reached = (point for point in history.curve if target and point.personal_accuracy >= target)
+    return RunResult(
+        **dict(_figures(scores, generic, history.total())),
+        name=experiment.name,
+        method=experiment.federation.method,
+        seed=scenario.seed,
+        rounds=history.rounds_completed,
+        settings=settings,
+        simulated_seconds=history.now,
+        target_accuracy=target,
+        seconds_to_target=next((point.simulated_seconds for point in reached), None),
+        tiers=tiers,
+        curve=history.curve,
+        devices=scores,
+    )
+
+
+def _figures(
+    scores: Sequence[DeviceScore], generic: Sequence[DeviceScore], usage: Usage
+) -> Figures:
+    own = [score for score in scores if not score.is_latecomer]
+    personal = [score.accuracy for score in own]
+    late = [score.accuracy for score in scores if score.is_latecomer]
+    return Figures(
+        personal_accuracy=_mean(personal),
+        generic_accuracy=_mean([score.accuracy for score in generic]),
+        latecomer_accuracy=_mean(late),
+        worst_tenth_accuracy=_worst_tenth(personal),
+        latecomer_worst_tenth_accuracy=_worst_tenth(late),
+        weighted_accuracy=fmean(personal, [score.test_images for score in own]) if own else None,
+        guess_accuracy=_mean([score.guess_accuracy for score in own]),
+        macs_share=_mean([score.macs_share for score in own or scores]),
+        parameter_share=_mean([score.parameter_share for score in own or scores]),
+        usage=usage,
+    )
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def _worst_tenth(values: Sequence[float]) -> float | None:
+    return _mean(sorted(values)[: math.ceil(len(values) / 10)])

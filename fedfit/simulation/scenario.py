@@ -1,0 +1,156 @@
+"""A scenario file: the data, how it is split, the devices and the methods."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, PlainValidator, model_validator
+
+from fedfit.settings import read_toml
+from fedfit_core.blueprint import MAX_IMAGE_SIDE
+from fedfit_core.federation import FederationName, Label, MacsShare
+from fedfit_core.ladder import HALVING
+from fedfit_core.records import StrictRecord, validating
+
+MOST_DEVICES = 100_000
+
+_SPLIT_KEYS = {
+    "iid": {"images", "test_images"},
+    "dirichlet": {"alpha", "images", "test_images"},
+    "shards": {"shards", "shard_size"},
+    "folder": set(),
+}
+
+
+def _count_or_names(value: object) -> int | tuple[str, ...]:
+    if isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
+        return tuple(value)
+    if type(value) is int and 0 <= value <= MOST_DEVICES:
+        return value
+    raise ValueError(f"give a number from 0 to {MOST_DEVICES:,}, or a list of folder names")
+
+
+Members = Annotated[int | tuple[str, ...], PlainValidator(_count_or_names)]
+
+
+class Data(StrictRecord):
+    path: str
+    subset: str | None = None
+    """Which of EMNIST's sets, where the folder has several."""
+    image_size: int | None = Field(default=None, ge=1, le=MAX_IMAGE_SIDE)
+    channels: Literal[1, 3] | None = None
+    pool: bool = False
+    """Mix the test set back in, and let each device set test images aside."""
+    test_one_in: int = Field(default=4, ge=2, le=1000)
+
+
+class Split(StrictRecord):
+    kind: Literal["iid", "dirichlet", "shards", "folder"] = "iid"
+    alpha: float = Field(default=0.3, ge=1e-3, le=1e6)
+    images: int | None = Field(default=None, ge=2, le=10**9)
+    """On each device. By default all are dealt out."""
+    test_images: int | None = Field(default=None, ge=1, le=10**9)
+    shards: int = Field(default=2, ge=1, le=10**6)
+    shard_size: int | None = Field(default=None, ge=1, le=10**9)
+
+    @model_validator(mode="after")
+    def _has_only_its_own_keys(self) -> Self:
+        if idle := self.model_fields_set - _SPLIT_KEYS[self.kind] - {"kind"}:
+            raise ValueError(f"{min(idle)} has no meaning with kind = {self.kind!r}")
+        if self.test_images and not self.images:
+            raise ValueError("test_images needs images as well")
+        return self
+
+
+class Tier(StrictRecord):
+    name: Label
+    devices: Members = 0
+    latecomers: Members = 0
+    macs_fraction: MacsShare = 1
+    round_seconds: float | None = Field(default=None, gt=0)
+    speed: float = Field(default=10, ge=1e-4, le=1000)
+    """Billions of multiply-accumulates a second."""
+    bench: str | None = None
+    bench_device: str | None = None
+    download_mbps: float = Field(default=50, ge=1e-4)
+    upload_mbps: float = Field(default=10, ge=1e-4)
+    dropout: float = Field(default=0, ge=0, le=0.99)
+
+    @model_validator(mode="after")
+    def _has_one_speed(self) -> Self:
+        if self.bench and "speed" in self.model_fields_set:
+            raise ValueError("give speed or bench, not both")
+        if self.bench_device and not self.bench:
+            raise ValueError("bench_device needs bench as well")
+        return self
+
+
+class Variant(StrictRecord):
+    """A method as one scenario runs it."""
+
+    method: str | None = None
+    """By default the variant's own name."""
+    model: str | None = None
+    ignore_budgets: bool = False
+    settings: dict[str, JsonValue] = Field(default={})
+
+
+class Scenario(StrictRecord):
+    format: Literal[1] = 1
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    rounds: int = Field(ge=1, le=10**6)
+    devices_per_round: int | None = Field(default=None, ge=1)
+    deadline_seconds: float = Field(default=300, gt=0, le=30 * 86_400)
+    target_accuracy: float | None = Field(default=None, gt=0, le=1)
+    curve_points: int = Field(default=10, ge=0)
+    method: str = "fedfit"
+    model: str | None = None
+    sizes: tuple[MacsShare, ...] = Field(default=HALVING, max_length=16)
+    settings: dict[str, JsonValue] = Field(default={})
+    methods: dict[FederationName, Variant] = Field(default={})
+    data: Data
+    split: Split = Split()
+    tiers: tuple[Tier, ...] = Field(min_length=1, max_length=1000)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        self._check_tiers()
+        devices = sum(count_of(tier.devices) for tier in self.tiers)
+        if not 0 < devices <= MOST_DEVICES:
+            raise ValueError(f"tiers: a scenario has 1 to {MOST_DEVICES:,} devices, not {devices}")
+        if (self.devices_per_round or 0) > devices:
+            raise ValueError(f"devices_per_round: there are only {devices} devices")
+        if self.target_accuracy and not self.curve_points:
+            raise ValueError("target_accuracy: it needs curve_points above 0")
+        return self
+
+    def _check_tiers(self) -> None:
+        by_folder, folders = self.split.kind == "folder", set[str]()
+        for index, tier in enumerate(self.tiers):
+            if tier.name in (earlier.name for earlier in self.tiers[:index]):
+                raise ValueError(f"tiers.{index}.name: there is a tier {tier.name!r} already")
+            for key, members in (("devices", tier.devices), ("latecomers", tier.latecomers)):
+                if members and isinstance(members, int) == by_folder:
+                    wanted = "a list of folder names" if by_folder else "a number"
+                    raise ValueError(f"tiers.{index}.{key}: this kind of split needs {wanted}")
+                for name in () if isinstance(members, int) else members:
+                    if name in folders:
+                        raise ValueError(f"tiers.{index}.{key}: {name!r} is a device already")
+                    folders.add(name)
+
+
+def count_of(members: int | tuple[str, ...]) -> int:
+    return members if isinstance(members, int) else len(members)
+
+
+def load_scenario(path: Path, **overrides: object) -> Scenario:
+    """An override of None leaves the file's value. Bench files lie beside the scenario."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    with validating(str(path)):
+        scenario = Scenario.model_validate(read_toml(path) | given)
+    tiers = tuple(
+        tier.model_copy(update={"bench": str(path.parent / Path(tier.bench).expanduser())})
+        if tier.bench
+        else tier
+        for tier in scenario.tiers
+    )
+    return scenario.model_copy(update={"tiers": tiers})

@@ -1,0 +1,160 @@
+"""Deal a data set's images out to devices. No training image goes to two of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.data.examples import Indices
+from fedfit.simulation.datasets import Dataset
+from fedfit.simulation.scenario import Data, Split
+from fedfit_core.classes import comparable
+from fedfit_core.errors import InputError
+
+_LEAST_IMAGES = 8
+_MOST_DRAWS = 200
+
+
+class Share(NamedTuple):
+    """One device's rows of the data set."""
+
+    training: Indices
+    test: Indices
+
+
+def deal(
+    dataset: Dataset, data: Data, split: Split, names: Sequence[str], rng: np.random.Generator
+) -> list[Share]:
+    training, test = dataset.training, dataset.test
+    if data.pool:
+        training, test = np.concatenate([training, test]), test[:0]
+    if split.test_images and not len(test):
+        raise InputError("split.test_images: there is no separate test set to draw them from")
+    dealer = _Dealer(dataset, rng.permutation(training), rng.permutation(test), len(names), rng)
+    if split.kind == "folder":
+        shares = [Share(_folder_rows(dataset, name), test) for name in names]
+    elif split.kind == "shards":
+        shares = dealer.by_shards(split.shards, split.shard_size)
+    elif split.images:
+        alpha = split.alpha if split.kind == "dirichlet" else None
+        shares = dealer.by_label_mix(alpha, split.images, split.test_images or split.images // 2)
+    else:
+        shares = (
+            dealer.by_class_shares(split.alpha) if split.kind == "dirichlet" else dealer.evenly()
+        )
+    if not len(test):
+        shares = [_set_tests_aside(share.training, data.test_one_in) for share in shares]
+    for name, share in zip(names, shares, strict=True):
+        if not (len(share.training) and len(share.test)):
+            raise InputError(f"split: there are too few images to train and test device {name!r}")
+    return shares
+
+
+def _set_tests_aside(rows: Indices, one_in: int) -> Share:
+    is_test = np.arange(1, len(rows) + 1) % one_in == 0
+    return Share(rows[~is_test], rows[is_test])
+
+
+def _folder_rows(dataset: Dataset, name: str) -> Indices:
+    for folder, rows in dataset.folders.items():
+        if comparable(folder) == comparable(name):
+            return rows
+    raise InputError(f"tiers: no folder is named {name!r}; there are: {', '.join(dataset.folders)}")
+
+
+class _Dealer:
+    """The rows that it is given are shuffled."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        training: Indices,
+        test: Indices,
+        devices: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self._labels, self._devices, self._rng = dataset.labels, devices, rng
+        self._training, self._test = training, test
+        self._training_by_class, self._test_by_class = (
+            [rows[dataset.labels[rows] == label] for label in range(len(dataset.classes))]
+            for rows in (training, test)
+        )
+
+    def evenly(self) -> list[Share]:
+        parts = (np.array_split(rows, self._devices) for rows in (self._training, self._test))
+        return list(map(Share, *parts))
+
+    def by_shards(self, each: int, size: int | None) -> list[Share]:
+        """A device is tested on every test image of its labels."""
+        ordered, count = np.concatenate(self._training_by_class), each * self._devices
+        size = size or max(1, len(ordered) // count)
+        self._require_images(count * size, "shard_size")
+        shards = ordered[: len(ordered) // size * size].reshape(-1, size)
+        dealt = shards[self._rng.permutation(len(shards))[:count]].reshape(self._devices, -1)
+        labels, test = self._labels, self._test
+        return [
+            Share(self._rng.permutation(rows), test[np.isin(labels[test], labels[rows])])
+            for rows in dealt
+        ]
+
+    def by_label_mix(self, alpha: float | None, images: int, test_images: int) -> list[Share]:
+        """Each device draws a mix of labels. Devices may have test images in common."""
+        self._require_images(images * self._devices, "images")
+        sizes = np.array([len(rows) for rows in self._training_by_class])
+        test_sizes = np.array([len(rows) for rows in self._test_by_class])
+        left, shares = sizes.copy(), []
+        for _ in range(self._devices):
+            mix = self._rng.dirichlet(np.full(len(sizes), alpha)) if alpha else sizes / sizes.sum()
+            counts = self._counts(mix, images, left)
+            left -= counts
+            taken = zip(self._training_by_class, left, counts, strict=True)
+            training = np.concatenate([rows[start : start + n] for rows, start, n in taken])
+            room = test_sizes * (counts > 0)
+            test_counts = self._counts(counts / images, min(test_images, room.sum()), room)
+            drawn = zip(self._test_by_class, test_counts, strict=True)
+            test = np.concatenate([self._rng.choice(rows, n, replace=False) for rows, n in drawn])
+            shares.append(Share(self._rng.permutation(training), test))
+        return shares
+
+    def by_class_shares(self, alpha: float) -> list[Share]:
+        """Each class's training and test images are divided by the same Dirichlet shares."""
+        weights = np.empty((self._devices, len(self._training_by_class)))
+        is_poor = np.ones(self._devices, bool)
+        for _ in range(_MOST_DRAWS):
+            # Gamma draws over their sum are Dirichlet. Only devices with too little draw again.
+            weights[is_poor] = self._rng.gamma(alpha, size=weights[is_poor].shape) + 1e-300
+            ends = np.cumsum(weights, axis=0) / weights.sum(axis=0)
+            cuts, test_cuts = (
+                np.rint(ends * [len(rows) for rows in by_class]).astype(np.int64)
+                for by_class in (self._training_by_class, self._test_by_class)
+            )
+            is_poor = np.diff(cuts.sum(axis=1), prepend=0) < _LEAST_IMAGES
+            if len(self._test):
+                is_poor |= np.diff(test_cuts.sum(axis=1), prepend=0) == 0
+            if not is_poor.any():
+                training = self._cut(self._training_by_class, cuts)
+                return list(map(Share, training, self._cut(self._test_by_class, test_cuts)))
+        raise InputError(
+            f"split.alpha: some devices keep drawing under {_LEAST_IMAGES} images; "
+            "raise it, use fewer devices, or set split.images"
+        )
+
+    def _cut(self, by_class: list[Indices], cuts: NDArray[np.int64]) -> list[Indices]:
+        pieces = [np.split(rows, ends[:-1]) for rows, ends in zip(by_class, cuts.T, strict=True)]
+        return [self._rng.permutation(np.concatenate(own)) for own in zip(*pieces, strict=True)]
+
+    def _counts(self, mix: NDArray[np.float64], total: int, room: Indices) -> Indices:
+        """Once a class has run out, the others make up for it."""
+        counts = np.zeros_like(room)
+        while missing := total - counts.sum():
+            odds = (mix + 1e-12) * (counts < room)
+            counts = np.minimum(room, counts + self._rng.multinomial(missing, odds / odds.sum()))
+        return counts
+
+    def _require_images(self, count: int, key: str) -> None:
+        if count > len(self._training):
+            raise InputError(
+                f"split.{key}: {self._devices} devices would need {count:,} images, "
+                f"and there are {len(self._training):,}"
+            )

@@ -1,0 +1,32 @@
+"""A device's line to a coordinator in the same process."""
+
+from fedfit_coordinator.coordinator import Coordinator
+from fedfit_core.protocol import CheckIn, Enrolment, EnrolmentRequest, Progress, TaskReply
+
+
+class DirectTransport:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator, self._device = coordinator, coordinator.registry.device_for
+
+    def enrol(self, join_token: str, request: EnrolmentRequest) -> Enrolment:
+        registry = self._coordinator.registry
+        return registry.enrol(registry.federation_for(join_token), request)
+
+    def check_in(self, token: str, request: CheckIn) -> Progress:
+        return self._coordinator.leasing.check_in(self._device(token), request)
+
+    def await_version(self, token: str, after: int, seconds: float) -> Progress:
+        """Never waits: the caller moves the clock."""
+        return self._coordinator.leasing.progress(self._device(token))
+
+    def request_task(self, token: str, rung: int) -> TaskReply:
+        return self._coordinator.leasing.request_task(self._device(token), rung)
+
+    def download_task_model(self, token: str, task_id: int) -> bytes:
+        return self._coordinator.downloads.for_task(self._device(token), task_id)
+
+    def upload_update(self, token: str, task_id: int, update: bytes) -> None:
+        self._coordinator.uploads.accept(self._device(token), task_id, update)
+
+    def download_model(self, token: str, rung: int) -> bytes:
+        return self._coordinator.downloads.for_serving(self._device(token), rung)

@@ -1,0 +1,42 @@
+"""Small scenarios over the pattern images."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedfit.simulation.fleet import build_fleet
+from fedfit.simulation.scenario import load_scenario
+from tests.support.images import CLASSES, patterns
+
+TIERS = """
+[[tiers]]
+name = "large"
+devices = 2
+latecomers = 1
+macs_fraction = "1/8"
+
+[[tiers]]
+name = "small"
+devices = 2
+macs_fraction = "1/32"
+"""
+
+
+def write_scenario(top="rounds = 3", tiers=TIERS, split='kind = "iid"'):
+    """With its data, in the current folder."""
+    training, test, names = patterns(400), patterns(60, seed=9), np.array(CLASSES)
+    arrays = {"x": training.pixels(), "y": names[training.labels]}
+    np.savez("patterns.npz", **arrays, x_test=test.pixels(), y_test=names[test.labels])
+    path = Path("scenario.toml")
+    path.write_text(f'{top}\n[data]\npath = "patterns.npz"\n[split]\n{split}\n{tiers}')
+    return path
+
+
+def fleet_for(*args, **kwargs):
+    return build_fleet(load_scenario(write_scenario(*args, **kwargs)), Path())
+
+
+def without_cpu_seconds(value):
+    if isinstance(value, dict):
+        return {k: without_cpu_seconds(v) for k, v in value.items() if k != "cpu_seconds"}
+    return list(map(without_cpu_seconds, value)) if isinstance(value, list) else value
