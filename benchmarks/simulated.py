@@ -7,6 +7,7 @@ import zlib
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from statistics import fmean
 
 from edge_sdk.files import write_atomically
 from edge_sdk.resources.profile import read_profile
@@ -60,3 +61,19 @@ def simulator(flags):
         yield simulate
     finally:
         backend.stop()
+
+
+def percent(runs, pick):
+    """The mean over seeds of a field, or of a function of a run."""
+    values = [pick(run) if callable(pick) else getattr(run, pick) for run in runs]
+    return "-" if None in values else f"{100 * fmean(values):.1f}"
+
+
+def traffic(run):
+    return run.usage.download_bytes + run.usage.upload_bytes
+
+
+def print_table(title, headings, rows):
+    print(f"\n{title}\n")
+    for row in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from edge_sdk.budget import Budget
 from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
+from edge_sdk.torch_module import load_module
 from fedfit_core.errors import (
     BudgetError,
     DataError,
@@ -47,6 +48,7 @@ __all__ = [
     "UnreachableError",
     "WaitTimeoutError",
     "WorkerError",
+    "load_module",
 ]
 
 

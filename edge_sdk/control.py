@@ -31,6 +31,7 @@ class Control:
         self._hold: tuple[float, Phase, str] | None = None
         self.paused = False
         self.activity = (Phase.IDLE, "not running")
+        self.fraction: float | None = None
 
     def begin(self, timeout: float | None) -> None:
         self._stop.clear()
@@ -39,14 +40,19 @@ class Control:
     def stop(self) -> None:
         self._stop.set()
 
-    def report(self, phase: Phase, detail: str) -> None:
+    def report(self, phase: Phase, detail: str, fraction: float | None = None) -> None:
         if (phase, detail) != self.activity:
-            self.activity = (phase, detail)
+            self.activity, self.fraction = (phase, detail), fraction
             logger.debug("%s: %s", phase, detail)
             self._on_change()
 
-    def report_detail(self, detail: str) -> None:
-        self.report(self.activity[0], detail)
+    def report_detail(self, detail: str, fraction: float | None = None) -> None:
+        self.report(self.activity[0], detail, fraction)
+
+    def report_loading(self, detail: str, fraction: float | None) -> None:
+        """For loading in the app's own process, which a stop must end too."""
+        self.check()
+        self.report(Phase.LOADING, detail, fraction)
 
     def check(self) -> None:
         """Raise if the run should end."""

@@ -13,6 +13,7 @@ from edge_sdk.budget import Budget
 from edge_sdk.control import Control
 from edge_sdk.data.added import save_added
 from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.data.given import DataLike, as_path
 from edge_sdk.enrolment import enrol
 from edge_sdk.files import write_atomically
 from edge_sdk.network.http import HttpClient, clean_token
@@ -30,6 +31,7 @@ from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
 from edge_sdk.worker.process import ChildWorker
 from fedfit_core.classes import ClassIndex
 from fedfit_core.errors import DataError, InputError
+from fedfit_core.federation import FederationSpec
 from fedfit_core.protocol import Enrolment
 from fedfit_export import Prediction
 from fedfit_export.images import ImageLike, decode_image
@@ -84,14 +86,15 @@ class Device:
 
     def train(
         self,
-        data: PathLike | None = None,
+        data: DataLike | None = None,
         *,
         rounds: int | None = None,
         timeout: float | None = None,
     ) -> TrainingResult:
         """Take part in `rounds` rounds, or until the federation finishes, then personalise.
 
-        `data` is a folder of class folders or an `.npz`. Images from `add` count too.
+        `data` is a folder of class folders, a `.csv` of paths and labels, an `.npz`, a pair of
+        images and labels, or a torch `Dataset`. Images from `add` count too.
         With `rounds=0` this only fetches and personalises a model, which needs no torch.
         Raises `WaitTimeoutError` after `timeout` seconds; nothing done by then is lost.
         Raises `StoppedError` if `stop` is called meanwhile.
@@ -99,10 +102,10 @@ class Device:
         _check_run(rounds, timeout)
         return self._runner.run(partial(self._take_part, data, rounds, follows=False), timeout)
 
-    def start(self, data: PathLike | None = None, *, rounds: int | None = None) -> None:
+    def start(self, data: DataLike | None = None, *, rounds: int | None = None) -> None:
         """Like `train`, in a background thread. It picks up images that are added meanwhile."""
         _check_run(rounds, None)
-        if data is not None and not Path(data).expanduser().exists():
+        if isinstance(data, str | os.PathLike) and not Path(data).expanduser().exists():
             raise DataError(f"there is no folder or file {data}")
         self._runner.start(partial(self._take_part, data, rounds, follows=True))
 
@@ -129,7 +132,13 @@ class Device:
     def status(self) -> Status:
         saved = self._state.saved
         model = saved.model.info if saved.model else None
-        return Status(*self._control.activity, saved.rounds_trained, model, self._runner.error)
+        return Status(
+            *self._control.activity,
+            saved.rounds_trained,
+            model,
+            self._runner.error,
+            self._control.fraction,
+        )
 
     def predict(self, image: ImageLike) -> Prediction:
         """Classify a file, encoded bytes, a PIL image or an array. Safe from any thread.
@@ -141,9 +150,19 @@ class Device:
         return predictor.predict(image)
 
     def export(self, path: PathLike) -> Path:
-        """Write the model in use as one self-contained ONNX file."""
+        """Write the model in use as one self-contained ONNX file.
+
+        A path that ends in `.safetensors` gets that format instead, for `load_module`.
+        """
         target = Path(path).expanduser()
-        write_atomically(target, self._runner.obtain(self._model.read, self._fetch_model))
+        content = self._runner.obtain(self._model.read, self._fetch_model)
+        if target.suffix.lower() == ".safetensors":
+            from fedfit_core.model_file import encode_model
+            from fedfit_export.unpack import model_in
+
+            spec = self._spec()
+            content = encode_model(model_in(content, spec.blueprint), spec.classes)
+        write_atomically(target, content)
         return target
 
     def add(self, image: ImageLike, label: str | int | None = None) -> None:
@@ -151,9 +170,12 @@ class Device:
 
         Adding the same image again corrects its label.
         """
-        spec = self._runner.obtain(lambda: self._state.saved.enrolment, self._enrol).spec
+        spec = self._spec()
         index = UNLABELLED if label is None else ClassIndex(spec.classes)(label)
         save_added(self._state.added_images, decode_image(image, spec.blueprint.image.shape), index)
+
+    def _spec(self) -> FederationSpec:
+        return self._runner.obtain(lambda: self._state.saved.enrolment, self._enrol).spec
 
     def _enrol(self, attempts: int | None = QUICK_ATTEMPTS) -> Enrolment:
         self._control.report(Phase.JOINING, self._client.label)
@@ -164,10 +186,17 @@ class Device:
         return self._take_part(None, 0, follows=False)
 
     def _take_part(
-        self, data: PathLike | None, rounds: int | None, follows: bool
+        self, data: DataLike | None, rounds: int | None, follows: bool
     ) -> TrainingResult:
         state, control = self._state, self._control
         enrolment = self._enrol(attempts=None) if follows else self._enrol()
+        path = None
+        if data is not None:
+            shape, class_index = (
+                enrolment.spec.blueprint.image.shape,
+                ClassIndex(enrolment.spec.classes),
+            )
+            path = as_path(data, state.given_images, shape, class_index, control.report_loading)
         worker = ChildWorker(
             self._threads, state.worker_log, control.supervise, control.report_detail
         )
@@ -185,7 +214,7 @@ class Device:
             participant,
             state,
             control,
-            data=Path(data).expanduser().absolute() if data is not None else None,
+            data=path,
             rounds=rounds,
             follows=follows,
             on_round=partial(_call_safely, self._on_round),

@@ -69,7 +69,7 @@ class Participant:
 
     def load_images(self, path: Path | None) -> None:
         """Cheap unless a file has been added, changed or removed."""
-        if path and self._state.path.is_relative_to(path):
+        if path and path.is_dir() and self._state.path.is_relative_to(path):
             raise DataError(f"the state folder must lie outside the data folder {path}")
         sources = list_sources(path, ClassIndex(self._spec.classes)) if path else []
         sources += list_added(self._state.added_images)
@@ -179,7 +179,7 @@ class Participant:
         self._control.report(Phase.PERSONALISING, "fitting a model to this device")
         self._sizer.observe(self._read_profile())
         while True:
-            plan, rung = self._sizer.serving_plan()
+            plan, rung = self._sizer.serving_plan(has_images=bool(self.images))
             served = self._transport.download_model(self._token, rung)
             tuned = self._fine_tuned(served, rung)
             request = PersonalRequest(
@@ -207,9 +207,11 @@ class Participant:
         if not has_extra("train"):
             return None
         try:
-            rung = max(rung, self._sizer.training_rung(len(examples), math.inf))
+            trainable = self._sizer.training_rung(len(examples), math.inf)
         except BudgetError:
             return None
+        if trainable > rung:
+            rung, served = trainable, self._transport.download_model(self._token, trainable)
         self._sizer.prepare_training(rung)
         tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
         self._sizer.prepare_light_work()

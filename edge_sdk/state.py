@@ -57,6 +57,7 @@ class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self.added_images = self.path / "added-images"
+        self.given_images = self.path / "given-images.npz"
         self.image_cache = self.path / "image-cache"
         self.measurements = self.path / "measurements.json"
         self.worker_log = self.path / "worker.log"

@@ -29,6 +29,8 @@ class Status:
     model: ModelInfo | None
     error: Exception | None = None
     """What ended the last run, in phase `FAILED`."""
+    progress: float | None = None
+    """From 0 to 1, while images are decoded."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,17 @@
-"""The `fedfit` command: the one place that sees both the devices and the coordinator."""
+"""The `fedfit` command and the admin's API: the one place that sees both sides."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedfit.admin import Admin
+
+__all__ = ["Admin"]
+
+
+def __getattr__(name: str) -> Any:
+    # Late, so that `fedfit --help` loads no library.
+    if name == "Admin":
+        from fedfit.admin import Admin
+
+        return Admin
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -53,6 +53,10 @@ def _positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
+def _listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
 def _demo(parser: Parser) -> None:
     add = parser.add_argument
     add("--out", type=Path, default=Path("fedfit-demo"), metavar="DIR", help="(%(default)s)")
@@ -72,9 +76,9 @@ def _admin(parser: Parser) -> None:
     parser.add_argument("--url", help=f"the coordinator (FEDFIT_URL, or port {DEFAULT_PORT} here)")
 
 
-def _image_format(parser: Parser) -> None:
+def _image_format(parser: Parser, other_models: str = "") -> None:
     add = parser.add_argument
-    add("--model", help="a built-in model, such as cnn or cnn-bn")
+    add("--model", help=f"a built-in one, such as cnn, resnet18 or mobilenet-v2{other_models}")
     add("--image-size", type=_whole(1), metavar="PIXELS", help="the model's input side (32)")
     add("--channels", type=int, choices=(1, 3), help="1 for grey, 3 for colour (3)")
 
@@ -82,9 +86,14 @@ def _image_format(parser: Parser) -> None:
 def _create(parser: Parser) -> None:
     add = parser.add_argument
     add("name", metavar="NAME")
-    add("--classes", required=True, metavar="a,b,c", help="class names, as devices' folders have")
-    _image_format(parser)
-    add("--sizes", metavar="1,1/2,...", help="shares of the MACs to offer (halving to 1/32)")
+    add("--classes", type=_listed, required=True, metavar="a,b,c", help="as devices' folders have")
+    _image_format(parser, "; or your own, as package.module:factory")
+    add(
+        "--sizes",
+        type=_listed,
+        metavar="1,1/2,...",
+        help="shares of the MACs to offer (halving to 1/32)",
+    )
     add("--method", help="how devices learn together (fedfit)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a method's setting")
     add("--rounds", type=_whole(1), metavar="N", help="finish after N rounds (never)")
@@ -92,6 +101,22 @@ def _create(parser: Parser) -> None:
     add("--quorum", type=_whole(1), metavar="Q", help="fewest updates that close a round (1)")
     add("--deadline-seconds", type=_positive, metavar="S", help="a round's longest wait (300)")
     add("--seed", type=_whole(0), metavar="S", help="for initial weights and batches (0)")
+    _admin(parser)
+    add = parser.add_argument_group("pre-trained and own models").add_argument
+    add("--weights", metavar="FILE|NAME", help="safetensors, or a name on Hugging Face")
+    add("--calibration", type=Path, metavar="PATH", help="photos to rank channels on; not uploaded")
+    add("--pretrained", action=argparse.BooleanOptionalAction, help="(told from the model)")
+    add("--freeze", type=_listed, metavar="LAYER,...", help="not to train; body: all but the head")
+    add("--batch-norm", choices=("fixed", "shared"), help="its statistics (fixed if pre-trained)")
+    add("--mean", type=_listed, metavar="R,G,B", help="of pixels in 0..1 (the weights' own)")
+    add("--std", type=_listed, metavar="R,G,B")
+
+
+def _download(parser: Parser) -> None:
+    add = parser.add_argument
+    add("name", metavar="NAME")
+    add("--out", type=Path, required=True, metavar="FILE", help="ending in .onnx or .safetensors")
+    add("--max-macs-fraction", type=_positive, default=1, metavar="F", help="(the full model)")
     _admin(parser)
 
 
@@ -104,12 +129,12 @@ def _join(parser: Parser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help="the coordinator")
     add("--token", metavar="JOIN_TOKEN", help="needed the first time (FEDFIT_JOIN_TOKEN)")
-    add("--data", type=Path, metavar="PATH", help="a folder of class folders, or an .npz")
+    add("--data", type=Path, metavar="PATH", help="class folders, a .csv or an .npz")
     add("--state", type=Path, default=Path("fedfit-state"), metavar="DIR", help="(%(default)s)")
     add("--name", help="how the device appears to admins (its host name)")
     add("--rounds", type=_whole(0), metavar="N", help="0 only fetches and personalises (all)")
     add("--timeout", type=_positive, metavar="SECONDS", help="give up after this long")
-    add("--out", type=Path, metavar="MODEL.onnx", help="export the personal model")
+    add("--out", type=Path, metavar="MODEL.onnx", help="export the personal model; or .safetensors")
     add = parser.add_argument_group("budget").add_argument
     add("--max-macs-fraction", type=_positive, metavar="F", help="share of the full model")
     add("--max-memory-mb", type=_positive, metavar="M", help="for the SDK and its worker")
@@ -128,7 +153,7 @@ def _predict(parser: Parser) -> None:
 
 def _evaluate(parser: Parser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("data", type=Path, metavar="DATA", help="class folders, or an .npz")
+    parser.add_argument("data", type=Path, metavar="DATA", help="class folders, a .csv or an .npz")
 
 
 def _bench(parser: Parser) -> None:
@@ -172,6 +197,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "serve": ("run the coordinator", _serve),
     "create": ("create a federation and print its join token", _create),
     "status": ("show the federations, or one in detail", _status),
+    "download": ("save a federation's shared model", _download),
     "join": ("take part in a federation from this device", _join),
     "predict": ("classify images with an exported model", _predict),
     "evaluate": ("measure an exported model's accuracy", _evaluate),

@@ -92,6 +92,10 @@ class LogHandler(logging.Handler):
         note(level + self.format(record))
 
 
+def format_bar(fraction: float) -> str:
+    return f"[{'#' * round(20 * fraction):.<20}]"
+
+
 def format_bytes(count: float) -> str:
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= size:

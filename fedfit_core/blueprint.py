@@ -11,12 +11,22 @@ IMAGE = "image"
 
 MAX_IMAGE_SIDE = 1024
 
-NodeName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,99}$")]
+NodeName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]{0,149}$")]
 Channels = Annotated[int, Field(ge=1, le=65_536)]
 Extent = Annotated[int, Field(ge=1, le=64)]
 Margin = Annotated[int, Field(ge=0, le=64)]
 ActivationName = Literal[
-    "relu", "relu6", "silu", "gelu", "sigmoid", "tanh", "hardswish", "hardsigmoid"
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "elu",
+    "silu",
+    "gelu",
+    "mish",
+    "sigmoid",
+    "tanh",
+    "hardswish",
+    "hardsigmoid",
 ]
 
 
@@ -45,41 +55,55 @@ class _Unary(StrictRecord):
     inputs: tuple[NodeName]
 
 
-class Conv(_Unary):
+class _Layer(_Unary):
+    channels: Channels
+    bias: bool = True
+    frozen: bool = False
+    """Training leaves it as it is, and updates leave it out."""
+    prunable: bool = True
+
+
+class Conv(_Layer):
     """With `standardised`, each filter is centred, scaled to unit norm and multiplied by a gain.
 
     That uses only the weights that a slice holds, so every slice works without calibration.
     """
 
     op: Literal["conv"] = "conv"
-    channels: Channels
     kernel: tuple[Extent, Extent]
     stride: tuple[Extent, Extent] = (1, 1)
     padding: tuple[Margin, Margin] = (0, 0)
     dilation: tuple[Extent, Extent] = (1, 1)
     groups: Channels = 1
-    bias: bool = True
     standardised: bool = False
 
 
 STANDARDISE_EPSILON = 1e-4
 
 
-class Linear(_Unary):
+class Linear(_Layer):
     op: Literal["linear"] = "linear"
-    channels: Channels
-    bias: bool = True
 
 
 class BatchNorm(_Unary):
     op: Literal["batch_norm"] = "batch_norm"
     epsilon: float = Field(default=1e-5, gt=0)
     momentum: float = Field(default=0.1, ge=0, le=1)
+    fixed_statistics: bool = False
+    """Training uses the stored mean and variance too, and never changes them."""
+    frozen: bool = False
+    """Its gain and bias stay as they are too."""
+
+    @property
+    def collects_statistics(self) -> bool:
+        return not (self.fixed_statistics or self.frozen)
 
 
 class Activation(_Unary):
     op: Literal["activation"] = "activation"
     function: ActivationName = "relu"
+    slope: float = 0
+    """Of `leaky_relu`, below zero."""
 
 
 class _Pool(_Unary):
@@ -113,6 +137,12 @@ class GlobalPool(_Unary):
 
 class Flatten(_Unary):
     op: Literal["flatten"] = "flatten"
+
+
+class Unflatten(_Unary):
+    """From C features to C x 1 x 1, as where dense layers make a squeeze-and-excite gate."""
+
+    op: Literal["unflatten"] = "unflatten"
 
 
 class Dropout(_Unary):
@@ -151,11 +181,13 @@ Node = (
     | AveragePool
     | GlobalPool
     | Flatten
+    | Unflatten
     | Dropout
     | Add
     | Multiply
     | Concat
 )
+TaggedNode = Annotated[Node, Field(discriminator="op")]
 
 
 class Blueprint(StrictRecord):
@@ -166,9 +198,7 @@ class Blueprint(StrictRecord):
 
     format: Literal[1] = 1
     image: ImageFormat
-    nodes: tuple[Annotated[Node, Field(discriminator="op")], ...] = Field(
-        min_length=1, max_length=2000
-    )
+    nodes: tuple[TaggedNode, ...] = Field(min_length=1, max_length=2000)
 
     @model_validator(mode="after")
     def _is_wired(self) -> Self:

@@ -3,27 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from fedfit_core.blueprint import IMAGE, Blueprint, ImageFormat
+from fedfit_core.blueprint import Blueprint, ImageFormat
+from fedfit_core.builder import Chain
 from fedfit_core.errors import InputError
-
-
-class _Chain:
-    """Collects nodes that each read the one before."""
-
-    def __init__(self) -> None:
-        self._nodes: list[dict[str, object]] = []
-
-    def add(self, op: str, name: str, **fields: object) -> None:
-        source = self._nodes[-1]["name"] if self._nodes else IMAGE
-        self._nodes.append({"op": op, "name": name, "inputs": (source,), **fields})
-
-    def finish(self, image: ImageFormat, classes: int, *, bias: bool = True) -> Blueprint:
-        self.add("linear", "head", channels=classes, bias=bias)
-        return Blueprint.model_validate({"image": image, "nodes": self._nodes})
+from fedfit_core.imagenet_models import mobilenet_v2, resnet18
 
 
 def _cnn(image: ImageFormat, classes: int, *, batch_norm: bool) -> Blueprint:
-    chain = _Chain()
+    chain = Chain()
     for layer, channels in enumerate((32, 64, 128, 128), start=1):
         filters = {"standardised": not batch_norm, "bias": not batch_norm}
         chain.add(
@@ -49,7 +36,7 @@ def _lenet(
     batch_norm: bool,
 ) -> Blueprint:
     """The variant without batch norm has no biases either, as in SpaFL's experiments."""
-    chain = _Chain()
+    chain = Chain()
     for layer, channels in enumerate(convolutions, start=1):
         chain.add("conv", f"conv{layer}", channels=channels, kernel=(5, 5), bias=False)
         if batch_norm:
@@ -69,7 +56,10 @@ _BUILDERS: dict[str, Callable[[ImageFormat, int], Blueprint]] = {
     "lenet5": partial(_lenet, convolutions=(6, 16), dense=(120, 84), batch_norm=True),
     "lenet5-caffe": partial(_lenet, convolutions=(20, 50), dense=(500,), batch_norm=False),
     "mnist-cnn": partial(_lenet, convolutions=(10, 20), dense=(50,), batch_norm=True),
+    "resnet18": resnet18,
+    "mobilenet-v2": mobilenet_v2,
 }
+BUILT_IN = tuple(_BUILDERS)
 
 
 def builtin_blueprint(name: str, *, classes: int, image_size: int, channels: int) -> Blueprint:

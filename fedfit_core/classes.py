@@ -1,10 +1,14 @@
 """Class names: when two are the same, and which index a name has."""
 
 import difflib
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fedfit_core.errors import DataError
+
+Labeller = Callable[[str | int], int]
+"""From a class name or index to an index, as a `ClassIndex` does."""
 
 
 def comparable(name: str) -> str:
@@ -27,9 +31,20 @@ class ClassIndex:
             raise DataError(f"label {label} is outside the classes 0..{len(self._classes) - 1}")
         if (index := self._indices.get(comparable(label))) is not None:
             return index
+        # A spreadsheet saves the class 07 as 7 or as 7.0.
+        number = _as_number(label)
+        equal = [index for name, index in self._indices.items() if _as_number(name) == number]
+        if number is not None and len(equal) == 1:
+            return equal[0]
         nearest = difflib.get_close_matches(comparable(label), self._indices, n=10, cutoff=0)
         known = ", ".join(repr(self._classes[self._indices[name]]) for name in nearest)
         more = f" and {len(self._classes) - len(nearest)} more" * (
             len(self._classes) > len(nearest)
         )
         raise DataError(f"unknown class {label!r}; the known ones, nearest first: {known}{more}")
+
+
+def _as_number(text: str) -> str | None:
+    """A whole number's digits, without zeros that say nothing."""
+    found = re.fullmatch(r"0*([0-9]{1,30}?)(?:[.,]0+)?", text.strip())
+    return found[1] if found else None

@@ -10,6 +10,8 @@ from fedfit_core.errors import MissingExtraError
 EXTRAS = {
     "train": ("torch",),
     "coordinator": ("fastapi", "uvicorn", "sqlalchemy", "alembic"),
+    "hub": ("huggingface_hub",),
+    "heic": ("pillow_heif",),
     "ray": ("ray",),
 }
 

@@ -18,10 +18,11 @@ from fedfit_core.classes import comparable
 from fedfit_core.errors import InputError
 from fedfit_core.ladder import HALVING, build_ladder
 from fedfit_core.layout import Layout, layout_of
-from fedfit_core.methods import method_named
+from fedfit_core.methods import FINE_TUNING, method_named
 from fedfit_core.records import OpenRecord, StrictRecord, validating
 
-MAX_PARAMETERS = 50_000_000
+MAX_PARAMETERS = 100_000_000
+"""A version holds the weights and their momentum, and a row of SQLite holds 1 GB."""
 
 
 def _printable(text: str) -> str:
@@ -60,6 +61,18 @@ MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
 """Of the full model's multiply-accumulates."""
 
 
+class Origin(OpenRecord):
+    """Where a federation's first weights come from."""
+
+    given: bool = False
+    """By the admin. If not, they follow from the seed."""
+    pretrained: bool = False
+    trained: bool = False
+    """Its head is too, so it predicts well before the first round."""
+    repaired: bool = False
+    """Each smaller size comes with a repair, and a plain slice of it is useless."""
+
+
 class FederationSpec(OpenRecord):
     """Everything that a device needs to train. It never changes after creation."""
 
@@ -71,6 +84,7 @@ class FederationSpec(OpenRecord):
     method: str
     settings: dict[str, JsonValue]
     seed: int
+    origin: Origin = Origin()
 
     @property
     def layout(self) -> Layout:
@@ -82,6 +96,7 @@ class NewFederation(StrictRecord):
     classes: tuple[Label, ...] = Field(min_length=2, max_length=10_000)
     model: str | None = Field(default=None, description="A built-in model; by default the method's")
     blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
+    origin: Origin = Field(default=Origin(), description="Only for a request that has weights")
     image_size: int = Field(default=32, ge=1, le=MAX_IMAGE_SIDE)
     channels: Literal[1, 3] = 3
     sizes: tuple[MacsShare, ...] = Field(
@@ -121,7 +136,9 @@ class NewFederation(StrictRecord):
                 f"unknown setting {min(unknown)[:100]!r}; {self.method!r} has: {known}"
             )
         with validating(f"the settings of method {self.method!r}"):
-            settings = method.settings.model_validate(self.settings)
+            usual = FINE_TUNING if self.origin.pretrained else {}
+            usual = {key: usual[key] for key in usual.keys() & method.settings.model_fields.keys()}
+            settings = method.settings.model_validate({**usual, **self.settings})
         blueprint = self.blueprint or builtin_blueprint(
             self.model or method.default_model,
             classes=len(self.classes),
@@ -135,10 +152,16 @@ class NewFederation(StrictRecord):
         layout = layout_of(blueprint)
         try:
             settings.check_model(blueprint)
+            if self.origin.given and not method.takes_weights:
+                raise InputError("its devices make their own first weights, so it takes none")
+            if not method.can_freeze and any(spec.frozen for spec in layout.tensors.values()):
+                raise InputError("it prunes every layer, so none can be frozen or fixed")
         except InputError as error:
             raise InputError(f"method {self.method!r} cannot run on this model: {error}") from None
-        if layout.parameters() > MAX_PARAMETERS:
-            raise InputError(f"the model has more than {MAX_PARAMETERS:,} parameters")
+        if blueprint.head.frozen:
+            raise InputError("the head cannot be frozen")
+        if (count := layout.parameters()) > MAX_PARAMETERS:
+            raise InputError(f"the model has {count:,} parameters, more than {MAX_PARAMETERS:,}")
         return FederationSpec(
             name=self.name,
             classes=self.classes,
@@ -147,4 +170,5 @@ class NewFederation(StrictRecord):
             method=self.method,
             settings=settings.model_dump(mode="json"),
             seed=self.seed,
+            origin=self.origin,
         )

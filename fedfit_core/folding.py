@@ -46,6 +46,16 @@ def fold(model: Model) -> Model:
     return Model(model.blueprint.model_copy(update={"nodes": tuple(nodes.values())}), weights)
 
 
+def unstandardised(model: Model) -> Model:
+    """The same function with plain filters, and every other layer as it was."""
+    weights = dict(model.weights)
+    nodes = tuple(
+        _made_plain(node, weights) if isinstance(node, Conv) and node.standardised else node
+        for node in model.blueprint.nodes
+    )
+    return Model(model.blueprint.model_copy(update={"nodes": nodes}), weights)
+
+
 @lru_cache(maxsize=64)
 def exported_layout(blueprint: Blueprint) -> Layout:
     """The tensors that are left after folding, under the same channel groups."""

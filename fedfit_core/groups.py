@@ -43,6 +43,8 @@ def find_groups(
     for node in blueprint.nodes:
         source_shape = shapes[node.inputs[0]]
         runs[node.name] = coupling.follow(node, [runs[name] for name in node.inputs], source_shape)
+        if isinstance(node, ops.Conv | ops.Linear) and not node.prunable:
+            coupling.fix(runs[node.name])
     coupling.fix(runs[IMAGE] + runs[blueprint.head.name])
     widths = coupling.widths()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from fedfit_core import blueprint as ops
 from fedfit_core.blueprint import Blueprint, Node
@@ -32,6 +32,7 @@ class TensorSpec:
     axes: tuple[Axis, ...]
     kernel: Shape = ()
     kind: str = WEIGHT
+    frozen: bool = False
 
     @property
     def name(self) -> str:
@@ -50,7 +51,7 @@ class Layout:
     tensors: Mapping[str, TensorSpec]
 
     def parameters(self, widths: Widths | None = None) -> int:
-        """Trained values. Batch-norm statistics do not count."""
+        """Frozen ones count. Batch-norm statistics do not count."""
         trained = (spec for spec in self.tensors.values() if spec.kind == WEIGHT)
         return sum(math.prod(spec.shape(widths or self.widths)) for spec in trained)
 
@@ -82,21 +83,22 @@ def layout_of(blueprint: Blueprint) -> Layout:
 def _tensors_of(
     node: Node, shapes: Mapping[str, Shape], channels: Mapping[str, Axis]
 ) -> Iterator[TensorSpec]:
+    if not isinstance(node, ops.Conv | ops.Linear | ops.BatchNorm):
+        return
     outputs, inputs = channels[node.name], channels[node.inputs[0]]
+    tensor = partial(TensorSpec, node.name, frozen=node.frozen)
     match node:
         case ops.Conv():
             if node.groups > 1:
                 inputs = (Segment(None, shapes[node.inputs[0]][0] // node.groups),)
-            yield TensorSpec(node.name, "weight", (outputs, inputs), node.kernel)
+            yield tensor("weight", (outputs, inputs), node.kernel)
             if node.standardised:
-                yield TensorSpec(node.name, "gain", (outputs,))
+                yield tensor("gain", (outputs,))
         case ops.Linear():
-            yield TensorSpec(node.name, "weight", (outputs, inputs))
+            yield tensor("weight", (outputs, inputs))
         case ops.BatchNorm():
-            yield TensorSpec(node.name, "gain", (outputs,))
-            yield TensorSpec(node.name, "mean", (outputs,), kind=STATISTIC)
-            yield TensorSpec(node.name, "variance", (outputs,), kind=STATISTIC)
-        case _:
-            return
+            yield tensor("gain", (outputs,))
+            for role in ("mean", "variance"):
+                yield tensor(role, (outputs,), kind=STATISTIC, frozen=not node.collects_statistics)
     if isinstance(node, ops.BatchNorm) or node.bias:
-        yield TensorSpec(node.name, "bias", (outputs,))
+        yield tensor("bias", (outputs,))

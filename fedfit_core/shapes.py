@@ -14,13 +14,13 @@ def infer_shapes(blueprint: Blueprint) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {IMAGE: (image.channels, image.height, image.width)}
     for node in blueprint.nodes:
         try:
-            shapes[node.name] = _output_shape(node, [shapes[name] for name in node.inputs])
+            shapes[node.name] = output_shape(node, [shapes[name] for name in node.inputs])
         except InputError as error:
             raise InputError(f"node {node.name!r} ({node.op}) {error}") from None
     return shapes
 
 
-def _output_shape(node: Node, inputs: list[Shape]) -> Shape:
+def output_shape(node: Node, inputs: list[Shape]) -> Shape:
     first = inputs[0]
     match node:
         case ops.Conv():
@@ -32,10 +32,10 @@ def _output_shape(node: Node, inputs: list[Shape]) -> Shape:
         case ops.GlobalPool():
             _require_image(first)
             return (first[0], 1, 1)
-        case ops.Linear():
+        case ops.Linear() | ops.Unflatten():
             if len(first) != 1:
                 raise InputError("needs a flattened input")
-            return (node.channels,)
+            return (node.channels,) if isinstance(node, ops.Linear) else (*first, 1, 1)
         case ops.Flatten():
             return (math.prod(first),)
         case ops.Concat():

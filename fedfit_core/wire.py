@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
-from pydantic import Field, JsonValue, StrictInt
+from pydantic import BaseModel, Field, JsonValue, StrictInt
 
 from fedfit_core.errors import FormatError
 from fedfit_core.layout import Layout
@@ -77,7 +77,7 @@ class _Manifest(OpenRecord):
     facts: dict[str, JsonValue]
 
 
-def encode(payload: Payload, facts: OpenRecord | None = None) -> bytes:
+def encode(payload: Payload, facts: BaseModel | None = None) -> bytes:
     """`facts` travel with the tensors: a model's version, or an update's report."""
     entries: dict[str, _Entry] = {}
     stored: dict[str, Any] = {}
@@ -153,6 +153,12 @@ def weight_forms(layout: Layout, selection: Selection) -> dict[str, TensorForm]:
     return {
         name: TensorForm(spec.kind, spec.shape(widths)) for name, spec in layout.tensors.items()
     }
+
+
+def change_forms(layout: Layout, selection: Selection) -> dict[str, TensorForm]:
+    """Of the tensors that training can change."""
+    forms = weight_forms(layout, selection)
+    return {name: form for name, form in forms.items() if not layout.tensors[name].frozen}
 
 
 def check_tensors(payload: Payload, expected: Mapping[str, TensorForm]) -> None:

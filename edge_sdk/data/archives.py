@@ -1,27 +1,33 @@
 """Read an `.npz` with images in `x` and, optionally, labels in `y`."""
 
+import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.data.examples import UNLABELLED
-from fedfit_core.classes import ClassIndex
+from fedfit_core.classes import Labeller
 from fedfit_core.errors import DataError
-from fedfit_export.images import ImageShape, Pixels, decode_image
+from fedfit_export.images import MAX_PIXELS, ImageShape, Pixels, decode_image
 
 
 def read_archive(
-    path: str, shape: ImageShape, class_index: ClassIndex
+    path: str, shape: ImageShape, class_index: Labeller
 ) -> Iterator[tuple[Pixels, int]]:
     with opened_archive(path) as archive:
-        images, labels = labelled_arrays(archive, "x", "y")
-        indices = [UNLABELLED] * len(images) if labels is None else list(map(class_index, labels))
-        yield from zip(decode_arrays(images, shape), indices, strict=True)
+        images = StoredImages(archive, "x")
+        labels = labels_in(archive, "y", len(images))
+        indices = (
+            [UNLABELLED] * len(images)
+            if labels is None
+            else [UNLABELLED if label == UNLABELLED else class_index(label) for label in labels]
+        )
+        yield from zip(decode_arrays(images, images.dtype, shape), indices, strict=True)
 
 
 @contextmanager
@@ -32,42 +38,84 @@ def opened_archive(path: str) -> Iterator[np.lib.npyio.NpzFile]:
             raise DataError("it is not an .npz archive")
         with np.load(path, allow_pickle=False) as archive:
             yield archive
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"cannot read {path}: {error}") from error
 
 
-def labelled_arrays(
-    archive: np.lib.npyio.NpzFile, x: str, y: str
-) -> tuple[NDArray[Any], list[int | str] | None]:
-    """The images under one name, and the class indices or names under another."""
-    if x not in archive:
-        raise DataError(
-            f"it needs images in {x!r} and labels in {y!r}, and holds {sorted(archive)}"
-        )
-    images = archive[x]
-    if images.ndim not in (3, 4):
-        raise DataError(f"{x} must be N x H x W or N x H x W x C, not {images.shape}")
-    if y not in archive:
-        return images, None
-    labels = archive[y]
+class StoredImages:
+    """An archive's array of images, read one at a time so that its size does not matter."""
+
+    def __init__(self, archive: np.lib.npyio.NpzFile, name: str) -> None:
+        if name not in archive:
+            raise DataError(
+                f"it needs images in 'x' and labels in 'y', and holds {sorted(archive)}"
+            )
+        self._archive, self._name = archive, name
+        with self._open() as file:
+            self.shape, self._is_column_major, self.dtype = _read_header(file)
+        if len(self.shape) not in (3, 4) or self.dtype.hasobject:
+            raise DataError(f"{name} must be N x H x W or N x H x W x C numbers, not {self.shape}")
+        if math.prod(self.shape[1:]) > 4 * MAX_PIXELS:
+            raise DataError(f"its images have more than {MAX_PIXELS:,} pixels")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        if self._is_column_major:
+            yield from self._archive[self._name]
+            return
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        with self._open() as file:
+            _read_header(file)
+            for _ in range(len(self)):
+                yield np.frombuffer(file.read(size), self.dtype).reshape(self.shape[1:])
+
+    def _open(self) -> IO[bytes]:
+        members: Any = self._archive.zip
+        file: IO[bytes] = members.open(f"{self._name}.npy")
+        return file
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    formats = np.lib.format
+    return (formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0)(
+        file
+    )
+
+
+def labels_in(archive: np.lib.npyio.NpzFile, name: str, count: int) -> list[int | str] | None:
+    if name not in archive:
+        return None
+    labels = plain_labels(archive[name], name)
+    if len(labels) != count:
+        raise DataError(f"x{name[1:]} has {count} images, and {name} has {len(labels)} labels")
+    return labels
+
+
+def plain_labels(labels: NDArray[Any], name: str) -> list[int | str]:
+    """Class indices or names, from a column, from whole floats or from one-hot rows too."""
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
+        labels = labels.argmax(axis=1)
     if labels.dtype.kind == "S":
         labels = np.strings.decode(labels, "utf-8", "replace")
     elif labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any():
         labels = labels.astype(np.int64)
     if labels.ndim != 1 or labels.dtype.kind not in "iubU":
-        raise DataError(f"{y} must hold one class index or class name for each image")
-    if len(labels) != len(images):
-        raise DataError(f"{x} has {len(images)} images, and {y} has {len(labels)} labels")
-    return images, labels.tolist()
+        raise DataError(f"{name} must hold one class index or class name for each image")
+    return list(labels.tolist())
 
 
-def decode_arrays(images: NDArray[Any], shape: ImageShape) -> Iterator[Pixels]:
-    # Decided once for all: alone, a dark image in 0..255 looks like one in 0..1.
-    is_float_bytes = images.dtype.kind == "f" and images.max(initial=0) > 1
+def decode_arrays(
+    images: Iterable[NDArray[Any]], dtype: np.dtype[Any], shape: ImageShape
+) -> Iterator[Pixels]:
+    """Goes through floats twice: alone, a dark image in 0..255 looks like one in 0..1."""
+    is_float_bytes = dtype.kind == "f" and any(image.max(initial=0) > 1.001 for image in images)
     for image in images:
-        if is_float_bytes and 0 <= image.min() <= image.max() <= 1:
+        if is_float_bytes and 0 <= image.min() <= image.max() <= 255:
             yield decode_image(np.rint(image).astype(np.uint8), shape)
         else:
             yield decode_image(image, shape)

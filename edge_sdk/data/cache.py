@@ -4,8 +4,9 @@ import json
 import math
 import os
 import secrets
+import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -13,14 +14,17 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from edge_sdk.data.archives import read_archive
-from edge_sdk.data.examples import Examples, LocalImages, PixelFile
-from edge_sdk.data.sources import Source
+from edge_sdk.data.examples import Examples, LocalImages, PixelFile, Progress, report_decoding
+from edge_sdk.data.sources import MISSING, Source
 from edge_sdk.files import write_atomically, writing
-from fedfit_core.classes import ClassIndex
+from fedfit_core.classes import ClassIndex, Labeller
 from fedfit_core.errors import DataError
 from fedfit_export.images import ImageShape, Pixels, decode_image
 
 _FORMAT = 1
+
+# So that a long first pass, if it is interrupted, need not start again.
+_SAVE_EVERY_SECONDS = 30
 
 
 class _Entry(NamedTuple):
@@ -41,7 +45,7 @@ class _Index:
 
 
 def read_source(
-    source: Source, shape: ImageShape, class_index: ClassIndex
+    source: Source, shape: ImageShape, class_index: Labeller
 ) -> Iterator[tuple[Pixels, int]]:
     if source.label is None:
         yield from read_archive(source.path, shape, class_index)
@@ -69,7 +73,7 @@ class ImageCache:
         self._index_path = folder / "index.json"
         self._signature = [_FORMAT, list(shape), list(classes)]
 
-    def load(self, sources: Sequence[Source], progress: Callable[[str], None]) -> LocalImages:
+    def load(self, sources: Sequence[Source], progress: Progress) -> LocalImages:
         index = self._read_index()
         stamps = {source.path: source.stamp for source in sources}
         index.entries = {
@@ -80,17 +84,19 @@ class ImageCache:
         # Removed images leave dead rows. Start afresh when they are most of the file.
         if index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values()):
             index = _Index()
-        missing = [source for source in sources if source.path not in index.entries]
+        missing = list({one.path: one for one in sources if one.path not in index.entries}.values())
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             with (self._folder / index.pixel_file).open("ab") as file:
                 file.truncate(index.rows * math.prod(self._shape))
+                saved_at = time.monotonic()
                 for done, source in enumerate(missing):
-                    progress(f"decoding images: {100 * done // len(missing)}%")
+                    report_decoding(progress, done, len(missing))
                     index.entries[source.path] = self._append(file, source, index)
-                file.flush()
-                os.fsync(file.fileno())
-            self._write_index(index)
+                    if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
+                        self._save(file, index)
+                        saved_at = time.monotonic()
+                self._save(file, index)
         return self._split(index, sources)
 
     def _append(self, file: BinaryIO, source: Source, index: _Index) -> _Entry:
@@ -105,7 +111,8 @@ class ImageCache:
             if source.label is None:
                 raise
             # One that went after the scan, as a relabelled image does, is not a broken one.
-            return entry._replace(problem=str(error) if os.path.lexists(source.path) else None)
+            went = source.stamp != MISSING and not os.path.lexists(source.path)
+            return entry._replace(problem=None if went else str(error))
         return entry
 
     def _split(self, index: _Index, sources: Sequence[Source]) -> LocalImages:
@@ -120,7 +127,8 @@ class ImageCache:
             for offset, checksum in enumerate(entry.checksums):
                 if source.corrects or checksum not in corrected:
                     rows.append(entry.first_row + offset)
-                    labels.append(entry.labels[offset])
+                    # A table may relabel a file that has not changed.
+                    labels.append(entry.labels[offset] if source.label is None else source.label)
                     checksums.append(checksum)
             if entry.problem:
                 skipped.append(entry.problem)
@@ -139,7 +147,9 @@ class ImageCache:
             pass
         return _Index()
 
-    def _write_index(self, index: _Index) -> None:
+    def _save(self, pixel_file: BinaryIO, index: _Index) -> None:
+        pixel_file.flush()
+        os.fsync(pixel_file.fileno())
         content = [self._signature, index.pixel_file, index.rows, index.entries]
         write_atomically(self._index_path, json.dumps(content).encode())
         for file in self._folder.iterdir():

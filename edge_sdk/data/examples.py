@@ -1,7 +1,7 @@
 """Decoded images with their labels."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +15,15 @@ UNLABELLED = -1
 _HOLD_OUT_ONE_IN = 8
 
 Indices = NDArray[np.int64]
+Progress = Callable[[str, float | None], None]
+"""Takes a sentence, and the share that is done if that is known."""
+
+
+def report_decoding(progress: Progress, done: int, total: int | None) -> None:
+    if total:
+        progress(f"decoding {total:,} images: {100 * done // total}%", done / total)
+    else:
+        progress(f"decoding images: {done - done % 100:,}", None)
 
 
 @dataclass(frozen=True)

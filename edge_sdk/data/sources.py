@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edge_sdk.data.examples import UNLABELLED
-from fedfit_core.classes import ClassIndex
+from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
+from fedfit_core.classes import Labeller
 from fedfit_core.errors import DataError
 
+MISSING = "missing"
+"""The stamp of a file that a table or a link names, and that is not there."""
+
 _CLUTTER = {"__macosx", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
-_NOT_IMAGES = (".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae")
+_NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae", ".mov", ".mp4")
 
 
 class Source(NamedTuple):
@@ -27,18 +31,20 @@ class Source(NamedTuple):
         try:
             status = os.stat(path)  # noqa: PTH116 - pathlib triples the time of a large scan.
         except OSError:
-            return cls(path, "missing", label)
+            return cls(path, MISSING, label)
         return cls(path, f"{status.st_size}/{status.st_mtime_ns}", label)
 
 
-def list_sources(path: Path, class_index: ClassIndex) -> list[Source]:
-    """A folder of class folders, or an `.npz`. Images outside a class folder have no label."""
+def list_sources(path: Path, class_index: Labeller) -> list[Source]:
+    """Class folders, a table or an `.npz`. Images outside a class folder have no label."""
     if path.is_file() and path.suffix.lower() == ".npz":
         return [Source.of(str(path), None)]
+    if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
+        return [Source.of(file, label) for file, label in read_table(path, class_index)]
     if not path.exists():
         raise DataError(f"there is no folder or file {path}")
     if not path.is_dir():
-        raise DataError(f"{path} is neither a folder of class folders nor an .npz file")
+        raise DataError(f"{path} is not a folder of class folders, a .csv or an .npz file")
     sources = []
     for entry in _entries(str(path)):
         if not entry.is_dir():

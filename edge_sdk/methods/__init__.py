@@ -78,7 +78,8 @@ class DeviceHalf(Generic[Settings]):
         return network.arrays(), effort
 
     def changes(self, selection: Selection, before: Arrays, after: Arrays) -> Payload:
-        arrays = {name: array - before[name] for name, array in after.items()}
+        tensors = self.layout.tensors
+        arrays = {name: after[name] - before[name] for name in after if not tensors[name].frozen}
         return Payload.of(self.layout, selection, arrays)
 
     def model_from(self, payload: Payload) -> Model:

@@ -55,6 +55,9 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
     def _sizes_inside(self, own: Widths) -> list[Widths]:
         """The smaller rungs, and a size between each two: a width never trained is a poor one."""
         layout, sizes = self.layout, list[Widths]()
+        if self.spec.origin.repaired:
+            # Their repairs keep them up with the larger sizes, and their plain slices never run.
+            return sizes
         for larger, smaller in pairwise(self.spec.ladder):
             halfway = math.sqrt(layout.macs(larger) * layout.macs(smaller))
             for size in (widths_for_macs(layout, halfway, within=larger), smaller):

@@ -47,7 +47,10 @@ class LgMixDevice(DeviceHalf[LgMixSettings]):
         if memory is None or widths_of(memory.selection) != widths_of(served.selection):
             return None
         shared, share = self.model_from(served), memory.arrays[_MIXING][0]
-        weights = {n: memory.arrays[n] + (1 - share) * u for n, u in shared.weights.items()}
+        weights = {
+            name: u if self.layout.tensors[name].frozen else memory.arrays[name] + (1 - share) * u
+            for name, u in shared.weights.items()
+        }
         for name, spec in self.layout.tensors.items():
             if spec.role == "variance":
                 weights[name] = weights[name].clip(_SMALLEST_VARIANCE)

@@ -64,12 +64,13 @@ def _cuts(
         yield personalised(fold(source))
         return
     rung = next((rung for rung in spec.ladder if is_inside(rung, widths)), None)
-    if rung:
+    slices_work = not (spec.origin.repaired and len(material.calibration))
+    if rung and slices_work:
         yield personalised(fold(slice_model(source, rung)))
     if len(material.calibration):
         cut = prune_with_repair(fold(source), widths, material.calibration, threads)
         yield personalised(cut, repaired=True)
-    if rung != widths:
+    if rung != widths and slices_work:
         yield personalised(fold(slice_model(source, widths)))
 
 

@@ -1,15 +1,13 @@
 """Prune on local images, and refit the next layers so that kept channels stand in for cut ones."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.blueprint import Conv, Linear
-from fedfit_core.layout import Widths, axis_length
+from fedfit_core.layout import Widths
 from fedfit_core.model import Model
+from fedfit_core.readers import Reader, readers_of
 from fedfit_core.slicing import slice_model
 from fedfit_export.taps import Images, read_taps
 
@@ -18,23 +16,8 @@ Matrix = NDArray[np.float64]
 # As a share of the mean channel's energy. It keeps the fit sane on very few images.
 _RIDGE = 1e-3
 
-
-@dataclass(frozen=True)
-class _Reader:
-    """Where a layer that mixes channels reads a group.
-
-    Adds, depthwise convolutions and norms pass a group along, so a residual group has one
-    reader for each block on it. They choose the channels together, and each is refitted alone.
-    """
-
-    layer: str
-    source: str
-    columns: slice
-    width: int
-
-    def by_channel(self, array: NDArray[Any]) -> NDArray[Any]:
-        """This group's part of a weight or an input, as rows x channels x everything else."""
-        return array[:, self.columns].reshape(len(array), self.width, -1)
+# Fewer samples at a time would spend longer on adding the product than on computing it.
+_SAMPLES_A_PRODUCT = 128
 
 
 def prune_with_repair(folded: Model, widths: Widths, images: Images, threads: int) -> Model:
@@ -46,66 +29,81 @@ def prune_with_repair(folded: Model, widths: Widths, images: Images, threads: in
     return model
 
 
-def choose_channels(moments: Sequence[Matrix], gains: Sequence[Matrix], count: int) -> list[int]:
-    """Greedily keep the channel that explains most of what the kept ones do not yet.
+def rank_channels(moments: Sequence[Matrix], gains: Sequence[Matrix], count: int) -> list[int]:
+    """Greedily take the channel that explains most of what those before it do not yet.
 
     For each reader, `moments` holds its input's second moments, and `gains` the squared norm of
-    each channel's outgoing weights.
+    each channel's outgoing weights. The readers of a group choose together.
     """
-    residuals = [moment.copy() for moment in moments]
-    kept: list[int] = []
+    residuals = [_Residual(*pair, count) for pair in zip(moments, gains, strict=True)]
+    ranked: list[int] = []
     for _ in range(count):
-        scores = np.zeros(len(gains[0]))
-        for residual, gain in zip(residuals, gains, strict=True):
-            scores += np.square(residual) @ gain / np.maximum(residual.diagonal(), 1e-30)
-        scores[kept] = -np.inf
-        kept.append(best := int(scores.argmax()))
+        scores = sum((one.scores() for one in residuals), np.zeros(len(gains[0])))
+        scores[ranked] = -np.inf
+        ranked.append(int(scores.argmax()))
         for residual in residuals:
-            residual -= np.outer(residual[best], residual[best] / residual[best, best])
-    return sorted(kept)
+            residual.remove(ranked[-1])
+    return ranked
+
+
+class _Residual:
+    """R = C - U'U, what is left of the moments C. Never forming R saves most of the time."""
+
+    def __init__(self, moment: Matrix, gain: Matrix, most: int) -> None:
+        self._moment, self._gain = moment, gain
+        self._factors, self._count = np.empty((most, len(gain))), 0
+        self._diagonal = moment.diagonal().copy()
+        self._explained = np.einsum("jc,jc,c->j", moment, moment, gain)
+
+    def scores(self) -> Matrix:
+        """For each channel j, the sum over c of g_c R_jc^2 / R_jj."""
+        return np.asarray(self._explained / np.maximum(self._diagonal, 1e-30))
+
+    def remove(self, channel: int) -> None:
+        earlier = self._factors[: self._count]
+        row = self._moment[channel] - earlier[:, channel] @ earlier
+        factor = self._factors[self._count] = row / np.sqrt(max(row[channel], 1e-30))
+        weighted = self._gain * factor
+        overlap = self._moment @ weighted - (earlier @ weighted) @ earlier
+        self._explained += factor * (factor * (factor @ weighted) - 2 * overlap)
+        self._diagonal -= np.square(factor)
+        self._count += 1
+
+
+def outgoing_gains(model: Model, reader: Reader) -> Matrix:
+    outgoing = reader.by_channel(model.weights[f"{reader.layer}.weight"])
+    return np.asarray(np.square(outgoing).sum(axis=(0, 2), dtype=np.float64))
+
+
+def second_moments(
+    folded: Model, readers: Sequence[Reader], images: Images, threads: int
+) -> list[Matrix]:
+    sources = list(dict.fromkeys(reader.source for reader in readers))
+    moments = [np.zeros((reader.width, reader.width)) for reader in readers]
+    waiting = [np.empty((reader.width, 0), np.float32) for reader in readers]
+    for values in read_taps(folded, sources, images, threads):
+        for index, reader in enumerate(readers):
+            channels = reader.by_channel(values[sources.index(reader.source)])
+            samples = np.hstack([waiting[index], *channels])
+            if samples.shape[1] >= _SAMPLES_A_PRODUCT:
+                moments[index] += samples @ samples.T
+                samples = np.empty((reader.width, 0), np.float32)
+            waiting[index] = samples
+    for moment, samples in zip(moments, waiting, strict=True):
+        moment += samples @ samples.T
+        moment[np.diag_indices_from(moment)] += _RIDGE * moment.diagonal().mean() + 1e-12
+    return moments
 
 
 def _cut_group(model: Model, group: str, width: int, images: Images, threads: int) -> Model:
-    readers = list(_readers(model, group))
-    moments = _second_moments(model, readers, images, threads)
+    readers = [reader for reader in readers_of(model.blueprint) if reader.group == group]
+    moments = second_moments(model, readers, images, threads)
+    kept = sorted(rank_channels(moments, [outgoing_gains(model, one) for one in readers], width))
     weights = dict(model.weights)
-    outgoing = [reader.by_channel(weights[f"{reader.layer}.weight"]) for reader in readers]
-    gains = [np.square(part).sum(axis=(0, 2), dtype=np.float64) for part in outgoing]
-    kept = choose_channels(moments, gains, width)
-    for reader, moment, part in zip(readers, moments, outgoing, strict=True):
+    for reader, moment in zip(readers, moments, strict=True):
         # Row k says how much of each channel the kept channel k stands for.
         stands_for = np.zeros_like(moment, np.float32)
         stands_for[kept] = np.linalg.solve(moment[np.ix_(kept, kept)], moment[kept])
         weight = weights[f"{reader.layer}.weight"] = weights[f"{reader.layer}.weight"].copy()
-        weight[:, reader.columns] = (stands_for @ part).reshape(weight[:, reader.columns].shape)
+        reader.write(weight, stands_for @ reader.by_channel(weight))
     return slice_model(Model(model.blueprint, weights), {**model.layout.widths, group: kept})
-
-
-def _readers(model: Model, group: str) -> Iterator[_Reader]:
-    layout = model.layout
-    for node in model.blueprint.nodes:
-        if isinstance(node, Linear) or (isinstance(node, Conv) and node.groups == 1):
-            start = 0
-            for segment in layout.channels[node.inputs[0]]:
-                end = start + axis_length((segment,), layout.widths)
-                if segment.group == group:
-                    yield _Reader(
-                        node.name, node.inputs[0], slice(start, end), layout.widths[group]
-                    )
-                start = end
-
-
-def _second_moments(
-    model: Model, readers: Sequence[_Reader], images: Images, threads: int
-) -> list[Matrix]:
-    sources = list(dict.fromkeys(reader.source for reader in readers))
-    moments = [np.zeros((reader.width, reader.width)) for reader in readers]
-    for values in read_taps(model, sources, images, threads):
-        for reader, moment in zip(readers, moments, strict=True):
-            channels = reader.by_channel(values[sources.index(reader.source)])
-            samples = channels.transpose(1, 0, 2).reshape(reader.width, -1)
-            moment += samples @ samples.T
-    return [
-        moment + (_RIDGE * moment.diagonal().mean() + 1e-12) * np.eye(len(moment))
-        for moment in moments
-    ]

@@ -1,6 +1,7 @@
 """Measured costs, and the serving plan made from them."""
 
 import math
+from collections.abc import Sequence
 
 from fedfit_core.errors import BudgetError
 from fedfit_core.ladder import is_inside
@@ -55,6 +56,12 @@ class ServingPlan(OpenRecord):
     @property
     def largest(self) -> dict[str, int]:
         return (self.int8 or self.float32).widths
+
+    def on_the_ladder(self, ladder: Sequence[Widths]) -> "ServingPlan":
+        """In float, at the largest rung inside this plan, if there is one."""
+        widths = self.float32.widths
+        rung = next((rung for rung in ladder if is_inside(rung, widths)), widths)
+        return ServingPlan(limits=self.limits, float32=Size(widths=dict(rung)))
 
     def admits(self, model: ModelInfo) -> bool:
         size = self.int8 if model.precision == "int8" else self.float32

@@ -103,7 +103,7 @@ class Sizer:
     def prepare_light_work(self) -> None:
         self._residue.prepare_light_work(alone=not self._may_share())
 
-    def serving_plan(self) -> tuple[ServingPlan, int]:
+    def serving_plan(self, *, has_images: bool) -> tuple[ServingPlan, int]:
         """The plan, and the rung to download for it."""
         budget = self._budget
         limits = ServingLimits(
@@ -120,6 +120,9 @@ class Sizer:
         if plan != self._known.serving:
             self._known.serving = plan
             self._cache.save()
+        if self._spec.origin.repaired and not has_images:
+            # With nothing to repair on, only the coordinator's own sizes are any good.
+            plan = plan.on_the_ladder(self._spec.ladder)
         # The next size up is the best to cut from, and the cheapest to download.
         ladder = enumerate(self._spec.ladder)
         self._source_rung = max(rung for rung, widths in ladder if is_inside(plan.largest, widths))

@@ -61,7 +61,7 @@ def score_channels(
     for group, stage in stages_of(model.blueprint).items():
         channels, *pixels = model.layout.shapes[stage.end]
         attention = attentions[group] = Attention(channels, math.prod(pixels) > 1)
-        network.add_module(f"attention_{group}", attention)
+        network.add_module(f"attention_{len(attentions)}", attention)
         network.layers[stage.end].register_forward_hook(
             lambda _, __, out, gate=attention: gate(out)
         )

@@ -17,9 +17,11 @@ from fedfit_core.slicing import tensor_index
 Cut = Mapping[str, Mapping[str, tuple[Any, ...]]]
 """For each node and role, the index of a slice's part of that tensor."""
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "relu6": functional.relu6,
+    "elu": functional.elu,
+    "mish": functional.mish,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "sigmoid": torch.sigmoid,
@@ -34,7 +36,7 @@ class Network(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.layout = model.layout
+        self.layout, self.head = model.layout, model.blueprint.head.name
         self.layers = {node.name: Layer(node) for node in model.blueprint.nodes}
         self._registered = nn.ModuleList(self.layers.values())
         for name, spec in self.layout.tensors.items():
@@ -42,7 +44,9 @@ class Network(nn.Module):
             if tensor.ndim == 4:
                 tensor = tensor.to(memory_format=torch.channels_last)
             if spec.kind == WEIGHT:
-                self.layers[spec.node].register_parameter(spec.role, nn.Parameter(tensor))
+                self.layers[spec.node].register_parameter(
+                    spec.role, nn.Parameter(tensor, requires_grad=not spec.frozen)
+                )
             else:
                 self.layers[spec.node].register_buffer(spec.role, tensor)
         image = model.blueprint.image
@@ -101,14 +105,17 @@ class Layer(nn.Module):
                 return functional.linear(x, tensor("weight"), tensor("bias"))
             case ops.BatchNorm():
                 # The running statistics belong to the whole model, not to a slice of it.
-                skip = self.training and cut
+                on_batch = self.training and node.collects_statistics
+                skip = on_batch and cut
                 mean, variance = (None, None) if skip else (tensor("mean"), tensor("variance"))
                 gain, bias = tensor("gain"), tensor("bias")
                 return functional.batch_norm(
-                    x, mean, variance, gain, bias, self.training, node.momentum, node.epsilon
+                    x, mean, variance, gain, bias, on_batch, node.momentum, node.epsilon
                 )
+            case ops.Activation(function="leaky_relu"):
+                return functional.leaky_relu(x, node.slope)
             case ops.Activation():
-                return _ACTIVATIONS[node.function](x)
+                return ACTIVATIONS[node.function](x)
             case ops.MaxPool():
                 window = (node.kernel, node.stride, node.padding)
                 return functional.max_pool2d(x, *window, ceil_mode=node.ceil_mode)
@@ -118,6 +125,8 @@ class Layer(nn.Module):
                 return x.mean((2, 3), keepdim=True)
             case ops.Flatten():
                 return x.flatten(1)
+            case ops.Unflatten():
+                return x[:, :, None, None]
             case ops.Dropout():
                 return functional.dropout(x, node.rate, self.training)
             case ops.Add():

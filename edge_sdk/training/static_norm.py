@@ -10,12 +10,15 @@ from torch.nn import functional
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.methods import Assignment, Effort
-from edge_sdk.training.inspection import MOST_IMAGES, run_over
+from edge_sdk.training.inspection import run_over
 from edge_sdk.training.network import Network
 from edge_sdk.training.trainer import fit
 from fedfit_core.blueprint import BatchNorm, Conv
 from fedfit_core.layout import Layout
 from fedfit_core.methods import TrainingSettings
+from fedfit_core.model import Arrays, Model
+
+_MOST_BATCHES = 4
 
 
 def fit_scaled(
@@ -26,25 +29,21 @@ def fit_scaled(
     settings: TrainingSettings,
 ) -> Effort:
     """Each convolution's output is divided by its width fraction. Absent classes' logits are 0."""
-    hooks = []
     for name, layer in network.layers.items():
         if isinstance(layer.node, Conv):
             scale = full.shapes[name][0] / layer.node.channels
-            hooks.append(layer.register_forward_hook(lambda _, __, out, scale=scale: out * scale))
+            layer.register_forward_hook(lambda _, __, out, scale=scale: out * scale)
     keep = torch.from_numpy(present)
 
     def objective(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
         yield functional.cross_entropy(network(images) * keep, labels)
 
-    effort = fit(network, work, settings, objective)
-    for hook in hooks:
-        hook.remove()
-    _collect_statistics(network, work.examples)
-    return effort
+    return fit(network, work, settings, objective)
 
 
-def _collect_statistics(network: Network, examples: Examples) -> None:
+def collect_statistics(model: Model, examples: Examples) -> Arrays:
     """The plain mean over batches, without the scaling, which prediction does not have either."""
+    network = Network(model).train()
     norms = [
         (layer, layer.node)
         for layer in network.layers.values()
@@ -52,9 +51,10 @@ def _collect_statistics(network: Network, examples: Examples) -> None:
     ]
     # Shuffled, as folders come class by class, and in whole batches, as one image has no variance.
     order = np.random.default_rng(0).permutation(len(examples))
-    batches = -(-min(MOST_IMAGES, len(examples)) // 32)
-    passes = run_over(network.train(), examples[np.resize(order, 32 * batches)])
-    for count in range(1, batches + 1 if norms else 0):
+    batches = min(_MOST_BATCHES, -(-len(examples) // 32))
+    passes = run_over(network, examples[np.resize(order, 32 * batches)])
+    for count in range(1, batches + 1):
         for layer, node in norms:
             layer.node = node.model_copy(update={"momentum": 1 / count})
         next(passes)
+    return network.arrays()

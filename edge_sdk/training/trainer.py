@@ -23,6 +23,9 @@ Objective = Callable[[Network, Tensor, Tensor], Iterable[Tensor]]
 Each is differentiated before the next is computed, so only one's activations are in memory.
 """
 
+# A gradient below this is rounding noise, and is not scaled up to a full step.
+_FAINT = 1e-6
+
 
 def cross_entropy(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
     yield functional.cross_entropy(network(images), labels)
@@ -68,23 +71,45 @@ def fit(
 
 
 class _Sgd:
+    """With a `body_rate`, layers below the head move in proportion to their own size.
+
+    Published weights differ in scale by a factor of ten or more, and no one rate suits them all.
+    """
+
     def __init__(self, network: Network, settings: TrainingSettings) -> None:
         self._settings = settings
-        self._parameters: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
-        self._velocities: list[Tensor | None] = [None] * len(self._parameters)
+        layers = (layer for name, layer in network.layers.items() if name != network.head)
+        in_body = {id(p) for layer in layers for p in layer.parameters() if settings.body_rate}
+        learning: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
+        self._body = [parameter for parameter in learning if id(parameter) in in_body]
+        self._others = [parameter for parameter in learning if id(parameter) not in in_body]
+        self._velocities: list[list[Tensor | None]] = [
+            [None] * len(group) for group in (self._others, self._body)
+        ]
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        settings, parameters = self._settings, self._parameters
-        torch.nn.utils.clip_grad_norm_(parameters, settings.max_gradient_norm, foreach=True)
+        settings = self._settings
+        torch.nn.utils.clip_grad_norm_(self._others, settings.max_gradient_norm, foreach=True)
+        self._descend(self._others, self._velocities[0], rate)
+        if settings.body_rate and self._body:
+            for parameter in self._body:
+                if parameter.grad is not None:
+                    parameter.grad *= parameter.norm() / parameter.grad.norm().clamp(min=_FAINT)
+            body_rate = settings.body_rate * rate / settings.learning_rate
+            self._descend(self._body, self._velocities[1], body_rate)
+
+    def _descend(
+        self, parameters: list[Tensor], velocities: list[Tensor | None], rate: float
+    ) -> None:
         sgd(
             parameters,
             [parameter.grad for parameter in parameters if parameter.grad is not None],
-            self._velocities,
+            velocities,
             fused=True,
             lr=rate,
-            momentum=settings.momentum,
-            weight_decay=settings.weight_decay,
+            momentum=self._settings.momentum,
+            weight_decay=self._settings.weight_decay,
             dampening=0.0,
             nesterov=False,
             maximize=False,

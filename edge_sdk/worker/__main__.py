@@ -28,10 +28,10 @@ class _PipeLink(Link):
         pickle.dump((kind, value), self._pipe, pickle.HIGHEST_PROTOCOL)
         self._pipe.flush()
 
-    def progress(self, detail: str) -> None:
+    def progress(self, detail: str, fraction: float | None = None) -> None:
         if detail != self._last_detail:
             self._last_detail = detail
-            self.send("progress", detail)
+            self.send("progress", (detail, fraction))
 
     def checkpoint(self) -> None:
         if not self.released.is_set():

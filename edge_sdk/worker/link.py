@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 class Link:
     """A job's line to the app. This one, for jobs run in-process, leads nowhere."""
 
-    def progress(self, detail: str) -> None:
+    def progress(self, detail: str, fraction: float | None = None) -> None:
         pass
 
     def checkpoint(self) -> None:

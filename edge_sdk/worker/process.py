@@ -41,7 +41,7 @@ class ChildWorker:
         threads: int,
         log_path: Path,
         supervise: Callable[[], bool] = lambda: False,
-        on_progress: Callable[[str], None] = lambda _: None,
+        on_progress: Callable[[str, float | None], None] = lambda *_: None,
         idle_seconds: float = IDLE_SECONDS,
         environment: Mapping[str, str] | None = None,
     ) -> None:
@@ -97,7 +97,7 @@ class ChildWorker:
             except queue.Empty:
                 continue
             if kind == "progress":
-                self._on_progress(value)
+                self._on_progress(*value)
             elif kind == "ended":
                 raise _explain_exit(child.process.wait(), self._log_path)
             else:

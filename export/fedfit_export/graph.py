@@ -20,6 +20,7 @@ _IR_VERSION = 8
 
 _PLAIN_ACTIVATIONS = {
     "relu": "Relu",
+    "elu": "Elu",
     "sigmoid": "Sigmoid",
     "tanh": "Tanh",
     "hardswish": "HardSwish",
@@ -114,6 +115,9 @@ class GraphBuilder:
                 self.emit("GlobalAveragePool", inputs, output)
             case ops.Flatten():
                 self.emit("Flatten", inputs, output)
+            case ops.Unflatten():
+                axes = self.constant(f"{node.name}/axes", [2, 3], np.int64)
+                self.emit("Unsqueeze", [*inputs, axes], output)
             case ops.Dropout():
                 self.emit("Identity", inputs, output)
             case ops.Add():
@@ -132,6 +136,11 @@ class GraphBuilder:
                 self.emit("Clip", [source, constant("low", 0), constant("high", 6)], output)
             case "hardsigmoid":
                 self.emit("HardSigmoid", [source], output, alpha=1 / 6, beta=0.5)
+            case "leaky_relu":
+                self.emit("LeakyRelu", [source], output, alpha=float(node.slope))
+            case "mish":
+                soft = self.emit("Softplus", [source], f"{node.name}/soft")
+                self.emit("Mul", [source, self.emit("Tanh", [soft], f"{node.name}/gate")], output)
             case "silu":
                 gate = self.emit("Sigmoid", [source], f"{node.name}/gate")
                 self.emit("Mul", [source, gate], output)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from PIL import Image
 
+MAX_PIXELS = 80_000_000
+
 Pixels = NDArray[np.uint8]
 ImageShape = tuple[int, int, int]
 ImageLike = Union[str, os.PathLike[str], bytes, "Image.Image", NDArray[Any]]
@@ -16,8 +18,11 @@ ImageLike = Union[str, os.PathLike[str], bytes, "Image.Image", NDArray[Any]]
 
 def decode_image(image: ImageLike, shape: ImageShape) -> Pixels:
     """Return upright uint8 pixels of `shape` (H, W, C): cropped to the centre, then scaled."""
-    if isinstance(image, np.ndarray) and image.shape == shape and image.dtype == np.uint8:
-        return image
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8:
+        if image.shape == shape:
+            return image
+        if (*image.shape, 1) == shape:
+            return image[:, :, None]
     # Late, so that a process which meets only ready arrays does not hold Pillow in memory.
     from fedfit_export.decoding import decode
 

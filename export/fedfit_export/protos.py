@@ -26,7 +26,13 @@ def _load_messages() -> Any:
 
 messages = _load_messages()
 
-_ELEMENT_TYPES = {"float32": "FLOAT", "uint8": "UINT8", "int8": "INT8", "int32": "INT32"}
+_ELEMENT_TYPES = {
+    "float32": "FLOAT",
+    "uint8": "UINT8",
+    "int8": "INT8",
+    "int32": "INT32",
+    "int64": "INT64",
+}
 
 
 def element_type(dtype: str) -> int:
@@ -40,6 +46,11 @@ def add_tensor(graph: Any, name: str, values: NDArray[Any]) -> None:
         data_type=element_type(values.dtype.name),
         raw_data=np.asarray(values, values.dtype.newbyteorder("<")).tobytes(),
     )
+
+
+def read_tensor(tensor: Any) -> NDArray[Any]:
+    (dtype,) = (name for name in _ELEMENT_TYPES if element_type(name) == tensor.data_type)
+    return np.frombuffer(tensor.raw_data, np.dtype(dtype).newbyteorder("<")).reshape(tensor.dims)
 
 
 def add_batched_value(values: Any, name: str, dtype: str, shape: Sequence[int]) -> None:

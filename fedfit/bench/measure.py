@@ -33,7 +33,9 @@ def measure_device(
     training: list[Training] = []
     masked_peak = None
     with tempfile.TemporaryDirectory() as folder:
-        worker = ChildWorker(threads, Path(folder) / "worker.log", on_progress=show)
+        worker = ChildWorker(
+            threads, Path(folder) / "worker.log", on_progress=lambda text, _: show(text)
+        )
         try:
             serving = worker.run(_time_serving, spec, limits, _SERVING_SHARE * seconds)
             if has_extra("train"):

@@ -1,27 +1,22 @@
 import argparse
 import shlex
 
-from fedfit.admin_access import ask_coordinator
+from fedfit.admin import Admin
 from fedfit.settings import parse_settings
-from fedfit.terminal import say, say_json
-from fedfit_core.admin import CreatedFederation
-from fedfit_core.federation import NewFederation
-from fedfit_core.records import validating
+from fedfit.terminal import live_line, say, say_json
+
+_NOT_FOR_THE_FEDERATION = ("command", "json", "url", "set")
 
 
 def run(arguments: argparse.Namespace) -> None:
     given = {
         key: value
         for key, value in vars(arguments).items()
-        if key in NewFederation.model_fields and value is not None
+        if key not in _NOT_FOR_THE_FEDERATION and value is not None
     }
-    given["classes"] = [name for name in arguments.classes.split(",") if name.strip()]
-    given["settings"] = parse_settings(arguments.set)
-    if arguments.sizes:
-        given["sizes"] = [size for size in arguments.sizes.split(",") if size.strip()]
-    with validating("cannot create the federation"):
-        request = NewFederation.model_validate(given)
-    created = ask_coordinator(arguments, CreatedFederation, "POST", "v1/federations", request)
+    with live_line() as show:
+        show("preparing the model")
+        created = Admin(arguments.url).create(**given, settings=parse_settings(arguments.set))
     if arguments.json:
         say_json(created.model_dump(mode="json"))
         return

@@ -18,6 +18,7 @@ from edge_sdk import (
     WaitTimeoutError,
 )
 from fedfit.terminal import (
+    format_bar,
     format_bytes,
     format_widths,
     is_interactive,
@@ -93,7 +94,7 @@ def status_printer(show: Callable[[str], None]) -> Callable[[Status], None]:
     def print_status(status: Status) -> None:
         line = f"{status.phase}: {status.detail}"
         if is_interactive():
-            show(line)
+            show(line if status.progress is None else f"{line} {format_bar(status.progress)}")
         elif status.phase in (Phase.WAITING, Phase.PAUSED) and line not in printed:
             printed.append(line)
             note(line)

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from edge_sdk.files import write_atomically
 from edge_sdk.network.http import parse_url
-from fedfit.admin_access import admin_token_path, find_admin_token
+from fedfit.admin_token import admin_token_path, find_admin_token
 from fedfit.terminal import note
 from fedfit_core.extras import require_extra
 

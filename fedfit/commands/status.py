@@ -1,21 +1,17 @@
 import argparse
-from urllib.parse import quote
 
-from fedfit.admin_access import ask_coordinator
+from fedfit.admin import Admin
 from fedfit.terminal import format_widths, say, say_facts, say_json, say_table
-from fedfit_core.admin import FederationList, FederationStatus, FederationSummary
+from fedfit_core.admin import FederationStatus, FederationSummary
 
 
 def run(arguments: argparse.Namespace) -> None:
+    admin = Admin(arguments.url)
     if arguments.name:
-        # Dots too: ".." would otherwise change the path.
-        path = "v1/federations/" + quote(arguments.name, safe="", errors="replace").replace(
-            ".", "%2E"
-        )
-        status = ask_coordinator(arguments, FederationStatus, "GET", path)
+        status = admin.status(arguments.name)
         say_json(status.model_dump(mode="json")) if arguments.json else _show_one(status)
     else:
-        found = ask_coordinator(arguments, FederationList, "GET", "v1/federations").federations
+        found = admin.federations()
         say_json([each.model_dump() for each in found]) if arguments.json else _show_all(found)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.data.archives import decode_arrays, labelled_arrays, opened_archive
+from edge_sdk.data.archives import StoredImages, decode_arrays, labels_in, opened_archive
 from edge_sdk.data.cache import refuse_if_mostly_broken
 from edge_sdk.data.examples import UNLABELLED, Examples, Indices
 from edge_sdk.data.sources import list_sources, subfolders
@@ -79,15 +79,17 @@ def _from_archive(path: Path, data: Data) -> Dataset:
         suffixes = ["_train" if "x_train" in archive else ""] + ["_test"] * ("x_test" in archive)
         parts = []
         for suffix in suffixes:
-            images, labels = labelled_arrays(archive, f"x{suffix}", f"y{suffix}")
-            if not labels:
+            images = StoredImages(archive, f"x{suffix}")
+            if not (labels := labels_in(archive, f"y{suffix}", len(images))):
                 raise DataError(f"it has no labels in 'y{suffix}'")
             parts.append((images, np.array(labels)))
         return _from_arrays(parts, data)
 
 
 def _from_arrays(
-    parts: Sequence[tuple[NDArray[Any], NDArray[Any]]], data: Data, names: Sequence[str] = ()
+    parts: Sequence[tuple[NDArray[Any] | StoredImages, NDArray[Any]]],
+    data: Data,
+    names: Sequence[str] = (),
 ) -> Dataset:
     values, labels = np.unique(np.concatenate([part[1] for part in parts]), return_inverse=True)
     own = parts[0][0].shape[1:]
@@ -96,12 +98,8 @@ def _from_arrays(
     shape = (side, side, data.channels or own_channels)
     pixels, start = _room_for(len(labels), shape), 0
     for images, _ in parts:
-        images = images[..., None] if images.ndim == 3 else images
-        if images.shape[1:] == shape and images.dtype == np.uint8:
-            pixels[start : start + len(images)] = images
-        else:
-            for row, image in enumerate(decode_arrays(images, shape), start):
-                pixels[row] = image
+        for row, image in enumerate(decode_arrays(images, images.dtype, shape), start):
+            pixels[row] = image
         start += len(images)
     classes = tuple(names if len(names) == len(values) else map(str, values.tolist()))
     training, test = np.split(np.arange(len(labels)), [len(parts[0][1])])

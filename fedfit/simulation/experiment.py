@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -10,11 +11,13 @@ from pydantic import JsonValue
 
 from edge_sdk.budget import Budget
 from edge_sdk.sizing.costs import macs_breach
+from fedfit.models.preparing import prepare
 from fedfit.simulation.fleet import Fleet
 from fedfit.simulation.scenario import Tier, Variant
 from fedfit_core.errors import InputError
 from fedfit_core.federation import NewFederation
 from fedfit_core.records import validating
+from fedfit_core.start import Start
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Experiment:
     name: str
     fleet: Fleet
     federation: NewFederation
+    start: Start | None
     ignores_budgets: bool
 
     def budget_of(self, tier: Tier) -> Budget:
@@ -39,6 +43,7 @@ class Experiment:
             self.federation.model_dump_json(exclude={"settings", "model"}),
             self.federation.to_spec().model_dump_json(),
             self.ignores_budgets,
+            self.start and [zlib.crc32(array.tobytes()) for array in self.start.weights.values()],
         ]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]
 
@@ -52,7 +57,6 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
             federation = NewFederation(
                 name="simulation",
                 classes=fleet.dataset.classes,
-                model=variant.model or scenario.model,
                 image_size=side,
                 channels=1 if channels == 1 else 3,
                 sizes=scenario.sizes,
@@ -63,10 +67,13 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
                 updates_per_round=scenario.devices_per_round or len(fleet.devices),
                 deadline_seconds=scenario.deadline_seconds,
             )
+            choice, images = scenario.model_keys(variant)
+            calibration = (lambda _: fleet.sample(images)) if images else None
+            federation, start = prepare(federation, choice, calibration=calibration)
             spec = federation.to_spec()
     except InputError as error:
         raise InputError(f"methods.{name}: {error}") from error
-    experiment = Experiment(name, fleet, federation, variant.ignore_budgets)
+    experiment = Experiment(name, fleet, federation, start, variant.ignore_budgets)
     for index, tier in enumerate(scenario.tiers):
         limit = experiment.budget_of(tier).macs_fraction
         if breach := macs_breach(spec.layout, spec.ladder[-1], limit):

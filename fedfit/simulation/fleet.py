@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_sdk.data.examples import Indices, LocalImages
+from edge_sdk.data.examples import Examples, Indices, LocalImages
 from fedfit.simulation.datasets import Dataset, load_dataset
 from fedfit.simulation.scenario import Scenario, Tier
 from fedfit.simulation.speed import Speed, speed_of
@@ -38,6 +38,12 @@ class Fleet:
         examples = self.dataset.examples(member.share.training)
         checksums = [zlib.crc32(image.data) for image in examples.pixels()]
         return LocalImages.split(examples, checksums) if checksums else None
+
+    def sample(self, count: int) -> Examples:
+        """Of the training images of the devices that are there from the start."""
+        rows = np.concatenate([member.share.training for member in self.devices])
+        rng = np.random.default_rng([self.scenario.seed, 2])
+        return self.dataset.examples(rng.permutation(rows)[:count])
 
     def checksum(self) -> int:
         """Changes with the images, their labels, their split and the devices' speeds."""

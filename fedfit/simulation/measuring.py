@@ -31,6 +31,7 @@ def score_device(
         test_images=len(test),
         accuracy=accuracy,
         guess_accuracy=float(np.mean(test.labels == commonest)),
+        widths=widths,
         macs_share=full.macs(widths) / full.macs(),
         parameter_share=full.parameters(widths) / full.parameters(),
     )

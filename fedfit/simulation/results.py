@@ -20,6 +20,7 @@ class DeviceScore(OpenRecord):
     accuracy: float
     guess_accuracy: float
     """Of always answering the commonest class among its training images."""
+    widths: dict[str, int]
     macs_share: float
     parameter_share: float
     """Both of the full model's."""

@@ -61,7 +61,9 @@ class Simulation:
         self.history = history or History(join_token="")
         coordinator = Coordinator(database, lambda: self.history.now)
         if history is None:
-            self.history.join_token = coordinator.administration.create(experiment.federation)
+            self.history.join_token = coordinator.administration.create(
+                experiment.federation, experiment.start
+            )
         self._world = World(
             experiment, coordinator, self.history.join_token, backend, folder.devices
         )

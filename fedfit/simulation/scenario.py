@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
+from fedfit.models.choice import ModelChoice
 from fedfit.settings import read_toml
 from fedfit_core.blueprint import MAX_IMAGE_SIDE
 from fedfit_core.federation import FederationName, Label, MacsShare
@@ -24,12 +25,14 @@ _SPLIT_KEYS = {
 def _count_or_names(value: object) -> int | tuple[str, ...]:
     if isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
         return tuple(value)
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
+        value = int(value)
     if type(value) is int and 0 <= value <= MOST_DEVICES:
         return value
     raise ValueError(f"give a number from 0 to {MOST_DEVICES:,}, or a list of folder names")
 
 
-Members = Annotated[int | tuple[str, ...], PlainValidator(_count_or_names)]
+Members = Annotated[int | tuple[str, ...], BeforeValidator(_count_or_names)]
 
 
 class Data(StrictRecord):
@@ -44,7 +47,10 @@ class Data(StrictRecord):
 
 
 class Split(StrictRecord):
-    kind: Literal["iid", "dirichlet", "shards", "folder"] = "iid"
+    kind: Annotated[
+        Literal["iid", "dirichlet", "shards", "folder"],
+        BeforeValidator(lambda text: str(text).lower()),
+    ] = "iid"
     alpha: float = Field(default=0.3, ge=1e-3, le=1e6)
     images: int | None = Field(default=None, ge=2, le=10**9)
     """On each device. By default all are dealt out."""
@@ -84,17 +90,21 @@ class Tier(StrictRecord):
         return self
 
 
-class Variant(StrictRecord):
+class _ModelKeys(ModelChoice):
+    calibration_images: int = Field(default=0, ge=0, le=10**6)
+    """Drawn from the devices' training images, without their labels."""
+
+
+class Variant(_ModelKeys):
     """A method as one scenario runs it."""
 
     method: str | None = None
     """By default the variant's own name."""
-    model: str | None = None
     ignore_budgets: bool = False
     settings: dict[str, JsonValue] = Field(default={})
 
 
-class Scenario(StrictRecord):
+class Scenario(_ModelKeys):
     format: Literal[1] = 1
     seed: int = Field(default=0, ge=0, lt=2**31)
     rounds: int = Field(ge=1, le=10**6)
@@ -103,7 +113,6 @@ class Scenario(StrictRecord):
     target_accuracy: float | None = Field(default=None, gt=0, le=1)
     curve_points: int = Field(default=10, ge=0)
     method: str = "fedfit"
-    model: str | None = None
     sizes: tuple[MacsShare, ...] = Field(default=HALVING, max_length=16)
     settings: dict[str, JsonValue] = Field(default={})
     methods: dict[FederationName, Variant] = Field(default={})
@@ -122,6 +131,13 @@ class Scenario(StrictRecord):
         if self.target_accuracy and not self.curve_points:
             raise ValueError("target_accuracy: it needs curve_points above 0")
         return self
+
+    def model_keys(self, variant: Variant) -> tuple[ModelChoice, int]:
+        """The variant's, and else the scenario's: the choice, and how many calibration images."""
+        keys = self.model_dump(include=set(_ModelKeys.model_fields))
+        keys |= variant.model_dump(include=set(keys), exclude_unset=True)
+        count = keys.pop("calibration_images")
+        return ModelChoice(**keys), count
 
     def _check_tiers(self) -> None:
         by_folder, folders = self.split.kind == "folder", set[str]()

@@ -22,6 +22,12 @@ class TrainingSettings(StrictRecord):
     )
     batch_size: int = Field(default=32, ge=2, le=4096)
     learning_rate: float = Field(default=0.05, gt=0, le=100)
+    body_rate: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="Replaces the learning rate below the head: a step, over the tensor's own norm",
+    )
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: float = Field(default=5e-4, ge=0, le=1)
     max_gradient_norm: float = Field(default=2.0, gt=0)
@@ -43,6 +49,16 @@ class TrainingSettings(StrictRecord):
         return max(self.min_steps, self.epochs * math.ceil(samples / self.batch_size))
 
 
+FINE_TUNING = {
+    "learning_rate": 0.005,
+    "body_rate": 3e-4,
+    "weight_decay": 0,
+    "min_steps": 8,
+    "server_momentum": 0,
+}
+"""The defaults that differ for a pre-trained model, in the methods that have them."""
+
+
 @dataclass(frozen=True)
 class Method:
     """What the engine may know of a method. It never asks for the name."""
@@ -53,6 +69,9 @@ class Method:
     """Whether rounds train the coordinator's weights."""
     shares_statistics: bool = True
     """If not, a device that has not trained collects batch-norm statistics on its own images."""
+    takes_weights: bool = True
+    """Whether it can start from weights that the admin gives."""
+    can_freeze: bool = True
 
 
 @cache

@@ -20,4 +20,4 @@ class AttendingSettings(TrainingSettings):
         stages_of(blueprint)
 
 
-METHOD = Method(AttendingSettings)
+METHOD = Method(AttendingSettings, can_freeze=False)

@@ -1,8 +1,25 @@
 """Settings of `heterofl`, the baseline of nested slices with statistics for each size."""
 
+from collections.abc import Sequence
+
 from pydantic import Field
 
+from fedfit_core.ladder import is_inside
+from fedfit_core.layout import STATISTIC, Layout, TensorSpec, Widths
 from fedfit_core.methods import Method, TrainingSettings
+
+SIZE_STATISTICS = "size_statistics"
+"""The kind of tensor that holds all the batch-norm statistics of one size, end to end."""
+
+
+def statistics_of(layout: Layout) -> list[TensorSpec]:
+    return [spec for spec in layout.tensors.values() if spec.kind == STATISTIC and not spec.frozen]
+
+
+def sizes_to_collect(layout: Layout, ladder: Sequence[Widths], own: Widths) -> dict[str, Widths]:
+    """By tensor name. Smaller sizes count too, so that one which no device has gets statistics."""
+    inside = {f"rung{rung}": size for rung, size in enumerate(ladder) if is_inside(size, own)}
+    return inside if statistics_of(layout) else {}
 
 
 class HeteroFlSettings(TrainingSettings):

@@ -32,4 +32,6 @@ class SpaFlSettings(TrainingSettings):
             raise InputError("it prunes by weight size, which standardised filters ignore")
 
 
-METHOD = Method(SpaFlSettings, default_model="cnn-bn", shares_model=False)
+METHOD = Method(
+    SpaFlSettings, default_model="cnn-bn", shares_model=False, takes_weights=False, can_freeze=False
+)

@@ -29,4 +29,6 @@ class SubFedAvgSettings(TrainingSettings):
                 raise InputError(f"it ranks channels by batch norm, and {layer!r} has none")
 
 
-METHOD = Method(SubFedAvgSettings, default_model="cnn-bn", shares_statistics=False)
+METHOD = Method(
+    SubFedAvgSettings, default_model="cnn-bn", shares_statistics=False, can_freeze=False
+)

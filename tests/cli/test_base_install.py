@@ -14,7 +14,16 @@ from tests.support.server import fedfit, fedfit_json
 @pytest.fixture
 def base_install(tmp_path):
     (tmp_path / "site").mkdir()
-    hidden = ["torch", "fastapi", "uvicorn", "sqlalchemy", "alembic", "matplotlib", "sympy"]
+    hidden = [
+        "torch",
+        "fastapi",
+        "uvicorn",
+        "sqlalchemy",
+        "alembic",
+        "matplotlib",
+        "sympy",
+        "pillow_heif",
+    ]
     script = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
     (tmp_path / "site/sitecustomize.py").write_text(script)
     return {"PYTHONPATH": str(tmp_path / "site")}
@@ -32,6 +41,9 @@ def test_a_device_joins_personalises_prunes_and_predicts_without_torch(server, b
     assert joined["personalised"] and joined["repaired"]
     assert Path("model.onnx").stat().st_size <= 9000
     assert fedfit_json("evaluate", "model.onnx", test, env=base_install)["accuracy"] > 0.8
+    Path("photo.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    refusal = fedfit("predict", "model.onnx", "photo.heic", env=base_install, check=False).stderr
+    assert "pillow-heif" in refusal and "fedfit[heic]" in refusal
     refusal = fedfit(*join, "--rounds", 1, env=base_install, check=False).stderr
     assert "needs the 'train' extra" in refusal and 'pip install "fedfit[train] @ file:' in refusal
 

@@ -86,7 +86,7 @@ def test_arrays_in_float_or_channels_first_are_converted():
         (b"", "empty"),
         (b"<html></html>", "none of JPEG, PNG"),
         (saved(PHOTO, "JPEG")[:700], "truncated"),
-        (b"\0\0\0\x18ftypheic" + bytes(20), "HEIC"),
+        (b"\0\0\0\x18ftypheic" + bytes(20), "damaged, or none of HEIF"),
         ("missing.png", "missing.png: No such file"),
         (np.full((8, 8), -1.5), "neither"),
         (np.full((8, 8), np.nan), "neither"),
@@ -104,3 +104,19 @@ def test_too_many_pixels_are_refused_before_decoding(monkeypatch):
     monkeypatch.setattr(decoding, "MAX_PIXELS", 1000)
     with pytest.raises(DataError, match="more than 1,000 pixels"):
         decode_image(saved(PHOTO, "PNG")[:100], SHAPE)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "CMYK", "LA", "1"])
+def test_a_large_photo_is_shrunk_to_the_same_picture_in_any_mode(mode):
+    large = PHOTO.resize((1003, 751), Image.Resampling.BILINEAR).convert(mode)
+    assert distance(saved(large, "TIFF"), PHOTO.convert("L" if mode in ("LA", "1") else "RGB")) < 4
+
+
+def test_heic_is_read_upright_through_its_plugin():
+    import pillow_heif
+
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = 6
+    stored = pillow_heif.from_pillow(PHOTO.transpose(Image.Transpose.ROTATE_90))
+    stored.save(file, quality=95, exif=exif.tobytes())
+    assert distance(file.getvalue(), PHOTO) < 4

@@ -250,13 +250,17 @@ def test_a_method_without_masks_refuses_them():
 def test_heterofl_keeps_statistics_for_each_size_and_leaves_absent_classes_alone():
     spec = spec_for(method="heterofl")
     server = server_half(spec)
-    changes = [
-        update(constant_changes(spec.layout, spec.ladder[r], v)) for r, v in ((1, 2), (4, 6))
-    ]
-    state = server.aggregate(server.initial_state(), changes)
-    served = [server.serve(state, spec.ladder[rung]).arrays for rung in (1, 3, 4)]
-    assert [arrays["norm1.mean"][0] for arrays in served] == [2, 2, 6]
-    assert [arrays["norm1.bias"][0] for arrays in served] == [4, 4, 4]
+
+    def filled(rung, value):
+        forms = server.update_forms(spec.ladder[rung])
+        arrays = {name: np.full(form.shape, value, np.float32) for name, form in forms.items()}
+        kinds = {name: form.kind for name, form in forms.items()}
+        return update(wire.Payload(spec.ladder[rung], arrays, kinds))
+
+    state = server.aggregate(server.initial_state(), [filled(1, 2), filled(4, 6)])
+    served = [server.serve(state, spec.ladder[rung]).arrays for rung in (0, 1, 3, 4)]
+    assert [arrays["norm4.variance"][-1] for arrays in served] == [1, 2, 2, 4]
+    assert [arrays["norm1.bias"][0] for arrays in served] == [4, 4, 4, 4]
     state, _ = run_rounds(spec, [patterns(40, labels=(0, 1))], rounds=1)
     moved = (state.weights["head.weight"] != server.initial_state().weights["head.weight"]).any(
         axis=1

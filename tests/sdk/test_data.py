@@ -17,7 +17,7 @@ PHOTOS = Path("photos")
 
 def load(path=PHOTOS, extra=()):
     sources = [*list_sources(Path(path), ClassIndex(CLASSES)), *extra]
-    return ImageCache(Path("cache"), (SIDE, SIDE, 3), CLASSES).load(sources, lambda _: None)
+    return ImageCache(Path("cache"), (SIDE, SIDE, 3), CLASSES).load(sources, lambda *_: None)
 
 
 def contents(*parts):
@@ -121,8 +121,8 @@ def test_an_archive_gives_the_same_images_however_it_was_typed(convert):
         ({"x": np.zeros((2, 64))}, "N x H x W"),
         ({"x": np.zeros((2, 8, 8)), "y": [0]}, "2 images, and y has 1"),
         ({"x": np.zeros((2, 8, 8)), "y": [0, 3]}, "label 3 is outside"),
-        ({"x": np.zeros((2, 8, 8)), "y": np.eye(2)}, "one class index or class name"),
-        ({"x": np.array([{}], object)}, "allow_pickle"),
+        ({"x": np.zeros((2, 8, 8)), "y": np.ones((2, 2))}, "one class index or class name"),
+        ({"x": np.full((1, 8, 8), {}, object)}, "numbers"),
     ],
 )
 def test_a_bad_archive_is_refused_with_the_cause(arrays, message):

@@ -9,7 +9,7 @@ from edge_sdk.personal import head
 from edge_sdk.personal.candidates import Material, candidates
 from edge_sdk.personal.norms import with_local_statistics
 from edge_sdk.personal.personalise import personalise
-from edge_sdk.personal.repair import choose_channels, prune_with_repair
+from edge_sdk.personal.repair import prune_with_repair, rank_channels
 from edge_sdk.personal.requests import PersonalRequest
 from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
 from edge_sdk.training.network import Network
@@ -180,8 +180,8 @@ def test_int8_is_dropped_when_it_loses_more_than_a_point(monkeypatch):
 def test_the_greedy_choice_skips_a_channel_that_a_kept_one_explains():
     # Channels 0 and 1 are the strongest, but copies of each other.
     moment = np.array([[4, 4, 0], [4, 4, 0], [0, 0, 1]]) + 1e-6 * np.eye(3)
-    assert choose_channels([moment], [np.ones(3)], 2) in ([0, 2], [1, 2])
-    assert choose_channels([np.eye(3)], [np.array([1.0, 5.0, 2.0])], 2) == [1, 2]
+    assert sorted(rank_channels([moment], [np.ones(3)], 2)) in ([0, 2], [1, 2])
+    assert rank_channels([np.eye(3)], [np.array([1.0, 5.0, 2.0])], 2) == [1, 2]
 
 
 @pytest.mark.parametrize("name", ALL)

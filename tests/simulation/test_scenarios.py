@@ -48,6 +48,7 @@ def test_a_mistake_is_named_with_its_key(parts, message):
 def test_a_scenario_reads_the_same_as_windows_saves_it(mark, encoding):
     path = write_scenario()
     clean, text = load_scenario(path), "# Café\n" + path.read_text()
+    text = text.replace("rounds = ", "rounds =\xa0").replace("iid", "IID").replace("= 2", '= "2"')
     path.write_bytes(mark + text.replace("\n", "\r\n").encode(encoding))
     assert load_scenario(path) == clean
 

@@ -33,13 +33,13 @@ class InlineWorker:
 class Fleet:
     """`devices` maps a name to its share of the MACs and its images."""
 
-    def __init__(self, folder, devices, **fields):
+    def __init__(self, folder, devices, start=None, **fields):
         self.folder, self.devices, self.reports = folder, devices, []
         folder.mkdir(exist_ok=True)
-        request = NewFederation(name="f", classes=CLASSES, image_size=SIDE, **fields)
+        request = NewFederation(**{"name": "f", "classes": CLASSES, "image_size": SIDE} | fields)
         self.spec = request.to_spec()
         with closing(Database(str(folder / "db"))) as database:
-            self._token = Coordinator(database).administration.create(request)
+            self._token = Coordinator(database).administration.create(request, start)
 
     def run(self, rounds, devices=None):
         """Starts everything from disk, and returns each device's ONNX file after the rounds."""

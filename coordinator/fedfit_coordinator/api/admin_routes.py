@@ -1,24 +1,34 @@
 """Routes for admins."""
 
-from fastapi import APIRouter, Depends, Request
+from typing import Annotated
 
-from fedfit_coordinator.api.context import Running, require_admin
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from fedfit_coordinator.api.bodies import CEILING_BYTES, BinaryResponse, read_body
+from fedfit_coordinator.api.context import Running, Service, require_admin
 from fedfit_core.admin import CreatedFederation, FederationList, FederationStatus
 from fedfit_core.federation import NewFederation
+from fedfit_core.model_file import encode_model
+from fedfit_core.start import Start, decode_creation
+from fedfit_export.graph import export_onnx
 
 router = APIRouter(prefix="/v1/federations", tags=["admin"], dependencies=[Depends(require_admin)])
+
+MacsFraction = Annotated[float, Query(gt=0, le=1, description="At most this share of the MACs")]
 
 
 @router.post("", status_code=201)
 def create_federation(service: Running, request: Request, body: NewFederation) -> CreatedFederation:
     """Create a federation. This is the only response that shows its join token."""
-    administration = service.coordinator.administration
-    join_token = administration.create(body)
-    return CreatedFederation(
-        **administration.status(body.name).model_dump(),
-        join_token=join_token,
-        url=(service.public_url or str(request.base_url)).rstrip("/"),
-    )
+    return _create(service, request, body, None)
+
+
+@router.post("/with-weights", status_code=201, max_body_size=CEILING_BYTES)
+async def create_federation_with_weights(service: Running, request: Request) -> CreatedFederation:
+    """The same, from a payload that holds the request and the weights to start from."""
+    body = await read_body(request, CEILING_BYTES, "a model")
+    return await run_in_threadpool(lambda: _create(service, request, *decode_creation(body)))
 
 
 @router.get("")
@@ -29,3 +39,30 @@ def list_federations(service: Running) -> FederationList:
 @router.get("/{name}")
 def read_federation(service: Running, name: str) -> FederationStatus:
     return service.coordinator.administration.status(name)
+
+
+@router.get("/{name}/model.onnx", response_class=BinaryResponse)
+def download_onnx(service: Running, name: str, macs_fraction: MacsFraction = 1) -> Response:
+    """The latest version, at the largest trained size within the limit."""
+    return BinaryResponse(
+        export_onnx(*service.coordinator.downloads.for_admin(name, macs_fraction))
+    )
+
+
+@router.get("/{name}/model.safetensors", response_class=BinaryResponse)
+def download_safetensors(service: Running, name: str, macs_fraction: MacsFraction = 1) -> Response:
+    """The same model, under torch's tensor names."""
+    model, provenance = service.coordinator.downloads.for_admin(name, macs_fraction)
+    return BinaryResponse(encode_model(model, provenance.classes))
+
+
+def _create(
+    service: Service, request: Request, body: NewFederation, start: Start | None
+) -> CreatedFederation:
+    administration = service.coordinator.administration
+    join_token = administration.create(body, start)
+    return CreatedFederation(
+        **administration.status(body.name).model_dump(),
+        join_token=join_token,
+        url=(service.public_url or str(request.base_url)).rstrip("/"),
+    )

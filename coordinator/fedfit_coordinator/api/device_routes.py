@@ -6,10 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from fedfit_coordinator.api.bodies import CEILING_BYTES, BinaryResponse, read_body
 from fedfit_coordinator.api.context import Caller, FederationToJoin, Running
 from fedfit_coordinator.api.sweeper import TICK_SECONDS, wait_for_event
-from fedfit_core import wire
-from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.protocol import (
     LONGEST_WAIT_SECONDS,
     CheckIn,
@@ -23,13 +22,6 @@ from fedfit_core.protocol import (
 router = APIRouter(prefix="/v1/device", tags=["device"])
 
 TaskId = Annotated[int, Path(ge=0, lt=2**63)]
-
-# Above any model that a federation may have. The limit that counts comes from the model.
-_UPLOAD_CEILING_BYTES = 2**30
-
-
-class PayloadResponse(Response):
-    media_type = wire.MEDIA_TYPE
 
 
 @router.post("/enrolment")
@@ -70,18 +62,19 @@ def request_task(service: Running, device: Caller, body: TaskRequest) -> TaskRep
     return service.coordinator.leasing.request_task(device, body.rung)
 
 
-@router.get("/tasks/{task_id}/model", response_class=PayloadResponse)
+@router.get("/tasks/{task_id}/model", response_class=BinaryResponse)
 def download_task_model(service: Running, device: Caller, task_id: TaskId) -> Response:
-    return PayloadResponse(service.coordinator.downloads.for_task(device, task_id))
+    return BinaryResponse(service.coordinator.downloads.for_task(device, task_id))
 
 
-@router.put("/tasks/{task_id}/update", status_code=204, max_body_size=_UPLOAD_CEILING_BYTES)
+@router.put("/tasks/{task_id}/update", status_code=204, max_body_size=CEILING_BYTES)
 async def upload_update(
     service: Running, device: Caller, task_id: TaskId, request: Request
 ) -> None:
     """Store an update. Sending the same bytes again is harmless."""
     uploads = service.coordinator.uploads
-    body = await _read_body(request, await run_in_threadpool(uploads.size_limit, device))
+    limit = await run_in_threadpool(uploads.size_limit, device)
+    body = await read_body(request, limit, "an update to this model")
     try:
         await run_in_threadpool(uploads.accept, device, task_id, body)
     finally:
@@ -89,19 +82,7 @@ async def upload_update(
         service.sweeper.nudge()
 
 
-@router.get("/model", response_class=PayloadResponse)
+@router.get("/model", response_class=BinaryResponse)
 def download_model(service: Running, device: Caller, rung: Annotated[int, Query(ge=0)]) -> Response:
     """The latest version at the largest trained size, from this rung down."""
-    return PayloadResponse(service.coordinator.downloads.for_serving(device, rung))
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = RefusedError(Refusal.TOO_LARGE, f"an update to this model is at most {limit} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        if (size := size + len(chunk)) > limit:
-            raise too_large
-        chunks.append(chunk)
-    return b"".join(chunks)
+    return BinaryResponse(service.coordinator.downloads.for_serving(device, rung))

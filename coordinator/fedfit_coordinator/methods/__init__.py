@@ -14,8 +14,9 @@ from fedfit_core.layout import Widths
 from fedfit_core.methods import TrainingSettings, load_part, method_named
 from fedfit_core.model import Arrays, initial_model
 from fedfit_core.protocol import UpdateReport
+from fedfit_core.repairs import repair_name, repaired_slice
 from fedfit_core.slicing import Selection, check_selection, slice_weights, widths_of
-from fedfit_core.wire import Payload, TensorForm, check_tensors, weight_forms
+from fedfit_core.wire import Payload, TensorForm, change_forms, check_tensors
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 
@@ -26,6 +27,8 @@ class SharedState:
 
     weights: Arrays
     extras: Arrays = field(default_factory=dict)
+    repairs: Arrays = field(default_factory=dict)
+    """The federation's, which never change. Only a state that is cut for devices has them."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class ServerHalf(Generic[Settings]):
         check_tensors(update, self.update_forms(update.selection))
 
     def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
-        return weight_forms(self.layout, selection)
+        return change_forms(self.layout, selection)
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
         average = PartialAverage(self.layout)
@@ -81,7 +84,13 @@ class ServerHalf(Generic[Settings]):
         return SharedState(average.applied_to(state.weights), state.extras)
 
     def sliced(self, state: SharedState, selection: Selection) -> Payload:
-        arrays = slice_weights(self.layout, state.weights, selection)
+        ladder = self.spec.ladder
+        name = repair_name(ladder.index(dict(selection))) if selection in ladder else None
+        if name in state.repairs:
+            widths, repair = widths_of(selection), state.repairs[name]
+            arrays = repaired_slice(self.spec.blueprint, state.weights, widths, repair)
+        else:
+            arrays = slice_weights(self.layout, state.weights, selection)
         return Payload.of(self.layout, selection, arrays)
 
 

@@ -30,6 +30,9 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         weights: Arrays = {}
         extras: Arrays = {_USUAL_IMAGES: np.array([usual], np.float32)}
         for name, spec in self.layout.tensors.items():
+            if spec.frozen:
+                weights[name] = state.weights[name]
+                continue
             step = average.mean(name)
             # Momentum would overshoot a statistic, and could make a variance negative.
             if spec.kind == WEIGHT:

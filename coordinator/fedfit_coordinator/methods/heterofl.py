@@ -7,60 +7,52 @@ import numpy as np
 
 from fedfit_coordinator.methods import ServerHalf, SharedState, Update
 from fedfit_core.averaging import PartialAverage
-from fedfit_core.errors import InputError
 from fedfit_core.layout import STATISTIC, Widths
-from fedfit_core.methods.heterofl import HeteroFlSettings
-from fedfit_core.model import Arrays
-from fedfit_core.slicing import (
-    Selection,
-    tensor_index,
-    widths_of,
+from fedfit_core.methods.heterofl import (
+    SIZE_STATISTICS,
+    HeteroFlSettings,
+    sizes_to_collect,
+    statistics_of,
 )
+from fedfit_core.model import Arrays
+from fedfit_core.slicing import Selection, widths_of
 from fedfit_core.wire import Payload, TensorForm
 
 
 class HeteroFlServer(ServerHalf[HeteroFlSettings]):
     def serve(self, state: SharedState, widths: Widths) -> Payload:
         payload = self.sliced(state, widths)
-        payload.arrays.update(self._statistics_at(state, self._rung_of(widths)))
+        own = next(iter(sizes_to_collect(self.layout, self.spec.ladder, widths)), None)
+        if own in state.extras:
+            specs = statistics_of(self.layout)
+            ends = np.cumsum([spec.shape(widths)[0] for spec in specs])
+            for spec, values in zip(specs, np.split(state.extras[own], ends[:-1]), strict=True):
+                payload.arrays[spec.name] = values
         return payload
 
     def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
         head = self.spec.blueprint.head.name
-        return {
+        forms = {
             name: form._replace(may_mask=self.layout.tensors[name].node == head)
             for name, form in super().update_forms(selection).items()
+            if form.kind != STATISTIC
         }
-
-    def check(self, update: Payload, widths: Widths) -> None:
-        super().check(update, widths)
-        if update.selection != widths:
-            raise InputError("the selection must be the whole of the task's size")
+        sizes = sizes_to_collect(self.layout, self.spec.ladder, widths_of(selection))
+        for name, size in sizes.items():
+            length = sum(spec.shape(size)[0] for spec in statistics_of(self.layout))
+            forms[name] = TensorForm(SIZE_STATISTICS, (length,))
+        return forms
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
         average = PartialAverage(self.layout)
         sums: Arrays = {}
         images: Counter[str] = Counter()
         for update in updates:
-            weights, changes = update.payload.split_off(STATISTIC)
-            samples, rung = update.report.samples, self._rung_of(widths_of(weights.selection))
+            weights, statistics = update.payload.split_off(SIZE_STATISTICS)
+            samples = update.report.samples
             average.add(weights.selection, weights.arrays, samples, weights.masks)
-            for name, base in self._statistics_at(state, rung).items():
-                key = f"{rung}/{name}"
-                sums[key] = sums.get(key, 0) + samples * (base + changes[name])
-                images[key] += samples
-        collected = {key: total / np.float32(images[key]) for key, total in sums.items()}
+            for name, values in statistics.items():
+                sums[name] = sums.get(name, 0) + samples * values
+                images[name] += samples
+        collected = {name: total / np.float32(images[name]) for name, total in sums.items()}
         return SharedState(average.applied_to(state.weights), state.extras | collected)
-
-    def _statistics_at(self, state: SharedState, rung: int) -> Arrays:
-        """A size that no device has borrows the statistics of the next larger one that some do."""
-        ladder, statistics = self.spec.ladder, Arrays()
-        for name, spec in self.layout.tensors.items():
-            if spec.kind == STATISTIC:
-                lender = next((r for r in range(rung, 0, -1) if f"{r}/{name}" in state.extras), 0)
-                whole = state.extras.get(f"{lender}/{name}", state.weights[name])
-                statistics[name] = whole[tensor_index(spec, ladder[rung], ladder[lender])]
-        return statistics
-
-    def _rung_of(self, widths: Widths) -> int:
-        return self.spec.ladder.index(dict(widths))

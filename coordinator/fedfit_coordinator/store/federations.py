@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, insert, select, update
 
 from fedfit_coordinator.store.tables import federations, join_tokens
+from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.federation import FederationSpec, NewFederation
 
 
@@ -62,9 +63,11 @@ def get(connection: Connection, federation_id: int, *, lock: bool = False) -> Fe
     return _from_row(connection.execute(query.with_for_update() if lock else query).one())
 
 
-def find_by_name(connection: Connection, name: str) -> Federation | None:
+def named(connection: Connection, name: str) -> Federation:
     row = connection.execute(select(federations).where(federations.c.name == name)).first()
-    return _from_row(row) if row else None
+    if row is None:
+        raise RefusedError(Refusal.NOT_FOUND, f"there is no federation named {name!r}")
+    return _from_row(row)
 
 
 def list_all(connection: Connection) -> list[Federation]:

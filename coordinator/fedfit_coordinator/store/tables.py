@@ -57,6 +57,12 @@ federations = _table(
     Column("created_at", Double, nullable=False),
 )
 
+repairs = _table(
+    "repairs",
+    _owner("federation_id", "federations", unique=True),
+    Column("payload", LargeBinary, nullable=False),
+)
+
 join_tokens = _table(
     "join_tokens",
     _owner("federation_id", "federations", index=True),

@@ -29,6 +29,21 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_table(
+        "repairs",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("payload", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_repairs_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_repairs")),
+        sa.UniqueConstraint("federation_id", name=op.f("uq_repairs_federation_id")),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
         "devices",
         sa.Column("id", ID, nullable=False),
         sa.Column("federation_id", ID, nullable=False),

@@ -1,0 +1,138 @@
+"""Set each published method beside its paper's claim. About two hours on two cores."""
+
+from statistics import fmean
+
+from simulated import percent, print_table, simulation_flags, simulator, traffic
+
+from fedfit_core.builtin_models import builtin_blueprint
+from fedfit_core.layout import layout_of
+
+WITH_HEAD = {"personal_head": True}
+WITHOUT_HEAD = {"personal_head": False}
+
+
+def subfedavg(simulate):
+    rows = []
+    for scenario in ("shards-cifar10", "shards-mnist"):
+        own, alone = (simulate(scenario, method, 10) for method in ("subfedavg", "local"))
+        with_head = simulate(scenario, "subfedavg", 10, ending=WITH_HEAD)
+        accuracies = [percent([run], "personal_accuracy") for run in (own, with_head, alone)]
+        rows.append([scenario, *accuracies, percent([own], "guess_accuracy")])
+    headings = ["Scenario", "subfedavg", "with the personal head", "local", "Guess"]
+    print_table("Sub-FedAvg, seed 10", headings, rows)
+
+
+def spafl(simulate):
+    full = layout_of(builtin_blueprint("lenet5-caffe", classes=10, image_size=32, channels=3))
+
+    def density(run):
+        """As the paper counts it: a living unit keeps its whole row."""
+        weights = [spec for spec in full.tensors.values() if spec.role == "weight"]
+        return fmean(
+            sum(spec.shape(one.widths)[0] * _row(spec, full) for spec in weights)
+            / full.parameters()
+            for one in run.devices
+        )
+
+    rows = []
+    for method in ("spafl", "local", "fedavg"):
+        run = simulate("skewed-cifar10", method, 10)
+        figures = [
+            percent([run], pick) for pick in ("personal_accuracy", density, "parameter_share")
+        ]
+        rows.append([method, *figures, f"{traffic(run) / 2**20:,.1f}"])
+    rows.append(["Guess", percent([run], "guess_accuracy"), "", "", ""])
+    print_table("SpaFL, seed 10", ["Method", "Personal", "Density", "Parameters", "MiB"], rows)
+
+
+def _row(spec, layout):
+    _, inputs, *kernel = spec.shape(layout.widths)
+    return inputs * (kernel[0] * kernel[1] if kernel else 1)
+
+
+def attending(simulate):
+    rows, seeds = [], (10, 11)
+    for method in ("attending", "attending-by-index", "feddrop", "local"):
+        plain, with_head = (
+            [simulate("five-tiers", method, seed, ending=ending) for seed in seeds]
+            for ending in (None, WITH_HEAD)
+        )
+        personal = [percent(runs, "personal_accuracy") for runs in (plain, with_head)]
+        smallest = percent(plain, lambda run: run.tiers["70% pruned"].personal_accuracy)
+        rows.append([method, *personal, smallest, percent(plain, "generic_accuracy")])
+    rows.append(["Guess", percent(plain, "guess_accuracy"), "", "", ""])
+    headings = ["Method", "Personal", "with the head", "Smallest tier", "Generic"]
+    print_table(f"ATTENDING, seeds {seeds}", headings, rows)
+    print(f"\nMean parameters: {percent(plain, 'parameter_share')}% of the full model's")
+
+
+def fedmap(simulate):
+    seeds = (10, 11)
+    runs = {
+        method: [simulate("unseen-sizes", method, seed) for seed in seeds]
+        for method in ("fedmap", "heterofl", "local")
+    }
+    sizes = list(runs["local"][0].tiers)
+    rows = [
+        [
+            method,
+            *(percent(runs[method], lambda r, s=s: r.tiers[s].generic_accuracy) for s in sizes),
+        ]
+        for method in ("fedmap", "heterofl")
+    ]
+    print_table(f"FedMAP: generic accuracy by size, seeds {seeds}", ["Method", *sizes], rows)
+
+    def latecomers(sizes):
+        return lambda run: fmean(run.tiers[size].latecomer_accuracy for size in sizes)
+
+    def against_plain(method, cost):
+        ratio = sum(map(cost, runs[method])) / sum(map(cost, runs["local"]))
+        return f"{ratio:.2f}"
+
+    picks = ("personal_accuracy", latecomers(sizes[::2]), latecomers(sizes[1::2]))
+    rows = [
+        [
+            method,
+            *(percent(own, pick) for pick in picks),
+            against_plain(method, lambda run: run.usage.training_seconds),
+            against_plain(method, lambda run: run.usage.download_bytes),
+        ]
+        for method, own in runs.items()
+    ]
+    rows.append(["Guess", percent(runs["local"], "guess_accuracy"), "", "", "", ""])
+    headings = [
+        "Method",
+        "Personal",
+        "Latecomers, trained sizes",
+        "unseen sizes",
+        "MACs",
+        "Download",
+    ]
+    print_table("FedMAP: accuracy, and cost against plain training", headings, rows)
+
+
+def lgmix(simulate):
+    rows, seeds = [], (10, 11, 12)
+    for method in ("lgmix", "fedavg", "lambda-0.25", "lambda-0.5", "lambda-0.75", "local"):
+        plain, with_head = (
+            [simulate("offices", method, seed, ending=ending) for seed in seeds]
+            for ending in (WITHOUT_HEAD, None)
+        )
+        picks = ("personal_accuracy", "weighted_accuracy")
+        rows.append(
+            [method, *(percent(runs, pick) for runs in (plain, with_head) for pick in picks)]
+        )
+    rows.append(["Guess", percent(plain, "guess_accuracy"), "", "", ""])
+    headings = ["Method", "Personal", "weighted", "With the head", "weighted"]
+    print_table(f"LG-Mix, seeds {seeds}", headings, rows)
+
+
+TABLES = {table.__name__: table for table in (subfedavg, spafl, attending, fedmap, lgmix)}
+
+if __name__ == "__main__":
+    parser = simulation_flags(__doc__)
+    parser.add_argument("--only", choices=TABLES)
+    flags = parser.parse_args()
+    with simulator(flags) as simulate:
+        for name in [flags.only] if flags.only else TABLES:
+            TABLES[name](simulate)

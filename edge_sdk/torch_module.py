@@ -1,0 +1,32 @@
+"""Load an exported `.safetensors` model into torch."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedfit_core.errors import FormatError
+from fedfit_core.extras import require_extra
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def load_module(path: str | os.PathLike[str]) -> "nn.Module":
+    """A module of standard layers, in evaluation mode. This imports torch into the caller.
+
+    It takes N x C x H x W floats in 0..1, less `mean` and divided by `std`, and returns a logit
+    for each of `classes`. Those three are attributes of the module.
+    """
+    require_extra("train", "a torch module")
+    from edge_sdk.training.plain import plain_module
+    from fedfit_core.model_file import model_from, read_weights
+
+    tensors, description = read_weights(Path(path).expanduser())
+    if description is None:
+        raise FormatError(f"{path} holds only weights: it was not exported by fedfit")
+    module, image = (
+        plain_module(model_from(description.blueprint, tensors)),
+        description.blueprint.image,
+    )
+    vars(module).update(classes=description.classes, mean=image.mean, std=image.std)
+    return module

@@ -1,0 +1,86 @@
+"""Fit a given model to a federation: its head, its input, and which layers train."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedfit_core.blueprint import IMAGE, BatchNorm, Blueprint, Conv, ImageFormat, Linear, Node
+from fedfit_core.errors import InputError
+from fedfit_core.model import Arrays, Model
+from fedfit_core.records import validating
+
+BODY = "body"
+"""In a list of layers to freeze: all but the head."""
+
+
+def image_format(
+    side: int, channels: int, mean: Sequence[float], std: Sequence[float]
+) -> ImageFormat:
+    """One value serves all channels, and those of colour are averaged for grey."""
+
+    def fitted(values: Sequence[float]) -> tuple[float, ...]:
+        is_other_kind = len(values) in {1, 3} - {channels}
+        return (float(np.mean(values)),) * channels if is_other_kind else tuple(values)
+
+    fields = {"height": side, "width": side, "channels": channels}
+    with validating("the normalisation"):
+        return ImageFormat.model_validate(fields | {"mean": fitted(mean), "std": fitted(std)})
+
+
+def with_classes(blueprint: Blueprint, count: int) -> Blueprint:
+    head = blueprint.head.model_copy(update={"channels": count, "bias": True, "frozen": False})
+    return blueprint.model_copy(update={"nodes": (*blueprint.nodes[:-1], head)})
+
+
+def with_new_head(model: Model, count: int) -> Model:
+    """At zero, so that the first steps do not send noise back into trained layers."""
+    name = model.blueprint.head.name
+    features = model.weights[f"{name}.weight"].shape[1]
+    head: Arrays = {f"{name}.weight": np.zeros((count, features), np.float32)}
+    head[f"{name}.bias"] = np.zeros(count, np.float32)
+    return Model(with_classes(model.blueprint, count), model.weights | head)
+
+
+def for_grey_images(blueprint: Blueprint, tensors: Arrays) -> Arrays:
+    """Grey is the same value in each colour, so a first layer's three inputs add up."""
+    firsts = [f"{node.name}.weight" for node in blueprint.nodes if IMAGE in node.inputs]
+    summed = {
+        name: tensors[name].sum(axis=1, keepdims=True)
+        for name in firsts
+        if name in tensors and tensors[name].ndim == 4 and blueprint.image.channels == 1
+    }
+    return tensors | summed
+
+
+def thawed(blueprint: Blueprint) -> Blueprint:
+    """What an earlier federation froze is no fact about the model. A constant scale is one."""
+
+    def thaw(node: Node) -> Node:
+        is_layer = isinstance(node, Conv | Linear) or (
+            isinstance(node, BatchNorm) and node.momentum
+        )
+        return node.model_copy(update={"frozen": False}) if is_layer else node
+
+    return blueprint.model_copy(update={"nodes": tuple(map(thaw, blueprint.nodes))})
+
+
+def with_frozen(blueprint: Blueprint, names: Sequence[str], *, fixed_statistics: bool) -> Blueprint:
+    """A name stands for that layer and for all inside it, as `layer1` does for `layer1.0.conv1`."""
+    layers = [n.name for n in blueprint.nodes[:-1] if isinstance(n, Conv | Linear | BatchNorm)]
+    frozen: set[str] = set()
+    for name in names:
+        matches = {layer for layer in layers if name == BODY or f"{layer}.".startswith(f"{name}.")}
+        if not matches:
+            known = list(dict.fromkeys(layer.partition(".")[0] for layer in layers))
+            raise InputError(
+                f"cannot freeze {name!r}; choose {BODY} or among: {', '.join(known[:30])}"
+            )
+        frozen |= matches
+
+    def changed(node: Node) -> Node:
+        changes = {"frozen": True} if node.name in frozen else {}
+        if isinstance(node, BatchNorm):
+            changes["fixed_statistics"] = fixed_statistics
+        return node.model_copy(update=changes)
+
+    return blueprint.model_copy(update={"nodes": tuple(map(changed, blueprint.nodes))})

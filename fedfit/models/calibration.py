@@ -1,0 +1,79 @@
+"""The images on which a pre-trained model's channels are ranked. They stay on this machine."""
+
+import itertools
+import logging
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter
+
+from edge_sdk.data.cache import read_source, refuse_if_mostly_broken
+from edge_sdk.data.examples import UNLABELLED, Examples
+from edge_sdk.data.given import DataLike, as_path
+from edge_sdk.data.sources import list_sources
+from fedfit_core.errors import DataError
+from fedfit_export.images import ImageShape, Pixels, decode_image
+
+MOST_IMAGES = 256
+_SHAPES_AN_IMAGE = 150
+
+logger = logging.getLogger(__name__)
+
+
+def load_calibration(data: DataLike, shape: ImageShape) -> Examples:
+    """An even sample. Labels and folder names do not matter."""
+
+    def ignore(_: object) -> int:
+        return UNLABELLED
+
+    images, skipped, rng = list[Pixels](), list[str](), np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        sources = list_sources(
+            as_path(data, Path(folder) / "given.npz", shape, ignore, lambda *_: None), ignore
+        )
+        seen = itertools.count()
+        for index in rng.permutation(len(sources)):
+            try:
+                for pixels, _ in read_source(sources[index], shape, ignore):
+                    # An archive's length is not known yet, so later images replace earlier ones.
+                    if (number := next(seen)) < MOST_IMAGES:
+                        images.append(pixels)
+                    elif (place := rng.integers(number + 1)) < MOST_IMAGES:
+                        images[place] = pixels
+            except DataError as error:
+                if sources[index].label is None:
+                    raise
+                skipped.append(str(error))
+            if len(images) == MOST_IMAGES:
+                break
+    refuse_if_mostly_broken(len(images), skipped)
+    if not images:
+        raise DataError("there are no calibration images there")
+    for problem in skipped:
+        logger.warning("skipped an image: %s", problem)
+    return Examples.of(np.stack(images), np.full(len(images), UNLABELLED))
+
+
+def synthetic_images(shape: ImageShape) -> Examples:
+    """Overlapping shapes of all sizes, whose edges and flat areas resemble those of photos."""
+    rng, side = np.random.default_rng(0), 2 * max(shape[:2])
+    images = []
+    for _ in range(MOST_IMAGES):
+        colours = rng.uniform(0, 255, (8, 1)) + rng.normal(0, rng.uniform(5, 60), (8, 3))
+        palette = [tuple(colour) for colour in colours.clip(0, 255).astype(int).tolist()]
+        canvas = Image.new("RGB", (side, side), palette[0])
+        draw = ImageDraw.Draw(canvas)
+        for rank in range(1, rng.integers(10, _SHAPES_AN_IMAGE)):
+            centre, radii = rng.uniform(0, side, 2), side * rng.uniform(0.05, 0.7, 2) / rank**0.6
+            box, colour = [*(centre - radii), *(centre + radii)], palette[rng.integers(8)]
+            corners = (centre + rng.uniform(-2, 2, (4, 2)) * radii).ravel().tolist()
+            match rng.integers(3):
+                case 0:
+                    draw.ellipse(box, colour)
+                case 1:
+                    draw.rectangle(box, colour)
+                case _:
+                    draw.polygon(corners, colour)
+        images.append(decode_image(canvas.filter(ImageFilter.GaussianBlur(rng.random())), shape))
+    return Examples.of(np.stack(images), np.full(len(images), UNLABELLED))

@@ -1,0 +1,99 @@
+"""From an admin's choice of model to the request, and the weights, that create a federation."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edge_sdk.data.examples import Examples
+from fedfit.models.adapting import with_frozen
+from fedfit.models.choice import ModelChoice
+from fedfit.models.loading import load_model
+from fedfit_core.blueprint import BatchNorm, Conv
+from fedfit_core.errors import InputError
+from fedfit_core.federation import NewFederation, Origin
+from fedfit_core.methods import method_named
+from fedfit_core.model import Model
+from fedfit_core.start import Start
+from fedfit_export.images import ImageShape
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_SMALLEST_USEFUL_SIDE = 64
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(
+    request: NewFederation,
+    choice: ModelChoice,
+    *,
+    module: "nn.Module | None" = None,
+    calibration: Callable[[ImageShape], Examples] | None = None,
+    threads: int = 1,
+) -> tuple[NewFederation, Start | None]:
+    loaded = load_model(request, choice, module)
+    if loaded is None:
+        _refuse_idle_options(choice, calibration)
+        return request.model_copy(update={"model": choice.model}), None
+    model, pretrained = loaded.model, choice.pretrained
+    if pretrained is None:
+        pretrained = bool(choice.weights or calibration or choice.freeze) or _has_seen_images(model)
+    for name, array in model.weights.items():
+        if not np.isfinite(array).all():
+            raise InputError(f"the model's tensor {name!r} holds NaN or infinity")
+    usual = "fixed" if pretrained and method_named(request.method).can_freeze else "shared"
+    is_fixed = (choice.batch_norm or usual) == "fixed"
+    blueprint = with_frozen(model.blueprint, choice.freeze, fixed_statistics=is_fixed)
+    # A standardised filter is rescaled in each slice, which would undo a repair.
+    repaired = pretrained and not any(
+        isinstance(n, Conv) and n.standardised for n in blueprint.nodes
+    )
+    origin = Origin(
+        given=True,
+        pretrained=pretrained,
+        trained=pretrained and loaded.kept_head,
+        repaired=repaired,
+    )
+    request = request.model_copy(update={"model": None, "blueprint": blueprint, "origin": origin})
+    ladder = request.to_spec().ladder
+    _advise(request, has_calibration=calibration is not None)
+    if not repaired:
+        return request, Start(model.weights)
+    from fedfit.models.calibration import synthetic_images
+    from fedfit.models.ranking import ranked_start
+
+    images = (calibration or synthetic_images)(blueprint.image.shape)
+    return request, ranked_start(model, ladder, images, threads)
+
+
+def _refuse_idle_options(choice: ModelChoice, calibration: object) -> None:
+    given = choice.model_dump(exclude={"model"}) | {"calibration": calibration}
+    if idle := [name for name, value in given.items() if value]:
+        raise InputError(f"{idle[0]} needs weights, or a model of your own")
+
+
+def _has_seen_images(model: Model) -> bool:
+    norms = (n for n in model.blueprint.nodes if isinstance(n, BatchNorm))
+    return any(model.weights[f"{norm.name}.mean"].any() for norm in norms)
+
+
+def _advise(request: NewFederation, *, has_calibration: bool) -> None:
+    if not request.origin.pretrained:
+        logger.warning(
+            "the model is taken to be untrained. If it is trained, give calibration images "
+            "(--calibration), or its smaller sizes will start badly"
+        )
+    elif request.origin.repaired and not has_calibration:
+        logger.warning(
+            "no calibration images: channels are ranked on synthetic ones. A hundred photos like "
+            "the devices' (--calibration) start the smaller sizes better"
+        )
+    if (
+        request.origin.pretrained
+        and not request.origin.trained
+        and request.image_size < _SMALLEST_USEFUL_SIDE
+    ):
+        logger.warning("pre-trained networks do poorly on images this small; try --image-size 96")

@@ -1,0 +1,74 @@
+"""Find published weights, in a file or on the Hugging Face Hub, with their normalisation."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fedfit_core.errors import InputError, UnreachableError
+from fedfit_core.extras import require_extra
+from fedfit_core.model import Arrays
+from fedfit_core.model_file import Description, read_weights
+
+_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".onnx")
+
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
+"""The mean and the standard deviation of each channel, for pixels in 0..1."""
+
+
+class Published(NamedTuple):
+    tensors: Arrays
+    description: Description | None
+    normalisation: Normalisation | None
+
+
+def find_weights(source: str) -> Published:
+    path = Path(source).expanduser()
+    is_name = (
+        re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and path.suffix.lower() not in _FILE_SUFFIXES
+    )
+    if is_name and not path.exists():
+        path = _download(source)
+    path = path / _WEIGHTS if path.is_dir() else path
+    tensors, description = read_weights(path)
+    # DataParallel and torch.compile put these before every name.
+    tensors = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): t for name, t in tensors.items()}
+    if description:
+        image = description.blueprint.image
+        return Published(tensors, description, (image.mean, image.std))
+    config = None
+    with suppress(OSError, ValueError):
+        config = json.loads(path.with_name(_CONFIG).read_bytes())
+    inner = config.get("pretrained_cfg", config) if isinstance(config, dict) else None
+    return Published(tensors, None, normalisation_in(inner))
+
+
+def normalisation_in(config: object) -> Normalisation | None:
+    """From timm's description of a model."""
+    with suppress(KeyError, TypeError, ValueError):
+        if isinstance(config, dict):
+            return tuple(map(float, config["mean"])), tuple(map(float, config["std"]))
+    return None
+
+
+def _download(name: str) -> Path:
+    require_extra("hub", f"fetching {name} from Hugging Face")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        path = Path(hf_hub_download(name, _WEIGHTS))
+        with suppress(errors.EntryNotFoundError):
+            hf_hub_download(name, _CONFIG)
+    except errors.LocalEntryNotFoundError as error:
+        cause = next(iter(str(error.__cause__ or error).splitlines()), "")
+        raise UnreachableError(f"cannot fetch {name} from Hugging Face: {cause}") from error
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(
+            f"{name} is neither a file here nor a Hugging Face model with {_WEIGHTS}: {cause}"
+        ) from error
+    return path

@@ -1,0 +1,172 @@
+"""Tables, arrays and data sets give the same images as a folder does."""
+
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from edge_sdk import DataError
+from edge_sdk.data.cache import ImageCache
+from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.data.given import as_path
+from edge_sdk.data.sources import list_sources
+from fedfit_core.classes import ClassIndex
+from tests.support.images import CLASSES, SIDE, patterns, write_folder
+
+SHAPE = (SIDE, SIDE, 3)
+X, Y = patterns(6).pixels(), patterns(6).labels
+NAMES = [CLASSES[label] for label in Y]
+FLOATS = torch.from_numpy(X).permute(0, 3, 1, 2) / 255
+EXPECTED = sorted((pixels.tobytes(), label) for pixels, label in zip(X, Y.tolist(), strict=True))
+
+
+def load(data, classes=CLASSES):
+    path = as_path(data, Path("given.npz").absolute(), SHAPE, ClassIndex(classes), lambda *_: None)
+    sources = list_sources(path, ClassIndex(classes))
+    images = ImageCache(Path("cache"), SHAPE, classes).load(sources, lambda *_: None)
+    parts = (images.training, images.hold_out)
+    pairs = (zip(part.pixels(), part.labels.tolist(), strict=True) for part in parts)
+    return sorted((pixels.tobytes(), label) for each in pairs for pixels, label in each)
+
+
+class Alphabetical(torch.utils.data.Dataset):
+    """It numbers its classes as torchvision's `ImageFolder` does."""
+
+    classes = sorted(CLASSES)
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return Image.fromarray(X[index]), self.classes.index(NAMES[index])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (X, Y),
+        lambda: [X / 255, NAMES],
+        lambda: (X.astype(np.float32), np.eye(3)[Y]),
+        lambda: (FLOATS, torch.from_numpy(Y)),
+        lambda: ([Image.fromarray(pixels) for pixels in X], Y.astype(float).tolist()),
+        lambda: zip(X, np.array(NAMES), strict=True),
+        lambda: [{"image": pixels, "label": label} for pixels, label in zip(X, Y, strict=True)],
+        lambda: torch.utils.data.TensorDataset(FLOATS, torch.from_numpy(Y)),
+        lambda: torch.utils.data.Subset(Alphabetical(), range(6)),
+    ],
+)
+def test_images_in_memory_are_taken_in_any_usual_form(make):
+    assert load(make()) == EXPECTED
+
+
+def test_two_labelled_images_are_not_mistaken_for_images_and_labels():
+    expected = load((X[:2], Y[:2]))
+    write_folder(Path(), 2)
+    files = [f"{NAMES[index]}/0-{index}.png" for index in (0, 1)]
+    for images in (X[:2], files):
+        assert (
+            load(tuple(zip(images, NAMES, strict=False))) == expected == load((images, NAMES[:2]))
+        )
+
+
+def test_images_without_labels_are_unlabelled():
+    assert {label for _, label in load(X) + load(list(X))} == {UNLABELLED}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((X, Y[:5]), "5 labels, and not as many images"),
+        ((X, Y + 1), "item 2 of the data: label 3 is outside"),
+        ((X, ["rows"] * 5 + ["colums"]), "item 5 .* nearest first: 'columns'"),
+        (((FLOATS - 0.5) / 0.25, Y), "Leave normalising to the model"),
+        ([(FLOATS[0] * 3, 0)], "too large for 0..1 and too small for 0..255"),
+        ([(X[0, :3], 0)], "channels first or last"),
+        (torch.utils.data.DataLoader(Alphabetical.classes, batch_size=3), "item 0"),
+        (42, "not a int"),
+    ],
+)
+def test_ambiguous_or_wrong_data_is_refused_with_its_place(data, message):
+    with pytest.raises(DataError, match=message):
+        load(data)
+
+
+def table(
+    header="path,label", row="{path},{label}", end="\n", before="", after="", encoding="utf-8"
+):
+    write_folder(Path("set/é, photos"), 6)
+    rows = [
+        row.format(path=f'"é, photos/{name}/0-{index}.png"', label=name, index=index)
+        for index, name in enumerate(NAMES)
+    ]
+    text = before + end.join([header, *rows]) + after
+    Path("set/labels.CSV").write_bytes(text.encode(encoding))
+    return Path("set/labels.CSV")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {},
+        {"header": ""},
+        {"header": "Class ; File name", "row": " {label} ;{path}", "encoding": "cp1252"},
+        {"header": "path\tlabel", "row": "{path}\t{label}", "end": "\r\n", "encoding": "utf-16"},
+        {"header": ",image_path,label,note", "row": "{index},{path},{label},x", "end": "\r"},
+        {"before": "sep=,\nMy photos,\n\n", "after": "\n,\nTotal,6\n", "encoding": "utf-8-sig"},
+    ],
+)
+def test_a_table_reads_the_same_however_a_spreadsheet_saved_it(form):
+    assert load(table(**form)) == EXPECTED
+
+
+def test_a_table_from_another_system_finds_its_files():
+    path = table()
+    path.write_text(unicodedata.normalize("NFD", path.read_text()).replace("/", "\\"))
+    assert load(path) == EXPECTED
+
+
+def test_a_changed_label_in_a_table_is_noticed_and_an_empty_one_is_no_label():
+    path = table()
+    load(path)
+    path.write_text(path.read_text().replace(",rows", ",checks").replace(",columns", ","))
+    assert sorted(label for _, label in load(path)) == [UNLABELLED] * 2 + [2] * 4
+
+
+def test_a_class_that_a_spreadsheet_turned_into_a_number_is_found():
+    labels = {
+        label
+        for _, label in load(table(row="{path},{index}.0"), ["05", "04", "3", "2", "01", "00"])
+    }
+    assert labels == set(range(6)) and ClassIndex(["10", "01"])("1") == 1
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ({"row": "{path},{index}"}, "line 2: unknown class '0'"),
+        ({"header": "a,b,c", "row": "{path},{label},{label}"}, "headed path and label"),
+        ({"header": "path,label,class", "row": "{path},{label},x"}, "several columns could hold"),
+        ({"row": "same.png,{label}"}, "line 3: same.png has another label further up"),
+        ({"row": "missing{index}.png,{label}"}, "6 of 6 files are unreadable; .*missing0.png"),
+    ],
+)
+def test_a_table_that_cannot_be_read_says_where(form, message):
+    with pytest.raises(DataError, match=message):
+        load(table(**form))
+
+
+@settings(suppress_health_check=list(HealthCheck))
+@given(st.lists(st.sampled_from(["a.png", "rows", "path", "label", *',;\t"\n\0\\ ']), max_size=20))
+def test_any_text_is_a_table_of_known_labels_or_a_clear_error(pieces):
+    Path("any.csv").write_text("".join(pieces))
+    try:
+        sources = list_sources(Path("any.csv"), ClassIndex(CLASSES))
+    except DataError as error:
+        assert str(error).startswith("in any.csv: ")
+    else:
+        assert {source.label for source in sources} <= {0, UNLABELLED}
