@@ -112,7 +112,7 @@ def fedmap(simulate):
 
 
 def lgmix(simulate):
-    rows, seeds = [], (10, 11, 12)
+    rows, seeds = [], (10, 11)
     for method in ("lgmix", "fedavg", "lambda-0.25", "lambda-0.5", "lambda-0.75", "local"):
         plain, with_head = (
             [simulate("offices", method, seed, ending=ending) for seed in seeds]

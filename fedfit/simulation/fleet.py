@@ -91,4 +91,4 @@ def _places(scenario: Scenario) -> Iterator[tuple[str, Tier, bool]]:
 def _whole_test_set(scenario: Scenario, dataset: Dataset, shares: list[Share]) -> Indices:
     if len(dataset.test) and not scenario.data.pool:
         return dataset.test
-    return np.concatenate([share.test for share in shares])
+    return np.unique(np.concatenate([share.test for share in shares]))

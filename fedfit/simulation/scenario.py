@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 from fedfit.models.choice import ModelChoice
 from fedfit.settings import read_toml
 from fedfit_core.blueprint import MAX_IMAGE_SIDE
+from fedfit_core.classes import comparable
 from fedfit_core.federation import FederationName, Label, MacsShare
 from fedfit_core.ladder import HALVING
 from fedfit_core.records import StrictRecord, validating
@@ -140,7 +141,7 @@ class Scenario(_ModelKeys):
         return ModelChoice(**keys), count
 
     def _check_tiers(self) -> None:
-        by_folder, folders = self.split.kind == "folder", set[str]()
+        by_folder, roles = self.split.kind == "folder", dict[str, str]()
         for index, tier in enumerate(self.tiers):
             if tier.name in (earlier.name for earlier in self.tiers[:index]):
                 raise ValueError(f"tiers.{index}.name: there is a tier {tier.name!r} already")
@@ -149,9 +150,10 @@ class Scenario(_ModelKeys):
                     wanted = "a list of folder names" if by_folder else "a number"
                     raise ValueError(f"tiers.{index}.{key}: this kind of split needs {wanted}")
                 for name in () if isinstance(members, int) else members:
-                    if name in folders:
-                        raise ValueError(f"tiers.{index}.{key}: {name!r} is a device already")
-                    folders.add(name)
+                    # A latecomer changes nothing, so the same one may join at several sizes.
+                    if comparable(name) in roles and "devices" in (key, roles[comparable(name)]):
+                        raise ValueError(f"tiers.{index}.{key}: {name!r} has a place already")
+                    roles[comparable(name)] = key
 
 
 def count_of(members: int | tuple[str, ...]) -> int:

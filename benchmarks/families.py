@@ -1,0 +1,88 @@
+"""Import torchvision's models, and check them pruned and as ONNX. It needs torchvision and timm."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import timm
+import torch
+import torchvision
+
+from edge_sdk.training.network import Network
+from fedfit.models.adapting import image_format
+from fedfit.models.choice import ModelChoice
+from fedfit.models.loading import load_model
+from fedfit.models.tracing import import_module
+from fedfit_core.federation import NewFederation
+from fedfit_core.ladder import build_ladder
+from fedfit_core.model import Model
+from fedfit_core.slicing import slice_model
+from fedfit_export import Predictor
+from fedfit_export.graph import export_onnx
+from fedfit_export.metadata import Provenance
+
+NAMES = [
+    "resnet18",
+    "resnet50",
+    "resnext50_32x4d",
+    "vgg11",
+    "vgg16_bn",
+    "mobilenet_v2",
+    "mobilenet_v3_small",
+    "mobilenet_v3_large",
+    "efficientnet_b0",
+    "squeezenet1_0",
+    "squeezenet1_1",
+    "densenet121",
+]
+CLASSES = tuple("abcde")
+IMAGE = image_format(64, 3, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+PIXELS = np.random.default_rng(1).integers(0, 256, (2, *IMAGE.shape), np.uint8)
+FLOATS = (torch.from_numpy(PIXELS) / 255 - torch.tensor(IMAGE.mean)) / torch.tensor(IMAGE.std)
+
+
+def with_statistics(module):
+    """Untrained statistics let a deep network's signal die out, and any two outputs agree."""
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    module.train()(torch.randn(8, 3, 64, 64))
+    return module.eval()
+
+
+def gap(model, logits):
+    actual = Predictor(export_onnx(model, Provenance(classes=CLASSES))).probabilities(PIXELS)
+    return f"{np.abs(actual - logits.softmax(1).numpy()).max():.0e}"
+
+
+torch.set_grad_enabled(False)
+torch.manual_seed(0)
+print(
+    "| Model | Groups | ONNX against the module | Quarter size, against torch |\n|---|---|---|---|"
+)
+for name in NAMES:
+    module = with_statistics(torchvision.models.get_model(name, num_classes=len(CLASSES)))
+    model = import_module(module, IMAGE)
+    small = slice_model(model, build_ladder(model.layout)[2])
+    full_gap = gap(model, module(FLOATS.permute(0, 3, 1, 2)))
+    small_gap = gap(small, Network(small).eval()(torch.from_numpy(PIXELS)))
+    print(f"| {name} | {len(model.layout.widths)} | {full_gap} | {small_gap} |", flush=True)
+
+for library, name in [
+    (torchvision.models.get_model, "resnet18"),
+    (torchvision.models.get_model, "mobilenet_v2"),
+    (timm.create_model, "resnet18"),
+    (timm.create_model, "mobilenetv2_100"),
+]:
+    module = with_statistics(library(name, num_classes=len(CLASSES)))
+    with tempfile.TemporaryDirectory() as folder:
+        safetensors.torch.save_file(module.state_dict(), file := Path(folder) / "w.safetensors")
+        choice = ModelChoice(weights=str(file), mean=IMAGE.mean, std=IMAGE.std)
+        model = load_model(
+            NewFederation(name="f", classes=CLASSES, image_size=64), choice, None
+        ).model
+    head, (weight, bias) = model.blueprint.head.name, list(module.state_dict().values())[-2:]
+    weights = model.weights | {f"{head}.weight": weight.numpy(), f"{head}.bias": bias.numpy()}
+    full_gap = gap(Model(model.blueprint, weights), module(FLOATS.permute(0, 3, 1, 2)))
+    print(f"| Built in, from {library.__module__.split('.')[0]}'s {name} | | {full_gap} | |")
