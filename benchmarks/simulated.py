@@ -30,12 +30,10 @@ def simulation_flags(description):
 
 
 @lru_cache(maxsize=1)
-def _fleet(scenario, data, seed, rounds):
-    path = SCENARIOS / f"{scenario}.toml"
-    without_curve = load_scenario(path, seed=seed, rounds=rounds).model_copy(
-        update={"curve_points": 0, "target_accuracy": None}
-    )
-    return build_fleet(without_curve, data)
+def _fleet(scenario, data, seed, rounds, with_curve):
+    loaded = load_scenario(SCENARIOS / f"{scenario}.toml", seed=seed, rounds=rounds)
+    without_curve = {} if with_curve else {"curve_points": 0, "target_accuracy": None}
+    return build_fleet(loaded.model_copy(update=without_curve), data)
 
 
 @contextmanager
@@ -44,8 +42,8 @@ def simulator(flags):
     flags.out.mkdir(parents=True, exist_ok=True)
     backend = LocalBackend(flags.workers, flags.out)
 
-    def simulate(scenario, method, seed, settings=None, ending=None, rounds=None):
-        fleet = _fleet(scenario, flags.data, seed, rounds)
+    def simulate(scenario, method, seed, settings=None, ending=None, rounds=None, with_curve=False):
+        fleet = _fleet(scenario, flags.data, seed, rounds, with_curve)
         experiment = plan_experiment(fleet, method, settings or {})
         suffix = zlib.crc32(json.dumps(ending or {}, sort_keys=True).encode())
         file = flags.out / f"{scenario}-{method}-{experiment.fingerprint()}-{suffix:08x}.json"

@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -23,6 +24,7 @@ from edge_sdk.participant import Participant
 from edge_sdk.resources.guard import Guard
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.runner import Runner
+from edge_sdk.runs import forget_identity, start_run
 from edge_sdk.served_model import ServedModel
 from edge_sdk.session import Session
 from edge_sdk.sizing.allowance import thread_allowance
@@ -30,7 +32,7 @@ from edge_sdk.state import StateFolder
 from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
 from edge_sdk.worker.process import ChildWorker
 from fedfit_core.classes import ClassIndex
-from fedfit_core.errors import DataError, InputError
+from fedfit_core.errors import DataError, InputError, Refusal, RefusedError, StateError
 from fedfit_core.federation import FederationSpec
 from fedfit_core.protocol import Enrolment
 from fedfit_export import Prediction
@@ -59,6 +61,7 @@ class Device:
         state_dir: PathLike = "fedfit-state",
         budget: Budget | None = None,
         name: str | None = None,
+        ca_file: PathLike | None = None,
         max_celsius: float | None = 78.0,
         min_battery_percent: float | None = 30.0,
         may_train: Callable[[], bool] | None = None,
@@ -72,7 +75,11 @@ class Device:
         self._on_status, self._on_round = on_status, on_round
         guard = Guard(max_celsius, min_battery_percent, may_train)
         self._control = Control(guard.obstacle, self._announce)
-        self._client = HttpClient(url, interrupt=self._control.check)
+        self._client = HttpClient(url, interrupt=self._control.check, ca_file=ca_file)
+        if self._client.is_exposed:
+            logger.warning(
+                "%s is plain HTTP: others on the network can read it", self._client.label
+            )
         self._transport = HttpTransport(self._client)
         self._state = StateFolder(Path(state_dir))
         self._model = ServedModel(self._state, self._budget, self._threads)
@@ -188,15 +195,44 @@ class Device:
     def _take_part(
         self, data: DataLike | None, rounds: int | None, follows: bool
     ) -> TrainingResult:
-        state, control = self._state, self._control
-        enrolment = self._enrol(attempts=None) if follows else self._enrol()
-        path = None
+        attempts = None if follows else QUICK_ATTEMPTS
+        spec, path = self._enrol(attempts).spec, None
         if data is not None:
-            shape, class_index = (
-                enrolment.spec.blueprint.image.shape,
-                ClassIndex(enrolment.spec.classes),
-            )
-            path = as_path(data, state.given_images, shape, class_index, control.report_loading)
+            shape, report = spec.blueprint.image.shape, self._control.report_loading
+            path = as_path(data, self._state.given_images, shape, ClassIndex(spec.classes), report)
+        before = self._state.saved.rounds_trained
+        while True:
+            enrolment = self._start_run(None if rounds != 0 else attempts)
+            done = self._state.saved.rounds_trained - before
+            try:
+                result = self._run(enrolment, path, rounds and max(0, rounds - done), follows)
+                return replace(result, rounds_trained=done + result.rounds_trained)
+            except RefusedError as error:
+                # A copy has taken this device's place, and a new run gives it another.
+                if error.code != Refusal.COPIED:
+                    raise
+
+    def _start_run(self, attempts: int | None) -> Enrolment:
+        def start() -> Enrolment:
+            return start_run(self._transport, self._state, self._enrol(attempts))
+
+        try:
+            return with_retries(start, self._control, attempts)
+        except RefusedError as error:
+            if error.code != Refusal.COPIED:
+                raise
+            if self._join_token is None:
+                raise StateError(
+                    f"{self._state.path} is a copy of another device's state, and {error}: "
+                    "give this device a join token"
+                ) from error
+        forget_identity(self._state)
+        return with_retries(start, self._control, attempts)
+
+    def _run(
+        self, enrolment: Enrolment, path: Path | None, rounds: int | None, follows: bool
+    ) -> TrainingResult:
+        state, control = self._state, self._control
         worker = ChildWorker(
             self._threads, state.worker_log, control.supervise, control.report_detail
         )

@@ -21,8 +21,16 @@ from edge_sdk.state import PendingUpdate, SavedModel, StateFolder
 from edge_sdk.status import Phase, RoundReport
 from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Worker
+from fedfit_core import wire
 from fedfit_core.classes import ClassIndex
-from fedfit_core.errors import BudgetError, DataError, OutOfMemoryError, Refusal, RefusedError
+from fedfit_core.errors import (
+    BudgetError,
+    DataError,
+    FormatError,
+    OutOfMemoryError,
+    Refusal,
+    RefusedError,
+)
 from fedfit_core.extras import has_extra
 from fedfit_core.protocol import (
     CheckIn,
@@ -57,6 +65,7 @@ class Participant:
         cache = MeasurementCache(state.measurements)
         self._sizer = Sizer(self._spec, budget, threads, read_profile(), cache, worker, control)
         self._serving_budget = serving_limits(budget)
+        self._download_limit = wire.size_limit(self._spec.layout, self._spec.layout.widths)
         self._had_fair_chance = False
         self._lease_ends_at = 0.0
         self.images: LocalImages | None = None
@@ -99,9 +108,10 @@ class Participant:
     def request_task(self, samples: int, deadline_seconds: float) -> TaskReply:
         rung = self.training_rung(samples, deadline_seconds)
         reply = self._transport.request_task(self._token, rung)
+        if reply.task and reply.task.rung != rung:
+            raise FormatError(f"the coordinator gave a task at rung {reply.task.rung}, not {rung}")
         if reply.task:
             self._lease_ends_at = self._clock() + reply.task.seconds_left
-            # Missing the last moments of a round says nothing about this device's size.
             self._had_fair_chance = reply.task.seconds_left > deadline_seconds / 2
         return reply
 
@@ -110,9 +120,9 @@ class Participant:
         self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
         began = self._clock()
         try:
-            offer = self._transport.download_task_model(self._token, task.id)
+            offer = self._transport.download_task_model(self._token, task.id, self._download_limit)
         except RefusedError as error:
-            if error.code != Refusal.ROUND_CLOSED:
+            if error.code not in (Refusal.ROUND_CLOSED, Refusal.NOT_FOUND):
                 raise
             return False
         downloaded = self._clock()
@@ -157,7 +167,7 @@ class Participant:
                 self._token, pending.task_id, state.read_blob(pending.file)
             )
         except RefusedError as error:
-            if error.code == Refusal.UNAUTHORISED:
+            if error.code in (Refusal.UNAUTHORISED, Refusal.COPIED):
                 raise
             state.commit(pending=None)
             if error.code in (Refusal.INVALID, Refusal.TOO_LARGE):
@@ -169,7 +179,7 @@ class Participant:
             state.commit(
                 pending=None, memory_file=pending.memory_file, rounds_trained=rounds_trained
             )
-        if report.accepted or self._had_fair_chance:
+        if report.accepted or pending.had_fair_chance:
             self._sizer.learn_from_upload(report.rung, missed_deadline=not report.accepted)
         return replace(report, upload_seconds=self._clock() - began)
 
@@ -180,7 +190,7 @@ class Participant:
         self._sizer.observe(self._read_profile())
         while True:
             plan, rung = self._sizer.serving_plan(has_images=bool(self.images))
-            served = self._transport.download_model(self._token, rung)
+            served = self._transport.download_model(self._token, rung, self._download_limit)
             tuned = self._fine_tuned(served, rung)
             request = PersonalRequest(
                 self._spec, served, self._memory(), self.images, plan, state.read_model(), tuned
@@ -211,7 +221,10 @@ class Participant:
         except BudgetError:
             return None
         if trainable > rung:
-            rung, served = trainable, self._transport.download_model(self._token, trainable)
+            rung, served = (
+                trainable,
+                self._transport.download_model(self._token, trainable, self._download_limit),
+            )
         self._sizer.prepare_training(rung)
         tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
         self._sizer.prepare_light_work()
@@ -230,5 +243,6 @@ class Participant:
             if trained.memory
             else None,
             report=report,
+            had_fair_chance=self._had_fair_chance,
         )
         state.commit(pending=pending)

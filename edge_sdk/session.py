@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 10.0
 _IDLE_POLL_SECONDS = 2.0
+_LONGEST_HINT_SECONDS = 3600.0
 
 # How long a finished device waits for a round that lacks devices, before it settles.
 _LINGER_SECONDS = 15.0
@@ -145,6 +146,11 @@ class Session:
             waited = time.perf_counter() - self._idle_since
             if self._retrying(lambda: participant.train(task, images, waited)):
                 self._upload()
+        elif reply.retry_after:
+            # It keeps its place in the queue, but no round holds one for it meanwhile.
+            self._presence.expected = False
+            self._control.report(Phase.WAITING, f"for its turn; {self._progress.waiting_for}")
+            self._control.sleep(min(reply.retry_after, _LONGEST_HINT_SECONDS))
         elif not self._progress.finished:
             self._wait(self._progress.waiting_for, _POLL_SECONDS)
 

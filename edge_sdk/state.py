@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from edge_sdk.files import PARTIAL_SUFFIX, write_atomically, writing
 from edge_sdk.status import RoundReport
 from fedfit_core.errors import FormatError, StateError
-from fedfit_core.protocol import Enrolment
+from fedfit_core.protocol import Enrolment, NewRun
 from fedfit_core.records import OpenRecord, validating
 from fedfit_export import ModelInfo
 
@@ -33,6 +33,8 @@ class PendingUpdate(OpenRecord):
     file: str
     memory_file: str | None
     report: RoundReport
+    had_fair_chance: bool
+    """False if it began so late in its round that missing the deadline says nothing."""
 
 
 class Saved(OpenRecord):
@@ -40,6 +42,8 @@ class Saved(OpenRecord):
     key: str
     join_token_hash: str | None = None
     enrolment: Enrolment | None = None
+    run: NewRun | None = None
+    run_confirmed: bool = False
     rounds_trained: int = 0
     model: SavedModel | None = None
     memory_file: str | None = None

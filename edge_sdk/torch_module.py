@@ -29,4 +29,6 @@ def load_module(path: str | os.PathLike[str]) -> "nn.Module":
         description.blueprint.image,
     )
     vars(module).update(classes=description.classes, mean=image.mean, std=image.std)
+    # Where timm keeps them, and `Admin.create` looks.
+    vars(module)["pretrained_cfg"] = {"mean": image.mean, "std": image.std}
     return module

@@ -1,7 +1,7 @@
 """Run a coordinator from Python. The admin commands are thin layers over this."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -13,7 +13,18 @@ from edge_sdk.files import write_atomically
 from edge_sdk.network.http import HttpClient, clean_token
 from fedfit.admin_token import find_admin_token
 from fedfit.arguments import DEFAULT_PORT
-from fedfit_core.admin import CreatedFederation, FederationList, FederationStatus, FederationSummary
+from fedfit_core.admin import (
+    CreatedFederation,
+    CreatedToken,
+    DeviceList,
+    DeviceStatus,
+    FederationList,
+    FederationStatus,
+    FederationSummary,
+    NewToken,
+    TokenList,
+    TokenStatus,
+)
 from fedfit_core.errors import InputError, Refusal, RefusedError, UnreachableError
 from fedfit_core.federation import NewFederation
 from fedfit_core.records import validating
@@ -24,15 +35,25 @@ if TYPE_CHECKING:
     from edge_sdk.data.given import DataLike
 
 Reply = TypeVar("Reply", bound=BaseModel)
+Listed = TypeVar("Listed", TokenStatus, DeviceStatus)
 
 _FEDERATIONS = "v1/federations"
+_PAGE = 1000
+_LARGEST_ANSWER_BYTES = 2**30
 
 
 class Admin:
     """By default `url` is `FEDFIT_URL` or this machine's coordinator, and `token` is
     `FEDFIT_ADMIN_TOKEN` or the one that `fedfit serve` made for this user."""
 
-    def __init__(self, url: str | None = None, *, token: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._ca_file = ca_file
         self._url = url or os.environ.get("FEDFIT_URL") or f"http://127.0.0.1:{DEFAULT_PORT}"
         self._token = clean_token(token) if token else None
 
@@ -106,6 +127,25 @@ class Admin:
         write_atomically(target, content)
         return target
 
+    def create_token(self, role: Literal["admin", "read", "join"], **fields: Any) -> CreatedToken:
+        """`fields` are `federation` and `max_uses` for a join token, `label` and `days`."""
+        with validating("cannot create the token"):
+            request = NewToken(role=role, **fields)
+        return self._fetch(CreatedToken, "POST", "v1/tokens", request)
+
+    def tokens(self) -> list[TokenStatus]:
+        return _all_pages(lambda query: self._fetch(TokenList, "GET", "v1/tokens", **query).tokens)
+
+    def revoke_token(self, token_id: int) -> TokenStatus:
+        return self._fetch(TokenStatus, "DELETE", f"v1/tokens/{token_id:d}")
+
+    def devices(self, name: str) -> list[DeviceStatus]:
+        path = f"{_path_of(name)}/devices"
+        return _all_pages(lambda query: self._fetch(DeviceList, "GET", path, **query).devices)
+
+    def revoke_device(self, name: str, device_id: int) -> DeviceStatus:
+        return self._fetch(DeviceStatus, "DELETE", f"{_path_of(name)}/devices/{device_id:d}/token")
+
     def _require_unused(self, name: str) -> None:
         try:
             self.status(name)
@@ -116,9 +156,14 @@ class Admin:
             raise RefusedError(Refusal.CONFLICT, f"a federation named {name!r} exists already")
 
     def _fetch(
-        self, reply: type[Reply], method: str, path: str, body: BaseModel | bytes | None = None
+        self,
+        reply: type[Reply],
+        method: str,
+        path: str,
+        body: BaseModel | bytes | None = None,
+        **query: float,
     ) -> Reply:
-        content = self._send(method, path, body)
+        content = self._send(method, path, body, **query)
         with validating("the answer is not a fedfit coordinator's"):
             return reply.model_validate_json(content)
 
@@ -129,13 +174,21 @@ class Admin:
             raise InputError(
                 "no admin token: run `fedfit serve` as this user first, or set FEDFIT_ADMIN_TOKEN"
             )
-        with HttpClient(self._url) as client:
+        with HttpClient(self._url, ca_file=self._ca_file) as client:
             try:
-                return client.send(method, path, token, body, **query)
+                return client.send(method, path, token, body, _LARGEST_ANSWER_BYTES, **query)
             except UnreachableError as error:
                 raise UnreachableError(
                     f"{error}. Start `fedfit serve`, or set FEDFIT_URL"
                 ) from error
+
+
+def _all_pages(read: Callable[[dict[str, Any]], list[Listed]]) -> list[Listed]:
+    found = page = read({"limit": _PAGE})
+    while len(page) == _PAGE:
+        page = read({"limit": _PAGE, "after": page[-1].id})
+        found = found + page
+    return found
 
 
 def _path_of(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,9 +22,13 @@ def build_parser() -> Parser:
     for name, (summary, add_flags) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_flags(command)
-        if name != "serve":
-            command.add_argument("--json", action="store_true", help="print one JSON value")
+        if name not in ("serve", "token"):
+            _json(command)
     return parser
+
+
+def _json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
 
 
 class _Version(argparse.Action):
@@ -64,16 +69,63 @@ def _demo(parser: Parser) -> None:
     add("--seed", type=_whole(0, 2**31 - 1), default=10, metavar="S", help="(%(default)s)")
 
 
+def _database(parser: Parser) -> None:
+    default = os.environ.get("FEDFIT_DB") or "fedfit.db"
+    meaning = "a SQLite file, or postgresql://... (FEDFIT_DB, or fedfit.db)"
+    parser.add_argument("--db", default=default, metavar="URL", help=meaning)
+
+
+def _authority(parser: Parser) -> None:
+    meaning = "trust this certificate authority instead of the usual ones (FEDFIT_CA_FILE)"
+    parser.add_argument("--ca-file", type=Path, metavar="FILE.pem", help=meaning)
+
+
 def _serve(parser: Parser) -> None:
     add = parser.add_argument
-    add("--db", default="fedfit.db", metavar="URL", help="a SQLite file or URL (%(default)s)")
+    _database(parser)
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (%(default)s)")
     add("--port", type=_whole(0, 65_535), default=DEFAULT_PORT, help="0: any free (%(default)s)")
     add("--public-url", metavar="URL", help="where devices reach it, if not where admins do")
+    add("--tls-cert", type=Path, metavar="FILE.pem", help="serve HTTPS with this certificate chain")
+    add("--tls-key", type=Path, metavar="FILE.pem", help="its private key")
+
+
+def _backup(parser: Parser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE")
+    _database(parser)
+
+
+def _restore(parser: Parser) -> None:
+    _backup(parser)
+    parser.add_argument(
+        "--replace", action="store_true", help="overwrite a database that is in use"
+    )
+
+
+def _token(parser: Parser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    create, listing, revoke = map(actions.add_parser, ("create", "list", "revoke"))
+    add = create.add_argument
+    add("role", choices=("admin", "read", "join"))
+    add("--federation", metavar="NAME", help="of a join token")
+    add("--label", help="to recognise it in the list")
+    add("--days", type=float, help="until it expires; 0: never (30 for a join token, else never)")
+    add("--max-uses", type=_whole(1), metavar="N", help="devices that a join token admits")
+    revoke.add_argument("id", type=_whole(1), metavar="ID", help="from the list")
+    for action in (create, listing, revoke):
+        _admin(action)
+        _json(action)
+
+
+def _devices(parser: Parser) -> None:
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("--revoke", type=_whole(1), metavar="ID", help="shut this device out")
+    _admin(parser)
 
 
 def _admin(parser: Parser) -> None:
     parser.add_argument("--url", help=f"the coordinator (FEDFIT_URL, or port {DEFAULT_PORT} here)")
+    _authority(parser)
 
 
 def _image_format(parser: Parser, other_models: str = "") -> None:
@@ -96,12 +148,25 @@ def _create(parser: Parser) -> None:
     )
     add("--method", help="how devices learn together (fedfit)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a method's setting")
+    add("--seed", type=_whole(0), metavar="S", help="for initial weights and batches (0)")
+    add("--join-token-days", type=float, metavar="D", help="until it expires; 0: never (30)")
+    add(
+        "--join-token-uses", type=_whole(1), metavar="N", help="devices that it admits (any number)"
+    )
+    _admin(parser)
+    add = parser.add_argument_group("rounds").add_argument
     add("--rounds", type=_whole(1), metavar="N", help="finish after N rounds (never)")
     add("--updates-per-round", type=_whole(1), metavar="K", help="(one from each device present)")
     add("--quorum", type=_whole(1), metavar="Q", help="fewest updates that close a round (1)")
     add("--deadline-seconds", type=_positive, metavar="S", help="a round's longest wait (300)")
-    add("--seed", type=_whole(0), metavar="S", help="for initial weights and batches (0)")
-    _admin(parser)
+    add("--over-selection", type=float, metavar="F", help="spare places, as a share of K (0)")
+    add("--asynchronous", action="store_true", help="late updates count in a later round")
+    add("--max-staleness", type=_whole(1), metavar="N", help="by at most N rounds (10)")
+    add = parser.add_argument_group("protection from bad updates").add_argument
+    add("--clip", type=float, metavar="F", help="largest change, in times the median; 0: off (5)")
+    add("--max-weight", type=float, metavar="F", help="the same for a device's images (5)")
+    add("--average", choices=("mean", "trimmed", "median"), help="of each coordinate (mean)")
+    add("--trim", type=_positive, metavar="F", help="the share dropped at each end (0.2)")
     add = parser.add_argument_group("pre-trained and own models").add_argument
     add("--weights", metavar="FILE|NAME", help="safetensors, or a name on Hugging Face")
     add("--calibration", type=Path, metavar="PATH", help="photos to rank channels on; not uploaded")
@@ -129,6 +194,7 @@ def _join(parser: Parser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help="the coordinator")
     add("--token", metavar="JOIN_TOKEN", help="needed the first time (FEDFIT_JOIN_TOKEN)")
+    _authority(parser)
     add("--data", type=Path, metavar="PATH", help="class folders, a .csv or an .npz")
     add("--state", type=Path, default=Path("fedfit-state"), metavar="DIR", help="(%(default)s)")
     add("--name", help="how the device appears to admins (its host name)")
@@ -198,6 +264,10 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "create": ("create a federation and print its join token", _create),
     "status": ("show the federations, or one in detail", _status),
     "download": ("save a federation's shared model", _download),
+    "devices": ("list a federation's devices, or revoke one", _devices),
+    "token": ("create, list and revoke tokens", _token),
+    "backup": ("copy a coordinator's database to a file, even while it runs", _backup),
+    "restore": ("fill a SQLite or PostgreSQL database from a backup", _restore),
     "join": ("take part in a federation from this device", _join),
     "predict": ("classify images with an exported model", _predict),
     "evaluate": ("measure an exported model's accuracy", _evaluate),

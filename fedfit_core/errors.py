@@ -56,11 +56,16 @@ class Refusal(StrEnum):
     """Why the coordinator refused a request: the `code` of its error responses."""
 
     UNAUTHORISED = "unauthorised"
+    FORBIDDEN = "forbidden"
+    COPIED = "copied"
     NOT_FOUND = "not_found"
     CONFLICT = "conflict"
     ROUND_CLOSED = "round_closed"
     TOO_LARGE = "too_large"
     INVALID = "invalid"
+    TOO_OFTEN = "too_often"
+    TOO_SLOW = "too_slow"
+    UNAVAILABLE = "unavailable"
 
 
 class RefusedError(FedfitError):

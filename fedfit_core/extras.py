@@ -10,6 +10,7 @@ from fedfit_core.errors import MissingExtraError
 EXTRAS = {
     "train": ("torch",),
     "coordinator": ("fastapi", "uvicorn", "sqlalchemy", "alembic"),
+    "postgres": ("psycopg",),
     "hub": ("huggingface_hub",),
     "heic": ("pillow_heif",),
     "ray": ("ray",),

@@ -18,11 +18,18 @@ from fedfit_core.classes import comparable
 from fedfit_core.errors import InputError
 from fedfit_core.ladder import HALVING, build_ladder
 from fedfit_core.layout import Layout, layout_of
-from fedfit_core.methods import FINE_TUNING, method_named
-from fedfit_core.records import OpenRecord, StrictRecord, validating
+from fedfit_core.methods import FINE_TUNING, STALE, method_named
+from fedfit_core.policy import Policy
+from fedfit_core.records import OpenRecord, validating
 
 MAX_PARAMETERS = 100_000_000
 """A version holds the weights and their momentum, and a row of SQLite holds 1 GB."""
+MAX_MACS = 50_000_000_000
+MAX_ACTIVATIONS = 200_000_000
+MAX_GROUPS = 500
+MAX_CHANNELS = 200_000
+
+JOIN_TOKEN_DAYS = 30
 
 
 def _printable(text: str) -> str:
@@ -91,7 +98,7 @@ class FederationSpec(OpenRecord):
         return layout_of(self.blueprint)
 
 
-class NewFederation(StrictRecord):
+class NewFederation(Policy):
     name: FederationName
     classes: tuple[Label, ...] = Field(min_length=2, max_length=10_000)
     model: str | None = Field(default=None, description="A built-in model; by default the method's")
@@ -105,12 +112,10 @@ class NewFederation(StrictRecord):
     method: str = "fedfit"
     settings: dict[str, JsonValue] = Field(default={}, description="The method's settings")
     seed: int = Field(default=0, ge=0, lt=2**31)
-    rounds: int | None = Field(default=None, ge=1, le=10**9, description="By default, no end")
-    updates_per_round: int | None = Field(
-        default=None, ge=1, le=10**6, description="By default, one from every device that is there"
+    join_token_days: float = Field(
+        default=JOIN_TOKEN_DAYS, ge=0, le=36_500, description="Until it expires; 0 is never"
     )
-    quorum: int = Field(default=1, ge=1, le=10**6, description="Fewest updates that close a round")
-    deadline_seconds: float = Field(default=300, gt=0, le=30 * 86_400)
+    join_token_uses: int | None = Field(default=None, ge=1, le=10**9)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -121,11 +126,13 @@ class NewFederation(StrictRecord):
                     f"the classes {seen[comparable(name)]!r} and {name!r} are the same"
                 )
             seen[comparable(name)] = name
-        if self.updates_per_round is not None and self.quorum > self.updates_per_round:
-            raise ValueError("the quorum cannot be above updates_per_round")
         if self.blueprint and self.model:
             raise ValueError("give a model or a blueprint, not both")
         return self
+
+    @property
+    def policy(self) -> Policy:
+        return Policy.model_validate(self.model_dump(include=set(Policy.model_fields)))
 
     def to_spec(self) -> FederationSpec:
         """Fill in the defaults, so that a later release cannot change them for this federation."""
@@ -136,7 +143,9 @@ class NewFederation(StrictRecord):
                 f"unknown setting {min(unknown)[:100]!r}; {self.method!r} has: {known}"
             )
         with validating(f"the settings of method {self.method!r}"):
-            usual = FINE_TUNING if self.origin.pretrained else {}
+            usual = (FINE_TUNING if self.origin.pretrained else {}) | (
+                STALE if self.asynchronous else {}
+            )
             usual = {key: usual[key] for key in usual.keys() & method.settings.model_fields.keys()}
             settings = method.settings.model_validate({**usual, **self.settings})
         blueprint = self.blueprint or builtin_blueprint(
@@ -160,8 +169,9 @@ class NewFederation(StrictRecord):
             raise InputError(f"method {self.method!r} cannot run on this model: {error}") from None
         if blueprint.head.frozen:
             raise InputError("the head cannot be frozen")
-        if (count := layout.parameters()) > MAX_PARAMETERS:
-            raise InputError(f"the model has {count:,} parameters, more than {MAX_PARAMETERS:,}")
+        _check_cost(layout)
+        if self.asynchronous and not method.allows_stale_updates:
+            raise InputError(f"method {self.method!r} cannot run asynchronously")
         return FederationSpec(
             name=self.name,
             classes=self.classes,
@@ -172,3 +182,15 @@ class NewFederation(StrictRecord):
             seed=self.seed,
             origin=self.origin,
         )
+
+
+def _check_cost(layout: Layout) -> None:
+    for what, count, most in (
+        ("parameters", layout.parameters(), MAX_PARAMETERS),
+        ("multiply-accumulates", layout.macs(), MAX_MACS),
+        ("activations for one image", layout.activations(), MAX_ACTIVATIONS),
+        ("channel groups", len(layout.widths), MAX_GROUPS),
+        ("prunable channels", sum(layout.widths.values()), MAX_CHANNELS),
+    ):
+        if count > most:
+            raise InputError(f"the model has {count:,} {what}, more than {most:,}")

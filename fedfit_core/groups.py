@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 from fedfit_core import blueprint as ops
 from fedfit_core.blueprint import IMAGE, Blueprint, Node
+from fedfit_core.errors import InputError
 from fedfit_core.shapes import Shape
+
+_MOST_SEGMENTS = 50_000
 
 
 class Segment(NamedTuple):
@@ -40,7 +43,11 @@ def find_groups(
     """
     coupling = _Coupling()
     runs = {IMAGE: [coupling.start(IMAGE, shapes[IMAGE][0])]}
+    segments = 0
     for node in blueprint.nodes:
+        # Concats of concats grow exponentially.
+        if (segments := segments + sum(len(runs[name]) for name in node.inputs)) > _MOST_SEGMENTS:
+            raise InputError(f"the model's concats make more than {_MOST_SEGMENTS:,} segments")
         source_shape = shapes[node.inputs[0]]
         runs[node.name] = coupling.follow(node, [runs[name] for name in node.inputs], source_shape)
         if isinstance(node, ops.Conv | ops.Linear) and not node.prunable:

@@ -13,6 +13,9 @@ Array = NDArray[np.float32]
 Arrays = dict[str, Array]
 Masks = dict[str, NDArray[np.bool_]]
 
+MAX_MAGNITUDE = 1e9
+"""Far above any real weight or change, and so far below float32's limit that sums fit."""
+
 # Roughly restores the variance that pooling and ReLU take away after a unit-norm filter.
 _STANDARDISED_GAIN = 1.2
 

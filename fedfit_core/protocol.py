@@ -1,8 +1,11 @@
 """The JSON messages between a device and the coordinator."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from fedfit_core.federation import FederationSpec, Label
+from fedfit_core.model import MAX_MAGNITUDE
 from fedfit_core.records import OpenRecord
 
 PROTOCOLS = (1,)
@@ -13,6 +16,9 @@ LONGEST_WAIT_SECONDS = 30.0
 GRACE_SECONDS = 30.0
 """How long after its last contact a device is still counted on. Without this, the fastest
 device would close every round alone."""
+
+
+Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{32,128}$")]
 
 
 class Battery(OpenRecord):
@@ -41,10 +47,7 @@ class DeviceProfile(OpenRecord):
 
 class EnrolmentRequest(OpenRecord):
     protocols: tuple[int, ...] = Field(max_length=64)
-    key: str = Field(
-        pattern=r"^[A-Za-z0-9_-]{32,128}$",
-        description="The device's own secret. Enrolling again with it returns the same device.",
-    )
+    key: Key = Field(description="The device's own secret. With it, enrolling again is harmless")
     name: Label
     federation_id: str | None = Field(
         default=None, max_length=64, description="Refuse a join token of any other federation"
@@ -56,6 +59,18 @@ class Enrolment(OpenRecord):
     device_token: str
     federation_id: str
     spec: FederationSpec
+
+
+class NewRun(OpenRecord):
+    number: int = Field(ge=1, le=2**53)
+    key: Key
+    previous: Key | None
+
+
+class RunReply(OpenRecord):
+    enrolment: Enrolment | None = Field(
+        description="Only for a copy, which must use it from now on"
+    )
 
 
 class CheckIn(OpenRecord):
@@ -94,6 +109,9 @@ class Task(OpenRecord):
 class TaskReply(OpenRecord):
     task: Task | None
     progress: Progress
+    retry_after: float | None = Field(
+        default=None, description="Seconds before it is worth asking again, in a long queue"
+    )
 
 
 class ModelFacts(OpenRecord):
@@ -108,5 +126,6 @@ class UpdateReport(OpenRecord):
 
     samples: int = Field(ge=1, le=10_000_000)
     steps: int = Field(ge=0, le=10**9)
-    loss: float
+    loss: float = Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)
     seconds: float = Field(ge=0)
+    base_version: int = Field(default=0, description="That of the model which it was trained from")

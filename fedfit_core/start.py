@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from fedfit_core import wire
-from fedfit_core.errors import FormatError
 from fedfit_core.federation import FederationSpec, NewFederation
 from fedfit_core.model import Arrays
 from fedfit_core.records import validating
@@ -23,9 +22,7 @@ class Start:
         payload = wire.Payload({}, self.weights, kinds).with_extras(self.repairs, REPAIR)
         repairs = repair_forms(spec.blueprint, spec.ladder) if spec.origin.repaired else {}
         wire.check_tensors(payload, forms | repairs)
-        for name, tensor in layout.tensors.items():
-            if tensor.role == "variance" and self.weights[name].min() < 0:
-                raise FormatError(f"tensor {name!r} holds a negative variance")
+        wire.check_variances(layout, self.weights)
 
 
 def encode_creation(request: NewFederation, start: Start) -> bytes:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, JsonValue, StrictInt
 
 from fedfit_core.errors import FormatError
-from fedfit_core.layout import Layout
-from fedfit_core.model import Array, Arrays, Masks
+from fedfit_core.layout import Layout, Widths
+from fedfit_core.model import MAX_MAGNITUDE, Array, Arrays, Masks
 from fedfit_core.records import OpenRecord, validating
 from fedfit_core.shapes import Shape
 from fedfit_core.slicing import Selection, widths_of
@@ -142,10 +142,30 @@ def decode(data: bytes) -> tuple[Payload, dict[str, JsonValue]]:
             raise FormatError(f"tensor {name[:100]!r} does not fill its shape") from error
         if mask is not None:
             masks[name] = mask
-        if not np.isfinite(arrays[name]).all():
-            raise FormatError(f"tensor {name[:100]!r} holds non-finite values (NaN or infinity)")
+        _check_values(name, arrays[name])
     kinds = {name: entry.kind for name, entry in manifest.tensors.items()}
     return Payload(manifest.selection, arrays, kinds, masks), manifest.facts
+
+
+def _check_values(name: str, array: Array) -> None:
+    # Either is NaN if any value is.
+    lowest, highest = array.min(initial=0), array.max(initial=0)
+    if not (np.isfinite(lowest) and np.isfinite(highest)):
+        raise FormatError(f"tensor {name[:100]!r} holds non-finite values (NaN or infinity)")
+    if max(-lowest, highest) > MAX_MAGNITUDE:
+        raise FormatError(f"tensor {name[:100]!r} holds a value beyond {MAX_MAGNITUDE:g}")
+
+
+def size_limit(layout: Layout, widths: Widths) -> int:
+    """Room for every value of a model, and as many again for a method's own tensors."""
+    values = sum(math.prod(spec.shape(widths)) for spec in layout.tensors.values())
+    return 2 * 4 * values + MAX_HEADER_BYTES
+
+
+def check_variances(layout: Layout, weights: Arrays) -> None:
+    for name, array in weights.items():
+        if layout.tensors[name].role == "variance" and array.min() < 0:
+            raise FormatError(f"tensor {name!r} holds a negative variance")
 
 
 def weight_forms(layout: Layout, selection: Selection) -> dict[str, TensorForm]:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from sqlalchemy.exc import IntegrityError
 
+from fedfit_coordinator.access import issue
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.progress import read_status, read_summary
 from fedfit_coordinator.store import federations, repairs, rounds, versions
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.tokens import hash_token, new_token
-from fedfit_core.admin import FederationStatus, FederationSummary
+from fedfit_core.admin import FederationStatus, FederationSummary, NewToken
 from fedfit_core.errors import InputError, Refusal, RefusedError
 from fedfit_core.federation import NewFederation, Origin
 from fedfit_core.start import Start
@@ -30,11 +30,15 @@ class Administration:
             start.check(spec)
             initial = replace(initial, weights=start.weights)
         state = versions.EncodedState.of(spec.layout, initial)
-        token, now = new_token("join"), self._clock()
+        limits = {"days": request.join_token_days, "max_uses": request.join_token_uses}
+        join, now = (
+            NewToken.model_validate({"role": "join", "federation": spec.name} | limits),
+            self._clock(),
+        )
         try:
             with self._database.write() as connection:
                 federation = federations.add(connection, request, spec, now)
-                federations.add_join_token(connection, federation.id, hash_token(token), now)
+                token = issue(connection, join, now).token
                 versions.add(connection, federation.id, 0, state, [0] * len(spec.ladder), now)
                 if start and start.repairs:
                     repairs.add(connection, federation.id, start.repairs)

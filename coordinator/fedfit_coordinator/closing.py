@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.aggregation import aggregate
 from fedfit_coordinator.progress import tally
 from fedfit_coordinator.round_rules import count_trained
 from fedfit_coordinator.store import federations, rounds, updates, versions
@@ -39,26 +39,30 @@ class Closing:
         with self._database.read() as connection:
             federation = federations.get(connection, round_.federation_id)
             spec = federation.spec
-            base = versions.load(connection, federation.id, round_.base_version)
-            state = server_half(spec).aggregate(base, updates.stream(connection, round_.id))
+            if rounds.get(connection, round_.id).state != RoundState.SEALED:
+                return
+            state, clipped, flaw = aggregate(connection, federation, round_)
             rungs = updates.rungs(connection, round_.id)
             trained = versions.rounds_trained(connection, federation.id, round_.base_version)
-        if method_named(spec.method).shares_model:
+        if method_named(spec.method).shares_model and not flaw:
             trained = count_trained(trained, rungs)
         encoded = versions.EncodedState.of(spec.layout, state)
 
         now = self._clock()
         with self._database.write() as connection:
             federation = federations.get(connection, federation.id, lock=True)
-            if not rounds.close(connection, round_.id, now):
+            if not rounds.close(connection, round_.id, now, clipped, flaw):
                 return
             version = federation.version + 1
             versions.add(connection, federation.id, version, encoded, trained, now)
             federations.advance(connection, federation.id, round_.number, version)
-            if round_.number != federation.rounds:
+            if round_.number != federation.policy.rounds:
                 rounds.open_round(connection, federation.id, round_.number + 1, version, now)
             _drop_old_payloads(connection, federation, round_.number, version)
-        logger.info("%s: round %d closed with %d updates", spec.name, round_.number, len(rungs))
+        counts = f"{len(rungs)} updates" + f", {clipped} of them clipped" * bool(clipped)
+        logger.info("%s: round %d closed with %s", spec.name, round_.number, counts)
+        if flaw:
+            logger.error("%s: round %d changes nothing, as %s", spec.name, round_.number, flaw)
 
     def _is_complete(self, connection: Connection, round_: Round, *, lock: bool = False) -> bool:
         federation = federations.get(connection, round_.federation_id, lock=lock)

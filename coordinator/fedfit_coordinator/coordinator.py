@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from fedfit_coordinator.access import Access
 from fedfit_coordinator.administration import Administration
 from fedfit_coordinator.closing import Closing
 from fedfit_coordinator.downloads import Downloads
@@ -15,6 +16,7 @@ from fedfit_coordinator.uploads import Uploads
 class Coordinator:
     def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
         self.administration = Administration(database, clock)
+        self.access = Access(database, clock)
         self.registry = Registry(database, clock)
         self.leasing = Leasing(database, clock)
         self.downloads = Downloads(database)

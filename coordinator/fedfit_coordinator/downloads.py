@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from sqlalchemy import Connection
 
-from fedfit_coordinator.leasing import check_rung, own_lease, require_open, task_seed
+from fedfit_coordinator.leasing import check_rung, own_lease, staleness_of, task_seed
 from fedfit_coordinator.methods import SharedState, server_half
 from fedfit_coordinator.round_rules import largest_trained
 from fedfit_coordinator.store import federations, repairs, rounds, updates, versions
@@ -14,7 +14,7 @@ from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
 from fedfit_core import wire
-from fedfit_core.errors import InputError
+from fedfit_core.errors import InputError, Refusal, RefusedError
 from fedfit_core.methods import method_named
 from fedfit_core.model import Model
 from fedfit_core.protocol import ModelFacts
@@ -27,16 +27,16 @@ _CACHED_VERSIONS = 4
 class Downloads:
     def __init__(self, database: Database) -> None:
         self._database = database
-        # A published version never changes, so this cannot go stale.
-        self._cache: dict[tuple[int, int], SharedState] = {}
+        # A published version never changes. Its time is in the key, as a restore reuses numbers.
+        self._cache: dict[tuple[int, int, float], SharedState] = {}
         self._cache_lock = threading.Lock()
 
     def for_task(self, device: Device, task_id: int) -> bytes:
         with self._database.read() as connection:
             lease = own_lease(connection, device, task_id)
             round_ = rounds.get(connection, lease.round_id)
-            require_open(round_)
             federation = federations.get(connection, device.federation_id)
+            staleness_of(federation, round_)
             state = self._load(connection, federation.id, round_.base_version)
             trained = versions.rounds_trained(connection, federation.id, round_.base_version)
             previous = updates.last_selection(connection, device.id)
@@ -83,10 +83,12 @@ class Downloads:
         return payload, ModelFacts(version=version, trained=chosen is not None)
 
     def _load(self, connection: Connection, federation_id: int, number: int) -> SharedState:
-        key = (federation_id, number)
+        if (stamp := versions.stamp(connection, federation_id, number)) is None:
+            raise RefusedError(Refusal.ROUND_CLOSED, f"version {number} is no longer kept")
+        key = (federation_id, number, stamp)
         with self._cache_lock:
             if key not in self._cache:
-                self._cache.pop((federation_id, number - 1), None)
+                self._cache = {k: kept for k, kept in self._cache.items() if k[0] != federation_id}
                 if len(self._cache) == _CACHED_VERSIONS:
                     del self._cache[next(iter(self._cache))]
                 state = versions.load(connection, federation_id, number)

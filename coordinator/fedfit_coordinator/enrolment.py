@@ -1,36 +1,38 @@
 """Turn a join token into a device token, and a device token into a device."""
 
+import hmac
 from collections.abc import Callable
+from typing import Any
 
-from fedfit_coordinator.store import devices, federations
+from sqlalchemy import Connection
+
+from fedfit_coordinator.access import require_valid
+from fedfit_coordinator.store import devices, federations, tokens
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
+from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.tokens import hash_token, new_token
 from fedfit_core.errors import Refusal, RefusedError
-from fedfit_core.protocol import PROTOCOLS, Enrolment, EnrolmentRequest
+from fedfit_core.protocol import PROTOCOLS, Enrolment, EnrolmentRequest, NewRun, RunReply
 
 
 class Registry:
     def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self._database, self._clock = database, clock
 
-    def federation_for(self, join_token: str) -> int:
+    def device_for(self, credential: str) -> Device:
+        """`credential` is a device token, and after a dot the key of its run."""
+        token, _, run_key = credential.partition(".")
         with self._database.read() as connection:
-            federation_id = federations.id_for_join_token(connection, hash_token(join_token))
-        if federation_id is None:
-            raise RefusedError(
-                Refusal.UNAUTHORISED, "this coordinator does not know that join token"
-            )
-        return federation_id
-
-    def device_for(self, device_token: str) -> Device:
-        with self._database.read() as connection:
-            device = devices.find_by_token(connection, hash_token(device_token))
+            device = devices.find_by_token(connection, hash_token(token))
         if device is None:
             raise RefusedError(Refusal.UNAUTHORISED, "this coordinator does not know this device")
+        _require_not_revoked(device)
+        if run_key and not _is_run(device, run_key):
+            raise RefusedError(Refusal.COPIED, "a copy of this device's state has started a run")
         return device
 
-    def enrol(self, federation_id: int, request: EnrolmentRequest) -> Enrolment:
+    def enrol(self, join_token_id: int, request: EnrolmentRequest) -> Enrolment:
         protocol = max(set(PROTOCOLS) & set(request.protocols), default=None)
         if protocol is None:
             raise RefusedError(
@@ -38,24 +40,67 @@ class Registry:
                 f"the device speaks protocols {list(request.protocols)} and the coordinator "
                 f"{list(PROTOCOLS)}: upgrade the older one",
             )
-        token = new_token("device")
         with self._database.write() as connection:
-            federation = federations.get(connection, federation_id, lock=True)
+            federation = federations.of_token(connection, join_token_id)
             if request.federation_id not in (None, federation.public_id):
                 message = f"the join token is for another federation, {federation.name!r}"
                 raise RefusedError(Refusal.CONFLICT, message)
-            devices.enrol(
-                connection,
-                federation_id,
-                hash_token(request.key),
-                self._clock(),
-                token_hash=hash_token(token),
-                name=request.name,
-                protocol=protocol,
+            fields = {"name": request.name, "protocol": protocol, "join_token_id": join_token_id}
+            return self._admit(connection, federation, request.key, Refusal.UNAUTHORISED, **fields)
+
+    def start_run(self, caller: Device, run: NewRun) -> RunReply:
+        """Each run names the one before it. Of two copies of a device, the second cannot.
+
+        That one becomes a new device, if the join token that the first came by still allows it.
+        """
+        with self._database.write() as connection:
+            federation = federations.get(connection, caller.federation_id, lock=True)
+            device = devices.get(connection, caller.id)
+            fields = {"run_number": run.number, "run_hash": hash_token(run.key)}
+            # A number further on means that this database was restored from a backup.
+            follows = _is_run(device, run.previous) or run.number > device.run_number + 1
+            if follows or _is_run(device, run.key) or device.run_hash is None:
+                devices.record_contact(connection, device, self._clock(), **fields)
+                return RunReply(enrolment=None)
+            inherited = {key: getattr(device, key) for key in ("name", "protocol", "join_token_id")}
+            copy = self._admit(
+                connection, federation, run.key, Refusal.COPIED, **inherited | fields
             )
+            return RunReply(enrolment=copy)
+
+    def _admit(
+        self, connection: Connection, federation: Federation, key: str, code: Refusal, **fields: Any
+    ) -> Enrolment:
+        """The same key is the same device, so a request whose reply was lost can be repeated."""
+        now, token = self._clock(), new_token("device")
+        fields["token_hash"] = hash_token(token)
+        if known := devices.find_by_key(connection, federation.id, hash_token(key)):
+            _require_not_revoked(known)
+            devices.record_contact(connection, known, now, **fields)
+        else:
+            _use_join_token(connection, fields["join_token_id"], now, code)
+            devices.add(connection, federation.id, hash_token(key), now, **fields)
         return Enrolment(
-            protocol=protocol,
+            protocol=fields["protocol"],
             device_token=token,
             federation_id=federation.public_id,
             spec=federation.spec,
         )
+
+
+def _use_join_token(connection: Connection, token_id: int, now: float, code: Refusal) -> None:
+    if (token := tokens.find(connection, token_id)) is None:
+        raise RefusedError(code, "the join token is gone")
+    require_valid(token, now, code)
+    if token.max_uses is not None and token.uses >= token.max_uses:
+        raise RefusedError(code, f"the join token is used up: it admits {token.max_uses} devices")
+    tokens.count_use(connection, token_id)
+
+
+def _is_run(device: Device, key: str | None) -> bool:
+    return key is not None and hmac.compare_digest(device.run_hash or "", hash_token(key))
+
+
+def _require_not_revoked(device: Device) -> None:
+    if device.revoked_at is not None:
+        raise RefusedError(Refusal.UNAUTHORISED, "an admin has revoked this device")

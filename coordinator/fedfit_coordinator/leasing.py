@@ -1,11 +1,13 @@
 """Hand out a round's work as leases."""
 
+import random
 import zlib
 from collections.abc import Callable
 
 from sqlalchemy import Connection
 
 from fedfit_coordinator.progress import current_round, read_progress, tally
+from fedfit_coordinator.round_rules import LONGEST_HINT_SECONDS, Tally, retry_hint
 from fedfit_coordinator.store import devices, federations, rounds
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
@@ -14,15 +16,23 @@ from fedfit_coordinator.store.rounds import Lease, LeaseState, Round, RoundState
 from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.protocol import GRACE_SECONDS, CheckIn, Progress, Task, TaskReply
 
+_MOST_ROUNDS_AHEAD = 50
+
 
 class Leasing:
     def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self._database, self._clock = database, clock
 
-    def progress(self, device: Device) -> Progress:
+    def progress(self, federation_id: int) -> Progress:
         with self._database.read() as connection:
-            federation = federations.get(connection, device.federation_id)
+            federation = federations.get(connection, federation_id)
             return read_progress(connection, federation, self._clock())
+
+    def openings(self, name: str) -> Tally | None:
+        """The open round as it stands, for a caller that calls up devices itself."""
+        with self._database.read() as connection:
+            round_ = current_round(connection, federation := federations.named(connection, name))
+            return tally(connection, federation, round_, self._clock()) if round_ else None
 
     def check_in(self, device: Device, request: CheckIn) -> Progress:
         now = self._clock()
@@ -54,12 +64,16 @@ class Leasing:
                 task = Task(
                     id=lease.id,
                     round=round_.number,
-                    last_round=federation.rounds,
+                    last_round=federation.policy.rounds,
                     rung=lease.rung,
                     seed=task_seed(federation, round_, device),
                     seconds_left=lease.expires_at - now,
                 )
-            return TaskReply(task=task, progress=read_progress(connection, federation, now))
+            hint = _hint_for(connection, federation, device, now) if round_ and not task else None
+            if hint:
+                devices.record_contact(connection, device, now, expected_until=None)
+            progress = read_progress(connection, federation, now)
+            return TaskReply(task=task, progress=progress, retry_after=hint)
 
 
 def check_rung(federation: Federation, rung: int) -> None:
@@ -78,9 +92,28 @@ def own_lease(connection: Connection, device: Device, task_id: int) -> Lease:
     raise RefusedError(Refusal.NOT_FOUND, f"this device has no task {task_id}")
 
 
-def require_open(round_: Round) -> None:
-    if round_.state != RoundState.OPEN:
-        raise RefusedError(Refusal.ROUND_CLOSED, f"round {round_.number} has closed")
+def staleness_of(federation: Federation, leased_in: Round) -> int:
+    """By how many rounds a lease is late. Raises if its update can no longer count."""
+    policy, missed = federation.policy, federation.rounds_completed + 1 - leased_in.number
+    if policy.asynchronous:
+        is_too_late = missed > policy.max_staleness or federation.finished
+    else:
+        is_too_late = leased_in.state != RoundState.OPEN
+    if is_too_late:
+        raise RefusedError(Refusal.ROUND_CLOSED, f"round {leased_in.number} has closed")
+    return missed
+
+
+def _hint_for(
+    connection: Connection, federation: Federation, device: Device, now: float
+) -> float | None:
+    places, since = federation.policy.places, devices.waiting_since(connection, device)
+    last = rounds.find(connection, federation.id, federation.rounds_completed)
+    if not (places and since and last and last.closed_at):
+        return None
+    seen_after, most = now - 2 * LONGEST_HINT_SECONDS, _MOST_ROUNDS_AHEAD * places
+    ahead = devices.place_in_queue(connection, federation.id, since, seen_after, most)
+    return retry_hint(ahead / places, last.closed_at - last.opened_at, random.random())
 
 
 def _lease_for(
@@ -94,6 +127,8 @@ def _lease_for(
     held = rounds.find_lease_in_round(connection, device.id, round_.id)
     if held and held.state == LeaseState.DONE:
         return None
+    policy = federation.policy
+    rounds.release_leases(connection, device.id, but_in_round=round_.id)
     counts = tally(connection, federation, round_, now)
     resuming = held is not None and held.state == LeaseState.WORKING and held.expires_at > now
     since = devices.waiting_since(connection, device) or now
@@ -105,7 +140,8 @@ def _lease_for(
     deadline_at = round_.deadline_at
     if deadline_at is None or counts.overdue or not (counts.updates or counts.working):
         # A round that missed its quorum, or that all have left, starts its clock again.
-        deadline_at = now + federation.deadline_seconds
+        deadline_at = now + policy.deadline_seconds
         rounds.set_deadline(connection, round_.id, deadline_at)
     devices.record_contact(connection, device, now, waiting_since=None)
-    return rounds.grant_lease(connection, round_.id, device.id, rung, now, deadline_at)
+    expires_at = now + policy.deadline_seconds if policy.asynchronous else deadline_at
+    return rounds.grant_lease(connection, round_.id, device.id, rung, now, expires_at)

@@ -1,5 +1,7 @@
 """Read where a federation stands, for devices and for admins."""
 
+from dataclasses import replace
+
 from sqlalchemy import Connection
 
 from fedfit_coordinator.round_rules import Tally
@@ -17,15 +19,22 @@ def current_round(connection: Connection, federation: Federation) -> Round | Non
 
 
 def tally(connection: Connection, federation: Federation, round_: Round, now: float) -> Tally:
-    done, working = rounds.count_leases(connection, round_.id, now)
-    return Tally(
-        updates=done,
-        working=working,
+    policy = federation.policy
+    earlier = policy.max_staleness if policy.asynchronous else 0
+    working = rounds.working_by_rung(connection, round_, earlier, now)
+    counts = Tally(
+        updates=updates.count_in(connection, round_.id),
+        working=sum(working.values()),
         expected=devices.count_expected(connection, federation.id, round_.id, now),
-        wanted=federation.updates_per_round,
-        quorum=federation.quorum,
+        policy=policy,
         seconds_left=None if round_.deadline_at is None else round_.deadline_at - now,
     )
+    if not (counts.complete and policy.over_selection) or policy.asynchronous:
+        return counts
+    # Spare places favour fast devices, and those tend to be of one size.
+    before = rounds.find(connection, federation.id, round_.number - 1)
+    heard = {rung for one in (round_, before) if one for rung in updates.rungs(connection, one.id)}
+    return replace(counts, starves_a_size=bool(working.keys() - heard))
 
 
 def read_progress(connection: Connection, federation: Federation, now: float) -> Progress:
@@ -42,7 +51,7 @@ def read_progress(connection: Connection, federation: Federation, now: float) ->
         version=federation.version,
         rounds_completed=federation.rounds_completed,
         finished=federation.finished,
-        deadline_seconds=federation.deadline_seconds,
+        deadline_seconds=federation.policy.deadline_seconds,
         waiting_for=waiting_for,
         closing_soon=closing_soon,
     )
@@ -54,7 +63,7 @@ def read_summary(connection: Connection, federation: Federation) -> FederationSu
         method=federation.spec.method,
         finished=federation.finished,
         rounds_completed=federation.rounds_completed,
-        rounds=federation.rounds,
+        rounds=federation.policy.rounds,
         devices=sum(devices.count_by_rung(connection, federation.id).values()),
     )
 
@@ -74,9 +83,7 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
         classes=spec.classes,
         image_shape=spec.blueprint.image.shape,
         settings=spec.settings,
-        updates_per_round=federation.updates_per_round,
-        quorum=federation.quorum,
-        deadline_seconds=federation.deadline_seconds,
+        policy=federation.policy.model_dump(),
         ladder=[
             RungStatus(
                 widths=widths,

@@ -4,8 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from fedfit_core.policy import Policy
+
 # After this many rounds a size is worth serving, however far ahead the smaller ones are.
 _ENOUGH_ROUNDS = 10
+
+LONGEST_HINT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -17,15 +21,21 @@ class Tally:
     """Devices that hold a lease with time left."""
     expected: int
     """Devices that are about to ask for one."""
-    wanted: int | None
-    quorum: int
+    policy: Policy
     seconds_left: float | None
     """None until the first lease starts the clock."""
+    starves_a_size: bool = False
+    """Closing now would leave out, for the second time running, a size that is at work."""
+
+    @property
+    def quorum(self) -> int:
+        return self.policy.quorum
 
     @property
     def target(self) -> int:
         """The number of updates that closes the round before its deadline."""
-        return self.wanted or max(self.quorum, self.updates + self.working + self.expected)
+        everyone = self.updates + self.working + self.expected
+        return self.policy.updates_per_round or max(self.quorum, everyone)
 
     @property
     def overdue(self) -> bool:
@@ -33,11 +43,15 @@ class Tally:
 
     @property
     def complete(self) -> bool:
-        return self.updates >= (self.quorum if self.overdue else self.target)
+        if self.overdue:
+            return self.updates >= self.quorum
+        return self.updates >= self.target and not self.starves_a_size
 
     @property
     def free_places(self) -> float:
-        return math.inf if self.wanted is None else self.wanted - self.updates - self.working
+        """In asynchronous rounds, a device that has finished makes room for the next."""
+        taken = self.working + (0 if self.policy.asynchronous else self.updates)
+        return (self.policy.places or math.inf) - taken
 
     @property
     def closing_soon(self) -> bool:
@@ -54,6 +68,15 @@ class Tally:
         if self.seconds_left > 0 and self.updates >= self.quorum:
             text += f"; it closes anyway in {math.ceil(self.seconds_left)} s"
         return text
+
+
+def retry_hint(rounds_ahead: float, round_seconds: float, luck: float) -> float | None:
+    """When a device in a long queue should ask again: early, and at random for `luck` in 0..1."""
+    if rounds_ahead < 2:
+        return None
+    return min(LONGEST_HINT_SECONDS, max(1, (rounds_ahead - 1) * round_seconds)) * (
+        0.4 + 0.4 * luck
+    )
 
 
 def count_trained(before: Sequence[int], rungs: Iterable[int]) -> list[int]:

@@ -1,40 +1,75 @@
 """Run the application on uvicorn."""
 
 import errno
+import ipaddress
 import os
 import socket
+import ssl
+import sys
+from pathlib import Path
+from typing import NamedTuple
 
 import uvicorn
 from fastapi import FastAPI
 
+from fedfit_coordinator.api.patience import SlowHeaderLimit
 from fedfit_core.errors import InputError
+
+
+class Tls(NamedTuple):
+    certificate: Path
+    key: Path | None
+    """None if the certificate's file holds it too."""
 
 
 class Server(uvicorn.Server):
     """Takes its port at once, so that a busy one is a clear error and port 0 has a known URL."""
 
-    def __init__(self, app: FastAPI, host: str, port: int) -> None:
+    def __init__(self, app: FastAPI, host: str, port: int, tls: Tls | None = None) -> None:
         config = uvicorn.Config(
             app,
+            http=SlowHeaderLimit,
+            ws="none",
+            ssl_certfile=tls and tls.certificate,
+            ssl_keyfile=tls and tls.key,
             log_config=None,
             log_level="warning",
             # Longer than a client keeps an idle connection, so that the client closes first.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=10,
         )
+        if tls:
+            _check(tls)
         super().__init__(config)
         self._app = app
         self._listener = _listen(host, port)
         address = f"[{host}]" if ":" in host else host
-        self.url = f"http://{address}:{self._listener.getsockname()[1]}"
+        bound_to, port, *_ = self._listener.getsockname()
+        self.url = f"{'https' if tls else 'http'}://{address}:{port}"
+        self.is_loopback = ipaddress.ip_address(bound_to).is_loopback
 
     def serve_until_stopped(self) -> None:
+        # With the usual 5 ms, each query of a request waits that long behind every busy thread.
+        sys.setswitchinterval(0.0005)
         self.run([self._listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Ends the long polls, which uvicorn would otherwise wait out.
         self._app.state.service.sweeper.stop()
         await super().shutdown(sockets)
+
+
+def _check(tls: Tls) -> None:
+    try:
+        # An empty password, or an encrypted key would prompt for one.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*tls, password=lambda: "")
+    except OSError as error:
+        reason = error.strerror
+        if isinstance(error, ssl.SSLError):
+            reason = "they must be a PEM certificate and its own, unencrypted key"
+        raise InputError(
+            f"cannot use {tls.certificate} and {tls.key or 'its key'}: {reason}"
+        ) from error
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -5,7 +5,7 @@ import secrets
 from typing import Literal
 
 
-def new_token(role: Literal["admin", "join", "device"]) -> str:
+def new_token(role: Literal["admin", "read", "join", "device"]) -> str:
     # The prefix also keeps a token from starting with "-", which a shell command reads as a flag.
     return f"{role}_{secrets.token_urlsafe(32)}"
 

@@ -1,52 +1,61 @@
 """Check each update on arrival, and store it exactly once."""
 
 import hashlib
-import math
 from collections.abc import Callable
+from dataclasses import replace
 
-import numpy as np
+from sqlalchemy import Connection
 
-from fedfit_coordinator.leasing import own_lease, require_open
+from fedfit_coordinator.leasing import own_lease, staleness_of
 from fedfit_coordinator.methods import Update, server_half
-from fedfit_coordinator.progress import tally
+from fedfit_coordinator.progress import current_round, tally
+from fedfit_coordinator.protection import change_size
 from fedfit_coordinator.store import devices, federations, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.store.rounds import LeaseState
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.rounds import LeaseState, Round, RoundState
 from fedfit_core import wire
 from fedfit_core.errors import FormatError, InputError, Refusal, RefusedError
 from fedfit_core.federation import FederationSpec
 from fedfit_core.protocol import GRACE_SECONDS, UpdateReport
 from fedfit_core.records import validating
 
-# Far above any real change, and far enough below float32's limit that no sum overflows.
-_MAX_MAGNITUDE = 1e9
+
+class RoundSealedError(RefusedError):
+    """An asynchronous update came between two rounds. It will count once `version` is replaced."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            Refusal.UNAVAILABLE, "the round is being aggregated; send the update again"
+        )
+        self.version = version
 
 
 class Uploads:
     def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self._database, self._clock = database, clock
 
-    def size_limit(self, device: Device) -> int:
-        """Room for every value of the full model, and as many again for a method's own tensors."""
+    def size_limit(self, device: Device, task_id: int) -> int:
         with self._database.read() as connection:
-            layout = federations.get(connection, device.federation_id).spec.layout
-        values = sum(math.prod(spec.shape(layout.widths)) for spec in layout.tensors.values())
-        return 2 * 4 * values + wire.MAX_HEADER_BYTES
+            lease = own_lease(connection, device, task_id)
+            spec = federations.get(connection, device.federation_id).spec
+        return wire.size_limit(spec.layout, spec.ladder[lease.rung])
 
     def accept(self, device: Device, task_id: int, body: bytes) -> None:
         """Returns once the update is durable. Sending the same bytes again changes nothing.
 
-        A lease that has run out is still honoured while its round is open.
+        A lease that has run out is still honoured while its update can count.
         """
         with self._database.read() as connection:
             lease = own_lease(connection, device, task_id)
             spec = federations.get(connection, device.federation_id).spec
+            base_version = rounds.get(connection, lease.round_id).base_version
         try:
-            update = _parse(spec, lease.rung, body)
+            update = _parse(spec, lease.rung, base_version, body)
         except InputError as error:
             with self._database.write() as connection:
-                rounds.end_lease(connection, lease.id, LeaseState.REFUSED, str(error))
+                rounds.end_lease(connection, lease.id, LeaseState.REFUSED, ascii(str(error))[1:-1])
             raise RefusedError(Refusal.INVALID, f"the update was refused: {error}") from error
 
         digest, now = hashlib.sha256(body).hexdigest(), self._clock()
@@ -56,21 +65,30 @@ class Uploads:
                 return
             if stored is not None:
                 raise RefusedError(Refusal.CONFLICT, f"task {task_id} has another update already")
-            round_ = rounds.get(connection, lease.round_id)
-            require_open(round_)
-            updates.add(connection, lease, update, digest, len(body), now)
+            staleness = staleness_of(federation, rounds.get(connection, lease.round_id))
+            round_ = _round_to_count_in(connection, federation, now)
+            update = replace(update, staleness=staleness)
+            updates.add(connection, lease, round_.id, update, digest, len(body), now)
             rounds.end_lease(connection, lease.id, LeaseState.DONE)
             devices.record_contact(connection, device, now, expected_until=now + GRACE_SECONDS)
             if tally(connection, federation, round_, now).complete:
                 rounds.seal(connection, round_.id)
 
 
-def _parse(spec: FederationSpec, rung: int, body: bytes) -> Update:
+def _round_to_count_in(connection: Connection, federation: Federation, now: float) -> Round:
+    round_ = current_round(connection, federation)
+    if round_ is None or round_.state != RoundState.OPEN:
+        raise RoundSealedError(federation.version)
+    if round_.deadline_at is None:
+        rounds.set_deadline(connection, round_.id, now + federation.policy.deadline_seconds)
+    return round_
+
+
+def _parse(spec: FederationSpec, rung: int, base_version: int, body: bytes) -> Update:
     payload, facts = wire.decode(body)
     with validating("its report", FormatError):
         report = UpdateReport.model_validate(facts)
+    if report.base_version != base_version:
+        raise FormatError(f"it was trained from version {report.base_version}, not {base_version}")
     server_half(spec).check(payload, spec.ladder[rung])
-    for name, values in {**payload.arrays, "loss": np.array(report.loss)}.items():
-        if np.abs(values).max(initial=0) > _MAX_MAGNITUDE:
-            raise FormatError(f"{name!r} holds a value beyond {_MAX_MAGNITUDE:g}")
-    return Update(payload, report)
+    return Update(payload, report, change_size(spec.layout, payload))

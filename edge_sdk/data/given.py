@@ -5,8 +5,8 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -18,7 +18,9 @@ from edge_sdk.data.tables import IMAGE_NAME
 from edge_sdk.files import PARTIAL_SUFFIX, writing
 from fedfit_core.classes import Labeller
 from fedfit_core.errors import DataError
-from fedfit_export.images import ImageShape, Pixels, decode_image
+from fedfit_export.images import ImageShape, Pixels, as_array, decode_image
+
+_LABEL_KEYS = ("label", "labels", "target")
 
 
 class Indexable(Protocol):
@@ -37,7 +39,7 @@ def as_path(
     """A path stays as it is. Anything else is written to `archive`."""
     if isinstance(data, str | os.PathLike):
         return Path(data).expanduser().absolute()
-    images, labels, total = _parts(data, shape, class_index)
+    images, labels, total = _parts(data, shape)
     indices, partial = list[int](), archive.with_name(f".{archive.name}{PARTIAL_SUFFIX}")
     with writing(archive), tempfile.TemporaryFile(dir=archive.parent) as raw:
         try:
@@ -52,9 +54,7 @@ def as_path(
     return archive
 
 
-def _parts(
-    data: Any, shape: ImageShape, class_index: Labeller
-) -> tuple[Iterator[Pixels], Iterable[Any], int | None]:
+def _parts(data: Any, shape: ImageShape) -> tuple[Iterator[Pixels], Iterable[Any], int | None]:
     if isinstance(data, tuple | list) and len(data) == 2 and _is_column(data[1]):
         images, labels = data
         if not isinstance(images, Sized) or len(images) != len(labels):
@@ -70,12 +70,13 @@ def _parts(
         raise DataError(
             f"data is a path, (images, labels) or a Dataset, not a {type(data).__name__}"
         )
+    if hasattr(data, "collate_fn"):
+        raise DataError("a DataLoader gives batches; pass its `dataset` instead")
     total = len(data) if isinstance(data, Sized) else None
     is_indexed = total is not None and not isinstance(data, Iterable)
     items = map(data.__getitem__, range(total or 0)) if is_indexed else data
     one, other = itertools.tee(map(_image_and_label, items))
-    names = _own_class_names(data, class_index)
-    labels = (_named(label, names) for _, label in other)
+    labels = (_named(label, _own_classes(data, index)) for index, (_, label) in enumerate(other))
     return (decode_image(image, shape) for image, _ in one), labels, total
 
 
@@ -96,7 +97,7 @@ def _is_label(value: Any) -> bool:
 def _decoded(images: Any, shape: ImageShape) -> Iterator[Pixels]:
     if not hasattr(images, "ndim") or images.dtype == np.dtype(object):
         return (decode_image(image, shape) for image in images)
-    array = np.asarray(images.detach().cpu() if hasattr(images, "detach") else images)
+    array = as_array(images)
     if array.dtype.kind == "U":
         return (decode_image(str(path), shape) for path in array)
     if array.ndim not in (3, 4):
@@ -106,27 +107,33 @@ def _decoded(images: Any, shape: ImageShape) -> Iterator[Pixels]:
 
 def _image_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping) and "image" in item:
-        return item["image"], item.get("label")
+        return item["image"], next((item[key] for key in _LABEL_KEYS if key in item), None)
     if isinstance(item, tuple | list) and len(item) in (1, 2):
         return item[0], item[1] if len(item) == 2 else None
     return item, None
 
 
-def _own_class_names(dataset: Any, class_index: Labeller) -> list[str]:
-    """A data set such as `ImageFolder` numbers its own classes, in an order of its own."""
-    while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):
-        dataset = dataset.dataset
-    names = [str(name) for name in getattr(dataset, "classes", ())]
-    for name in names:
-        with suppress(DataError):
-            class_index(name)
-            return names
-    return []
+def _own_classes(dataset: Any, index: int) -> Sequence[object]:
+    """A data set such as `ImageFolder` numbers its own classes, and so may each part of one."""
+    while not hasattr(dataset, "classes"):
+        if hasattr(dataset, "cumulative_sizes"):
+            part = bisect_right(dataset.cumulative_sizes, index)
+            index -= dataset.cumulative_sizes[part - 1] if part else 0
+            dataset = dataset.datasets[part]
+        elif hasattr(dataset, "dataset"):
+            index = int(dataset.indices[index]) if hasattr(dataset, "indices") else index
+            dataset = dataset.dataset
+        else:
+            return ()
+    return dataset.classes if isinstance(dataset.classes, Sequence) else ()
 
 
-def _named(label: Any, names: list[str]) -> Any:
+def _named(label: Any, names: Sequence[object]) -> Any:
     label = _scalar(label)
-    return names[label] if isinstance(label, int) and 0 <= label < len(names) else label
+    if not (isinstance(label, int) and 0 <= label < len(names)):
+        return label
+    # Torchvision's MNIST has names like "3 - three".
+    return str(label) if str(names[label]).startswith(f"{label} - ") else str(names[label])
 
 
 def _scalar(label: Any) -> Any:

@@ -26,6 +26,8 @@ _LABEL_HEADING = re.compile(r"(label|class|classe|category|target)(name)?s?")
 IMAGE_NAME = re.compile(
     r".+\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|hei[cf]|avif)", re.IGNORECASE
 )
+_SWALLOWED_ROW = re.compile(r"\n[^\n]*\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf])\b", re.IGNORECASE)
+_USUAL_ENDINGS = (".jpg", ".png", ".jpeg", ".JPG")
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
@@ -43,14 +45,18 @@ def read_table(path: Path, class_index: Labeller) -> Iterator[tuple[str, int]]:
             list(islice(_rows(text, delimiter), _ROWS_TO_JUDGE_BY))
         )
         seen: dict[str, int] = {}
-        for line, cells in _rows(text, delimiter):
-            name, label = (cells[at] if at < len(cells) else "" for at in (paths, labels))
-            if line < first_line or _is_heading(cells) or not _is_entry(name, label):
+        for line, cells in _rows(text, delimiter, check_quotes=True):
+            name, label = (cells[at] if 0 <= at < len(cells) else "" for at in (paths, labels))
+            if line < first_line or _is_heading(cells) or not name:
                 continue
             try:
                 index = label_of(label) if label else UNLABELLED
             except DataError as error:
-                raise DataError(f"line {line}: {error}") from None
+                if re.search(r"[./\\]", name):
+                    raise DataError(f"line {line}: {error}") from None
+                continue  # A total below the rows names no file and no class.
+            if not (label or IMAGE_NAME.fullmatch(name)):
+                continue
             if seen.setdefault(_locate(folder, name), index) != index:
                 raise DataError(f"line {line}: {name} has another label further up")
         yield from seen.items()
@@ -58,9 +64,11 @@ def read_table(path: Path, class_index: Labeller) -> Iterator[tuple[str, int]]:
         raise DataError(f"in {path}: {error}") from error
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
+def _rows(text: str, delimiter: str, *, check_quotes: bool = False) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
+        if check_quotes and any(_SWALLOWED_ROW.search(cell) for cell in cells):
+            raise DataError(f"a quotation mark before line {reader.line_num} is never closed")
         if any(trimmed := [_trim(cell) for cell in cells]):
             yield reader.line_num, trimmed
 
@@ -90,13 +98,8 @@ def _is_heading(cells: list[str]) -> bool:
     return bool(_headed(cells, _PATH_HEADING) and _headed(cells, _LABEL_HEADING))
 
 
-def _is_entry(name: str, label: str) -> bool:
-    """A note or a total below the rows names no file."""
-    return bool(name) and bool(IMAGE_NAME.fullmatch(name) or (label and re.search(r"[./\\]", name)))
-
-
 def _columns(rows: list[Row]) -> tuple[int, int, int]:
-    """The line of the first image, the column of paths and the column of labels."""
+    """The line of the first image, the column of paths and that of labels, or -1."""
     entries = [row for row in rows if any(map(IMAGE_NAME.fullmatch, row[1]))]
     named = Counter(
         at for _, row in entries for at, cell in enumerate(row) if IMAGE_NAME.fullmatch(cell)
@@ -115,15 +118,19 @@ def _columns(rows: list[Row]) -> tuple[int, int, int]:
                 labels[0],
             )
     filled = {at for _, cells in entries for at, cell in enumerate(cells) if cell}
-    if len(named) != 1 or len(filled) != 2:
+    if len(named) != 1 or len(filled) > 2:
         raise DataError("it needs a column of image paths and one of labels, headed path and label")
     (path,) = named
-    return entries[0][0], path, (filled - {path}).pop()
+    return entries[0][0], path, min(filled - {path}, default=-1)
 
 
 def _locate(folder: Path, name: str) -> str:
-    """A table from another system has other slashes, or another form of the same letters."""
+    """A table from another system has other slashes, or another form of the same letters.
+
+    Some leave out the ending.
+    """
     spellings = [name, slashed := name.replace("\\", "/")]
     spellings += [unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
+    spellings += [] if IMAGE_NAME.fullmatch(name) else [slashed + end for end in _USUAL_ENDINGS]
     files = [os.path.normpath(folder / spelling) for spelling in dict.fromkeys(spellings)]
     return next(filter(os.path.exists, files), files[0]) if len(files) > 1 else files[0]

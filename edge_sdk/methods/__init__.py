@@ -17,7 +17,7 @@ from fedfit_core.methods import TrainingSettings, load_part, method_named
 from fedfit_core.model import Array, Arrays, Model, initial_model
 from fedfit_core.protocol import Task
 from fedfit_core.slicing import Selection, check_selection, resize_blueprint, widths_of
-from fedfit_core.wire import Payload, check_tensors, weight_forms
+from fedfit_core.wire import Payload, check_tensors, check_variances, weight_forms
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 
@@ -86,6 +86,7 @@ class DeviceHalf(Generic[Settings]):
         """Raises `InputError` unless the payload is a slice of the federation's model."""
         check_selection(payload.selection, within=self.layout.widths)
         check_tensors(payload, weight_forms(self.layout, payload.selection))
+        check_variances(self.layout, payload.arrays)
         widths = widths_of(payload.selection)
         return Model(resize_blueprint(self.spec.blueprint, widths), payload.arrays)
 

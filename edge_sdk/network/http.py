@@ -1,24 +1,28 @@
 """HTTP with finite timeouts, and every failure as one of fedfit's errors."""
 
+import io
 import ipaddress
+import json
+import os
 import re
 import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, Self, TypeVar
 
 import httpx
 from pydantic import BaseModel
 
-from fedfit_core.errors import InputError, Refusal, RefusedError, UnreachableError
+from fedfit_core.errors import FormatError, InputError, Refusal, RefusedError, UnreachableError
 from fedfit_core.protocol import LONGEST_WAIT_SECONDS
 from fedfit_core.records import validating
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
 _TIMEOUT = httpx.Timeout(60 + LONGEST_WAIT_SECONDS, connect=10)
+_LARGEST_JSON_BYTES = 16 * 2**20
 _WORTH_RETRYING = (408, 425, 429)
 
 
@@ -41,18 +45,26 @@ def clean_token(token: str) -> str:
 class HttpClient:
     """`interrupt` is called while a request is under way, and raises to abandon it."""
 
-    def __init__(self, url: str, interrupt: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        url: str,
+        interrupt: Callable[[], None] = lambda: None,
+        *,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._url, self._interrupt = parse_url(url), interrupt
         self.label = str(self._url.copy_with(userinfo=b"")).rstrip("/")
+        self.is_exposed = self._url.scheme == "http" and not _is_loopback(self._url.host)
         try:
             self._client = httpx.Client(
                 base_url=self._url,
                 timeout=_TIMEOUT,
                 # httpx would send even loopback traffic through a proxy named in the environment.
                 trust_env=self._url.scheme == "https" or not _is_loopback(self._url.host),
-                # Loading certificates costs time and memory that plain HTTP does not need.
-                verify=self._url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+                verify=_trust(self._url, ca_file or os.environ.get("FEDFIT_CA_FILE")),
             )
+        except InputError:
+            raise
         except (OSError, ValueError, ImportError) as error:
             raise InputError(f"the proxy or certificate settings are unusable: {error}") from error
 
@@ -74,7 +86,7 @@ class HttpClient:
         body: BaseModel | None = None,
         **query: float,
     ) -> Reply:
-        content = self.send(method, path, token, body, **query)
+        content = self.send(method, path, token, body, _LARGEST_JSON_BYTES, **query)
         with validating(f"{self.label} did not answer as a fedfit coordinator does"):
             return reply.model_validate_json(content)
 
@@ -84,9 +96,13 @@ class HttpClient:
         path: str,
         token: str,
         body: BaseModel | bytes | None = None,
+        limit: int = _LARGEST_JSON_BYTES,
+        /,
         **query: float,
     ) -> bytes:
-        headers = {"Authorization": f"Bearer {token}"}
+        """An answer of more than `limit` bytes is abandoned."""
+        # A compressed answer could unpack to any size at once.
+        headers = {"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"}
         if isinstance(body, BaseModel):
             headers["Content-Type"] = "application/json"
             body = body.model_dump_json().encode()
@@ -94,23 +110,32 @@ class HttpClient:
             method, path, content=body, params=query, headers=headers
         )
         try:
-            response = self._exchange(request)
+            response, content = self._exchange(request, limit)
         except httpx.RequestError as error:
             reason = str(error) or type(error).__name__
+            if "CERTIFICATE_VERIFY_FAILED" in reason:
+                # Not final: a Pi's clock is wrong until it reaches a time server.
+                reason += ". Check this device's clock, or name the authority with --ca-file"
             raise UnreachableError(
                 f"cannot reach the coordinator at {self.label}: {reason}"
             ) from error
         if not response.is_success:
-            raise self._failure(response)
-        return response.content
+            raise self._failure(response, content)
+        return content
 
-    def _exchange(self, request: httpx.Request) -> httpx.Response:
+    def _exchange(self, request: httpx.Request, limit: int) -> tuple[httpx.Response, bytes]:
         """In a thread, as a blocked socket cannot be interrupted. Every request is repeatable."""
-        outcome = Future[httpx.Response]()
+        outcome = Future[tuple[httpx.Response, bytes]]()
 
         def send() -> None:
             try:
-                outcome.set_result(self._client.send(request))
+                with closing(self._client.send(request, stream=True)) as response:
+                    content = io.BytesIO()
+                    for chunk in response.iter_raw():
+                        if content.tell() + len(chunk) > limit:
+                            raise FormatError(f"{self.label} sent more than {limit:,} bytes")
+                        content.write(chunk)
+                outcome.set_result((response, content.getvalue()))
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -120,11 +145,11 @@ class HttpClient:
             self._interrupt()
         return outcome.result()
 
-    def _failure(self, response: httpx.Response) -> Exception:
+    def _failure(self, response: httpx.Response, content: bytes) -> Exception:
         status = f"HTTP {response.status_code} {response.reason_phrase}"
         problem: Any = None
-        with suppress(ValueError):
-            problem = response.json()
+        with suppress(ValueError, RecursionError):
+            problem = json.loads(content)
         is_ours = isinstance(problem, dict) and {"code", "detail"} <= problem.keys()
         if response.is_server_error or response.status_code in _WORTH_RETRYING:
             hint = response.headers.get("Retry-After", "")
@@ -138,6 +163,19 @@ class HttpClient:
         if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
             return RefusedError(Refusal.TOO_LARGE, f"{self.label} refused the request as too large")
         return InputError(f"{self.label} answered {status}: is that a fedfit coordinator's URL?")
+
+
+def _trust(url: httpx.URL, ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | bool:
+    if url.scheme == "http":
+        # Loading certificates costs time and memory that plain HTTP does not need.
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        return ssl.create_default_context(cafile=ca_file) if ca_file else True
+    except OSError as error:
+        reason = (
+            "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        )
+        raise InputError(f"cannot use the certificate authority {ca_file}: {reason}") from error
 
 
 def _is_loopback(host: str) -> bool:

@@ -7,7 +7,9 @@ from fedfit_core.protocol import (
     CheckIn,
     Enrolment,
     EnrolmentRequest,
+    NewRun,
     Progress,
+    RunReply,
     TaskReply,
     TaskRequest,
 )
@@ -17,12 +19,13 @@ class Transport(Protocol):
     """Each call may be repeated safely. They raise `RefusedError` or `UnreachableError`."""
 
     def enrol(self, join_token: str, request: EnrolmentRequest) -> Enrolment: ...
+    def start_run(self, token: str, run: NewRun) -> RunReply: ...
     def check_in(self, token: str, request: CheckIn) -> Progress: ...
     def await_version(self, token: str, after: int, seconds: float) -> Progress: ...
     def request_task(self, token: str, rung: int) -> TaskReply: ...
-    def download_task_model(self, token: str, task_id: int) -> bytes: ...
+    def download_task_model(self, token: str, task_id: int, limit: int) -> bytes: ...
     def upload_update(self, token: str, task_id: int, update: bytes) -> None: ...
-    def download_model(self, token: str, rung: int) -> bytes: ...
+    def download_model(self, token: str, rung: int, limit: int) -> bytes: ...
 
 
 class HttpTransport:
@@ -31,6 +34,9 @@ class HttpTransport:
 
     def enrol(self, join_token: str, request: EnrolmentRequest) -> Enrolment:
         return self._client.fetch(Enrolment, "POST", "v1/device/enrolment", join_token, request)
+
+    def start_run(self, token: str, run: NewRun) -> RunReply:
+        return self._client.fetch(RunReply, "POST", "v1/device/runs", token, run)
 
     def check_in(self, token: str, request: CheckIn) -> Progress:
         return self._client.fetch(Progress, "POST", "v1/device/check-in", token, request)
@@ -44,11 +50,11 @@ class HttpTransport:
             TaskReply, "POST", "v1/device/tasks", token, TaskRequest(rung=rung)
         )
 
-    def download_task_model(self, token: str, task_id: int) -> bytes:
-        return self._client.send("GET", f"v1/device/tasks/{task_id}/model", token)
+    def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
+        return self._client.send("GET", f"v1/device/tasks/{task_id}/model", token, None, limit)
 
     def upload_update(self, token: str, task_id: int, update: bytes) -> None:
         self._client.send("PUT", f"v1/device/tasks/{task_id}/update", token, update)
 
-    def download_model(self, token: str, rung: int) -> bytes:
-        return self._client.send("GET", "v1/device/model", token, rung=rung)
+    def download_model(self, token: str, rung: int, limit: int) -> bytes:
+        return self._client.send("GET", "v1/device/model", token, None, limit, rung=rung)

@@ -36,7 +36,7 @@ _MISSES_BEFORE_STEPPING_DOWN = 2
 _PACES_KEPT = 3
 
 # An update's header also holds its report, whose digits vary.
-_REPORT_SLACK_BYTES = 32
+_REPORT_SLACK_BYTES = 40
 
 # The libraries that any two of the app, training and personalising have in common.
 _SHARED_BYTES = 45 * MEGABYTE

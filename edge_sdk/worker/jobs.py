@@ -17,10 +17,11 @@ from edge_sdk.personal.requests import PersonalRequest, PersonalResult
 from edge_sdk.resources.memory import peak_resident_bytes
 from edge_sdk.sizing.costs import ServingLimits, ServingPlan, TrainingCost
 from fedfit_core import wire
-from fedfit_core.errors import WorkerError
+from fedfit_core.errors import FormatError, WorkerError
 from fedfit_core.ladder import overlap
-from fedfit_core.model import Array
-from fedfit_core.protocol import Task, UpdateReport
+from fedfit_core.model import MAX_MAGNITUDE, Array
+from fedfit_core.protocol import ModelFacts, Task, UpdateReport
+from fedfit_core.records import validating
 from fedfit_core.slicing import slice_model
 
 if TYPE_CHECKING:
@@ -69,9 +70,12 @@ def train(
 ) -> TrainedRound:
     finish_by = link.now() + seconds
     half, examples = device_half(spec), images.training.labelled()
+    offered, facts = wire.decode(offer)
+    with validating("the downloaded model", FormatError):
+        version = ModelFacts.model_validate(facts).version
     work = Assignment(
         task=task,
-        offer=wire.decode(offer)[0],
+        offer=offered,
         memory=wire.decode(memory)[0] if memory else None,
         examples=examples,
         steps=steps or half.settings.steps_for(len(examples)),
@@ -85,7 +89,11 @@ def train(
     # A round that was cut short counts for the images that it reached.
     samples = min(len(examples), effort.steps * half.settings.batch_size)
     report = UpdateReport(
-        samples=samples, steps=effort.steps, loss=effort.loss, seconds=effort.seconds
+        samples=samples,
+        steps=effort.steps,
+        loss=effort.loss,
+        seconds=effort.seconds,
+        base_version=version,
     )
     kept = wire.encode(outcome.memory) if outcome.memory else None
     return TrainedRound(wire.encode(outcome.update, report), kept, effort, peak_resident_bytes())
@@ -115,14 +123,14 @@ def fine_tune(
 
 
 def _require_finite(values: Iterable[Array | float]) -> None:
-    if not all(np.isfinite(value).all() for value in values):
+    if not all((np.abs(value) <= MAX_MAGNITUDE).all() for value in values):
         raise WorkerError("training diverged: the federation's learning rate may be too high")
 
 
 def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCost:
     """Rehearse a short round with the method's real code, on noise."""
     half, widths = device_half(spec), spec.ladder[rung]
-    offer = wire.encode(half.stand_in(widths))
+    offer = wire.encode(half.stand_in(widths), ModelFacts(version=0, trained=False))
     image_shape = spec.blueprint.image.shape
     examples = Examples.noise(half.settings.batch_size, image_shape, len(spec.classes))
     images = LocalImages(examples, examples)

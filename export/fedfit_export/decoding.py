@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedfit_core.errors import DataError
 from fedfit_core.extras import has_extra, install_command
-from fedfit_export.images import MAX_PIXELS, ImageLike, ImageShape, Pixels
+from fedfit_export.images import MAX_PIXELS, ImageLike, ImageShape, Pixels, as_array
 
 # Left to itself Pillow also tries decoders that run other programs, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
@@ -39,10 +39,8 @@ _FLOAT_SLACK = 1e-3
 
 
 def decode(image: ImageLike, shape: ImageShape) -> Pixels:
-    if hasattr(image, "detach"):  # A torch tensor, told without importing torch.
-        image = np.asarray(image.detach().cpu())
-    if isinstance(image, np.ndarray):
-        return _fit(_from_array(image), shape)
+    if isinstance(image, np.ndarray) or hasattr(image, "detach"):
+        return _fit(_from_array(as_array(image)), shape)
     if not isinstance(image, str | os.PathLike | bytes | Image.Image):
         kind = type(image).__name__
         raise DataError(f"an image is a path, bytes, a PIL image or an array, not a {kind}")
@@ -124,7 +122,7 @@ def _shrunk(image: Image.Image, factor: int) -> Image.Image:
     """In 8-bit grey or colour. Strip by strip, as each conversion of the whole would copy it."""
     if factor == 1 or (image.mode in ("RGB", "L") and not image.has_transparency_data):
         return _plain(image).reduce(factor) if factor > 1 else _plain(image)
-    if image.mode == "F":  # Its scale has to be decided for the whole image.
+    if image.mode in ("I", "F"):  # Its scale has to be decided for the whole image.
         return _plain(image).reduce(factor)
     small = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
     rows = 16 * factor
@@ -135,7 +133,7 @@ def _shrunk(image: Image.Image, factor: int) -> Image.Image:
 
 
 def _plain(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
         # Converting 16-bit grey would clip it at 255, not scale it.
         return Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
     if image.mode == "F":

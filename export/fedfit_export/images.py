@@ -27,3 +27,11 @@ def decode_image(image: ImageLike, shape: ImageShape) -> Pixels:
     from fedfit_export.decoding import decode
 
     return decode(image, shape)
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """A torch tensor too, told without importing torch. NumPy lacks some of its float types."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values
+    return np.asarray(values)

@@ -5,7 +5,7 @@ from fedfit.admin import Admin
 from fedfit.settings import parse_settings
 from fedfit.terminal import live_line, say, say_json
 
-_NOT_FOR_THE_FEDERATION = ("command", "json", "url", "set")
+_NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -16,7 +16,9 @@ def run(arguments: argparse.Namespace) -> None:
     }
     with live_line() as show:
         show("preparing the model")
-        created = Admin(arguments.url).create(**given, settings=parse_settings(arguments.set))
+        created = Admin(arguments.url, ca_file=arguments.ca_file).create(
+            **given, settings=parse_settings(arguments.set)
+        )
     if arguments.json:
         say_json(created.model_dump(mode="json"))
         return

@@ -56,6 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
             state_dir=arguments.state,
             name=arguments.name,
             budget=budget,
+            ca_file=arguments.ca_file,
             on_status=status_printer(show),
             on_round=on_round,
         ) as device,

@@ -6,6 +6,7 @@ from edge_sdk.files import write_atomically
 from edge_sdk.network.http import parse_url
 from fedfit.admin_token import admin_token_path, find_admin_token
 from fedfit.terminal import note
+from fedfit_core.errors import InputError
 from fedfit_core.extras import require_extra
 
 
@@ -13,10 +14,13 @@ def run(arguments: argparse.Namespace) -> None:
     require_extra("coordinator", "fedfit serve")
     from fedfit_coordinator.api.app import create_app
     from fedfit_coordinator.coordinator import Coordinator
-    from fedfit_coordinator.server import Server
+    from fedfit_coordinator.server import Server, Tls
     from fedfit_coordinator.store.database import Database
     from fedfit_coordinator.tokens import new_token
 
+    if arguments.tls_key and not arguments.tls_cert:
+        raise InputError("--tls-key needs --tls-cert")
+    tls = Tls(arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
     public_url = str(parse_url(arguments.public_url)) if arguments.public_url else None
     if (token := find_admin_token()) is None:
         token = new_token("admin")
@@ -25,6 +29,11 @@ def run(arguments: argparse.Namespace) -> None:
     logging.getLogger("fedfit_coordinator").setLevel(logging.INFO)
     with closing(Database(arguments.db)) as database:
         app = create_app(Coordinator(database), token, public_url)
-        server = Server(app, arguments.host, arguments.port)
+        server = Server(app, arguments.host, arguments.port, tls)
+        if not (tls or server.is_loopback):
+            note(
+                "warning: tokens and models cross the network in plain HTTP. "
+                "Give --tls-cert and --tls-key, or put a proxy with TLS in front"
+            )
         note(f"Serving {database.label} at {server.url}")
         server.serve_until_stopped()

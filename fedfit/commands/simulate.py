@@ -37,6 +37,9 @@ def run(arguments: argparse.Namespace) -> None:
     with live_line() as show:
         show("loading the data")
         fleet = build_fleet(scenario, arguments.data)
+    classes, shape = fleet.dataset.classes, " x ".join(map(str, fleet.dataset.pixels.shape[1:]))
+    named = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
+    note(f"{len(fleet.dataset.labels):,} images of {shape} in {len(classes)} classes: {named}")
     # All are planned first, so that a mistake in the last one shows before hours of work.
     experiments = [plan_experiment(fleet, n, settings) for n in _names(arguments.method, scenario)]
     out = arguments.out or Path("fedfit-simulation") / arguments.scenario.stem
@@ -51,7 +54,10 @@ def run(arguments: argparse.Namespace) -> None:
                 experiment, backend, out / "runs", fresh=arguments.fresh
             ) as opened:
                 results.append(_finish(opened, experiment.name, scenario.rounds))
-    _report(results, out, arguments)
+            # After each, so that a method that fails does not take the others' results with it.
+            document = _write(results, out, arguments.scenario.stem)
+    say_json(document) if arguments.json else tables.show(results)
+    note(f"Wrote the results to {out}")
 
 
 def _names(given: list[str] | None, scenario: Scenario) -> list[str]:
@@ -87,16 +93,13 @@ def _finish(simulation: Simulation, name: str, rounds: int) -> RunResult:
         return simulation.measure()
 
 
-def _report(results: list[RunResult], out: Path, arguments: argparse.Namespace) -> None:
+def _write(results: list[RunResult], out: Path, title: str) -> dict[str, object]:
     runs = [result.model_dump(mode="json") for result in results]
     headline = {key: value for key, value in runs[0].items() if key.endswith("_accuracy")}
     document = {"format": 1, **headline, "runs": runs}
-    written = [out / "results.json"]
-    write_atomically(written[0], json.dumps(document, indent=2).encode())
+    write_atomically(out / "results.json", json.dumps(document, indent=2).encode())
     if find_spec("matplotlib"):
         from fedfit.simulation.plot import draw
 
-        written.append(out / "results.png")
-        write_atomically(written[1], draw(results, arguments.scenario.stem))
-    say_json(document) if arguments.json else tables.show(results)
-    note(f"Wrote {' and '.join(map(str, written))}")
+        write_atomically(out / "results.png", draw(results, title))
+    return document

@@ -6,7 +6,7 @@ from fedfit_core.admin import FederationStatus, FederationSummary
 
 
 def run(arguments: argparse.Namespace) -> None:
-    admin = Admin(arguments.url)
+    admin = Admin(arguments.url, ca_file=arguments.ca_file)
     if arguments.name:
         status = admin.status(arguments.name)
         say_json(status.model_dump(mode="json")) if arguments.json else _show_one(status)

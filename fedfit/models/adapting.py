@@ -41,6 +41,32 @@ def with_new_head(model: Model, count: int) -> Model:
     return Model(with_classes(model.blueprint, count), model.weights | head)
 
 
+def with_head_rows(model: Model, rows: list[int]) -> Model:
+    names = [
+        spec.name
+        for spec in model.layout.tensors.values()
+        if spec.node == model.blueprint.head.name
+    ]
+    return Model(
+        model.blueprint, model.weights | {name: model.weights[name][rows] for name in names}
+    )
+
+
+def with_two_outputs(model: Model) -> Model:
+    """One logit z says the same as the pair (0, z)."""
+    head, both = model.blueprint.head.name, with_new_head(model, 2)
+    for name in (f"{head}.weight", f"{head}.bias"):
+        both.weights[name][1:] = model.weights.get(name, 0)
+    return both
+
+
+def require_all_used(tensors: Arrays, layers: set[str]) -> None:
+    """ResNet-34 has every tensor of ResNet-18, and would be wrecked by losing the rest."""
+    for name, tensor in tensors.items():
+        if tensor.ndim == 4 and name.rpartition(".")[0] not in layers:
+            raise InputError(f"the model has no place for the weights' {name!r}")
+
+
 def for_grey_images(blueprint: Blueprint, tensors: Arrays) -> Arrays:
     """Grey is the same value in each colour, so a first layer's three inputs add up."""
     firsts = [f"{node.name}.weight" for node in blueprint.nodes if IMAGE in node.inputs]

@@ -9,10 +9,9 @@ from types import ModuleType
 import torch
 from torch import nn
 
+from fedfit.models.adapting import require_all_used
 from fedfit_core.errors import InputError
 from fedfit_core.model import Arrays
-
-_HEAD_TENSORS = 2
 
 
 def build_module(reference: str, seed: int) -> nn.Module:
@@ -33,14 +32,13 @@ def build_module(reference: str, seed: int) -> nn.Module:
     return module
 
 
-def load_into(module: nn.Module, tensors: Arrays) -> bool:
-    """Returns whether the last layer's were among them. All the others must be."""
+def load_into(module: nn.Module, tensors: Arrays) -> set[str]:
+    """Returns the layers for which the file has no weights of the right shape."""
     own = {name: t for name, t in module.state_dict().items() if t.is_floating_point()}
+    require_all_used(tensors, {name.rpartition(".")[0] for name in own})
     fitting = {name for name in own if name in tensors and tensors[name].shape == own[name].shape}
-    if missing := [name for name in list(own)[:-_HEAD_TENSORS] if name not in fitting]:
-        raise InputError(f"the weights have no tensor {missing[0]!r} of the model's shape")
     module.load_state_dict({name: torch.tensor(tensors[name]) for name in fitting}, strict=False)
-    return len(fitting) == len(own)
+    return {name.rpartition(".")[0] for name in own.keys() - fitting}
 
 
 def _import(place: str) -> ModuleType:

@@ -1,18 +1,21 @@
 """Get the model that an admin chose, with its weights and at the federation's input size."""
 
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fedfit.models.adapting import (
     for_grey_images,
     image_format,
+    require_all_used,
     thawed,
-    with_classes,
+    with_head_rows,
     with_new_head,
+    with_two_outputs,
 )
 from fedfit.models.choice import ModelChoice
 from fedfit.models.published import Normalisation, Published, find_weights, normalisation_in
-from fedfit_core.blueprint import Blueprint, ImageFormat
+from fedfit_core.blueprint import BatchNorm, Conv, ImageFormat, Linear
 from fedfit_core.builtin_models import builtin_blueprint
 from fedfit_core.classes import comparable
 from fedfit_core.errors import InputError
@@ -20,7 +23,7 @@ from fedfit_core.extras import require_extra
 from fedfit_core.federation import NewFederation
 from fedfit_core.imagenet_models import timm_names
 from fedfit_core.model import Arrays, Model
-from fedfit_core.model_file import model_from
+from fedfit_core.model_file import Description, model_from
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,55 +68,66 @@ def _from_module(
     from fedfit.models.tracing import import_module
 
     module = build_module(choice.model or "", request.seed) if module is None else module
-    own = normalisation_in(getattr(module, "pretrained_cfg", None)) or normalisation_in(
-        vars(module)
-    )
-    has_head = True
+    known, unloaded = normalisation_in(getattr(module, "pretrained_cfg", None)), set[str]()
     if published:
         module = copy.deepcopy(module)
-        has_head = load_into(module, published.tensors)
-    known = (published and published.normalisation) or own
-    model = import_module(module, _image(request, choice, known))
-    outputs, count = model.blueprint.head.channels, len(request.classes)
-    if has_head and outputs == count:
-        return Loaded(model, kept_head=True)
-    logger.warning("the model's head of %d outputs is replaced by a new one of %d", outputs, count)
-    return Loaded(with_new_head(model, count), kept_head=False)
+        unloaded, known = load_into(module, published.tensors), published.normalisation or known
+    description = published.description if published else None
+    model = import_module(module, _image(request, choice, known, description))
+    *body, head = (n for n in model.blueprint.nodes if isinstance(n, Conv | Linear))
+    if missing := unloaded - {head.name} - {layer.name for layer in body if not layer.prunable}:
+        raise InputError(
+            f"the weights have nothing of the model's shape for layer {min(missing)!r}"
+        )
+    first = model.blueprint.nodes[0]
+    if isinstance(first, BatchNorm) and first.frozen and not choice.std:
+        logger.warning("the model scales its input itself; if it takes 0..1, add --mean 0 --std 1")
+    if head.channels == 1 and len(request.classes) == 2:
+        model = with_two_outputs(model)
+    classes = description.classes if description else request.classes
+    return _with_fitting_head(model, None if unloaded else classes, request)
 
 
 def _from_weights(request: NewFederation, choice: ModelChoice, published: Published) -> Loaded:
     tensors, description, normalisation = published
-    image, count = _image(request, choice, normalisation), len(request.classes)
-    kept_head = False
-    if description and not choice.model:
-        blueprint: Blueprint = with_classes(description.blueprint, count)
-        classes = (list(map(comparable, each.classes)) for each in (description, request))
-        kept_head = next(classes) == next(classes)
-        blueprint = thawed(description.blueprint if kept_head else blueprint)
+    image = _image(request, choice, normalisation, description)
+    # A download may be a smaller size than the built-in model that it came from.
+    if description:
+        blueprint = thawed(description.blueprint).model_copy(update={"image": image})
     else:
-        name = choice.model or _recognise(tensors)
+        sides = {"image_size": image.height, "channels": image.channels}
         blueprint = builtin_blueprint(
-            name, classes=count, image_size=image.height, channels=image.channels
+            choice.model or _recognise(tensors), classes=len(request.classes), **sides
         )
+        blueprint = blueprint.model_copy(update={"image": image})
         tensors = _in_torchvision_names(tensors) if "conv_stem.weight" in tensors else tensors
-    blueprint = blueprint.model_copy(update={"image": image})
     try:
-        model = model_from(blueprint, for_grey_images(blueprint, tensors), with_head=kept_head)
-        _require_all_used(model, tensors)
+        model = model_from(
+            blueprint, for_grey_images(blueprint, tensors), with_head=bool(description)
+        )
+        require_all_used(tensors, {spec.node for spec in model.layout.tensors.values()})
     except InputError as error:
         raise InputError(
             f"{choice.weights} does not fit the model: {error}. "
             "For another network, add --model package.module:factory"
         ) from error
-    return Loaded(model, kept_head)
+    return (
+        _with_fitting_head(model, description.classes, request)
+        if description
+        else Loaded(model, kept_head=False)
+    )
 
 
-def _require_all_used(model: Model, tensors: Arrays) -> None:
-    """ResNet-34 has every tensor of ResNet-18, and would be wrecked by losing the rest."""
-    layers = {spec.node for spec in model.layout.tensors.values()}
-    for name, tensor in tensors.items():
-        if tensor.ndim == 4 and name.rpartition(".")[0] not in layers:
-            raise InputError(f"the model has no place for {name!r}")
+def _with_fitting_head(
+    model: Model, classes: Sequence[str] | None, request: NewFederation
+) -> Loaded:
+    """`classes` are what the head's outputs stand for, if it is trained."""
+    own, wanted = ([comparable(name) for name in each] for each in (classes or (), request.classes))
+    outputs = model.blueprint.head.channels
+    if outputs == len(own) and sorted(own) == sorted(wanted):
+        return Loaded(with_head_rows(model, [own.index(name) for name in wanted]), kept_head=True)
+    logger.warning("the model's head of %d outputs is replaced by one for these classes", outputs)
+    return Loaded(with_new_head(model, len(wanted)), kept_head=False)
 
 
 def _recognise(tensors: Arrays) -> str:
@@ -131,10 +145,17 @@ def _in_torchvision_names(tensors: Arrays) -> Arrays:
     }
 
 
-def _image(request: NewFederation, choice: ModelChoice, known: Normalisation | None) -> ImageFormat:
+def _image(
+    request: NewFederation,
+    choice: ModelChoice,
+    known: Normalisation | None,
+    file: Description | None,
+) -> ImageFormat:
     if known is None and not (choice.mean and choice.std):
         logger.warning("assuming ImageNet's normalisation; --mean and --std set another")
     mean, std = known or _IMAGENET
-    return image_format(
-        request.image_size, request.channels, choice.mean or mean, choice.std or std
-    )
+    side, channels, given = request.image_size, int(request.channels), request.model_fields_set
+    if file:
+        side = side if "image_size" in given else file.blueprint.image.height
+        channels = channels if "channels" in given else file.blueprint.image.channels
+    return image_format(side, channels, choice.mean or mean, choice.std or std)

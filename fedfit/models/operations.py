@@ -21,7 +21,7 @@ _EPSILON = 1e-5
 
 @dataclass(frozen=True)
 class Call:
-    """One operation of the traced model. Its first argument is always under `input`."""
+    """One traced operation. Its first argument is under `input`, and has `rank` axes."""
 
     draft: Draft
     operation: str
@@ -103,7 +103,7 @@ def _batch_norm(call: Call) -> Flow:
 
 
 def _activation(call: Call) -> Flow:
-    options = {key: value for key, value in call.arguments.items() if key != "input"}
+    options = {key: value for key, value in call.arguments.items() if key not in ("input", "rank")}
     match call.operation, tuple(options.values()):
         case "leaky_relu", (slope,):
             return call.add("activation", function="leaky_relu", slope=slope)
@@ -150,33 +150,36 @@ def _adaptive_pool(call: Call, counts: Shape | None = None) -> Flow:
 
 
 def _reduction(call: Call) -> Flow:
-    axes = sorted(axis % 4 for axis in call.arguments.get("dim") or ())
-    _require(
-        axes == [2, 3] and len(call.source.shape) == 3, "it must cover height and width at once"
+    axes, sides = (
+        {axis % call["rank"] for axis in call.arguments.get("dim") or ()},
+        call.source.shape[1:],
     )
+    _require(sides and min(axes, default=0) >= 2, "it must keep images and channels apart")
+    if len(axes) < call["rank"] - 2:
+        return _adaptive_pool(call, (1, sides[1]) if axes == {2} else (sides[0], 1))
     pooled = _adaptive_pool(call, (1, 1))
     return pooled if call["keepdim"] else call.draft.add("flatten", call.name, pooled)
 
 
 def _reshape(call: Call) -> Flow:
-    source, wanted = call.source, call.result[1:]
+    source, wanted = call.source, call.result[1:] or (1,)
+    pooled = (source.shape[0], *map(len, source.owed_pooling)) if source.owed_pooling else None
+    _require(
+        math.prod(wanted) == math.prod(pooled or source.shape), "it takes a part, or mixes images"
+    )
     if wanted == source.shape:
         return source
     if len(wanted) == 1:
         return call.add("flatten")
-    is_one_pixel = wanted[0] == source.shape[0] == math.prod(wanted) == math.prod(source.shape)
-    _require(is_one_pixel, "only flattening, and adding axes of length 1, keep channels apart")
+    # Rows may be joined before a mean over them. Any other use fails the comparison of outputs.
+    keeps_channels = wanted[0] == source.shape[0] and (len(wanted) == 2 or max(wanted[1:]) == 1)
+    _require(keeps_channels, "only flattening, and adding axes of length 1, keep channels apart")
     return call.add("unflatten") if len(source.shape) == 1 else source
 
 
 def _broadcast(call: Call) -> Flow:
     """The multiplication that follows does this by itself."""
     _require(call.source.shape in (call.result[1:], (call.result[1], 1, 1)), "it repeats channels")
-    return call.source
-
-
-def _slice(call: Call) -> Flow:
-    _require(math.prod(call.result[1:]) == math.prod(call.source.shape), "it takes a part")
     return call.source
 
 
@@ -218,13 +221,12 @@ _TRANSLATORS: dict[str, Callable[[Call], Flow]] = {
     "conv2d": _conv,
     "linear": _linear,
     "batch_norm": _batch_norm,
-    "slice": _slice,
     **dict.fromkeys((*_SAME_NAME, "leaky_relu", "elu", "gelu"), _activation),
     **dict.fromkeys(("hardtanh", "clamp", "clamp_min"), _activation),
     **dict.fromkeys(("max_pool2d", "avg_pool2d"), _pool),
     **dict.fromkeys(("adaptive_avg_pool2d", "adaptive_max_pool2d"), _adaptive_pool),
     **dict.fromkeys(("mean", "amax"), _reduction),
-    **dict.fromkeys(_RESHAPES, _reshape),
+    **dict.fromkeys((*_RESHAPES, "slice", "select"), _reshape),
     **dict.fromkeys(("expand", "expand_as"), _broadcast),
     **dict.fromkeys(("add", "sub", "mul", "div"), _arithmetic),
     **dict.fromkeys(("cat", "concat", "concatenate"), _concat),

@@ -59,7 +59,7 @@ def prepare(
     )
     request = request.model_copy(update={"model": None, "blueprint": blueprint, "origin": origin})
     ladder = request.to_spec().ladder
-    _advise(request, has_calibration=calibration is not None)
+    _advise(request, blueprint.image.height, has_calibration=calibration is not None)
     if not repaired:
         return request, Start(model.weights)
     from fedfit.models.calibration import synthetic_images
@@ -80,7 +80,7 @@ def _has_seen_images(model: Model) -> bool:
     return any(model.weights[f"{norm.name}.mean"].any() for norm in norms)
 
 
-def _advise(request: NewFederation, *, has_calibration: bool) -> None:
+def _advise(request: NewFederation, side: int, *, has_calibration: bool) -> None:
     if not request.origin.pretrained:
         logger.warning(
             "the model is taken to be untrained. If it is trained, give calibration images "
@@ -91,9 +91,5 @@ def _advise(request: NewFederation, *, has_calibration: bool) -> None:
             "no calibration images: channels are ranked on synthetic ones. A hundred photos like "
             "the devices' (--calibration) start the smaller sizes better"
         )
-    if (
-        request.origin.pretrained
-        and not request.origin.trained
-        and request.image_size < _SMALLEST_USEFUL_SIDE
-    ):
+    if request.origin.pretrained and not request.origin.trained and side < _SMALLEST_USEFUL_SIDE:
         logger.warning("pre-trained networks do poorly on images this small; try --image-size 96")

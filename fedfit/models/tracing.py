@@ -28,6 +28,7 @@ _TOLERANCE = 1e-3
 _ENDINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "softmax": torch.softmax,
     "log_softmax": torch.log_softmax,
+    "sigmoid": lambda logits, _: logits.sigmoid(),
 }
 
 
@@ -50,7 +51,9 @@ def import_module(module: nn.Module, image: ImageFormat) -> Model:
         program = torch.export.export(module, (images,), strict=False)
     model, ending = _Translation(program, image).run()
     actual = Network(model).eval()(pixels)
-    _require_agreement(ending(actual, 1) if ending else actual, outputs[0].flatten(1))
+    _require_agreement(
+        ending(actual, 1) if ending else actual, outputs[0].reshape(len(outputs[0]), -1)
+    )
     return model
 
 
@@ -89,8 +92,10 @@ class _Translation:
         self._values: dict[fx.Node, Any] = {}
 
     def run(self) -> tuple[Model, Callable[[Tensor, int], Tensor] | None]:
-        """The model, and the softmax that was taken off its end."""
+        """The model, and the softmax or sigmoid that was taken off its end."""
         last = self._graph.output_node().all_input_nodes[-1]
+        while _operation_of(last) == "squeeze":
+            last = last.all_input_nodes[0]
         if ending := _ENDINGS.get(_operation_of(last)):
             last = last.all_input_nodes[0]
         needed = {last}
@@ -125,6 +130,7 @@ class _Translation:
         arguments |= zip(["input", *(other.name for other in others)], args, strict=False)
         result = _pytree.tree_leaves(node.meta["val"])[0]
         shape = tuple(result.shape) if isinstance(result, Tensor) else ()
+        arguments["rank"] = getattr(node.all_input_nodes[0].meta.get("val"), "ndim", 0)
         flow = translate(
             Call(self._draft, _operation_of(node), self._name_of(node), arguments, shape)
         )

@@ -68,9 +68,16 @@ def _from_folder(path: Path, data: Data) -> Dataset:
     if any(file.name in ("data_batch_1", "cifar-100-python") for file in files):
         raise DataError("this is CIFAR's Python version; download its binary version")
     inner = {comparable(folder.name): folder for folder in subfolders(path)}
-    test = next((inner[name] for name in ("test", "val", "valid") if name in inner), None)
+    test = next(
+        (inner[name] for name in ("test", "val", "valid", "validation") if name in inner), None
+    )
     if test and "train" in inner:
         return _from_folders([inner["train"], test], data, last_is_test=True)
+    below = [{comparable(each.name) for each in subfolders(folder)} for folder in inner.values()]
+    if len(below) > 1 and len(set.intersection(*below)) > 1:
+        logger.warning(
+            'taking the top folders as classes; if they are devices, set split.kind = "folder"'
+        )
     return _from_folders([path], data, last_is_test=False)
 
 
@@ -82,6 +89,10 @@ def _from_archive(path: Path, data: Data) -> Dataset:
             images = StoredImages(archive, f"x{suffix}")
             if not (labels := labels_in(archive, f"y{suffix}", len(images))):
                 raise DataError(f"it has no labels in 'y{suffix}'")
+            if UNLABELLED in labels:
+                raise DataError(
+                    f"'y{suffix}' has images without a label (-1), which cannot be dealt out"
+                )
             parts.append((images, np.array(labels)))
         return _from_arrays(parts, data)
 

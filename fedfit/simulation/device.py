@@ -1,6 +1,5 @@
 """A simulated device: the SDK's participant, with a clock of its own."""
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from edge_sdk.participant import Participant
 from edge_sdk.state import StateFolder
 from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Arguments, Link, Result
+from fedfit.simulation.attacks import is_attacker, spoiled
 from fedfit.simulation.backends import Backend
 from fedfit.simulation.experiment import Experiment
 from fedfit.simulation.fleet import Member
@@ -23,7 +23,7 @@ from fedfit.simulation.history import Trip
 from fedfit.simulation.metering import Metered, run_metered
 from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_core.errors import StateError
+from fedfit_core.errors import RefusedError, StateError
 from fedfit_core.protocol import DeviceProfile
 
 # Memory is not simulated: a worker's real peak belongs to all the devices that it has computed.
@@ -67,7 +67,7 @@ class SimulatedDevice:
         self, world: World, member: Member, ending: Mapping[str, JsonValue] | None = None
     ) -> None:
         self._world, self._member, self._account = world, member, _Account()
-        self._transport = _SlowTransport(world.coordinator, member, self._account)
+        self._transport = _SimulatedLine(world, member, self._account)
         # The run's own lock covers the folder, and a lock each would use up file handles.
         with closing(StateFolder(world.folder / str(member.number))) as self._state:
             self._enrolment = enrol(self._transport, self._state, world.join_token, member.name)
@@ -95,7 +95,7 @@ class SimulatedDevice:
         if task is None or images is None:
             raise StateError(f"the coordinator had no task for {self._member.name}")
         if drops_out:
-            self._transport.download_task_model(self._enrolment.device_token, task.id)
+            self._transport.download_task_model(self._enrolment.device_token, task.id, 0)
         else:
             self._participant.train(task, images, waited=0)
         pending = self._state.saved.pending
@@ -103,7 +103,7 @@ class SimulatedDevice:
         upload_seconds = _seconds_for(upload_bytes, self._member.tier.upload_mbps)
         return Trip(
             device=self._member.number,
-            arrives_at=account.now + upload_seconds if pending else math.inf,
+            ends_at=account.now + upload_seconds if pending else now + task.seconds_left,
             download_bytes=account.download_bytes,
             upload_bytes=upload_bytes,
             training_seconds=pending.report.training_seconds if pending else 0,
@@ -113,7 +113,12 @@ class SimulatedDevice:
     def upload(self) -> bool:
         """Whether the update was in time."""
         pending = self._state.saved.pending
-        return pending is not None and self._participant.upload(pending).accepted
+        try:
+            return pending is not None and self._participant.upload(pending).accepted
+        except RefusedError:
+            if not is_attacker(self._world.experiment.attack, self._member.number):
+                raise
+            return False
 
     def personal_model(self) -> bytes:
         """From the latest version. An earlier model never stands in for it."""
@@ -128,13 +133,20 @@ def _seconds_for(size_bytes: int, mbps: float) -> float:
     return 8 * size_bytes / (mbps * 1e6)
 
 
-class _SlowTransport(DirectTransport):
-    def __init__(self, coordinator: Coordinator, member: Member, account: _Account) -> None:
-        super().__init__(coordinator)
+class _SimulatedLine(DirectTransport):
+    def __init__(self, world: World, member: Member, account: _Account) -> None:
+        super().__init__(world.coordinator)
         self._mbps, self._account = member.tier.download_mbps, account
+        attack = world.experiment.attack
+        self._attack = attack if is_attacker(attack, member.number) else None
 
-    def download_task_model(self, token: str, task_id: int) -> bytes:
-        offer = super().download_task_model(token, task_id)
+    def upload_update(self, token: str, task_id: int, update: bytes) -> None:
+        super().upload_update(
+            token, task_id, spoiled(self._attack, update) if self._attack else update
+        )
+
+    def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
+        offer = super().download_task_model(token, task_id, limit)
         self._account.now += _seconds_for(len(offer), self._mbps)
         self._account.download_bytes += len(offer)
         return offer

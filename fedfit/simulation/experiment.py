@@ -5,7 +5,9 @@ import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
+from functools import cache
+from importlib import import_module
+from pathlib import Path
 
 from pydantic import JsonValue
 
@@ -13,9 +15,10 @@ from edge_sdk.budget import Budget
 from edge_sdk.sizing.costs import macs_breach
 from fedfit.models.preparing import prepare
 from fedfit.simulation.fleet import Fleet
-from fedfit.simulation.scenario import Tier, Variant
+from fedfit.simulation.scenario import Attack, Tier, Variant
 from fedfit_core.errors import InputError
 from fedfit_core.federation import NewFederation
+from fedfit_core.policy import Policy
 from fedfit_core.records import validating
 from fedfit_core.start import Start
 
@@ -27,6 +30,7 @@ class Experiment:
     federation: NewFederation
     start: Start | None
     ignores_budgets: bool
+    attack: Attack | None
 
     def budget_of(self, tier: Tier) -> Budget:
         if self.ignores_budgets:
@@ -37,12 +41,13 @@ class Experiment:
         """Equal for two runs that give the same result. Other methods in the file do not count."""
         decisive = {"seed", "curve_points", "tiers"}
         facts = [
-            version("fedfit"),
+            _code_checksum(),
             self.fleet.checksum(),
             self.fleet.scenario.model_dump_json(include=decisive),
             self.federation.model_dump_json(exclude={"settings", "model"}),
             self.federation.to_spec().model_dump_json(),
             self.ignores_budgets,
+            repr(self.attack),
             self.start and [zlib.crc32(array.tobytes()) for array in self.start.weights.values()],
         ]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]
@@ -63,9 +68,8 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
                 method=variant.method or name,
                 settings={**scenario.settings, **variant.settings, **settings},
                 seed=scenario.seed,
-                rounds=scenario.rounds,
-                updates_per_round=scenario.devices_per_round or len(fleet.devices),
-                deadline_seconds=scenario.deadline_seconds,
+                join_token_days=0,
+                **dict(_policy_of(fleet, variant)),
             )
             choice, images = scenario.model_keys(variant)
             calibration = (lambda _: fleet.sample(images)) if images else None
@@ -73,7 +77,7 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
             spec = federation.to_spec()
     except InputError as error:
         raise InputError(f"methods.{name}: {error}") from error
-    experiment = Experiment(name, fleet, federation, start, variant.ignore_budgets)
+    experiment = Experiment(name, fleet, federation, start, variant.ignore_budgets, variant.attack)
     for index, tier in enumerate(scenario.tiers):
         limit = experiment.budget_of(tier).macs_fraction
         if breach := macs_breach(spec.layout, spec.ladder[-1], limit):
@@ -82,3 +86,33 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
                 "raise it, or add a smaller one to sizes"
             )
     return experiment
+
+
+def _policy_of(fleet: Fleet, variant: Variant) -> Policy:
+    scenario = fleet.scenario
+    usual = {
+        "updates_per_round": scenario.devices_per_round or len(fleet.devices),
+        "deadline_seconds": scenario.deadline_seconds,
+    }
+    with validating("policy"):
+        given = {**usual, **scenario.policy, **variant.policy, "rounds": scenario.rounds}
+        policy = Policy.model_validate(given)
+    if not policy.quorum <= (policy.updates_per_round or 0) <= len(fleet.devices):
+        raise InputError(f"policy: updates_per_round must be 1 to {len(fleet.devices)}")
+    return policy
+
+
+@cache
+def _code_checksum() -> int:
+    """Of the source and not of the version, as people change a method and run it again."""
+    packages = (
+        "edge_sdk",
+        "fedfit.simulation",
+        "fedfit_coordinator",
+        "fedfit_core",
+        "fedfit_export",
+    )
+    folders = [Path(import_module(package).__path__[0]) for package in packages]
+    return zlib.crc32(
+        b"".join(f.read_bytes() for folder in folders for f in sorted(folder.rglob("*.py")))
+    )

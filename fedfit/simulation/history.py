@@ -1,6 +1,5 @@
 """What has happened in a run so far. It is saved with each checkpoint."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel
@@ -8,13 +7,12 @@ from pydantic import BaseModel
 from fedfit_core.records import OpenRecord
 
 
-@dataclass(frozen=True)
-class Trip:
+class Trip(OpenRecord):
     """One device's part in one round."""
 
     device: int
-    arrives_at: float
-    """When its update reaches the coordinator: never, if it dropped out."""
+    ends_at: float
+    """When its update reaches the coordinator, or else its lease runs out."""
     download_bytes: int
     upload_bytes: int
     training_seconds: float
@@ -34,9 +32,8 @@ class Usage(BaseModel):
     cpu_seconds: float = 0
     """Real, and so the one figure that differs from run to run."""
 
-    def add(self, trip: Trip, *, accepted: bool) -> None:
+    def add(self, trip: Trip) -> None:
         self.tasks += 1
-        self.updates += accepted
         self.download_bytes += trip.download_bytes
         self.upload_bytes += trip.upload_bytes
         self.training_seconds += trip.training_seconds
@@ -56,7 +53,10 @@ class History(BaseModel):
     now: float = 0
     rounds_completed: int = 0
     calls: int = 0
-    """How often devices were called up. A round that they all dropped out of takes another."""
+    """How often devices were called up, which seeds the next choice."""
+    under_way: list[Trip] = []
+    have_worked: set[int] = set()
+    """The devices that took a task in the open round, and finished or are still at it."""
     usage: dict[str, Usage] = {}
     """By tier."""
     curve: list[CurvePoint] = []

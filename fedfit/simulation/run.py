@@ -21,13 +21,15 @@ from fedfit.simulation.history import CurvePoint, History, Trip, Usage
 from fedfit.simulation.measuring import score_device
 from fedfit.simulation.results import DeviceScore, RunResult, summarise
 from fedfit_coordinator.coordinator import Coordinator
+from fedfit_coordinator.round_rules import Tally
 from fedfit_coordinator.store.database import Database
-from fedfit_core.errors import BudgetError, InputError, WorkerError
+from fedfit_core.errors import BudgetError, InputError, StateError, WorkerError
 from fedfit_core.methods import method_named
 
 Result = TypeVar("Result")
 
 _CURVE_DEVICES = 20
+_MOMENT = 1e-6
 
 # Saving takes up to this share of the time, so a quick run is saved after every round.
 _SAVING_SHARE = 0.02
@@ -74,7 +76,8 @@ class Simulation:
         points = self._scenario.curve_points
         while (done := history.rounds_completed) < last:
             while history.rounds_completed == done:
-                self._call_up_devices()
+                self._fill_places()
+                self._advance()
             if (done + 1) * points // last > done * points // last:
                 self._extend_curve()
             if (began := time.monotonic()) >= next_save or done + 1 == last:
@@ -91,43 +94,56 @@ class Simulation:
         settings = {**self._spec.settings, **(ending or {})}
         return summarise(self._experiment, settings, self.history, scores, generic)
 
-    def _call_up_devices(self) -> None:
+    def _open_round(self) -> Tally:
+        if counts := self._world.coordinator.leasing.openings(self._spec.name):
+            return counts
+        raise StateError("the simulated federation finished early")
+
+    def _fill_places(self) -> None:
         history, devices = self.history, self._fleet.devices
+        taken = history.have_worked | {trip.device for trip in history.under_way}
+        places = int(min(self._open_round().free_places, len(devices) - len(taken)))
+        if places <= 0:
+            return
         rng = np.random.default_rng([self._scenario.seed, 1, history.calls])
         history.calls += 1
-        chosen = [devices[index] for index in rng.permutation(len(devices))]
-        chosen = chosen[: self._scenario.devices_per_round]
+        chosen = [devices[i] for i in rng.permutation(len(devices)) if i not in taken][:places]
         dropouts = {member for member in chosen if rng.random() < member.tier.dropout}
-        start = history.now
 
-        def work(member: Member) -> tuple[Trip, SimulatedDevice]:
+        def work(member: Member) -> Trip:
             device = SimulatedDevice(self._world, member)
-            return device.work(start, drops_out=member in dropouts), device
+            return device.work(history.now, drops_out=member in dropouts)
 
         # The longest jobs first, so that the cores finish together.
         chosen.sort(key=lambda member: -member.tier.macs_fraction * len(member.share.training))
-        self._deliver(self._for_each(chosen, work), start + self._scenario.deadline_seconds)
+        for member, trip in zip(chosen, self._for_each(chosen, work), strict=True):
+            history.usage.setdefault(member.tier.name, Usage()).add(trip)
+            history.under_way.append(trip)
+            if member not in dropouts:
+                history.have_worked.add(member.number)
+        history.under_way.sort(key=lambda trip: (trip.ends_at, trip.device))
 
-    def _deliver(self, trips: list[tuple[Trip, SimulatedDevice]], deadline: float) -> None:
-        """Upload in order of arrival. The coordinator decides when the round is over."""
-        history, closed = self.history, False
-        for trip, device in sorted(trips, key=lambda pair: (pair[0].arrives_at, pair[0].device)):
-            if not closed and history.now < deadline < trip.arrives_at:
-                history.now = deadline
-                closed = self._close_round()
-            if not closed and trip.arrives_at < math.inf:
-                history.now = trip.arrives_at
-            usage = history.usage.setdefault(self._fleet.devices[trip.device].tier.name, Usage())
-            usage.add(trip, accepted=device.upload())
-            closed = closed or self._close_round()
-
-    def _close_round(self) -> bool:
+    def _advance(self) -> None:
+        """To the next arrival, or to the deadline. The coordinator decides when a round is over."""
+        history, left = self.history, self._open_round().seconds_left
+        deadline = history.now + left if left and left > 0 else math.inf
+        if history.under_way and history.under_way[0].ends_at <= deadline + _MOMENT:
+            trip = history.under_way.pop(0)
+            member = self._fleet.devices[trip.device]
+            # A moment later, so that rounding cannot leave a lease a hair short of its end.
+            history.now = max(history.now, trip.ends_at + _MOMENT * (not trip.upload_bytes))
+            if trip.upload_bytes:
+                history.usage[member.tier.name].updates += SimulatedDevice(
+                    self._world, member
+                ).upload()
+        elif deadline < math.inf:
+            history.now = deadline + _MOMENT
+        else:
+            raise InputError("policy: no device is left that could complete this round's quorum")
         closing_ = self._world.coordinator.closing
-        due = closing_.due_rounds()
-        for round_ in due:
+        for round_ in closing_.due_rounds():
             closing_.publish(round_)
-            self.history.rounds_completed = round_.number
-        return bool(due)
+            history.rounds_completed, history.have_worked = round_.number, set()
 
     def _extend_curve(self) -> None:
         history, devices = self.history, self._fleet.devices
@@ -157,7 +173,8 @@ class Simulation:
                 index = self._scenario.tiers.index(member.tier)
                 raise InputError(f"tiers.{index}.{error.field}: {error}") from error
             except WorkerError as error:
-                raise WorkerError(f"{self._experiment.name}, {member.name}: {error}") from error
+                place = f"{self._experiment.name}, round {self.history.rounds_completed + 1}"
+                raise WorkerError(f"{place}, device {member.name!r}: {error}") from error
 
         # One more than the backend computes, so that files are written meanwhile.
         with ThreadPoolExecutor(self._world.backend.slots + 1) as threads:

@@ -91,6 +91,11 @@ class Tier(StrictRecord):
         return self
 
 
+class Attack(StrictRecord):
+    kind: Literal["noise", "huge", "sign-flip"]
+    share: float = Field(default=0.2, gt=0, le=1)
+
+
 class _ModelKeys(ModelChoice):
     calibration_images: int = Field(default=0, ge=0, le=10**6)
     """Drawn from the devices' training images, without their labels."""
@@ -102,6 +107,8 @@ class Variant(_ModelKeys):
     method: str | None = None
     """By default the variant's own name."""
     ignore_budgets: bool = False
+    attack: Attack | None = None
+    policy: dict[str, JsonValue] = Field(default={})
     settings: dict[str, JsonValue] = Field(default={})
 
 
@@ -116,6 +123,7 @@ class Scenario(_ModelKeys):
     method: str = "fedfit"
     sizes: tuple[MacsShare, ...] = Field(default=HALVING, max_length=16)
     settings: dict[str, JsonValue] = Field(default={})
+    policy: dict[str, JsonValue] = Field(default={})
     methods: dict[FederationName, Variant] = Field(default={})
     data: Data
     split: Split = Split()

@@ -1,7 +1,15 @@
 """A device's line to a coordinator in the same process."""
 
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_core.protocol import CheckIn, Enrolment, EnrolmentRequest, Progress, TaskReply
+from fedfit_core.protocol import (
+    CheckIn,
+    Enrolment,
+    EnrolmentRequest,
+    NewRun,
+    Progress,
+    RunReply,
+    TaskReply,
+)
 
 
 class DirectTransport:
@@ -9,24 +17,27 @@ class DirectTransport:
         self._coordinator, self._device = coordinator, coordinator.registry.device_for
 
     def enrol(self, join_token: str, request: EnrolmentRequest) -> Enrolment:
-        registry = self._coordinator.registry
-        return registry.enrol(registry.federation_for(join_token), request)
+        token = self._coordinator.access.recognise(join_token, ("join",))
+        return self._coordinator.registry.enrol(token.id, request)
+
+    def start_run(self, token: str, run: NewRun) -> RunReply:
+        return self._coordinator.registry.start_run(self._device(token), run)
 
     def check_in(self, token: str, request: CheckIn) -> Progress:
         return self._coordinator.leasing.check_in(self._device(token), request)
 
     def await_version(self, token: str, after: int, seconds: float) -> Progress:
         """Never waits: the caller moves the clock."""
-        return self._coordinator.leasing.progress(self._device(token))
+        return self._coordinator.leasing.progress(self._device(token).federation_id)
 
     def request_task(self, token: str, rung: int) -> TaskReply:
         return self._coordinator.leasing.request_task(self._device(token), rung)
 
-    def download_task_model(self, token: str, task_id: int) -> bytes:
+    def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
         return self._coordinator.downloads.for_task(self._device(token), task_id)
 
     def upload_update(self, token: str, task_id: int, update: bytes) -> None:
         self._coordinator.uploads.accept(self._device(token), task_id, update)
 
-    def download_model(self, token: str, rung: int) -> bytes:
+    def download_model(self, token: str, rung: int, limit: int) -> bytes:
         return self._coordinator.downloads.for_serving(self._device(token), rung)

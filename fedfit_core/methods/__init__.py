@@ -51,12 +51,15 @@ class TrainingSettings(StrictRecord):
 
 FINE_TUNING = {
     "learning_rate": 0.005,
-    "body_rate": 3e-4,
+    "body_rate": 2e-4,
     "weight_decay": 0,
     "min_steps": 8,
     "server_momentum": 0,
 }
 """The defaults that differ for a pre-trained model, in the methods that have them."""
+
+STALE = {"server_momentum": 0}
+"""Those that differ in asynchronous rounds, where late updates act as a momentum already."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Method:
     takes_weights: bool = True
     """Whether it can start from weights that the admin gives."""
     can_freeze: bool = True
+    allows_stale_updates: bool = False
+    """Whether an update still makes sense on a later version than it was trained from."""
 
 
 @cache

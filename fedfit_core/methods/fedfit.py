@@ -10,4 +10,4 @@ class FedfitSettings(TrainingSettings):
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
 
 
-METHOD = Method(FedfitSettings)
+METHOD = Method(FedfitSettings, allows_stale_updates=True)

@@ -17,7 +17,7 @@ class FedMapSettings(TrainingSettings):
         default=1.25, ge=1, le=1000, description="How many times its own width a device probes"
     )
     probe_steps: int = Field(default=8, ge=1, le=10_000)
-    probe_rate: float = Field(default=1.0, gt=0, le=1000)
+    probe_rate: float = Field(default=5.0, gt=0, le=1000)
     width_penalty: float = Field(default=1.0, ge=0, le=1000)
     noise: float = Field(default=0.3, ge=0, le=100, description="Gumbel scale in the first round")
     noise_fading: float = Field(default=0.9, ge=0, le=1, description="Its factor for each round")

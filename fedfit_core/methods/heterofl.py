@@ -28,4 +28,4 @@ class HeteroFlSettings(TrainingSettings):
     )
 
 
-METHOD = Method(HeteroFlSettings, default_model="cnn-bn")
+METHOD = Method(HeteroFlSettings, default_model="cnn-bn", allows_stale_updates=True)

@@ -24,7 +24,7 @@ def threshold_forms(layout: Layout) -> dict[str, TensorForm]:
 class SpaFlSettings(TrainingSettings):
     learning_rate: float = Field(default=0.01, gt=0, le=100)
     weight_decay: float = Field(default=0, ge=0, le=1)
-    alpha: float = Field(default=2e-4, ge=0, le=100, description="The push towards sparsity")
+    alpha: float = Field(default=2e-3, ge=0, le=100, description="The push towards sparsity")
 
     def check_model(self, blueprint: Blueprint) -> None:
         stages_of(blueprint)

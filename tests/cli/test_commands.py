@@ -57,7 +57,9 @@ def test_a_federation_of_unequal_devices_and_a_latecomer_over_real_sockets(serve
     mixed = fedfit(
         "predict", "out/late.onnx", "b/checks/broken.jpg", "test/rows/9-0.png", check=False
     )
-    assert "broken.jpg: it is none of" in mixed.stderr and "9-0.png: rows" in mixed.stdout
+    assert (
+        "broken.jpg: it is damaged, or none of" in mixed.stderr and "9-0.png: rows" in mixed.stdout
+    )
 
 
 def test_serve_makes_an_admin_token_that_admin_commands_find():
@@ -93,7 +95,7 @@ def test_serve_makes_an_admin_token_that_admin_commands_find():
     [
         ("status absent", {}, "no federation named 'absent'"),
         ("status ..", {}, "no federation named '..'"),
-        ("status", {"FEDFIT_ADMIN_TOKEN": "wrong"}, "not this coordinator's admin token"),
+        ("status", {"FEDFIT_ADMIN_TOKEN": "wrong"}, "does not know that admin token"),
         ("status", {"FEDFIT_ADMIN_TOKEN": ""}, "no admin token"),
         ("status", {"FEDFIT_URL": "127.0.0.1:1"}, "cannot reach .* Start `fedfit serve`"),
         ("create one --classes a", {}, "classes: .*at least 2"),

@@ -1,5 +1,6 @@
 """The REST API of a real coordinator process."""
 
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,31 +9,8 @@ import numpy as np
 import pytest
 
 from fedfit_core import wire
-from fedfit_core.federation import FederationSpec
-from tests.support.protocol import constant_changes, encoded, enrolment_request
-from tests.support.server import ADMIN_TOKEN, eventually
-
-RUNG = 4
-
-
-def enrol(server, federation, request=None):
-    body = (request or enrolment_request()).model_dump()
-    return server.request("POST", "/v1/device/enrolment", federation["join_token"], json=body)
-
-
-class RawDevice:
-    def __init__(self, server, federation):
-        enrolment = enrol(server, federation).json()
-        self.server, self.token = server, enrolment["device_token"]
-        self.spec = FederationSpec.model_validate(enrolment["spec"])
-        self.task = self.request("POST", "/tasks", json={"rung": RUNG}).json()["task"]
-        self.changes = constant_changes(self.spec.layout, self.spec.ladder[RUNG])
-
-    def request(self, method, path, **options):
-        return self.server.request(method, f"/v1/device{path}", self.token, **options)
-
-    def upload(self, content, task=None):
-        return self.request("PUT", f"/tasks/{(task or self.task)['id']}/update", content=content)
+from tests.support.protocol import RawDevice, constant_changes, encoded, enrol, enrolment_request
+from tests.support.server import ADMIN_TOKEN, eventually, fedfit, fedfit_json
 
 
 def with_tensor(name, array):
@@ -72,8 +50,7 @@ def test_a_bad_update_is_refused_with_the_reason_and_the_round_goes_on(server, r
     assert re.search(reason, response.json()["detail"])
     assert good.upload(encoded(good.changes)).status_code == 204
     eventually(lambda: server.status(federation)["rounds_completed"] == 1)
-    model, _ = wire.decode(good.request("GET", f"/model?rung={RUNG}").content)
-    assert model.arrays["head.bias"].tolist() == [1, 1, 1]
+    assert good.model().arrays["head.bias"].tolist() == [1, 1, 1]
 
 
 def test_a_refused_device_may_send_a_sound_update_after_all(server):
@@ -107,22 +84,51 @@ def test_a_device_cannot_touch_anothers_task(server):
 
 def test_every_route_refuses_every_token_but_its_own(server):
     federation = server.create()
-    tokens = {
-        "admin": ADMIN_TOKEN,
-        "join": federation["join_token"],
-        "device": RawDevice(server, federation).token,
-        "none": None,
-    }
+
+    def made(role):
+        return server.request("POST", "/v1/tokens", json={"role": role}).json()
+
+    revoked = made("admin")
+    server.request("DELETE", f"/v1/tokens/{revoked['id']}")
+    tokens = [
+        ("admin", ADMIN_TOKEN),
+        ("admin", made("admin")["token"]),
+        ("read", made("read")["token"]),
+        ("join", federation["join_token"]),
+        ("device", RawDevice(server, federation).token),
+        ("none", revoked["token"]),
+        ("none", None),
+    ]
     paths = server.request("GET", "/openapi.json").json()["paths"]
     assert server.request("GET", "/healthz", token=None).status_code == 200
     del paths["/healthz"]
-    assert len(paths) >= 9
+    assert len(paths) >= 17
     for path, operations in paths.items():
         role = "join" if "enrolment" in path else "device" if "/device/" in path else "admin"
-        for method in operations:
-            for name, token in tokens.items():
-                response = server.request(method, re.sub(r"{\w+}", "1", path), token, json={})
-                assert (response.status_code == 401) == (name != role), (method, path, name)
+        for method, (name, token) in itertools.product(operations, tokens):
+            # Malformed, so that a route which read its body first would answer 422.
+            options = {"content": b"{", "headers": {"Content-Type": "application/json"}}
+            status = server.request(
+                method, re.sub(r"{\w+}", "999999", path), token, **options
+            ).status_code
+            if (name, role) == ("read", "admin"):
+                assert status in ((200, 404) if method == "get" else (403,)), (method, path)
+            else:
+                assert (status == 401) == (name != role) and status < 500, (method, path, name)
+
+
+def test_admins_make_list_and_revoke_tokens_and_devices_by_command(server):
+    name = server.create()["name"]
+    flags = ("--federation", name, "--max-uses", 1, "--label", "[b]shed")
+    token = fedfit("token", "create", "join", *flags, env=server.env).stdout.strip()
+    device = RawDevice(server, {"join_token": token})
+    row = re.search(
+        rf"(\d+) +join +{name} +\[b\]shed .* 1 of 1", fedfit("token", "list", env=server.env).stdout
+    )
+    assert fedfit_json("token", "revoke", row[1], env=server.env)["revoked_at"]
+    (listed,) = fedfit_json("devices", name, env=server.env)
+    assert "revoked" in fedfit("devices", name, "--revoke", listed["id"], env=server.env).stdout
+    assert device.upload(encoded(device.changes)).status_code == 401
 
 
 def test_tokens_are_neither_stored_nor_logged(server):

@@ -1,4 +1,3 @@
-import sqlite3
 from contextlib import closing
 
 import pytest
@@ -10,8 +9,8 @@ from fedfit_coordinator.store.tables import metadata
 from fedfit_core.errors import InputError
 
 
-def test_the_migrations_build_the_declared_schema():
-    with closing(Database("test.db")) as database, database.read() as connection:
+def test_the_migrations_build_the_declared_schema(location):
+    with closing(Database(location)) as database, database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
@@ -22,12 +21,14 @@ def test_sqlite_is_durable_and_checks_foreign_keys():
     assert values == ["wal", 2, 1, 2]
 
 
-def test_a_database_from_a_later_release_is_refused():
-    Database("test.db").close()
-    with closing(sqlite3.connect("test.db")) as connection, connection:
-        connection.execute("UPDATE alembic_version SET version_num = '9999'")
-    with pytest.raises(InputError, match="later release"):
-        Database("test.db")
+def test_a_database_from_a_later_release_is_refused_untouched(location):
+    with closing(Database(location)) as database:
+        with database.write() as connection:
+            connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+        with pytest.raises(InputError, match="later release"):
+            Database(location)
+        with database.read() as connection:
+            assert connection.exec_driver_sql("SELECT * FROM alembic_version").all() == [("9999",)]
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,10 @@ def test_a_database_from_a_later_release_is_refused():
         ("nowhere/test.db", "no folder nowhere"),
         ("notes.txt", "not a database"),
         ("paper://user:secret@host/db", r"cannot use the database paper://user:\*\*\*@host"),
+        (
+            "postgres://u:secret@127.0.0.1:1/db?password=secret",
+            r"^(?!.*secret).*Connection refused",
+        ),
     ],
 )
 def test_a_bad_location_is_named(tmp_path, location, message):

@@ -1,71 +1,15 @@
-"""The round engine on a real SQLite file, with a clock that the test moves."""
+"""The round engine, on SQLite and on PostgreSQL."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from sqlalchemy import text
 
 from fedfit_coordinator.closing import KEPT_ROUNDS
-from fedfit_coordinator.coordinator import Coordinator
-from fedfit_coordinator.store.database import Database
 from fedfit_core import wire
 from fedfit_core.errors import RefusedError
-from fedfit_core.federation import NewFederation
 from fedfit_core.protocol import GRACE_SECONDS
-from tests.support.protocol import check_in, constant_changes, encoded, enrolment_request
-
-
-class Harness:
-    def __init__(self, path):
-        self.path, self.now = path, 1000.0
-        self.open()
-
-    def open(self):
-        self.database = Database(str(self.path))
-        self.coordinator = Coordinator(self.database, lambda: self.now)
-
-    def create(self, devices, **fields):
-        request = NewFederation(name="f", classes=("a", "b"), image_size=8, **fields)
-        self.spec, registry = request.to_spec(), self.coordinator.registry
-        federation = registry.federation_for(self.coordinator.administration.create(request))
-        enrolments = [registry.enrol(federation, enrolment_request()) for _ in range(devices)]
-        return [registry.device_for(enrolment.device_token) for enrolment in enrolments]
-
-    def task(self, device, rung=5):
-        return self.coordinator.leasing.request_task(device, rung).task
-
-    def upload(self, device, task, value=1.0, samples=10, selection=None):
-        changes = constant_changes(
-            self.spec.layout, selection or self.spec.ladder[task.rung], value
-        )
-        self.coordinator.uploads.accept(device, task.id, encoded(changes, samples))
-
-    def train(self, device, rung=5, **update):
-        self.upload(device, self.task(device, rung), **update)
-        return self.sweep()
-
-    def sweep(self):
-        for round_ in self.coordinator.closing.due_rounds():
-            self.coordinator.closing.publish(round_)
-        return self.status().rounds_completed
-
-    def status(self):
-        return self.coordinator.administration.status("f")
-
-    def served(self, device, rung):
-        return wire.decode(self.coordinator.downloads.for_serving(device, rung))
-
-    def scalar(self, query):
-        with self.database.read() as connection:
-            return connection.scalar(text(query))
-
-
-@pytest.fixture
-def run(tmp_path):
-    harness = Harness(tmp_path / "test.db")
-    yield harness
-    harness.database.close()
+from tests.support.protocol import check_in
 
 
 def test_models_of_different_shapes_combine_with_momentum_as_worked_by_hand(run):

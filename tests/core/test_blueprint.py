@@ -87,3 +87,9 @@ def test_bad_wiring_is_named(nodes, message):
 def test_bad_shapes_name_their_node(nodes, message):
     with pytest.raises(InputError, match=message):
         layout_of(blueprint(*nodes))
+
+
+def test_concats_that_would_grow_without_end_are_refused():
+    nodes = [node("concat", f"c{n}", *[f"c{n - 1}" if n else "image"] * 100) for n in range(9)]
+    with pytest.raises(InputError, match="more than 50,000 segments"):
+        layout_of(blueprint(*nodes, *pooled_head("c8")))

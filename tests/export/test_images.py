@@ -120,3 +120,7 @@ def test_heic_is_read_upright_through_its_plugin():
     stored = pillow_heif.from_pillow(PHOTO.transpose(Image.Transpose.ROTATE_90))
     stored.save(file, quality=95, exif=exif.tobytes())
     assert distance(file.getvalue(), PHOTO) < 4
+
+
+def test_an_integer_image_in_bytes_is_not_taken_for_sixteen_bits():
+    assert decode_image(Image.fromarray(np.full((8, 8), 200, np.int32)), SHAPE).min() == 200

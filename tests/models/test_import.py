@@ -139,3 +139,20 @@ def twice():
 def test_what_cannot_be_imported_is_named_with_its_place(step, message):
     with pytest.raises(InputError, match=message):
         import_module(Odd(step), IMAGE)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: x.view(len(x), 3, -1).mean(2),
+        lambda x: x.flatten(2).amax(-1),
+        lambda x: x.mean(3).mean(2),
+        lambda x: nn.functional.adaptive_avg_pool2d(x, 1)[:, :, 0, 0],
+    ],
+)
+def test_each_usual_way_to_pool_an_image_is_understood(pool):
+    class Pooled(Odd):
+        def forward(self, x):
+            return self.fc(pool(self.conv(x)))
+
+    assert import_module(Pooled(None), IMAGE).layout.widths == {"conv": 3}

@@ -24,6 +24,7 @@ from fedfit_core.imagenet_models import timm_names
 from fedfit_core.ladder import build_ladder
 from fedfit_core.layout import layout_of
 from fedfit_core.model import Model
+from fedfit_core.model_file import encode_model
 from fedfit_core.repairs import repair_name, repaired_slice
 from fedfit_core.slicing import resize_blueprint, slice_model
 from tests.support.images import CLASSES, patterns
@@ -145,7 +146,10 @@ RESIDUAL = "tests.support.modules:Residual"
         ({"weights": "w.pth"}, "not a whole safetensors file .* convert it first"),
         ({"weights": "w.safetensors"}, "of no built-in model"),
         ({"weights": "w.safetensors", "model": "resnet18"}, r"'conv1.weight' is \(1,\) there"),
-        ({"weights": "w.safetensors", "model": RESIDUAL}, "no tensor 'stem.0.weight'"),
+        (
+            {"weights": "w.safetensors", "model": RESIDUAL},
+            "nothing of the model's shape for layer 'conv1.0'",
+        ),
         ({"model": "no_such_package:net"}, "cannot build no_such_package:net: ModuleNotFound"),
         ({"model": "os:getcwd"}, "gave a str, not a torch.nn.Module"),
         ({"model": RESIDUAL, "freeze": ["ste"]}, "cannot freeze 'ste'; .* among: stem, conv1"),
@@ -195,3 +199,48 @@ def test_weights_come_from_the_hub_with_their_normalisation(server):
     assert len(created["ladder"][0]["widths"]) == 25 and "a/typo" in refusal and "404" in refusal
     header = server.request("GET", "/v1/federations/from-hub/model.safetensors").content[:200_000]
     assert rb"\"std\":[0.7,0.7,0.7]" in header
+
+
+class Binary(torch.nn.Module):
+    """It normalises by itself, declares its head first, and gives one probability."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.conv = torch.nn.Linear(8, 1), torch.nn.Conv2d(3, 8, 3)
+        self.mean, self.std = torch.full((3, 1, 1), 0.4), torch.full((3, 1, 1), 0.2)
+
+    def forward(self, x):
+        return (
+            self.fc(self.conv((x - self.mean) / self.std).relu().mean((2, 3))).sigmoid().squeeze(1)
+        )
+
+
+def test_one_probability_becomes_two_classes_and_its_own_normalisation_is_not_applied_twice(caplog):
+    module, request = Binary(), NewFederation(name="f", classes=("no", "yes"), image_size=8)
+    assert prepare(request, ModelChoice(), module=module)[0].blueprint.image.std[0] == 0.229
+    assert "add --mean 0 --std 1" in caplog.text
+    request, start = prepare(request, ModelChoice(mean=(0,), std=(1,)), module=module)
+    actual = torch.from_numpy(logits(Model(request.blueprint, start.weights))).softmax(1)[:, 1]
+    expected = module(torch.from_numpy(IMAGES.pixels()).permute(0, 3, 1, 2) / 255).detach()
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", [None, "cnn"])
+def test_fedfits_own_file_keeps_its_size_and_its_head_in_the_new_order_of_classes(name):
+    model = random_model(PLAIN["residual"])
+    Path("own.safetensors").write_bytes(encode_model(model, ["cat", "dog", "eel"]))
+    choice = ModelChoice(weights="own.safetensors", model=name, pretrained=False)
+    request, start = prepare(NewFederation(name="f", classes=("Eel", "cat", "dog")), choice)
+    np.testing.assert_allclose(
+        logits(Model(request.blueprint, start.weights)), logits(model)[:, [2, 0, 1]]
+    )
+    _, start = prepare(NewFederation(name="f", classes=("ant", "cat", "dog")), choice)
+    assert not start.weights["head.weight"].any()
+
+
+def test_weights_for_a_deeper_network_are_refused():
+    tensors = Binary().state_dict() | {"conv2.weight": torch.ones(8, 8, 3, 3)}
+    safetensors.torch.save_file(tensors, "w.safetensors")
+    request = NewFederation(name="f", classes=("no", "yes"))
+    with pytest.raises(InputError, match=r"no place for the weights' 'conv2\.weight'"):
+        prepare(request, ModelChoice(weights="w.safetensors"), module=Binary())

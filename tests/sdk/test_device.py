@@ -1,6 +1,7 @@
 """The public SDK, against a real coordinator and with real workers."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -228,3 +229,19 @@ def test_a_model_from_a_looser_budget_is_flagged_and_then_replaced(server, open_
     caplog.clear()
     device.train(rounds=0)
     assert device.export("model.onnx").stat().st_size <= 20_000 and not caplog.text
+
+
+def test_a_copied_state_folder_becomes_a_second_device_while_the_first_runs(server, open_device):
+    federation = server.create()
+    first = open_device(federation, state_dir="a")
+    first.start()
+    eventually(lambda: first.status.phase == Phase.WAITING)
+    shutil.copytree("a", "b")
+    # The copy starts first, so it is the running original that has to become the new device.
+    second = open_device(state_dir="b")
+    second.train(rounds=0)
+    eventually(lambda: server.status(federation)["devices"] == 2)
+    first.stop()
+    for device in (first, second):
+        device.train(rounds=0)
+    assert server.status(federation)["devices"] == 2

@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from edge_sdk import DataError
 from edge_sdk.data.cache import ImageCache
@@ -56,8 +57,12 @@ class Alphabetical(torch.utils.data.Dataset):
         lambda: ([Image.fromarray(pixels) for pixels in X], Y.astype(float).tolist()),
         lambda: zip(X, np.array(NAMES), strict=True),
         lambda: [{"image": pixels, "label": label} for pixels, label in zip(X, Y, strict=True)],
-        lambda: torch.utils.data.TensorDataset(FLOATS, torch.from_numpy(Y)),
-        lambda: torch.utils.data.Subset(Alphabetical(), range(6)),
+        lambda: TensorDataset(FLOATS, torch.from_numpy(Y)),
+        lambda: (
+            Subset(Alphabetical(), [5, 4, 3]) + TensorDataset(FLOATS[:3], torch.from_numpy(Y[:3]))
+        ),
+        lambda: [{"image": Image.fromarray(x), "labels": y} for x, y in zip(X, Y, strict=True)],
+        lambda: (torch.from_numpy(X).bfloat16(), Y),
     ],
 )
 def test_images_in_memory_are_taken_in_any_usual_form(make):
@@ -87,7 +92,15 @@ def test_images_without_labels_are_unlabelled():
         (((FLOATS - 0.5) / 0.25, Y), "Leave normalising to the model"),
         ([(FLOATS[0] * 3, 0)], "too large for 0..1 and too small for 0..255"),
         ([(X[0, :3], 0)], "channels first or last"),
-        (torch.utils.data.DataLoader(Alphabetical.classes, batch_size=3), "item 0"),
+        (DataLoader(Alphabetical(), batch_size=3), "pass its `dataset`"),
+        (
+            type(
+                "Plural",
+                (Alphabetical,),
+                {"classes": ["row", "columns", "checks"], "__getitem__": lambda _, i: (X[i], 0)},
+            )(),
+            "unknown class 'row'",
+        ),
         (42, "not a int"),
     ],
 )
@@ -151,6 +164,7 @@ def test_a_class_that_a_spreadsheet_turned_into_a_number_is_found():
         ({"row": "{path},{index}"}, "line 2: unknown class '0'"),
         ({"header": "a,b,c", "row": "{path},{label},{label}"}, "headed path and label"),
         ({"header": "path,label,class", "row": "{path},{label},x"}, "several columns could hold"),
+        ({"header": "path,label,note", "row": 'a{index}.png,{label},"big'}, "never closed"),
         ({"row": "same.png,{label}"}, "line 3: same.png has another label further up"),
         ({"row": "missing{index}.png,{label}"}, "6 of 6 files are unreadable; .*missing0.png"),
     ],
@@ -170,3 +184,10 @@ def test_any_text_is_a_table_of_known_labels_or_a_clear_error(pieces):
         assert str(error).startswith("in any.csv: ")
     else:
         assert {source.label for source in sources} <= {0, UNLABELLED}
+
+
+def test_a_table_may_leave_out_the_endings_or_the_labels():
+    path = table()
+    path.write_text(path.read_text().replace(".png", ""))
+    assert load(path) == EXPECTED
+    assert {label for _, label in load(table(header="path", row="{path}"))} == {UNLABELLED}

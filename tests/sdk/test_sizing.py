@@ -134,10 +134,10 @@ def test_two_missed_deadlines_in_a_row_step_down():
 
 
 def test_memory_also_limits_the_size_that_is_personalised():
-    assert sizer().serving_plan()[1] == 0
-    assert sizer(memory_mb=137).serving_plan()[1] in (1, 2)
+    assert sizer().serving_plan(has_images=True)[1] == 0
+    assert sizer(memory_mb=137).serving_plan(has_images=True)[1] in (1, 2)
     with pytest.raises(BudgetError, match="memory_mb=100"):
-        sizer(memory_mb=100).serving_plan()
+        sizer(memory_mb=100).serving_plan(has_images=True)
 
 
 @pytest.mark.parametrize(("memory", "allowed"), [(8000, 4000), (906, 512), (430, 387)])
@@ -220,8 +220,8 @@ def test_earlier_rounds_do_not_excuse_an_impossible_round_time():
 
 def test_personalising_over_the_memory_budget_steps_down():
     device = sizer(memory_mb=300)
-    device.learn_from_personalising(device.serving_plan()[1], peak_bytes=290 * MB)
-    assert device.serving_plan()[1] == 1
+    device.learn_from_personalising(device.serving_plan(has_images=True)[1], peak_bytes=290 * MB)
+    assert device.serving_plan(has_images=True)[1] == 1
 
 
 def test_a_slow_small_size_does_not_hide_a_fast_larger_one(monkeypatch):

@@ -27,9 +27,9 @@ def make_worker(monkeypatch, request):
 
 def test_it_runs_at_low_priority_lives_across_jobs_and_ends_when_idle(make_worker):
     progress = []
-    worker = make_worker(on_progress=progress.append, idle_seconds=2)
+    worker = make_worker(on_progress=lambda *told: progress.extend(told), idle_seconds=2)
     pid, niceness, has_torch = worker.run(jobs.describe)
-    assert (niceness, has_torch, progress) == (min(19, os.nice(0) + 10), False, ["halfway"])
+    assert (niceness, has_torch, progress) == (min(19, os.nice(0) + 10), False, ["halfway", None])
     assert worker.run(jobs.describe)[0] == pid != os.getpid()
     eventually(lambda: is_gone(pid))
     assert worker.run(jobs.describe)[0] != pid

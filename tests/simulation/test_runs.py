@@ -86,7 +86,8 @@ def test_an_update_that_comes_after_the_deadline_costs_bytes_and_does_not_count(
     top = "deadline_seconds = 10\n" + QUICK + "2"
     _, result = simulate(backend, fleet_for(top, TIERS + "upload_mbps = 0.001"), "fedfit")
     large, small = (tier.usage for tier in result.tiers.values())
-    assert (large.updates, small.updates, small.tasks, result.simulated_seconds) == (4, 0, 4, 20)
+    assert (large.updates, small.updates, small.tasks) == (4, 0, 2)
+    assert result.simulated_seconds == pytest.approx(20)
     assert small.upload_bytes > 0
 
 
@@ -136,3 +137,38 @@ def test_a_run_cannot_be_started_twice_at_once(backend):
         pytest.raises(StateError, match="running already"),
     ):
         simulate(backend, fleet)
+
+
+def test_asynchronous_rounds_do_not_wait_for_a_slow_tier(backend):
+    tiers = TIERS + "upload_mbps = 0.05"
+    top = """devices_per_round = 2
+        methods.waiting = { method = "fedfit" }
+        methods.buffered.method = "fedfit"
+        methods.buffered.policy = { asynchronous = true, over_selection = 1 }
+    """
+    fleet = fleet_for(top + QUICK + "6", tiers)
+    waiting, buffered = (simulate(backend, fleet, name)[1] for name in ("waiting", "buffered"))
+    assert waiting.usage.updates == buffered.usage.updates == 12
+    assert buffered.simulated_seconds < waiting.simulated_seconds / 4
+
+
+def test_a_median_holds_where_a_plain_mean_is_wrecked_by_one_device_in_five(backend):
+    top = """
+        methods.plain = { method = "fedavg", attack = { kind = "huge" }, policy = { clip = 0 } }
+        methods.robust.method = "fedavg"
+        methods.robust.attack.kind = "huge"
+        methods.robust.policy.average = "median"
+    """
+    tier = ONE_DEVICE.replace("devices = 1", "devices = 5")
+    assert (
+        simulate(backend, fleet_for(top + QUICK + "4", tier), "robust", min_steps=12)[
+            1
+        ].generic_accuracy
+        > 0.9
+    )
+    assert (
+        simulate(backend, fleet_for(top + QUICK + "1", tier), "plain", min_steps=12)[
+            1
+        ].generic_accuracy
+        < 0.7
+    )

@@ -6,6 +6,7 @@ import numpy as np
 
 from edge_sdk.resources.profile import read_profile
 from fedfit_core import wire
+from fedfit_core.federation import FederationSpec
 from fedfit_core.protocol import CheckIn, EnrolmentRequest, UpdateReport
 
 
@@ -25,5 +26,33 @@ def constant_changes(layout, selection, value=1.0):
     return wire.Payload.of(layout, selection, arrays)
 
 
-def encoded(payload, samples=10):
-    return wire.encode(payload, UpdateReport(samples=samples, steps=1, loss=0.5, seconds=0.1))
+def encoded(payload, samples=10, version=0):
+    return wire.encode(
+        payload, UpdateReport(samples=samples, steps=1, loss=0.5, seconds=0.1, base_version=version)
+    )
+
+
+RUNG = 4
+
+
+def enrol(server, federation, request=None):
+    body = (request or enrolment_request()).model_dump()
+    return server.request("POST", "/v1/device/enrolment", federation["join_token"], json=body)
+
+
+class RawDevice:
+    def __init__(self, server, federation, rung=RUNG):
+        enrolment = enrol(server, federation).json()
+        self.server, self.token = server, enrolment["device_token"]
+        self.spec = FederationSpec.model_validate(enrolment["spec"])
+        self.task = self.request("POST", "/tasks", json={"rung": rung}).json()["task"]
+        self.changes = constant_changes(self.spec.layout, self.spec.ladder[rung])
+
+    def request(self, method, path, **options):
+        return self.server.request(method, f"/v1/device{path}", self.token, **options)
+
+    def upload(self, content, task=None):
+        return self.request("PUT", f"/tasks/{(task or self.task)['id']}/update", content=content)
+
+    def model(self):
+        return wire.decode(self.request("GET", f"/model?rung={RUNG}").content)[0]

@@ -44,8 +44,11 @@ def fedfit_json(*arguments, env=None):
 
 
 class RunningCoordinator:
-    def __init__(self, folder, admin_token=ADMIN_TOKEN):
-        self.database, self.log = folder / "coordinator.db", folder / "coordinator.log"
+    def __init__(
+        self, folder, admin_token=ADMIN_TOKEN, location=None, name="coordinator", flags=()
+    ):
+        self.database, self.log = folder / "coordinator.db", folder / f"{name}.log"
+        self.location, self._flags = location or f"sqlite:///{self.database}", flags
         self.admin_token, self.port = admin_token, 0
 
     def __enter__(self):
@@ -58,11 +61,11 @@ class RunningCoordinator:
     def start(self):
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*FEDFIT, "serve", "--db", f"sqlite:///{self.database}", "--port", str(self.port)],
+                [*FEDFIT, "serve", "--db", self.location, "--port", str(self.port), *self._flags],
                 stderr=log,
                 env={**os.environ, "FEDFIT_ADMIN_TOKEN": self.admin_token},
             )
-        found = eventually(lambda: re.search(r"http://127.0.0.1:(\d+)\n", self.log.read_text()))
+        found = eventually(lambda: re.search(r"https?://127.0.0.1:(\d+)\n", self.log.read_text()))
         self.port, self.url = int(found[1]), found[0].strip()
         self.env = {"FEDFIT_URL": self.url, "FEDFIT_ADMIN_TOKEN": self.admin_token}
 

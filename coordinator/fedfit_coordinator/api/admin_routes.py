@@ -2,19 +2,21 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from fedfit_coordinator.api.bodies import CEILING_BYTES, BinaryResponse, read_body
-from fedfit_coordinator.api.context import Running, Service, require_admin
+from fedfit_coordinator.api import guards
+from fedfit_coordinator.api.bodies import BINARY_BODY, CEILING_BYTES, BinaryResponse, received
+from fedfit_coordinator.api.context import Running, Service
 from fedfit_core.admin import CreatedFederation, FederationList, FederationStatus
 from fedfit_core.federation import NewFederation
 from fedfit_core.model_file import encode_model
 from fedfit_core.start import Start, decode_creation
 from fedfit_export.graph import export_onnx
 
-router = APIRouter(prefix="/v1/federations", tags=["admin"], dependencies=[Depends(require_admin)])
+router = guards.guarded_router(guards.admin, "/v1/federations", "admin")
 
+Name = Annotated[str, Path(max_length=64, pattern=r"^[^\x00]*$")]
 MacsFraction = Annotated[float, Query(gt=0, le=1, description="At most this share of the MACs")]
 
 
@@ -24,11 +26,15 @@ def create_federation(service: Running, request: Request, body: NewFederation) -
     return _create(service, request, body, None)
 
 
-@router.post("/with-weights", status_code=201, max_body_size=CEILING_BYTES)
+@router.post(
+    "/with-weights", status_code=201, max_body_size=CEILING_BYTES, openapi_extra=BINARY_BODY
+)
 async def create_federation_with_weights(service: Running, request: Request) -> CreatedFederation:
     """The same, from a payload that holds the request and the weights to start from."""
-    body = await read_body(request, CEILING_BYTES, "a model")
-    return await run_in_threadpool(lambda: _create(service, request, *decode_creation(body)))
+    async with received(request, CEILING_BYTES, "a model") as body:
+        return await run_in_threadpool(
+            lambda: _create(service, request, *decode_creation(body.read()))
+        )
 
 
 @router.get("")
@@ -37,12 +43,12 @@ def list_federations(service: Running) -> FederationList:
 
 
 @router.get("/{name}")
-def read_federation(service: Running, name: str) -> FederationStatus:
+def read_federation(service: Running, name: Name) -> FederationStatus:
     return service.coordinator.administration.status(name)
 
 
 @router.get("/{name}/model.onnx", response_class=BinaryResponse)
-def download_onnx(service: Running, name: str, macs_fraction: MacsFraction = 1) -> Response:
+def download_onnx(service: Running, name: Name, macs_fraction: MacsFraction = 1) -> Response:
     """The latest version, at the largest trained size within the limit."""
     return BinaryResponse(
         export_onnx(*service.coordinator.downloads.for_admin(name, macs_fraction))
@@ -50,7 +56,7 @@ def download_onnx(service: Running, name: str, macs_fraction: MacsFraction = 1) 
 
 
 @router.get("/{name}/model.safetensors", response_class=BinaryResponse)
-def download_safetensors(service: Running, name: str, macs_fraction: MacsFraction = 1) -> Response:
+def download_safetensors(service: Running, name: Name, macs_fraction: MacsFraction = 1) -> Response:
     """The same model, under torch's tensor names."""
     model, provenance = service.coordinator.downloads.for_admin(name, macs_fraction)
     return BinaryResponse(encode_model(model, provenance.classes))

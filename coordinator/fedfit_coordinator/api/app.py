@@ -7,8 +7,9 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from fedfit_coordinator.api import admin_routes, device_routes, problems
+from fedfit_coordinator.api import access_routes, admin_routes, device_routes, problems
 from fedfit_coordinator.api.context import Service
+from fedfit_coordinator.api.patience import SlowBodyLimit
 from fedfit_coordinator.api.sweeper import Sweeper
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.tokens import hash_token
@@ -17,7 +18,7 @@ MAX_JSON_BYTES = 4 * 2**20
 
 
 def create_app(coordinator: Coordinator, admin_token: str, public_url: str | None) -> FastAPI:
-    sweeper = Sweeper(coordinator.closing)
+    sweeper = Sweeper(coordinator)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -38,8 +39,14 @@ def create_app(coordinator: Coordinator, admin_token: str, public_url: str | Non
     )
     app.state.service = Service(coordinator, sweeper, hash_token(admin_token), public_url)
     problems.install_handlers(app)
-    app.include_router(admin_routes.router)
-    app.include_router(device_routes.router)
+    app.add_middleware(SlowBodyLimit)
+    for router in (
+        admin_routes.router,
+        access_routes.router,
+        device_routes.joining,
+        device_routes.router,
+    ):
+        app.include_router(router)
 
     @app.get("/healthz", tags=["health"])
     async def health() -> dict[str, str]:

@@ -1,17 +1,22 @@
-"""What the routes share: the running coordinator, and who is calling."""
+"""What the routes share."""
 
-import hmac
-from dataclasses import dataclass
-from typing import Annotated
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, TypeVar, TypeVarTuple
 
+import anyio
 from fastapi import Depends, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from fedfit_coordinator.api.rates import Rates
 from fedfit_coordinator.api.sweeper import Sweeper
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.tokens import hash_token
-from fedfit_core.errors import Refusal, RefusedError
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+_DEVICE_THREADS = 4
+_UPDATES_IN_MEMORY = 2
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,19 @@ class Service:
     sweeper: Sweeper
     admin_token_hash: str
     public_url: str | None
+    rates: Rates = field(default_factory=Rates)
+    update_turns: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_UPDATES_IN_MEMORY)
+    )
+    _device_threads: anyio.CapacityLimiter = field(
+        default_factory=lambda: anyio.CapacityLimiter(_DEVICE_THREADS)
+    )
+
+    async def for_device(
+        self, work: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """On a few threads of their own, so that an admin never queues behind a whole fleet."""
+        return await anyio.to_thread.run_sync(work, *arguments, limiter=self._device_threads)
 
 
 async def _service(request: Request) -> Service:
@@ -27,30 +45,4 @@ async def _service(request: Request) -> Service:
     return service
 
 
-async def _token(
-    bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-) -> str:
-    if bearer is None:
-        raise RefusedError(Refusal.UNAUTHORISED, "send a token as 'Authorization: Bearer TOKEN'")
-    return bearer.credentials
-
-
 Running = Annotated[Service, Depends(_service)]
-_Token = Annotated[str, Depends(_token)]
-
-
-async def require_admin(service: Running, token: _Token) -> None:
-    if not hmac.compare_digest(hash_token(token), service.admin_token_hash):
-        raise RefusedError(Refusal.UNAUTHORISED, "that is not this coordinator's admin token")
-
-
-def _federation_to_join(service: Running, token: _Token) -> int:
-    return service.coordinator.registry.federation_for(token)
-
-
-def _device(service: Running, token: _Token) -> Device:
-    return service.coordinator.registry.device_for(token)
-
-
-FederationToJoin = Annotated[int, Depends(_federation_to_join)]
-Caller = Annotated[Device, Depends(_device)]

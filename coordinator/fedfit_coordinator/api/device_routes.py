@@ -1,39 +1,51 @@
 """Routes for devices. The token says which device calls, so no path names one."""
 
-import time
-from typing import Annotated
+from typing import IO, Annotated
 
-from fastapi import APIRouter, Path, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
+from fastapi import Path, Query, Request, Response
 
-from fedfit_coordinator.api.bodies import CEILING_BYTES, BinaryResponse, read_body
-from fedfit_coordinator.api.context import Caller, FederationToJoin, Running
-from fedfit_coordinator.api.sweeper import TICK_SECONDS, wait_for_event
+from fedfit_coordinator.api import guards
+from fedfit_coordinator.api.bodies import BINARY_BODY, CEILING_BYTES, BinaryResponse, received
+from fedfit_coordinator.api.context import Running, Service
+from fedfit_coordinator.api.guards import Caller, JoinTokenId, guarded_router
+from fedfit_coordinator.store.devices import Device
+from fedfit_coordinator.uploads import RoundSealedError
 from fedfit_core.protocol import (
     LONGEST_WAIT_SECONDS,
     CheckIn,
     Enrolment,
     EnrolmentRequest,
+    NewRun,
     Progress,
+    RunReply,
     TaskReply,
     TaskRequest,
 )
 
-router = APIRouter(prefix="/v1/device", tags=["device"])
+joining = guarded_router(guards.joiner, "/v1/device", "device")
+router = guarded_router(guards.device, "/v1/device", "device")
 
 TaskId = Annotated[int, Path(ge=0, lt=2**63)]
 
+_SMALL_BYTES = 64 * 2**10
 
-@router.post("/enrolment")
-def enrol(service: Running, federation_id: FederationToJoin, body: EnrolmentRequest) -> Enrolment:
+
+@joining.post("/enrolment", max_body_size=_SMALL_BYTES)
+async def enrol(service: Running, token_id: JoinTokenId, body: EnrolmentRequest) -> Enrolment:
     """Trade a join token for a device token."""
-    return service.coordinator.registry.enrol(federation_id, body)
+    return await service.for_device(service.coordinator.registry.enrol, token_id, body)
 
 
-@router.post("/check-in")
+@router.post("/runs", max_body_size=_SMALL_BYTES)
+async def start_run(service: Running, device: Caller, body: NewRun) -> RunReply:
+    """Begin a run. A device that turns out to be a copy of another gets an enrolment of its own."""
+    return await service.for_device(service.coordinator.registry.start_run, device, body)
+
+
+@router.post("/check-in", max_body_size=_SMALL_BYTES)
 async def check_in(service: Running, device: Caller, body: CheckIn) -> Progress:
     """Report the device's profile, and whether it is about to train."""
-    progress = await run_in_threadpool(service.coordinator.leasing.check_in, device, body)
+    progress = await service.for_device(service.coordinator.leasing.check_in, device, body)
     service.sweeper.nudge()
     return progress
 
@@ -46,43 +58,64 @@ async def read_progress(
     wait: Annotated[float, Query(ge=0, le=LONGEST_WAIT_SECONDS, description="In seconds")] = 0,
 ) -> Progress:
     """A long poll. It changes nothing, so a device may abandon it."""
-    until = time.monotonic() + wait
-    while True:
-        published = service.sweeper.published
-        progress = await run_in_threadpool(service.coordinator.leasing.progress, device)
-        left = until - time.monotonic()
-        if progress.version > after or left <= 0 or service.sweeper.stopping:
-            return progress
-        await wait_for_event(published, min(left, TICK_SECONDS))
+    read, federation_id = service.coordinator.leasing.progress, device.federation_id
+    progress = await service.for_device(read, federation_id)
+    if progress.version > after or not wait:
+        return progress
+    service.sweeper.nudge()
+    later = await service.sweeper.await_version(federation_id, after, wait)
+    return later or await service.for_device(read, federation_id)
 
 
-@router.post("/tasks")
-def request_task(service: Running, device: Caller, body: TaskRequest) -> TaskReply:
+@router.post("/tasks", max_body_size=_SMALL_BYTES)
+async def request_task(service: Running, device: Caller, body: TaskRequest) -> TaskReply:
     """Take a lease on the open round, or learn why there is none."""
-    return service.coordinator.leasing.request_task(device, body.rung)
+    return await service.for_device(service.coordinator.leasing.request_task, device, body.rung)
 
 
 @router.get("/tasks/{task_id}/model", response_class=BinaryResponse)
-def download_task_model(service: Running, device: Caller, task_id: TaskId) -> Response:
-    return BinaryResponse(service.coordinator.downloads.for_task(device, task_id))
+async def download_task_model(service: Running, device: Caller, task_id: TaskId) -> Response:
+    downloads = service.coordinator.downloads
+    return BinaryResponse(await service.for_device(downloads.for_task, device, task_id))
 
 
-@router.put("/tasks/{task_id}/update", status_code=204, max_body_size=CEILING_BYTES)
+@router.put(
+    "/tasks/{task_id}/update",
+    status_code=204,
+    max_body_size=CEILING_BYTES,
+    openapi_extra=BINARY_BODY,
+)
 async def upload_update(
     service: Running, device: Caller, task_id: TaskId, request: Request
 ) -> None:
     """Store an update. Sending the same bytes again is harmless."""
-    uploads = service.coordinator.uploads
-    limit = await run_in_threadpool(uploads.size_limit, device)
-    body = await read_body(request, limit, "an update to this model")
-    try:
-        await run_in_threadpool(uploads.accept, device, task_id, body)
-    finally:
-        # A refusal too can be the last thing that the round waited for.
-        service.sweeper.nudge()
+    limit = await service.for_device(service.coordinator.uploads.size_limit, device, task_id)
+    async with received(request, limit, "an update of this size") as body:
+        try:
+            await _accept(service, device, task_id, body)
+        except RoundSealedError as sealed:
+            # The next round is moments away, and the device need not send everything again.
+            await service.sweeper.await_version(
+                device.federation_id, sealed.version, LONGEST_WAIT_SECONDS
+            )
+            await _accept(service, device, task_id, body)
 
 
 @router.get("/model", response_class=BinaryResponse)
-def download_model(service: Running, device: Caller, rung: Annotated[int, Query(ge=0)]) -> Response:
+async def download_model(
+    service: Running, device: Caller, rung: Annotated[int, Query(ge=0)]
+) -> Response:
     """The latest version at the largest trained size, from this rung down."""
-    return BinaryResponse(service.coordinator.downloads.for_serving(device, rung))
+    downloads = service.coordinator.downloads
+    return BinaryResponse(await service.for_device(downloads.for_serving, device, rung))
+
+
+async def _accept(service: Service, device: Device, task_id: int, body: IO[bytes]) -> None:
+    body.seek(0)
+    try:
+        async with service.update_turns:
+            accept = service.coordinator.uploads.accept
+            await service.for_device(lambda: accept(device, task_id, body.read()))
+    finally:
+        # A refusal too can be the last thing that the round waited for.
+        service.sweeper.nudge()

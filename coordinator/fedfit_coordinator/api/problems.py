@@ -1,15 +1,16 @@
 """Every error response, in one shape (RFC 9457)."""
 
 import logging
+import random
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from fedfit_coordinator.store.database import OUTAGES, first_line
 from fedfit_core.errors import InputError, Refusal, RefusedError
 from fedfit_core.records import describe_mistakes
 
@@ -17,13 +18,17 @@ logger = logging.getLogger(__name__)
 
 _STATUS: dict[str, int] = {
     Refusal.UNAUTHORISED: 401,
+    Refusal.FORBIDDEN: 403,
     Refusal.NOT_FOUND: 404,
+    Refusal.TOO_SLOW: 408,
     Refusal.CONFLICT: 409,
+    Refusal.COPIED: 409,
     Refusal.ROUND_CLOSED: 409,
     Refusal.TOO_LARGE: 413,
     Refusal.INVALID: 422,
+    Refusal.TOO_OFTEN: 429,
+    Refusal.UNAVAILABLE: 503,
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 
 
 def install_handlers(app: FastAPI) -> None:
@@ -56,16 +61,24 @@ def install_handlers(app: FastAPI) -> None:
     def abandoned(_: Request, __: ClientDisconnect) -> JSONResponse:
         return _problem(400, Refusal.INVALID, "the request was cut short")
 
-    @app.exception_handler(OperationalError)
-    def unavailable(_: Request, error: OperationalError) -> JSONResponse:
-        logger.error("the database failed: %s", error.orig)
-        return _problem(503, "unavailable", "the coordinator's database is not available")
+    def unavailable(_: Request, error: Exception) -> JSONResponse:
+        logger.error("the database failed: %s", first_line(getattr(error, "orig", error)))
+        return _problem(503, Refusal.UNAVAILABLE, "the coordinator's database is not available")
+
+    for outage in OUTAGES:
+        app.add_exception_handler(outage, unavailable)
 
 
 def _problem(status: int, code: str, detail: str) -> JSONResponse:
+    headers = {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else {}
+    if code in (Refusal.TOO_OFTEN, Refusal.UNAVAILABLE):
+        # At random, so that a fleet does not come back in step.
+        headers["Retry-After"] = str(random.randint(1, 5))
+    # JSON can spell half of a surrogate pair, which UTF-8 cannot.
+    detail = detail.encode(errors="backslashreplace").decode()
     return JSONResponse(
         {"title": HTTPStatus(status).phrase, "status": status, "code": code, "detail": detail},
         status,
-        _HEADERS.get(status),
+        headers,
         media_type="application/problem+json",
     )

@@ -2,58 +2,112 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from fedfit_coordinator.closing import Closing
+from fedfit_coordinator.coordinator import Coordinator
+from fedfit_coordinator.store.database import OUTAGES, first_line
+from fedfit_core.protocol import Progress
 
-TICK_SECONDS = 1.0
+TICK_SECONDS = 0.5
 """How soon a deadline, or another replica's work, is noticed."""
+
+# Every upload asks for a sweep, and a busy fleet would otherwise keep one running.
+_REST_SECONDS = 0.01
+
+# Waiting devices are answered one by one, so that they do not all come back at once.
+_SECONDS_BETWEEN_ANSWERS = 0.004
 
 logger = logging.getLogger(__name__)
 
 
 class Sweeper:
-    """Lives on the event loop; the work itself runs in a thread."""
+    """Lives on the event loop; the work itself runs in a thread.
 
-    def __init__(self, closing: Closing) -> None:
-        self._closing = closing
-        self._nudged = asyncio.Event()
-        self.published = asyncio.Event()
-        """Set, and then replaced, when a round closes. Take it before reading the database."""
-        self.stopping = False
+    It reads each watched federation's progress once for all the devices that wait for it.
+    """
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._nudged, self._changed = asyncio.Event(), asyncio.Event()
+        self._watchers = Counter[int]()
+        self._latest: dict[int, Progress] = {}
+        self._next_answer_at = 0.0
+        self._stopping = self._in_outage = False
 
     def nudge(self) -> None:
         self._nudged.set()
 
     def stop(self) -> None:
-        self.stopping = True
+        self._stopping = True
         self.nudge()
-        self.published.set()
+        self._changed.set()
+
+    async def await_version(
+        self, federation_id: int, after: int, seconds: float
+    ) -> Progress | None:
+        """None if there is no later version in time, or the coordinator is stopping."""
+        self._watchers[federation_id] += 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while not self._stopping:
+                        latest = self._latest.get(federation_id)
+                        if latest and latest.version > after:
+                            await self._take_turn()
+                            return self._latest.get(federation_id, latest)
+                        await self._changed.wait()
+            return None
+        finally:
+            self._watchers[federation_id] -= 1
+            if not self._watchers[federation_id]:
+                del self._watchers[federation_id]
 
     async def run(self) -> None:
-        while not self.stopping:
+        while not self._stopping:
             self._nudged.clear()
-            if await asyncio.to_thread(self._sweep):
-                published, self.published = self.published, asyncio.Event()
-                published.set()
-            await wait_for_event(self._nudged, TICK_SECONDS)
+            await asyncio.to_thread(self._close_rounds)
+            before = {key: progress.version for key, progress in self._latest.items()}
+            self._latest = await asyncio.to_thread(self._read_progress, list(self._watchers))
+            if any(before.get(key) != progress.version for key, progress in self._latest.items()):
+                changed, self._changed = self._changed, asyncio.Event()
+                changed.set()
+            await asyncio.sleep(_REST_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._nudged.wait(), TICK_SECONDS)
 
-    def _sweep(self) -> int:
+    async def _take_turn(self) -> None:
+        now = asyncio.get_running_loop().time()
+        turn = max(now, self._next_answer_at)
+        self._next_answer_at = turn + _SECONDS_BETWEEN_ANSWERS
+        await asyncio.sleep(turn - now)
+
+    def _close_rounds(self) -> None:
         """No failure may end the sweeping, or hold up another federation. The next tick retries."""
-        published = 0
+        closing, due = self._coordinator.closing, []
+        with self._surviving("look for rounds to close"):
+            due = closing.due_rounds()
+        for round_ in due:
+            with self._surviving(f"publish round {round_.number}"):
+                closing.publish(round_)
+
+    def _read_progress(self, federation_ids: list[int]) -> dict[int, Progress]:
+        latest = {}
+        for federation_id in federation_ids:
+            with self._surviving("read a federation's progress"):
+                latest[federation_id] = self._coordinator.leasing.progress(federation_id)
+        return latest
+
+    @contextmanager
+    def _surviving(self, task: str) -> Iterator[None]:
         try:
-            for round_ in self._closing.due_rounds():
-                try:
-                    self._closing.publish(round_)
-                    published += 1
-                except Exception:
-                    logger.exception("could not publish round %d", round_.number)
+            yield
+        except OUTAGES as error:
+            if not self._in_outage:
+                logger.error("could not %s: %s", task, first_line(getattr(error, "orig", error)))
+            self._in_outage = True
         except Exception:
-            logger.exception("could not look for rounds to close")
-        return published
-
-
-async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
+            logger.exception("could not %s", task)
+        else:
+            self._in_outage = False

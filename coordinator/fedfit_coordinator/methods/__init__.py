@@ -35,6 +35,9 @@ class SharedState:
 class Update:
     payload: Payload
     report: UpdateReport
+    size: float = 0
+    """The root mean square of its changes."""
+    staleness: int = 0
 
 
 class ServerHalf(Generic[Settings]):

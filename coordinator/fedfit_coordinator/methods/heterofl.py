@@ -14,9 +14,9 @@ from fedfit_core.methods.heterofl import (
     sizes_to_collect,
     statistics_of,
 )
-from fedfit_core.model import Arrays
+from fedfit_core.model import Array, Arrays
 from fedfit_core.slicing import Selection, widths_of
-from fedfit_core.wire import Payload, TensorForm
+from fedfit_core.wire import Payload, TensorForm, check_variances
 
 
 class HeteroFlServer(ServerHalf[HeteroFlSettings]):
@@ -24,10 +24,7 @@ class HeteroFlServer(ServerHalf[HeteroFlSettings]):
         payload = self.sliced(state, widths)
         own = next(iter(sizes_to_collect(self.layout, self.spec.ladder, widths)), None)
         if own in state.extras:
-            specs = statistics_of(self.layout)
-            ends = np.cumsum([spec.shape(widths)[0] for spec in specs])
-            for spec, values in zip(specs, np.split(state.extras[own], ends[:-1]), strict=True):
-                payload.arrays[spec.name] = values
+            payload.arrays.update(self._unpacked(state.extras[own], widths))
         return payload
 
     def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
@@ -42,6 +39,17 @@ class HeteroFlServer(ServerHalf[HeteroFlSettings]):
             length = sum(spec.shape(size)[0] for spec in statistics_of(self.layout))
             forms[name] = TensorForm(SIZE_STATISTICS, (length,))
         return forms
+
+    def check(self, update: Payload, widths: Widths) -> None:
+        super().check(update, widths)
+        sizes = sizes_to_collect(self.layout, self.spec.ladder, widths_of(update.selection))
+        for name, size in sizes.items():
+            check_variances(self.layout, self._unpacked(update.arrays[name], size))
+
+    def _unpacked(self, statistics: Array, widths: Widths) -> Arrays:
+        specs = statistics_of(self.layout)
+        parts = np.split(statistics, np.cumsum([spec.shape(widths)[0] for spec in specs])[:-1])
+        return {spec.name: part for spec, part in zip(specs, parts, strict=True)}
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
         average = PartialAverage(self.layout)

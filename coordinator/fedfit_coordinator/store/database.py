@@ -9,18 +9,30 @@ from typing import Any
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, make_url, select
 
+from fedfit_coordinator.store.tables import metadata
 from fedfit_core.errors import InputError
+from fedfit_core.extras import require_extra
+
+OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
+"""What a full disk, a lost connection or a long wait raises. Trying again can succeed."""
 
 _SQLITE_PRAGMAS = (
     "busy_timeout = 30000",
     "auto_vacuum = INCREMENTAL",  # Ignored unless it comes before the switch to WAL.
     "journal_mode = WAL",
+    "journal_size_limit = 67108864",
     "synchronous = FULL",  # NORMAL can lose an acknowledged update at a power cut.
     "foreign_keys = ON",
 )
+
+# A replica whose machine has died must not keep a federation's lock.
+_POSTGRES_WRITE_LIMITS = (
+    "SET LOCAL lock_timeout = '30s'; SET LOCAL idle_in_transaction_session_timeout = '60s'"
+)
+_POSTGRES_CONNECTION = {"connect_timeout": 5, "keepalives_idle": 20, "keepalives_interval": 5}
+_MIGRATION_LOCK = int.from_bytes(b"fedfit")
 
 
 class Database:
@@ -28,64 +40,117 @@ class Database:
 
     def __init__(self, location: str) -> None:
         url = _parse(location)
-        self.label = url.render_as_string(hide_password=True)
-        self._writer_turn: AbstractContextManager[Any] = nullcontext()
-        try:
-            self._engine = create_engine(url, pool_size=16, max_overflow=32, hide_parameters=True)
-        except (ArgumentError, ImportError) as error:
-            raise InputError(f"cannot use the database {self.label}: {error}") from error
-        if url.get_backend_name() == "sqlite":
-            _configure_sqlite(self._engine)
-            # SQLite's own wait for the write lock sleeps and retries, which wastes milliseconds.
-            self._writer_turn = threading.Lock()
+        self.label = _without_password(url)
+        self._is_sqlite = url.get_backend_name() == "sqlite"
+        self._engine = _sqlite_engine(url) if self._is_sqlite else _postgres_engine(url)
+        # SQLite's own wait for the write lock sleeps and retries, which wastes milliseconds.
+        self._writer_turn: AbstractContextManager[Any] = (
+            threading.Lock() if self._is_sqlite else nullcontext()
+        )
         try:
             self._migrate()
-        except (DBAPIError, CommandError) as error:
+        except (exc.DBAPIError, CommandError) as error:
             self.close()
             reason = getattr(error, "orig", "it was made by a later release or another program")
-            raise InputError(f"cannot open the database {self.label}: {reason}") from error
+            raise InputError(
+                f"cannot open the database {self.label}: {first_line(reason)}"
+            ) from error
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
+        """All queries in the block see the same moment."""
         with self._engine.connect() as connection:
+            if not self._is_sqlite:
+                connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
-        """One transaction, committed when the block ends."""
+    def write(self, *, exclusive: bool = False) -> Iterator[Connection]:
+        """One transaction, committed when the block ends. `exclusive` keeps other writers out."""
         with (
             self._writer_turn,
             self._engine.connect() as connection,
             connection.execution_options(writes=True).begin(),
         ):
+            if not self._is_sqlite:
+                every_table = f"LOCK TABLE {', '.join(metadata.tables)} IN EXCLUSIVE MODE"
+                connection.exec_driver_sql(every_table if exclusive else _POSTGRES_WRITE_LIMITS)
             yield connection
 
     def close(self) -> None:
         self._engine.dispose()
 
     def _migrate(self) -> None:
+        """In one transaction, and one replica at a time."""
         config = Config()
         config.set_main_option("script_location", "fedfit_coordinator.store:migrations")
-        with self.write() as connection:
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
+        with self._engine.connect() as connection:
+            if self._is_sqlite:
+                # A migration rebuilds a table, and dropping the old one would delete its children.
+                connection.connection.execute("PRAGMA foreign_keys = OFF")
+            with connection.execution_options(writes=True).begin():
+                if not self._is_sqlite:
+                    connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+                config.attributes["connection"] = connection
+                command.upgrade(config, "head")
+        self._engine.dispose()
+
+
+def catch_up_ids(connection: Connection) -> None:
+    """After rows came with ids of their own. SQLite notices that by itself."""
+    for table in metadata.sorted_tables if connection.dialect.name == "postgresql" else ():
+        sequence = func.pg_get_serial_sequence(table.name, "id")
+        last = func.greatest(select(func.max(table.c.id)).scalar_subquery(), func.nextval(sequence))
+        connection.execute(select(func.setval(sequence, last)))
+
+
+def first_line(reason: object) -> str:
+    return str(reason).strip().partition("\n")[0]
+
+
+def sqlite_file(location: str) -> Path | None:
+    url = _parse(location)
+    return Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
+
+
+def _without_password(url: URL) -> str:
+    return url.difference_update_query(["password"]).render_as_string(hide_password=True)
 
 
 def _parse(location: str) -> URL:
     try:
         url = make_url(location) if "://" in location else URL.create("sqlite", database=location)
-    except (ArgumentError, ValueError) as error:
+    except (exc.ArgumentError, ValueError) as error:
         raise InputError("the database is a file path or a URL like sqlite:///fedfit.db") from error
-    if url.get_backend_name() == "sqlite":
-        if url.database in (None, "", ":memory:"):
-            raise InputError("the coordinator needs a database file: it keeps nothing in memory")
-        folder = Path(str(url.database)).parent
-        if not folder.is_dir():
-            raise InputError(f"cannot open the database: there is no folder {folder}")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername != "sqlite":
+        raise InputError(
+            f"cannot use the database {_without_password(url)}: not SQLite or PostgreSQL"
+        )
+    if url.database in (None, "", ":memory:"):
+        raise InputError("the coordinator needs a database file: it keeps nothing in memory")
+    if not (folder := Path(str(url.database)).parent).is_dir():
+        raise InputError(f"cannot open the database: there is no folder {folder}")
     return url
 
 
-def _configure_sqlite(engine: Engine) -> None:
+def _postgres_engine(url: URL) -> Engine:
+    require_extra("postgres", "a PostgreSQL database")
+    unset = {key: value for key, value in _POSTGRES_CONNECTION.items() if key not in url.query}
+    return create_engine(
+        url,
+        pool_size=12,
+        max_overflow=8,
+        pool_pre_ping=True,
+        hide_parameters=True,
+        connect_args=unset,
+    )
+
+
+def _sqlite_engine(url: URL) -> Engine:
+    engine = create_engine(url, pool_size=16, max_overflow=32, hide_parameters=True)
+
     @event.listens_for(engine, "connect")
     def set_pragmas(connection: Any, _record: Any) -> None:
         # Python's driver would begin transactions late, and not at all for reads or DDL.
@@ -98,3 +163,5 @@ def _configure_sqlite(engine: Engine) -> None:
         # A transaction that reads first cannot wait for the write lock later.
         writes = connection.get_execution_options().get("writes")
         connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine

@@ -1,11 +1,12 @@
 """Enrolled devices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from sqlalchemy import Connection, func, insert, select, update
 
 from fedfit_coordinator.store.tables import devices, leases
+from fedfit_core.admin import DeviceStatus
 
 
 @dataclass(frozen=True)
@@ -13,31 +14,61 @@ class Device:
     id: int
     federation_id: int
     name: str
+    protocol: int
+    join_token_id: int
+    revoked_at: float | None
+    run_number: int
+    run_hash: str | None
 
 
-def enrol(
-    connection: Connection, federation_id: int, key_hash: str, now: float, **fields: str | int
+_DEVICE = select(*(devices.c[field.name] for field in fields(Device)))
+
+
+def add(
+    connection: Connection, federation_id: int, key_hash: str, now: float, **values: Any
 ) -> None:
-    """Add the device, or give one that has enrolled with this key before its new token."""
-    known = (devices.c.federation_id == federation_id) & (devices.c.key_hash == key_hash)
-    values = {"last_seen_at": now, **fields}
-    if not connection.execute(update(devices).where(known).values(values)).rowcount:
-        connection.execute(
-            insert(devices).values(
-                federation_id=federation_id, key_hash=key_hash, enrolled_at=now, **values
-            )
-        )
+    times = {"enrolled_at": now, "last_seen_at": now}
+    identity = {"federation_id": federation_id, "key_hash": key_hash, "run_number": 0}
+    connection.execute(insert(devices).values(identity | times | values))
+
+
+def get(connection: Connection, device_id: int) -> Device:
+    return Device(*connection.execute(_DEVICE.where(devices.c.id == device_id)).one())
 
 
 def find_by_token(connection: Connection, token_hash: str) -> Device | None:
-    query = select(devices.c.id, devices.c.federation_id, devices.c.name)
-    row = connection.execute(query.where(devices.c.token_hash == token_hash)).first()
+    row = connection.execute(_DEVICE.where(devices.c.token_hash == token_hash)).first()
     return Device(*row) if row else None
 
 
-def record_contact(connection: Connection, device: Device, now: float, **fields: Any) -> None:
+def find_by_key(connection: Connection, federation_id: int, key_hash: str) -> Device | None:
+    known = (devices.c.federation_id == federation_id) & (devices.c.key_hash == key_hash)
+    row = connection.execute(_DEVICE.where(known)).first()
+    return Device(*row) if row else None
+
+
+def list_after(
+    connection: Connection, federation_id: int, after: int, limit: int
+) -> list[DeviceStatus]:
+    query = select(devices).where(devices.c.federation_id == federation_id, devices.c.id > after)
+    rows = connection.execute(query.order_by(devices.c.id).limit(limit))
+    return [DeviceStatus.model_validate(row._asdict()) for row in rows]
+
+
+def revoke(connection: Connection, federation_id: int, device_id: int, now: float) -> bool:
+    """False if the federation has no such device."""
+    own = (devices.c.id == device_id) & (devices.c.federation_id == federation_id)
+    absent = {"expected_until": None, "waiting_since": None}
+    since = func.coalesce(devices.c.revoked_at, now)
+    return (
+        connection.execute(update(devices).where(own).values(revoked_at=since, **absent)).rowcount
+        == 1
+    )
+
+
+def record_contact(connection: Connection, device: Device, now: float, **values: Any) -> None:
     connection.execute(
-        update(devices).where(devices.c.id == device.id).values(last_seen_at=now, **fields)
+        update(devices).where(devices.c.id == device.id).values(last_seen_at=now, **values)
     )
 
 
@@ -65,6 +96,20 @@ def count_expected(
     if waiting_before is not None:
         query = query.where(devices.c.waiting_since < waiting_before)
     return connection.execute(query).scalar_one()
+
+
+def place_in_queue(
+    connection: Connection, federation_id: int, since: float, seen_after: float, most: int
+) -> int:
+    """Those that were told to come back later count too."""
+    ahead = select(devices.c.id).where(
+        devices.c.federation_id == federation_id,
+        devices.c.waiting_since < since,
+        devices.c.last_seen_at > seen_after,
+    )
+    return connection.execute(
+        select(func.count()).select_from(ahead.limit(most).subquery())
+    ).scalar_one()
 
 
 def count_by_rung(connection: Connection, federation_id: int) -> dict[int | None, int]:

@@ -1,4 +1,4 @@
-"""Federations and their join tokens."""
+"""Federations."""
 
 import secrets
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, insert, select, update
 
-from fedfit_coordinator.store.tables import federations, join_tokens
+from fedfit_coordinator.store.tables import federations, tokens
 from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.federation import FederationSpec, NewFederation
+from fedfit_core.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -18,17 +19,14 @@ class Federation:
     public_id: str
     name: str
     spec: FederationSpec
-    rounds: int | None
-    updates_per_round: int | None
-    quorum: int
-    deadline_seconds: float
+    policy: Policy
     rounds_completed: int
     version: int
     created_at: float
 
     @property
     def finished(self) -> bool:
-        return self.rounds is not None and self.rounds_completed >= self.rounds
+        return self.policy.rounds is not None and self.rounds_completed >= self.policy.rounds
 
 
 @lru_cache(maxsize=64)
@@ -38,7 +36,8 @@ def _parse_spec(text: str) -> FederationSpec:
 
 def _from_row(row: Row[Any]) -> Federation:
     fields = row._asdict()
-    return Federation(spec=_parse_spec(fields.pop("spec")), **fields)
+    policy = Policy.model_validate_json(fields.pop("policy"))
+    return Federation(spec=_parse_spec(fields.pop("spec")), policy=policy, **fields)
 
 
 def add(
@@ -50,9 +49,8 @@ def add(
         rounds_completed=0,
         version=0,
         created_at=now,
-        **request.model_dump(
-            include={"name", "rounds", "updates_per_round", "quorum", "deadline_seconds"}
-        ),
+        name=request.name,
+        policy=request.policy.model_dump_json(),
     )
     return _from_row(connection.execute(statement.returning(federations)).one())
 
@@ -85,15 +83,7 @@ def advance(
     )
 
 
-def add_join_token(connection: Connection, federation_id: int, token_hash: str, now: float) -> None:
-    connection.execute(
-        insert(join_tokens).values(
-            federation_id=federation_id, token_hash=token_hash, created_at=now
-        )
-    )
-
-
-def id_for_join_token(connection: Connection, token_hash: str) -> int | None:
-    query = select(join_tokens.c.federation_id).where(join_tokens.c.token_hash == token_hash)
-    federation_id: int | None = connection.scalar(query)
-    return federation_id
+def of_token(connection: Connection, token_id: int) -> Federation:
+    """Locked."""
+    query = select(tokens.c.federation_id).where(tokens.c.id == token_id)
+    return get(connection, connection.execute(query).scalar_one(), lock=True)

@@ -32,6 +32,8 @@ class Round:
     opened_at: float
     deadline_at: float | None
     closed_at: float | None
+    clipped: int | None
+    flaw: str | None
 
 
 @dataclass(frozen=True)
@@ -91,10 +93,16 @@ def seal(connection: Connection, round_id: int) -> None:
     connection.execute(update(rounds).where(still_open).values(state=RoundState.SEALED))
 
 
-def close(connection: Connection, round_id: int, now: float) -> bool:
+def close(
+    connection: Connection, round_id: int, now: float, clipped: int, flaw: str | None
+) -> bool:
     """Compare and swap: of all who aggregate a round, this is true for exactly one."""
     sealed = (rounds.c.id == round_id) & (rounds.c.state == RoundState.SEALED)
-    statement = update(rounds).where(sealed).values(state=RoundState.CLOSED, closed_at=now)
+    statement = (
+        update(rounds)
+        .where(sealed)
+        .values(state=RoundState.CLOSED, closed_at=now, clipped=clipped, flaw=flaw)
+    )
     return connection.execute(statement).rowcount == 1
 
 
@@ -126,17 +134,24 @@ def end_lease(
     connection.execute(update(leases).where(unfinished).values(state=state, refusal=refusal))
 
 
-def release_leases(connection: Connection, device_id: int) -> None:
+def release_leases(connection: Connection, device_id: int, *, but_in_round: int = 0) -> None:
     working = (leases.c.device_id == device_id) & (leases.c.state == LeaseState.WORKING)
-    connection.execute(update(leases).where(working).values(state=LeaseState.RELEASED))
+    statement = update(leases).where(working, leases.c.round_id != but_in_round)
+    connection.execute(statement.values(state=LeaseState.RELEASED))
 
 
-def count_leases(connection: Connection, round_id: int, now: float) -> tuple[int, int]:
-    """How many are done, and how many are being worked on and have time left."""
-    done = func.count().filter(leases.c.state == LeaseState.DONE)
-    working = func.count().filter(leases.c.state == LeaseState.WORKING, leases.c.expires_at > now)
-    row = connection.execute(select(done, working).where(leases.c.round_id == round_id)).one()
-    return row[0], row[1]
+def working_by_rung(
+    connection: Connection, round_: Round, earlier: int, now: float
+) -> dict[int, int]:
+    """Leases with time left, in this round and in so many before it."""
+    query = (
+        select(leases.c.rung, func.count())
+        .join(rounds)
+        .where(leases.c.state == LeaseState.WORKING, leases.c.expires_at > now)
+        .where(rounds.c.federation_id == round_.federation_id)
+        .where(rounds.c.number.between(round_.number - earlier, round_.number))
+    )
+    return dict(connection.execute(query.group_by(leases.c.rung)).all())
 
 
 def _lease_where(

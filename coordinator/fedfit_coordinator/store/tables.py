@@ -48,10 +48,7 @@ federations = _table(
     Column("public_id", Text, nullable=False, unique=True),
     Column("name", Text, nullable=False, unique=True),
     Column("spec", Text, nullable=False),
-    Column("rounds", Integer),
-    Column("updates_per_round", Integer),
-    Column("quorum", Integer, nullable=False),
-    Column("deadline_seconds", Double, nullable=False),
+    Column("policy", Text, nullable=False),
     Column("rounds_completed", Integer, nullable=False),
     Column("version", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
@@ -63,16 +60,23 @@ repairs = _table(
     Column("payload", LargeBinary, nullable=False),
 )
 
-join_tokens = _table(
-    "join_tokens",
-    _owner("federation_id", "federations", index=True),
+tokens = _table(
+    "tokens",
+    Column("role", Text, nullable=False),
+    Column("federation_id", _Id, ForeignKey("federations.id", ondelete="CASCADE"), index=True),
     Column("token_hash", Text, nullable=False, unique=True),
+    Column("label", Text),
+    Column("uses", Integer, nullable=False),
+    Column("max_uses", Integer),
     Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    Column("revoked_at", Double),
 )
 
 devices = _table(
     "devices",
     _owner("federation_id", "federations"),
+    _owner("join_token_id", "tokens", index=True),
     Column("key_hash", Text, nullable=False),
     Column("token_hash", Text, nullable=False, unique=True),
     Column("name", Text, nullable=False),
@@ -81,12 +85,17 @@ devices = _table(
     Column("rung", Integer),
     Column("enrolled_at", Double, nullable=False),
     Column("last_seen_at", Double, nullable=False),
+    Column("revoked_at", Double),
+    # Its latest run, which the next one has to name.
+    Column("run_number", BigInteger, nullable=False),
+    Column("run_hash", Text),
     # Until then, rounds count on this device asking for work.
     Column("expected_until", Double),
     # Its place in the queue, after a full round turned it away.
     Column("waiting_since", Double),
     UniqueConstraint("federation_id", "key_hash"),
     Index(None, "federation_id", "expected_until"),
+    Index(None, "federation_id", "waiting_since"),
 )
 
 versions = _table(
@@ -110,6 +119,9 @@ rounds = _table(
     Column("opened_at", Double, nullable=False),
     Column("deadline_at", Double),
     Column("closed_at", Double),
+    Column("clipped", Integer),
+    # Why its result was thrown away, if it was.
+    Column("flaw", Text),
     UniqueConstraint("federation_id", "number"),
 )
 
@@ -123,12 +135,16 @@ leases = _table(
     Column("expires_at", Double, nullable=False),
     Column("refusal", Text),
     UniqueConstraint("round_id", "device_id"),
+    Index(None, "state", "expires_at"),
 )
 
 updates = _table(
     "updates",
     _owner("lease_id", "leases", unique=True),
+    # The round in which it counts. That is `staleness` rounds after its lease's.
     _owner("round_id", "rounds", index=True),
+    Column("staleness", Integer, nullable=False),
+    Column("change_size", Double, nullable=False),
     Column("digest", Text, nullable=False),
     Column("selection", JSON, nullable=False),
     Column("samples", Integer, nullable=False),

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from sqlalchemy import Connection, delete, func, insert, select
+from sqlalchemy import Connection, delete, func, insert, select, true
 
 from fedfit_coordinator.methods import Update
-from fedfit_coordinator.store.rounds import Lease
+from fedfit_coordinator.store.rounds import Lease, Round
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
 from fedfit_core.protocol import UpdateReport
 from fedfit_core.slicing import Selection
@@ -13,17 +13,25 @@ from fedfit_core.wire import Payload, pack, unpack
 
 
 def add(
-    connection: Connection, lease: Lease, update: Update, digest: str, size_bytes: int, now: float
+    connection: Connection,
+    lease: Lease,
+    round_id: int,
+    update: Update,
+    digest: str,
+    size_bytes: int,
+    now: float,
 ) -> None:
     payload = update.payload
     statement = insert(updates).values(
         lease_id=lease.id,
-        round_id=lease.round_id,
+        round_id=round_id,
+        staleness=update.staleness,
+        change_size=update.size,
         digest=digest,
         selection=payload.selection,
         size_bytes=size_bytes,
         received_at=now,
-        **update.report.model_dump(),
+        **update.report.model_dump(exclude={"base_version"}),
     )
     update_id = connection.execute(statement.returning(updates.c.id)).scalar_one()
     tensors = []
@@ -52,19 +60,42 @@ def last_selection(connection: Connection, device_id: int) -> Selection | None:
     return selection
 
 
-def stream(connection: Connection, round_id: int) -> Iterator[Update]:
-    """One update in memory at a time, in id order so that a round's result repeats."""
+def stream(connection: Connection, round_id: int, only: str | None = None) -> Iterator[Update]:
+    """One update in memory at a time, in id order so that a round's result repeats.
+
+    With `only`, each has just that tensor, and those without it are left out.
+    """
     query = select(updates).where(updates.c.round_id == round_id).order_by(updates.c.id)
+    wanted = select(update_tensors).where(update_tensors.c.name == only if only else true())
     for row in connection.execute(query).all():
-        tensors = connection.execute(
-            select(update_tensors).where(update_tensors.c.update_id == row.id)
-        ).all()
+        tensors = connection.execute(wanted.where(update_tensors.c.update_id == row.id)).all()
+        if only and not tensors:
+            continue
         payload = Payload(row.selection, {}, {tensor.name: tensor.kind for tensor in tensors})
         for tensor in tensors:
             payload.arrays[tensor.name], mask = unpack(tensor.encoding, tensor.shape, tensor.data)
             if mask is not None:
                 payload.masks[tensor.name] = mask
-        yield Update(payload, UpdateReport.model_validate(row._asdict()))
+        yield Update(
+            payload, UpdateReport.model_validate(row._asdict()), row.change_size, row.staleness
+        )
+
+
+def count_in(connection: Connection, round_id: int) -> int:
+    query = select(func.count()).where(updates.c.round_id == round_id)
+    return connection.execute(query).scalar_one()
+
+
+def recent(connection: Connection, round_: Round, most: int) -> list[tuple[float, int]]:
+    """The size of change and the images of the updates up to this round, the latest first."""
+    query = (
+        select(updates.c.change_size, updates.c.samples)
+        .join(rounds)
+        .where(rounds.c.federation_id == round_.federation_id)
+        .where(rounds.c.number.between(round_.number - most, round_.number))
+    )
+    rows = connection.execute(query.order_by(updates.c.id.desc()).limit(most))
+    return [(size, samples) for size, samples in rows]
 
 
 def count(connection: Connection, federation_id: int) -> int:

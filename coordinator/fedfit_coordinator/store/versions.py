@@ -53,6 +53,13 @@ def rounds_trained(connection: Connection, federation_id: int, number: int) -> l
     return list(connection.execute(query).scalar_one())
 
 
+def stamp(connection: Connection, federation_id: int, number: int) -> float | None:
+    """When it was published. None once its weights have been dropped."""
+    query = select(versions.c.created_at).where(_is(federation_id, number))
+    created_at: float | None = connection.scalar(query.where(versions.c.weights.is_not(None)))
+    return created_at
+
+
 def drop_weights(connection: Connection, federation_id: int, number: int) -> None:
     statement = update(versions).where(_is(federation_id, number))
     connection.execute(statement.values(weights=None, method_state=None))

@@ -16,10 +16,7 @@ def upgrade() -> None:
         sa.Column("public_id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("spec", sa.Text(), nullable=False),
-        sa.Column("rounds", sa.Integer(), nullable=True),
-        sa.Column("updates_per_round", sa.Integer(), nullable=True),
-        sa.Column("quorum", sa.Integer(), nullable=False),
-        sa.Column("deadline_seconds", sa.Double(), nullable=False),
+        sa.Column("policy", sa.Text(), nullable=False),
         sa.Column("rounds_completed", sa.Integer(), nullable=False),
         sa.Column("version", sa.Integer(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
@@ -44,58 +41,6 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_table(
-        "devices",
-        sa.Column("id", ID, nullable=False),
-        sa.Column("federation_id", ID, nullable=False),
-        sa.Column("key_hash", sa.Text(), nullable=False),
-        sa.Column("token_hash", sa.Text(), nullable=False),
-        sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("protocol", sa.Integer(), nullable=False),
-        sa.Column("profile", sa.JSON(), nullable=True),
-        sa.Column("rung", sa.Integer(), nullable=True),
-        sa.Column("enrolled_at", sa.Double(), nullable=False),
-        sa.Column("last_seen_at", sa.Double(), nullable=False),
-        sa.Column("expected_until", sa.Double(), nullable=True),
-        sa.Column("waiting_since", sa.Double(), nullable=True),
-        sa.ForeignKeyConstraint(
-            ["federation_id"],
-            ["federations.id"],
-            name=op.f("fk_devices_federation_id"),
-            ondelete="CASCADE",
-        ),
-        sa.PrimaryKeyConstraint("id", name=op.f("pk_devices")),
-        sa.UniqueConstraint(
-            "federation_id", "key_hash", name=op.f("uq_devices_federation_id_key_hash")
-        ),
-        sa.UniqueConstraint("token_hash", name=op.f("uq_devices_token_hash")),
-        sqlite_autoincrement=True,
-    )
-    op.create_index(
-        op.f("ix_devices_federation_id_expected_until"),
-        "devices",
-        ["federation_id", "expected_until"],
-        unique=False,
-    )
-    op.create_table(
-        "join_tokens",
-        sa.Column("id", ID, nullable=False),
-        sa.Column("federation_id", ID, nullable=False),
-        sa.Column("token_hash", sa.Text(), nullable=False),
-        sa.Column("created_at", sa.Double(), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["federation_id"],
-            ["federations.id"],
-            name=op.f("fk_join_tokens_federation_id"),
-            ondelete="CASCADE",
-        ),
-        sa.PrimaryKeyConstraint("id", name=op.f("pk_join_tokens")),
-        sa.UniqueConstraint("token_hash", name=op.f("uq_join_tokens_token_hash")),
-        sqlite_autoincrement=True,
-    )
-    op.create_index(
-        op.f("ix_join_tokens_federation_id"), "join_tokens", ["federation_id"], unique=False
-    )
-    op.create_table(
         "rounds",
         sa.Column("id", ID, nullable=False),
         sa.Column("federation_id", ID, nullable=False),
@@ -105,6 +50,8 @@ def upgrade() -> None:
         sa.Column("opened_at", sa.Double(), nullable=False),
         sa.Column("deadline_at", sa.Double(), nullable=True),
         sa.Column("closed_at", sa.Double(), nullable=True),
+        sa.Column("clipped", sa.Integer(), nullable=True),
+        sa.Column("flaw", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(
             ["federation_id"],
             ["federations.id"],
@@ -116,6 +63,29 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index(op.f("ix_rounds_state"), "rounds", ["state"], unique=False)
+    op.create_table(
+        "tokens",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("federation_id", ID, nullable=True),
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("label", sa.Text(), nullable=True),
+        sa.Column("uses", sa.Integer(), nullable=False),
+        sa.Column("max_uses", sa.Integer(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=True),
+        sa.Column("revoked_at", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_tokens_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_tokens")),
+        sa.UniqueConstraint("token_hash", name=op.f("uq_tokens_token_hash")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(op.f("ix_tokens_federation_id"), "tokens", ["federation_id"], unique=False)
     op.create_table(
         "versions",
         sa.Column("id", ID, nullable=False),
@@ -138,6 +108,56 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_table(
+        "devices",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("join_token_id", ID, nullable=False),
+        sa.Column("key_hash", sa.Text(), nullable=False),
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("protocol", sa.Integer(), nullable=False),
+        sa.Column("profile", sa.JSON(), nullable=True),
+        sa.Column("rung", sa.Integer(), nullable=True),
+        sa.Column("enrolled_at", sa.Double(), nullable=False),
+        sa.Column("last_seen_at", sa.Double(), nullable=False),
+        sa.Column("revoked_at", sa.Double(), nullable=True),
+        sa.Column("run_number", sa.BigInteger(), nullable=False),
+        sa.Column("run_hash", sa.Text(), nullable=True),
+        sa.Column("expected_until", sa.Double(), nullable=True),
+        sa.Column("waiting_since", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_devices_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.ForeignKeyConstraint(
+            ["join_token_id"],
+            ["tokens.id"],
+            name=op.f("fk_devices_join_token_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_devices")),
+        sa.UniqueConstraint(
+            "federation_id", "key_hash", name=op.f("uq_devices_federation_id_key_hash")
+        ),
+        sa.UniqueConstraint("token_hash", name=op.f("uq_devices_token_hash")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(
+        op.f("ix_devices_federation_id_expected_until"),
+        "devices",
+        ["federation_id", "expected_until"],
+        unique=False,
+    )
+    op.create_index(
+        op.f("ix_devices_federation_id_waiting_since"),
+        "devices",
+        ["federation_id", "waiting_since"],
+        unique=False,
+    )
+    op.create_index(op.f("ix_devices_join_token_id"), "devices", ["join_token_id"], unique=False)
+    op.create_table(
         "leases",
         sa.Column("id", ID, nullable=False),
         sa.Column("round_id", ID, nullable=False),
@@ -158,11 +178,16 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index(op.f("ix_leases_device_id"), "leases", ["device_id"], unique=False)
+    op.create_index(
+        op.f("ix_leases_state_expires_at"), "leases", ["state", "expires_at"], unique=False
+    )
     op.create_table(
         "updates",
         sa.Column("id", ID, nullable=False),
         sa.Column("lease_id", ID, nullable=False),
         sa.Column("round_id", ID, nullable=False),
+        sa.Column("staleness", sa.Integer(), nullable=False),
+        sa.Column("change_size", sa.Double(), nullable=False),
         sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("selection", sa.JSON(), nullable=False),
         sa.Column("samples", sa.Integer(), nullable=False),

@@ -1,0 +1,146 @@
+"""Feed damaged payloads or blueprints to their decoders. Only an `InputError` may come back.
+
+python -m benchmarks.fuzz wire|blueprint [SECONDS], from the project's folder
+"""
+
+import copy
+import json
+import random
+import sys
+import time
+import traceback
+from dataclasses import replace
+
+import numpy as np
+
+from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.protection import change_size
+from fedfit_core import wire
+from fedfit_core.errors import InputError
+from fedfit_core.federation import NewFederation
+from fedfit_core.protocol import UpdateReport
+from fedfit_core.records import validating
+from tests.support.learning import spec_for
+from tests.support.models import ALL
+from tests.support.protocol import constant_changes, encoded
+
+SLOW_SECONDS = 5
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    2,
+    3,
+    7,
+    64,
+    1024,
+    65_536,
+    2**31,
+    2**63,
+    10**40,
+    0.5,
+    1e308,
+    float("nan"),
+]
+ODD += [
+    "",
+    "image",
+    "\0",
+    "\ud800",
+    "masked",
+    "U8",
+    "F32",
+    "BF16",
+    "a" * 5000,
+    [],
+    {},
+    [[]],
+    [0] * 70,
+]
+RNG = random.Random(10)
+
+
+def mutated(document):
+    document = copy.deepcopy(document)
+    for _ in range(RNG.choice((1, 1, 2, 4))):
+        places = list(places_in(document))
+        parent, key = RNG.choice(places)
+        donor, other = RNG.choice(places)
+        match RNG.randrange(5):
+            case 0:
+                del parent[key]
+            case 1:
+                parent[key] = copy.deepcopy(donor[other])
+            case 2 if isinstance(parent, list):
+                parent.insert(key, copy.deepcopy(parent[key]))
+            case _:
+                parent[key] = copy.deepcopy(RNG.choice(ODD))
+    return document
+
+
+def places_in(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
+
+
+def wire_cases():
+    spec = spec_for(
+        method="subfedavg", blueprint=ALL["flatten"], settings={"pruning": "unstructured"}
+    )
+    plain = constant_changes(spec.layout, {"first": [3, 1], "dense": 4})
+    good = encoded(replace(plain, masks={"dense.weight": np.eye(4, 32, dtype=bool)}))
+    length = int.from_bytes(good[:8], "little")
+    header, data = json.loads(good[8 : 8 + length]), good[8 + length :]
+    manifest = json.loads(header["__metadata__"]["fedfit"])
+
+    def decode(body):
+        payload, facts = wire.decode(body)
+        with validating("its report"):
+            UpdateReport.model_validate(facts)
+        server_half(spec).check(payload, spec.ladder[0])
+        change_size(spec.layout, payload)
+
+    decode(good)
+    while True:
+        changed = header | {"__metadata__": {"fedfit": json.dumps(mutated(manifest))}}
+        text = json.dumps(RNG.choice([changed, changed, mutated(header), header])).encode()
+        body = bytearray(len(text).to_bytes(8, "little") + text + data)
+        if RNG.random() < 0.3:
+            at = RNG.randrange(len(body))
+            body[at : at + RNG.choice((1, 1, 4, 500))] = RNG.randbytes(RNG.choice((0, 1, 4)))
+        yield decode, bytes(body)
+
+
+def blueprint_cases():
+    def decode(blueprint):
+        with validating("the federation"):
+            NewFederation(name="f", classes=("a", "b", "c"), blueprint=blueprint).to_spec()
+
+    documents = [blueprint.model_dump(mode="json") for blueprint in ALL.values()]
+    while True:
+        yield decode, mutated(RNG.choice(documents))
+
+
+cases = {"wire": wire_cases, "blueprint": blueprint_cases}[sys.argv[1]]()
+seconds = float(sys.argv[2]) if len(sys.argv) > 2 else 600
+tried, accepted, finds = 0, 0, {}
+while (began := time.process_time()) < seconds:
+    decode, case = next(cases)
+    tried += 1
+    try:
+        decode(case)
+        accepted += 1
+    except InputError:
+        pass
+    except Exception as error:
+        finds.setdefault(repr(traceback.extract_tb(error.__traceback__)[-1]), (repr(error), case))
+    if time.process_time() - began > SLOW_SECONDS:
+        finds.setdefault("slow", case)
+print(f"{tried:,} cases, {accepted:,} of them valid; {len(finds)} finds")
+for place, find in finds.items():
+    print(place, ascii(find)[:2000])
+sys.exit(bool(finds))

@@ -1,0 +1,47 @@
+"""`mixed-fleet` under attack, and with slow devices that drop out."""
+
+from simulated import percent, print_table, simulation_flags, simulator
+
+SEED = 10
+
+
+def attacks(simulate):
+    def cells(name):
+        run = simulate("attacked-fleet", name, SEED)
+        return [percent([run], f"{kind}_accuracy") for kind in ("personal", "generic")]
+
+    rows = [
+        [attack, *cells(f"{attack}-mean"), *cells(f"{attack}-trimmed")]
+        for attack in ("clean", "noise", "huge", "sign-flip")
+    ]
+    headings = ["Attack", "Default: personal", "generic", "Trimmed: personal", "generic"]
+    print_table(f"One device in five attacks, seed {SEED}", headings, rows)
+
+
+def stragglers(simulate):
+    rows = []
+    for name in ("waiting", "over-selected", "asynchronous"):
+        run = simulate("straggling-fleet", name, SEED, with_curve=True)
+        to_target = "never" if run.seconds_to_target is None else f"{run.seconds_to_target:,.0f}"
+        accuracies = [percent([run], f"{kind}_accuracy") for kind in ("personal", "generic")]
+        rows.append(
+            [name, to_target, f"{run.simulated_seconds:,.0f}", *accuracies, run.usage.tasks]
+        )
+    headings = [
+        "Rounds",
+        f"Seconds to {run.target_accuracy:.0%}",
+        "in all",
+        "Personal",
+        "Generic",
+        "Tasks",
+    ]
+    print_table(f"Slow devices and dropouts, seed {SEED}", headings, rows)
+
+
+TABLES = {table.__name__: table for table in (attacks, stragglers)}
+parser = simulation_flags(__doc__)
+parser.add_argument("--only", choices=TABLES)
+flags = parser.parse_args()
+with simulator(flags) as simulate:
+    for name in [flags.only] if flags.only else TABLES:
+        TABLES[name](simulate)

@@ -1,0 +1,51 @@
+"""From a sealed round's stored updates to the next version. It gives the same result each time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from sqlalchemy import Connection
+
+from fedfit_coordinator import protection
+from fedfit_coordinator.methods import SharedState, Update, server_half
+from fedfit_coordinator.store import updates, versions
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.rounds import Round
+
+# A round with fewer updates than this borrows earlier ones to learn what is usual.
+_LEAST_FOR_A_MEDIAN = 20
+
+
+class Aggregate(NamedTuple):
+    state: SharedState
+    clipped: int
+    flaw: str | None
+    """Why the result was thrown away. The state is then the round's base."""
+
+
+def aggregate(connection: Connection, federation: Federation, round_: Round) -> Aggregate:
+    layout, policy = federation.spec.layout, federation.policy
+    base = versions.load(connection, federation.id, round_.base_version)
+    count = updates.count_in(connection, round_.id)
+    recent = updates.recent(connection, round_, max(count, _LEAST_FOR_A_MEDIAN))
+    sizes, samples = zip(*recent, strict=True)
+    bounds = protection.Bounds.of(policy, sizes, samples)
+
+    def bounded(tensor: str | None = None) -> Iterator[Update]:
+        stored = updates.stream(connection, round_.id, tensor)
+        return (bounds.applied_to(layout, update) for update in stored)
+
+    inputs = bounded()
+    with np.errstate(all="ignore"):
+        if policy.average != "mean":
+            trim = policy.trim if policy.average == "trimmed" else 0.5
+            changes = protection.robust_changes(
+                layout, trim, count, lambda name: (update.payload for update in bounded(name))
+            )
+            inputs = protection.agreeing_on(layout, changes, inputs)
+        state = server_half(federation.spec).aggregate(base, inputs)
+    state = protection.with_positive_variances(layout, state, base)
+    flaw = protection.flaw_in(state)
+    return Aggregate(
+        base if flaw else state, sum(size > bounds.change for size in sizes[:count]), flaw
+    )

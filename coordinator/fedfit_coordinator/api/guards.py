@@ -1,0 +1,70 @@
+"""Who is calling. It is settled before any body is read, and before the route's own checks."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+
+from fedfit_coordinator.api.context import Service
+from fedfit_coordinator.store.devices import Device
+from fedfit_coordinator.tokens import hash_token
+from fedfit_core.errors import Refusal, RefusedError
+
+Guard = Callable[[Service, Request, str], Awaitable[object]]
+"""Returns the caller that a token stands for, or raises."""
+
+_BEARER = HTTPBearer(auto_error=False)
+
+
+def guarded_router(guard: Guard, prefix: str, tag: str) -> APIRouter:
+    """A dependency would do this too late: FastAPI reads and parses a declared body first."""
+
+    class GuardedRoute(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def guard_and_handle(request: Request) -> Response:
+                if (bearer := await _BEARER(request)) is None:
+                    message = "send a token as 'Authorization: Bearer TOKEN'"
+                    raise RefusedError(Refusal.UNAUTHORISED, message)
+                service: Service = request.app.state.service
+                service.rates.spend(hash_token(bearer.credentials.partition(".")[0]))
+                request.state.caller = await guard(service, request, bearer.credentials)
+                return await handle(request)
+
+            return guard_and_handle
+
+    # The dependency only puts the scheme into the OpenAPI document.
+    return APIRouter(
+        prefix=prefix, tags=[tag], route_class=GuardedRoute, dependencies=[Depends(_BEARER)]
+    )
+
+
+async def admin(service: Service, request: Request, token: str) -> str:
+    """A read-only token may use GET."""
+    if hmac.compare_digest(hash_token(token), service.admin_token_hash):
+        return "admin"
+    found = await run_in_threadpool(service.coordinator.access.recognise, token, ("admin", "read"))
+    if found.role == "read" and request.method != "GET":
+        raise RefusedError(Refusal.FORBIDDEN, "that token is read-only")
+    return found.role
+
+
+async def joiner(service: Service, _: Request, token: str) -> int:
+    return (await service.for_device(service.coordinator.access.recognise, token, ("join",))).id
+
+
+async def device(service: Service, _: Request, token: str) -> Device:
+    return await service.for_device(service.coordinator.registry.device_for, token)
+
+
+async def _caller(request: Request) -> Any:
+    return request.state.caller
+
+
+JoinTokenId = Annotated[int, Depends(_caller)]
+Caller = Annotated[Device, Depends(_caller)]

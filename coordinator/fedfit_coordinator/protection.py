@@ -1,0 +1,131 @@
+"""The stages between stored updates and a method's aggregation, and the check of its result."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import median_low
+
+import numpy as np
+
+from fedfit_coordinator.methods import SharedState, Update
+from fedfit_core.layout import WEIGHT, Layout
+from fedfit_core.model import MAX_MAGNITUDE, Array, Arrays
+from fedfit_core.policy import Policy
+from fedfit_core.slicing import tensor_index
+from fedfit_core.wire import Payload
+
+# Far above an honest round's, so that even a federation's first update has a limit.
+_LARGEST_USUAL_CHANGE = 1.0
+
+_VALUES_AT_ONCE = 4_000_000
+
+
+def change_size(layout: Layout, payload: Payload) -> float:
+    """The root mean square of the changes to trained values. It compares across model sizes."""
+    changes = [array for name, array in payload.arrays.items() if _is_trained(layout, name)]
+    squares = sum(float(np.square(array, dtype=np.float64).sum()) for array in changes)
+    return math.sqrt(squares / max(1, sum(array.size for array in changes)))
+
+
+def _is_trained(layout: Layout, name: str) -> bool:
+    return name in layout.tensors and layout.tensors[name].kind == WEIGHT
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """On one update's say in a round."""
+
+    change: float
+    samples: float
+
+    @classmethod
+    def of(cls, policy: Policy, sizes: Sequence[float], samples: Sequence[int]) -> "Bounds":
+        """From recent updates. The lower median of two is the smaller, so neither inflates it."""
+        usual = median_low([size for size in sizes if size] or [0])
+        change = policy.clip * min(usual, _LARGEST_USUAL_CHANGE) or math.inf
+        return cls(change, policy.max_weight * median_low(samples) or math.inf)
+
+    def scale(self, update: Update) -> float:
+        """Clipped, and then discounted for the rounds that it has missed."""
+        clipped = min(1, self.change / update.size) if update.size else 1
+        return clipped / math.sqrt(1 + update.staleness)
+
+    def applied_to(self, layout: Layout, update: Update) -> Update:
+        payload, scale = update.payload, np.float32(self.scale(update))
+        if scale != 1:
+            changes = {n: scale * a for n, a in payload.arrays.items() if n in layout.tensors}
+            payload = replace(payload, arrays=payload.arrays | changes)
+        samples = int(min(update.report.samples, self.samples))
+        return replace(
+            update, payload=payload, report=update.report.model_copy(update={"samples": samples})
+        )
+
+
+def robust_changes(
+    layout: Layout, trim: float, count: int, read: Callable[[str], Iterable[Payload]]
+) -> Arrays:
+    """Each coordinate's trimmed mean over its holders. A `trim` of a half gives their median.
+
+    `read` gives one tensor of each of the `count` updates. Rows are taken a few at a time, so
+    memory does not grow with the count.
+    """
+    result: Arrays = {}
+    for name, spec in layout.tensors.items():
+        if spec.frozen:
+            continue
+        whole = result[name] = np.zeros(spec.shape(layout.widths), np.float32)
+        step = max(1, _VALUES_AT_ONCE // (count * whole[0].size))
+        for start in range(0, len(whole), step):
+            rows = slice(start, start + step)
+            held = [_spread(layout, name, payload)[rows].copy() for payload in read(name)]
+            if held:
+                whole[rows] = _trimmed_mean(np.stack(held, axis=-1), trim)
+    return result
+
+
+def _spread(layout: Layout, name: str, payload: Payload) -> Array:
+    """At full size, and infinite where the update does not hold it, which sorts last."""
+    spec, values = layout.tensors[name], payload.arrays[name]
+    full = np.full(spec.shape(layout.widths), np.inf, np.float32)
+    held = np.where(payload.masks[name], values, np.inf) if name in payload.masks else values
+    full[tensor_index(spec, payload.selection, layout.widths)] = held
+    return full
+
+
+def _trimmed_mean(values: Array, trim: float) -> Array:
+    values.sort(axis=-1)
+    holders = np.isfinite(values).sum(axis=-1, keepdims=True)
+    dropped = np.minimum(np.ceil(trim * holders - 1e-9), (holders - 1) // 2)
+    ranks = np.arange(values.shape[-1])
+    kept = (dropped <= ranks) & (ranks < holders - dropped) & (holders > 0)
+    total = np.where(kept, values, 0).sum(axis=-1)
+    return np.asarray(total / np.maximum(1, kept.sum(axis=-1)), np.float32)
+
+
+def agreeing_on(layout: Layout, changes: Arrays, updates: Iterable[Update]) -> Iterator[Update]:
+    """The updates with `changes` for their own, so that any method's mean of them is `changes`."""
+    for update in updates:
+        payload, arrays = update.payload, dict(update.payload.arrays)
+        for name in arrays.keys() & changes.keys():
+            own = changes[name][
+                tensor_index(layout.tensors[name], payload.selection, layout.widths)
+            ]
+            arrays[name] = own * payload.masks[name] if name in payload.masks else own
+        yield replace(update, payload=replace(payload, arrays=arrays))
+
+
+def with_positive_variances(layout: Layout, state: SharedState, base: SharedState) -> SharedState:
+    """A stale change can take a variance below zero. It then stays as it was."""
+    mended = {
+        name: np.where(array < 0, base.weights[name], array)
+        for name, array in state.weights.items()
+        if layout.tensors[name].role == "variance"
+    }
+    return replace(state, weights=state.weights | mended)
+
+
+def flaw_in(state: SharedState) -> str | None:
+    for name, array in (*state.weights.items(), *state.extras.items()):
+        if not (np.abs(array) <= MAX_MAGNITUDE).all():
+            return f"{name!r} came out as NaN, or beyond {MAX_MAGNITUDE:g}"
+    return None

@@ -1,0 +1,55 @@
+"""Admin, read-only and join tokens, by their hashes. A device's token is in its own row."""
+
+from sqlalchemy import ColumnElement, Connection, insert, select, update
+
+from fedfit_coordinator.store.tables import federations, tokens
+from fedfit_core.admin import NewToken, TokenStatus
+
+_COLUMNS = select(tokens, federations.c.name.label("federation")).outerjoin(federations)
+
+
+def add(
+    connection: Connection,
+    request: NewToken,
+    token_hash: str,
+    federation_id: int | None,
+    now: float,
+) -> int:
+    statement = insert(tokens).values(
+        **request.model_dump(include={"role", "label", "max_uses"}),
+        token_hash=token_hash,
+        federation_id=federation_id,
+        uses=0,
+        created_at=now,
+        expires_at=now + 86_400 * request.lifetime_days if request.lifetime_days else None,
+    )
+    return int(connection.execute(statement.returning(tokens.c.id)).scalar_one())
+
+
+def find(connection: Connection, token_id: int) -> TokenStatus | None:
+    return _one_where(connection, tokens.c.id == token_id)
+
+
+def find_by_hash(connection: Connection, token_hash: str) -> TokenStatus | None:
+    return _one_where(connection, tokens.c.token_hash == token_hash)
+
+
+def list_after(connection: Connection, after: int, limit: int) -> list[TokenStatus]:
+    rows = connection.execute(
+        _COLUMNS.where(tokens.c.id > after).order_by(tokens.c.id).limit(limit)
+    )
+    return [TokenStatus.model_validate(row._asdict()) for row in rows]
+
+
+def count_use(connection: Connection, token_id: int) -> None:
+    connection.execute(update(tokens).where(tokens.c.id == token_id).values(uses=tokens.c.uses + 1))
+
+
+def revoke(connection: Connection, token_id: int, now: float) -> None:
+    valid = (tokens.c.id == token_id) & tokens.c.revoked_at.is_(None)
+    connection.execute(update(tokens).where(valid).values(revoked_at=now))
+
+
+def _one_where(connection: Connection, condition: ColumnElement[bool]) -> TokenStatus | None:
+    row = connection.execute(_COLUMNS.where(condition)).first()
+    return TokenStatus.model_validate(row._asdict()) if row else None

@@ -1,0 +1,31 @@
+"""Devices that spoil their updates on purpose, to try a federation's protection."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+
+from fedfit.simulation.scenario import Attack
+from fedfit_core import wire
+from fedfit_core.protocol import UpdateReport
+
+_CLAIMED_IMAGES = 10_000_000
+
+
+def is_attacker(attack: Attack | None, number: int) -> bool:
+    """Evenly spread over the devices, and so over the tiers."""
+    return attack is not None and int((number + 1) * attack.share + 1e-9) > int(
+        number * attack.share + 1e-9
+    )
+
+
+def spoiled(attack: Attack, update: bytes) -> bytes:
+    """It also claims as many images as it may."""
+    payload, facts = wire.decode(update)
+    rng, arrays = np.random.default_rng(zlib.crc32(update)), {}
+    for name, array in sorted(payload.arrays.items()):
+        if attack.kind == "noise":
+            array = array.std() * rng.standard_normal(array.shape, np.float32)
+        arrays[name] = array * np.float32({"huge": 1e4, "noise": 10, "sign-flip": -4}[attack.kind])
+    report = UpdateReport.model_validate(facts | {"samples": _CLAIMED_IMAGES})
+    return wire.encode(replace(payload, arrays=arrays), report)

@@ -1,0 +1,84 @@
+"""TLS, and requests that come too slowly or without a token."""
+
+import socket
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import trustme
+
+from edge_sdk import Device, InputError, UnreachableError
+from edge_sdk.network import retry
+from fedfit import Admin
+from fedfit_coordinator.api import patience
+from fedfit_coordinator.api.app import create_app
+from fedfit_coordinator.coordinator import Coordinator
+from fedfit_coordinator.server import Server
+from fedfit_coordinator.store.database import Database
+from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit
+
+
+def test_devices_and_admins_use_tls_with_an_authority_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(retry, "_FIRST_DELAY_SECONDS", 0.001)
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path("ca.pem")
+    issued = authority.issue_cert("127.0.0.1")
+    (
+        issued.cert_chain_pems[0].write_to_path("cert.pem"),
+        issued.private_key_pem.write_to_path("key.pem"),
+    )
+    with RunningCoordinator(
+        tmp_path, flags=["--tls-cert", "cert.pem", "--tls-key", "key.pem"]
+    ) as server:
+        admin = Admin(server.url, token=ADMIN_TOKEN, ca_file="ca.pem")
+        created = admin.create("f", classes=["a", "b"], image_size=8)
+        assert created.url.startswith("https://")
+        unverified = pytest.raises(UnreachableError, match=r"CERTIFICATE_VERIFY_FAILED.*--ca-file")
+        with Device(server.url, token=created.join_token) as device, unverified:
+            device.train(rounds=0)
+        with Device(server.url, token=created.join_token, ca_file="ca.pem") as device:
+            assert device.train(rounds=0).model.federation == "f"
+    with pytest.raises(InputError, match="no PEM certificate"):
+        Device(server.url, ca_file="key.pem")
+    refusal = fedfit(
+        "serve", "--port", 0, "--tls-cert", "ca.pem", "--tls-key", "key.pem", check=False
+    )
+    assert "its own, unencrypted key" in refusal.stderr
+
+
+def test_plain_http_to_another_machine_gets_a_warning_before_anything_is_sent(caplog):
+    Device("http://127.0.0.1:1").close()
+    assert not caplog.text
+    Device("http://fleet.example").close()
+    assert "plain HTTP" in caplog.text
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.3)
+    with closing(Database(str(Path("test.db").absolute()))) as database:
+        server = Server(create_app(Coordinator(database), ADMIN_TOKEN, None), "127.0.0.1", 0)
+        thread = threading.Thread(target=server.serve_until_stopped)
+        thread.start()
+        eventually(lambda: server.started)
+        yield int(server.url.rpartition(":")[2])
+        server.should_exit = True
+        thread.join()
+
+
+def answer_to(port, text):
+    with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+        connection.sendall(text.encode())
+        return connection.recv(4096).decode()
+
+
+def test_a_request_that_stalls_is_given_up_and_one_without_a_token_is_not_read(impatient):
+    head = (
+        "POST {} HTTP/1.1\r\nHost: x\r\nContent-Length: 999\r\nAuthorization: Bearer {}\r\n\r\n{{"
+    )
+    assert answer_to(impatient, "") == answer_to(impatient, "GET /healthz HTT") == ""
+    for path in ("/v1/federations", "/v1/federations/with-weights"):
+        assert answer_to(impatient, head.format(path, ADMIN_TOKEN)).startswith("HTTP/1.1 408")
+    for path in ("/v1/federations", "/v1/device/enrolment", "/v1/device/tasks"):
+        assert answer_to(impatient, head.format(path, "wrong")).startswith("HTTP/1.1 401")

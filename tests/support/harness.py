@@ -1,0 +1,61 @@
+"""The round engine on a real database, with a clock that the test moves."""
+
+from sqlalchemy import text
+
+from fedfit_coordinator.coordinator import Coordinator
+from fedfit_coordinator.store.database import Database
+from fedfit_core import wire
+from fedfit_core.federation import NewFederation
+from tests.support.protocol import constant_changes, encoded, enrolment_request
+
+
+class Harness:
+    def __init__(self, location):
+        self.location, self.now = location, 1000.0
+        self.open()
+
+    def open(self):
+        self.database = Database(self.location)
+        self.coordinator = Coordinator(self.database, lambda: self.now)
+
+    def create(self, devices, **fields):
+        request = NewFederation(name="f", classes=("a", "b"), image_size=8, **fields)
+        self.spec, registry = request.to_spec(), self.coordinator.registry
+        self.join_token = self.coordinator.administration.create(request)
+        enrolments = [self.enrol() for _ in range(devices)]
+        return [registry.device_for(enrolment.device_token) for enrolment in enrolments]
+
+    def enrol(self, token=None, request=None):
+        found = self.coordinator.access.recognise(token or self.join_token, ("join",))
+        return self.coordinator.registry.enrol(found.id, request or enrolment_request())
+
+    def task(self, device, rung=5):
+        return self.coordinator.leasing.request_task(device, rung).task
+
+    def upload(self, device, task, value=1.0, samples=10, selection=None):
+        changes = constant_changes(
+            self.spec.layout, selection or self.spec.ladder[task.rung], value
+        )
+        self.coordinator.uploads.accept(device, task.id, encoded(changes, samples, task.round - 1))
+
+    def train(self, device, rung=5, **update):
+        self.upload(device, self.task(device, rung), **update)
+        return self.sweep()
+
+    def sweep(self):
+        for round_ in self.coordinator.closing.due_rounds():
+            self.coordinator.closing.publish(round_)
+        return self.status().rounds_completed
+
+    def status(self):
+        return self.coordinator.administration.status("f")
+
+    def served(self, device, rung):
+        return wire.decode(self.coordinator.downloads.for_serving(device, rung))
+
+    def scalar(self, query):
+        with self.database.read() as connection:
+            return connection.scalar(text(query))
+
+    def biases(self, device, rung=5):
+        return self.served(device, rung)[0].arrays["conv1.bias"]
