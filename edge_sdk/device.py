@@ -219,14 +219,18 @@ class Device:
         try:
             return with_retries(start, self._control, attempts)
         except RefusedError as error:
-            if error.code != Refusal.COPIED:
+            if self._join_token and error.code == Refusal.UNAUTHORISED:
+                # A restored backup may be from before this device enrolled.
+                self._state.commit(join_token_hash=None)
+            elif error.code != Refusal.COPIED:
                 raise
-            if self._join_token is None:
+            elif self._join_token:
+                forget_identity(self._state)
+            else:
                 raise StateError(
                     f"{self._state.path} is a copy of another device's state, and {error}: "
                     "give this device a join token"
                 ) from error
-        forget_identity(self._state)
         return with_retries(start, self._control, attempts)
 
     def _run(

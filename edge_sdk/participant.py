@@ -179,9 +179,11 @@ class Participant:
             state.commit(
                 pending=None, memory_file=pending.memory_file, rounds_trained=rounds_trained
             )
-        if report.accepted or pending.had_fair_chance:
+        # Losing a race for a spare place, or waiting out an outage, is not being too slow.
+        seconds, spare = self._clock() - began, pending.seconds_to_spare
+        if report.accepted or (spare is not None and seconds > spare):
             self._sizer.learn_from_upload(report.rung, missed_deadline=not report.accepted)
-        return replace(report, upload_seconds=self._clock() - began)
+        return replace(report, upload_seconds=seconds)
 
     def personalise(self) -> PersonalResult:
         """Fetch the latest version, make it this device's own, and keep it if it is no worse."""
@@ -243,6 +245,6 @@ class Participant:
             if trained.memory
             else None,
             report=report,
-            had_fair_chance=self._had_fair_chance,
+            seconds_to_spare=self._lease_ends_at - self._clock() if self._had_fair_chance else None,
         )
         state.commit(pending=pending)

@@ -12,23 +12,31 @@ logger = logging.getLogger(__name__)
 
 def start_run(transport: Transport, state: StateFolder, enrolment: Enrolment) -> Enrolment:
     """Returns the enrolment to use in this run, whose token ends in the run's key."""
-    run = state.saved.run
-    if run is None or state.saved.run_confirmed:
-        run = NewRun(
-            number=run.number + 1 if run else 1,
-            key=secrets.token_urlsafe(32),
-            previous=run.key if run else None,
-        )
-        # On disk first, so that a lost reply does not make this device look like a copy.
-        state.commit(run=run, run_confirmed=False)
+    last = state.saved.run
+    if last and not state.saved.run_confirmed:
+        # Only to settle it. A copy of this folder could hold the same key.
+        enrolment = _announce(transport, state, enrolment, last)
+    run = NewRun(
+        number=last.number + 1 if last else 1,
+        key=secrets.token_urlsafe(32),
+        previous=last.key if last else None,
+    )
+    # On disk first, so that a lost reply does not make this device look like a copy.
+    state.commit(run=run, run_confirmed=False)
+    enrolment = _announce(transport, state, enrolment, run)
+    return enrolment.model_copy(update={"device_token": f"{enrolment.device_token}.{run.key}"})
+
+
+def _announce(
+    transport: Transport, state: StateFolder, enrolment: Enrolment, run: NewRun
+) -> Enrolment:
     if own := transport.start_run(enrolment.device_token, run).enrolment:
         logger.warning(
-            "%s is a copy of another device's state, and now a device of its own", state.path
+            "%s is a copy of another device's state, and now a device itself", state.path
         )
-        enrolment = own
         state.commit(enrolment=own, key=run.key, pending=None)
     state.commit(run_confirmed=True)
-    return enrolment.model_copy(update={"device_token": f"{enrolment.device_token}.{run.key}"})
+    return own or enrolment
 
 
 def forget_identity(state: StateFolder) -> None:

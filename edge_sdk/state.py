@@ -33,8 +33,8 @@ class PendingUpdate(OpenRecord):
     file: str
     memory_file: str | None
     report: RoundReport
-    had_fair_chance: bool
-    """False if it began so late in its round that missing the deadline says nothing."""
+    seconds_to_spare: float | None
+    """Of its lease, when training ended. None if it began too late for that to say anything."""
 
 
 class Saved(OpenRecord):

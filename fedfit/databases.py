@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from fedfit_coordinator.store.database import Database
 
 
-def open_existing(location: str) -> "Database":
+def open_existing(location: str, *, migrate: bool) -> "Database":
     require_extra("coordinator", "a coordinator's database")
     from fedfit_coordinator.store.database import Database, sqlite_file
 
     if file := sqlite_file(location):
         require_database_file(file)
-    return Database(location)
+    return Database(location, migrate=migrate)
 
 
 def require_database_file(file: Path) -> None:

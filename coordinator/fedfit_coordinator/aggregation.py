@@ -28,12 +28,11 @@ def aggregate(connection: Connection, federation: Federation, round_: Round) -> 
     base = versions.load(connection, federation.id, round_.base_version)
     count = updates.count_in(connection, round_.id)
     recent = updates.recent(connection, round_, max(count, _LEAST_FOR_A_MEDIAN))
-    sizes, samples = zip(*recent, strict=True)
-    bounds = protection.Bounds.of(policy, sizes, samples)
+    bounds = protection.Bounds(layout, policy, recent, base.weights)
 
     def bounded(tensor: str | None = None) -> Iterator[Update]:
         stored = updates.stream(connection, round_.id, tensor)
-        return (bounds.applied_to(layout, update) for update in stored)
+        return (bounds.applied_to(update) for update in stored)
 
     inputs = bounded()
     with np.errstate(all="ignore"):
@@ -46,6 +45,5 @@ def aggregate(connection: Connection, federation: Federation, round_: Round) -> 
         state = server_half(federation.spec).aggregate(base, inputs)
     state = protection.with_positive_variances(layout, state, base)
     flaw = protection.flaw_in(state)
-    return Aggregate(
-        base if flaw else state, sum(size > bounds.change for size in sizes[:count]), flaw
-    )
+    clipped = sum(bounds.clipping(one.size, one.steps) < 1 for one in recent[:count])
+    return Aggregate(base if flaw else state, clipped, flaw)

@@ -17,6 +17,9 @@ from fedfit_core.methods import method_named
 KEPT_ROUNDS = 5
 """Older versions lose their weights, and older updates their tensors."""
 
+# Above the longest wait between a device's tries.
+_RETURN_SECONDS = 45
+
 logger = logging.getLogger(__name__)
 
 
@@ -33,6 +36,16 @@ class Closing:
                 if round_.state == RoundState.SEALED or self._is_complete(connection, round_)
             ]
         return [round_ for round_ in due if round_.state == RoundState.SEALED or self._seal(round_)]
+
+    def allow_for_outage(self) -> None:
+        """Devices that could not upload are backing off, and no deadline must beat them to it."""
+        now = self._clock()
+        with self._database.write() as connection:
+            for round_ in rounds.list_under_way(connection):
+                policy = federations.get(connection, round_.federation_id, lock=True).policy
+                earliest = now + min(_RETURN_SECONDS, policy.deadline_seconds)
+                if (rounds.get(connection, round_.id).deadline_at or earliest) < earliest:
+                    rounds.set_deadline(connection, round_.id, earliest)
 
     def publish(self, round_: Round) -> None:
         """Safe to run twice, or in two processes at once: only one result is kept."""

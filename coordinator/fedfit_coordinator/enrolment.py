@@ -11,7 +11,7 @@ from fedfit_coordinator.store import devices, federations, tokens
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.tokens import hash_token, new_token
+from fedfit_coordinator.tokens import device_token, hash_token
 from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.protocol import PROTOCOLS, Enrolment, EnrolmentRequest, NewRun, RunReply
 
@@ -72,7 +72,7 @@ class Registry:
         self, connection: Connection, federation: Federation, key: str, code: Refusal, **fields: Any
     ) -> Enrolment:
         """The same key is the same device, so a request whose reply was lost can be repeated."""
-        now, token = self._clock(), new_token("device")
+        now, token = self._clock(), device_token(key, federation.public_id)
         fields["token_hash"] = hash_token(token)
         if known := devices.find_by_key(connection, federation.id, hash_token(key)):
             _require_not_revoked(known)

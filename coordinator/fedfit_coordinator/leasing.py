@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.progress import current_round, read_progress, tally
 from fedfit_coordinator.round_rules import LONGEST_HINT_SECONDS, Tally, retry_hint
-from fedfit_coordinator.store import devices, federations, rounds
+from fedfit_coordinator.store import devices, federations, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
@@ -109,11 +109,13 @@ def _hint_for(
 ) -> float | None:
     places, since = federation.policy.places, devices.waiting_since(connection, device)
     last = rounds.find(connection, federation.id, federation.rounds_completed)
-    if not (places and since and last and last.closed_at):
+    if not (places and since and last and last.closed_at and last.deadline_at):
         return None
     seen_after, most = now - 2 * LONGEST_HINT_SECONDS, _MOST_ROUNDS_AHEAD * places
     ahead = devices.place_in_queue(connection, federation.id, since, seen_after, most)
-    return retry_hint(ahead / places, last.closed_at - last.opened_at, random.random())
+    # Its clock started with its first lease, however long it had stood open.
+    began_at = last.deadline_at - federation.policy.deadline_seconds
+    return retry_hint(ahead / places, last.closed_at - began_at, random.random())
 
 
 def _lease_for(
@@ -125,7 +127,7 @@ def _lease_for(
     now: float,
 ) -> Lease | None:
     held = rounds.find_lease_in_round(connection, device.id, round_.id)
-    if held and held.state == LeaseState.DONE:
+    if updates.has_one_from(connection, round_.id, device.id):
         return None
     policy = federation.policy
     rounds.release_leases(connection, device.id, but_in_round=round_.id)

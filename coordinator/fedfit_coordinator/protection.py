@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 
 from fedfit_coordinator.methods import SharedState, Update
-from fedfit_core.layout import WEIGHT, Layout
+from fedfit_core.layout import STATISTIC, WEIGHT, Layout
 from fedfit_core.model import MAX_MAGNITUDE, Array, Arrays
 from fedfit_core.policy import Policy
 from fedfit_core.slicing import tensor_index
@@ -31,34 +32,52 @@ def _is_trained(layout: Layout, name: str) -> bool:
     return name in layout.tensors and layout.tensors[name].kind == WEIGHT
 
 
-@dataclass(frozen=True)
+class Effort(NamedTuple):
+    """What a stored update says of itself."""
+
+    size: float
+    samples: int
+    steps: int
+
+
 class Bounds:
-    """On one update's say in a round."""
+    """On an update's say. The lower median of two is the smaller, so neither can inflate it."""
 
-    change: float
-    samples: float
+    def __init__(
+        self, layout: Layout, policy: Policy, recent: Sequence[Effort], base: Arrays
+    ) -> None:
+        self._layout, self._policy, self._base = layout, policy, base
+        usual_size = median_low([one.size for one in recent if one.size] or [0])
+        self._change = policy.clip * min(usual_size, _LARGEST_USUAL_CHANGE) or math.inf
+        self._samples = policy.max_weight * median_low(one.samples for one in recent) or math.inf
+        self._usual_steps = max(1, median_low(one.steps for one in recent))
 
-    @classmethod
-    def of(cls, policy: Policy, sizes: Sequence[float], samples: Sequence[int]) -> "Bounds":
-        """From recent updates. The lower median of two is the smaller, so neither inflates it."""
-        usual = median_low([size for size in sizes if size] or [0])
-        change = policy.clip * min(usual, _LARGEST_USUAL_CHANGE) or math.inf
-        return cls(change, policy.max_weight * median_low(samples) or math.inf)
+    def clipping(self, size: float, steps: int) -> float:
+        """A device with more images takes more steps, and honestly gets further."""
+        more_steps = max(1, min(self._policy.max_weight, steps / self._usual_steps))
+        return min(1, self._change * math.sqrt(more_steps) / size) if size else 1
 
-    def scale(self, update: Update) -> float:
+    def applied_to(self, update: Update) -> Update:
         """Clipped, and then discounted for the rounds that it has missed."""
-        clipped = min(1, self.change / update.size) if update.size else 1
-        return clipped / math.sqrt(1 + update.staleness)
-
-    def applied_to(self, layout: Layout, update: Update) -> Update:
-        payload, scale = update.payload, np.float32(self.scale(update))
-        if scale != 1:
-            changes = {n: scale * a for n, a in payload.arrays.items() if n in layout.tensors}
-            payload = replace(payload, arrays=payload.arrays | changes)
-        samples = int(min(update.report.samples, self.samples))
-        return replace(
-            update, payload=payload, report=update.report.model_copy(update={"samples": samples})
+        payload, report = update.payload, update.report
+        scale = np.float32(
+            self.clipping(update.size, report.steps) / math.sqrt(1 + update.staleness)
         )
+        arrays = dict(payload.arrays)
+        for name in arrays.keys() & self._layout.tensors.keys():
+            if self._layout.tensors[name].kind == STATISTIC and self._policy.clip:
+                arrays[name] = self._bounded_statistic(name, arrays[name])
+            if scale != 1:
+                arrays[name] = scale * arrays[name]
+        report = report.model_copy(update={"samples": int(min(report.samples, self._samples))})
+        return replace(update, payload=replace(payload, arrays=arrays), report=report)
+
+    def _bounded_statistic(self, name: str, change: Array) -> Array:
+        """Statistics are on the scale of their layer's outputs, not on that of the weights."""
+        spec = self._layout.tensors[name]
+        spread = math.sqrt(max(1e-3, float(self._base[f"{spec.node}.variance"].mean())))
+        limit = (self._policy.clip * spread) ** (2 if spec.role == "variance" else 1)
+        return change.clip(-limit, limit)
 
 
 def robust_changes(

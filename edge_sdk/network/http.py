@@ -54,6 +54,7 @@ class HttpClient:
     ) -> None:
         self._url, self._interrupt = parse_url(url), interrupt
         self.label = str(self._url.copy_with(userinfo=b"")).rstrip("/")
+        self._has_answered = False
         self.is_exposed = self._url.scheme == "http" and not _is_loopback(self._url.host)
         try:
             self._client = httpx.Client(
@@ -121,6 +122,7 @@ class HttpClient:
             ) from error
         if not response.is_success:
             raise self._failure(response, content)
+        self._has_answered = True
         return content
 
     def _exchange(self, request: httpx.Request, limit: int) -> tuple[httpx.Response, bytes]:
@@ -151,7 +153,11 @@ class HttpClient:
         with suppress(ValueError, RecursionError):
             problem = json.loads(content)
         is_ours = isinstance(problem, dict) and {"code", "detail"} <= problem.keys()
-        if response.is_server_error or response.status_code in _WORTH_RETRYING:
+        # Some proxies answer 404 while the coordinator behind them restarts.
+        is_away = (
+            self._has_answered and not is_ours and response.status_code == httpx.codes.NOT_FOUND
+        )
+        if is_away or response.is_server_error or response.status_code in _WORTH_RETRYING:
             hint = response.headers.get("Retry-After", "")
             reason = problem["detail"] if is_ours else status
             return UnreachableError(

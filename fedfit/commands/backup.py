@@ -13,7 +13,7 @@ def run(arguments: argparse.Namespace) -> None:
     if file.exists():
         raise InputError(f"{file} exists already; a backup never replaces a file")
     partial = file.with_name(f".{secrets.token_hex(6)}.partial")
-    with closing(open_existing(arguments.db)) as source:
+    with closing(open_existing(arguments.db, migrate=False)) as source:
         from fedfit_coordinator.store.backups import copy_database
         from fedfit_coordinator.store.database import Database
 

@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
             for suffix in ("", "-wal"):
                 if (part := file.with_name(file.name + suffix)).exists():
                     shutil.copyfile(part, Path(folder) / part.name)
-        with closing(open_existing(str(Path(folder) / file.name))) as source:
+        with closing(open_existing(str(Path(folder) / file.name), migrate=True)) as source:
             from fedfit_coordinator.store.backups import copy_database
             from fedfit_coordinator.store.database import Database
 

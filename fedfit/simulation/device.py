@@ -136,18 +136,19 @@ def _seconds_for(size_bytes: int, mbps: float) -> float:
 class _SimulatedLine(DirectTransport):
     def __init__(self, world: World, member: Member, account: _Account) -> None:
         super().__init__(world.coordinator)
-        self._mbps, self._account = member.tier.download_mbps, account
+        self._tier, self._account = member.tier, account
         attack = world.experiment.attack
         self._attack = attack if is_attacker(attack, member.number) else None
 
     def upload_update(self, token: str, task_id: int, update: bytes) -> None:
+        self._account.now += _seconds_for(len(update), self._tier.upload_mbps)
         super().upload_update(
             token, task_id, spoiled(self._attack, update) if self._attack else update
         )
 
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
         offer = super().download_task_model(token, task_id, limit)
-        self._account.now += _seconds_for(len(offer), self._mbps)
+        self._account.now += _seconds_for(len(offer), self._tier.download_mbps)
         self._account.download_bytes += len(offer)
         return offer
 

@@ -56,7 +56,7 @@ class History(BaseModel):
     """How often devices were called up, which seeds the next choice."""
     under_way: list[Trip] = []
     have_worked: set[int] = set()
-    """The devices that took a task in the open round, and finished or are still at it."""
+    """The devices that have an update in the open round, or are at work on one."""
     usage: dict[str, Usage] = {}
     """By tier."""
     curve: list[CurvePoint] = []

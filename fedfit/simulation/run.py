@@ -132,10 +132,9 @@ class Simulation:
             member = self._fleet.devices[trip.device]
             # A moment later, so that rounding cannot leave a lease a hair short of its end.
             history.now = max(history.now, trip.ends_at + _MOMENT * (not trip.upload_bytes))
-            if trip.upload_bytes:
-                history.usage[member.tier.name].updates += SimulatedDevice(
-                    self._world, member
-                ).upload()
+            if trip.upload_bytes and SimulatedDevice(self._world, member).upload():
+                history.usage[member.tier.name].updates += 1
+                history.have_worked.add(member.number)
         elif deadline < math.inf:
             history.now = deadline + _MOMENT
         else:

@@ -102,3 +102,13 @@ def test_a_token_may_burst_and_then_keeps_to_its_rate():
     assert allowed("one") == pytest.approx(BURST, abs=1) == allowed("other")
     now += 1
     assert allowed("one") == pytest.approx(REQUESTS_A_SECOND, abs=1)
+
+
+def test_a_copy_that_enrols_with_a_new_join_token_leaves_the_original_its_own(run):
+    run.create(0, join_token_uses=1)
+    request = enrolment_request()
+    token = run.enrol(request=request).device_token
+    start(run, token, 1, "a", None)
+    fresh = run.coordinator.access.create_token(NewToken(role="join", federation="f")).token
+    assert start(run, run.enrol(fresh, request).device_token, 1, "b", None)
+    assert start(run, token, 2, "c", "a") is None and run.status().devices == 2

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from fedfit_coordinator import protection
 from fedfit_core.errors import RefusedError
 from fedfit_core.layout import layout_of
+from fedfit_core.policy import Policy
 from fedfit_core.slicing import slice_weights, tensor_index
 from fedfit_core.wire import Payload
 from tests.support.models import PLAIN, random_model, selections
@@ -88,3 +89,20 @@ def test_an_update_from_another_version_is_refused(run):
     body = encoded(constant_changes(run.spec.layout, run.spec.ladder[5]), version=0)
     with pytest.raises(RefusedError, match="trained from version 0, not 1"):
         run.coordinator.uploads.accept(device, run.task(device).id, body)
+
+
+def test_wild_statistics_behind_ordinary_weights_are_bounded(run):
+    (device,) = run.create(1, model="cnn-bn", method="fedavg")
+    changes = constant_changes(run.spec.layout, run.spec.ladder[5], 0.01)
+    changes.arrays["norm1.mean"][:] = changes.arrays["norm1.variance"][:] = 1e8
+    run.coordinator.uploads.accept(device, run.task(device).id, encoded(changes))
+    run.sweep()
+    served = run.served(device, 5)[0].arrays
+    assert (served["norm1.mean"][0], served["norm1.variance"][0]) == (5, 1 + 25)
+
+
+def test_more_steps_allow_a_larger_change_but_claiming_them_has_a_limit():
+    usual = [protection.Effort(size=0.01, samples=100, steps=16)]
+    bounds = protection.Bounds(LAYOUT, Policy(), usual, {})
+    allowed = [bounds.clipping(1, steps) for steps in (1, 16, 64, 10**9)]
+    np.testing.assert_allclose(allowed, 0.05 * np.sqrt([1, 1, 4, 5]))

@@ -47,8 +47,11 @@ def test_every_device_gets_its_turn_however_eagerly_others_ask(run):
 
 def test_a_device_far_back_in_the_queue_is_told_when_to_return(run):
     first, *queue = run.create(9, updates_per_round=1)
+    run.now += 3600
+    task = run.task(first)
     run.now += 100
-    run.train(first)
+    run.upload(first, task)
+    run.sweep()
     run.task(first)
     hints = []
     for device in queue:
@@ -106,3 +109,23 @@ def test_an_update_between_two_rounds_counts_when_it_is_sent_again(run):
 def test_a_method_that_cannot_use_stale_updates_says_so(run):
     with pytest.raises(InputError, match="'lgmix' cannot run asynchronously"):
         run.create(0, **ASYNCHRONOUS | {"method": "lgmix"})
+
+
+def test_a_device_counts_once_in_an_asynchronous_round(run):
+    slow, *fast = run.create(3, **ASYNCHRONOUS | {"updates_per_round": 2}, over_selection=1)
+    task = run.task(slow)
+    assert [run.train(device) for device in fast] == [0, 1]
+    run.upload(slow, task)
+    assert run.task(slow) is None and run.train(fast[0]) == 2
+
+
+def test_after_an_outage_devices_get_time_to_bring_their_updates(run):
+    devices = run.create(3, updates_per_round=3)
+    tasks = [run.task(device) for device in devices]
+    run.now += 3600
+    run.coordinator.closing.allow_for_outage()
+    for device, task in zip(devices, tasks, strict=True):
+        assert run.sweep() == 0
+        run.now += 10
+        run.upload(device, task)
+    assert (run.sweep(), run.status().updates) == (1, 3)

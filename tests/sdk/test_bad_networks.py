@@ -1,5 +1,6 @@
 import random
 import subprocess
+import time
 from itertools import pairwise
 
 import pytest
@@ -68,11 +69,16 @@ def test_a_device_that_keeps_missing_deadlines_steps_down(server, open_device, p
     too_late = (409, {}, b'{"code": "round_closed", "detail": "round 1 has closed"}')
     answers, reports = [too_late] * 2, []
 
-    def close_early(method, _):
-        return answers.pop() if method == "PUT" and answers else None
+    def hold_up(method, _):
+        if method == "PUT" and answers:
+            time.sleep(3)
+            return answers.pop()
+        return None
 
-    with FlakyProxy(server, close_early) as proxy:
-        open_device(server.create(), url=proxy.url, on_round=reports.append).train(photos, rounds=1)
+    with FlakyProxy(server, hold_up) as proxy:
+        open_device(
+            server.create(deadline_seconds=3), url=proxy.url, on_round=reports.append
+        ).train(photos, rounds=1)
     assert [(r.rung, r.accepted) for r in reports] == [(4, False), (4, False), (5, True)]
 
 

@@ -172,3 +172,14 @@ def test_a_median_holds_where_a_plain_mean_is_wrecked_by_one_device_in_five(back
         ].generic_accuracy
         < 0.7
     )
+
+
+def test_losing_races_for_a_spare_place_does_not_shrink_a_device(backend):
+    tiers = ONE_DEVICE.replace("1/32", "1/8") + ONE_DEVICE.replace("1/32", "1/8").replace(
+        "only", "slow"
+    )
+    top = "devices_per_round = 1\npolicy.over_selection = 1\n" + QUICK + "8"
+    spec, result = simulate(backend, fleet_for(top, tiers + "speed = 8"), "fedfit")
+    slow = result.tiers["slow"].usage
+    assert slow.tasks > slow.updates + 2
+    assert slow.upload_bytes / slow.tasks > 4 * spec.layout.parameters(spec.ladder[3])

@@ -22,6 +22,7 @@ def create_app(coordinator: Coordinator, admin_token: str, public_url: str | Non
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        await asyncio.to_thread(coordinator.closing.allow_for_outage)
         sweeping = asyncio.create_task(sweeper.run())
         yield
         sweeper.stop()

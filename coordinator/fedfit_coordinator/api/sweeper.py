@@ -87,6 +87,8 @@ class Sweeper:
         """No failure may end the sweeping, or hold up another federation. The next tick retries."""
         closing, due = self._coordinator.closing, []
         with self._surviving("look for rounds to close"):
+            if self._in_outage:
+                closing.allow_for_outage()
             due = closing.due_rounds()
         for round_ in due:
             with self._surviving(f"publish round {round_.number}"):

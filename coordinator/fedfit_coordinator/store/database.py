@@ -8,6 +8,8 @@ from typing import Any
 
 from alembic import command
 from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, make_url, select
 
@@ -36,9 +38,12 @@ _MIGRATION_LOCK = int.from_bytes(b"fedfit")
 
 
 class Database:
-    """Opens a database by URL, or a SQLite file by path, and brings its schema up to date."""
+    """Opens a database by URL, or a SQLite file by path, and brings its schema up to date.
 
-    def __init__(self, location: str) -> None:
+    Without `migrate`, one with another schema is refused instead.
+    """
+
+    def __init__(self, location: str, *, migrate: bool = True) -> None:
         url = _parse(location)
         self.label = _without_password(url)
         self._is_sqlite = url.get_backend_name() == "sqlite"
@@ -48,7 +53,7 @@ class Database:
             threading.Lock() if self._is_sqlite else nullcontext()
         )
         try:
-            self._migrate()
+            self._migrate() if migrate else self._require_current()
         except (exc.DBAPIError, CommandError) as error:
             self.close()
             reason = getattr(error, "orig", "it was made by a later release or another program")
@@ -80,10 +85,16 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
+    def _require_current(self) -> None:
+        with self.read() as connection:
+            revision = MigrationContext.configure(connection).get_current_revision()
+        if revision != ScriptDirectory.from_config(_alembic_config()).get_current_head():
+            self.close()
+            raise InputError(f"{self.label} is not this release's; use the fedfit that serves it")
+
     def _migrate(self) -> None:
         """In one transaction, and one replica at a time."""
-        config = Config()
-        config.set_main_option("script_location", "fedfit_coordinator.store:migrations")
+        config = _alembic_config()
         with self._engine.connect() as connection:
             if self._is_sqlite:
                 # A migration rebuilds a table, and dropping the old one would delete its children.
@@ -94,6 +105,12 @@ class Database:
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
         self._engine.dispose()
+
+
+def _alembic_config() -> Config:
+    config = Config()
+    config.set_main_option("script_location", "fedfit_coordinator.store:migrations")
+    return config
 
 
 def catch_up_ids(connection: Connection) -> None:

@@ -79,7 +79,9 @@ def list_under_way(connection: Connection) -> list[Round]:
     query = select(rounds).where(
         rounds.c.state.in_([RoundState.OPEN, RoundState.SEALED]), rounds.c.deadline_at.is_not(None)
     )
-    return [Round(**row._asdict()) for row in connection.execute(query.order_by(rounds.c.id))]
+    return [
+        Round(**row._asdict()) for row in connection.execute(query.order_by(rounds.c.federation_id))
+    ]
 
 
 def set_deadline(connection: Connection, round_id: int, deadline_at: float) -> None:

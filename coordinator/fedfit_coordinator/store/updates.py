@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sqlalchemy import Connection, delete, func, insert, select, true
 
 from fedfit_coordinator.methods import Update
+from fedfit_coordinator.protection import Effort
 from fedfit_coordinator.store.rounds import Lease, Round
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
 from fedfit_core.protocol import UpdateReport
@@ -86,16 +87,21 @@ def count_in(connection: Connection, round_id: int) -> int:
     return connection.execute(query).scalar_one()
 
 
-def recent(connection: Connection, round_: Round, most: int) -> list[tuple[float, int]]:
-    """The size of change and the images of the updates up to this round, the latest first."""
+def has_one_from(connection: Connection, round_id: int, device_id: int) -> bool:
+    own = select(updates.c.id).join(leases).where(leases.c.device_id == device_id)
+    return connection.scalar(own.where(updates.c.round_id == round_id).limit(1)) is not None
+
+
+def recent(connection: Connection, round_: Round, most: int) -> list[Effort]:
+    """The updates up to this round, the latest first."""
     query = (
-        select(updates.c.change_size, updates.c.samples)
+        select(updates.c.change_size, updates.c.samples, updates.c.steps)
         .join(rounds)
         .where(rounds.c.federation_id == round_.federation_id)
         .where(rounds.c.number.between(round_.number - most, round_.number))
     )
     rows = connection.execute(query.order_by(updates.c.id.desc()).limit(most))
-    return [(size, samples) for size, samples in rows]
+    return [Effort(*row) for row in rows]
 
 
 def count(connection: Connection, federation_id: int) -> int:
