@@ -45,7 +45,7 @@ def true_training_costs(spec, data, folder):
 def memory_cases(coordinator, folder):
     # At 32 pixels, every size is within a few percent of torch's own memory.
     request, data = federation_request("memory", 96), write_images(folder / "memory.npz", 512)
-    federation = coordinator.create(request)
+    federation = coordinator.admin.create(**request.model_dump(exclude_unset=True))
     _, peaks = true_training_costs(request.to_spec(), data, folder)
     app = run_app(federation, folder / "memory-app", data, 0, {})["app_mib"]
     for budget in np.geomspace(1.12 * (app + peaks[-1]), 0.98 * (app + peaks[0]), 7).round():
@@ -57,7 +57,10 @@ def memory_cases(coordinator, folder):
 
 def round_cases(coordinator, folder):
     request, data = federation_request("round", 32), write_images(folder / "round.npz", 3000)
-    federation, spec = coordinator.create(request), request.to_spec()
+    federation, spec = (
+        coordinator.admin.create(**request.model_dump(exclude_unset=True)),
+        request.to_spec(),
+    )
     seconds, _ = true_training_costs(spec, data, folder)
     for budget in np.geomspace(1.5 * seconds[-1], 0.95 * seconds[0], 7).round(2):
         run = run_app(
@@ -74,7 +77,10 @@ def round_cases(coordinator, folder):
 
 def latency_cases(coordinator, folder):
     request, data = federation_request("latency", 64), write_images(folder / "latency.npz", 1000)
-    federation, spec = coordinator.create(request), request.to_spec()
+    federation, spec = (
+        coordinator.admin.create(**request.model_dump(exclude_unset=True)),
+        request.to_spec(),
+    )
     run_app(federation, folder / "latency-trainer", data, 8, {})
     files = [sample_file(spec, w, ServingLimits(threads=1, rung=0), False) for w in spec.ladder]
     latencies = [np.median(time_predictions(Predictor(file), 0.5)) for file in files]

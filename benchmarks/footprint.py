@@ -10,7 +10,8 @@ from harness import coordinator_and_folder, federation_request, run_app, write_i
 base_python = sys.argv[1]
 print("| Peak resident MiB | App | Worker | Sum | Libraries counted once |\n|---|---|---|---|---|")
 with coordinator_and_folder() as (coordinator, folder):
-    federation = coordinator.create(federation_request("footprint", 32))
+    request = federation_request("footprint", 32)
+    federation = coordinator.admin.create(**request.model_dump(exclude_unset=True))
     data = write_images(folder / "images.npz", 2000)
     torch_free = {"python": base_python, "again": True}
     cases = [

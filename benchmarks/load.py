@@ -146,8 +146,8 @@ async def main(flags, servers):
     with closing(Database(admin.location)) as database, database.read() as connection:
         columns = (
             tables.update_tensors.c.data,
-            tables.versions.c.weights,
-            tables.versions.c.method_state,
+            tables.version_states.c.weights,
+            tables.version_states.c.method_state,
         )
         stored = sum(connection.scalar(select(func.sum(func.length(one)))) for one in columns)
     p50, p99 = 1000 * np.percentile(latencies, (50, 99))

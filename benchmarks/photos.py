@@ -41,7 +41,8 @@ CASES = {
 print("| Data | First run, s | Again, s | Peak MiB | With a round of training |")
 print("|---|---|---|---|---|")
 with coordinator_and_folder() as (coordinator, folder):
-    federation = coordinator.create(federation_request("photos", 32))
+    request = federation_request("photos", 32)
+    federation = coordinator.admin.create(**request.model_dump(exclude_unset=True))
     for number, (label, write) in enumerate(CASES.items()):
         data, state, cells = write(folder / f"data{number}"), folder / f"state{number}", []
         for rounds in (0, 0, 1):

@@ -4,7 +4,8 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from edge_sdk.budget import Budget, serving_limits
@@ -15,6 +16,7 @@ from edge_sdk.data.sources import list_sources
 from edge_sdk.methods import device_half
 from edge_sdk.network.transport import Transport
 from edge_sdk.personal.requests import PersonalRequest, PersonalResult
+from edge_sdk.sizing.costs import ServingPlan
 from edge_sdk.sizing.measurements import MeasurementCache
 from edge_sdk.sizing.sizer import Sizer
 from edge_sdk.state import PendingUpdate, SavedModel, StateFolder
@@ -30,12 +32,15 @@ from fedfit_core.errors import (
     OutOfMemoryError,
     Refusal,
     RefusedError,
+    UnreachableError,
 )
 from fedfit_core.extras import has_extra
 from fedfit_core.protocol import (
     CheckIn,
+    Costs,
     DeviceProfile,
     Enrolment,
+    ModelReport,
     Progress,
     Task,
     TaskReply,
@@ -65,6 +70,11 @@ class Participant:
         cache = MeasurementCache(state.measurements)
         self._sizer = Sizer(self._spec, budget, threads, read_profile(), cache, worker, control)
         self._serving_budget = serving_limits(budget)
+        limits = asdict(budget) | {"memory_mb": self._sizer.memory_limit_mb()}
+        self._limits = Costs(
+            **{key: limits[key] and min(limits[key], 1e18) for key in Costs.model_fields}
+        )
+        self._used: dict[str, float | None] = {}
         self._download_limit = wire.size_limit(self._spec.layout, self._spec.layout.widths)
         self._had_fair_chance = False
         self._lease_ends_at = 0.0
@@ -94,12 +104,24 @@ class Participant:
             for problem in sorted(set(self.images.skipped) - set(known)):
                 logger.warning("skipped an image: %s", problem)
 
-    def check_in(self, will_train: bool) -> Progress:
-        request = CheckIn(profile=self._read_profile(), will_train=will_train)
+    def check_in(self, will_train: bool, reason: str | None = None) -> Progress:
+        profile = self._read_profile()
+        request = CheckIn(
+            profile=profile, will_train=will_train, reason=reason, budget=self._limits
+        )
         return self._transport.check_in(self._token, request)
 
     def await_version(self, after: int, seconds: float) -> Progress:
         return self._transport.await_version(self._token, after, seconds)
+
+    def follow_rollback(self, progress: Progress) -> None:
+        """What a method keeps on the device was learnt from withdrawn versions too, so it goes."""
+        if progress.rollback_version != self._state.saved.rollback_version:
+            self._state.commit(rollback_version=progress.rollback_version, memory_file=None)
+
+    def has_withdrawn_model(self) -> bool:
+        saved = self._state.saved
+        return saved.model is not None and saved.model.info.version < saved.rollback_version
 
     def training_rung(self, samples: int, deadline_seconds: float) -> int:
         self._sizer.observe(self._read_profile())
@@ -108,6 +130,7 @@ class Participant:
     def request_task(self, samples: int, deadline_seconds: float) -> TaskReply:
         rung = self.training_rung(samples, deadline_seconds)
         reply = self._transport.request_task(self._token, rung)
+        self.follow_rollback(reply.progress)
         if reply.task and reply.task.rung != rung:
             raise FormatError(f"the coordinator gave a task at rung {reply.task.rung}, not {rung}")
         if reply.task:
@@ -154,6 +177,11 @@ class Participant:
             worker_peak_bytes=trained.peak_bytes,
         )
         self._hold_for_upload(task, trained, report)
+        self._used |= {
+            "memory_mb": self._sizer.memory_mb(trained.peak_bytes, task.rung),
+            "round_seconds": report.training_seconds,
+            "upload_bytes": report.upload_bytes,
+        }
         self._sizer.learn_from_round(task.rung, trained.effort, trained.peak_bytes)
         return True
 
@@ -194,8 +222,9 @@ class Participant:
             plan, rung = self._sizer.serving_plan(has_images=bool(self.images))
             served = self._transport.download_model(self._token, rung, self._download_limit)
             tuned = self._fine_tuned(served, rung)
+            current = None if self.has_withdrawn_model() else state.read_model()
             request = PersonalRequest(
-                self._spec, served, self._memory(), self.images, plan, state.read_model(), tuned
+                self._spec, served, self._memory(), self.images, plan, current, tuned
             )
             try:
                 result, peak_bytes = self._worker.run(jobs.personalise, request)
@@ -209,7 +238,30 @@ class Participant:
         elif (kept := state.saved.model) and kept.fits != self._serving_budget:
             state.commit(model=kept.model_copy(update={"fits": self._serving_budget}))
         self._sizer.learn_from_personalising(rung, peak_bytes)
+        self._report(result, plan, len(served))
         return replace(result, replacement=None)
+
+    def _report(self, result: PersonalResult, plan: ServingPlan, download_bytes: int) -> None:
+        """Only admins miss a report that is lost, so nothing waits for one or fails with it."""
+        info = result.info
+        size = plan.int8 if plan.int8 and info.precision == "int8" else plan.float32
+        self._used |= {
+            "latency_ms": size.latency_ms,
+            "file_bytes": len(self._state.read_model() or b""),
+            "macs_fraction": info.macs / self._spec.layout.macs(),
+        }
+        report = ModelReport(
+            version=result.served.version,
+            rung=result.served.rung,
+            version_in_use=info.version,
+            download_bytes=download_bytes,
+            hold_out_images=result.hold_out_images,
+            accuracy_before=result.accuracy_before,
+            accuracy_after=result.hold_out_accuracy,
+            used=Costs(**self._used),
+        )
+        with suppress(RefusedError, UnreachableError):
+            self._transport.report_model(self._token, report)
 
     def _fine_tuned(self, served: bytes, rung: int) -> bytes | None:
         """No larger than this device can train. None where it cannot train at all."""

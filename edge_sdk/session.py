@@ -69,13 +69,15 @@ class Session:
         self._load_images()
         takes_part = self._decide_to_take_part()
         with self._presence:
-            self._check_in(takes_part and self._examples() is not None)
+            reason = self._lack() if self._examples() is None else None
+            self._check_in(reason if takes_part else "it only fetches a model")
             self._upload()
             self._personalise()
             while takes_part and not self._is_done():
                 with suppress(HeldTooLong):
                     self._take_turn()
-            self._leave()
+            if takes_part:
+                self._leave("its run has ended")
         self._await_last_round()
         self._personalise()
         images = self._participant.images
@@ -114,6 +116,9 @@ class Session:
     def _examples(self) -> Examples | None:
         return self._participant.examples if self._has_torch else None
 
+    def _lack(self) -> str:
+        return "it has no labelled images" if self._has_torch else "torch is not installed"
+
     def _is_done(self) -> bool:
         return self._progress.finished or self._accepted >= (self._rounds or float("inf"))
 
@@ -134,11 +139,11 @@ class Session:
         self._keep_up()
         images, examples = participant.images, self._examples()
         if images is None or examples is None:
-            self._leave()
+            self._leave(self._lack())
             lack = "labelled images to train on" if self._has_torch else "a new version"
             self._wait(f"for {lack}", _IDLE_POLL_SECONDS)
             return
-        self._presence.expected = True
+        self._presence.expect()
         deadline = self._progress.deadline_seconds
         reply = self._retrying(lambda: participant.request_task(len(examples), deadline))
         self._progress = reply.progress
@@ -157,7 +162,7 @@ class Session:
     def _sit_out(self, reason: str) -> None:
         """A device that may not train still follows the federation, unless the app paused it."""
         self._control.report(Phase.PAUSED, reason)
-        self._leave()
+        self._leave(reason)
         self._control.sleep(0.2)
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _IDLE_POLL_SECONDS
@@ -167,7 +172,8 @@ class Session:
 
     def _keep_up(self) -> None:
         self._load_images()
-        if time.monotonic() >= self._next_personalising:
+        self._participant.follow_rollback(self._progress)
+        if time.monotonic() >= self._next_personalising or self._participant.has_withdrawn_model():
             self._personalise()
 
     def _upload(self) -> None:
@@ -181,6 +187,7 @@ class Session:
             self._on_round(report)
 
     def _personalise(self) -> None:
+        self._participant.follow_rollback(self._progress)
         source = (self._progress.version, self._participant.images_stamp)
         if source == self._personalised_from:
             return
@@ -216,12 +223,12 @@ class Session:
         version = self._progress.version
         self._progress = self._retrying(lambda: self._participant.await_version(version, seconds))
 
-    def _check_in(self, will_train: bool) -> None:
-        self._progress = self._retrying(lambda: self._presence.announce(will_train))
+    def _check_in(self, reason: str | None) -> None:
+        self._progress = self._retrying(lambda: self._presence.announce(reason))
 
-    def _leave(self) -> None:
-        if self._presence.expected:
-            self._check_in(will_train=False)
+    def _leave(self, reason: str) -> None:
+        if not self._presence.has_told(reason):
+            self._check_in(reason)
 
     def _retrying(self, step: Callable[[], Result]) -> Result:
         # A run that only fetches has somebody waiting for it, and nothing to lose.

@@ -49,6 +49,8 @@ class Saved(OpenRecord):
     memory_file: str | None = None
     """What the method keeps on the device between rounds."""
     pending: PendingUpdate | None = None
+    rollback_version: int = 0
+    """The last rollback that it has followed."""
 
     def files(self) -> set[str | None]:
         names = {self.memory_file, self.model.file if self.model else None}

@@ -1,32 +1,33 @@
 """Run a coordinator from Python. The admin commands are thin layers over this."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
-from pydantic import BaseModel
-
 from edge_sdk.files import write_atomically
-from edge_sdk.network.http import HttpClient, clean_token
-from fedfit.admin_token import find_admin_token
-from fedfit.arguments import DEFAULT_PORT
+from fedfit.admin_connection import AdminConnection
 from fedfit_core.admin import (
+    AuditEntry,
     CreatedFederation,
     CreatedToken,
-    DeviceList,
+    DeviceState,
     DeviceStatus,
-    FederationList,
     FederationStatus,
     FederationSummary,
+    ModelRequest,
     NewToken,
-    TokenList,
+    Page,
+    RoundStatus,
+    TaskStatus,
     TokenStatus,
+    VersionStatus,
 )
-from fedfit_core.errors import InputError, Refusal, RefusedError, UnreachableError
+from fedfit_core.errors import InputError, Refusal, RefusedError
 from fedfit_core.federation import NewFederation
+from fedfit_core.policy import PolicyChange
 from fedfit_core.records import validating
 
 if TYPE_CHECKING:
@@ -34,12 +35,7 @@ if TYPE_CHECKING:
 
     from edge_sdk.data.given import DataLike
 
-Reply = TypeVar("Reply", bound=BaseModel)
-Listed = TypeVar("Listed", TokenStatus, DeviceStatus)
-
 _FEDERATIONS = "v1/federations"
-_PAGE = 1000
-_LARGEST_ANSWER_BYTES = 2**30
 
 
 class Admin:
@@ -53,9 +49,7 @@ class Admin:
         token: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._ca_file = ca_file
-        self._url = url or os.environ.get("FEDFIT_URL") or f"http://127.0.0.1:{DEFAULT_PORT}"
-        self._token = clean_token(token) if token else None
+        self._line = AdminConnection(url, token, ca_file)
 
     def create(
         self,
@@ -103,48 +97,111 @@ class Admin:
             threads=read_profile().cores,
         )
         if start is None:
-            return self._fetch(CreatedFederation, "POST", _FEDERATIONS, request)
+            return self._line.fetch(CreatedFederation, "POST", _FEDERATIONS, request)
         body = encode_creation(request, start)
-        return self._fetch(CreatedFederation, "POST", f"{_FEDERATIONS}/with-weights", body)
+        return self._line.fetch(CreatedFederation, "POST", f"{_FEDERATIONS}/with-weights", body)
 
     def federations(self) -> list[FederationSummary]:
-        return self._fetch(FederationList, "GET", _FEDERATIONS).federations
+        return self._line.items(Page[FederationSummary], _FEDERATIONS)
 
     def status(self, name: str) -> FederationStatus:
-        return self._fetch(FederationStatus, "GET", _path_of(name))
+        return self._line.fetch(FederationStatus, "GET", _path_of(name))
 
-    def download(
-        self, name: str, path: str | os.PathLike[str], *, macs_fraction: float = 1
-    ) -> Path:
-        """Write the shared model's largest trained size within the limit.
+    def change(self, name: str, /, **policy: Any) -> FederationStatus:
+        """Takes the fields of `create` that say how rounds run, but not `asynchronous`."""
+        with validating(f"cannot change {name!r}"):
+            values = PolicyChange.model_validate(policy).model_dump(exclude_unset=True)
+        return self._line.fetch(FederationStatus, "PATCH", _path_of(name), values)
 
-        The path's ending, `.onnx` or `.safetensors`, chooses the format.
+    def pause(self, name: str) -> FederationStatus:
+        return self._line.fetch(FederationStatus, "POST", _path_of(name, "pause"))
+
+    def resume(self, name: str) -> FederationStatus:
+        return self._line.fetch(FederationStatus, "POST", _path_of(name, "resume"))
+
+    def extend(self, name: str, rounds: int) -> FederationStatus:
+        path = _path_of(name, "extend")
+        return self._line.fetch(FederationStatus, "POST", path, {"rounds": rounds})
+
+    def delete(self, name: str) -> None:
+        self._line.send("DELETE", _path_of(name))
+
+    def rounds(self, name: str, *, limit: int | None = None) -> list[RoundStatus]:
+        """The newest first, as with versions and the audit log."""
+        return self._line.items(Page[RoundStatus], _path_of(name, "rounds"), limit)
+
+    def tasks(self, name: str, round: int) -> list[TaskStatus]:
+        return self._line.items(Page[TaskStatus], _path_of(name, "rounds", round, "tasks"))
+
+    def versions(self, name: str, *, limit: int | None = None) -> list[VersionStatus]:
+        return self._line.items(Page[VersionStatus], _path_of(name, "versions"), limit)
+
+    def pin(self, name: str, version: int) -> VersionStatus:
+        return self._line.fetch(VersionStatus, "PUT", _path_of(name, "versions", version, "pin"))
+
+    def unpin(self, name: str, version: int) -> VersionStatus:
+        return self._line.fetch(VersionStatus, "DELETE", _path_of(name, "versions", version, "pin"))
+
+    def rollback(self, name: str, version: int) -> VersionStatus:
+        """Returns the new version, which has that one's weights."""
+        path = _path_of(name, "versions", version, "rollback")
+        return self._line.fetch(VersionStatus, "POST", path)
+
+    def set_validation(self, name: str, data: "DataLike | None") -> FederationStatus:
+        """Upload labelled images on which to score versions. None removes them."""
+        path = _path_of(name, "validation-set")
+        if data is None:
+            return self._line.fetch(FederationStatus, "DELETE", path)
+        from fedfit.labelled_images import load_validation_set
+
+        status = self.status(name)
+        body = load_validation_set(data, status.classes, status.image_shape).encode()
+        return self._line.fetch(FederationStatus, "PUT", path, body)
+
+    def download(self, name: str, path: str | os.PathLike[str], **wanted: float | None) -> Path:
+        """Write the shared model. The path's ending, `.onnx` or `.safetensors`, is the format.
+
+        It takes a `version`, and a `rung` or any of the limits `macs_fraction`, `max_macs`,
+        `max_parameters` and `max_bytes`.
         """
         target = Path(path).expanduser()
         if (kind := target.suffix.lower()) not in (".onnx", ".safetensors"):
             raise InputError(f"{target} must end in .onnx or .safetensors")
-        content = self._send("GET", f"{_path_of(name)}/model{kind}", macs_fraction=macs_fraction)
-        write_atomically(target, content)
+        with validating("cannot download the model"):
+            query = ModelRequest.model_validate(wanted).model_dump()
+        write_atomically(target, self._line.send("GET", _path_of(name, f"model{kind}"), **query))
         return target
+
+    def devices(
+        self, name: str, *, search: str | None = None, state: DeviceState | None = None
+    ) -> list[DeviceStatus]:
+        path = _path_of(name, "devices")
+        return self._line.items(Page[DeviceStatus], path, search=search, state=state)
+
+    def device(self, name: str, device_id: int) -> DeviceStatus:
+        return self._line.fetch(DeviceStatus, "GET", _path_of(name, "devices", device_id))
+
+    def revoke_device(self, name: str, device_id: int) -> DeviceStatus:
+        path = _path_of(name, "devices", device_id, "token")
+        return self._line.fetch(DeviceStatus, "DELETE", path)
+
+    def erase_device(self, name: str, device_id: int) -> None:
+        self._line.send("DELETE", _path_of(name, "devices", device_id))
 
     def create_token(self, role: Literal["admin", "read", "join"], **fields: Any) -> CreatedToken:
         """`fields` are `federation` and `max_uses` for a join token, `label` and `days`."""
         with validating("cannot create the token"):
             request = NewToken(role=role, **fields)
-        return self._fetch(CreatedToken, "POST", "v1/tokens", request)
+        return self._line.fetch(CreatedToken, "POST", "v1/tokens", request)
 
     def tokens(self) -> list[TokenStatus]:
-        return _all_pages(lambda query: self._fetch(TokenList, "GET", "v1/tokens", **query).tokens)
+        return self._line.items(Page[TokenStatus], "v1/tokens")
 
     def revoke_token(self, token_id: int) -> TokenStatus:
-        return self._fetch(TokenStatus, "DELETE", f"v1/tokens/{token_id:d}")
+        return self._line.fetch(TokenStatus, "DELETE", f"v1/tokens/{token_id:d}")
 
-    def devices(self, name: str) -> list[DeviceStatus]:
-        path = f"{_path_of(name)}/devices"
-        return _all_pages(lambda query: self._fetch(DeviceList, "GET", path, **query).devices)
-
-    def revoke_device(self, name: str, device_id: int) -> DeviceStatus:
-        return self._fetch(DeviceStatus, "DELETE", f"{_path_of(name)}/devices/{device_id:d}/token")
+    def audit_log(self, name: str | None = None, *, limit: int | None = None) -> list[AuditEntry]:
+        return self._line.items(Page[AuditEntry], "v1/audit", limit, federation=name)
 
     def _require_unused(self, name: str) -> None:
         try:
@@ -155,42 +212,11 @@ class Admin:
         else:
             raise RefusedError(Refusal.CONFLICT, f"a federation named {name!r} exists already")
 
-    def _fetch(
-        self,
-        reply: type[Reply],
-        method: str,
-        path: str,
-        body: BaseModel | bytes | None = None,
-        **query: float,
-    ) -> Reply:
-        content = self._send(method, path, body, **query)
-        with validating("the answer is not a fedfit coordinator's"):
-            return reply.model_validate_json(content)
 
-    def _send(
-        self, method: str, path: str, body: BaseModel | bytes | None = None, **query: float
-    ) -> bytes:
-        if (token := self._token or find_admin_token()) is None:
-            raise InputError(
-                "no admin token: run `fedfit serve` as this user first, or set FEDFIT_ADMIN_TOKEN"
-            )
-        with HttpClient(self._url, ca_file=self._ca_file) as client:
-            try:
-                return client.send(method, path, token, body, _LARGEST_ANSWER_BYTES, **query)
-            except UnreachableError as error:
-                raise UnreachableError(
-                    f"{error}. Start `fedfit serve`, or set FEDFIT_URL"
-                ) from error
-
-
-def _all_pages(read: Callable[[dict[str, Any]], list[Listed]]) -> list[Listed]:
-    found = page = read({"limit": _PAGE})
-    while len(page) == _PAGE:
-        page = read({"limit": _PAGE, "after": page[-1].id})
-        found = found + page
-    return found
-
-
-def _path_of(name: str) -> str:
+def _path_of(name: str, *parts: str | int) -> str:
+    if not name or "/" in name:
+        # A server splits a path at a slash even where it is escaped.
+        raise RefusedError(Refusal.NOT_FOUND, f"there is no federation named {name!r}")
     # A bare dot or two would be resolved as a folder.
-    return f"{_FEDERATIONS}/{quote(name, safe='', errors='replace').replace('.', '%2E')}"
+    escaped = (quote(str(part), safe="", errors="replace") for part in (name, *parts))
+    return "/".join((_FEDERATIONS, *(part.replace(".", "%2E") for part in escaped)))

@@ -1,5 +1,6 @@
 """Run a command, and turn a user's mistake into one line and a non-zero exit status."""
 
+import argparse
 import importlib
 import logging
 import os
@@ -26,9 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[LogHandler()])
     try:
-        # Loaded late, so that `--help` is quick and no command needs another's extras.
-        command = importlib.import_module(f"fedfit.commands.{arguments.command}")
-        status: int | None = command.run(arguments)
+        status = run_command(arguments)
         sys.stdout.flush()
     except FedfitError as error:
         return _fail(str(error))
@@ -38,7 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has what it wanted. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    return status or 0
+    return status
+
+
+def run_command(arguments: argparse.Namespace) -> int:
+    # Loaded late, so that `--help` is quick and no command needs another's extras.
+    return importlib.import_module(f"fedfit.commands.{arguments.command}").run(arguments) or 0
 
 
 def _fail(message: str, status: int = 1) -> int:

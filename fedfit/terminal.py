@@ -29,22 +29,31 @@ def say(text: str = "") -> None:
     sys.stdout.write(_printable(text) + "\n")
 
 
-def say_json(value: object) -> None:
-    sys.stdout.write(json.dumps(value, indent=2) + "\n")
+def say_json(value: object, indent: int | None = 2) -> None:
+    sys.stdout.write(json.dumps(value, indent=indent) + "\n")
 
 
-def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
-    """The first `left` columns are words, and the others figures."""
+def say_table(
+    headings: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    left: int = 1,
+    remark: bool = False,
+) -> None:
+    """The first `left` columns are words, and the others figures, but for a last `remark`."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if position < left else "right")
+        is_words = position < left or (remark and position == len(headings) - 1)
+        table.add_column(heading, justify="left" if is_words else "right")
     for row in rows:
         table.add_row(*(Text(_printable(str(cell))) for cell in row))
     # A figure folded over two lines misleads, so a narrow terminal gets narrow gaps instead.
     unfolded = Console(width=1000)
     if sys.stdout.isatty() and unfolded.measure(table).maximum > Console().width:
         table.box = None
-    unfolded.print(table)
+    with unfolded.capture() as captured:
+        unfolded.print(table)
+    sys.stdout.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
 
 
 def say_facts(facts: Mapping[str, object]) -> None:
@@ -95,6 +104,10 @@ class LogHandler(logging.Handler):
 
 def format_time(seconds: float | None) -> str:
     return "never" if seconds is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def format_share(fraction: float | None) -> str:
+    return "" if fraction is None else f"{fraction:.1%}"
 
 
 def format_bar(fraction: float) -> str:

@@ -1,11 +1,22 @@
 """The JSON between admins and the coordinator. Times are seconds since the epoch."""
 
-from typing import Literal, Self
+from typing import Generic, Literal, Self, TypeVar
 
 from pydantic import Field, JsonValue, model_validator
 
 from fedfit_core.federation import JOIN_TOKEN_DAYS, FederationName, Label
+from fedfit_core.protocol import Costs
 from fedfit_core.records import OpenRecord, StrictRecord
+
+Item = TypeVar("Item")
+
+DeviceState = Literal["training", "waiting", "idle", "revoked"]
+TaskState = Literal["training", "accepted", "refused", "released", "expired"]
+
+
+class Page(OpenRecord, Generic[Item]):
+    items: list[Item]
+    next: int | None = Field(description="The `cursor` of the next page; null on the last")
 
 
 class RungStatus(OpenRecord):
@@ -16,26 +27,72 @@ class RungStatus(OpenRecord):
     devices: int
 
 
+class Traffic(OpenRecord):
+    """In bytes, over all completed rounds."""
+
+    uploaded: int
+    downloaded: int = Field(description="Models to train, for the updates that counted")
+    served: int = Field(description="Models to predict with")
+    dense: int = Field(description="The same updates with the full float32 model, both ways")
+
+
+class RoundStatus(OpenRecord):
+    number: int
+    state: str = Field(description="open, sealed (being aggregated) or closed")
+    base_version: int
+    opened_at: float
+    deadline_at: float | None
+    closed_at: float | None
+    accepted: int
+    refused: int
+    clipped: int | None
+    loss: float | None = Field(description="The mean training loss of its updates")
+    upload_bytes: int
+    download_bytes: int
+    flaw: str | None = Field(description="Why its result was thrown away")
+
+
+class TaskStatus(OpenRecord):
+    """One device's part in a round. The figures are those of an accepted update."""
+
+    id: int
+    device_id: int
+    device: str
+    rung: int
+    state: str = Field(description="training, accepted, refused, released or expired")
+    reason: str | None = Field(description="Why it was refused")
+    granted_at: float
+    staleness: int | None = Field(description="It counted this many rounds later")
+    samples: int | None
+    loss: float | None
+    seconds: float | None
+    upload_bytes: int | None
+    download_bytes: int | None
+
+
 class FederationSummary(OpenRecord):
     name: str
     method: str
     finished: bool
+    paused: bool
     rounds_completed: int
     rounds: int | None
     devices: int
 
-
-class FederationList(OpenRecord):
-    federations: list[FederationSummary]
+    @property
+    def state(self) -> str:
+        return "finished" if self.finished else "paused" if self.paused else "running"
 
 
 class FederationStatus(FederationSummary):
     version: int
     waiting_for: str
-    updates: int
-    """Accepted over all rounds."""
-    loss: float | None
-    """The devices' mean training loss in the last completed round."""
+    updates: int = Field(description="Accepted over all rounds")
+    loss: float | None = Field(description="Of the last completed round")
+    round: RoundStatus | None = Field(description="The one under way")
+    traffic: Traffic
+    validation_images: int
+    has_shared_model: bool = Field(description="One that can be downloaded and validated")
     classes: tuple[str, ...]
     image_shape: tuple[int, int, int]
     settings: dict[str, JsonValue]
@@ -44,10 +101,44 @@ class FederationStatus(FederationSummary):
 
 
 class CreatedFederation(FederationStatus):
-    join_token: str
-    """Shown only here: the coordinator keeps a hash."""
-    url: str
-    """Where devices reach the coordinator."""
+    join_token: str = Field(description="Shown only here: the coordinator keeps a hash")
+    url: str = Field(description="Where devices reach the coordinator")
+
+
+class Extension(StrictRecord):
+    rounds: int = Field(ge=1, le=10**6, description="How many to add")
+
+
+class RungAccuracy(OpenRecord):
+    """Hold-out figures are over the images of the devices that fetched this size."""
+
+    rung: int
+    validation: float | None
+    hold_out_before: float | None = Field(description="Before personalising")
+    hold_out_after: float | None
+    hold_out_images: int
+    devices: int
+
+
+class VersionStatus(OpenRecord):
+    number: int
+    round: int = Field(description="Rounds completed when it was published")
+    created_at: float
+    kept: bool = Field(description="Its weights are still stored")
+    pinned: bool
+    rollback_of: int | None = Field(description="The version whose weights it brought back")
+    accuracy: list[RungAccuracy] = Field(description="For the sizes that have any figure")
+
+
+class ModelRequest(StrictRecord):
+    """By default the latest version, at its largest trained size within every limit."""
+
+    version: int | None = Field(default=None, ge=0, lt=2**31)
+    rung: int | None = Field(default=None, ge=0, description="Exactly this size, even untrained")
+    macs_fraction: float | None = Field(default=None, gt=0, le=1, description="Of the full model")
+    max_macs: int | None = Field(default=None, ge=1)
+    max_parameters: int | None = Field(default=None, ge=1)
+    max_bytes: int | None = Field(default=None, ge=1, description="Of the file")
 
 
 class NewToken(StrictRecord):
@@ -91,19 +182,43 @@ class CreatedToken(TokenStatus):
     token: str
 
 
-class TokenList(OpenRecord):
-    tokens: list[TokenStatus]
-
-
 class DeviceStatus(OpenRecord):
     id: int
     name: str
-    rung: int | None
+    state: str = Field(description="training, waiting, idle or revoked")
+    reason: str | None = Field(description="Why it is not training")
+    training_since: float | None
+    rung: int | None = Field(description="The size that it trains")
     profile: dict[str, JsonValue] | None
+    budget: Costs
+    used: Costs = Field(description="By its last round, and by the model that it predicts with")
+    version: int | None = Field(description="Of that model")
+    hold_out_before: float | None
+    hold_out_after: float | None
     enrolled_at: float
     last_seen_at: float
     revoked_at: float | None
 
 
-class DeviceList(OpenRecord):
-    devices: list[DeviceStatus]
+class ChannelUse(OpenRecord):
+    updates: dict[str, list[int]] = Field(
+        description="For each channel of each group, the counted updates that held it"
+    )
+
+
+class Holding(OpenRecord):
+    device_id: int
+    device: str
+    selection: dict[str, int | list[int]] | None = Field(
+        description="Of its last update. A number n means channels 0 to n - 1"
+    )
+
+
+class AuditEntry(OpenRecord):
+    id: int
+    at: float
+    actor: str
+    action: str
+    federation: str | None
+    detail: dict[str, JsonValue]
+    request_id: str | None

@@ -9,7 +9,14 @@ from fedfit_core.errors import MissingExtraError
 
 EXTRAS = {
     "train": ("torch",),
-    "coordinator": ("fastapi", "uvicorn", "sqlalchemy", "alembic"),
+    "coordinator": (
+        "fastapi",
+        "uvicorn",
+        "sqlalchemy",
+        "alembic",
+        "fastapi_offline",
+        "prometheus_client",
+    ),
     "postgres": ("psycopg",),
     "hub": ("huggingface_hub",),
     "heic": ("pillow_heif",),

@@ -8,7 +8,9 @@ from pydantic import Field, model_validator
 from fedfit_core.records import StrictRecord
 
 
-class Policy(StrictRecord):
+class PolicyChange(StrictRecord):
+    """What an admin may change at any time. In a request, a key left out keeps its value."""
+
     rounds: int | None = Field(default=None, ge=1, le=10**9, description="By default, no end")
     updates_per_round: int | None = Field(
         default=None, ge=1, le=10**6, description="By default, one from every device that is there"
@@ -18,8 +20,7 @@ class Policy(StrictRecord):
     over_selection: float = Field(
         default=0, ge=0, le=100, description="Spare places, as a share of updates_per_round"
     )
-    asynchronous: bool = Field(default=False, description="A late update counts in a later round")
-    max_staleness: int = Field(default=10, ge=1, le=1000, description="By how many rounds at most")
+    max_staleness: int = Field(default=10, ge=1, le=1000, description="In asynchronous rounds")
     clip: float = Field(
         default=5, ge=0, description="Largest change, in times the median one; 0 is no limit"
     )
@@ -28,6 +29,10 @@ class Policy(StrictRecord):
     )
     average: Literal["mean", "trimmed", "median"] = "mean"
     trim: float = Field(default=0.2, gt=0, lt=0.5, description="The share dropped at each end")
+
+
+class Policy(PolicyChange):
+    asynchronous: bool = Field(default=False, description="A late update counts in a later round")
 
     @model_validator(mode="after")
     def _can_close_a_round(self) -> Self:

@@ -73,11 +73,41 @@ class RunReply(OpenRecord):
     )
 
 
+Amount = Annotated[float, Field(ge=0, le=1e18)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Costs(OpenRecord):
+    """A device's limits, or what it takes of them. Memory is in MiB."""
+
+    memory_mb: Amount | None = None
+    round_seconds: Amount | None = None
+    upload_bytes: Amount | None = None
+    latency_ms: Amount | None = None
+    file_bytes: Amount | None = None
+    macs_fraction: Amount | None = None
+
+
 class CheckIn(OpenRecord):
     profile: DeviceProfile
     will_train: bool = Field(
         description="True makes rounds wait briefly for this device; false gives its lease back"
     )
+    reason: Label | None = Field(default=None, description="Why it will not train")
+    budget: Costs = Costs()
+
+
+class ModelReport(OpenRecord):
+    """What a device made of a version. Only its first report of a version enters the totals."""
+
+    version: int = Field(ge=0, lt=2**31)
+    rung: int = Field(ge=0, description="The size that it was served")
+    version_in_use: int = Field(ge=0, lt=2**31, description="Older, if that did better")
+    download_bytes: int = Field(ge=0, le=2**32)
+    hold_out_images: int = Field(ge=0, le=100_000)
+    accuracy_before: Share | None = Field(description="On the hold-out, before personalising")
+    accuracy_after: Share | None
+    used: Costs
 
 
 class Progress(OpenRecord):
@@ -89,6 +119,9 @@ class Progress(OpenRecord):
     deadline_seconds: float
     waiting_for: str
     closing_soon: bool = Field(description="The round needs only work that is already under way")
+    rollback_version: int = Field(
+        default=0, description="An admin has withdrawn the versions before this one"
+    )
 
 
 class TaskRequest(OpenRecord):
@@ -119,6 +152,7 @@ class ModelFacts(OpenRecord):
 
     version: int
     trained: bool
+    rung: int = 0
 
 
 class UpdateReport(OpenRecord):
@@ -129,3 +163,4 @@ class UpdateReport(OpenRecord):
     loss: float = Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)
     seconds: float = Field(ge=0)
     base_version: int = Field(default=0, description="That of the model which it was trained from")
+    download_bytes: int = Field(default=0, ge=0, le=2**32, description="Of that model")

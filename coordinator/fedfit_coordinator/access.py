@@ -1,11 +1,23 @@
-"""Make, recognise and revoke the tokens that admins hand out."""
+"""Who may call: make, recognise and revoke tokens, and revoke or erase devices."""
 
 from collections.abc import Callable, Collection
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.store import devices, federations, rounds, tokens
+from fedfit_coordinator.progress import current_round
+from fedfit_coordinator.store import (
+    audit,
+    device_listings,
+    devices,
+    federations,
+    leases,
+    rounds,
+    tokens,
+    updates,
+)
+from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.rounds import RoundState
 from fedfit_coordinator.tokens import hash_token, new_token
 from fedfit_core.admin import CreatedToken, DeviceStatus, NewToken, TokenStatus
 from fedfit_core.errors import Refusal, RefusedError
@@ -25,39 +37,51 @@ class Access:
         require_valid(found, self._clock())
         return found
 
-    def create_token(self, request: NewToken) -> CreatedToken:
+    def create_token(self, by: Actor, request: NewToken) -> CreatedToken:
         with self._database.write() as connection:
-            return issue(connection, request, self._clock())
+            created = issue(connection, request, self._clock())
+            self._record(connection, by, "create token", created)
+            return created
 
-    def tokens(self, after: int, limit: int) -> list[TokenStatus]:
-        with self._database.read() as connection:
-            return tokens.list_after(connection, after, limit)
-
-    def revoke_token(self, token_id: int) -> TokenStatus:
+    def revoke_token(self, by: Actor, token_id: int) -> TokenStatus:
         """Devices that have joined with it stay."""
         with self._database.write() as connection:
-            tokens.revoke(connection, token_id, self._clock())
-            if revoked := tokens.find(connection, token_id):
-                return revoked
-        raise RefusedError(Refusal.NOT_FOUND, f"there is no token {token_id}")
+            was_valid = tokens.revoke(connection, token_id, self._clock())
+            if (token := tokens.find(connection, token_id)) is None:
+                raise RefusedError(Refusal.NOT_FOUND, f"there is no token {token_id}")
+            if was_valid:
+                self._record(connection, by, "revoke token", token)
+            return token
 
-    def devices(self, federation: str, after: int, limit: int) -> list[DeviceStatus]:
-        with self._database.read() as connection:
-            federation_id = federations.named(connection, federation).id
-            return devices.list_after(connection, federation_id, after, limit)
-
-    def revoke_device(self, federation: str, device_id: int) -> DeviceStatus:
+    def revoke_device(self, by: Actor, name: str, device_id: int) -> DeviceStatus:
         with self._database.write() as connection:
-            federation_id = federations.named(connection, federation).id
-            federations.get(connection, federation_id, lock=True)
-            if not devices.revoke(connection, federation_id, device_id, self._clock()):
-                raise RefusedError(Refusal.NOT_FOUND, f"{federation!r} has no device {device_id}")
-            rounds.release_leases(connection, device_id)
-            return devices.list_after(connection, federation_id, device_id - 1, 1)[0]
+            federation, now = federations.named(connection, name, lock=True), self._clock()
+            if device_listings.one(connection, federation, now, device_id).revoked_at is None:
+                devices.revoke(connection, device_id, now)
+                leases.release(connection, device_id)
+                audit.record(connection, by, now, "revoke device", name, device=device_id)
+            return device_listings.one(connection, federation, now, device_id)
+
+    def erase_device(self, by: Actor, name: str, device_id: int) -> None:
+        """Its rows go. What it added to published versions and to totals stays."""
+        with self._database.write() as connection:
+            federation, now = federations.named(connection, name, lock=True), self._clock()
+            device_listings.one(connection, federation, now, device_id)
+            round_ = current_round(connection, federation)
+            if round_ and updates.has_one_from(connection, round_.id, device_id):
+                # Without that update it may lack its quorum.
+                rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
+            devices.remove(connection, device_id)
+            audit.record(connection, by, now, "erase device", name, device=device_id)
+
+    def _record(self, connection: Connection, by: Actor, action: str, token: TokenStatus) -> None:
+        now = self._clock()
+        audit.record(connection, by, now, action, token.federation, token=token.id, role=token.role)
 
 
 def issue(connection: Connection, request: NewToken, now: float) -> CreatedToken:
-    owner = federations.named(connection, request.federation).id if request.federation else None
+    name = request.federation
+    owner = federations.named(connection, name, lock=True).id if name else None
     token = new_token(request.role)
     status = tokens.find(connection, tokens.add(connection, request, hash_token(token), owner, now))
     return CreatedToken(**dict(status or {}), token=token)

@@ -25,7 +25,7 @@ class Aggregate(NamedTuple):
 
 def aggregate(connection: Connection, federation: Federation, round_: Round) -> Aggregate:
     layout, policy = federation.spec.layout, federation.policy
-    base = versions.load(connection, federation.id, round_.base_version)
+    base = versions.load(connection, versions.get(connection, federation.id, round_.base_version))
     count = updates.count_in(connection, round_.id)
     recent = updates.recent(connection, round_, max(count, _LEAST_FOR_A_MEDIAN))
     bounds = protection.Bounds(layout, policy, recent, base.weights)

@@ -8,14 +8,11 @@ from sqlalchemy import Connection
 from fedfit_coordinator.aggregation import aggregate
 from fedfit_coordinator.progress import tally
 from fedfit_coordinator.round_rules import count_trained
-from fedfit_coordinator.store import federations, rounds, updates, versions
+from fedfit_coordinator.store import channel_use, federations, rounds, updates, versions
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.succession import add_version
 from fedfit_core.methods import method_named
-
-KEPT_ROUNDS = 5
-"""Older versions lose their weights, and older updates their tensors."""
 
 # Above the longest wait between a device's tries.
 _RETURN_SECONDS = 45
@@ -55,24 +52,28 @@ class Closing:
             if rounds.get(connection, round_.id).state != RoundState.SEALED:
                 return
             state, clipped, flaw = aggregate(connection, federation, round_)
-            rungs = updates.rungs(connection, round_.id)
-            trained = versions.rounds_trained(connection, federation.id, round_.base_version)
-        if method_named(spec.method).shares_model and not flaw:
-            trained = count_trained(trained, rungs)
-        encoded = versions.EncodedState.of(spec.layout, state)
+            counted = updates.ids_in(connection, round_.id)
+            totals = updates.totals(connection, round_.id)
+            trained = versions.get(connection, federation.id, round_.base_version).rounds_trained
+            if method_named(spec.method).shares_model and not flaw:
+                trained = count_trained(trained, updates.rungs(connection, round_.id))
+            use = channel_use.load(connection, federation.id, spec.layout.widths)
+            use = channel_use.counted_on(use, updates.selections(connection, round_.id))
+        encoded, now = versions.EncodedState.of(spec.layout, state), self._clock()
 
-        now = self._clock()
+        result = {"closed_at": now, "clipped": clipped, "flaw": flaw, **totals._asdict()}
         with self._database.write() as connection:
             federation = federations.get(connection, federation.id, lock=True)
-            if not rounds.close(connection, round_.id, now, clipped, flaw):
+            # Erasing a device can have taken an update out of it meanwhile.
+            if updates.ids_in(connection, round_.id) != counted or not rounds.move(
+                connection, round_.id, RoundState.SEALED, RoundState.CLOSED, **result
+            ):
                 return
-            version = federation.version + 1
-            versions.add(connection, federation.id, version, encoded, trained, now)
-            federations.advance(connection, federation.id, round_.number, version)
-            if round_.number != federation.policy.rounds:
-                rounds.open_round(connection, federation.id, round_.number + 1, version, now)
-            _drop_old_payloads(connection, federation, round_.number, version)
-        counts = f"{len(rungs)} updates" + f", {clipped} of them clipped" * bool(clipped)
+            add_version(
+                connection, federation, encoded, now, round=round_.number, rounds_trained=trained
+            )
+            channel_use.save(connection, federation.id, use)
+        counts = f"{totals.accepted} updates" + f", {clipped} of them clipped" * bool(clipped)
         logger.info("%s: round %d closed with %s", spec.name, round_.number, counts)
         if flaw:
             logger.error("%s: round %d changes nothing, as %s", spec.name, round_.number, flaw)
@@ -87,13 +88,5 @@ class Closing:
         with self._database.write() as connection:
             # A device may have taken a lease since the first look.
             if complete := self._is_complete(connection, round_, lock=True):
-                rounds.seal(connection, round_.id)
+                rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)
             return complete
-
-
-def _drop_old_payloads(
-    connection: Connection, federation: Federation, round_number: int, version: int
-) -> None:
-    versions.drop_weights(connection, federation.id, version - KEPT_ROUNDS - 1)
-    if old := rounds.find(connection, federation.id, round_number - KEPT_ROUNDS):
-        updates.drop_tensors(connection, old.id)

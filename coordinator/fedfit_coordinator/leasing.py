@@ -8,11 +8,12 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.progress import current_round, read_progress, tally
 from fedfit_coordinator.round_rules import LONGEST_HINT_SECONDS, Tally, retry_hint
-from fedfit_coordinator.store import devices, federations, rounds, updates
+from fedfit_coordinator.store import devices, federations, leases, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.rounds import Lease, LeaseState, Round, RoundState
+from fedfit_coordinator.store.leases import Lease, LeaseState
+from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.protocol import GRACE_SECONDS, CheckIn, Progress, Task, TaskReply
 
@@ -36,30 +37,33 @@ class Leasing:
 
     def check_in(self, device: Device, request: CheckIn) -> Progress:
         now = self._clock()
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
             devices.record_contact(
                 connection,
                 device,
                 now,
                 profile=request.profile.model_dump(mode="json"),
+                budget=request.budget.model_dump(exclude_none=True),
+                reason=request.reason,
                 expected_until=now + GRACE_SECONDS if request.will_train else None,
             )
             if not request.will_train:
                 devices.record_contact(connection, device, now, waiting_since=None)
-                rounds.release_leases(connection, device.id)
+                leases.release(connection, device.id)
             return read_progress(connection, federation, now)
 
     def request_task(self, device: Device, rung: int) -> TaskReply:
+        """It does not wait for the disk: a lease that a power cut undoes costs only one round."""
         now = self._clock()
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
             check_rung(federation, rung)
             devices.record_contact(
-                connection, device, now, rung=rung, expected_until=now + GRACE_SECONDS
+                connection, device, now, rung=rung, reason=None, expected_until=now + GRACE_SECONDS
             )
             task = None
-            round_ = current_round(connection, federation)
+            round_ = None if federation.paused else current_round(connection, federation)
             if round_ and (lease := _lease_for(connection, federation, round_, device, rung, now)):
                 task = Task(
                     id=lease.id,
@@ -87,13 +91,15 @@ def task_seed(federation: Federation, round_: Round, device: Device) -> int:
 
 
 def own_lease(connection: Connection, device: Device, task_id: int) -> Lease:
-    if lease := rounds.find_lease(connection, device.id, task_id):
+    if lease := leases.find(connection, device.id, task_id):
         return lease
     raise RefusedError(Refusal.NOT_FOUND, f"this device has no task {task_id}")
 
 
 def staleness_of(federation: Federation, leased_in: Round) -> int:
     """By how many rounds a lease is late. Raises if its update can no longer count."""
+    if leased_in.state == RoundState.VOID or leased_in.base_version < federation.rollback_version:
+        raise RefusedError(Refusal.ROUND_CLOSED, "an admin has called that work off")
     policy, missed = federation.policy, federation.rounds_completed + 1 - leased_in.number
     if policy.asynchronous:
         is_too_late = missed > policy.max_staleness or federation.finished
@@ -126,11 +132,11 @@ def _lease_for(
     rung: int,
     now: float,
 ) -> Lease | None:
-    held = rounds.find_lease_in_round(connection, device.id, round_.id)
+    held = leases.find_in_round(connection, device.id, round_.id)
     if updates.has_one_from(connection, round_.id, device.id):
         return None
     policy = federation.policy
-    rounds.release_leases(connection, device.id, but_in_round=round_.id)
+    leases.release(connection, device.id, but_in_round=round_.id)
     counts = tally(connection, federation, round_, now)
     resuming = held is not None and held.state == LeaseState.WORKING and held.expires_at > now
     since = devices.waiting_since(connection, device) or now
@@ -146,4 +152,4 @@ def _lease_for(
         rounds.set_deadline(connection, round_.id, deadline_at)
     devices.record_contact(connection, device, now, waiting_since=None)
     expires_at = now + policy.deadline_seconds if policy.asynchronous else deadline_at
-    return rounds.grant_lease(connection, round_.id, device.id, rung, now, expires_at)
+    return leases.grant(connection, round_.id, device.id, rung, now, expires_at)

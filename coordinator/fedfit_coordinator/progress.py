@@ -1,15 +1,13 @@
-"""Read where a federation stands, for devices and for admins."""
+"""Read where a federation stands, as devices are told it."""
 
 from dataclasses import replace
 
 from sqlalchemy import Connection
 
 from fedfit_coordinator.round_rules import Tally
-from fedfit_coordinator.store import devices, rounds, updates, versions
+from fedfit_coordinator.store import devices, leases, rounds, updates
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round, RoundState
-from fedfit_core.admin import FederationStatus, FederationSummary, RungStatus
-from fedfit_core.folding import exported_layout
 from fedfit_core.protocol import Progress
 
 
@@ -21,7 +19,7 @@ def current_round(connection: Connection, federation: Federation) -> Round | Non
 def tally(connection: Connection, federation: Federation, round_: Round, now: float) -> Tally:
     policy = federation.policy
     earlier = policy.max_staleness if policy.asynchronous else 0
-    working = rounds.working_by_rung(connection, round_, earlier, now)
+    working = leases.working_by_rung(connection, round_, earlier, now)
     counts = Tally(
         updates=updates.count_in(connection, round_.id),
         working=sum(working.values()),
@@ -45,6 +43,8 @@ def read_progress(connection: Connection, federation: Federation, now: float) ->
         counts = tally(connection, federation, round_, now)
         waiting_for = f"round {round_.number} {counts.describe()}"
         closing_soon = counts.closing_soon
+        if federation.paused and not counts.complete:
+            waiting_for, closing_soon = "an admin has paused the federation", False
     else:
         waiting_for, closing_soon = f"round {round_.number} is being aggregated", True
     return Progress(
@@ -54,44 +54,5 @@ def read_progress(connection: Connection, federation: Federation, now: float) ->
         deadline_seconds=federation.policy.deadline_seconds,
         waiting_for=waiting_for,
         closing_soon=closing_soon,
-    )
-
-
-def read_summary(connection: Connection, federation: Federation) -> FederationSummary:
-    return FederationSummary(
-        name=federation.name,
-        method=federation.spec.method,
-        finished=federation.finished,
-        rounds_completed=federation.rounds_completed,
-        rounds=federation.policy.rounds,
-        devices=sum(devices.count_by_rung(connection, federation.id).values()),
-    )
-
-
-def read_status(connection: Connection, federation: Federation, now: float) -> FederationStatus:
-    spec = federation.spec
-    exported = exported_layout(spec.blueprint)
-    trained = versions.rounds_trained(connection, federation.id, federation.version)
-    devices_at = devices.count_by_rung(connection, federation.id)
-    last_round = rounds.find(connection, federation.id, federation.rounds_completed)
-    return FederationStatus(
-        **read_summary(connection, federation).model_dump(),
-        version=federation.version,
-        waiting_for=read_progress(connection, federation, now).waiting_for,
-        updates=updates.count(connection, federation.id),
-        loss=updates.mean_loss(connection, last_round.id) if last_round else None,
-        classes=spec.classes,
-        image_shape=spec.blueprint.image.shape,
-        settings=spec.settings,
-        policy=federation.policy.model_dump(),
-        ladder=[
-            RungStatus(
-                widths=widths,
-                parameters=exported.parameters(widths),
-                macs=spec.layout.macs(widths),
-                rounds_trained=trained[rung],
-                devices=devices_at.get(rung, 0),
-            )
-            for rung, widths in enumerate(spec.ladder)
-        ],
+        rollback_version=federation.rollback_version,
     )

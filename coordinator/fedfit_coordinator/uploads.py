@@ -10,11 +10,12 @@ from fedfit_coordinator.leasing import own_lease, staleness_of
 from fedfit_coordinator.methods import Update, server_half
 from fedfit_coordinator.progress import current_round, tally
 from fedfit_coordinator.protection import change_size
-from fedfit_coordinator.store import devices, federations, rounds, updates
+from fedfit_coordinator.store import devices, federations, leases, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.rounds import LeaseState, Round, RoundState
+from fedfit_coordinator.store.leases import Lease, LeaseState
+from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core import wire
 from fedfit_core.errors import FormatError, InputError, Refusal, RefusedError
 from fedfit_core.federation import FederationSpec
@@ -54,25 +55,36 @@ class Uploads:
         try:
             update = _parse(spec, lease.rung, base_version, body)
         except InputError as error:
-            with self._database.write() as connection:
-                rounds.end_lease(connection, lease.id, LeaseState.REFUSED, ascii(str(error))[1:-1])
+            self.note_refusal(task_id, str(error))
             raise RefusedError(Refusal.INVALID, f"the update was refused: {error}") from error
+        try:
+            self._store(device, lease, update, body)
+        except RefusedError as error:
+            if error.code == Refusal.ROUND_CLOSED and lease.state != LeaseState.REFUSED:
+                self.note_refusal(task_id, f"it came too late: {error}")
+            raise
 
+    def note_refusal(self, task_id: int, reason: str) -> None:
+        """For a task whose owner has been checked. Its round then stops waiting for it."""
+        with self._database.write(durable=False) as connection:
+            leases.end(connection, task_id, LeaseState.REFUSED, ascii(reason)[1:-1])
+
+    def _store(self, device: Device, lease: Lease, update: Update, body: bytes) -> None:
         digest, now = hashlib.sha256(body).hexdigest(), self._clock()
         with self._database.write() as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
+            devices.record_contact(connection, device, now, expected_until=now + GRACE_SECONDS)
             if (stored := updates.digest_for_lease(connection, lease.id)) == digest:
                 return
             if stored is not None:
-                raise RefusedError(Refusal.CONFLICT, f"task {task_id} has another update already")
+                raise RefusedError(Refusal.CONFLICT, f"task {lease.id} has another update already")
             staleness = staleness_of(federation, rounds.get(connection, lease.round_id))
             round_ = _round_to_count_in(connection, federation, now)
             update = replace(update, staleness=staleness)
             updates.add(connection, lease, round_.id, update, digest, len(body), now)
-            rounds.end_lease(connection, lease.id, LeaseState.DONE)
-            devices.record_contact(connection, device, now, expected_until=now + GRACE_SECONDS)
+            leases.end(connection, lease.id, LeaseState.DONE)
             if tally(connection, federation, round_, now).complete:
-                rounds.seal(connection, round_.id)
+                rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)
 
 
 def _round_to_count_in(connection: Connection, federation: Federation, now: float) -> Round:

@@ -96,17 +96,17 @@ class HttpClient:
         method: str,
         path: str,
         token: str,
-        body: BaseModel | bytes | None = None,
+        body: BaseModel | dict[str, Any] | bytes | None = None,
         limit: int = _LARGEST_JSON_BYTES,
         /,
-        **query: float,
+        **query: float | str,
     ) -> bytes:
         """An answer of more than `limit` bytes is abandoned."""
         # A compressed answer could unpack to any size at once.
         headers = {"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"}
-        if isinstance(body, BaseModel):
+        if isinstance(body, BaseModel | dict):
             headers["Content-Type"] = "application/json"
-            body = body.model_dump_json().encode()
+            body = (json.dumps(body) if isinstance(body, dict) else body.model_dump_json()).encode()
         request = self._client.build_request(
             method, path, content=body, params=query, headers=headers
         )

@@ -7,6 +7,7 @@ from fedfit_core.protocol import (
     CheckIn,
     Enrolment,
     EnrolmentRequest,
+    ModelReport,
     NewRun,
     Progress,
     RunReply,
@@ -26,6 +27,7 @@ class Transport(Protocol):
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes: ...
     def upload_update(self, token: str, task_id: int, update: bytes) -> None: ...
     def download_model(self, token: str, rung: int, limit: int) -> bytes: ...
+    def report_model(self, token: str, report: ModelReport) -> None: ...
 
 
 class HttpTransport:
@@ -58,3 +60,6 @@ class HttpTransport:
 
     def download_model(self, token: str, rung: int, limit: int) -> bytes:
         return self._client.send("GET", "v1/device/model", token, None, limit, rung=rung)
+
+    def report_model(self, token: str, report: ModelReport) -> None:
+        self._client.send("POST", "v1/device/reports", token, report)

@@ -29,7 +29,10 @@ _ENOUGH_LABELS = 20
 
 def personalise(request: PersonalRequest) -> PersonalResult:
     """Keep the best candidate on the hold-out, unless the current model does better there."""
-    material, threads = _gather(request), request.plan.limits.threads
+    served, raw_facts = wire.decode(request.served)
+    with validating("the downloaded model", FormatError):
+        facts = ModelFacts.model_validate(raw_facts)
+    material, threads = _gather(request, served, facts), request.plan.limits.threads
     judges = material.hold_out
     scored = (
         (score(file, judges, threads), file)
@@ -44,8 +47,12 @@ def personalise(request: PersonalRequest) -> PersonalResult:
         # A run without its images must not undo what an earlier one fitted to them.
         if current_accuracy > accuracy or current.personalised > info.personalised:
             replacement, info, accuracy = None, current, current_accuracy
-    is_accuracy = len(judges) and request.images and _is_judged_by_labels(request.images)
-    return PersonalResult(replacement, info, accuracy if is_accuracy else None)
+    if not (len(judges) and request.images and _is_judged_by_labels(request.images)):
+        return PersonalResult(replacement, info, facts)
+    before = None
+    if facts.trained and not request.fine_tuned:
+        before = score(export_onnx(material.source, material.provenance), judges, threads).accuracy
+    return PersonalResult(replacement, info, facts, len(judges), accuracy, before)
 
 
 def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
@@ -72,11 +79,8 @@ def _still_allowed(current: bytes, plan: ServingPlan, rival: ModelInfo) -> Model
     return info if plan.admits(info) and info.trained >= rival.trained else None
 
 
-def _gather(request: PersonalRequest) -> Material:
+def _gather(request: PersonalRequest, served: wire.Payload, facts: ModelFacts) -> Material:
     spec, half = request.spec, device_half(request.spec)
-    served, raw_facts = wire.decode(request.served)
-    with validating("the downloaded model", FormatError):
-        facts = ModelFacts.model_validate(raw_facts)
     if request.fine_tuned:
         own: Model | None = half.model_from(wire.decode(request.fine_tuned)[0])
     else:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from edge_sdk.data.examples import LocalImages
 from edge_sdk.sizing.costs import ServingPlan
 from fedfit_core.federation import FederationSpec
+from fedfit_core.protocol import ModelFacts
 from fedfit_export import ModelInfo
 
 
@@ -26,4 +27,9 @@ class PersonalResult:
     replacement: bytes | None
     """None if the current model stays."""
     info: ModelInfo
-    hold_out_accuracy: float | None
+    served: ModelFacts
+    hold_out_images: int = 0
+    """Those with labels. With too few of them, there are no accuracies."""
+    hold_out_accuracy: float | None = None
+    accuracy_before: float | None = None
+    """Of the model that personalising started from."""

@@ -128,6 +128,14 @@ class Sizer:
         self._source_rung = max(rung for rung, widths in ladder if is_inside(plan.largest, widths))
         return plan, self._source_rung
 
+    def memory_limit_mb(self) -> float:
+        """The app's budget, or else the share that the SDK allows itself."""
+        return self._memory.total_bytes / MEGABYTE
+
+    def memory_mb(self, worker_bytes: int, rung: int) -> float:
+        """The worker's measured peak, and an estimate for the SDK in the app."""
+        return self._memory.needed(worker_bytes / MEMORY_MARGIN, self._spec.ladder[rung]) / MEGABYTE
+
     def learn_from_round(self, rung: int, effort: Effort, peak_bytes: int) -> None:
         known, cost = self._known, self._training_cost(rung)
         self._has_trained = True

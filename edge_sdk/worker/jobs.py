@@ -94,6 +94,7 @@ def train(
         loss=effort.loss,
         seconds=effort.seconds,
         base_version=version,
+        download_bytes=len(offer),
     )
     kept = wire.encode(outcome.memory) if outcome.memory else None
     return TrainedRound(wire.encode(outcome.update, report), kept, effort, peak_resident_bytes())

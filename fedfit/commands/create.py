@@ -1,28 +1,48 @@
 import argparse
+import os
 import shlex
+from pathlib import Path
+from urllib.parse import urlsplit
 
-from fedfit.admin import Admin
-from fedfit.settings import parse_settings
-from fedfit.terminal import live_line, say, say_json
+from fedfit.admin_commands import connect, report
+from fedfit.settings import parse_settings, read_federation_file
+from fedfit.terminal import (
+    live_line,
+)
+from fedfit_core.admin import (
+    CreatedFederation,
+)
+from fedfit_core.errors import InputError
 
-_NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set")
+_NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set", "config")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given = {
+    given = read_federation_file(arguments.config) if arguments.config else {}
+    given |= {
         key: value
         for key, value in vars(arguments).items()
         if key not in _NOT_FOR_THE_FEDERATION and value is not None
     }
+    given["settings"] = given.get("settings", {}) | parse_settings(arguments.set)
+    if "name" not in given or "classes" not in given:
+        raise InputError("a federation needs a NAME and --classes, or a --config file with them")
     with live_line() as show:
         show("preparing the model")
-        created = Admin(arguments.url, ca_file=arguments.ca_file).create(
-            **given, settings=parse_settings(arguments.set)
-        )
-    if arguments.json:
-        say_json(created.model_dump(mode="json"))
-        return
-    say(f"Created {created.name}: {len(created.classes)} classes, {len(created.ladder)} sizes.")
-    say("Run this on each device. The token is shown only now.\n")
+        created = connect(arguments).create(**given)
+    authority = arguments.ca_file or os.environ.get("FEDFIT_CA_FILE")
+    report(arguments, created, _instructions(created, authority))
+
+
+def _instructions(created: CreatedFederation, authority: Path | str | None) -> str:
     command = ["fedfit", "join", created.url, "--token", created.join_token]
-    say(f"  {shlex.join(command)} --data photos --out model.onnx")
+    if authority and created.url.startswith("https:"):
+        command += ["--ca-file", str(authority)]
+    text = (
+        f"Created {created.name}: {len(created.classes)} classes, {len(created.ladder)} sizes.\n"
+        "Run this on each device, beside its folder of class folders. The token is shown only now."
+        f"\n\n  {shlex.join(command)} --data photos --out model.onnx"
+    )
+    if urlsplit(created.url).hostname in ("127.0.0.1", "localhost", "::1"):
+        text += "\n\nThat address is local. For other machines, serve with --host and --public-url."
+    return text

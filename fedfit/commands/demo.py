@@ -4,12 +4,13 @@ import shutil
 import sys
 import sysconfig
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
 from fedfit.demo.federation import Row, run_demo
-from fedfit.terminal import format_widths, say, say_json, say_table
+from fedfit.terminal import format_widths, note, say, say_json, say_table
 from fedfit_core.extras import require_extra
 
 
@@ -17,9 +18,19 @@ def run(arguments: argparse.Namespace) -> None:
     require_extra("train", "fedfit demo")
     require_extra("coordinator", "fedfit demo")
     began = time.monotonic()
-    rows = run_demo(arguments.out, arguments.rounds, arguments.seed)
+    out, keep_open = arguments.out, arguments.keep_open
+    with run_demo(out, arguments.rounds, arguments.seed, watched=keep_open) as (rows, dashboard):
+        _report(arguments, rows, time.monotonic() - began)
+        if keep_open:
+            sys.stdout.flush()
+            with suppress(KeyboardInterrupt):
+                note(f"\nThe dashboard stays at {dashboard} until Ctrl-C.")
+                while True:
+                    time.sleep(1)
+
+
+def _report(arguments: argparse.Namespace, rows: list[Row], seconds: float) -> None:
     together, alone = fmean(row.accuracy for row in rows), fmean(row.alone for row in rows)
-    seconds = time.monotonic() - began
     if arguments.json:
         summary = {"personal_accuracy": together, "alone_accuracy": alone, "seconds": seconds}
         say_json(summary | {"devices": [asdict(row) for row in rows]})

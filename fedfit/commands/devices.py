@@ -1,25 +1,70 @@
 import argparse
 
-from fedfit.admin import Admin
-from fedfit.terminal import format_time, say_json, say_table
+from fedfit.admin_commands import confirm, connect, report
+from fedfit.terminal import (
+    format_share,
+    format_time,
+    say,
+    say_facts,
+    say_table,
+)
+from fedfit_core.admin import (
+    DeviceStatus,
+)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    admin = Admin(arguments.url, ca_file=arguments.ca_file)
-    if arguments.revoke:
-        devices = [admin.revoke_device(arguments.name, arguments.revoke)]
+    admin, name = connect(arguments), arguments.name
+    if arguments.show:
+        report(arguments, admin.device(name, arguments.show), _show_one)
+    elif arguments.revoke:
+        report(arguments, admin.revoke_device(name, arguments.revoke), _show_one)
+    elif arguments.erase:
+        device = admin.device(name, arguments.erase)
+        confirm(arguments, f"erase device {device.id}, {device.name!r}")
+        admin.erase_device(name, device.id)
+        report(arguments, device, f"Erased device {device.id}.")
     else:
-        devices = admin.devices(arguments.name)
-    if arguments.json:
-        say_json([device.model_dump() for device in devices])
-        return
+        found = admin.devices(name, search=arguments.search, state=arguments.state)
+        report(arguments, found, _show_all if found else "No devices.")
+
+
+def _show_all(devices: list[DeviceStatus]) -> None:
     rows = (
         (
             device.id,
             device.name,
-            "revoked" if device.revoked_at else format_time(device.last_seen_at),
+            device.state,
+            format_time(device.last_seen_at),
             "" if device.rung is None else device.rung,
+            format_share(device.hold_out_after),
+            device.reason or "",
         )
         for device in devices
     )
-    say_table(("id", "name", "last seen", "rung"), rows, left=3)
+    headings = ("id", "name", "state", "last seen", "rung", "accuracy", "why not training")
+    say_table(headings, rows, left=4, remark=True)
+
+
+def _show_one(device: DeviceStatus) -> None:
+    before, after = map(format_share, (device.hold_out_before, device.hold_out_after))
+    facts = {
+        "device": f"{device.id}, {device.name}",
+        "state": f"{device.state}: {device.reason}" if device.reason else device.state,
+        "enrolled": format_time(device.enrolled_at),
+        "last seen": format_time(device.last_seen_at),
+        "trains rung": device.rung,
+        "predicts with version": device.version,
+        "hold-out accuracy": after and after + f" ({before} before personalising)" * bool(before),
+        **{key.replace("_", " "): value for key, value in (device.profile or {}).items()},
+    }
+    say_facts({key: value for key, value in facts.items() if value not in (None, "", [])})
+    limits = device.budget.model_dump()
+    rows = [
+        (key, *("" if value is None else f"{value:,.6g}" for value in (used, limits[key])))
+        for key, used in device.used
+        if used is not None or limits[key] is not None
+    ]
+    if rows:
+        say()
+        say_table(("", "used", "budget"), rows)

@@ -1,12 +1,23 @@
 import argparse
 
-from fedfit.admin import Admin
-from fedfit.terminal import format_bytes, say, say_json
+from fedfit.admin_commands import connect
+from fedfit.terminal import (
+    format_bytes,
+    say,
+    say_json,
+)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    out = Admin(arguments.url, ca_file=arguments.ca_file).download(
-        arguments.name, arguments.out, macs_fraction=arguments.max_macs_fraction
+    out = connect(arguments).download(
+        arguments.name,
+        arguments.out,
+        version=arguments.version,
+        rung=arguments.rung,
+        macs_fraction=arguments.max_macs_fraction,
+        max_macs=arguments.max_macs,
+        max_parameters=arguments.max_parameters,
+        max_bytes=arguments.max_file_bytes,
     )
     size = out.stat().st_size
     if arguments.json:

@@ -5,9 +5,10 @@ from contextlib import closing
 from edge_sdk.files import write_atomically
 from edge_sdk.network.http import parse_url
 from fedfit.admin_token import admin_token_path, find_admin_token
-from fedfit.terminal import note
 from fedfit_core.errors import InputError
 from fedfit_core.extras import require_extra
+
+logger = logging.getLogger(__name__)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -18,6 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     from fedfit_coordinator.store.database import Database
     from fedfit_coordinator.tokens import new_token
 
+    _set_up_logging(arguments.log_format, arguments.log_level)
     if arguments.tls_key and not arguments.tls_cert:
         raise InputError("--tls-key needs --tls-cert")
     tls = Tls(arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
@@ -25,15 +27,27 @@ def run(arguments: argparse.Namespace) -> None:
     if (token := find_admin_token()) is None:
         token = new_token("admin")
         write_atomically(admin_token_path(), f"{token}\n".encode(), private=True)
-        note(f"Made an admin token, and kept it in {admin_token_path()}")
-    logging.getLogger("fedfit_coordinator").setLevel(logging.INFO)
+        logger.info("Made an admin token, and kept it in %s", admin_token_path())
     with closing(Database(arguments.db)) as database:
         app = create_app(Coordinator(database), token, public_url)
         server = Server(app, arguments.host, arguments.port, tls)
         if not (tls or server.is_loopback):
-            note(
-                "warning: tokens and models cross the network in plain HTTP. "
+            logger.warning(
+                "tokens and models cross the network in plain HTTP. "
                 "Give --tls-cert and --tls-key, or put a proxy with TLS in front"
             )
-        note(f"Serving {database.label} at {server.url}")
+        logger.info("Serving %s at %s", database.label, server.url)
+        logger.info("That address has the dashboard, and /docs the API")
         server.serve_until_stopped()
+
+
+def _set_up_logging(kind: str, level: str) -> None:
+    from fedfit_coordinator.logs import JsonFormatter
+
+    for name in (__name__, "fedfit_coordinator"):
+        logging.getLogger(name).setLevel(level.upper())
+    if kind == "json":
+        handler = logging.StreamHandler()
+        handler.setFormatter(JsonFormatter())
+        logging.basicConfig(handlers=[handler], force=True)
+        logging.captureWarnings(True)

@@ -1,26 +1,26 @@
 import argparse
 
-from fedfit.admin import Admin
-from fedfit.terminal import format_time, say, say_json, say_table
+from fedfit.admin_commands import connect, report
+from fedfit.terminal import format_time, say_table
 from fedfit_core.admin import TokenStatus
 
 
 def run(arguments: argparse.Namespace) -> None:
-    admin = Admin(arguments.url, ca_file=arguments.ca_file)
+    admin = connect(arguments)
     if arguments.action == "create":
         options = {
             key: getattr(arguments, key) for key in ("federation", "label", "days", "max_uses")
         }
         created = admin.create_token(arguments.role, **options)
-        say_json(created.model_dump()) if arguments.json else say(created.token)
+        report(arguments, created, created.token)
     elif arguments.action == "revoke":
-        revoked = admin.revoke_token(arguments.id)
-        say_json(revoked.model_dump()) if arguments.json else say(f"Revoked token {revoked.id}")
-    elif arguments.json:
-        say_json([token.model_dump() for token in admin.tokens()])
+        report(arguments, admin.revoke_token(arguments.id), f"Revoked token {arguments.id}.")
     else:
-        headings = ("id", "role", "federation", "label", "expires", "uses")
-        say_table(headings, map(_row, admin.tokens()), left=5)
+        report(arguments, admin.tokens(), _show)
+
+
+def _show(tokens: list[TokenStatus]) -> None:
+    say_table(("id", "role", "federation", "label", "expires", "uses"), map(_row, tokens), left=5)
 
 
 def _row(token: TokenStatus) -> tuple[object, ...]:

@@ -2,7 +2,8 @@
 
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,6 @@ from fedfit.demo.processes import Children, LocalCoordinator
 from fedfit.evaluation import evaluate
 from fedfit.terminal import live_line, note
 from fedfit_core.admin import CreatedFederation
-from fedfit_core.federation import NewFederation
 from fedfit_export.decoding import encode_png
 from fedfit_export.predictor import Predictor, time_predictions
 
@@ -38,6 +38,7 @@ EVERYONE = (*FLEET, LATECOMER)
 
 _STEPS_A_ROUND = 20
 _LEARNING_RATE = 0.1
+_VALIDATION_IMAGES = 400
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ class Row:
     alone: float
 
 
-def run_demo(out: Path, rounds: int, seed: int) -> list[Row]:
+@contextmanager
+def run_demo(
+    out: Path, rounds: int, seed: int, *, watched: bool
+) -> Iterator[tuple[list[Row], str]]:
+    """Yields the results and the dashboard's address, which works until the block ends."""
     shares, test = share_out([device.images for device in EVERYONE], seed)
     for label in np.argsort(-shares[-1].mix)[:3]:
         image = test[test.labels == label][:1].pixels()[0]
@@ -62,14 +67,18 @@ def run_demo(out: Path, rounds: int, seed: int) -> list[Row]:
     with tempfile.TemporaryDirectory(prefix="fedfit-demo-") as temporary:
         scratch = Path(temporary)
         sets = {d.name: share.training for d, share in zip(EVERYONE, shares, strict=True)}
-        for name, examples in (sets | {"test": test}).items():
+        for name, examples in (
+            sets | {"test": test, "validation": test.sample(_VALIDATION_IMAGES)}
+        ).items():
             np.savez(scratch / name, x=examples.pixels(), y=examples.labels)
-        with live_line() as show, Children(scratch) as children:
-            stage = _Stage(children, scratch, show, seed)
-            stage.federate(rounds, out)
-            stage.train_alone(rounds)
-        # Timed last, when nothing else is running.
-        return [_measure(d, share, out, scratch) for d, share in zip(EVERYONE, shares, strict=True)]
+        with Children(scratch) as children:
+            with live_line() as show:
+                stage = _Stage(children, scratch, show, seed)
+                stage.federate(rounds, out, watched=watched)
+                stage.train_alone(rounds)
+            # Timed last, when no device is running.
+            pairs = zip(EVERYONE, shares, strict=True)
+            yield [_measure(d, share, out, scratch) for d, share in pairs], stage.dashboard
 
 
 class _Stage:
@@ -80,15 +89,20 @@ class _Stage:
         show("starting the coordinator")
         self._coordinator = LocalCoordinator(children, scratch)
         note(f"A coordinator is running at {self._coordinator.url}, on SQLite.")
+        self._admin = self._coordinator.admin
+        self.dashboard = self._coordinator.dashboard_url("fashion")
 
-    def federate(self, rounds: int, out: Path) -> None:
+    def federate(self, rounds: int, out: Path, *, watched: bool) -> None:
         created = self._create("fashion", "fedfit", rounds, len(FLEET), repeats=1)
+        if watched:
+            self._admin.set_validation(created.name, self._scratch / "validation.npz")
+            note(f"Watch it at {self.dashboard}")
         note(f"{len(FLEET)} devices measure themselves, pick a size and train together.")
         for device in FLEET:
             self._join(created, device, "--out", out / f"{device.name}.onnx")
         reported = 0
         while self._devices_running():
-            status = self._coordinator.status(created.name)
+            status = self._admin.status(created.name)
             self._show(status.waiting_for)
             if status.rounds_completed > reported:
                 reported = status.rounds_completed
@@ -109,8 +123,8 @@ class _Stage:
         self, name: str, method: str, rounds: int, devices: int, repeats: int
     ) -> CreatedFederation:
         steps = {"epochs": repeats, "min_steps": repeats * _STEPS_A_ROUND}
-        request = NewFederation(
-            name=name,
+        return self._admin.create(
+            name,
             classes=CLASSES,
             image_size=IMAGE_SIZE,
             channels=1,
@@ -122,7 +136,6 @@ class _Stage:
             deadline_seconds=3600,
             seed=self._seed,
         )
-        return self._coordinator.create(request)
 
     def _join(self, federation: CreatedFederation, device: DemoDevice, *flags: object) -> None:
         name = f"{device.name}-{federation.name}"

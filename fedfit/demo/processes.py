@@ -13,10 +13,8 @@ from typing import Self
 
 import psutil
 
-from edge_sdk.network.http import HttpClient
-from fedfit_core.admin import CreatedFederation, FederationStatus
+from fedfit.admin import Admin
 from fedfit_core.errors import FedfitError
-from fedfit_core.federation import NewFederation
 
 
 class Children:
@@ -78,11 +76,8 @@ class LocalCoordinator:
             children.running()
             time.sleep(0.05)
         self.url = found[1]
+        self.admin = Admin(self.url, token=self._token)
 
-    def create(self, request: NewFederation) -> CreatedFederation:
-        with HttpClient(self.url) as client:
-            return client.fetch(CreatedFederation, "POST", "v1/federations", self._token, request)
-
-    def status(self, name: str) -> FederationStatus:
-        with HttpClient(self.url) as client:
-            return client.fetch(FederationStatus, "GET", f"v1/federations/{name}", self._token)
+    def dashboard_url(self, federation: str) -> str:
+        """A browser keeps what follows the # to itself."""
+        return f"{self.url}/#/{federation}?token={self._token}"

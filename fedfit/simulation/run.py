@@ -22,6 +22,7 @@ from fedfit.simulation.measuring import score_device
 from fedfit.simulation.results import DeviceScore, RunResult, summarise
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.round_rules import Tally
+from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_core.errors import BudgetError, InputError, StateError, WorkerError
 from fedfit_core.methods import method_named
@@ -64,7 +65,7 @@ class Simulation:
         coordinator = Coordinator(database, lambda: self.history.now)
         if history is None:
             self.history.join_token = coordinator.administration.create(
-                experiment.federation, experiment.start
+                Actor("the simulator"), experiment.federation, experiment.start
             )
         self._world = World(
             experiment, coordinator, self.history.join_token, backend, folder.devices
@@ -88,9 +89,8 @@ class Simulation:
     def measure(self, ending: Mapping[str, JsonValue] | None = None) -> RunResult:
         """Latecomers join now. `ending` tries other personalising settings on the same rounds."""
         fleet, method = self._fleet, method_named(self._spec.method)
-        has_generic_model = method.shares_model and method.shares_statistics
         scores = self._scores(fleet.devices + fleet.latecomers, ending)
-        generic = self._scores(fleet.onlookers if has_generic_model else [], ending)
+        generic = self._scores(fleet.onlookers if method.has_whole_model else [], ending)
         settings = {**self._spec.settings, **(ending or {})}
         return summarise(self._experiment, settings, self.history, scores, generic)
 

@@ -5,6 +5,7 @@ from fedfit_core.protocol import (
     CheckIn,
     Enrolment,
     EnrolmentRequest,
+    ModelReport,
     NewRun,
     Progress,
     RunReply,
@@ -40,4 +41,7 @@ class DirectTransport:
         self._coordinator.uploads.accept(self._device(token), task_id, update)
 
     def download_model(self, token: str, rung: int, limit: int) -> bytes:
-        return self._coordinator.downloads.for_serving(self._device(token), rung)
+        return self._coordinator.downloads.for_serving(self._device(token), rung).content
+
+    def report_model(self, token: str, report: ModelReport) -> None:
+        self._coordinator.reporting.accept(self._device(token), report)

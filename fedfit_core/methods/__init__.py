@@ -78,6 +78,11 @@ class Method:
     allows_stale_updates: bool = False
     """Whether an update still makes sense on a later version than it was trained from."""
 
+    @property
+    def has_whole_model(self) -> bool:
+        """Whether the coordinator alone has all that a prediction needs."""
+        return self.shares_model and self.shares_statistics
+
 
 @cache
 def load_part(part: Literal["methods", "server_halves", "device_halves"], name: str) -> Any:

@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -6,13 +8,28 @@ from pathlib import Path
 import psutil
 import pytest
 
+from fedfit import Admin
 from fedfit.demo.dataset import share_out
 from fedfit_export import Predictor
-from tests.support.server import FEDFIT, eventually, fedfit, fedfit_json, is_gone, workers_of
+from tests.support.server import FEDFIT, eventually, fedfit, is_gone, workers_of
+
+
+def allow_interrupts():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_the_demo_beats_training_alone_and_leaves_a_model_for_each_device():
-    result = fedfit_json("demo", "--out", "out")
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [*FEDFIT, "demo", "--out", "out", "--json", "--keep-open"]
+    with subprocess.Popen(command, preexec_fn=allow_interrupts, **options) as demo:
+        line = next(line for line in demo.stderr if "dashboard stays" in line)
+        url, token = re.search(r"(http\S+)/#/fashion\?token=(\w+)", line).groups()
+        try:
+            (latest,) = Admin(url, token=token).versions("fashion", limit=1)
+        finally:
+            demo.send_signal(signal.SIGINT)
+        result = json.loads(demo.communicate()[0])
+    assert demo.returncode == 0 and latest.accuracy[0].validation > 0.5
     assert result["personal_accuracy"] >= 0.85
     assert result["personal_accuracy"] > result["alone_accuracy"]
     assert len({row["parameters"] for row in result["devices"]}) == 5
@@ -30,7 +47,7 @@ def test_an_interrupted_demo_leaves_no_process(tmp_path, how):
         text=True,
         process_group=0,
         env={**os.environ, "TMPDIR": str(tmp_path)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=allow_interrupts,
     ) as demo:
         eventually(lambda: len(workers_of(demo.pid)) >= 2)
         family = psutil.Process(demo.pid).children(recursive=True)

@@ -1,9 +1,11 @@
 import pytest
 
 from fedfit_coordinator.api.rates import BURST, REQUESTS_A_SECOND, Rates
+from fedfit_coordinator.store.paging import Window
 from fedfit_core.admin import NewToken
 from fedfit_core.errors import RefusedError
 from fedfit_core.protocol import NewRun
+from tests.support.harness import ADMIN
 from tests.support.protocol import enrolment_request
 
 DAY = 86_400
@@ -18,7 +20,7 @@ def test_a_join_token_expires_and_its_devices_stay(run):
         run.enrol()
     assert run.task(run.coordinator.registry.device_for(token))
     assert run.enrol(
-        run.coordinator.access.create_token(NewToken(role="join", federation="f")).token
+        run.coordinator.access.create_token(ADMIN, NewToken(role="join", federation="f")).token
     )
 
 
@@ -28,9 +30,9 @@ def test_a_join_token_admits_only_so_many_devices_and_a_retry_is_not_another(run
     run.enrol(request=request), run.enrol(request=request)
     with pytest.raises(RefusedError, match="used up: it admits 2"):
         run.enrol()
-    assert [(token.uses, token.max_uses) for token in run.coordinator.access.tokens(0, 9)] == [
-        (2, 2)
-    ]
+    assert [
+        (token.uses, token.max_uses) for token in run.coordinator.inspection.tokens(Window()).items
+    ] == [(2, 2)]
 
 
 def test_a_revoked_device_loses_its_lease_and_cannot_enrol_again(run):
@@ -43,7 +45,7 @@ def test_a_revoked_device_loses_its_lease_and_cannot_enrol_again(run):
     token = run.enrol(request=request).device_token
     run.task(device := registry.device_for(token))
     assert run.train(other) == 0
-    assert access.revoke_device("f", device.id).revoked_at == run.now and run.sweep() == 1
+    assert access.revoke_device(ADMIN, "f", device.id).revoked_at == run.now and run.sweep() == 1
     for attempt in (lambda: registry.device_for(token), lambda: run.enrol(request=request)):
         with pytest.raises(RefusedError, match="revoked this device"):
             attempt()
@@ -109,6 +111,6 @@ def test_a_copy_that_enrols_with_a_new_join_token_leaves_the_original_its_own(ru
     request = enrolment_request()
     token = run.enrol(request=request).device_token
     start(run, token, 1, "a", None)
-    fresh = run.coordinator.access.create_token(NewToken(role="join", federation="f")).token
+    fresh = run.coordinator.access.create_token(ADMIN, NewToken(role="join", federation="f")).token
     assert start(run, run.enrol(fresh, request).device_token, 1, "b", None)
     assert start(run, token, 2, "c", "a") is None and run.status().devices == 2

@@ -100,9 +100,10 @@ def test_every_route_refuses_every_token_but_its_own(server):
         ("none", None),
     ]
     paths = server.request("GET", "/openapi.json").json()["paths"]
-    assert server.request("GET", "/healthz", token=None).status_code == 200
-    del paths["/healthz"]
-    assert len(paths) >= 17
+    for public in ("/healthz", "/readyz"):
+        assert server.request("GET", public, token=None).status_code == 200
+        del paths[public]
+    assert len(paths) >= 30
     for path, operations in paths.items():
         role = "join" if "enrolment" in path else "device" if "/device/" in path else "admin"
         for method, (name, token) in itertools.product(operations, tokens):
@@ -171,8 +172,13 @@ def test_mistakes_share_one_shape(server):
         (422, "/v1/federations", {"content": b"{", "headers": json_type}),
         (404, "/v1/federations/absent", {}),
         (404, "/elsewhere", {}),
+        (404, "/assets/absent.js", {}),
+        (405, "/healthz", {"json": {}}),
+        (413, "/v1/federations", {"content": bytes(5 * 2**20), "headers": json_type}),
+        (413, "/v1/federations", {"content": iter([bytes(2**20)] * 5), "headers": json_type}),
     ]:
         response = server.request("POST" if options else "GET", path, **options)
         assert response.headers["content-type"] == "application/problem+json"
         assert response.status_code == response.json()["status"] == status
         assert response.json()["detail"]
+        assert response.json()["request_id"] == response.headers["x-request-id"]

@@ -56,6 +56,11 @@ def test_two_replicas_outlast_the_death_of_one_and_of_their_database(tmp_path, p
         postgres.crash()
         try:
             response = replicas[1].request("GET", "/v1/federations/f")
+            health = [
+                replicas[1].request("GET", path) for path in ("/healthz", "/readyz", "/metrics")
+            ]
+            assert [one.status_code for one in health] == [200, 503, 200]
+            assert "fedfit_database_up 0" in health[2].text
         finally:
             postgres.start()
         assert (response.status_code, response.json()["code"]) == (503, "unavailable")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fedfit_coordinator.closing import KEPT_ROUNDS
+from fedfit_coordinator.succession import KEPT_ROUNDS
 from fedfit_core import wire
 from fedfit_core.errors import RefusedError
 from fedfit_core.protocol import GRACE_SECONDS
@@ -165,7 +165,7 @@ def test_old_payloads_are_dropped_and_their_metadata_stays(run):
         run.train(device)
     assert run.status().updates == KEPT_ROUNDS + 3
     assert run.scalar("SELECT count(DISTINCT update_id) FROM update_tensors") == KEPT_ROUNDS
-    assert run.scalar("SELECT count(weights) FROM versions") == KEPT_ROUNDS + 1
+    assert run.scalar("SELECT count(weights) FROM version_states") == KEPT_ROUNDS + 1
 
 
 def test_an_update_is_stored_at_its_own_size(run):

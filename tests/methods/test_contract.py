@@ -113,3 +113,15 @@ def test_the_papers_models_are_pruned_by_channel_and_by_neuron(model, method, wi
     assert list(fleet.spec.layout.widths.values()) == widths
     predictor = Predictor(fleet.run(8)["a"])
     assert predictor.info.widths["dense1"] < widths[2] and accuracy(predictor.predict, TEST) > 0.8
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if method_named(name).shares_model])
+def test_a_rollback_to_the_start_leaves_nothing_of_what_was_learnt(method):
+    # A constant rate, and full batches without shifts: a round's number then changes nothing.
+    plain = {"min_steps": 1, "batch_size": 96, "shift": 0, "schedule": "constant"}
+    fleet = Fleet(Path("run"), {"a": DEVICES["b"]}, method=method, settings=plain)
+    fleet.run(3)
+    fleet.roll_back(0)
+    fleet.run(1)
+    first, *_, last, again = (report.loss for report in fleet.reports)
+    assert abs(again - first) < abs(again - last)

@@ -122,7 +122,9 @@ def test_loopback_traffic_ignores_a_proxy_in_the_environment(server, open_device
 
 def test_presence_is_renewed_during_long_work_and_withdrawn_at_the_end():
     said = []
-    with Presence(said.append, Control(lambda: None, lambda: None), 0.01) as presence:
-        presence.announce(will_train=True)
+    with Presence(
+        lambda will_train, _: said.append(will_train), Control(lambda: None, lambda: None), 0.01
+    ) as presence:
+        presence.announce(None)
         eventually(lambda: len(said) > 3)
     assert said[:3] == [True] * 3 and False in said[-2:]

@@ -99,7 +99,9 @@ class Audit:
                     again = aggregate(
                         connection, federation, rounds.find(connection, federation.id, number)
                     )
-                    stored = versions.load(connection, federation.id, number)
+                    stored = versions.load(
+                        connection, versions.get(connection, federation.id, number)
+                    )
                     for name, array in stored.weights.items():
                         assert np.array_equal(array, again.state.weights[name]), (number, name)
                     self.recomputed.add(number)

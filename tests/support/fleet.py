@@ -15,6 +15,7 @@ from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
 from fedfit_core.federation import NewFederation
+from tests.support.harness import ADMIN
 from tests.support.images import CLASSES, SIDE
 
 
@@ -39,7 +40,7 @@ class Fleet:
         request = NewFederation(**{"name": "f", "classes": CLASSES, "image_size": SIDE} | fields)
         self.spec = request.to_spec()
         with closing(Database(str(folder / "db"))) as database:
-            self._token = Coordinator(database).administration.create(request, start)
+            self._token = Coordinator(database).administration.create(ADMIN, request, start)
 
     def run(self, rounds, devices=None):
         """Starts everything from disk, and returns each device's ONNX file after the rounds."""
@@ -62,6 +63,10 @@ class Fleet:
                 files[name] = state.read_model()
                 state.close()
             return files
+
+    def roll_back(self, version):
+        with closing(Database(str(self.folder / "db"))) as database:
+            Coordinator(database).versioning.roll_back(ADMIN, self.spec.name, version)
 
     def _open(self, coordinator, name, fraction, images):
         state, transport = StateFolder(self.folder / name), DirectTransport(coordinator)

@@ -3,15 +3,18 @@
 from sqlalchemy import text
 
 from fedfit_coordinator.coordinator import Coordinator
+from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_core import wire
 from fedfit_core.federation import NewFederation
 from tests.support.protocol import constant_changes, encoded, enrolment_request
 
+ADMIN = Actor("a test")
+
 
 class Harness:
     def __init__(self, location):
-        self.location, self.now = location, 1000.0
+        self.location, self.now, self._bases = location, 1000.0, {}
         self.open()
 
     def open(self):
@@ -21,7 +24,7 @@ class Harness:
     def create(self, devices, **fields):
         request = NewFederation(name="f", classes=("a", "b"), image_size=8, **fields)
         self.spec, registry = request.to_spec(), self.coordinator.registry
-        self.join_token = self.coordinator.administration.create(request)
+        self.join_token = self.coordinator.administration.create(ADMIN, request)
         enrolments = [self.enrol() for _ in range(devices)]
         return [registry.device_for(enrolment.device_token) for enrolment in enrolments]
 
@@ -30,13 +33,18 @@ class Harness:
         return self.coordinator.registry.enrol(found.id, request or enrolment_request())
 
     def task(self, device, rung=5):
-        return self.coordinator.leasing.request_task(device, rung).task
+        reply = self.coordinator.leasing.request_task(device, rung)
+        if reply.task:
+            self._bases[reply.task.id] = reply.progress.version
+        return reply.task
 
     def upload(self, device, task, value=1.0, samples=10, selection=None):
         changes = constant_changes(
             self.spec.layout, selection or self.spec.ladder[task.rung], value
         )
-        self.coordinator.uploads.accept(device, task.id, encoded(changes, samples, task.round - 1))
+        self.coordinator.uploads.accept(
+            device, task.id, encoded(changes, samples, self._bases[task.id])
+        )
 
     def train(self, device, rung=5, **update):
         self.upload(device, self.task(device, rung), **update)
@@ -48,10 +56,10 @@ class Harness:
         return self.status().rounds_completed
 
     def status(self):
-        return self.coordinator.administration.status("f")
+        return self.coordinator.inspection.status("f")
 
     def served(self, device, rung):
-        return wire.decode(self.coordinator.downloads.for_serving(device, rung))
+        return wire.decode(self.coordinator.downloads.for_serving(device, rung).content)
 
     def scalar(self, query):
         with self.database.read() as connection:

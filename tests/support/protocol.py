@@ -7,7 +7,7 @@ import numpy as np
 from edge_sdk.resources.profile import read_profile
 from fedfit_core import wire
 from fedfit_core.federation import FederationSpec
-from fedfit_core.protocol import CheckIn, EnrolmentRequest, UpdateReport
+from fedfit_core.protocol import CheckIn, EnrolmentRequest, ModelReport, UpdateReport
 
 
 def enrolment_request(**fields):
@@ -16,8 +16,14 @@ def enrolment_request(**fields):
     )
 
 
-def check_in(will_train):
-    return CheckIn(profile=read_profile(), will_train=will_train)
+def check_in(will_train, **fields):
+    return CheckIn(profile=read_profile(), will_train=will_train, **fields)
+
+
+def model_report(**fields):
+    source = {"version": 0, "version_in_use": 0, "rung": 5, "download_bytes": 100, "used": {}}
+    accuracy = {"hold_out_images": 10, "accuracy_before": 0.5, "accuracy_after": 0.5}
+    return ModelReport(**source | accuracy | fields)
 
 
 def constant_changes(layout, selection, value=1.0):
@@ -41,8 +47,8 @@ def enrol(server, federation, request=None):
 
 
 class RawDevice:
-    def __init__(self, server, federation, rung=RUNG):
-        enrolment = enrol(server, federation).json()
+    def __init__(self, server, federation, rung=RUNG, name="d"):
+        enrolment = enrol(server, federation, enrolment_request(name=name)).json()
         self.server, self.token = server, enrolment["device_token"]
         self.spec = FederationSpec.model_validate(enrolment["spec"])
         self.task = self.request("POST", "/tasks", json={"rung": rung}).json()["task"]

@@ -65,8 +65,9 @@ class RunningCoordinator:
                 stderr=log,
                 env={**os.environ, "FEDFIT_ADMIN_TOKEN": self.admin_token},
             )
-        found = eventually(lambda: re.search(r"https?://127.0.0.1:(\d+)\n", self.log.read_text()))
-        self.port, self.url = int(found[1]), found[0].strip()
+        address = re.compile(r'https?://127.0.0.1:(\d+)(?=[\n"])')
+        found = eventually(lambda: address.search(self.log.read_text()))
+        self.port, self.url = int(found[1]), found[0]
         self.env = {"FEDFIT_URL": self.url, "FEDFIT_ADMIN_TOKEN": self.admin_token}
 
     def kill(self):

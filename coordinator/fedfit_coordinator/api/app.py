@@ -4,53 +4,87 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
-from fedfit_coordinator.api import access_routes, admin_routes, device_routes, problems
+from fedfit_coordinator.api import (
+    device_routes,
+    federation_routes,
+    fleet_routes,
+    health_routes,
+    openapi,
+    problems,
+    token_routes,
+    version_routes,
+)
 from fedfit_coordinator.api.context import Service
+from fedfit_coordinator.api.metrics import Metrics
+from fedfit_coordinator.api.pages import install_pages
 from fedfit_coordinator.api.patience import SlowBodyLimit
+from fedfit_coordinator.api.scorer import Scorer
 from fedfit_coordinator.api.sweeper import Sweeper
+from fedfit_coordinator.api.tracing import Tracing
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.tokens import hash_token
 
 MAX_JSON_BYTES = 4 * 2**20
 
+# Tried in this order, so the busiest come first.
+_ROUTERS = (
+    device_routes.router,
+    device_routes.joining,
+    federation_routes.router,
+    fleet_routes.router,
+    version_routes.router,
+    token_routes.router,
+    health_routes.public,
+    health_routes.router,
+)
+
+
+class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Around FastAPI's own layers, which answer some requests themselves."""
+        stack = problems.TooLargeAsProblem(super().build_middleware_stack())
+        return Tracing(stack, self.state.service.metrics)
+
+    def openapi(self) -> dict[str, Any]:
+        if self.openapi_schema is None:
+            openapi.complete(super().openapi())
+        return super().openapi()
+
 
 def create_app(coordinator: Coordinator, admin_token: str, public_url: str | None) -> FastAPI:
-    sweeper = Sweeper(coordinator)
+    metrics = Metrics(coordinator.inspection)
+    sweeper = Sweeper(coordinator, metrics)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         await asyncio.to_thread(coordinator.closing.allow_for_outage)
-        sweeping = asyncio.create_task(sweeper.run())
+        sweeping, scorer = asyncio.create_task(sweeper.run()), Scorer(coordinator.validating)
+        scorer.start()
         yield
         sweeper.stop()
-        await sweeping
+        await asyncio.gather(sweeping, asyncio.to_thread(scorer.stop))
 
-    app = FastAPI(
+    app = _App(
         title="fedfit coordinator",
+        description=openapi.DESCRIPTION,
         version=version("fedfit"),
         lifespan=lifespan,
         max_body_size=MAX_JSON_BYTES,
+        generate_unique_id_function=lambda route: route.name,
         # FastAPI's own pages load their scripts from a CDN.
         docs_url=None,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service = Service(coordinator, sweeper, hash_token(admin_token), public_url)
+    app.state.service = Service(coordinator, sweeper, metrics, hash_token(admin_token), public_url)
     problems.install_handlers(app)
     app.add_middleware(SlowBodyLimit)
-    for router in (
-        admin_routes.router,
-        access_routes.router,
-        device_routes.joining,
-        device_routes.router,
-    ):
+    for router in _ROUTERS:
         app.include_router(router)
-
-    @app.get("/healthz", tags=["health"])
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
-
+    install_pages(app)
     return app

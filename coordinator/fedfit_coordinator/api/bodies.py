@@ -3,10 +3,12 @@
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import IO
+from typing import IO, Any
+from urllib.parse import quote
 
 from fastapi import Request, Response
 
+from fedfit_coordinator.cutting import Download
 from fedfit_core import wire
 from fedfit_core.errors import Refusal, RefusedError
 
@@ -26,6 +28,23 @@ _IN_MEMORY_BYTES = 256 * 2**10
 
 class BinaryResponse(Response):
     media_type = wire.MEDIA_TYPE
+
+
+FILE_REPLY: dict[str, Any] = {
+    "response_class": BinaryResponse,
+    "responses": {304: {"description": "`If-None-Match` names this model's `ETag`"}},
+}
+
+
+def file_response(request: Request, download: Download) -> Response:
+    """The tag is weak, as safetensors writes the same model's metadata in any order."""
+    headers = {"ETag": f'W/"{download.tag}"', "Cache-Control": "private, no-cache"}
+    known = {tag.strip() for tag in request.headers.get("If-None-Match", "").split(",")}
+    if known & {"*", headers["ETag"], f'"{download.tag}"'}:
+        return Response(status_code=304, headers=headers)
+    name = quote(download.filename)
+    headers["Content-Disposition"] = f"attachment; filename=\"{name}\"; filename*=UTF-8''{name}"
+    return BinaryResponse(download.content, headers=headers)
 
 
 @asynccontextmanager

@@ -5,16 +5,25 @@ from typing import IO, Annotated
 from fastapi import Path, Query, Request, Response
 
 from fedfit_coordinator.api import guards
-from fedfit_coordinator.api.bodies import BINARY_BODY, CEILING_BYTES, BinaryResponse, received
+from fedfit_coordinator.api.bodies import (
+    BINARY_BODY,
+    CEILING_BYTES,
+    FILE_REPLY,
+    BinaryResponse,
+    file_response,
+    received,
+)
 from fedfit_coordinator.api.context import Running, Service
 from fedfit_coordinator.api.guards import Caller, JoinTokenId, guarded_router
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.uploads import RoundSealedError
+from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.protocol import (
     LONGEST_WAIT_SECONDS,
     CheckIn,
     Enrolment,
     EnrolmentRequest,
+    ModelReport,
     NewRun,
     Progress,
     RunReply,
@@ -33,19 +42,19 @@ _SMALL_BYTES = 64 * 2**10
 @joining.post("/enrolment", max_body_size=_SMALL_BYTES)
 async def enrol(service: Running, token_id: JoinTokenId, body: EnrolmentRequest) -> Enrolment:
     """Trade a join token for a device token."""
-    return await service.for_device(service.coordinator.registry.enrol, token_id, body)
+    return await service.for_errand(service.coordinator.registry.enrol, token_id, body)
 
 
 @router.post("/runs", max_body_size=_SMALL_BYTES)
 async def start_run(service: Running, device: Caller, body: NewRun) -> RunReply:
     """Begin a run. A device that turns out to be a copy of another gets an enrolment of its own."""
-    return await service.for_device(service.coordinator.registry.start_run, device, body)
+    return await service.for_errand(service.coordinator.registry.start_run, device, body)
 
 
 @router.post("/check-in", max_body_size=_SMALL_BYTES)
 async def check_in(service: Running, device: Caller, body: CheckIn) -> Progress:
     """Report the device's profile, and whether it is about to train."""
-    progress = await service.for_device(service.coordinator.leasing.check_in, device, body)
+    progress = await service.for_errand(service.coordinator.leasing.check_in, device, body)
     service.sweeper.nudge()
     return progress
 
@@ -59,18 +68,18 @@ async def read_progress(
 ) -> Progress:
     """A long poll. It changes nothing, so a device may abandon it."""
     read, federation_id = service.coordinator.leasing.progress, device.federation_id
-    progress = await service.for_device(read, federation_id)
+    progress = await service.for_errand(read, federation_id)
     if progress.version > after or not wait:
         return progress
     service.sweeper.nudge()
     later = await service.sweeper.await_version(federation_id, after, wait)
-    return later or await service.for_device(read, federation_id)
+    return later or await service.for_errand(read, federation_id)
 
 
 @router.post("/tasks", max_body_size=_SMALL_BYTES)
 async def request_task(service: Running, device: Caller, body: TaskRequest) -> TaskReply:
     """Take a lease on the open round, or learn why there is none."""
-    return await service.for_device(service.coordinator.leasing.request_task, device, body.rung)
+    return await service.for_errand(service.coordinator.leasing.request_task, device, body.rung)
 
 
 @router.get("/tasks/{task_id}/model", response_class=BinaryResponse)
@@ -89,25 +98,37 @@ async def upload_update(
     service: Running, device: Caller, task_id: TaskId, request: Request
 ) -> None:
     """Store an update. Sending the same bytes again is harmless."""
-    limit = await service.for_device(service.coordinator.uploads.size_limit, device, task_id)
-    async with received(request, limit, "an update of this size") as body:
-        try:
-            await _accept(service, device, task_id, body)
-        except RoundSealedError as sealed:
-            # The next round is moments away, and the device need not send everything again.
-            await service.sweeper.await_version(
-                device.federation_id, sealed.version, LONGEST_WAIT_SECONDS
-            )
-            await _accept(service, device, task_id, body)
+    uploads = service.coordinator.uploads
+    limit = await service.for_device(uploads.size_limit, device, task_id)
+    try:
+        async with received(request, limit, "an update of this size") as body:
+            try:
+                await _accept(service, device, task_id, body)
+            except RoundSealedError as sealed:
+                # The next round is moments away, and the device need not send everything again.
+                await service.sweeper.await_version(
+                    device.federation_id, sealed.version, LONGEST_WAIT_SECONDS
+                )
+                await _accept(service, device, task_id, body)
+    except RefusedError as error:
+        if error.code == Refusal.TOO_LARGE:
+            await service.for_device(uploads.note_refusal, task_id, error.detail)
+        raise
 
 
-@router.get("/model", response_class=BinaryResponse)
+@router.get("/model", **FILE_REPLY)
 async def download_model(
-    service: Running, device: Caller, rung: Annotated[int, Query(ge=0)]
+    service: Running, device: Caller, request: Request, rung: Annotated[int, Query(ge=0)]
 ) -> Response:
     """The latest version at the largest trained size, from this rung down."""
-    downloads = service.coordinator.downloads
-    return BinaryResponse(await service.for_device(downloads.for_serving, device, rung))
+    for_serving = service.coordinator.downloads.for_serving
+    return file_response(request, await service.for_errand(for_serving, device, rung))
+
+
+@router.post("/reports", status_code=204, max_body_size=_SMALL_BYTES)
+async def report_model(service: Running, device: Caller, body: ModelReport) -> None:
+    """Say how a version did on this device, before and after personalising."""
+    await service.for_errand(service.coordinator.reporting.accept, device, body)
 
 
 async def _accept(service: Service, device: Device, task_id: int, body: IO[bytes]) -> None:

@@ -10,6 +10,8 @@ from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 
 from fedfit_coordinator.api.context import Service
+from fedfit_coordinator.logs import request_id
+from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.tokens import hash_token
 from fedfit_core.errors import Refusal, RefusedError
@@ -44,14 +46,15 @@ def guarded_router(guard: Guard, prefix: str, tag: str) -> APIRouter:
     )
 
 
-async def admin(service: Service, request: Request, token: str) -> str:
+async def admin(service: Service, request: Request, token: str) -> Actor:
     """A read-only token may use GET."""
     if hmac.compare_digest(hash_token(token), service.admin_token_hash):
-        return "admin"
+        return Actor("the first admin token", request_id.get())
     found = await run_in_threadpool(service.coordinator.access.recognise, token, ("admin", "read"))
     if found.role == "read" and request.method != "GET":
         raise RefusedError(Refusal.FORBIDDEN, "that token is read-only")
-    return found.role
+    label = f" ({found.label})" if found.label else ""
+    return Actor(f"token {found.id}{label}", request_id.get())
 
 
 async def joiner(service: Service, _: Request, token: str) -> int:
@@ -66,5 +69,6 @@ async def _caller(request: Request) -> Any:
     return request.state.caller
 
 
+By = Annotated[Actor, Depends(_caller)]
 JoinTokenId = Annotated[int, Depends(_caller)]
 Caller = Annotated[Device, Depends(_caller)]

@@ -7,14 +7,21 @@ from http import HTTPStatus
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
+from sqlalchemy.exc import NoResultFound
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fedfit_coordinator.logs import request_id
 from fedfit_coordinator.store.database import OUTAGES, first_line
 from fedfit_core.errors import InputError, Refusal, RefusedError
 from fedfit_core.records import describe_mistakes
 
 logger = logging.getLogger(__name__)
+
+MEDIA_TYPE = "application/problem+json"
 
 _STATUS: dict[str, int] = {
     Refusal.UNAUTHORISED: 401,
@@ -29,6 +36,43 @@ _STATUS: dict[str, int] = {
     Refusal.TOO_OFTEN: 429,
     Refusal.UNAVAILABLE: 503,
 }
+
+
+class Problem(BaseModel):
+    title: str
+    status: int
+    code: str = Field(description=f"For programs: {', '.join(Refusal)}")
+    detail: str = Field(description="For people")
+    request_id: str | None = Field(description="As in the coordinator's log")
+
+
+class TooLargeAsProblem:
+    """Starlette's limit on bodies answers in plain text, and past every handler."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_replaced = False
+
+        async def send_or_replace(message: Message) -> None:
+            nonlocal is_replaced
+            if (
+                message.get("status") == 413
+                and Headers(scope=message)["content-type"] != MEDIA_TYPE
+            ):
+                is_replaced = True
+                await _too_large(scope)(scope, receive, send)
+            elif not is_replaced:
+                await send(message)
+
+        await self._app(scope, receive, send_or_replace)
+
+
+def _too_large(scope: Scope) -> JSONResponse:
+    limit = scope.get("starlette.max_body_size")
+    detail = f"this request's body is at most {limit} bytes" if limit else "the body is too large"
+    return _problem(413, Refusal.TOO_LARGE, detail)
 
 
 def install_handlers(app: FastAPI) -> None:
@@ -47,6 +91,8 @@ def install_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     def unrouted(request: Request, error: HTTPException) -> JSONResponse:
+        if error.status_code == 413:
+            return _too_large(request.scope)
         code = next((code for code, status in _STATUS.items() if status == error.status_code), None)
         detail = error.detail
         if code == Refusal.NOT_FOUND:
@@ -60,6 +106,14 @@ def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(ClientDisconnect)
     def abandoned(_: Request, __: ClientDisconnect) -> JSONResponse:
         return _problem(400, Refusal.INVALID, "the request was cut short")
+
+    @app.exception_handler(NoResultFound)
+    def vanished(_: Request, __: NoResultFound) -> JSONResponse:
+        return _problem(404, Refusal.NOT_FOUND, "an admin has just deleted what this request needs")
+
+    @app.exception_handler(Exception)
+    def failed(_: Request, __: Exception) -> JSONResponse:
+        return _problem(500, Refusal.UNAVAILABLE, "the coordinator failed; its log has the cause")
 
     def unavailable(_: Request, error: Exception) -> JSONResponse:
         logger.error("the database failed: %s", first_line(getattr(error, "orig", error)))
@@ -76,9 +130,11 @@ def _problem(status: int, code: str, detail: str) -> JSONResponse:
         headers["Retry-After"] = str(random.randint(1, 5))
     # JSON can spell half of a surrogate pair, which UTF-8 cannot.
     detail = detail.encode(errors="backslashreplace").decode()
-    return JSONResponse(
-        {"title": HTTPStatus(status).phrase, "status": status, "code": code, "detail": detail},
-        status,
-        headers,
-        media_type="application/problem+json",
+    problem = Problem(
+        title=HTTPStatus(status).phrase,
+        status=status,
+        code=code,
+        detail=detail,
+        request_id=request_id.get(),
     )
+    return JSONResponse(problem.model_dump(), status, headers, MEDIA_TYPE)

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from fedfit_coordinator.api.metrics import Metrics
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import OUTAGES, first_line
+from fedfit_core.errors import RefusedError
 from fedfit_core.protocol import Progress
 
 TICK_SECONDS = 0.5
@@ -28,19 +30,19 @@ class Sweeper:
     It reads each watched federation's progress once for all the devices that wait for it.
     """
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    def __init__(self, coordinator: Coordinator, metrics: Metrics) -> None:
+        self._coordinator, self._metrics = coordinator, metrics
         self._nudged, self._changed = asyncio.Event(), asyncio.Event()
         self._watchers = Counter[int]()
         self._latest: dict[int, Progress] = {}
         self._next_answer_at = 0.0
-        self._stopping = self._in_outage = False
+        self.stopping = self._in_outage = False
 
     def nudge(self) -> None:
         self._nudged.set()
 
     def stop(self) -> None:
-        self._stopping = True
+        self.stopping = True
         self.nudge()
         self._changed.set()
 
@@ -50,9 +52,9 @@ class Sweeper:
         """None if there is no later version in time, or the coordinator is stopping."""
         self._watchers[federation_id] += 1
         try:
-            with suppress(TimeoutError):
+            with suppress(TimeoutError), self._metrics.long_polls.track_inprogress():
                 async with asyncio.timeout(seconds):
-                    while not self._stopping:
+                    while not self.stopping:
                         latest = self._latest.get(federation_id)
                         if latest and latest.version > after:
                             await self._take_turn()
@@ -65,7 +67,7 @@ class Sweeper:
                 del self._watchers[federation_id]
 
     async def run(self) -> None:
-        while not self._stopping:
+        while not self.stopping:
             self._nudged.clear()
             await asyncio.to_thread(self._close_rounds)
             before = {key: progress.version for key, progress in self._latest.items()}
@@ -91,7 +93,10 @@ class Sweeper:
                 closing.allow_for_outage()
             due = closing.due_rounds()
         for round_ in due:
-            with self._surviving(f"publish round {round_.number}"):
+            with (
+                self._surviving(f"publish round {round_.number}"),
+                self._metrics.aggregation_seconds.time(),
+            ):
                 closing.publish(round_)
 
     def _read_progress(self, federation_ids: list[int]) -> dict[int, Progress]:
@@ -109,6 +114,8 @@ class Sweeper:
             if not self._in_outage:
                 logger.error("could not %s: %s", task, first_line(getattr(error, "orig", error)))
             self._in_outage = True
+        except RefusedError:
+            pass  # An admin has deleted the federation.
         except Exception:
             logger.exception("could not %s", task)
         else:

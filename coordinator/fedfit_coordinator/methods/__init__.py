@@ -86,6 +86,10 @@ class ServerHalf(Generic[Settings]):
             average.add(payload.selection, payload.arrays, update.report.samples, payload.masks)
         return SharedState(average.applied_to(state.weights), state.extras)
 
+    def at_rest(self, state: SharedState) -> SharedState:
+        """Without momentum, to start again from after a rollback."""
+        return state
+
     def sliced(self, state: SharedState, selection: Selection) -> Payload:
         ladder = self.spec.ladder
         name = repair_name(ladder.index(dict(selection))) if selection in ladder else None

@@ -41,3 +41,7 @@ class FedfitServer(ServerHalf[FedfitSettings]):
                 extras[name] = step
             weights[name] = state.weights[name] + reach * step * average.held(name)
         return SharedState(weights, extras)
+
+    def at_rest(self, state: SharedState) -> SharedState:
+        rest = {name: value for name, value in state.extras.items() if name == _USUAL_IMAGES}
+        return SharedState(state.weights, rest)

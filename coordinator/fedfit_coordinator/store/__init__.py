@@ -1,1 +1,4 @@
-"""Tables and queries. A query takes the caller's connection and never commits."""
+"""Tables, and queries that never commit.
+
+Queries that every device's request runs are built once: building one costs more than running it.
+"""

@@ -33,6 +33,7 @@ _SQLITE_PRAGMAS = (
 _POSTGRES_WRITE_LIMITS = (
     "SET LOCAL lock_timeout = '30s'; SET LOCAL idle_in_transaction_session_timeout = '60s'"
 )
+_POSTGRES_HASTE = "; SET LOCAL synchronous_commit = off"
 _POSTGRES_CONNECTION = {"connect_timeout": 5, "keepalives_idle": 20, "keepalives_interval": 5}
 _MIGRATION_LOCK = int.from_bytes(b"fedfit")
 
@@ -70,16 +71,21 @@ class Database:
             yield connection
 
     @contextmanager
-    def write(self, *, exclusive: bool = False) -> Iterator[Connection]:
-        """One transaction, committed when the block ends. `exclusive` keeps other writers out."""
+    def write(self, *, exclusive: bool = False, durable: bool = True) -> Iterator[Connection]:
+        """One transaction, committed when the block ends. `exclusive` keeps other writers out.
+
+        One that is not `durable` skips the wait for the disk. It survives a killed process, but a
+        power cut can undo it until a durable one has followed.
+        """
         with (
             self._writer_turn,
             self._engine.connect() as connection,
-            connection.execution_options(writes=True).begin(),
+            connection.execution_options(writes=True, durable=durable).begin(),
         ):
             if not self._is_sqlite:
                 every_table = f"LOCK TABLE {', '.join(metadata.tables)} IN EXCLUSIVE MODE"
-                connection.exec_driver_sql(every_table if exclusive else _POSTGRES_WRITE_LIMITS)
+                usual = _POSTGRES_WRITE_LIMITS + ("" if durable else _POSTGRES_HASTE)
+                connection.exec_driver_sql(every_table if exclusive else usual)
             yield connection
 
     def close(self) -> None:
@@ -177,8 +183,11 @@ def _sqlite_engine(url: URL) -> Engine:
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
+        options = connection.get_execution_options()
+        if writes := options.get("writes"):
+            level = "FULL" if options.get("durable", True) else "NORMAL"
+            connection.connection.execute(f"PRAGMA synchronous = {level}")
         # A transaction that reads first cannot wait for the write lock later.
-        writes = connection.get_execution_options().get("writes")
         connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
 
     return engine

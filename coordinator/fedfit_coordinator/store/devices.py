@@ -3,10 +3,10 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from fedfit_coordinator.store.tables import devices, leases
-from fedfit_core.admin import DeviceStatus
+from fedfit_core.errors import Refusal, RefusedError
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,30 @@ class Device:
     revoked_at: float | None
     run_number: int
     run_hash: str | None
+    reported_version: int | None
 
 
 _DEVICE = select(*(devices.c[field.name] for field in fields(Device)))
+_THIS = devices.c.id == bindparam("device")
+_MEMBER = devices.c.federation_id == bindparam("federation")
+_EARLIER = devices.c.waiting_since < bindparam("since")
+_BY_ID = _DEVICE.where(_THIS)
+_BY_TOKEN = _DEVICE.where(devices.c.token_hash == bindparam("hash"))
+_BY_KEY = _DEVICE.where(_MEMBER, devices.c.key_hash == bindparam("hash"))
+_CHANGE = update(devices).where(_THIS)
+_WAITING_SINCE = select(devices.c.waiting_since).where(_THIS)
+_EXPECTED = select(func.count()).where(
+    _MEMBER,
+    devices.c.expected_until > bindparam("now"),
+    devices.c.id.not_in(select(leases.c.device_id).where(leases.c.round_id == bindparam("round"))),
+)
+_EXPECTED_EARLIER = _EXPECTED.where(_EARLIER)
+_AHEAD = select(func.count()).select_from(
+    select(devices.c.id)
+    .where(_MEMBER, _EARLIER, devices.c.last_seen_at > bindparam("seen_after"))
+    .limit(bindparam("most"))
+    .subquery()
+)
 
 
 def add(
@@ -29,52 +50,43 @@ def add(
 ) -> None:
     times = {"enrolled_at": now, "last_seen_at": now}
     identity = {"federation_id": federation_id, "key_hash": key_hash, "run_number": 0}
-    connection.execute(insert(devices).values(identity | times | values))
+    connection.execute(insert(devices), identity | times | values)
 
 
 def get(connection: Connection, device_id: int) -> Device:
-    return Device(*connection.execute(_DEVICE.where(devices.c.id == device_id)).one())
+    if (row := connection.execute(_BY_ID, {"device": device_id}).first()) is None:
+        raise _erased()
+    return Device(*row)
 
 
 def find_by_token(connection: Connection, token_hash: str) -> Device | None:
-    row = connection.execute(_DEVICE.where(devices.c.token_hash == token_hash)).first()
+    row = connection.execute(_BY_TOKEN, {"hash": token_hash}).first()
     return Device(*row) if row else None
 
 
 def find_by_key(connection: Connection, federation_id: int, key_hash: str) -> Device | None:
-    known = (devices.c.federation_id == federation_id) & (devices.c.key_hash == key_hash)
-    row = connection.execute(_DEVICE.where(known)).first()
+    row = connection.execute(_BY_KEY, {"federation": federation_id, "hash": key_hash}).first()
     return Device(*row) if row else None
 
 
-def list_after(
-    connection: Connection, federation_id: int, after: int, limit: int
-) -> list[DeviceStatus]:
-    query = select(devices).where(devices.c.federation_id == federation_id, devices.c.id > after)
-    rows = connection.execute(query.order_by(devices.c.id).limit(limit))
-    return [DeviceStatus.model_validate(row._asdict()) for row in rows]
+def revoke(connection: Connection, device_id: int, now: float) -> None:
+    valid = update(devices).where(devices.c.id == device_id, devices.c.revoked_at.is_(None))
+    connection.execute(valid.values(revoked_at=now, expected_until=None, waiting_since=None))
 
 
-def revoke(connection: Connection, federation_id: int, device_id: int, now: float) -> bool:
-    """False if the federation has no such device."""
-    own = (devices.c.id == device_id) & (devices.c.federation_id == federation_id)
-    absent = {"expected_until": None, "waiting_since": None}
-    since = func.coalesce(devices.c.revoked_at, now)
-    return (
-        connection.execute(update(devices).where(own).values(revoked_at=since, **absent)).rowcount
-        == 1
-    )
+def remove(connection: Connection, device_id: int) -> None:
+    """With its leases and updates."""
+    connection.execute(delete(devices).where(devices.c.id == device_id))
 
 
 def record_contact(connection: Connection, device: Device, now: float, **values: Any) -> None:
-    connection.execute(
-        update(devices).where(devices.c.id == device.id).values(last_seen_at=now, **values)
-    )
+    changes = {"device": device.id, "last_seen_at": now, **values}
+    if not connection.execute(_CHANGE, changes).rowcount:
+        raise _erased()
 
 
 def waiting_since(connection: Connection, device: Device) -> float | None:
-    query = select(devices.c.waiting_since).where(devices.c.id == device.id)
-    since: float | None = connection.scalar(query)
+    since: float | None = connection.scalar(_WAITING_SINCE, {"device": device.id})
     return since
 
 
@@ -87,32 +99,24 @@ def count_expected(
     waiting_before: float | None = None,
 ) -> int:
     """Devices that are about to ask for work and have no lease in this round."""
-    leased = select(leases.c.device_id).where(leases.c.round_id == round_id)
-    query = select(func.count()).where(
-        devices.c.federation_id == federation_id,
-        devices.c.expected_until > now,
-        devices.c.id.not_in(leased),
-    )
-    if waiting_before is not None:
-        query = query.where(devices.c.waiting_since < waiting_before)
-    return connection.execute(query).scalar_one()
+    query = _EXPECTED if waiting_before is None else _EXPECTED_EARLIER
+    values = {"federation": federation_id, "round": round_id, "now": now, "since": waiting_before}
+    return connection.execute(query, values).scalar_one()
 
 
 def place_in_queue(
     connection: Connection, federation_id: int, since: float, seen_after: float, most: int
 ) -> int:
     """Those that were told to come back later count too."""
-    ahead = select(devices.c.id).where(
-        devices.c.federation_id == federation_id,
-        devices.c.waiting_since < since,
-        devices.c.last_seen_at > seen_after,
-    )
-    return connection.execute(
-        select(func.count()).select_from(ahead.limit(most).subquery())
-    ).scalar_one()
+    values = {"federation": federation_id, "since": since, "seen_after": seen_after, "most": most}
+    return connection.execute(_AHEAD, values).scalar_one()
 
 
 def count_by_rung(connection: Connection, federation_id: int) -> dict[int | None, int]:
     """Under None, the devices that have never asked for work."""
     query = select(devices.c.rung, func.count()).where(devices.c.federation_id == federation_id)
     return dict(connection.execute(query.group_by(devices.c.rung)).all())
+
+
+def _erased() -> RefusedError:
+    return RefusedError(Refusal.UNAUTHORISED, "an admin has erased this device")

@@ -5,12 +5,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Connection, Row, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
+from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.tables import federations, tokens
+from fedfit_core.admin import Page
 from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.federation import FederationSpec, NewFederation
 from fedfit_core.policy import Policy
+
+_BY_ID = select(federations).where(federations.c.id == bindparam("federation"))
+_LOCKED = _BY_ID.with_for_update()
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Federation:
     rounds_completed: int
     version: int
     created_at: float
+    paused: bool
+    rollback_version: int
 
     @property
     def finished(self) -> bool:
@@ -34,7 +41,7 @@ def _parse_spec(text: str) -> FederationSpec:
     return FederationSpec.model_validate_json(text)
 
 
-def _from_row(row: Row[Any]) -> Federation:
+def _from_row(row: Row[*tuple[Any, ...]]) -> Federation:
     fields = row._asdict()
     policy = Policy.model_validate_json(fields.pop("policy"))
     return Federation(spec=_parse_spec(fields.pop("spec")), policy=policy, **fields)
@@ -57,33 +64,34 @@ def add(
 
 def get(connection: Connection, federation_id: int, *, lock: bool = False) -> Federation:
     """`lock` makes writers to one federation take turns, where the database has row locks."""
-    query = select(federations).where(federations.c.id == federation_id)
-    return _from_row(connection.execute(query.with_for_update() if lock else query).one())
+    row = connection.execute(_LOCKED if lock else _BY_ID, {"federation": federation_id}).first()
+    if row is None:
+        raise RefusedError(Refusal.UNAUTHORISED, "an admin has deleted the federation")
+    return _from_row(row)
 
 
-def named(connection: Connection, name: str) -> Federation:
-    row = connection.execute(select(federations).where(federations.c.name == name)).first()
+def named(connection: Connection, name: str, *, lock: bool = False) -> Federation:
+    query = select(federations).where(federations.c.name == name)
+    row = connection.execute(query.with_for_update() if lock else query).first()
     if row is None:
         raise RefusedError(Refusal.NOT_FOUND, f"there is no federation named {name!r}")
     return _from_row(row)
 
 
-def list_all(connection: Connection) -> list[Federation]:
-    rows = connection.execute(select(federations).order_by(federations.c.name))
-    return [_from_row(row) for row in rows]
+def page(connection: Connection, window: Window) -> Page[Federation]:
+    return read_page(connection, select(federations), federations.c.id, window, _from_row)
 
 
-def advance(
-    connection: Connection, federation_id: int, rounds_completed: int, version: int
-) -> None:
-    connection.execute(
-        update(federations)
-        .where(federations.c.id == federation_id)
-        .values(rounds_completed=rounds_completed, version=version)
-    )
+def change(connection: Connection, federation_id: int, **values: Any) -> Federation:
+    statement = update(federations).where(federations.c.id == federation_id).values(values)
+    return _from_row(connection.execute(statement.returning(federations)).one())
+
+
+def remove(connection: Connection, federation_id: int) -> None:
+    connection.execute(delete(federations).where(federations.c.id == federation_id))
 
 
 def of_token(connection: Connection, token_id: int) -> Federation:
     """Locked."""
     query = select(tokens.c.federation_id).where(tokens.c.id == token_id)
-    return get(connection, connection.execute(query).scalar_one(), lock=True)
+    return get(connection, connection.scalar(query) or 0, lock=True)

@@ -5,6 +5,7 @@ from typing import Any
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     Double,
     ForeignKey,
@@ -52,6 +53,35 @@ federations = _table(
     Column("rounds_completed", Integer, nullable=False),
     Column("version", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("paused", Boolean, nullable=False, default=False),
+    # The version that the last rollback published.
+    Column("rollback_version", Integer, nullable=False, default=0),
+)
+
+# For each channel, the updates that held it: int64, group after group.
+channel_use = _table(
+    "channel_use",
+    _owner("federation_id", "federations", unique=True),
+    Column("counts", LargeBinary, nullable=False),
+)
+
+# A validation set in parts, so that scoring holds little of it at a time.
+validation_parts = _table(
+    "validation_parts",
+    _owner("federation_id", "federations", index=True),
+    Column("images", Integer, nullable=False),
+    Column("payload", LargeBinary, nullable=False),
+)
+
+# It names federations and devices without a key, as it outlives them.
+audit_entries = _table(
+    "audit_entries",
+    Column("at", Double, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("federation", Text, index=True),
+    Column("detail", JSON, nullable=False),
+    Column("request_id", Text),
 )
 
 repairs = _table(
@@ -82,6 +112,11 @@ devices = _table(
     Column("name", Text, nullable=False),
     Column("protocol", Integer, nullable=False),
     Column("profile", JSON),
+    Column("budget", JSON),
+    Column("report", JSON),
+    Column("reported_version", Integer),
+    # In its own words, why it is not training.
+    Column("reason", Text),
     Column("rung", Integer),
     Column("enrolled_at", Double, nullable=False),
     Column("last_seen_at", Double, nullable=False),
@@ -96,6 +131,7 @@ devices = _table(
     UniqueConstraint("federation_id", "key_hash"),
     Index(None, "federation_id", "expected_until"),
     Index(None, "federation_id", "waiting_since"),
+    Index(None, "federation_id", "rung"),
 )
 
 versions = _table(
@@ -105,9 +141,36 @@ versions = _table(
     # For each rung, the rounds in which some device trained it or a larger one.
     Column("rounds_trained", JSON, nullable=False),
     Column("created_at", Double, nullable=False),
-    Column("weights", LargeBinary),
-    Column("method_state", LargeBinary),
+    Column("round", Integer, nullable=False),
+    Column("pinned", Boolean, nullable=False, default=False),
+    Column("rollback_of", Integer),
+    # Validation accuracy at each rung, and until when some replica is working it out.
+    Column("scores", JSON(none_as_null=True)),
+    Column("scoring_until", Double),
     UniqueConstraint("federation_id", "number"),
+)
+
+# Apart from its version, as SQLite rewrites a whole row to change one column.
+version_states = _table(
+    "version_states",
+    _owner("version_id", "versions", unique=True),
+    Column("weights", LargeBinary, nullable=False),
+    Column("method_state", LargeBinary, nullable=False),
+)
+
+# Sums over the devices that personalised one size of one version.
+reports = _table(
+    "reports",
+    _owner("federation_id", "federations"),
+    Column("version", Integer, nullable=False),
+    Column("rung", Integer, nullable=False),
+    Column("devices", Integer, nullable=False),
+    Column("download_bytes", BigInteger, nullable=False),
+    Column("images_before", BigInteger, nullable=False),
+    Column("correct_before", Double, nullable=False),
+    Column("images_after", BigInteger, nullable=False),
+    Column("correct_after", Double, nullable=False),
+    UniqueConstraint("federation_id", "version", "rung"),
 )
 
 rounds = _table(
@@ -122,7 +185,13 @@ rounds = _table(
     Column("clipped", Integer),
     # Why its result was thrown away, if it was.
     Column("flaw", Text),
-    UniqueConstraint("federation_id", "number"),
+    # Totals from when it closed. They stay when a device is erased.
+    Column("accepted", Integer),
+    Column("loss", Double),
+    Column("upload_bytes", BigInteger),
+    Column("download_bytes", BigInteger),
+    # Not unique: a round that an admin called off is opened again under its number.
+    Index(None, "federation_id", "number"),
 )
 
 leases = _table(
@@ -152,6 +221,7 @@ updates = _table(
     Column("loss", Double, nullable=False),
     Column("seconds", Double, nullable=False),
     Column("size_bytes", BigInteger, nullable=False),
+    Column("download_bytes", BigInteger, nullable=False),
     Column("received_at", Double, nullable=False),
 )
 

@@ -1,9 +1,12 @@
 """Admin, read-only and join tokens, by their hashes. A device's token is in its own row."""
 
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from typing import Any
 
+from sqlalchemy import ColumnElement, Connection, Row, insert, select, update
+
+from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.tables import federations, tokens
-from fedfit_core.admin import NewToken, TokenStatus
+from fedfit_core.admin import NewToken, Page, TokenStatus
 
 _COLUMNS = select(tokens, federations.c.name.label("federation")).outerjoin(federations)
 
@@ -34,22 +37,24 @@ def find_by_hash(connection: Connection, token_hash: str) -> TokenStatus | None:
     return _one_where(connection, tokens.c.token_hash == token_hash)
 
 
-def list_after(connection: Connection, after: int, limit: int) -> list[TokenStatus]:
-    rows = connection.execute(
-        _COLUMNS.where(tokens.c.id > after).order_by(tokens.c.id).limit(limit)
-    )
-    return [TokenStatus.model_validate(row._asdict()) for row in rows]
+def page(connection: Connection, window: Window) -> Page[TokenStatus]:
+    return read_page(connection, _COLUMNS, tokens.c.id, window, _status)
 
 
 def count_use(connection: Connection, token_id: int) -> None:
     connection.execute(update(tokens).where(tokens.c.id == token_id).values(uses=tokens.c.uses + 1))
 
 
-def revoke(connection: Connection, token_id: int, now: float) -> None:
+def revoke(connection: Connection, token_id: int, now: float) -> bool:
+    """False if it changed nothing."""
     valid = (tokens.c.id == token_id) & tokens.c.revoked_at.is_(None)
-    connection.execute(update(tokens).where(valid).values(revoked_at=now))
+    return connection.execute(update(tokens).where(valid).values(revoked_at=now)).rowcount == 1
 
 
 def _one_where(connection: Connection, condition: ColumnElement[bool]) -> TokenStatus | None:
     row = connection.execute(_COLUMNS.where(condition)).first()
-    return TokenStatus.model_validate(row._asdict()) if row else None
+    return _status(row) if row else None
+
+
+def _status(row: Row[*tuple[Any, ...]]) -> TokenStatus:
+    return TokenStatus.model_validate(row._asdict())

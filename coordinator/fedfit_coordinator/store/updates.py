@@ -1,16 +1,33 @@
 """The devices' sparse updates."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, select, true
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, true
 
 from fedfit_coordinator.methods import Update
 from fedfit_coordinator.protection import Effort
-from fedfit_coordinator.store.rounds import Lease, Round
+from fedfit_coordinator.store.leases import Lease
+from fedfit_coordinator.store.rounds import Round
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
 from fedfit_core.protocol import UpdateReport
 from fedfit_core.slicing import Selection
 from fedfit_core.wire import Payload, pack, unpack
+
+_IN_ROUND = updates.c.round_id == bindparam("round")
+_FROM_DEVICE = leases.c.device_id == bindparam("device")
+_COUNT = select(func.count()).where(_IN_ROUND)
+_ONE_FROM = select(updates.c.id).join(leases).where(_FROM_DEVICE, _IN_ROUND).limit(1)
+_LAST_SELECTION = (
+    select(updates.c.selection).join(leases).where(_FROM_DEVICE).order_by(leases.c.id.desc())
+).limit(1)
+
+
+class Totals(NamedTuple):
+    accepted: int
+    loss: float | None
+    upload_bytes: int
+    download_bytes: int
 
 
 def add(
@@ -56,9 +73,14 @@ def rungs(connection: Connection, round_id: int) -> list[int]:
 
 
 def last_selection(connection: Connection, device_id: int) -> Selection | None:
-    query = select(updates.c.selection).join(leases).where(leases.c.device_id == device_id)
-    selection: Selection | None = connection.scalar(query.order_by(updates.c.id.desc()).limit(1))
+    selection: Selection | None = connection.scalar(_LAST_SELECTION, {"device": device_id})
     return selection
+
+
+def selections(connection: Connection, round_id: int) -> Iterator[Selection]:
+    return iter(
+        connection.scalars(select(updates.c.selection).where(updates.c.round_id == round_id))
+    )
 
 
 def stream(connection: Connection, round_id: int, only: str | None = None) -> Iterator[Update]:
@@ -83,13 +105,15 @@ def stream(connection: Connection, round_id: int, only: str | None = None) -> It
 
 
 def count_in(connection: Connection, round_id: int) -> int:
-    query = select(func.count()).where(updates.c.round_id == round_id)
-    return connection.execute(query).scalar_one()
+    return connection.execute(_COUNT, {"round": round_id}).scalar_one()
+
+
+def ids_in(connection: Connection, round_id: int) -> set[int]:
+    return set(connection.scalars(select(updates.c.id).where(updates.c.round_id == round_id)))
 
 
 def has_one_from(connection: Connection, round_id: int, device_id: int) -> bool:
-    own = select(updates.c.id).join(leases).where(leases.c.device_id == device_id)
-    return connection.scalar(own.where(updates.c.round_id == round_id).limit(1)) is not None
+    return connection.scalar(_ONE_FROM, {"round": round_id, "device": device_id}) is not None
 
 
 def recent(connection: Connection, round_: Round, most: int) -> list[Effort]:
@@ -104,15 +128,17 @@ def recent(connection: Connection, round_: Round, most: int) -> list[Effort]:
     return [Effort(*row) for row in rows]
 
 
-def count(connection: Connection, federation_id: int) -> int:
-    query = select(func.count()).select_from(updates.join(rounds))
-    return connection.execute(query.where(rounds.c.federation_id == federation_id)).scalar_one()
+def totals(connection: Connection, round_id: int) -> Totals:
+    sizes = (func.sum(updates.c.size_bytes), func.sum(updates.c.download_bytes))
+    query = select(func.count(), func.avg(updates.c.loss), *sizes)
+    count, loss, up, down = connection.execute(query.where(updates.c.round_id == round_id)).one()
+    return Totals(count, loss, int(up or 0), int(down or 0))
 
 
-def mean_loss(connection: Connection, round_id: int) -> float | None:
-    query = select(func.avg(updates.c.loss)).where(updates.c.round_id == round_id)
-    loss: float | None = connection.scalar(query)
-    return loss
+def remove_all_in(connection: Connection, round_id: int) -> list[int]:
+    """Returns their leases."""
+    statement = delete(updates).where(updates.c.round_id == round_id)
+    return list(connection.scalars(statement.returning(updates.c.lease_id)))
 
 
 def drop_tensors(connection: Connection, round_id: int) -> None:

@@ -1,12 +1,16 @@
 """Published versions of a federation's shared model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
 from fedfit_coordinator.methods import SharedState
-from fedfit_coordinator.store.tables import versions
+from fedfit_coordinator.store.paging import Window, read_page
+from fedfit_coordinator.store.tables import version_states, versions
 from fedfit_core import wire
+from fedfit_core.admin import Page
+from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.layout import Layout
 
 
@@ -22,48 +26,77 @@ class EncodedState:
         return cls(wire.encode(weights), wire.encode(extras))
 
 
-def add(
-    connection: Connection,
-    federation_id: int,
-    number: int,
-    state: EncodedState,
-    rounds_trained: list[int],
-    now: float,
-) -> None:
-    connection.execute(
-        insert(versions).values(
-            federation_id=federation_id,
-            number=number,
-            rounds_trained=rounds_trained,
-            weights=state.weights,
-            method_state=state.method_state,
-            created_at=now,
-        )
-    )
+@dataclass(frozen=True)
+class Version:
+    id: int
+    federation_id: int
+    number: int
+    round: int
+    rounds_trained: list[int]
+    created_at: float
+    pinned: bool
+    rollback_of: int | None
+    scores: list[float] | None
+    kept: bool
 
 
-def load(connection: Connection, federation_id: int, number: int) -> SharedState:
-    query = select(versions.c.weights, versions.c.method_state).where(_is(federation_id, number))
-    weights, extras = (wire.decode(data)[0].arrays for data in connection.execute(query).one())
+_VERSION = select(
+    *(versions.c[field.name] for field in fields(Version)[:-1]),
+    version_states.c.id.is_not(None).label("kept"),
+).outerjoin(version_states)
+_BY_NUMBER = _VERSION.where(
+    versions.c.federation_id == bindparam("federation"), versions.c.number == bindparam("number")
+)
+
+
+def add(connection: Connection, state: EncodedState, **values: Any) -> None:
+    version_id = connection.execute(insert(versions).returning(versions.c.id), values).scalar_one()
+    connection.execute(insert(version_states), {"version_id": version_id, **vars(state)})
+
+
+def get(connection: Connection, federation_id: int, number: int) -> Version:
+    row = connection.execute(_BY_NUMBER, {"federation": federation_id, "number": number}).first()
+    if row is None:
+        raise RefusedError(Refusal.NOT_FOUND, f"there is no version {number}")
+    return _from_row(row)
+
+
+def get_kept(connection: Connection, federation_id: int, number: int) -> Version:
+    if not (version := get(connection, federation_id, number)).kept:
+        message = f"version {number} is no longer kept: only recent and pinned ones are"
+        raise RefusedError(Refusal.NOT_FOUND, message)
+    return version
+
+
+def page(
+    connection: Connection, federation_id: int, window: Window, *, kept: bool
+) -> Page[Version]:
+    query = _VERSION.where(versions.c.federation_id == federation_id)
+    query = query.where(version_states.c.id.is_not(None)) if kept else query
+    return read_page(connection, query, versions.c.number, window, _from_row, newest_first=True)
+
+
+def load(connection: Connection, version: Version) -> SharedState:
+    query = select(version_states.c.weights, version_states.c.method_state)
+    row = connection.execute(query.where(version_states.c.version_id == version.id)).one()
+    weights, extras = (wire.decode(data)[0].arrays for data in row)
     return SharedState(weights, extras)
 
 
-def rounds_trained(connection: Connection, federation_id: int, number: int) -> list[int]:
-    query = select(versions.c.rounds_trained).where(_is(federation_id, number))
-    return list(connection.execute(query).scalar_one())
+def change(connection: Connection, version: Version, **values: Any) -> None:
+    connection.execute(update(versions).where(versions.c.id == version.id).values(values))
 
 
-def stamp(connection: Connection, federation_id: int, number: int) -> float | None:
-    """When it was published. None once its weights have been dropped."""
-    query = select(versions.c.created_at).where(_is(federation_id, number))
-    created_at: float | None = connection.scalar(query.where(versions.c.weights.is_not(None)))
-    return created_at
+def drop_states(connection: Connection, federation_id: int, before: int) -> None:
+    """Of the versions that are not pinned."""
+    old = select(versions.c.id).where(
+        versions.c.id == version_states.c.version_id,
+        versions.c.federation_id == federation_id,
+        versions.c.number < before,
+        ~versions.c.pinned,
+    )
+    connection.execute(delete(version_states).where(old.exists()))
 
 
-def drop_weights(connection: Connection, federation_id: int, number: int) -> None:
-    statement = update(versions).where(_is(federation_id, number))
-    connection.execute(statement.values(weights=None, method_state=None))
-
-
-def _is(federation_id: int, number: int) -> ColumnElement[bool]:
-    return (versions.c.federation_id == federation_id) & (versions.c.number == number)
+def _from_row(row: Row[*tuple[Any, ...]]) -> Version:
+    return Version(*row)

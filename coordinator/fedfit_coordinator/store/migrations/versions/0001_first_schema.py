@@ -11,6 +11,21 @@ ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 def upgrade() -> None:
     op.create_table(
+        "audit_entries",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("actor", sa.Text(), nullable=False),
+        sa.Column("action", sa.Text(), nullable=False),
+        sa.Column("federation", sa.Text(), nullable=True),
+        sa.Column("detail", sa.JSON(), nullable=False),
+        sa.Column("request_id", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_audit_entries")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(
+        op.f("ix_audit_entries_federation"), "audit_entries", ["federation"], unique=False
+    )
+    op.create_table(
         "federations",
         sa.Column("id", ID, nullable=False),
         sa.Column("public_id", sa.Text(), nullable=False),
@@ -20,9 +35,26 @@ def upgrade() -> None:
         sa.Column("rounds_completed", sa.Integer(), nullable=False),
         sa.Column("version", sa.Integer(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("paused", sa.Boolean(), nullable=False),
+        sa.Column("rollback_version", sa.Integer(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_federations")),
         sa.UniqueConstraint("name", name=op.f("uq_federations_name")),
         sa.UniqueConstraint("public_id", name=op.f("uq_federations_public_id")),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "channel_use",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("counts", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_channel_use_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_channel_use")),
+        sa.UniqueConstraint("federation_id", name=op.f("uq_channel_use_federation_id")),
         sqlite_autoincrement=True,
     )
     op.create_table(
@@ -41,6 +73,30 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_table(
+        "reports",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("rung", sa.Integer(), nullable=False),
+        sa.Column("devices", sa.Integer(), nullable=False),
+        sa.Column("download_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("images_before", sa.BigInteger(), nullable=False),
+        sa.Column("correct_before", sa.Double(), nullable=False),
+        sa.Column("images_after", sa.BigInteger(), nullable=False),
+        sa.Column("correct_after", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_reports_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_reports")),
+        sa.UniqueConstraint(
+            "federation_id", "version", "rung", name=op.f("uq_reports_federation_id_version_rung")
+        ),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
         "rounds",
         sa.Column("id", ID, nullable=False),
         sa.Column("federation_id", ID, nullable=False),
@@ -52,6 +108,10 @@ def upgrade() -> None:
         sa.Column("closed_at", sa.Double(), nullable=True),
         sa.Column("clipped", sa.Integer(), nullable=True),
         sa.Column("flaw", sa.Text(), nullable=True),
+        sa.Column("accepted", sa.Integer(), nullable=True),
+        sa.Column("loss", sa.Double(), nullable=True),
+        sa.Column("upload_bytes", sa.BigInteger(), nullable=True),
+        sa.Column("download_bytes", sa.BigInteger(), nullable=True),
         sa.ForeignKeyConstraint(
             ["federation_id"],
             ["federations.id"],
@@ -59,8 +119,10 @@ def upgrade() -> None:
             ondelete="CASCADE",
         ),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_rounds")),
-        sa.UniqueConstraint("federation_id", "number", name=op.f("uq_rounds_federation_id_number")),
         sqlite_autoincrement=True,
+    )
+    op.create_index(
+        op.f("ix_rounds_federation_id_number"), "rounds", ["federation_id", "number"], unique=False
     )
     op.create_index(op.f("ix_rounds_state"), "rounds", ["state"], unique=False)
     op.create_table(
@@ -87,14 +149,38 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_tokens_federation_id"), "tokens", ["federation_id"], unique=False)
     op.create_table(
+        "validation_parts",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("images", sa.Integer(), nullable=False),
+        sa.Column("payload", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_validation_parts_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_validation_parts")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index(
+        op.f("ix_validation_parts_federation_id"),
+        "validation_parts",
+        ["federation_id"],
+        unique=False,
+    )
+    op.create_table(
         "versions",
         sa.Column("id", ID, nullable=False),
         sa.Column("federation_id", ID, nullable=False),
         sa.Column("number", sa.Integer(), nullable=False),
         sa.Column("rounds_trained", sa.JSON(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
-        sa.Column("weights", sa.LargeBinary(), nullable=True),
-        sa.Column("method_state", sa.LargeBinary(), nullable=True),
+        sa.Column("round", sa.Integer(), nullable=False),
+        sa.Column("pinned", sa.Boolean(), nullable=False),
+        sa.Column("rollback_of", sa.Integer(), nullable=True),
+        sa.Column("scores", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("scoring_until", sa.Double(), nullable=True),
         sa.ForeignKeyConstraint(
             ["federation_id"],
             ["federations.id"],
@@ -117,6 +203,10 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("protocol", sa.Integer(), nullable=False),
         sa.Column("profile", sa.JSON(), nullable=True),
+        sa.Column("budget", sa.JSON(), nullable=True),
+        sa.Column("report", sa.JSON(), nullable=True),
+        sa.Column("reported_version", sa.Integer(), nullable=True),
+        sa.Column("reason", sa.Text(), nullable=True),
         sa.Column("rung", sa.Integer(), nullable=True),
         sa.Column("enrolled_at", sa.Double(), nullable=False),
         sa.Column("last_seen_at", sa.Double(), nullable=False),
@@ -151,12 +241,31 @@ def upgrade() -> None:
         unique=False,
     )
     op.create_index(
+        op.f("ix_devices_federation_id_rung"), "devices", ["federation_id", "rung"], unique=False
+    )
+    op.create_index(
         op.f("ix_devices_federation_id_waiting_since"),
         "devices",
         ["federation_id", "waiting_since"],
         unique=False,
     )
     op.create_index(op.f("ix_devices_join_token_id"), "devices", ["join_token_id"], unique=False)
+    op.create_table(
+        "version_states",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("version_id", ID, nullable=False),
+        sa.Column("weights", sa.LargeBinary(), nullable=False),
+        sa.Column("method_state", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["version_id"],
+            ["versions.id"],
+            name=op.f("fk_version_states_version_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_version_states")),
+        sa.UniqueConstraint("version_id", name=op.f("uq_version_states_version_id")),
+        sqlite_autoincrement=True,
+    )
     op.create_table(
         "leases",
         sa.Column("id", ID, nullable=False),
@@ -195,6 +304,7 @@ def upgrade() -> None:
         sa.Column("loss", sa.Double(), nullable=False),
         sa.Column("seconds", sa.Double(), nullable=False),
         sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("download_bytes", sa.BigInteger(), nullable=False),
         sa.Column("received_at", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(
             ["lease_id"], ["leases.id"], name=op.f("fk_updates_lease_id"), ondelete="CASCADE"

@@ -1,0 +1,115 @@
+"""Routes for a federation's life."""
+
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+
+from fedfit_coordinator.api import guards
+from fedfit_coordinator.api.bodies import BINARY_BODY, CEILING_BYTES, received
+from fedfit_coordinator.api.context import Running, Service
+from fedfit_coordinator.api.guards import By
+from fedfit_coordinator.api.parameters import Name, Number, Paging
+from fedfit_coordinator.store.audit import Actor
+from fedfit_core.admin import (
+    CreatedFederation,
+    Extension,
+    FederationStatus,
+    FederationSummary,
+    Page,
+    RoundStatus,
+    TaskState,
+    TaskStatus,
+)
+from fedfit_core.federation import NewFederation
+from fedfit_core.policy import PolicyChange
+from fedfit_core.start import Start, decode_creation
+
+router = guards.guarded_router(guards.admin, "/v1/federations", "federations")
+
+
+@router.post("", status_code=201)
+def create_federation(
+    service: Running, by: By, request: Request, body: NewFederation
+) -> CreatedFederation:
+    """This is the only response that shows its join token."""
+    return _create(service, by, request, body, None)
+
+
+@router.post(
+    "/with-weights", status_code=201, max_body_size=CEILING_BYTES, openapi_extra=BINARY_BODY
+)
+async def create_federation_with_weights(
+    service: Running, by: By, request: Request
+) -> CreatedFederation:
+    """The same, from a payload that holds the request and the weights to start from."""
+    async with received(request, CEILING_BYTES, "a model") as body:
+        return await run_in_threadpool(
+            lambda: _create(service, by, request, *decode_creation(body.read()))
+        )
+
+
+@router.get("")
+def list_federations(service: Running, window: Paging) -> Page[FederationSummary]:
+    return service.coordinator.inspection.federations(window)
+
+
+@router.get("/{name}")
+def read_federation(service: Running, name: Name) -> FederationStatus:
+    return service.coordinator.inspection.status(name)
+
+
+@router.patch("/{name}")
+def change_federation(service: Running, by: By, name: Name, body: PolicyChange) -> FederationStatus:
+    """A new deadline applies from the next round. `rounds` at those completed ends it now."""
+    service.coordinator.administration.change(by, name, body)
+    return service.coordinator.inspection.status(name)
+
+
+@router.delete("/{name}", status_code=204)
+def delete_federation(service: Running, by: By, name: Name) -> None:
+    """With its versions, devices and tokens. Its entries in the audit log stay."""
+    service.coordinator.administration.delete(by, name)
+
+
+@router.post("/{name}/pause")
+def pause_federation(service: Running, by: By, name: Name) -> FederationStatus:
+    """It gives out no more work. Work under way still counts, and models are still served."""
+    service.coordinator.administration.set_paused(by, name, paused=True)
+    return service.coordinator.inspection.status(name)
+
+
+@router.post("/{name}/resume")
+def resume_federation(service: Running, by: By, name: Name) -> FederationStatus:
+    service.coordinator.administration.set_paused(by, name, paused=False)
+    return service.coordinator.inspection.status(name)
+
+
+@router.post("/{name}/extend")
+def extend_federation(service: Running, by: By, name: Name, body: Extension) -> FederationStatus:
+    """Add rounds, even after it has finished."""
+    service.coordinator.administration.extend(by, name, body.rounds)
+    return service.coordinator.inspection.status(name)
+
+
+@router.get("/{name}/rounds")
+def list_rounds(service: Running, name: Name, window: Paging) -> Page[RoundStatus]:
+    """The newest first."""
+    return service.coordinator.inspection.rounds(name, window)
+
+
+@router.get("/{name}/rounds/{number}/tasks")
+def list_tasks(
+    service: Running, name: Name, number: Number, window: Paging, state: TaskState | None = None
+) -> Page[TaskStatus]:
+    """The work given out in a round: accepted, refused with the reason, or still missing."""
+    return service.coordinator.inspection.tasks(name, number, state, window)
+
+
+def _create(
+    service: Service, by: Actor, request: Request, body: NewFederation, start: Start | None
+) -> CreatedFederation:
+    join_token = service.coordinator.administration.create(by, body, start)
+    return CreatedFederation(
+        **service.coordinator.inspection.status(body.name).model_dump(),
+        join_token=join_token,
+        url=(service.public_url or str(request.base_url)).rstrip("/"),
+    )

@@ -1,0 +1,57 @@
+"""Routes with which admins see and remove a federation's devices."""
+
+from fedfit_coordinator.api import guards
+from fedfit_coordinator.api.context import Running
+from fedfit_coordinator.api.guards import By
+from fedfit_coordinator.api.parameters import Id, Name, Paging, Text
+from fedfit_coordinator.store.device_listings import DeviceFilter
+from fedfit_core.admin import ChannelUse, DeviceState, DeviceStatus, Holding, Page
+
+router = guards.guarded_router(guards.admin, "/v1/federations/{name}", "fleet")
+
+
+@router.get("/devices")
+def list_devices(
+    service: Running,
+    name: Name,
+    window: Paging,
+    search: Text = None,
+    state: DeviceState | None = None,
+) -> Page[DeviceStatus]:
+    """`search` is a part of a device's name."""
+    return service.coordinator.inspection.devices(name, DeviceFilter(search, state), window)
+
+
+@router.get("/devices/{device_id}")
+def read_device(service: Running, name: Name, device_id: Id) -> DeviceStatus:
+    return service.coordinator.inspection.device(name, device_id)
+
+
+@router.delete("/devices/{device_id}/token")
+def revoke_device(service: Running, by: By, name: Name, device_id: Id) -> DeviceStatus:
+    """Its work under way is given up. Its rows stay, and keep it from enrolling again."""
+    return service.coordinator.access.revoke_device(by, name, device_id)
+
+
+@router.delete("/devices/{device_id}", status_code=204)
+def erase_device(service: Running, by: By, name: Name, device_id: Id) -> None:
+    """Delete its profile, tasks and updates. What it taught published versions stays in them."""
+    service.coordinator.access.erase_device(by, name, device_id)
+
+
+@router.get("/channels")
+def read_channel_use(service: Running, name: Name) -> ChannelUse:
+    """How often each channel has been trained."""
+    return service.coordinator.inspection.channel_use(name)
+
+
+@router.get("/holdings")
+def list_holdings(
+    service: Running,
+    name: Name,
+    window: Paging,
+    search: Text = None,
+    state: DeviceState | None = None,
+) -> Page[Holding]:
+    """The channels that each device holds."""
+    return service.coordinator.inspection.holdings(name, DeviceFilter(search, state), window)

@@ -1,0 +1,32 @@
+"""Routes for tokens, and for the log of what their holders did."""
+
+from fedfit_coordinator.api import guards
+from fedfit_coordinator.api.context import Running
+from fedfit_coordinator.api.guards import By
+from fedfit_coordinator.api.parameters import Id, Paging, Text
+from fedfit_core.admin import AuditEntry, CreatedToken, NewToken, Page, TokenStatus
+
+router = guards.guarded_router(guards.admin, "/v1", "access")
+
+
+@router.post("/tokens", status_code=201)
+def create_token(service: Running, by: By, body: NewToken) -> CreatedToken:
+    """This is the only response that shows the token."""
+    return service.coordinator.access.create_token(by, body)
+
+
+@router.get("/tokens")
+def list_tokens(service: Running, window: Paging) -> Page[TokenStatus]:
+    return service.coordinator.inspection.tokens(window)
+
+
+@router.delete("/tokens/{token_id}")
+def revoke_token(service: Running, by: By, token_id: Id) -> TokenStatus:
+    """Devices that have joined with a join token stay."""
+    return service.coordinator.access.revoke_token(by, token_id)
+
+
+@router.get("/audit")
+def read_audit_log(service: Running, window: Paging, federation: Text = None) -> Page[AuditEntry]:
+    """Every change that an admin has made, the newest first."""
+    return service.coordinator.inspection.audit_log(federation, window)

@@ -1,0 +1,90 @@
+"""Routes for a federation's versions: their accuracy, pins, rollbacks and files."""
+
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from fedfit_coordinator.api import guards
+from fedfit_coordinator.api.bodies import BINARY_BODY, FILE_REPLY, file_response, received
+from fedfit_coordinator.api.context import Running
+from fedfit_coordinator.api.guards import By
+from fedfit_coordinator.api.parameters import Name, Number, Paging
+from fedfit_core import validation_set
+from fedfit_core.admin import FederationStatus, ModelRequest, Page, VersionStatus
+
+router = guards.guarded_router(guards.admin, "/v1/federations/{name}", "versions")
+
+Wanted = Annotated[ModelRequest, Query()]
+
+
+@router.get("/versions")
+def list_versions(
+    service: Running, name: Name, window: Paging, kept: bool = False
+) -> Page[VersionStatus]:
+    """The newest first, each with its accuracy at each size. `kept`: only those with weights."""
+    return service.coordinator.inspection.versions(name, window, kept=kept)
+
+
+@router.get("/versions/{number}")
+def read_version(service: Running, name: Name, number: Number) -> VersionStatus:
+    return service.coordinator.inspection.version(name, number)
+
+
+@router.put("/versions/{number}/pin")
+def pin_version(service: Running, by: By, name: Name, number: Number) -> VersionStatus:
+    """Keep its weights, however old it gets."""
+    service.coordinator.versioning.set_pinned(by, name, number, pinned=True)
+    return service.coordinator.inspection.version(name, number)
+
+
+@router.delete("/versions/{number}/pin")
+def unpin_version(service: Running, by: By, name: Name, number: Number) -> VersionStatus:
+    """An old version loses its weights at once."""
+    service.coordinator.versioning.set_pinned(by, name, number, pinned=False)
+    return service.coordinator.inspection.version(name, number)
+
+
+@router.post("/versions/{number}/rollback", status_code=201)
+def roll_back(service: Running, by: By, name: Name, number: Number) -> VersionStatus:
+    """Publish its weights as a new version, without momentum, and start the open round again.
+
+    Devices take the new version even where their hold-out prefers the one that they have.
+    """
+    published = service.coordinator.versioning.roll_back(by, name, number)
+    return service.coordinator.inspection.version(name, published)
+
+
+@router.get("/model.onnx", **FILE_REPLY)
+def download_onnx(service: Running, request: Request, name: Name, wanted: Wanted) -> Response:
+    """By default the latest version, at its largest trained size within every limit."""
+    return file_response(request, service.coordinator.downloads.for_admin(name, wanted, "onnx"))
+
+
+@router.get("/model.safetensors", **FILE_REPLY)
+def download_safetensors(
+    service: Running, request: Request, name: Name, wanted: Wanted
+) -> Response:
+    """The same model, under torch's tensor names."""
+    download = service.coordinator.downloads.for_admin(name, wanted, "safetensors")
+    return file_response(request, download)
+
+
+@router.put("/validation-set", max_body_size=validation_set.MAX_BYTES, openapi_extra=BINARY_BODY)
+async def upload_validation_set(
+    service: Running, by: By, request: Request, name: Name
+) -> FederationStatus:
+    """Safetensors with `x` (uint8, N x the image's shape) and `y` (class indices).
+
+    Kept and later versions are then scored on it at every size. Earlier scores are dropped.
+    """
+    coordinator = service.coordinator
+    async with received(request, validation_set.MAX_BYTES, "a validation set") as body:
+        await run_in_threadpool(lambda: coordinator.validating.replace_set(by, name, body.read()))
+    return await run_in_threadpool(coordinator.inspection.status, name)
+
+
+@router.delete("/validation-set")
+def remove_validation_set(service: Running, by: By, name: Name) -> FederationStatus:
+    service.coordinator.validating.replace_set(by, name, None)
+    return service.coordinator.inspection.status(name)

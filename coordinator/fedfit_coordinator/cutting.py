@@ -1,0 +1,105 @@
+"""One version at any size: as a payload for a device, or as a file within an admin's limits."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from fedfit_coordinator.methods import SharedState, server_half
+from fedfit_coordinator.round_rules import largest_trained
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.versions import Version
+from fedfit_core import wire
+from fedfit_core.admin import ModelRequest
+from fedfit_core.errors import InputError
+from fedfit_core.folding import exported_layout
+from fedfit_core.model import Model
+from fedfit_core.model_file import encode_model
+from fedfit_core.protocol import ModelFacts
+from fedfit_core.slicing import resize_blueprint, widths_of
+from fedfit_export.graph import export_onnx
+from fedfit_export.metadata import Provenance
+
+FileFormat = Literal["onnx", "safetensors"]
+
+
+class Download(NamedTuple):
+    content: bytes
+    tag: str
+    """The same for as long as the model is, on every replica."""
+    filename: str
+
+
+@dataclass(frozen=True)
+class Cutter:
+    federation: Federation
+    version: Version
+    state: SharedState
+
+    def served(self, at_most: int) -> Download:
+        """The largest trained size from that rung down; the rung itself while none is trained."""
+        rung = self._trained_rung(at_most)
+        facts = ModelFacts(version=self.version.number, trained=self._is_trained(rung), rung=rung)
+        return self._download(wire.encode(self._payload(rung), facts), rung, "payload")
+
+    def file(self, request: ModelRequest, kind: FileFormat) -> Download:
+        spec = self.federation.spec
+        for rung in self._candidates(request):
+            model, provenance = self.model(rung)
+            is_onnx = kind == "onnx"
+            content = (
+                export_onnx(model, provenance) if is_onnx else encode_model(model, spec.classes)
+            )
+            if len(content) <= (request.max_bytes or math.inf):
+                return self._download(content, rung, kind)
+        raise InputError(f"no size is within max_bytes: rung {rung} has {len(content):,}")
+
+    def model(self, rung: int) -> tuple[Model, Provenance]:
+        spec, payload = self.federation.spec, self._payload(rung)
+        blueprint = resize_blueprint(spec.blueprint, widths_of(payload.selection))
+        provenance = Provenance(
+            classes=spec.classes,
+            federation=spec.name,
+            version=self.version.number,
+            trained=self._is_trained(rung),
+        )
+        return Model(blueprint, payload.arrays), provenance
+
+    def _candidates(self, request: ModelRequest) -> list[int]:
+        """The rungs within every limit that can be told without making the file. Never empty."""
+        spec = self.federation.spec
+        layout, exported = spec.layout, exported_layout(spec.blueprint)
+        rungs = list(range(len(spec.ladder)))
+        if request.rung is None:
+            rungs = rungs[self._trained_rung(0) :]
+        elif not (rungs := rungs[request.rung : request.rung + 1]):
+            raise InputError(f"the ladder has rungs 0 to {len(spec.ladder) - 1}")
+        for limit, costs in (
+            ("macs_fraction", [layout.macs(widths) / layout.macs() for widths in spec.ladder]),
+            ("max_macs", [layout.macs(widths) for widths in spec.ladder]),
+            ("max_parameters", [exported.parameters(widths) for widths in spec.ladder]),
+        ):
+            last, most = rungs[-1], getattr(request, limit) or math.inf
+            if not (rungs := [rung for rung in rungs if costs[rung] <= most]):
+                raise InputError(f"no size is within {limit}: rung {last} has {costs[last]:,.10g}")
+        most = request.max_bytes or math.inf
+        return [r for r in rungs if 4 * exported.parameters(spec.ladder[r]) < most] or rungs[-1:]
+
+    def _trained_rung(self, at_most: int) -> int:
+        if self.federation.spec.origin.trained:
+            return at_most
+        return largest_trained(self.version.rounds_trained, at_most) or at_most
+
+    def _is_trained(self, rung: int) -> bool:
+        is_given = self.federation.spec.origin.trained
+        return is_given or largest_trained(self.version.rounds_trained, rung) == rung
+
+    def _payload(self, rung: int) -> wire.Payload:
+        spec = self.federation.spec
+        return server_half(spec).serve(self.state, spec.ladder[rung])
+
+    def _download(self, content: bytes, rung: int, kind: str) -> Download:
+        federation, version = self.federation, self.version
+        identity = f"{federation.public_id}/{version.number}/{version.created_at}/{rung}/{kind}"
+        tag = hashlib.sha256(identity.encode()).hexdigest()[:32]
+        return Download(content, tag, f"{federation.name}-v{version.number}-rung{rung}.{kind}")

@@ -1,0 +1,80 @@
+import { AccuracySection } from "./accuracy.js";
+import { act, download } from "./actions.js";
+import { federationPath, read } from "./api.js";
+import { ChannelsSection } from "./channels.js";
+import { DevicesSection } from "./devices.js";
+import { h } from "./dom.js";
+import { count, rounds, state } from "./format.js";
+import { LiveRoundSection } from "./live-round.js";
+import { badge, button, hint, name } from "./parts.js";
+import { RoundsSection } from "./rounds.js";
+import { TrafficSection } from "./traffic.js";
+import { VersionsSection } from "./versions.js";
+
+const CLASSES_SHOWN = 12;
+
+// A section has `load(status)`, and `render(status, loaded)`.
+export class FederationPage {
+  constructor(name, refresh) {
+    const path = federationPath(name);
+    const devices = new DevicesSection(path, refresh);
+    Object.assign(this, { path, refresh });
+    this.sections = [
+      new AccuracySection(path, refresh),
+      new LiveRoundSection(path),
+      new TrafficSection(),
+      devices,
+      new ChannelsSection(path, devices),
+      new VersionsSection(path, refresh),
+      new RoundsSection(path, refresh),
+    ];
+  }
+
+  async load() {
+    const status = await read(this.path);
+    return [status, await Promise.all(this.sections.map((section) => section.load(status)))];
+  }
+
+  render([status, loaded]) {
+    const cards = this.sections.map((section, index) => section.render(status, loaded[index]));
+    return [this.heading(status), this.figures(status), ...cards];
+  }
+
+  heading(status) {
+    const [verb, step, done] = status.paused
+      ? ["Resume", "resume", "Resumed."]
+      : ["Pause", "pause", "Paused. Work under way still counts."];
+    const hidden = status.classes.length - CLASSES_SHOWN;
+    const classes = status.classes.slice(0, CLASSES_SHOWN).map((one, index) => [index ? ", " : "", name(one)]);
+    return h(
+      "header",
+      { class: "heading" },
+      h(
+        "div",
+        {},
+        h("h1", {}, name(status.name), " ", badge(state(status))),
+        hint(`${status.method} · ${status.image_shape.join(" × ")} · `, classes, hidden > 0 && ` and ${hidden} more`),
+      ),
+      h(
+        "div",
+        { class: "tools" },
+        (status.paused || !status.finished) &&
+          button(verb, () => act("POST", `${this.path}/${step}`, done).then(this.refresh), { "data-key": "pause" }),
+        status.has_shared_model &&
+          button("Download model", () => download(this.path, status, status.version), { class: "primary" }),
+      ),
+    );
+  }
+
+  figures(status) {
+    const figures = {
+      Rounds: rounds(status),
+      Version: count(status.version),
+      Devices: count(status.devices),
+      Updates: count(status.updates),
+      "Training loss": status.loss?.toFixed(3) ?? "–",
+    };
+    const entries = Object.entries(figures).map(([term, value]) => h("div", {}, h("dt", {}, term), h("dd", {}, value)));
+    return h("dl", { class: "figures" }, entries);
+  }
+}

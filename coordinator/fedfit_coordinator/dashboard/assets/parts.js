@@ -1,0 +1,90 @@
+// Pieces that several sections use.
+
+import { h, svg } from "./dom.js";
+
+export function card(title, { wide = false, tools = null }, ...content) {
+  const id = title.toLowerCase().replaceAll(" ", "-");
+  return h(
+    "section",
+    { class: wide ? "card wide" : "card", "aria-labelledby": id, "data-key": id },
+    h("header", {}, h("h2", { id }, title), tools),
+    content,
+  );
+}
+
+export const hint = (...content) => h("p", { class: "hint" }, content);
+
+export const empty = (...content) => h("p", { class: "empty" }, content);
+
+export const code = (text) => h("code", {}, text);
+
+export const badge = (state) => h("span", { class: `badge ${state}` }, state);
+
+// Isolated, so that a right-to-left name cannot reorder the text around it.
+export const name = (text) => h("bdi", {}, text);
+
+export const button = (text, onclick, attributes = {}) =>
+  h("button", { type: "button", onclick, ...attributes }, text);
+
+export const tabs = (label, choices, chosen, choose) =>
+  h(
+    "div",
+    { class: "tabs", role: "group", "aria-label": label },
+    Object.entries(choices).map(([key, text]) =>
+      button(text, () => choose(key), { "aria-pressed": String(key === chosen), "data-key": key }),
+    ),
+  );
+
+export const bar = (share, tone = "") =>
+  svg(
+    "svg",
+    { class: `bar ${tone}`, "aria-hidden": "true" },
+    svg("rect", { width: `${100 * Math.min(1, share)}%`, height: "100%" }),
+  );
+
+// `columns` maps a heading to a cell's content. On a phone each row becomes a list with them.
+export function table(columns, items, keyOf) {
+  const cells = (item) =>
+    Object.entries(columns).map(([heading, cell]) => h("td", { "data-label": heading }, h("div", {}, cell(item))));
+  return h(
+    "table",
+    {},
+    h("thead", {}, h("tr", {}, Object.keys(columns).map((heading) => h("th", { scope: "col" }, heading)))),
+    h("tbody", {}, items.map((item) => h("tr", { "data-key": keyOf(item) }, cells(item)))),
+  );
+}
+
+export class Pager {
+  #cursors = [];
+
+  constructor(limit, refresh) {
+    this.limit = limit;
+    this.refresh = refresh;
+  }
+
+  get query() {
+    return { limit: this.limit, cursor: this.#cursors.at(-1) };
+  }
+
+  reset() {
+    this.#cursors = [];
+  }
+
+  // `aria-disabled` and not `disabled`, which would throw the keyboard's focus off the last page.
+  controls(label, page) {
+    const [isFirst, isLast] = [!this.#cursors.length, page.next == null];
+    const turn = (text, isOff, change) =>
+      button(text, () => isOff || (change(), this.refresh()), { "aria-disabled": String(isOff) });
+    const forward = () => this.#cursors.at(-1) === page.next || this.#cursors.push(page.next);
+    return (
+      !(isFirst && isLast) &&
+      h(
+        "nav",
+        { class: "pager", "aria-label": `Pages of ${label}` },
+        turn("Previous", isFirst, () => this.#cursors.pop()),
+        h("span", {}, `Page ${this.#cursors.length + 1}`),
+        turn("Next", isLast, forward),
+      )
+    );
+  }
+}

@@ -1,0 +1,65 @@
+import { act, ask, download } from "./actions.js";
+import { read } from "./api.js";
+import { h } from "./dom.js";
+import { ago, percent } from "./format.js";
+import { Pager, badge, button, card, table } from "./parts.js";
+
+export class VersionsSection {
+  constructor(path, refresh) {
+    Object.assign(this, { path, refresh, pager: new Pager(8, refresh) });
+  }
+
+  // Only those that still have their weights, so that an old pinned one is not pages away.
+  load() {
+    return read(`${this.path}/versions`, { ...this.pager.query, kept: true });
+  }
+
+  async rollBack({ number }) {
+    const warning = h(
+      "p",
+      {},
+      "Its weights are published as a new version, and every device takes them. ",
+      "The round under way starts again.",
+    );
+    if (await ask(`Roll back to version ${number}?`, warning, "Roll back")) {
+      await act("POST", `${this.path}/versions/${number}/rollback`, `Rolled back to version ${number}.`);
+      this.pager.reset();
+      this.refresh();
+    }
+  }
+
+  async togglePin({ number, pinned }) {
+    const warning = h("p", {}, "If it is not among the latest, its weights are deleted at once.");
+    if (pinned && !(await ask(`Unpin version ${number}?`, warning, "Unpin"))) return;
+    const done = `${pinned ? "Unpinned" : "Pinned"} version ${number}.`;
+    await act(pinned ? "DELETE" : "PUT", `${this.path}/versions/${number}/pin`, done);
+    this.refresh();
+  }
+
+  render(status, page) {
+    const action = (key, text, version, onclick) =>
+      button(text, onclick, { "aria-label": `${text} version ${version.number}`, "data-key": key });
+    const columns = {
+      Version: (one) => [
+        `${one.number} `,
+        one.pinned && badge("pinned"),
+        h("small", {}, one.rollback_of != null && `rollback to ${one.rollback_of}`),
+      ],
+      Published: (one) => [ago(one.created_at), h("small", {}, `after round ${one.round}`)],
+      "Best validation": (one) => {
+        const scores = one.accuracy.map((size) => size.validation).filter((score) => score != null);
+        return percent(scores.length ? Math.max(...scores) : null);
+      },
+      Actions: (one) =>
+        h(
+          "div",
+          { class: "tools" },
+          action("pin", one.pinned ? "Unpin" : "Pin", one, () => this.togglePin(one)),
+          status.has_shared_model && action("download", "Download", one, () => download(this.path, status, one.number)),
+          one.number !== status.version && action("back", "Roll back to", one, () => this.rollBack(one)),
+        ),
+    };
+    const list = table(columns, page.items, (one) => one.number);
+    return card("Kept versions", { wide: true }, list, this.pager.controls("versions", page));
+  }
+}

@@ -1,0 +1,30 @@
+"""Take in what devices made of a version."""
+
+from collections.abc import Callable
+
+from fedfit_coordinator.leasing import check_rung
+from fedfit_coordinator.store import devices, federations, reports
+from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.devices import Device
+from fedfit_core.errors import Refusal, RefusedError
+from fedfit_core.protocol import ModelReport
+
+
+class Reporting:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def accept(self, device: Device, report: ModelReport) -> None:
+        with self._database.write(durable=False) as connection:
+            federation = federations.get(connection, device.federation_id, lock=True)
+            check_rung(federation, report.rung)
+            if report.version > federation.version:
+                raise RefusedError(Refusal.INVALID, f"there is no version {report.version}")
+            values = {"report": report.model_dump()}
+            counted = devices.get(connection, device.id).reported_version
+            if counted is None or report.version > counted:
+                reports.add(connection, federation.id, report)
+                counted = report.version
+            devices.record_contact(
+                connection, device, self._clock(), reported_version=counted, **values
+            )

@@ -1,0 +1,111 @@
+"""Put together what admins are told of a federation and its versions."""
+
+import math
+from dataclasses import asdict
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.progress import current_round, read_progress
+from fedfit_coordinator.store import devices, reports, round_listings, rounds, validation, versions
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.versions import Version
+from fedfit_core.admin import (
+    FederationStatus,
+    FederationSummary,
+    RungAccuracy,
+    RungStatus,
+    Traffic,
+    VersionStatus,
+)
+from fedfit_core.folding import exported_layout
+from fedfit_core.methods import method_named
+
+
+def read_summary(connection: Connection, federation: Federation) -> FederationSummary:
+    return _summary(federation, devices.count_by_rung(connection, federation.id))
+
+
+def _summary(federation: Federation, devices_at: dict[int | None, int]) -> FederationSummary:
+    return FederationSummary(
+        name=federation.name,
+        method=federation.spec.method,
+        finished=federation.finished,
+        paused=federation.paused,
+        rounds_completed=federation.rounds_completed,
+        rounds=federation.policy.rounds,
+        devices=sum(devices_at.values()),
+    )
+
+
+def read_status(connection: Connection, federation: Federation, now: float) -> FederationStatus:
+    spec, devices_at = federation.spec, devices.count_by_rung(connection, federation.id)
+    last = rounds.find(connection, federation.id, federation.rounds_completed)
+    current = current_round(connection, federation)
+    live = round_listings.statuses(connection, [current])[0] if current else None
+    totals = round_listings.closed_totals(connection, federation.id)
+    values = sum(math.prod(one.shape(spec.layout.widths)) for one in spec.layout.tensors.values())
+    return FederationStatus(
+        **_summary(federation, devices_at).model_dump(),
+        version=federation.version,
+        waiting_for=read_progress(connection, federation, now).waiting_for,
+        updates=totals.accepted + (live.accepted if live else 0),
+        loss=last.loss if last else None,
+        round=live,
+        traffic=Traffic(
+            uploaded=totals.upload_bytes,
+            downloaded=totals.download_bytes,
+            served=reports.served_bytes(connection, federation.id),
+            dense=2 * 4 * values * totals.accepted,
+        ),
+        validation_images=validation.count_images(connection, federation.id),
+        has_shared_model=method_named(spec.method).has_whole_model,
+        classes=spec.classes,
+        image_shape=spec.blueprint.image.shape,
+        settings=spec.settings,
+        policy=federation.policy.model_dump(),
+        ladder=_ladder(connection, federation, devices_at),
+    )
+
+
+def _ladder(
+    connection: Connection, federation: Federation, devices_at: dict[int | None, int]
+) -> list[RungStatus]:
+    spec, exported = federation.spec, exported_layout(federation.spec.blueprint)
+    trained = versions.get(connection, federation.id, federation.version).rounds_trained
+    return [
+        RungStatus(
+            widths=widths,
+            parameters=exported.parameters(widths),
+            macs=spec.layout.macs(widths),
+            rounds_trained=trained[rung],
+            devices=devices_at.get(rung, 0),
+        )
+        for rung, widths in enumerate(spec.ladder)
+    ]
+
+
+def version_statuses(
+    connection: Connection, federation: Federation, found: list[Version]
+) -> list[VersionStatus]:
+    reported = reports.by_version_and_rung(connection, federation.id, [v.number for v in found])
+
+    def status(version: Version) -> VersionStatus:
+        scores, sums = dict(enumerate(version.scores or ())), reported.get(version.number, {})
+        accuracy = [
+            _accuracy(rung, scores.get(rung), sums.get(rung, reports.Sums()))
+            for rung in sorted(scores.keys() | sums.keys())
+        ]
+        return VersionStatus.model_validate(asdict(version) | {"accuracy": accuracy})
+
+    return [status(version) for version in found]
+
+
+def _accuracy(rung: int, score: float | None, sums: reports.Sums) -> RungAccuracy:
+    return RungAccuracy(
+        rung=rung,
+        validation=score,
+        hold_out_before=sums.correct_before / sums.images_before if sums.images_before else None,
+        hold_out_after=sums.correct_after / sums.images_after if sums.images_after else None,
+        hold_out_images=sums.images_after,
+        devices=sums.devices,
+    )

@@ -1,0 +1,33 @@
+"""How often each channel has been trained."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import Connection, delete, insert, select
+
+from fedfit_coordinator.store.tables import channel_use
+from fedfit_core.layout import Widths
+from fedfit_core.slicing import Selection
+
+Counts = dict[str, NDArray[np.int64]]
+
+
+def load(connection: Connection, federation_id: int, full: Widths) -> Counts:
+    query = select(channel_use.c.counts).where(channel_use.c.federation_id == federation_id)
+    stored = connection.scalar(query) or bytes(8 * sum(full.values()))
+    parts = np.split(np.frombuffer(stored, "<i8").copy(), np.cumsum(list(full.values()), dtype=int))
+    return dict(zip(full, parts[:-1], strict=True))
+
+
+def counted_on(counts: Counts, selections: Iterable[Selection]) -> Counts:
+    for selection in selections:
+        for group, kept in selection.items():
+            counts[group][slice(kept) if isinstance(kept, int) else list(kept)] += 1
+    return counts
+
+
+def save(connection: Connection, federation_id: int, counts: Counts) -> None:
+    stored = b"".join(part.tobytes() for part in counts.values())
+    connection.execute(delete(channel_use).where(channel_use.c.federation_id == federation_id))
+    connection.execute(insert(channel_use).values(federation_id=federation_id, counts=stored))

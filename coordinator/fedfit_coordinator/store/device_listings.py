@@ -1,0 +1,111 @@
+"""Devices, as admins see them."""
+
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, Select, case, func, select
+
+from fedfit_coordinator.round_rules import LONGEST_HINT_SECONDS
+from fedfit_coordinator.store import updates
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.leases import LeaseState
+from fedfit_coordinator.store.paging import Window, read_page
+from fedfit_coordinator.store.tables import devices, leases
+from fedfit_core.admin import DeviceState, DeviceStatus, Holding, Page
+from fedfit_core.errors import Refusal, RefusedError
+
+AnyRow = Row[*tuple[Any, ...]]
+
+
+class DeviceFilter(NamedTuple):
+    search: str | None = None
+    state: DeviceState | None = None
+
+
+def page(
+    connection: Connection, federation: Federation, now: float, only: DeviceFilter, window: Window
+) -> Page[DeviceStatus]:
+    query = _filtered(federation, now, only)
+    return read_page(connection, query, devices.c.id, window, lambda row: _status(federation, row))
+
+
+def one(connection: Connection, federation: Federation, now: float, device_id: int) -> DeviceStatus:
+    row = connection.execute(_query(federation, now).where(devices.c.id == device_id)).first()
+    if row is None:
+        raise RefusedError(Refusal.NOT_FOUND, f"{federation.name!r} has no device {device_id}")
+    return _status(federation, row)
+
+
+def holdings(
+    connection: Connection, federation: Federation, now: float, only: DeviceFilter, window: Window
+) -> Page[Holding]:
+    def holding(row: AnyRow) -> Holding:
+        selection = updates.last_selection(connection, row.id)
+        return Holding.model_validate(
+            {"device_id": row.id, "device": row.name, "selection": selection}
+        )
+
+    return read_page(connection, _filtered(federation, now, only), devices.c.id, window, holding)
+
+
+def _filtered(federation: Federation, now: float, only: DeviceFilter) -> Select[*tuple[Any, ...]]:
+    query = _query(federation, now)
+    if only.search:
+        query = query.where(devices.c.name.icontains(only.search, autoescape=True))
+    if only.state == "training":
+        # Says no more than the next line, but lets an index skip the rest of a large fleet.
+        working = (leases.c.state == LeaseState.WORKING) & (leases.c.expires_at > now)
+        query = query.where(devices.c.id.in_(select(leases.c.device_id).where(working)))
+    return query.where(query.selected_columns.state == only.state) if only.state else query
+
+
+def _query(federation: Federation, now: float) -> Select[*tuple[Any, ...]]:
+    last = leases.alias("last")
+    last_id = select(func.max(leases.c.id)).where(leases.c.device_id == devices.c.id)
+    is_working = last.c.state == LeaseState.WORKING
+    in_queue = devices.c.waiting_since.is_not(None) & (
+        devices.c.last_seen_at > now - LONGEST_HINT_SECONDS
+    )
+    state = case(
+        (devices.c.revoked_at.is_not(None), "revoked"),
+        (is_working & (last.c.expires_at > now), "training"),
+        ((devices.c.expected_until > now) | in_queue, "waiting"),
+        else_="idle",
+    )
+    lease = (last.c.granted_at, last.c.refusal, last.c.state.label("lease_state"))
+    return (
+        select(devices, *lease, state.label("state"))
+        .outerjoin_from(devices, last, last.c.id == last_id.correlate(devices).scalar_subquery())
+        .where(devices.c.federation_id == federation.id)
+    )
+
+
+def _status(federation: Federation, row: AnyRow) -> DeviceStatus:
+    report = row.report or {}
+    derived = {
+        "reason": _reason(federation, row),
+        "training_since": row.granted_at if row.state == "training" else None,
+        "budget": row.budget or {},
+        "used": report.get("used", {}),
+        "version": report.get("version_in_use"),
+        "hold_out_before": report.get("accuracy_before"),
+        "hold_out_after": report.get("accuracy_after"),
+    }
+    return DeviceStatus.model_validate(row._asdict() | derived)
+
+
+def _reason(federation: Federation, row: AnyRow) -> str | None:
+    if row.state == "training":
+        return None
+    causes = (
+        (row.state == "revoked", "an admin revoked it"),
+        (federation.finished, "the federation has finished"),
+        (row.reason, row.reason),
+        (federation.paused, "the federation is paused"),
+        (row.lease_state == LeaseState.REFUSED, f"its last update was refused: {row.refusal}"),
+        (row.state == "idle" and row.lease_state == LeaseState.WORKING, "it left a task undone"),
+        (row.state == "idle" and row.rung is None, "it has never asked for work"),
+        (row.state == "idle", "it has stopped calling"),
+        (row.waiting_since, "it waits for a place in a round"),
+        (row.lease_state == LeaseState.DONE, "it waits for the next round"),
+    )
+    return next((str(text) for applies, text in causes if applies), "it is getting ready")

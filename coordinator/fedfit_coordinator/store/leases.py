@@ -1,0 +1,103 @@
+"""The leases that devices hold in rounds."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from sqlalchemy import Connection, Executable, bindparam, func, insert, select, update
+
+from fedfit_coordinator.store.rounds import Round
+from fedfit_coordinator.store.tables import leases, rounds
+
+
+class LeaseState(StrEnum):
+    WORKING = "working"
+    DONE = "done"
+    RELEASED = "released"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Lease:
+    id: int
+    round_id: int
+    device_id: int
+    rung: int
+    state: str
+    granted_at: float
+    expires_at: float
+    refusal: str | None
+
+
+_OWN = leases.c.device_id == bindparam("device")
+_IN_ROUND = leases.c.round_id == bindparam("round")
+_WORKING = leases.c.state == LeaseState.WORKING
+_BY_ID = select(leases).where(_OWN, leases.c.id == bindparam("lease"))
+_BY_ROUND = select(leases).where(_OWN, _IN_ROUND)
+_RENEW = update(leases).where(_OWN, _IN_ROUND).returning(leases)
+_ADD = insert(leases).returning(leases)
+_END = update(leases).where(leases.c.id == bindparam("lease"), leases.c.state != LeaseState.DONE)
+_RELEASE = update(leases).where(_OWN, _WORKING, ~_IN_ROUND).values(state=LeaseState.RELEASED)
+_WORKING_BY_RUNG = (
+    select(leases.c.rung, func.count())
+    .join(rounds)
+    .where(_WORKING, leases.c.expires_at > bindparam("now"))
+    .where(rounds.c.federation_id == bindparam("federation"))
+    .where(rounds.c.number.between(bindparam("first"), bindparam("last")))
+    .group_by(leases.c.rung)
+)
+
+
+def grant(
+    connection: Connection, round_id: int, device_id: int, rung: int, now: float, expires_at: float
+) -> Lease:
+    """A device has at most one lease a round: asking again renews it."""
+    terms = {"rung": rung, "state": LeaseState.WORKING, "granted_at": now, "expires_at": expires_at}
+    if renewed := _first(connection, _RENEW, round=round_id, device=device_id, **terms):
+        return renewed
+    row = connection.execute(_ADD, {"round_id": round_id, "device_id": device_id, **terms}).one()
+    return Lease(**row._asdict())
+
+
+def find(connection: Connection, device_id: int, lease_id: int) -> Lease | None:
+    return _first(connection, _BY_ID, device=device_id, lease=lease_id)
+
+
+def find_in_round(connection: Connection, device_id: int, round_id: int) -> Lease | None:
+    return _first(connection, _BY_ROUND, device=device_id, round=round_id)
+
+
+def end(
+    connection: Connection, lease_id: int, state: LeaseState, refusal: str | None = None
+) -> None:
+    """Unless it has an update already."""
+    connection.execute(_END, {"lease": lease_id, "state": state, "refusal": refusal})
+
+
+def release(connection: Connection, device_id: int, *, but_in_round: int = 0) -> None:
+    connection.execute(_RELEASE, {"device": device_id, "round": but_in_round})
+
+
+def void(connection: Connection, federation_id: int, done: Collection[int], reason: str) -> None:
+    """All that are at work in a federation, and those in `done`."""
+    refuse = update(leases).values(state=LeaseState.REFUSED, refusal=reason)
+    own_rounds = select(rounds.c.id).where(rounds.c.federation_id == federation_id)
+    connection.execute(refuse.where(_WORKING, leases.c.round_id.in_(own_rounds)))
+    if done:
+        each = [{"lease": lease_id} for lease_id in done]
+        connection.execute(refuse.where(leases.c.id == bindparam("lease")), each)
+
+
+def working_by_rung(
+    connection: Connection, round_: Round, earlier: int, now: float
+) -> dict[int, int]:
+    """Leases with time left, in this round and in so many before it."""
+    span = {"first": round_.number - earlier, "last": round_.number}
+    values = {"federation": round_.federation_id, "now": now, **span}
+    return dict(connection.execute(_WORKING_BY_RUNG, values).all())
+
+
+def _first(connection: Connection, statement: Executable, **values: Any) -> Lease | None:
+    row = connection.execute(statement, values).first()
+    return Lease(**row._asdict()) if row else None

@@ -1,0 +1,93 @@
+"""Rounds and their tasks, as admins see them."""
+
+from dataclasses import asdict
+from typing import NamedTuple
+
+from sqlalchemy import Connection, case, func, select
+
+from fedfit_coordinator.store import updates as update_store
+from fedfit_coordinator.store.leases import LeaseState
+from fedfit_coordinator.store.paging import Window, read_page
+from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.tables import devices, leases, rounds, updates
+from fedfit_core.admin import Page, RoundStatus, TaskState, TaskStatus
+
+
+class ClosedTotals(NamedTuple):
+    accepted: int
+    upload_bytes: int
+    download_bytes: int
+
+
+def closed_totals(connection: Connection, federation_id: int) -> ClosedTotals:
+    query = select(*(func.sum(rounds.c[name]) for name in ClosedTotals._fields))
+    row = connection.execute(query.where(rounds.c.federation_id == federation_id)).one()
+    return ClosedTotals(*(int(total or 0) for total in row))
+
+
+def statuses(connection: Connection, found: list[Round]) -> list[RoundStatus]:
+    """Of rounds of one federation."""
+    if not found:
+        return []
+    query = select(rounds.c.number, func.count()).join(leases).group_by(rounds.c.number)
+    query = query.where(
+        rounds.c.federation_id == found[0].federation_id,
+        rounds.c.number.in_([round_.number for round_ in found]),
+        leases.c.state == LeaseState.REFUSED,
+    )
+    refused = dict(connection.execute(query).all())
+
+    def status(round_: Round) -> RoundStatus:
+        fields = asdict(round_) | {"refused": refused.get(round_.number, 0)}
+        if round_.state != RoundState.CLOSED:
+            fields |= update_store.totals(connection, round_.id)._asdict()
+        return RoundStatus.model_validate(fields)
+
+    return [status(round_) for round_ in found]
+
+
+def round_page(connection: Connection, federation_id: int, window: Window) -> Page[RoundStatus]:
+    query = select(rounds).where(
+        rounds.c.federation_id == federation_id, rounds.c.state != RoundState.VOID
+    )
+    page = read_page(
+        connection, query, rounds.c.number, window, lambda row: Round(*row), newest_first=True
+    )
+    return Page(items=statuses(connection, page.items), next=page.next)
+
+
+def task_page(
+    connection: Connection,
+    federation_id: int,
+    number: int,
+    now: float,
+    only: TaskState | None,
+    window: Window,
+) -> Page[TaskStatus]:
+    state = case(
+        (leases.c.state == LeaseState.DONE, "accepted"),
+        (leases.c.state != LeaseState.WORKING, leases.c.state),
+        (leases.c.expires_at > now, "training"),
+        else_="expired",
+    )
+    query = (
+        select(
+            *(leases.c[name] for name in ("id", "device_id", "rung", "granted_at")),
+            *(updates.c[name] for name in ("staleness", "samples", "loss", "seconds")),
+            updates.c.download_bytes,
+            updates.c.size_bytes.label("upload_bytes"),
+            devices.c.name.label("device"),
+            state.label("state"),
+            case((leases.c.state == LeaseState.REFUSED, leases.c.refusal)).label("reason"),
+        )
+        .select_from(leases.join(rounds).join(devices))
+        .outerjoin(updates, updates.c.lease_id == leases.c.id)
+        .where(rounds.c.federation_id == federation_id, rounds.c.number == number)
+    )
+    return read_page(
+        connection,
+        query.where(state == only) if only else query,
+        leases.c.id,
+        window,
+        lambda row: TaskStatus.model_validate(row._asdict()),
+    )

@@ -1,0 +1,66 @@
+"""An admin's line to a coordinator: its address, its token, and its paged lists."""
+
+import os
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from edge_sdk.network.http import HttpClient, clean_token
+from fedfit.admin_token import find_admin_token
+from fedfit.arguments.common import DEFAULT_PORT
+from fedfit_core.admin import Page
+from fedfit_core.errors import InputError, UnreachableError
+from fedfit_core.records import validating
+
+Reply = TypeVar("Reply", bound=BaseModel)
+Body = BaseModel | dict[str, Any] | bytes | None
+
+_PAGE = 1000
+_LARGEST_ANSWER_BYTES = 2**30
+
+
+class AdminConnection:
+    def __init__(
+        self, url: str | None, token: str | None, ca_file: str | os.PathLike[str] | None
+    ) -> None:
+        self._url = url or os.environ.get("FEDFIT_URL") or f"http://127.0.0.1:{DEFAULT_PORT}"
+        self._token, self._ca_file = clean_token(token) if token else None, ca_file
+
+    def fetch(
+        self, reply: type[Reply], method: str, path: str, body: Body = None, /, **query: Any
+    ) -> Reply:
+        content = self.send(method, path, body, **query)
+        with validating("the answer is not a fedfit coordinator's"):
+            return reply.model_validate_json(content)
+
+    def items(
+        self, kind: type[Page[Reply]], path: str, limit: int | None = None, /, **query: Any
+    ) -> list[Reply]:
+        """Page after page, until there are `limit` or no more."""
+        found, cursor = list[Reply](), None
+        while limit is None or len(found) < limit:
+            size = _PAGE if limit is None else min(_PAGE, limit - len(found))
+            page = self.fetch(kind, "GET", path, cursor=cursor, limit=size, **query)
+            found += page.items
+            if (cursor := page.next) is None:
+                break
+        return found
+
+    def send(self, method: str, path: str, body: Body = None, /, **query: Any) -> bytes:
+        if (token := self._token or find_admin_token()) is None:
+            raise InputError(
+                "no admin token: run `fedfit serve` as this user first, or set FEDFIT_ADMIN_TOKEN"
+            )
+        given = {key: _encodable(value) for key, value in query.items() if value is not None}
+        with HttpClient(self._url, ca_file=self._ca_file) as client:
+            try:
+                return client.send(method, path, token, body, _LARGEST_ANSWER_BYTES, **given)
+            except UnreachableError as error:
+                raise UnreachableError(
+                    f"{error}. Start `fedfit serve`, or set FEDFIT_URL"
+                ) from error
+
+
+def _encodable(value: object) -> str:
+    """A command line can hold bytes that are not UTF-8."""
+    return str(value).encode(errors="replace").decode()

@@ -1,0 +1,176 @@
+"""The flags of the admin commands."""
+
+import argparse
+from pathlib import Path
+
+from fedfit.arguments.common import (
+    DEFAULT_PORT,
+    Parser,
+    authority,
+    image_format,
+    json_flag,
+    listed,
+    positive,
+    whole,
+)
+
+
+def _admin(parser: Parser) -> None:
+    parser.add_argument("--url", help=f"the coordinator (FEDFIT_URL, or port {DEFAULT_PORT} here)")
+    authority(parser)
+
+
+def federation(parser: Parser) -> None:
+    parser.add_argument("name", metavar="NAME")
+    _admin(parser)
+
+
+def _config(parser: Parser) -> None:
+    meaning = "keys named as the flags are; a flag wins over its key"
+    parser.add_argument("--config", type=Path, metavar="FILE.toml", help=meaning)
+
+
+def _newest(parser: Parser) -> None:
+    meaning = "the newest N; 0: all (%(default)s)"
+    parser.add_argument("--limit", type=whole(0), default=20, metavar="N", help=meaning)
+
+
+def _consent(parser: Parser) -> None:
+    parser.add_argument("--yes", action="store_true", help="do not ask first")
+
+
+def _policy(parser: Parser) -> None:
+    add = parser.add_argument_group("rounds").add_argument
+    add("--rounds", type=whole(1), metavar="N", help="finish after N rounds (never)")
+    add("--updates-per-round", type=whole(1), metavar="K", help="(one from each device present)")
+    add("--quorum", type=whole(1), metavar="Q", help="fewest updates that close a round (1)")
+    add("--deadline-seconds", type=positive, metavar="S", help="a round's longest wait (300)")
+    add("--over-selection", type=float, metavar="F", help="spare places, as a share of K (0)")
+    add("--max-staleness", type=whole(1), metavar="N", help="in asynchronous rounds (10)")
+    add = parser.add_argument_group("protection from bad updates").add_argument
+    add("--clip", type=float, metavar="F", help="largest change, in times the median; 0: off (5)")
+    add("--max-weight", type=float, metavar="F", help="the same for a device's images (5)")
+    add("--average", choices=("mean", "trimmed", "median"), help="of each coordinate (mean)")
+    add("--trim", type=positive, metavar="F", help="the share dropped at each end (0.2)")
+
+
+def create(parser: Parser) -> None:
+    add = parser.add_argument
+    add("name", nargs="?", metavar="NAME")
+    _config(parser)
+    add("--classes", type=listed, metavar="a,b,c", help="as devices' folders have")
+    image_format(parser, "; or your own, as package.module:factory")
+    add(
+        "--sizes",
+        type=listed,
+        metavar="1,1/2,...",
+        help="shares of the MACs to offer (halving to 1/32)",
+    )
+    add("--method", help="how devices learn together (fedfit)")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a method's setting")
+    add("--seed", type=whole(0), metavar="S", help="for initial weights and batches (0)")
+    add("--join-token-days", type=float, metavar="D", help="until it expires; 0: never (30)")
+    add("--join-token-uses", type=whole(1), metavar="N", help="devices that it admits (any number)")
+    add("--asynchronous", action="store_true", default=None, help="late updates count later")
+    _admin(parser)
+    _policy(parser)
+    add = parser.add_argument_group("pre-trained and own models").add_argument
+    add("--weights", metavar="FILE|NAME", help="safetensors, or a name on Hugging Face")
+    add("--calibration", type=Path, metavar="PATH", help="photos to rank channels on; not uploaded")
+    add("--pretrained", action=argparse.BooleanOptionalAction, help="(told from the model)")
+    add("--freeze", type=listed, metavar="LAYER,...", help="not to train; body: all but the head")
+    add("--batch-norm", choices=("fixed", "shared"), help="its statistics (fixed if pre-trained)")
+    add("--mean", type=listed, metavar="R,G,B", help="of pixels in 0..1 (the weights' own)")
+    add("--std", type=listed, metavar="R,G,B")
+
+
+def change(parser: Parser) -> None:
+    federation(parser)
+    _config(parser)
+    parser.add_argument("--no-end", action="store_true", help="remove --rounds")
+    parser.add_argument("--every-device", action="store_true", help="remove --updates-per-round")
+    _policy(parser)
+
+
+def extend(parser: Parser) -> None:
+    federation(parser)
+    parser.add_argument("rounds", type=whole(1), metavar="ROUNDS", help="how many to add")
+
+
+def delete(parser: Parser) -> None:
+    federation(parser)
+    _consent(parser)
+
+
+def status(parser: Parser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="one federation, in detail")
+    parser.add_argument("--watch", action="store_true", help="follow it until it finishes")
+    _admin(parser)
+
+
+def rounds(parser: Parser) -> None:
+    federation(parser)
+    parser.add_argument("number", nargs="?", type=whole(1), metavar="ROUND", help="its updates")
+    _newest(parser)
+
+
+def versions(parser: Parser) -> None:
+    federation(parser)
+    _newest(parser)
+
+
+def version(parser: Parser) -> None:
+    federation(parser)
+    parser.add_argument("version", type=whole(0), metavar="VERSION")
+
+
+def validation(parser: Parser) -> None:
+    federation(parser)
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--data", type=Path, metavar="PATH", help="class folders, a .csv or an .npz; uploaded")
+    add("--remove", action="store_true")
+
+
+def download(parser: Parser) -> None:
+    federation(parser)
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="FILE", help="ending in .onnx or .safetensors")
+    add("--version", type=whole(0), metavar="V", help="(the latest)")
+    add("--rung", type=whole(0), metavar="R", help="exactly this size, even if untrained")
+    add = parser.add_argument_group("limits; the largest trained size within them").add_argument
+    add("--max-macs-fraction", type=positive, metavar="F", help="share of the full model")
+    add("--max-macs", type=whole(1), metavar="N")
+    add("--max-parameters", type=whole(1), metavar="N")
+    add("--max-file-bytes", type=whole(1), metavar="B")
+
+
+def devices(parser: Parser) -> None:
+    federation(parser)
+    parser.add_argument("--search", metavar="TEXT", help="a part of the name")
+    parser.add_argument("--state", choices=("training", "waiting", "idle", "revoked"))
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--show", type=whole(1), metavar="ID", help="one device's profile and budget")
+    add("--revoke", type=whole(1), metavar="ID", help="shut this device out")
+    add("--erase", type=whole(1), metavar="ID", help="delete all that is stored of it")
+    _consent(parser)
+
+
+def audit(parser: Parser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="of one federation")
+    _newest(parser)
+    _admin(parser)
+
+
+def token(parser: Parser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    create, listing, revoke = map(actions.add_parser, ("create", "list", "revoke"))
+    add = create.add_argument
+    add("role", choices=("admin", "read", "join"))
+    add("--federation", metavar="NAME", help="of a join token")
+    add("--label", help="to recognise it in the list")
+    add("--days", type=float, help="until it expires; 0: never (30 for a join token, else never)")
+    add("--max-uses", type=whole(1), metavar="N", help="devices that a join token admits")
+    revoke.add_argument("id", type=whole(1), metavar="ID", help="from the list")
+    for action in (create, listing, revoke):
+        _admin(action)
+        json_flag(action)

@@ -1,0 +1,60 @@
+"""Kinds of values, and flags that several commands have."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+DEFAULT_PORT = 8470
+
+Parser = argparse.ArgumentParser
+
+
+def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.strip().isdecimal() and least <= int(text) <= most):
+            limits = f"from {least} up" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limits}")
+        return int(text)
+
+    return parse
+
+
+def positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    """Unlike argparse's `choices`, it also checks a default that came from the environment."""
+
+    def parse(text: str) -> str:
+        if (choice := text.strip().lower()) not in choices:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
+        return choice
+
+    return parse
+
+
+def json_flag(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def authority(parser: Parser) -> None:
+    meaning = "trust this certificate authority instead of the usual ones (FEDFIT_CA_FILE)"
+    parser.add_argument("--ca-file", type=Path, metavar="FILE.pem", help=meaning)
+
+
+def image_format(parser: Parser, other_models: str = "") -> None:
+    add = parser.add_argument
+    add("--model", help=f"a built-in one, such as cnn, resnet18 or mobilenet-v2{other_models}")
+    add("--image-size", type=whole(1), metavar="PIXELS", help="the model's input side (32)")
+    add("--channels", type=int, choices=(1, 3), help="1 for grey, 3 for colour (3)")

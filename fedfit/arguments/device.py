@@ -1,0 +1,87 @@
+"""The flags of commands that run on a device, or on their own."""
+
+from pathlib import Path
+
+from fedfit.arguments.common import (
+    Parser,
+    authority,
+    image_format,
+    positive,
+    whole,
+)
+
+
+def demo(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("fedfit-demo"), metavar="DIR", help="(%(default)s)")
+    add("--rounds", type=whole(1), default=20, metavar="N", help="(%(default)s)")
+    add("--seed", type=whole(0, 2**31 - 1), default=10, metavar="S", help="(%(default)s)")
+    add("--keep-open", action="store_true", help="leave the dashboard up until Ctrl-C")
+
+
+def join(parser: Parser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="the coordinator")
+    add("--token", metavar="JOIN_TOKEN", help="needed the first time (FEDFIT_JOIN_TOKEN)")
+    authority(parser)
+    add("--data", type=Path, metavar="PATH", help="class folders, a .csv or an .npz")
+    add("--state", type=Path, default=Path("fedfit-state"), metavar="DIR", help="(%(default)s)")
+    add("--name", help="how the device appears to admins (its host name)")
+    add("--rounds", type=whole(0), metavar="N", help="0 only fetches and personalises (all)")
+    add("--timeout", type=positive, metavar="SECONDS", help="give up after this long")
+    add("--out", type=Path, metavar="MODEL.onnx", help="export the personal model; or .safetensors")
+    add = parser.add_argument_group("budget").add_argument
+    add("--max-macs-fraction", type=positive, metavar="F", help="share of the full model")
+    add("--max-memory-mb", type=positive, metavar="M", help="for the SDK and its worker")
+    add("--max-round-seconds", type=positive, metavar="S", help="training time a round")
+    add("--max-upload-bytes", type=whole(1), metavar="B", help="size of an update")
+    add("--max-latency-ms", type=positive, metavar="T", help="median time of a prediction")
+    add("--max-file-bytes", type=whole(1), metavar="B", help="size of the ONNX file")
+    add("--threads", type=whole(1), metavar="N", help="(half of the cores, at most 4)")
+    add("--no-int8", action="store_true", help="never quantise")
+
+
+def predict(parser: Parser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("images", nargs="+", metavar="IMAGE")
+
+
+def evaluate(parser: Parser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("data", type=Path, metavar="DATA", help="class folders, a .csv or an .npz")
+
+
+def bench(parser: Parser) -> None:
+    add = parser.add_argument
+    image_format(parser)
+    add("--name", help="this device's name in the results (its host name)")
+    add("--threads", type=whole(1), metavar="N", help="(half of the cores, at most 4)")
+    add("--seconds", type=positive, default=45, metavar="S", help="of timing (%(default)s)")
+    add("--out", type=Path, metavar="FILE.json", help="with the plot beside it (fedfit-bench.json)")
+    add("--merge", type=Path, nargs="+", metavar="FILE.json", help="compare earlier results")
+    add = parser.add_argument_group("real rounds").add_argument
+    add("--url", help="a coordinator with which to time rounds as well")
+    add("--token", metavar="JOIN_TOKEN", help="(FEDFIT_JOIN_TOKEN)")
+    add("--data", type=Path, metavar="PATH", help="(noise, if the federation's name has 'bench')")
+    add("--rounds", type=whole(1), default=5, metavar="N", help="(%(default)s)")
+
+
+def simulate(parser: Parser) -> None:
+    add = parser.add_argument
+    add("scenario", type=Path, metavar="SCENARIO.toml")
+    add("--data", type=Path, default=Path(), metavar="DIR", help="where data.path starts (here)")
+    add(
+        "--method", action="append", metavar="M", help="repeat it to compare; all: every one listed"
+    )
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a method's setting")
+    add("--seed", type=whole(0, 2**31 - 1), metavar="S", help="(the scenario's)")
+    add("--rounds", type=whole(1), metavar="N", help="(the scenario's)")
+    add("--out", type=Path, metavar="DIR", help="for results (fedfit-simulation/SCENARIO)")
+    add("--fresh", action="store_true", help="start again, even if a run could be resumed")
+    add("--workers", type=whole(1, 4096), metavar="N", help="devices computed at once (all cores)")
+    add("--backend", choices=("local", "ray"), default="local", help="(%(default)s)")
+    add("--ray-address", metavar="ADDRESS", help="a Ray cluster (a Ray of its own on this machine)")
+
+
+def no_flags(parser: Parser) -> None:
+    pass

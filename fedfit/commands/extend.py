@@ -1,0 +1,8 @@
+import argparse
+
+from fedfit.admin_commands import connect, format_rounds, report
+
+
+def run(arguments: argparse.Namespace) -> None:
+    status = connect(arguments).extend(arguments.name, arguments.rounds)
+    report(arguments, status, f"{status.name} has completed {format_rounds(status)} rounds.")

@@ -1,0 +1,8 @@
+import argparse
+
+from fedfit.admin_commands import connect, report
+
+
+def run(arguments: argparse.Namespace) -> None:
+    version = connect(arguments).pin(arguments.name, arguments.version)
+    report(arguments, version, f"Pinned version {version.number}.")

@@ -1,0 +1,8 @@
+import argparse
+
+from fedfit.admin_commands import connect, report
+
+
+def run(arguments: argparse.Namespace) -> None:
+    status = connect(arguments).resume(arguments.name)
+    report(arguments, status, f"Resumed {status.name}: {status.waiting_for}.")

@@ -1,0 +1,9 @@
+import argparse
+
+from fedfit.admin_commands import connect, report
+
+
+def run(arguments: argparse.Namespace) -> None:
+    version = connect(arguments).unpin(arguments.name, arguments.version)
+    fate = "It is recent, and stays for now" if version.kept else "Its weights are gone"
+    report(arguments, version, f"Unpinned version {version.number}. {fate}.")

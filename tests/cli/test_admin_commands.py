@@ -1,0 +1,114 @@
+"""The admin commands, against a real coordinator. They run in this process, which is quicker."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fedfit.arguments import build_parser
+from fedfit.cli import run_command
+from fedfit_core.errors import FedfitError
+from fedfit_export import Predictor
+from tests.support.images import write_folder
+from tests.support.protocol import RawDevice, encoded
+from tests.support.server import FEDFIT, eventually
+
+
+@pytest.fixture
+def command(server, monkeypatch, capsys):
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+
+    def run(*words):
+        run_command(build_parser().parse_args([str(word) for word in words]))
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in words else out
+
+    return run
+
+
+def test_a_federations_whole_life(server, command):
+    created = server.create(rounds=1)
+    name, device, bad = created["name"], RawDevice(server, created), RawDevice(server, created)
+    bad.upload(b"junk"), device.upload(encoded(device.changes))
+    eventually(lambda: server.status(created)["finished"])
+    assert re.search(r"refused .* not safetensors", command("rounds", name, 1))
+    assert re.search(r"^1 .* 1 +1 +0 +0.500", command("rounds", name), re.M)
+    assert "1 of 4 rounds" in command("extend", name, 3)
+    assert command("pause", name, "--json")["paused"] and "paused" in command("status")
+    assert "round 2" in command("resume", name)
+    policy = command("set", name, "--no-end", "--clip", 2, "--json")["policy"]
+    assert (policy["rounds"], policy["clip"]) == (None, 2)
+
+    command("validation", name, "--data", write_folder(Path("photos"), 9))
+    assert "Pinned" in command("pin", name, 1) and "version 2" in command("rollback", name, 0)
+    eventually(lambda: all(one["accuracy"] for one in command("versions", name, "--json")))
+    assert re.search(r"rung 5\s.*rollback to 0\n1 +pinned +1 +\d", command("versions", name), re.S)
+    command("download", name, "--version", 1, "--max-file-bytes", 30_000, "--out", "m.onnx")
+    assert Predictor("m.onnx").info.version == 1 and Path("m.onnx").stat().st_size <= 30_000
+    assert "stays" in command("unpin", name, 1) and "Removed" in command(
+        "validation", name, "--remove"
+    )
+
+    first = command("devices", name, "--json")[0]["id"]
+    assert re.search(r"trains rung +4", command("devices", name, "--show", first))
+    for words in (("devices", name, "--erase", first), ("delete", name)):
+        with pytest.raises(FedfitError, match="cannot be undone: add --yes"):
+            command(*words)
+        command(*words, "--yes")
+    assert device.request("GET", "/progress").status_code == 401
+    log = command("audit", name, "--limit", 2, "--json")
+    assert [entry["action"] for entry in log] == ["delete", "erase device"]
+    assert re.search(r"first admin token +\S+ +extend +rounds=4", command("audit", name))
+
+
+def test_settings_come_from_a_file_and_a_flag_wins(command):
+    text = 'name = "filed"\r\nclasses = "a, b"\r\nimage-size = 8\r\nrounds = 5\r\nquorum = 2\r\n'
+    Path("f.toml").write_text(f"{text}[settings]\r\nflips = true\r\n", encoding="utf-8-sig")
+    created = command("create", "--config", "f.toml", "--rounds", 7, "--set", "epochs=2", "--json")
+    assert (created["classes"], created["image_shape"], created["rounds"]) == (
+        ["a", "b"],
+        [8, 8, 3],
+        7,
+    )
+    assert created["settings"]["flips"] and created["settings"]["epochs"] == 2
+    policy = command("set", "filed", "--config", "f.toml", "--json")["policy"]
+    assert (policy["rounds"], policy["quorum"]) == (5, 2)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("round = 3", "unknown key 'round'"),
+        ("rounds = -3", "rounds: Input should be greater"),
+        ("weights = 3", "weights must be text"),
+        ("settings = 3", "settings must be a table"),
+        ("freeze = 3", "freeze: "),
+        ("model = 3", "model is a name"),
+        ("[settings]\nepochs = 2026-01-01", "settings.epochs"),
+        ("rounds: 3", "not valid TOML"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(command, line, message):
+    Path("f.toml").write_text(f'classes = ["a", "b"]\n{line}')
+    with pytest.raises(FedfitError, match=message):
+        command("create", "mistaken", "--config", "f.toml")
+
+
+@pytest.mark.parametrize("name", ["", "..", "absent/devices", "a?b", "\udcff"])
+def test_a_name_never_becomes_another_path(command, name):
+    with pytest.raises(FedfitError, match="no federation named"):
+        command("pause", name)
+
+
+def test_watching_prints_each_change_and_ends_with_the_federation(server, command):
+    created = server.create(rounds=1)
+    watch = [*FEDFIT, "status", created["name"], "--watch", "--json"]
+    with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True) as process:
+        assert json.loads(process.stdout.readline())["rounds_completed"] == 0
+        device = RawDevice(server, created)
+        device.upload(encoded(device.changes))
+        assert json.loads(process.stdout.readlines()[-1])["finished"]
+    assert process.returncode == 0
