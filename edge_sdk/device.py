@@ -34,6 +34,7 @@ from edge_sdk.worker.process import ChildWorker
 from fedfit_core.classes import ClassIndex
 from fedfit_core.errors import DataError, InputError, Refusal, RefusedError, StateError
 from fedfit_core.federation import FederationSpec
+from fedfit_core.paths import expanded
 from fedfit_core.protocol import Enrolment
 from fedfit_export import Prediction
 from fedfit_export.images import ImageLike, decode_image
@@ -112,7 +113,7 @@ class Device:
     def start(self, data: DataLike | None = None, *, rounds: int | None = None) -> None:
         """Like `train`, in a background thread. It picks up images that are added meanwhile."""
         _check_run(rounds, None)
-        if isinstance(data, str | os.PathLike) and not Path(data).expanduser().exists():
+        if isinstance(data, str | os.PathLike) and not expanded(data).exists():
             raise DataError(f"there is no folder or file {data}")
         self._runner.start(partial(self._take_part, data, rounds, follows=True))
 
@@ -161,7 +162,7 @@ class Device:
 
         A path that ends in `.safetensors` gets that format instead, for `load_module`.
         """
-        target = Path(path).expanduser()
+        target = expanded(path)
         content = self._runner.obtain(self._model.read, self._fetch_model)
         if target.suffix.lower() == ".safetensors":
             from fedfit_core.model_file import encode_model

@@ -257,7 +257,8 @@ class Participant:
             download_bytes=download_bytes,
             hold_out_images=result.hold_out_images,
             accuracy_before=result.accuracy_before,
-            accuracy_after=result.hold_out_accuracy,
+            accuracy_after=result.accuracy_after,
+            accuracy_in_use=result.hold_out_accuracy,
             used=Costs(**self._used),
         )
         with suppress(RefusedError, UnreachableError):

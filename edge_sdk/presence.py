@@ -27,6 +27,8 @@ class Presence:
     ) -> None:
         self._check_in, self._control, self._interval = check_in, control, interval_seconds
         self._ended = threading.Event()
+        # So that a renewal under way cannot arrive after a goodbye, and undo it.
+        self._speaking = threading.Lock()
         self._reason: str | None = None
         self._announced_at = 0.0
         self.expected = False
@@ -40,29 +42,31 @@ class Presence:
         self._ended.set()
         if self.expected or (error and self._announced_at):
             self._control.begin(_GOODBYE_SECONDS)
-            with suppress(FedfitError):
+            with suppress(FedfitError), self._speaking:
                 self._check_in(False, reason_for_ending(error))
 
     def announce(self, reason: str | None) -> Progress:
         """`reason` is why it will not train; None if it will."""
         self.expected |= reason is None
-        progress = self._check_in(reason is None, reason)
-        self.expected, self._reason, self._announced_at = reason is None, reason, time.monotonic()
+        with self._speaking:
+            progress = self._check_in(reason is None, reason)
+            self.expected, self._reason = reason is None, reason
+        self._announced_at = time.monotonic()
         return progress
 
     def has_told(self, reason: str) -> bool:
         is_recent = time.monotonic() - self._announced_at < _IDLE_RENEWAL_SECONDS
         return not self.expected and reason == self._reason and is_recent
 
-    def expect(self) -> None:
-        """A request for work says as much itself."""
-        self.expected, self._reason = True, None
+    def assume(self, *, expected: bool) -> None:
+        """What a request for work, or its answer, has settled already."""
+        self.expected, self._reason = expected, None
 
     def _renew(self) -> None:
         while not self._ended.wait(self._interval):
-            if self.expected:
-                # The run's own next request meets the same failure, and deals with it.
-                with suppress(Exception):
+            # The run's own next request meets the same failure, and deals with it.
+            with suppress(Exception), self._speaking:
+                if self.expected and not self._ended.is_set():
                     self._check_in(True, None)
 
 

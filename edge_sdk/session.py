@@ -143,7 +143,7 @@ class Session:
             lack = "labelled images to train on" if self._has_torch else "a new version"
             self._wait(f"for {lack}", _IDLE_POLL_SECONDS)
             return
-        self._presence.expect()
+        self._presence.assume(expected=True)
         deadline = self._progress.deadline_seconds
         reply = self._retrying(lambda: participant.request_task(len(examples), deadline))
         self._progress = reply.progress
@@ -153,7 +153,7 @@ class Session:
                 self._upload()
         elif reply.retry_after:
             # It keeps its place in the queue, but no round holds one for it meanwhile.
-            self._presence.expected = False
+            self._presence.assume(expected=False)
             self._control.report(Phase.WAITING, f"for its turn; {self._progress.waiting_for}")
             self._control.sleep(min(reply.retry_after, _LONGEST_HINT_SECONDS))
         elif not self._progress.finished:

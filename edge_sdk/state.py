@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from edge_sdk.files import PARTIAL_SUFFIX, write_atomically, writing
 from edge_sdk.status import RoundReport
 from fedfit_core.errors import FormatError, StateError
+from fedfit_core.paths import expanded
 from fedfit_core.protocol import Enrolment, NewRun
 from fedfit_core.records import OpenRecord, validating
 from fedfit_export import ModelInfo
@@ -61,7 +62,7 @@ class StateFolder:
     """Holds the folder's lock until `close`."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
+        self.path = expanded(path).absolute()
         self.added_images = self.path / "added-images"
         self.given_images = self.path / "given-images.npz"
         self.image_cache = self.path / "image-cache"

@@ -1,11 +1,11 @@
 """Load an exported `.safetensors` model into torch."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedfit_core.errors import FormatError
 from fedfit_core.extras import require_extra
+from fedfit_core.paths import expanded
 
 if TYPE_CHECKING:
     from torch import nn
@@ -21,7 +21,7 @@ def load_module(path: str | os.PathLike[str]) -> "nn.Module":
     from edge_sdk.training.plain import plain_module
     from fedfit_core.model_file import model_from, read_weights
 
-    tensors, description = read_weights(Path(path).expanduser())
+    tensors, description = read_weights(expanded(path))
     if description is None:
         raise FormatError(f"{path} holds only weights: it was not exported by fedfit")
     module, image = (

@@ -27,6 +27,7 @@ from fedfit_core.admin import (
 )
 from fedfit_core.errors import InputError, Refusal, RefusedError
 from fedfit_core.federation import NewFederation
+from fedfit_core.paths import expanded
 from fedfit_core.policy import PolicyChange
 from fedfit_core.records import validating
 
@@ -155,6 +156,8 @@ class Admin:
         from fedfit.labelled_images import load_validation_set
 
         status = self.status(name)
+        if not status.has_shared_model:
+            raise InputError(f"method {status.method!r} has no whole shared model to score")
         body = load_validation_set(data, status.classes, status.image_shape).encode()
         return self._line.fetch(FederationStatus, "PUT", path, body)
 
@@ -164,7 +167,7 @@ class Admin:
         It takes a `version`, and a `rung` or any of the limits `macs_fraction`, `max_macs`,
         `max_parameters` and `max_bytes`.
         """
-        target = Path(path).expanduser()
+        target = expanded(path)
         if (kind := target.suffix.lower()) not in (".onnx", ".safetensors"):
             raise InputError(f"{target} must end in .onnx or .safetensors")
         with validating("cannot download the model"):
@@ -173,10 +176,15 @@ class Admin:
         return target
 
     def devices(
-        self, name: str, *, search: str | None = None, state: DeviceState | None = None
+        self,
+        name: str,
+        *,
+        search: str | None = None,
+        state: DeviceState | None = None,
+        limit: int | None = None,
     ) -> list[DeviceStatus]:
         path = _path_of(name, "devices")
-        return self._line.items(Page[DeviceStatus], path, search=search, state=state)
+        return self._line.items(Page[DeviceStatus], path, limit, search=search, state=state)
 
     def device(self, name: str, device_id: int) -> DeviceStatus:
         return self._line.fetch(DeviceStatus, "GET", _path_of(name, "devices", device_id))

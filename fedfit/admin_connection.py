@@ -56,6 +56,8 @@ class AdminConnection:
             try:
                 return client.send(method, path, token, body, _LARGEST_ANSWER_BYTES, **given)
             except UnreachableError as error:
+                if error.retry_after is not None:
+                    raise
                 raise UnreachableError(
                     f"{error}. Start `fedfit serve`, or set FEDFIT_URL"
                 ) from error

@@ -60,7 +60,7 @@ class TaskStatus(OpenRecord):
     device: str
     rung: int
     state: str = Field(description="training, accepted, refused, released or expired")
-    reason: str | None = Field(description="Why it was refused")
+    reason: str | None = Field(description="Why an update was refused, even if another followed")
     granted_at: float
     staleness: int | None = Field(description="It counted this many rounds later")
     samples: int | None
@@ -68,6 +68,18 @@ class TaskStatus(OpenRecord):
     seconds: float | None
     upload_bytes: int | None
     download_bytes: int | None
+
+
+class Straggler(OpenRecord):
+    device_id: int
+    device: str
+    seconds: float
+
+
+class LiveRound(RoundStatus):
+    wanted: int = Field(description="Updates that would close it, as things stand")
+    training: int
+    stragglers: list[Straggler] = Field(description="The few that have been training longest")
 
 
 class FederationSummary(OpenRecord):
@@ -89,10 +101,11 @@ class FederationStatus(FederationSummary):
     waiting_for: str
     updates: int = Field(description="Accepted over all rounds")
     loss: float | None = Field(description="Of the last completed round")
-    round: RoundStatus | None = Field(description="The one under way")
+    round: LiveRound | None = Field(description="The one under way")
     traffic: Traffic
     validation_images: int
     has_shared_model: bool = Field(description="One that can be downloaded and validated")
+    can_roll_back: bool
     classes: tuple[str, ...]
     image_shape: tuple[int, int, int]
     settings: dict[str, JsonValue]
@@ -116,7 +129,8 @@ class RungAccuracy(OpenRecord):
     validation: float | None
     hold_out_before: float | None = Field(description="Before personalising")
     hold_out_after: float | None
-    hold_out_images: int
+    images_before: int
+    images_after: int
     devices: int
 
 
@@ -127,6 +141,7 @@ class VersionStatus(OpenRecord):
     kept: bool = Field(description="Its weights are still stored")
     pinned: bool
     rollback_of: int | None = Field(description="The version whose weights it brought back")
+    rounds_trained: list[int] = Field(description="For each rung")
     accuracy: list[RungAccuracy] = Field(description="For the sizes that have any figure")
 
 
@@ -178,6 +193,11 @@ class TokenStatus(OpenRecord):
     max_uses: int | None
 
 
+class Identity(OpenRecord):
+    name: str
+    role: str
+
+
 class CreatedToken(TokenStatus):
     token: str
 
@@ -193,8 +213,8 @@ class DeviceStatus(OpenRecord):
     budget: Costs
     used: Costs = Field(description="By its last round, and by the model that it predicts with")
     version: int | None = Field(description="Of that model")
-    hold_out_before: float | None
-    hold_out_after: float | None
+    hold_out_before: float | None = Field(description="Of the last version that it fetched")
+    hold_out_after: float | None = Field(description="Of the model that it predicts with")
     enrolled_at: float
     last_seen_at: float
     revoked_at: float | None

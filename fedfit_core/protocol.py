@@ -98,7 +98,7 @@ class CheckIn(OpenRecord):
 
 
 class ModelReport(OpenRecord):
-    """What a device made of a version. Only its first report of a version enters the totals."""
+    """What a device made of a version. Only its first accuracy for a version is averaged."""
 
     version: int = Field(ge=0, lt=2**31)
     rung: int = Field(ge=0, description="The size that it was served")
@@ -107,6 +107,7 @@ class ModelReport(OpenRecord):
     hold_out_images: int = Field(ge=0, le=100_000)
     accuracy_before: Share | None = Field(description="On the hold-out, before personalising")
     accuracy_after: Share | None
+    accuracy_in_use: Share | None
     used: Costs
 
 

@@ -4,20 +4,17 @@ from collections.abc import Callable, Collection
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.progress import current_round
 from fedfit_coordinator.store import (
     audit,
     device_listings,
     devices,
     federations,
     leases,
-    rounds,
     tokens,
-    updates,
 )
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.store.rounds import RoundState
+from fedfit_coordinator.succession import withdraw_update
 from fedfit_coordinator.tokens import hash_token, new_token
 from fedfit_core.admin import CreatedToken, DeviceStatus, NewToken, TokenStatus
 from fedfit_core.errors import Refusal, RefusedError
@@ -59,6 +56,7 @@ class Access:
             if device_listings.one(connection, federation, now, device_id).revoked_at is None:
                 devices.revoke(connection, device_id, now)
                 leases.release(connection, device_id)
+                withdraw_update(connection, federation, device_id)
                 audit.record(connection, by, now, "revoke device", name, device=device_id)
             return device_listings.one(connection, federation, now, device_id)
 
@@ -67,10 +65,7 @@ class Access:
         with self._database.write() as connection:
             federation, now = federations.named(connection, name, lock=True), self._clock()
             device_listings.one(connection, federation, now, device_id)
-            round_ = current_round(connection, federation)
-            if round_ and updates.has_one_from(connection, round_.id, device_id):
-                # Without that update it may lack its quorum.
-                rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
+            withdraw_update(connection, federation, device_id)
             devices.remove(connection, device_id)
             audit.record(connection, by, now, "erase device", name, device=device_id)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from sqlalchemy import Connection
 
@@ -37,8 +38,10 @@ class Closing:
     def allow_for_outage(self) -> None:
         """Devices that could not upload are backing off, and no deadline must beat them to it."""
         now = self._clock()
-        with self._database.write() as connection:
-            for round_ in rounds.list_under_way(connection):
+        with self._database.read() as connection:
+            under_way = rounds.list_under_way(connection)
+        for round_ in under_way:
+            with suppress(federations.FederationGoneError), self._database.write() as connection:
                 policy = federations.get(connection, round_.federation_id, lock=True).policy
                 earliest = now + min(_RETURN_SECONDS, policy.deadline_seconds)
                 if (rounds.get(connection, round_.id).deadline_at or earliest) < earliest:
@@ -73,6 +76,13 @@ class Closing:
                 connection, federation, encoded, now, round=round_.number, rounds_trained=trained
             )
             channel_use.save(connection, federation.id, use)
+            federations.count_on(
+                connection,
+                federation.id,
+                updates=totals.accepted,
+                uploaded_bytes=totals.upload_bytes,
+                downloaded_bytes=totals.download_bytes,
+            )
         counts = f"{totals.accepted} updates" + f", {clipped} of them clipped" * bool(clipped)
         logger.info("%s: round %d closed with %s", spec.name, round_.number, counts)
         if flaw:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -42,9 +43,12 @@ class Cutter:
         facts = ModelFacts(version=self.version.number, trained=self._is_trained(rung), rung=rung)
         return self._download(wire.encode(self._payload(rung), facts), rung, "payload")
 
-    def file(self, request: ModelRequest, kind: FileFormat) -> Download:
+    def file(self, request: ModelRequest, kind: FileFormat, known: Collection[str]) -> Download:
+        """Empty where its tag is `known`, so that apps which poll cost no export."""
         spec = self.federation.spec
         for rung in self._candidates(request):
+            if (empty := self._download(b"", rung, kind)).tag in known and not request.max_bytes:
+                return empty
             model, provenance = self.model(rung)
             is_onnx = kind == "onnx"
             content = (

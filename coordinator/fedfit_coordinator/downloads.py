@@ -1,6 +1,7 @@
 """Find the version that a device or an admin asks for, and have it cut."""
 
 import threading
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -41,7 +42,7 @@ class Downloads:
                 message = f"version {version.number} is no longer kept"
                 raise RefusedError(Refusal.ROUND_CLOSED, message)
             state = self.cutter(connection, federation, version).state
-            previous = updates.last_selection(connection, device.id)
+            previous = updates.last_selection(connection, device.id, federation.rollback_version)
         rng = np.random.default_rng(task_seed(federation, round_, device))
         widths = federation.spec.ladder[lease.rung]
         offer = server_half(federation.spec).offer(state, widths, previous, rng)
@@ -57,14 +58,16 @@ class Downloads:
             cutter = self.cutter(connection, federation, version)
         return cutter.served(rung)
 
-    def for_admin(self, name: str, request: ModelRequest, kind: FileFormat) -> Download:
+    def for_admin(
+        self, name: str, request: ModelRequest, kind: FileFormat, known: Collection[str] = ()
+    ) -> Download:
         with self._database.read() as connection:
             federation = federations.named(connection, name)
             require_whole_model(federation.spec)
             number = federation.version if request.version is None else request.version
             version = versions.get_kept(connection, federation.id, number)
             cutter = self.cutter(connection, federation, version)
-        return cutter.file(request, kind)
+        return cutter.file(request, kind, known)
 
     def cutter(self, connection: Connection, federation: Federation, version: Version) -> Cutter:
         """Only a federation's latest version is cached, as that is what its fleet asks for."""

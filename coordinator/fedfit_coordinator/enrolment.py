@@ -77,6 +77,9 @@ class Registry:
         if known := devices.find_by_key(connection, federation.id, hash_token(key)):
             _require_not_revoked(known)
             devices.record_contact(connection, known, now, **fields)
+        elif devices.was_erased(connection, federation.id, hash_token(key)):
+            message = "an admin has erased this device; to join again, use a new state folder"
+            raise RefusedError(Refusal.UNAUTHORISED, message)
         else:
             _use_join_token(connection, fields["join_token_id"], now, code)
             devices.add(connection, federation.id, hash_token(key), now, **fields)

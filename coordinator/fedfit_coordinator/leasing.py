@@ -7,7 +7,7 @@ from collections.abc import Callable
 from sqlalchemy import Connection
 
 from fedfit_coordinator.progress import current_round, read_progress, tally
-from fedfit_coordinator.round_rules import LONGEST_HINT_SECONDS, Tally, retry_hint
+from fedfit_coordinator.round_rules import LONGEST_HINT_SECONDS, Tally, pause_hint, retry_hint
 from fedfit_coordinator.store import devices, federations, leases, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
@@ -73,7 +73,7 @@ class Leasing:
                     seed=task_seed(federation, round_, device),
                     seconds_left=lease.expires_at - now,
                 )
-            hint = _hint_for(connection, federation, device, now) if round_ and not task else None
+            hint = _hint_for(connection, federation, device, now) if not task else None
             if hint:
                 devices.record_contact(connection, device, now, expected_until=None)
             progress = read_progress(connection, federation, now)
@@ -113,15 +113,18 @@ def staleness_of(federation: Federation, leased_in: Round) -> int:
 def _hint_for(
     connection: Connection, federation: Federation, device: Device, now: float
 ) -> float | None:
+    if federation.finished:
+        return None
+    if federation.paused:
+        fleet = sum(devices.count_by_rung(connection, federation.id).values())
+        return pause_hint(fleet, random.random())
     places, since = federation.policy.places, devices.waiting_since(connection, device)
     last = rounds.find(connection, federation.id, federation.rounds_completed)
-    if not (places and since and last and last.closed_at and last.deadline_at):
+    if not (places and since and last and last.closed_at and last.started_at is not None):
         return None
     seen_after, most = now - 2 * LONGEST_HINT_SECONDS, _MOST_ROUNDS_AHEAD * places
     ahead = devices.place_in_queue(connection, federation.id, since, seen_after, most)
-    # Its clock started with its first lease, however long it had stood open.
-    began_at = last.deadline_at - federation.policy.deadline_seconds
-    return retry_hint(ahead / places, last.closed_at - began_at, random.random())
+    return retry_hint(ahead / places, last.closed_at - last.started_at, random.random())
 
 
 def _lease_for(
@@ -148,8 +151,7 @@ def _lease_for(
     deadline_at = round_.deadline_at
     if deadline_at is None or counts.overdue or not (counts.updates or counts.working):
         # A round that missed its quorum, or that all have left, starts its clock again.
-        deadline_at = now + policy.deadline_seconds
-        rounds.set_deadline(connection, round_.id, deadline_at)
+        deadline_at = rounds.start_clock(connection, round_.id, now, policy.deadline_seconds)
     devices.record_contact(connection, device, now, waiting_since=None)
     expires_at = now + policy.deadline_seconds if policy.asynchronous else deadline_at
     return leases.grant(connection, round_.id, device.id, rung, now, expires_at)

@@ -20,11 +20,10 @@ class Reporting:
             check_rung(federation, report.rung)
             if report.version > federation.version:
                 raise RefusedError(Refusal.INVALID, f"there is no version {report.version}")
-            values = {"report": report.model_dump()}
             counted = devices.get(connection, device.id).reported_version
-            if counted is None or report.version > counted:
+            if report.hold_out_images and (counted is None or report.version > counted):
                 reports.add(connection, federation.id, report)
                 counted = report.version
-            devices.record_contact(
-                connection, device, self._clock(), reported_version=counted, **values
-            )
+            values = {"report": report.model_dump(), "reported_version": counted}
+            devices.record_contact(connection, device, self._clock(), **values)
+            federations.count_on(connection, federation.id, served_bytes=report.download_bytes)

@@ -11,6 +11,8 @@ _ENOUGH_ROUNDS = 10
 
 LONGEST_HINT_SECONDS = 600
 
+_FLEET_AT_HAND = 200
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -74,9 +76,16 @@ def retry_hint(rounds_ahead: float, round_seconds: float, luck: float) -> float 
     """When a device in a long queue should ask again: early, and at random for `luck` in 0..1."""
     if rounds_ahead < 2:
         return None
-    return min(LONGEST_HINT_SECONDS, max(1, (rounds_ahead - 1) * round_seconds)) * (
-        0.4 + 0.4 * luck
-    )
+    return _jittered(max(1, (rounds_ahead - 1) * round_seconds), luck)
+
+
+def pause_hint(fleet: int, luck: float) -> float | None:
+    """A small fleet stays at hand, so that the first round after a pause has all of it."""
+    return None if fleet <= _FLEET_AT_HAND else _jittered(10 * fleet / _FLEET_AT_HAND, luck)
+
+
+def _jittered(seconds: float, luck: float) -> float:
+    return min(LONGEST_HINT_SECONDS, seconds) * (0.4 + 0.4 * luck)
 
 
 def count_trained(before: Sequence[int], rungs: Iterable[int]) -> list[int]:

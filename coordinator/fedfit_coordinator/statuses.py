@@ -5,13 +5,15 @@ from dataclasses import asdict
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.progress import current_round, read_progress
+from fedfit_coordinator.progress import current_round, read_progress, tally
 from fedfit_coordinator.store import devices, reports, round_listings, rounds, validation, versions
 from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.rounds import Round
 from fedfit_coordinator.store.versions import Version
 from fedfit_core.admin import (
     FederationStatus,
     FederationSummary,
+    LiveRound,
     RungAccuracy,
     RungStatus,
     Traffic,
@@ -41,29 +43,41 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
     spec, devices_at = federation.spec, devices.count_by_rung(connection, federation.id)
     last = rounds.find(connection, federation.id, federation.rounds_completed)
     current = current_round(connection, federation)
-    live = round_listings.statuses(connection, [current])[0] if current else None
-    totals = round_listings.closed_totals(connection, federation.id)
+    live = _live_round(connection, federation, current, now) if current else None
     values = sum(math.prod(one.shape(spec.layout.widths)) for one in spec.layout.tensors.values())
     return FederationStatus(
         **_summary(federation, devices_at).model_dump(),
         version=federation.version,
         waiting_for=read_progress(connection, federation, now).waiting_for,
-        updates=totals.accepted + (live.accepted if live else 0),
+        updates=federation.updates + (live.accepted if live else 0),
         loss=last.loss if last else None,
         round=live,
         traffic=Traffic(
-            uploaded=totals.upload_bytes,
-            downloaded=totals.download_bytes,
-            served=reports.served_bytes(connection, federation.id),
-            dense=2 * 4 * values * totals.accepted,
+            uploaded=federation.uploaded_bytes,
+            downloaded=federation.downloaded_bytes,
+            served=federation.served_bytes,
+            dense=2 * 4 * values * federation.updates,
         ),
         validation_images=validation.count_images(connection, federation.id),
         has_shared_model=method_named(spec.method).has_whole_model,
+        can_roll_back=method_named(spec.method).shares_model,
         classes=spec.classes,
         image_shape=spec.blueprint.image.shape,
         settings=spec.settings,
         policy=federation.policy.model_dump(),
         ladder=_ladder(connection, federation, devices_at),
+    )
+
+
+def _live_round(
+    connection: Connection, federation: Federation, round_: Round, now: float
+) -> LiveRound:
+    counts = tally(connection, federation, round_, now)
+    return LiveRound(
+        **dict(round_listings.statuses(connection, [round_])[0]),
+        wanted=counts.target,
+        training=counts.working,
+        stragglers=round_listings.stragglers(connection, federation.id, now),
     )
 
 
@@ -106,6 +120,7 @@ def _accuracy(rung: int, score: float | None, sums: reports.Sums) -> RungAccurac
         validation=score,
         hold_out_before=sums.correct_before / sums.images_before if sums.images_before else None,
         hold_out_after=sums.correct_after / sums.images_after if sums.images_after else None,
-        hold_out_images=sums.images_after,
+        images_before=sums.images_before,
+        images_after=sums.images_after,
         devices=sums.devices,
     )

@@ -41,11 +41,18 @@ def open_next_round(connection: Connection, federation: Federation, now: float) 
 
 def call_off_round(connection: Connection, federation: Federation, reason: str) -> None:
     """Nothing under way will count. A replica that is aggregating the round loses its swap."""
-    counted = []
     if round_ := current_round(connection, federation):
         rounds.move(connection, round_.id, round_.state, RoundState.VOID)
-        counted = updates.remove_all_in(connection, round_.id)
-    leases.void(connection, federation.id, counted, reason)
+        leases.refuse(connection, updates.remove(connection, round_.id), reason)
+    leases.refuse_working(connection, federation.id, reason)
+
+
+def withdraw_update(connection: Connection, federation: Federation, device_id: int) -> None:
+    """From the round under way, which without it may lack its quorum again."""
+    round_ = current_round(connection, federation)
+    if round_ and (withdrawn := updates.remove(connection, round_.id, device_id)):
+        leases.refuse(connection, withdrawn, "an admin revoked the device")
+        rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
 
 
 def drop_old_payloads(connection: Connection, federation: Federation) -> None:

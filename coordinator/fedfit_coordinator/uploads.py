@@ -92,7 +92,7 @@ def _round_to_count_in(connection: Connection, federation: Federation, now: floa
     if round_ is None or round_.state != RoundState.OPEN:
         raise RoundSealedError(federation.version)
     if round_.deadline_at is None:
-        rounds.set_deadline(connection, round_.id, now + federation.policy.deadline_seconds)
+        rounds.start_clock(connection, round_.id, now, federation.policy.deadline_seconds)
     return round_
 
 

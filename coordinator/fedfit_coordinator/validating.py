@@ -11,6 +11,7 @@ from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.versions import Version
+from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.federation import FederationSpec
 from fedfit_core.validation_set import ValidationSet
 from fedfit_export import Predictor
@@ -32,6 +33,7 @@ class Validating:
         self, database: Database, clock: Callable[[], float], downloads: Downloads
     ) -> None:
         self._database, self._clock, self._downloads = database, clock, downloads
+        self._last_federation = 0
 
     def replace_set(self, by: Actor, name: str, body: bytes | None) -> None:
         with self._database.read() as connection:
@@ -43,7 +45,8 @@ class Validating:
             size = max(1, _PART_BYTES // math.prod(whole.images.shape[1:]))
             parts = list(_split(whole, size))
         with self._database.write() as connection:
-            federations.get(connection, federation.id, lock=True)
+            if federations.named(connection, name, lock=True).id != federation.id:
+                raise RefusedError(Refusal.CONFLICT, f"{name!r} has been created anew meanwhile")
             validation.replace(connection, federation.id, parts)
             images = sum(len(part.labels) for part in parts)
             audit.record(connection, by, self._clock(), "validation set", name, images=images)
@@ -51,27 +54,29 @@ class Validating:
     def score_next(self, should_stop: Callable[[], bool] = lambda: False) -> bool:
         """False if no version waits."""
         with self._database.read() as connection:
-            if not validation.next_to_score(connection, self._clock()):
+            if not validation.next_to_score(connection, self._clock(), self._last_federation):
                 return False
         if claim := self._claim():
             federation, version, part_ids = claim
             try:
-                scores = list(self._scores(federation, version, part_ids, should_stop))
+                result = {"scores": list(self._scores(federation, version, part_ids, should_stop))}
             except _Abandoned:
-                scores = None
+                result = {}
             with self._database.write() as connection:
                 federations.get(connection, federation.id, lock=True)
                 if validation.part_ids(connection, federation.id) == part_ids:
-                    versions.change(connection, version, scores=scores, scoring_until=None)
+                    versions.change(connection, version, scoring_until=None, **result)
         return True
 
     def _claim(self) -> tuple[Federation, Version, list[int]] | None:
         with self._database.write(durable=False) as connection:
-            if not (found := validation.next_to_score(connection, now := self._clock())):
+            now, after = self._clock(), self._last_federation
+            if not (found := validation.next_to_score(connection, now, after)):
                 return None
             federation = federations.get(connection, found[0], lock=True)
-            if validation.next_to_score(connection, now) != found:
+            if validation.next_to_score(connection, now, after) != found:
                 return None
+            self._last_federation = federation.id
             version = versions.get(connection, *found)
             versions.change(connection, version, scoring_until=now + _CLAIM_SECONDS)
             return federation, version, validation.part_ids(connection, federation.id)

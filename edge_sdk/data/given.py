@@ -18,6 +18,7 @@ from edge_sdk.data.tables import IMAGE_NAME
 from edge_sdk.files import PARTIAL_SUFFIX, writing
 from fedfit_core.classes import Labeller
 from fedfit_core.errors import DataError
+from fedfit_core.paths import expanded
 from fedfit_export.images import ImageShape, Pixels, as_array, decode_image
 
 _LABEL_KEYS = ("label", "labels", "target")
@@ -38,7 +39,7 @@ def as_path(
 ) -> Path:
     """A path stays as it is. Anything else is written to `archive`."""
     if isinstance(data, str | os.PathLike):
-        return Path(data).expanduser().absolute()
+        return expanded(data).absolute()
     images, labels, total = _parts(data, shape)
     indices, partial = list[int](), archive.with_name(f".{archive.name}{PARTIAL_SUFFIX}")
     with writing(archive), tempfile.TemporaryFile(dir=archive.parent) as raw:

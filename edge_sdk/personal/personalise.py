@@ -52,7 +52,9 @@ def personalise(request: PersonalRequest) -> PersonalResult:
     before = None
     if facts.trained and not request.fine_tuned:
         before = score(export_onnx(material.source, material.provenance), judges, threads).accuracy
-    return PersonalResult(replacement, info, facts, len(judges), accuracy, before)
+    return PersonalResult(
+        replacement, info, facts, len(judges), accuracy, before, best_score.accuracy
+    )
 
 
 def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:

@@ -31,5 +31,7 @@ class PersonalResult:
     hold_out_images: int = 0
     """Those with labels. With too few of them, there are no accuracies."""
     hold_out_accuracy: float | None = None
+    """Of the model now in use."""
     accuracy_before: float | None = None
-    """Of the model that personalising started from."""
+    accuracy_after: float | None = None
+    """Of the served version, before and after personalising."""

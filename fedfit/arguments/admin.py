@@ -124,6 +124,11 @@ def version(parser: Parser) -> None:
     parser.add_argument("version", type=whole(0), metavar="VERSION")
 
 
+def final_for_version(parser: Parser) -> None:
+    version(parser)
+    _consent(parser)
+
+
 def validation(parser: Parser) -> None:
     federation(parser)
     add = parser.add_mutually_exclusive_group(required=True).add_argument
@@ -146,6 +151,8 @@ def download(parser: Parser) -> None:
 
 def devices(parser: Parser) -> None:
     federation(parser)
+    meaning = "the first N; 0: all (%(default)s)"
+    parser.add_argument("--limit", type=whole(0), default=200, metavar="N", help=meaning)
     parser.add_argument("--search", metavar="TEXT", help="a part of the name")
     parser.add_argument("--state", choices=("training", "waiting", "idle", "revoked"))
     add = parser.add_mutually_exclusive_group().add_argument

@@ -2,13 +2,8 @@ import argparse
 import json
 
 from fedfit.admin_commands import connect, report
-from fedfit.terminal import (
-    format_time,
-    say_table,
-)
-from fedfit_core.admin import (
-    AuditEntry,
-)
+from fedfit.terminal import format_time, say_table
+from fedfit_core.admin import AuditEntry
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -23,7 +18,10 @@ def _show(entries: list[AuditEntry]) -> None:
             entry.actor,
             entry.federation or "",
             entry.action,
-            " ".join(f"{key}={json.dumps(value)}" for key, value in entry.detail.items()),
+            " ".join(
+                f"{key}={json.dumps(value, ensure_ascii=False)}"
+                for key, value in entry.detail.items()
+            ),
         )
         for entry in entries
     )

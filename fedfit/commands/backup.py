@@ -6,10 +6,11 @@ from edge_sdk.files import writing
 from fedfit.databases import copying, open_existing
 from fedfit.terminal import format_bytes, say, say_json
 from fedfit_core.errors import InputError
+from fedfit_core.paths import expanded
 
 
 def run(arguments: argparse.Namespace) -> None:
-    file = arguments.file.expanduser()
+    file = expanded(arguments.file)
     if file.exists():
         raise InputError(f"{file} exists already; a backup never replaces a file")
     partial = file.with_name(f".{secrets.token_hex(6)}.partial")

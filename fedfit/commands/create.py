@@ -5,13 +5,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from fedfit.admin_commands import connect, report
-from fedfit.settings import parse_settings, read_federation_file
-from fedfit.terminal import (
-    live_line,
-)
-from fedfit_core.admin import (
-    CreatedFederation,
-)
+from fedfit.federation_file import read_federation_file
+from fedfit.settings import parse_settings
+from fedfit.terminal import live_line
+from fedfit_core.admin import CreatedFederation
 from fedfit_core.errors import InputError
 
 _NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set", "config")

@@ -1,16 +1,8 @@
 import argparse
 
 from fedfit.admin_commands import confirm, connect, report
-from fedfit.terminal import (
-    format_share,
-    format_time,
-    say,
-    say_facts,
-    say_table,
-)
-from fedfit_core.admin import (
-    DeviceStatus,
-)
+from fedfit.terminal import format_share, format_time, note, say, say_facts, say_table
+from fedfit_core.admin import DeviceStatus
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -18,6 +10,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.show:
         report(arguments, admin.device(name, arguments.show), _show_one)
     elif arguments.revoke:
+        device = admin.device(name, arguments.revoke)
+        confirm(arguments, f"shut out device {device.id}, {device.name!r}")
         report(arguments, admin.revoke_device(name, arguments.revoke), _show_one)
     elif arguments.erase:
         device = admin.device(name, arguments.erase)
@@ -25,8 +19,12 @@ def run(arguments: argparse.Namespace) -> None:
         admin.erase_device(name, device.id)
         report(arguments, device, f"Erased device {device.id}.")
     else:
-        found = admin.devices(name, search=arguments.search, state=arguments.state)
-        report(arguments, found, _show_all if found else "No devices.")
+        only = {"search": arguments.search, "state": arguments.state}
+        found = admin.devices(name, limit=arguments.limit or None, **only)
+        none = "No device matches." if any(only.values()) else "No device has joined."
+        report(arguments, found, _show_all if found else none)
+        if found and len(found) == arguments.limit:
+            note(f"These are the first {len(found)}; --limit 0 lists all.")
 
 
 def _show_all(devices: list[DeviceStatus]) -> None:
@@ -47,7 +45,6 @@ def _show_all(devices: list[DeviceStatus]) -> None:
 
 
 def _show_one(device: DeviceStatus) -> None:
-    before, after = map(format_share, (device.hold_out_before, device.hold_out_after))
     facts = {
         "device": f"{device.id}, {device.name}",
         "state": f"{device.state}: {device.reason}" if device.reason else device.state,
@@ -55,13 +52,20 @@ def _show_one(device: DeviceStatus) -> None:
         "last seen": format_time(device.last_seen_at),
         "trains rung": device.rung,
         "predicts with version": device.version,
-        "hold-out accuracy": after and after + f" ({before} before personalising)" * bool(before),
+        "hold-out accuracy": format_share(device.hold_out_after),
+        "before personalising": format_share(device.hold_out_before),
         **{key.replace("_", " "): value for key, value in (device.profile or {}).items()},
     }
     say_facts({key: value for key, value in facts.items() if value not in (None, "", [])})
     limits = device.budget.model_dump()
     rows = [
-        (key, *("" if value is None else f"{value:,.6g}" for value in (used, limits[key])))
+        (
+            key,
+            *(
+                "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+                for value in (used, limits[key])
+            ),
+        )
         for key, used in device.used
         if used is not None or limits[key] is not None
     ]

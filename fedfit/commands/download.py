@@ -1,11 +1,8 @@
 import argparse
 
 from fedfit.admin_commands import connect
-from fedfit.terminal import (
-    format_bytes,
-    say,
-    say_json,
-)
+from fedfit.terminal import format_bytes, say, say_json
+from fedfit_export import Predictor
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -19,8 +16,12 @@ def run(arguments: argparse.Namespace) -> None:
         max_parameters=arguments.max_parameters,
         max_bytes=arguments.max_file_bytes,
     )
-    size = out.stat().st_size
-    if arguments.json:
-        say_json({"out": str(out), "bytes": size})
-    else:
-        say(f"Wrote {out} ({format_bytes(size)})")
+    facts: dict[str, object] = {"out": str(out), "bytes": (size := out.stat().st_size)}
+    text = f"Wrote {out} ({format_bytes(size)})"
+    if out.suffix.lower() == ".onnx":
+        info = Predictor(out).info
+        facts |= info.model_dump(include={"version", "parameters", "macs", "trained"})
+        text += f": version {info.version}, {info.parameters:,} parameters" + ", untrained" * (
+            not info.trained
+        )
+    say_json(facts) if arguments.json else say(text)

@@ -5,4 +5,6 @@ from fedfit.admin_commands import connect, format_rounds, report
 
 def run(arguments: argparse.Namespace) -> None:
     status = connect(arguments).extend(arguments.name, arguments.rounds)
-    report(arguments, status, f"{status.name} has completed {format_rounds(status)} rounds.")
+    report(
+        arguments, status, f"{status.name} is {status.state}, at {format_rounds(status)} rounds."
+    )

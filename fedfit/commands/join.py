@@ -10,6 +10,7 @@ from edge_sdk import (
     BudgetError,
     Device,
     InputError,
+    ModelInfo,
     Phase,
     RoundReport,
     Status,
@@ -43,10 +44,19 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.out and arguments.out.is_dir():
         raise InputError(f"--out names a file, and {arguments.out} is a folder")
     rounds: list[RoundReport] = []
+    exported: ModelInfo | None = None
 
     def on_round(report: RoundReport) -> None:
         rounds.append(report)
         note(_describe_round(report))
+
+    def on_status(status: Status) -> None:
+        nonlocal exported
+        print_status(status)
+        # An app that reads the file should not have to wait for a run that may never end.
+        if arguments.out and status.model and status.model is not exported:
+            exported = status.model
+            device.export(arguments.out)
 
     with (
         live_line() as show,
@@ -57,10 +67,11 @@ def run(arguments: argparse.Namespace) -> None:
             name=arguments.name,
             budget=budget,
             ca_file=arguments.ca_file,
-            on_status=status_printer(show),
+            on_status=on_status,
             on_round=on_round,
         ) as device,
     ):
+        print_status = status_printer(show)
         try:
             result = device.train(
                 arguments.data, rounds=arguments.rounds, timeout=arguments.timeout

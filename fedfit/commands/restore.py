@@ -7,10 +7,11 @@ from pathlib import Path
 from edge_sdk.files import writing
 from fedfit.databases import copying, open_existing, require_database_file
 from fedfit.terminal import say, say_json
+from fedfit_core.paths import expanded
 
 
 def run(arguments: argparse.Namespace) -> None:
-    file = arguments.file.expanduser()
+    file = expanded(arguments.file)
     require_database_file(file)
     with tempfile.TemporaryDirectory() as folder:
         # Opening an older backup migrates it, and the user's own file must stay as it is.

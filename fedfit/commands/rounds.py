@@ -1,15 +1,8 @@
 import argparse
 
 from fedfit.admin_commands import connect, report
-from fedfit.terminal import (
-    format_bytes,
-    format_time,
-    say_table,
-)
-from fedfit_core.admin import (
-    RoundStatus,
-    TaskStatus,
-)
+from fedfit.terminal import format_bytes, format_time, say_table
+from fedfit_core.admin import RoundStatus, TaskStatus
 
 
 def run(arguments: argparse.Namespace) -> None:

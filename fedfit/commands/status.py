@@ -1,7 +1,7 @@
 import argparse
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from fedfit.admin_commands import as_json, connect, format_rounds, report
@@ -26,29 +26,45 @@ def run(arguments: argparse.Namespace) -> None:
 def _present(
     arguments: argparse.Namespace, read: Callable[[], Shown], show: Callable[[Shown], None]
 ) -> None:
-    """Watching prints each change, in JSON as a line each, and outlasts a restart."""
-    latest: Shown | None = read()
-    if latest is not None and not arguments.watch:
-        report(arguments, latest, show)
+    if not arguments.watch:
+        report(arguments, read(), show)
         return
-    shown = None
-    while True:
-        if latest is not None and latest != shown:
-            if arguments.json:
-                say_json(as_json(latest), indent=None)
-            else:
-                sys.stdout.write(_CLEAR_SCREEN if sys.stdout.isatty() else "\n")
-                show(latest)
-            sys.stdout.flush()
-        if isinstance(shown := latest, FederationStatus) and shown.finished:
+    for latest in _changes(read):
+        if arguments.json:
+            say_json(as_json(latest), indent=None)
+        else:
+            sys.stdout.write(_CLEAR_SCREEN if sys.stdout.isatty() else "\n")
+            show(latest)
+        sys.stdout.flush()
+        if isinstance(latest, FederationStatus) and latest.finished:
             return
+
+
+def _changes(read: Callable[[], Shown]) -> Iterator[Shown]:
+    """Once it has had an answer, it outlasts a coordinator's restart."""
+    last, is_away = read(), False
+    yield last
+    while True:
         time.sleep(_WATCH_SECONDS)
         try:
             latest = read()
         except UnreachableError as error:
-            if shown is not None:
+            if not is_away:
                 note(f"{error}. Still watching.")
-            latest = None
+            is_away = True
+            continue
+        if is_away or _gist(latest) != _gist(last):
+            yield latest
+        last, is_away = latest, False
+
+
+def _gist(shown: Shown) -> object:
+    """Without the stragglers' seconds, which change at every look."""
+    return (
+        shown.model_dump(exclude={"round": {"stragglers"}})
+        if isinstance(shown, FederationStatus)
+        else shown
+    )
 
 
 def _show_all(federations: list[FederationSummary]) -> None:
@@ -80,6 +96,9 @@ def _show_one(status: FederationStatus) -> None:
         "devices": status.devices,
         "updates": status.updates,
     }
+    if status.round and status.round.stragglers:
+        slow = (f"{one.device} ({one.seconds:.0f} s)" for one in status.round.stragglers)
+        facts["still training"] = ", ".join(slow)
     if status.loss is not None:
         moved = format_bytes(status.traffic.uploaded + status.traffic.downloaded)
         facts["training loss"] = f"{status.loss:.3f}"

@@ -1,4 +1,6 @@
 import argparse
+import math
+import time
 
 from fedfit.admin_commands import connect, report
 from fedfit.terminal import format_time, say_table
@@ -25,5 +27,7 @@ def _show(tokens: list[TokenStatus]) -> None:
 
 def _row(token: TokenStatus) -> tuple[object, ...]:
     ends = "revoked" if token.revoked_at else format_time(token.expires_at)
+    if not token.revoked_at and (token.expires_at or math.inf) < time.time():
+        ends = "expired"
     uses = f"{token.uses} of {token.max_uses}" if token.max_uses else token.uses
     return token.id, token.role, token.federation or "", token.label or "", ends, uses

@@ -1,16 +1,14 @@
 import argparse
 
 from fedfit.admin_commands import connect, report
-from fedfit.terminal import (
-    live_line,
-)
+from fedfit.terminal import live_line
 
 
 def run(arguments: argparse.Namespace) -> None:
     with live_line() as show:
         show("reading the images")
         status = connect(arguments).set_validation(arguments.name, arguments.data)
-    text = "Removed the validation set."
+    text = "It has no validation set now."
     if count := status.validation_images:
         text = f"Uploaded {count:,} images. For the scores: fedfit versions {status.name}"
     report(arguments, status, text)

@@ -1,15 +1,9 @@
 import argparse
+from collections.abc import Iterable
 
 from fedfit.admin_commands import connect, report
-from fedfit.terminal import (
-    format_share,
-    say,
-    say_table,
-)
-from fedfit_core.admin import (
-    RungAccuracy,
-    VersionStatus,
-)
+from fedfit.terminal import format_share, say, say_table
+from fedfit_core.admin import VersionStatus
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,8 +22,8 @@ def _show(versions: list[VersionStatus]) -> None:
             version.number,
             "pinned" if version.pinned else "kept" if version.kept else "",
             version.round,
-            _pooled(version.accuracy, "hold_out_before"),
-            _pooled(version.accuracy, "hold_out_after"),
+            _pooled((one.hold_out_before, one.images_before) for one in version.accuracy),
+            _pooled((one.hold_out_after, one.images_after) for one in version.accuracy),
             *(format_share(scores.get(rung)) for rung in rungs),
             "" if version.rollback_of is None else f"rollback to {version.rollback_of}",
         )
@@ -42,7 +36,7 @@ def _show(versions: list[VersionStatus]) -> None:
         say("The rungs are on the validation set.")
 
 
-def _pooled(sizes: list[RungAccuracy], field: str) -> str:
-    known = [one for one in sizes if getattr(one, field) is not None and one.hold_out_images]
-    correct = sum(getattr(one, field) * one.hold_out_images for one in known)
-    return format_share(correct / sum(one.hold_out_images for one in known) if known else None)
+def _pooled(sizes: Iterable[tuple[float | None, int]]) -> str:
+    known = [(share, images) for share, images in sizes if share is not None]
+    total = sum(images for _, images in known)
+    return format_share(sum(share * images for share, images in known) / total if total else None)

@@ -44,13 +44,17 @@ class Children:
 
     def start(self, name: str, arguments: list[object], tokens: Mapping[str, str]) -> None:
         """Tokens go in the environment, as any user can list a process's arguments."""
+        # Settings for the user's real coordinator must not reach these.
+        inherited = {
+            key: value for key, value in os.environ.items() if not key.startswith("FEDFIT_")
+        }
         with (self._logs / f"{name}.log").open("wb") as log:
             self._processes[name] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedfit.demo.child", *map(str, arguments)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **tokens},
+                env={**inherited, **tokens},
             )
 
     def log(self, name: str) -> str:

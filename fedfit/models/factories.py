@@ -12,6 +12,7 @@ from torch import nn
 from fedfit.models.adapting import require_all_used
 from fedfit_core.errors import InputError
 from fedfit_core.model import Arrays
+from fedfit_core.paths import expanded
 
 
 def build_module(reference: str, seed: int) -> nn.Module:
@@ -44,7 +45,7 @@ def load_into(module: nn.Module, tensors: Arrays) -> set[str]:
 def _import(place: str) -> ModuleType:
     # An installed command does not look in the current folder, where people keep such a file.
     is_file = place.endswith(".py")
-    folder = Path(place).expanduser().absolute().parent if is_file else Path.cwd()
+    folder = expanded(place).absolute().parent if is_file else Path.cwd()
     sys.path.insert(0, str(folder))
     try:
         importlib.invalidate_caches()

@@ -11,6 +11,7 @@ from fedfit_core.errors import InputError, UnreachableError
 from fedfit_core.extras import require_extra
 from fedfit_core.model import Arrays
 from fedfit_core.model_file import Description, read_weights
+from fedfit_core.paths import expanded
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".onnx")
@@ -26,7 +27,7 @@ class Published(NamedTuple):
 
 
 def find_weights(source: str) -> Published:
-    path = Path(source).expanduser()
+    path = expanded(source)
     is_name = (
         re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and path.suffix.lower() not in _FILE_SUFFIXES
     )

@@ -19,6 +19,7 @@ from fedfit.simulation import binary_formats
 from fedfit.simulation.scenario import Data
 from fedfit_core.classes import ClassIndex, comparable
 from fedfit_core.errors import DataError
+from fedfit_core.paths import expanded
 from fedfit_export.images import ImageShape, Pixels, decode_image
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class Dataset:
 
 
 def load_dataset(data: Data, root: Path, *, by_folder: bool) -> Dataset:
-    path = root.expanduser() / Path(data.path).expanduser()
+    path = expanded(root) / expanded(data.path)
     try:
         if not path.exists():
             raise DataError("there is no such file or folder; --data says where to look")

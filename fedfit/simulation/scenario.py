@@ -11,6 +11,7 @@ from fedfit_core.blueprint import MAX_IMAGE_SIDE
 from fedfit_core.classes import comparable
 from fedfit_core.federation import FederationName, Label, MacsShare
 from fedfit_core.ladder import HALVING
+from fedfit_core.paths import expanded
 from fedfit_core.records import StrictRecord, validating
 
 MOST_DEVICES = 100_000
@@ -174,7 +175,7 @@ def load_scenario(path: Path, **overrides: object) -> Scenario:
     with validating(str(path)):
         scenario = Scenario.model_validate(read_toml(path) | given)
     tiers = tuple(
-        tier.model_copy(update={"bench": str(path.parent / Path(tier.bench).expanduser())})
+        tier.model_copy(update={"bench": str(path.parent / expanded(tier.bench))})
         if tier.bench
         else tier
         for tier in scenario.tiers

@@ -43,12 +43,14 @@ def test_a_federations_whole_life(server, command):
     assert (policy["rounds"], policy["clip"]) == (None, 2)
 
     command("validation", name, "--data", write_folder(Path("photos"), 9))
-    assert "Pinned" in command("pin", name, 1) and "version 2" in command("rollback", name, 0)
+    assert "Pinned" in command("pin", name, 1) and "version 2" in command(
+        "rollback", name, 0, "--yes"
+    )
     eventually(lambda: all(one["accuracy"] for one in command("versions", name, "--json")))
     assert re.search(r"rung 5\s.*rollback to 0\n1 +pinned +1 +\d", command("versions", name), re.S)
     command("download", name, "--version", 1, "--max-file-bytes", 30_000, "--out", "m.onnx")
     assert Predictor("m.onnx").info.version == 1 and Path("m.onnx").stat().st_size <= 30_000
-    assert "stays" in command("unpin", name, 1) and "Removed" in command(
+    assert "stays" in command("unpin", name, 1, "--yes") and "no validation" in command(
         "validation", name, "--remove"
     )
 
@@ -65,17 +67,18 @@ def test_a_federations_whole_life(server, command):
 
 
 def test_settings_come_from_a_file_and_a_flag_wins(command):
-    text = 'name = "filed"\r\nclasses = "a, b"\r\nimage-size = 8\r\nrounds = 5\r\nquorum = 2\r\n'
+    text = 'name = "filed"\r\nclasses = [0, 1]\r\nimage-size = 8\r\nrounds = 5\r\nquorum = 2\r\n'
     Path("f.toml").write_text(f"{text}[settings]\r\nflips = true\r\n", encoding="utf-8-sig")
     created = command("create", "--config", "f.toml", "--rounds", 7, "--set", "epochs=2", "--json")
     assert (created["classes"], created["image_shape"], created["rounds"]) == (
-        ["a", "b"],
+        ["0", "1"],
         [8, 8, 3],
         7,
     )
     assert created["settings"]["flips"] and created["settings"]["epochs"] == 2
-    policy = command("set", "filed", "--config", "f.toml", "--json")["policy"]
-    assert (policy["rounds"], policy["quorum"]) == (5, 2)
+    assert command("set", "filed", "--config", "f.toml") == "rounds: from 7 to 5\n"
+    with pytest.raises(FedfitError, match="for another federation"):
+        command("set", "other", "--config", "f.toml")
 
 
 @pytest.mark.parametrize(
@@ -85,8 +88,11 @@ def test_settings_come_from_a_file_and_a_flag_wins(command):
         ("rounds = -3", "rounds: Input should be greater"),
         ("weights = 3", "weights must be text"),
         ("settings = 3", "settings must be a table"),
-        ("freeze = 3", "freeze: "),
-        ("model = 3", "model is a name"),
+        ("rounds = true", "rounds cannot be true or false"),
+        ("rounds = 3\nno-end = true", "give no_end or rounds, not both"),
+        ("image-size = 8\nimage_size = 8", "image_size is there twice"),
+        ("learning-rate = 0.1", "belongs under"),
+        ("[settings]\nrounds = 3", "rounds belongs above"),
         ("[settings]\nepochs = 2026-01-01", "settings.epochs"),
         ("rounds: 3", "not valid TOML"),
     ],

@@ -46,7 +46,7 @@ def test_an_interrupted_demo_leaves_no_process(tmp_path, how):
         stderr=subprocess.PIPE,
         text=True,
         process_group=0,
-        env={**os.environ, "TMPDIR": str(tmp_path)},
+        env={**os.environ, "TMPDIR": str(tmp_path), "FEDFIT_LOG_LEVEL": "error"},
         preexec_fn=allow_interrupts,
     ) as demo:
         eventually(lambda: len(workers_of(demo.pid)) >= 2)

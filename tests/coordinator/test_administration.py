@@ -2,6 +2,7 @@
 
 import pytest
 
+from fedfit_coordinator import round_rules
 from fedfit_coordinator.store.device_listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_coordinator.store.tables import metadata
@@ -112,6 +113,7 @@ def test_each_device_says_why_it_is_not_training(run):
         ("revoked", "an admin revoked it"),
         ("idle", "it has never asked for work"),
     ]
+    assert [one.device_id for one in run.status().round.stragglers] == [working.id]
     assert [(d.id, d.training_since) for d in listed(run, state="training")] == [(working.id, 1400)]
 
 
@@ -182,3 +184,40 @@ def test_the_audit_log_has_each_change_once_and_nothing_that_failed(run):
         ("create", {"method": "fedfit"}),
     ]
     assert not coordinator.inspection.audit_log("other", ALL).items
+
+
+def test_an_erased_device_does_not_come_back_by_itself(run):
+    run.create(0)
+    request = enrolment_request()
+    device = run.coordinator.registry.device_for(run.enrol(request=request).device_token)
+    run.coordinator.access.erase_device(ADMIN, "f", device.id)
+    with pytest.raises(RefusedError, match="use a new state folder"):
+        run.enrol(request=request)
+
+
+def test_a_revoked_devices_updates_stay_out_of_the_round_under_way(run):
+    done, sending, honest = run.create(3, clip=0)
+    tasks = [run.task(device) for device in (done, sending, honest)]
+    run.upload(done, tasks[0], value=50)
+    for device in (done, sending):
+        run.coordinator.access.revoke_device(ADMIN, "f", device.id)
+    with pytest.raises(RefusedError, match="revoked"):
+        run.upload(sending, tasks[1], value=50)
+    run.upload(honest, tasks[2], value=1)
+    assert run.sweep() == 1 and run.biases(honest).tolist() == [1] * 4
+
+
+def test_a_refusal_stays_on_record_when_the_device_tries_again(run):
+    (device,) = run.create(1)
+    with pytest.raises(RefusedError):
+        run.upload(device, run.task(device), value=float("inf"))
+    assert run.train(device) == 1
+    (task,) = run.coordinator.inspection.tasks("f", 1, "refused", ALL).items
+    assert task.state == "accepted" and "non-finite" in task.reason
+
+
+def test_a_large_fleet_is_sent_away_during_a_pause(run, monkeypatch):
+    monkeypatch.setattr(round_rules, "_FLEET_AT_HAND", 1)
+    device, _ = run.create(2)
+    run.coordinator.administration.set_paused(ADMIN, "f", True)
+    assert 8 <= run.coordinator.leasing.request_task(device, 5).retry_after <= 16

@@ -128,7 +128,10 @@ def test_admins_make_list_and_revoke_tokens_and_devices_by_command(server):
     )
     assert fedfit_json("token", "revoke", row[1], env=server.env)["revoked_at"]
     (listed,) = fedfit_json("devices", name, env=server.env)
-    assert "revoked" in fedfit("devices", name, "--revoke", listed["id"], env=server.env).stdout
+    assert (
+        "revoked"
+        in fedfit("devices", name, "--revoke", listed["id"], "--yes", env=server.env).stdout
+    )
     assert device.upload(encoded(device.changes)).status_code == 401
 
 

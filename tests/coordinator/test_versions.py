@@ -115,13 +115,14 @@ def test_a_download_is_the_largest_trained_size_within_each_limit(run):
 def test_hold_out_reports_are_weighted_by_images_and_count_once(run):
     one, other, unlabelled = run.create(3)
     accept = run.coordinator.reporting.accept
+    accept(one, model_report(hold_out_images=0, accuracy_before=None, accuracy_after=None))
     for _ in range(2):
         accept(one, model_report(hold_out_images=10, accuracy_before=0.2, accuracy_after=0.6))
     accept(other, model_report(hold_out_images=30, accuracy_before=None, accuracy_after=1))
     accept(unlabelled, model_report(hold_out_images=0, accuracy_before=None, accuracy_after=None))
     (size,) = versions(run)[0].accuracy
-    assert (size.devices, size.hold_out_before, size.hold_out_after) == (3, 0.2, 0.9)
-    assert run.status().traffic.served == 3 * model_report().download_bytes
+    assert (size.devices, size.hold_out_before, size.hold_out_after) == (2, 0.2, 0.9)
+    assert run.status().traffic.served == 5 * model_report().download_bytes
     with pytest.raises(RefusedError, match="no version 1"):
         accept(one, model_report(version=1))
 

@@ -109,6 +109,7 @@ def test_pause_roll_back_download_and_revoke_by_keyboard(page, server, visit):
     assert Predictor(download.value.path()).info.widths == created["ladder"][5]["widths"]
     press("Revoke d", "Tab", "Enter")
     expect(section(page, "Devices")).to_contain_text("an admin revoked it")
+    expect(section(page, "Devices")).to_be_focused()
     assert device.request("GET", "/progress").status_code == 401
 
 
@@ -126,8 +127,7 @@ def test_a_read_only_viewer_pages_and_searches_but_changes_nothing(page, server,
     page.get_by_label("Search devices").press_sequentially("PI-1")
     expect(rows).to_have_count(8)
     expect(page.get_by_label("Search devices")).to_be_focused()
-    page.get_by_role("button", name="Pause").click()
-    expect(page.get_by_role("status")).to_have_text("That token is read-only.")
+    expect(page.get_by_role("button", name=re.compile("Pause|Revoke|Pin|Roll"))).to_have_count(0)
 
 
 def test_the_apis_page_works_without_the_internet(page, server):

@@ -23,7 +23,7 @@ def check_in(will_train, **fields):
 def model_report(**fields):
     source = {"version": 0, "version_in_use": 0, "rung": 5, "download_bytes": 100, "used": {}}
     accuracy = {"hold_out_images": 10, "accuracy_before": 0.5, "accuracy_after": 0.5}
-    return ModelReport(**source | accuracy | fields)
+    return ModelReport(**source | accuracy | fields, accuracy_in_use=0.9)
 
 
 def constant_changes(layout, selection, value=1.0):

@@ -36,11 +36,15 @@ FILE_REPLY: dict[str, Any] = {
 }
 
 
+def known_tags(request: Request) -> set[str]:
+    tags = request.headers.get("If-None-Match", "").split(",")
+    return {tag.strip().removeprefix("W/").strip('"') for tag in tags}
+
+
 def file_response(request: Request, download: Download) -> Response:
     """The tag is weak, as safetensors writes the same model's metadata in any order."""
     headers = {"ETag": f'W/"{download.tag}"', "Cache-Control": "private, no-cache"}
-    known = {tag.strip() for tag in request.headers.get("If-None-Match", "").split(",")}
-    if known & {"*", headers["ETag"], f'"{download.tag}"'}:
+    if known_tags(request) & {"*", download.tag}:
         return Response(status_code=304, headers=headers)
     name = quote(download.filename)
     headers["Content-Disposition"] = f"attachment; filename=\"{name}\"; filename*=UTF-8''{name}"

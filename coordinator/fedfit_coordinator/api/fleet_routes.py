@@ -29,7 +29,7 @@ def read_device(service: Running, name: Name, device_id: Id) -> DeviceStatus:
 
 @router.delete("/devices/{device_id}/token")
 def revoke_device(service: Running, by: By, name: Name, device_id: Id) -> DeviceStatus:
-    """Its work under way is given up. Its rows stay, and keep it from enrolling again."""
+    """Its part in the round under way is dropped. Its rows stay."""
     return service.coordinator.access.revoke_device(by, name, device_id)
 
 

@@ -54,7 +54,7 @@ async def admin(service: Service, request: Request, token: str) -> Actor:
     if found.role == "read" and request.method != "GET":
         raise RefusedError(Refusal.FORBIDDEN, "that token is read-only")
     label = f" ({found.label})" if found.label else ""
-    return Actor(f"token {found.id}{label}", request_id.get())
+    return Actor(f"token {found.id}{label}", request_id.get(), found.role)
 
 
 async def joiner(service: Service, _: Request, token: str) -> int:

@@ -54,13 +54,15 @@ EXAMPLES: dict[str, dict[str, Any]] = {
         "kept": True,
         "pinned": False,
         "rollback_of": None,
+        "rounds_trained": [0, 0, 7, 7],
         "accuracy": [
             {
                 "rung": 2,
                 "validation": 0.81,
                 "hold_out_before": 0.8,
                 "hold_out_after": 0.9,
-                "hold_out_images": 60,
+                "images_before": 60,
+                "images_after": 60,
                 "devices": 2,
             }
         ],

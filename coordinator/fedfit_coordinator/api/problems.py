@@ -108,7 +108,8 @@ def install_handlers(app: FastAPI) -> None:
         return _problem(400, Refusal.INVALID, "the request was cut short")
 
     @app.exception_handler(NoResultFound)
-    def vanished(_: Request, __: NoResultFound) -> JSONResponse:
+    def vanished(_: Request, error: NoResultFound) -> JSONResponse:
+        logger.warning("a row vanished during a request", exc_info=error)
         return _problem(404, Refusal.NOT_FOUND, "an admin has just deleted what this request needs")
 
     @app.exception_handler(Exception)

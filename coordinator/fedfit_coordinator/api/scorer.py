@@ -4,8 +4,8 @@ import logging
 import threading
 
 from fedfit_coordinator.store.database import OUTAGES
+from fedfit_coordinator.store.federations import FederationGoneError
 from fedfit_coordinator.validating import Validating
-from fedfit_core.errors import RefusedError
 
 _TICK_SECONDS = 0.5
 
@@ -22,7 +22,7 @@ class Scorer(threading.Thread):
             try:
                 if self._validating.score_next(self._stopping.is_set):
                     continue
-            except (*OUTAGES, RefusedError):
+            except (*OUTAGES, FederationGoneError):
                 pass  # The sweeper reports an outage, and a deleted federation needs no scores.
             except Exception:
                 logger.exception("could not score a version")

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from fedfit_coordinator.api.metrics import Metrics
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import OUTAGES, first_line
-from fedfit_core.errors import RefusedError
+from fedfit_coordinator.store.federations import FederationGoneError
 from fedfit_core.protocol import Progress
 
 TICK_SECONDS = 0.5
@@ -114,8 +114,8 @@ class Sweeper:
             if not self._in_outage:
                 logger.error("could not %s: %s", task, first_line(getattr(error, "orig", error)))
             self._in_outage = True
-        except RefusedError:
-            pass  # An admin has deleted the federation.
+        except FederationGoneError:
+            pass
         except Exception:
             logger.exception("could not %s", task)
         else:

@@ -4,9 +4,15 @@ from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.context import Running
 from fedfit_coordinator.api.guards import By
 from fedfit_coordinator.api.parameters import Id, Paging, Text
-from fedfit_core.admin import AuditEntry, CreatedToken, NewToken, Page, TokenStatus
+from fedfit_core.admin import AuditEntry, CreatedToken, Identity, NewToken, Page, TokenStatus
 
 router = guards.guarded_router(guards.admin, "/v1", "access")
+
+
+@router.get("/whoami")
+async def read_identity(by: By) -> Identity:
+    """Whether this token is an admin's, or read-only."""
+    return Identity(name=by.name, role=by.role)
 
 
 @router.post("/tokens", status_code=201)

@@ -6,7 +6,13 @@ from fastapi import Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from fedfit_coordinator.api import guards
-from fedfit_coordinator.api.bodies import BINARY_BODY, FILE_REPLY, file_response, received
+from fedfit_coordinator.api.bodies import (
+    BINARY_BODY,
+    FILE_REPLY,
+    file_response,
+    known_tags,
+    received,
+)
 from fedfit_coordinator.api.context import Running
 from fedfit_coordinator.api.guards import By
 from fedfit_coordinator.api.parameters import Name, Number, Paging
@@ -58,7 +64,8 @@ def roll_back(service: Running, by: By, name: Name, number: Number) -> VersionSt
 @router.get("/model.onnx", **FILE_REPLY)
 def download_onnx(service: Running, request: Request, name: Name, wanted: Wanted) -> Response:
     """By default the latest version, at its largest trained size within every limit."""
-    return file_response(request, service.coordinator.downloads.for_admin(name, wanted, "onnx"))
+    for_admin = service.coordinator.downloads.for_admin
+    return file_response(request, for_admin(name, wanted, "onnx", known_tags(request)))
 
 
 @router.get("/model.safetensors", **FILE_REPLY)
@@ -66,8 +73,8 @@ def download_safetensors(
     service: Running, request: Request, name: Name, wanted: Wanted
 ) -> Response:
     """The same model, under torch's tensor names."""
-    download = service.coordinator.downloads.for_admin(name, wanted, "safetensors")
-    return file_response(request, download)
+    for_admin = service.coordinator.downloads.for_admin
+    return file_response(request, for_admin(name, wanted, "safetensors", known_tags(request)))
 
 
 @router.put("/validation-set", max_body_size=validation_set.MAX_BYTES, openapi_extra=BINARY_BODY)

@@ -13,6 +13,7 @@ from fedfit_core.admin import AuditEntry, Page
 class Actor(NamedTuple):
     name: str
     request_id: str | None = None
+    role: str = "admin"
 
 
 def record(

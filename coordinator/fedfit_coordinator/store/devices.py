@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
-from fedfit_coordinator.store.tables import devices, leases
+from fedfit_coordinator.store.tables import devices, erased_keys, leases
 from fedfit_core.errors import Refusal, RefusedError
 
 
@@ -29,7 +29,11 @@ _EARLIER = devices.c.waiting_since < bindparam("since")
 _BY_ID = _DEVICE.where(_THIS)
 _BY_TOKEN = _DEVICE.where(devices.c.token_hash == bindparam("hash"))
 _BY_KEY = _DEVICE.where(_MEMBER, devices.c.key_hash == bindparam("hash"))
-_CHANGE = update(devices).where(_THIS)
+_CHANGE = update(devices).where(_THIS, devices.c.revoked_at.is_(None))
+_ERASED = select(erased_keys.c.id).where(
+    erased_keys.c.federation_id == bindparam("federation"),
+    erased_keys.c.key_hash == bindparam("hash"),
+)
 _WAITING_SINCE = select(devices.c.waiting_since).where(_THIS)
 _EXPECTED = select(func.count()).where(
     _MEMBER,
@@ -55,7 +59,7 @@ def add(
 
 def get(connection: Connection, device_id: int) -> Device:
     if (row := connection.execute(_BY_ID, {"device": device_id}).first()) is None:
-        raise _erased()
+        raise _shut_out()
     return Device(*row)
 
 
@@ -76,13 +80,21 @@ def revoke(connection: Connection, device_id: int, now: float) -> None:
 
 def remove(connection: Connection, device_id: int) -> None:
     """With its leases and updates."""
-    connection.execute(delete(devices).where(devices.c.id == device_id))
+    statement = delete(devices).where(devices.c.id == device_id)
+    row = connection.execute(statement.returning(devices.c.federation_id, devices.c.key_hash)).one()
+    connection.execute(insert(erased_keys), row._asdict())
+
+
+def was_erased(connection: Connection, federation_id: int, key_hash: str) -> bool:
+    values = {"federation": federation_id, "hash": key_hash}
+    return connection.scalar(_ERASED, values) is not None
 
 
 def record_contact(connection: Connection, device: Device, now: float, **values: Any) -> None:
+    """Raises for a device that was shut out after its request was let in."""
     changes = {"device": device.id, "last_seen_at": now, **values}
     if not connection.execute(_CHANGE, changes).rowcount:
-        raise _erased()
+        raise _shut_out()
 
 
 def waiting_since(connection: Connection, device: Device) -> float | None:
@@ -118,5 +130,5 @@ def count_by_rung(connection: Connection, federation_id: int) -> dict[int | None
     return dict(connection.execute(query.group_by(devices.c.rung)).all())
 
 
-def _erased() -> RefusedError:
-    return RefusedError(Refusal.UNAUTHORISED, "an admin has erased this device")
+def _shut_out() -> RefusedError:
+    return RefusedError(Refusal.UNAUTHORISED, "an admin has revoked or erased this device")

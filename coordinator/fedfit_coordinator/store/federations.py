@@ -18,6 +18,10 @@ _BY_ID = select(federations).where(federations.c.id == bindparam("federation"))
 _LOCKED = _BY_ID.with_for_update()
 
 
+class FederationGoneError(RefusedError):
+    """It was deleted while this was under way."""
+
+
 @dataclass(frozen=True)
 class Federation:
     id: int
@@ -30,6 +34,10 @@ class Federation:
     created_at: float
     paused: bool
     rollback_version: int
+    updates: int
+    uploaded_bytes: int
+    downloaded_bytes: int
+    served_bytes: int
 
     @property
     def finished(self) -> bool:
@@ -66,7 +74,7 @@ def get(connection: Connection, federation_id: int, *, lock: bool = False) -> Fe
     """`lock` makes writers to one federation take turns, where the database has row locks."""
     row = connection.execute(_LOCKED if lock else _BY_ID, {"federation": federation_id}).first()
     if row is None:
-        raise RefusedError(Refusal.UNAUTHORISED, "an admin has deleted the federation")
+        raise FederationGoneError(Refusal.UNAUTHORISED, "an admin has deleted the federation")
     return _from_row(row)
 
 
@@ -85,6 +93,11 @@ def page(connection: Connection, window: Window) -> Page[Federation]:
 def change(connection: Connection, federation_id: int, **values: Any) -> Federation:
     statement = update(federations).where(federations.c.id == federation_id).values(values)
     return _from_row(connection.execute(statement.returning(federations)).one())
+
+
+def count_on(connection: Connection, federation_id: int, **amounts: int) -> None:
+    sums = {name: federations.c[name] + amount for name, amount in amounts.items()}
+    connection.execute(update(federations).where(federations.c.id == federation_id).values(sums))
 
 
 def remove(connection: Connection, federation_id: int) -> None:

@@ -38,6 +38,7 @@ _BY_ROUND = select(leases).where(_OWN, _IN_ROUND)
 _RENEW = update(leases).where(_OWN, _IN_ROUND).returning(leases)
 _ADD = insert(leases).returning(leases)
 _END = update(leases).where(leases.c.id == bindparam("lease"), leases.c.state != LeaseState.DONE)
+_REFUSE = update(leases).values(state=LeaseState.REFUSED)
 _RELEASE = update(leases).where(_OWN, _WORKING, ~_IN_ROUND).values(state=LeaseState.RELEASED)
 _WORKING_BY_RUNG = (
     select(leases.c.rung, func.count())
@@ -72,21 +73,23 @@ def end(
     connection: Connection, lease_id: int, state: LeaseState, refusal: str | None = None
 ) -> None:
     """Unless it has an update already."""
-    connection.execute(_END, {"lease": lease_id, "state": state, "refusal": refusal})
+    reason = {"refusal": refusal} if refusal else {}
+    connection.execute(_END, {"lease": lease_id, "state": state, **reason})
 
 
 def release(connection: Connection, device_id: int, *, but_in_round: int = 0) -> None:
     connection.execute(_RELEASE, {"device": device_id, "round": but_in_round})
 
 
-def void(connection: Connection, federation_id: int, done: Collection[int], reason: str) -> None:
-    """All that are at work in a federation, and those in `done`."""
-    refuse = update(leases).values(state=LeaseState.REFUSED, refusal=reason)
+def refuse_working(connection: Connection, federation_id: int, reason: str) -> None:
     own_rounds = select(rounds.c.id).where(rounds.c.federation_id == federation_id)
-    connection.execute(refuse.where(_WORKING, leases.c.round_id.in_(own_rounds)))
-    if done:
-        each = [{"lease": lease_id} for lease_id in done]
-        connection.execute(refuse.where(leases.c.id == bindparam("lease")), each)
+    statement = _REFUSE.where(_WORKING, leases.c.round_id.in_(own_rounds))
+    connection.execute(statement, {"refusal": reason})
+
+
+def refuse(connection: Connection, lease_ids: Collection[int], reason: str) -> None:
+    if each := [{"lease": lease_id, "refusal": reason} for lease_id in lease_ids]:
+        connection.execute(_REFUSE.where(leases.c.id == bindparam("lease")), each)
 
 
 def working_by_rung(

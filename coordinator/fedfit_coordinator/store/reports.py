@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, func, insert, select, update
+from sqlalchemy import Connection, bindparam, insert, select, update
 
 from fedfit_coordinator.store.tables import reports
 from fedfit_core.protocol import ModelReport
@@ -12,7 +12,6 @@ from fedfit_core.protocol import ModelReport
 
 class Sums(NamedTuple):
     devices: int = 0
-    download_bytes: int = 0
     images_before: int = 0
     correct_before: float = 0
     images_after: int = 0
@@ -32,7 +31,6 @@ def add(connection: Connection, federation_id: int, report: ModelReport) -> None
     images, before, after = report.hold_out_images, report.accuracy_before, report.accuracy_after
     sums = Sums(
         devices=1,
-        download_bytes=report.download_bytes,
         images_before=0 if before is None else images,
         correct_before=images * (before or 0),
         images_after=0 if after is None else images,
@@ -53,8 +51,3 @@ def by_version_and_rung(
     for version, rung, *sums in connection.execute(query):
         found[version][rung] = Sums(*sums)
     return found
-
-
-def served_bytes(connection: Connection, federation_id: int) -> int:
-    query = select(func.sum(reports.c.download_bytes))
-    return int(connection.scalar(query.where(reports.c.federation_id == federation_id)) or 0)

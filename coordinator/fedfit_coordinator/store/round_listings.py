@@ -1,7 +1,6 @@
 """Rounds and their tasks, as admins see them."""
 
 from dataclasses import asdict
-from typing import NamedTuple
 
 from sqlalchemy import Connection, case, func, select
 
@@ -10,19 +9,9 @@ from fedfit_coordinator.store.leases import LeaseState
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_coordinator.store.tables import devices, leases, rounds, updates
-from fedfit_core.admin import Page, RoundStatus, TaskState, TaskStatus
+from fedfit_core.admin import Page, RoundStatus, Straggler, TaskState, TaskStatus
 
-
-class ClosedTotals(NamedTuple):
-    accepted: int
-    upload_bytes: int
-    download_bytes: int
-
-
-def closed_totals(connection: Connection, federation_id: int) -> ClosedTotals:
-    query = select(*(func.sum(rounds.c[name]) for name in ClosedTotals._fields))
-    row = connection.execute(query.where(rounds.c.federation_id == federation_id)).one()
-    return ClosedTotals(*(int(total or 0) for total in row))
+_STRAGGLERS = 4
 
 
 def statuses(connection: Connection, found: list[Round]) -> list[RoundStatus]:
@@ -33,7 +22,7 @@ def statuses(connection: Connection, found: list[Round]) -> list[RoundStatus]:
     query = query.where(
         rounds.c.federation_id == found[0].federation_id,
         rounds.c.number.in_([round_.number for round_ in found]),
-        leases.c.state == LeaseState.REFUSED,
+        leases.c.refusal.is_not(None),
     )
     refused = dict(connection.execute(query).all())
 
@@ -44,6 +33,17 @@ def statuses(connection: Connection, found: list[Round]) -> list[RoundStatus]:
         return RoundStatus.model_validate(fields)
 
     return [status(round_) for round_ in found]
+
+
+def stragglers(connection: Connection, federation_id: int, now: float) -> list[Straggler]:
+    working = (leases.c.state == LeaseState.WORKING) & (leases.c.expires_at > now)
+    query = select(leases.c.device_id, leases.c.granted_at).join(rounds)
+    query = query.where(working, rounds.c.federation_id == federation_id)
+    oldest = query.order_by(leases.c.granted_at).limit(_STRAGGLERS).subquery()
+    rows = connection.execute(
+        select(oldest, devices.c.name).join(devices).order_by(oldest.c.granted_at)
+    )
+    return [Straggler(device_id=id_, device=name, seconds=now - since) for id_, since, name in rows]
 
 
 def round_page(connection: Connection, federation_id: int, window: Window) -> Page[RoundStatus]:
@@ -78,15 +78,17 @@ def task_page(
             updates.c.size_bytes.label("upload_bytes"),
             devices.c.name.label("device"),
             state.label("state"),
-            case((leases.c.state == LeaseState.REFUSED, leases.c.refusal)).label("reason"),
+            leases.c.refusal.label("reason"),
         )
         .select_from(leases.join(rounds).join(devices))
         .outerjoin(updates, updates.c.lease_id == leases.c.id)
         .where(rounds.c.federation_id == federation_id, rounds.c.number == number)
     )
+    if only:
+        query = query.where(leases.c.refusal.is_not(None) if only == "refused" else state == only)
     return read_page(
         connection,
-        query.where(state == only) if only else query,
+        query,
         leases.c.id,
         window,
         lambda row: TaskStatus.model_validate(row._asdict()),

@@ -26,6 +26,8 @@ class Round:
     base_version: int
     state: str
     opened_at: float
+    started_at: float | None
+    """When its clock last started, however long it had stood open."""
     deadline_at: float | None
     closed_at: float | None
     clipped: int | None
@@ -81,6 +83,13 @@ def set_deadline(connection: Connection, round_id: int, deadline_at: float) -> N
     connection.execute(
         update(rounds).where(rounds.c.id == round_id).values(deadline_at=deadline_at)
     )
+
+
+def start_clock(connection: Connection, round_id: int, now: float, seconds: float) -> float:
+    """Returns the deadline."""
+    statement = update(rounds).where(rounds.c.id == round_id)
+    connection.execute(statement.values(started_at=now, deadline_at=now + seconds))
+    return now + seconds
 
 
 def move(

@@ -56,6 +56,11 @@ federations = _table(
     Column("paused", Boolean, nullable=False, default=False),
     # The version that the last rollback published.
     Column("rollback_version", Integer, nullable=False, default=0),
+    # Running totals, so that a status costs the same at any age.
+    Column("updates", BigInteger, nullable=False, default=0),
+    Column("uploaded_bytes", BigInteger, nullable=False, default=0),
+    Column("downloaded_bytes", BigInteger, nullable=False, default=0),
+    Column("served_bytes", BigInteger, nullable=False, default=0),
 )
 
 # For each channel, the updates that held it: int64, group after group.
@@ -134,6 +139,14 @@ devices = _table(
     Index(None, "federation_id", "rung"),
 )
 
+# All that stays of an erased device, or its SDK would enrol again by itself.
+erased_keys = _table(
+    "erased_keys",
+    _owner("federation_id", "federations"),
+    Column("key_hash", Text, nullable=False),
+    UniqueConstraint("federation_id", "key_hash"),
+)
+
 versions = _table(
     "versions",
     _owner("federation_id", "federations"),
@@ -165,7 +178,6 @@ reports = _table(
     Column("version", Integer, nullable=False),
     Column("rung", Integer, nullable=False),
     Column("devices", Integer, nullable=False),
-    Column("download_bytes", BigInteger, nullable=False),
     Column("images_before", BigInteger, nullable=False),
     Column("correct_before", Double, nullable=False),
     Column("images_after", BigInteger, nullable=False),
@@ -180,6 +192,7 @@ rounds = _table(
     Column("base_version", Integer, nullable=False),
     Column("state", Text, nullable=False, index=True),
     Column("opened_at", Double, nullable=False),
+    Column("started_at", Double),
     Column("deadline_at", Double),
     Column("closed_at", Double),
     Column("clipped", Integer),
@@ -197,12 +210,14 @@ rounds = _table(
 leases = _table(
     "leases",
     _owner("round_id", "rounds"),
-    _owner("device_id", "devices", index=True),
+    _owner("device_id", "devices"),
     Column("rung", Integer, nullable=False),
     Column("state", Text, nullable=False),
     Column("granted_at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),
+    # Of its last refused update. It stays if the device tries again.
     Column("refusal", Text),
+    Index(None, "device_id", "id"),
     UniqueConstraint("round_id", "device_id"),
     Index(None, "state", "expires_at"),
 )

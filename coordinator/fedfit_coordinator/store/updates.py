@@ -19,8 +19,12 @@ _FROM_DEVICE = leases.c.device_id == bindparam("device")
 _COUNT = select(func.count()).where(_IN_ROUND)
 _ONE_FROM = select(updates.c.id).join(leases).where(_FROM_DEVICE, _IN_ROUND).limit(1)
 _LAST_SELECTION = (
-    select(updates.c.selection).join(leases).where(_FROM_DEVICE).order_by(leases.c.id.desc())
-).limit(1)
+    select(updates.c.selection, rounds.c.base_version)
+    .select_from(updates.join(leases).join(rounds, rounds.c.id == leases.c.round_id))
+    .where(_FROM_DEVICE)
+    .order_by(leases.c.id.desc())
+    .limit(1)
+)
 
 
 class Totals(NamedTuple):
@@ -72,9 +76,10 @@ def rungs(connection: Connection, round_id: int) -> list[int]:
     return list(connection.scalars(query))
 
 
-def last_selection(connection: Connection, device_id: int) -> Selection | None:
-    selection: Selection | None = connection.scalar(_LAST_SELECTION, {"device": device_id})
-    return selection
+def last_selection(connection: Connection, device_id: int, since: int = 0) -> Selection | None:
+    """None too if it was trained from a version before `since`."""
+    row = connection.execute(_LAST_SELECTION, {"device": device_id}).first()
+    return row.selection if row and row.base_version >= since else None
 
 
 def selections(connection: Connection, round_id: int) -> Iterator[Selection]:
@@ -135,9 +140,12 @@ def totals(connection: Connection, round_id: int) -> Totals:
     return Totals(count, loss, int(up or 0), int(down or 0))
 
 
-def remove_all_in(connection: Connection, round_id: int) -> list[int]:
-    """Returns their leases."""
+def remove(connection: Connection, round_id: int, device_id: int | None = None) -> list[int]:
+    """All of a round's, or one device's. Returns their leases."""
     statement = delete(updates).where(updates.c.round_id == round_id)
+    if device_id is not None:
+        own = select(leases.c.id).where(leases.c.device_id == device_id)
+        statement = statement.where(updates.c.lease_id.in_(own))
     return list(connection.scalars(statement.returning(updates.c.lease_id)))
 
 

@@ -35,13 +35,17 @@ def count_images(connection: Connection, federation_id: int) -> int:
     return connection.scalar(query.where(validation_parts.c.federation_id == federation_id)) or 0
 
 
-def next_to_score(connection: Connection, now: float) -> tuple[int, int] | None:
-    """A federation's id and a version's number: the newest that no replica is working on."""
+def next_to_score(connection: Connection, now: float, after: int) -> tuple[int, int] | None:
+    """A federation's id and a version's number: the newest that no replica is working on.
+
+    Federations take turns, from the one after `after`.
+    """
     query = select(versions.c.federation_id, versions.c.number).where(
         versions.c.id.in_(select(version_states.c.version_id)),
         versions.c.federation_id.in_(select(validation_parts.c.federation_id)),
         versions.c.scores.is_(None),
         func.coalesce(versions.c.scoring_until, 0) <= now,
     )
-    row = connection.execute(query.order_by(versions.c.id.desc()).limit(1)).first()
+    turns = (versions.c.federation_id <= after, versions.c.federation_id)
+    row = connection.execute(query.order_by(*turns, versions.c.id.desc()).limit(1)).first()
     return (row.federation_id, row.number) if row else None

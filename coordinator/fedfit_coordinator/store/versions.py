@@ -41,9 +41,10 @@ class Version:
 
 
 _VERSION = select(
-    *(versions.c[field.name] for field in fields(Version)[:-1]),
+    *(versions.c[field.name] for field in fields(Version) if field.name != "kept"),
     version_states.c.id.is_not(None).label("kept"),
 ).outerjoin(version_states)
+_WITH_STATE = select(version_states.c.version_id).correlate(None)
 _BY_NUMBER = _VERSION.where(
     versions.c.federation_id == bindparam("federation"), versions.c.number == bindparam("number")
 )
@@ -72,7 +73,7 @@ def page(
     connection: Connection, federation_id: int, window: Window, *, kept: bool
 ) -> Page[Version]:
     query = _VERSION.where(versions.c.federation_id == federation_id)
-    query = query.where(version_states.c.id.is_not(None)) if kept else query
+    query = query.where(versions.c.id.in_(_WITH_STATE)) if kept else query
     return read_page(connection, query, versions.c.number, window, _from_row, newest_first=True)
 
 
@@ -99,4 +100,4 @@ def drop_states(connection: Connection, federation_id: int, before: int) -> None
 
 
 def _from_row(row: Row[*tuple[Any, ...]]) -> Version:
-    return Version(*row)
+    return Version(**row._asdict())

@@ -26,17 +26,21 @@ export class AccuracySection {
       this.chosen = chosen;
       this.refresh();
     };
+    const rollbacks = versions.items.filter((version) => version.rollback_of != null);
     const cut = versions.next != null && ` The last ${VERSIONS} versions.`;
     return card(
       "Accuracy",
       { tools: tabs("Accuracy shown", SOURCES, source, choose) },
-      lines.length ? [chart(lines), legend(lines), hint(meaning(status, source), cut)] : lack(status, source),
+      lines.length
+        ? [chart(lines, rollbacks), legend(lines, status), hint(meaning(status, source), cut)]
+        : lack(status, source),
     );
   }
 }
 
 function linesOf(ladder, versions, source) {
-  const lines = ladder.map((_, rung) => ({ label: size(ladder, rung), tone: `tone-${rung % COLOURS}`, points: [] }));
+  const tone = (rung) => `tone-${rung % COLOURS}${rung < COLOURS ? "" : " dashed"}`;
+  const lines = ladder.map((_, rung) => ({ label: size(ladder, rung), tone: tone(rung), points: [] }));
   for (const version of [...versions].reverse()) {
     for (const one of version.accuracy) {
       if (one[source] != null) lines[one.rung].points.push([version.round, one[source]]);
@@ -65,7 +69,7 @@ function ticks(low, high, most) {
   return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * step);
 }
 
-function chart(lines) {
+function chart(lines, rollbacks) {
   const width = Math.min(760, document.documentElement.clientWidth - 56);
   const height = Math.max(220, width * 0.4);
   const points = lines.flatMap((line) => line.points);
@@ -98,13 +102,24 @@ function chart(lines) {
     ]),
     xs.map((mark) => svg("text", { x: x(mark), y: bottom + 16, "text-anchor": "middle" }, mark)),
     svg("text", { x: (left + right) / 2, y: height - 3, "text-anchor": "middle" }, "Round"),
+    rollbacks
+      .filter(({ round }) => xs[0] <= round && round <= xs.at(-1))
+      .map(({ round, rollback_of }) =>
+        svg(
+          "line",
+          { class: "rollback", x1: x(round), x2: x(round), y1: MARGIN.top, y2: bottom },
+          svg("title", {}, `Rollback to version ${rollback_of}`),
+        ),
+      ),
     [...lines].reverse().map(draw),
   );
 }
 
-const legend = (lines) =>
-  h(
-    "ul",
-    { class: "legend", "aria-label": "Latest accuracy" },
-    lines.map(({ label, tone, points }) => h("li", { class: tone }, `${label} `, h("b", {}, percent(points.at(-1)[1])))),
-  );
+function legend(lines, status) {
+  const entry = ({ label, tone, points }) => {
+    const [round, share] = points.at(-1);
+    const age = round < status.rounds_completed - 1 && ` in round ${round}`;
+    return h("li", { class: tone }, `${label} `, h("b", {}, percent(share)), age);
+  };
+  return h("ul", { class: "legend", "aria-label": "Latest accuracy" }, lines.map(entry));
+}

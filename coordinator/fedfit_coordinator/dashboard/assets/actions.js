@@ -1,6 +1,6 @@
 // What an admin does: ask first, send, and say how it went.
 
-import { Problem, send } from "./api.js";
+import { send } from "./api.js";
 import { h } from "./dom.js";
 import { plural, sentence, size } from "./format.js";
 import { button } from "./parts.js";
@@ -14,7 +14,7 @@ function notify(text, isBad = false) {
   notice.textContent = text;
   notice.classList.toggle("bad", isBad);
   clearTimeout(noticeTimer);
-  noticeTimer = setTimeout(() => (notice.textContent = ""), NOTICE_MS);
+  noticeTimer = setTimeout(() => (notice.textContent = ""), (isBad ? 4 : 1) * NOTICE_MS);
 }
 
 async function attempt(work, done) {
@@ -22,7 +22,6 @@ async function attempt(work, done) {
     await work();
     notify(done);
   } catch (error) {
-    if (!(error instanceof Problem)) throw error;
     notify(`${sentence(error.message)}.`, true);
   }
 }
@@ -50,11 +49,11 @@ export function ask(title, content, verb, tone = "danger") {
   });
 }
 
-export async function download(path, status, version) {
+export async function download(path, status, { number: version, rounds_trained }) {
   const choice = (label, name, options) => h("label", {}, label, h("select", { name }, options));
   const option = (value, text) => h("option", { value }, text);
-  const sizes = status.ladder.map(({ parameters, rounds_trained }, rung) => {
-    const untrained = status.version && !rounds_trained ? ", not trained by any device" : "";
+  const sizes = status.ladder.map(({ parameters }, rung) => {
+    const untrained = !rounds_trained[rung] ? ", not trained by any device" : "";
     return option(rung, `${size(status.ladder, rung)}: ${plural(parameters, "parameter")}${untrained}`);
   });
   const fields = [
@@ -63,6 +62,7 @@ export async function download(path, status, version) {
   ];
   const chosen = await ask(`Download version ${version}`, fields, "Download", "primary");
   if (!chosen) return;
+  notify(`Downloading version ${version}…`);
   await attempt(async () => {
     const response = await send("GET", `${path}/model.${chosen.format}`, { version, rung: chosen.rung });
     const filename = decodeURIComponent(response.headers.get("Content-Disposition").split("''")[1]);

@@ -27,14 +27,13 @@ export const federationPath = (name) => `federations/${encodeURIComponent(name)}
 export async function send(method, path, query = {}) {
   if (!/^[!-~]+$/.test(token.get())) throw new Problem(401, "a token has no spaces or accents");
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
-  const options = {
-    method,
-    headers: { Authorization: `Bearer ${token.get()}` },
-    signal: AbortSignal.timeout(PATIENCE_MS),
-  };
-  const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, options).catch(() => {
-    throw new Problem(0, "the coordinator does not answer");
-  });
+  // For the answer's head only: a model may take far longer to arrive.
+  const patience = new AbortController();
+  const timer = setTimeout(() => patience.abort(), PATIENCE_MS);
+  const options = { method, headers: { Authorization: `Bearer ${token.get()}` }, signal: patience.signal };
+  const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, options)
+    .catch(() => Promise.reject(new Problem(0, "the coordinator does not answer")))
+    .finally(() => clearTimeout(timer));
   if (!response.ok) {
     const problem = await response.json().catch(() => ({}));
     throw new Problem(response.status, problem.detail ?? `HTTP ${response.status}`);

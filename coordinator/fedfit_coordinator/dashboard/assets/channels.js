@@ -28,6 +28,7 @@ export class ChannelsSection {
     });
     const counts = groups.flatMap((one) => one.counts);
     const most = counts.reduce((a, b) => Math.max(a, b), 0);
+    if (!total) return card("Channels", { wide: true }, empty("This model has no channel that could be pruned."));
     if (!most) return card("Channels", { wide: true }, empty("Once a round closes, this shows who trains which channels."));
 
     const seams = svg("path", { class: "seams", d: groups.slice(1).map(({ start }) => `M${start} 0v1`).join("") });

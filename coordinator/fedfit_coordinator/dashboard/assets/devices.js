@@ -54,12 +54,13 @@ export class DevicesSection {
     const columns = {
       Device: (one) => [name(one.name), h("small", {}, hardware(one))],
       State: (one) => [badge(one.state), h("small", {}, one.reason && name(one.reason))],
-      Trains: (one) => (one.rung == null ? "–" : size(status.ladder, one.rung)),
+      Trains: (one) => (one.rung == null ? "–" : [size(status.ladder, one.rung), h("small", {}, `rung ${one.rung}`)]),
       "Used, of its budget": usage,
       Accuracy: accuracy,
       Seen: (one) => ago(one.last_seen_at),
       Action: (one) =>
-        one.state !== "revoked" && button("Revoke", () => this.revoke(one), { "aria-label": `Revoke ${one.name}` }),
+        one.state !== "revoked" &&
+        button("Revoke", () => this.revoke(one), { class: "for-admins", "aria-label": `Revoke ${one.name}` }),
     };
     const search = h("input", {
       type: "search",

@@ -21,7 +21,7 @@ export class FederationPage {
     Object.assign(this, { path, refresh });
     this.sections = [
       new AccuracySection(path, refresh),
-      new LiveRoundSection(path),
+      new LiveRoundSection(),
       new TrafficSection(),
       devices,
       new ChannelsSection(path, devices),
@@ -41,6 +41,7 @@ export class FederationPage {
   }
 
   heading(status) {
+    const latest = { number: status.version, rounds_trained: status.ladder.map((size) => size.rounds_trained) };
     const [verb, step, done] = status.paused
       ? ["Resume", "resume", "Resumed."]
       : ["Pause", "pause", "Paused. Work under way still counts."];
@@ -59,9 +60,9 @@ export class FederationPage {
         "div",
         { class: "tools" },
         (status.paused || !status.finished) &&
-          button(verb, () => act("POST", `${this.path}/${step}`, done).then(this.refresh), { "data-key": "pause" }),
+          button(verb, () => act("POST", `${this.path}/${step}`, done).then(this.refresh), { class: "for-admins", "data-key": "pause" }),
         status.has_shared_model &&
-          button("Download model", () => download(this.path, status, status.version), { class: "primary" }),
+          button("Download model", () => download(this.path, status, latest), { class: "primary" }),
       ),
     );
   }

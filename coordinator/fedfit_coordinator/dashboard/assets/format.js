@@ -11,7 +11,7 @@ export const figure = (value) => value.toLocaleString("en", { maximumSignificant
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 export function bytes(value) {
-  const power = Math.max(0, Math.min(4, Math.floor(Math.log2(value) / 10)));
+  const power = Math.max(0, Math.min(4, Math.floor(Math.log10(value) / 3)));
   return `${figure(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 

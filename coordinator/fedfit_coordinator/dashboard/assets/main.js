@@ -1,6 +1,6 @@
 // Choose the page from the address, and keep it fresh.
 
-import { Problem, token } from "./api.js";
+import { Problem, read, token } from "./api.js";
 import { h, patch } from "./dom.js";
 import { FederationPage } from "./federation.js";
 import { sentence } from "./format.js";
@@ -13,12 +13,15 @@ const main = document.querySelector("main");
 const trouble = document.querySelector("#trouble");
 const signOut = document.querySelector("#sign-out");
 
-let page, data, timer;
+let page, data, timer, known;
 let latestRequest = 0;
 
 function show(...nodes) {
   signOut.hidden = !token.get();
+  const focused = document.activeElement;
+  const card = focused.closest("section");
   patch(main, nodes.flat(Infinity));
+  if (!focused.isConnected) (card?.isConnected ? card : main).focus({ preventScroll: true });
 }
 
 function warn(text) {
@@ -51,30 +54,45 @@ function showSignIn(mistake) {
   main.querySelector("input").select();
 }
 
+async function load() {
+  if (known !== token.get()) {
+    const asked = token.get();
+    document.body.dataset.role = (await read("whoami")).role;
+    known = asked;
+  }
+  const current = page;
+  const loaded = await current.load();
+  return [loaded, current.render(loaded)];
+}
+
 async function refresh() {
   clearTimeout(timer);
   const request = ++latestRequest;
   if (!token.get()) return showSignIn();
-  const [loaded, problem] = await page.load().then((value) => [value], (error) => [null, error]);
+  const [result, problem] = await load().then((value) => [value], (error) => [null, error]);
   if (request !== latestRequest) return;
   if (problem?.status === 401) {
     token.forget();
     return showSignIn(problem.message);
   }
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
-  if (!problem) {
+  if (problem) return showProblem(problem);
+  data = result[0];
+  warn("");
+  show(result[1]);
+}
+
+function showProblem(problem) {
+  if (problem.status === 404 || problem.status === 422) {
+    // If the name comes back, it is another federation.
+    openPage();
     warn("");
-    show(page.render((data = loaded)));
-  } else if (!(problem instanceof Problem)) {
-    warn("The coordinator's answer could not be read. Trying again.");
-    throw problem;
-  } else if (problem.status === 404 || problem.status === 422) {
-    data = null;
-    warn("");
-    show(empty(`${sentence(problem.message)}. `, h("a", { href: "#/" }, "All federations")));
-  } else {
-    warn(`${sentence(problem.message)}. Trying again${data ? "; this is the last that it showed" : ""}.`);
+    return show(empty(`${sentence(problem.message)}. `, h("a", { href: "#/" }, "All federations")));
   }
+  const cause = problem instanceof Problem ? sentence(problem.message) : "The coordinator's answer could not be shown";
+  warn(`${cause}. Trying again${data ? "; this is the last that it showed" : ""}.`);
+  if (!data) show();
+  if (!(problem instanceof Problem)) throw problem;
 }
 
 function decoded(text) {
@@ -85,16 +103,23 @@ function decoded(text) {
   }
 }
 
+const address = () => location.hash.replace(/^#\/?/, "").split("?");
+
+function openPage() {
+  const name = decoded(address()[0]);
+  document.title = name ? `${name} · fedfit` : "fedfit";
+  page = name ? new FederationPage(name, refresh) : new OverviewPage(refresh);
+  data = null;
+}
+
 function navigate() {
-  const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
+  const [path, query] = address();
   const given = new URLSearchParams(query).get("token");
   if (given) {
     token.set(given);
     history.replaceState(null, "", `#/${path}`);
   }
-  document.title = path ? `${decoded(path)} · fedfit` : "fedfit";
-  page = path ? new FederationPage(decoded(path), refresh) : new OverviewPage(refresh);
-  data = null;
+  openPage();
   show(empty("Loading…"));
   main.focus();
   refresh();

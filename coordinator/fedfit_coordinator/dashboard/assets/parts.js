@@ -6,7 +6,7 @@ export function card(title, { wide = false, tools = null }, ...content) {
   const id = title.toLowerCase().replaceAll(" ", "-");
   return h(
     "section",
-    { class: wide ? "card wide" : "card", "aria-labelledby": id, "data-key": id },
+    { class: wide ? "card wide" : "card", "aria-labelledby": id, "data-key": id, tabindex: -1 },
     h("header", {}, h("h2", { id }, title), tools),
     content,
   );

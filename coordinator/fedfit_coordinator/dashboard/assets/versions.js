@@ -37,8 +37,12 @@ export class VersionsSection {
   }
 
   render(status, page) {
-    const action = (key, text, version, onclick) =>
-      button(text, onclick, { "aria-label": `${text} version ${version.number}`, "data-key": key });
+    const action = (key, text, version, onclick, joint = "") =>
+      button(text, onclick, {
+        class: key !== "download" && "for-admins",
+        "aria-label": `${text}${joint} version ${version.number}`,
+        "data-key": key,
+      });
     const columns = {
       Version: (one) => [
         `${one.number} `,
@@ -55,8 +59,10 @@ export class VersionsSection {
           "div",
           { class: "tools" },
           action("pin", one.pinned ? "Unpin" : "Pin", one, () => this.togglePin(one)),
-          status.has_shared_model && action("download", "Download", one, () => download(this.path, status, one.number)),
-          one.number !== status.version && action("back", "Roll back to", one, () => this.rollBack(one)),
+          status.has_shared_model && action("download", "Download", one, () => download(this.path, status, one)),
+          status.can_roll_back &&
+            one.number !== status.version &&
+            action("back", "Roll back", one, () => this.rollBack(one), " to"),
         ),
     };
     const list = table(columns, page.items, (one) => one.number);

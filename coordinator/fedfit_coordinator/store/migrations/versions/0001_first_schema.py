@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0001"
+revision = "1"
 down_revision = None
 
 ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
@@ -37,6 +37,10 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("paused", sa.Boolean(), nullable=False),
         sa.Column("rollback_version", sa.Integer(), nullable=False),
+        sa.Column("updates", sa.BigInteger(), nullable=False),
+        sa.Column("uploaded_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("downloaded_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("served_bytes", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_federations")),
         sa.UniqueConstraint("name", name=op.f("uq_federations_name")),
         sa.UniqueConstraint("public_id", name=op.f("uq_federations_public_id")),
@@ -55,6 +59,23 @@ def upgrade() -> None:
         ),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_channel_use")),
         sa.UniqueConstraint("federation_id", name=op.f("uq_channel_use_federation_id")),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "erased_keys",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("federation_id", ID, nullable=False),
+        sa.Column("key_hash", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["federation_id"],
+            ["federations.id"],
+            name=op.f("fk_erased_keys_federation_id"),
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_erased_keys")),
+        sa.UniqueConstraint(
+            "federation_id", "key_hash", name=op.f("uq_erased_keys_federation_id_key_hash")
+        ),
         sqlite_autoincrement=True,
     )
     op.create_table(
@@ -79,7 +100,6 @@ def upgrade() -> None:
         sa.Column("version", sa.Integer(), nullable=False),
         sa.Column("rung", sa.Integer(), nullable=False),
         sa.Column("devices", sa.Integer(), nullable=False),
-        sa.Column("download_bytes", sa.BigInteger(), nullable=False),
         sa.Column("images_before", sa.BigInteger(), nullable=False),
         sa.Column("correct_before", sa.Double(), nullable=False),
         sa.Column("images_after", sa.BigInteger(), nullable=False),
@@ -104,6 +124,7 @@ def upgrade() -> None:
         sa.Column("base_version", sa.Integer(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("opened_at", sa.Double(), nullable=False),
+        sa.Column("started_at", sa.Double(), nullable=True),
         sa.Column("deadline_at", sa.Double(), nullable=True),
         sa.Column("closed_at", sa.Double(), nullable=True),
         sa.Column("clipped", sa.Integer(), nullable=True),
@@ -286,7 +307,7 @@ def upgrade() -> None:
         sa.UniqueConstraint("round_id", "device_id", name=op.f("uq_leases_round_id_device_id")),
         sqlite_autoincrement=True,
     )
-    op.create_index(op.f("ix_leases_device_id"), "leases", ["device_id"], unique=False)
+    op.create_index(op.f("ix_leases_device_id_id"), "leases", ["device_id", "id"], unique=False)
     op.create_index(
         op.f("ix_leases_state_expires_at"), "leases", ["state", "expires_at"], unique=False
     )
