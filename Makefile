@@ -11,7 +11,9 @@ test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist loadfile
+	@# Tests start hundreds of processes, which may be forbidden to cache their bytecode.
+	$(BIN)/python -m compileall -q fedfit fedfit_core edge_sdk coordinator export
+	$(BIN)/pytest -n 3 --dist loadfile
 
 setup: $(VENV)/.ready
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from fedfit.arguments import build_parser
 from fedfit_core.errors import FedfitError
+from fedfit_core.imports import without_collection
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(arguments: argparse.Namespace) -> int:
     # Loaded late, so that `--help` is quick and no command needs another's extras.
-    return importlib.import_module(f"fedfit.commands.{arguments.command}").run(arguments) or 0
+    with without_collection():
+        command = importlib.import_module(f"fedfit.commands.{arguments.command}")
+    return command.run(arguments) or 0
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,8 @@ from tests.support.server import RunningCoordinator
 
 # Tests run two at a time, and tiny tensors gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Each test has a home of its own, in which matplotlib would list the fonts again.
+os.environ["MPLCONFIGDIR"] = str(Path(__file__).parents[1] / ".pytest_cache/matplotlib")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile(

@@ -98,7 +98,11 @@ class Layer(nn.Module):
                 filters = tensor("weight")
                 if node.standardised:
                     filters = _standardise(filters, tensor("gain"))
-                window = (node.stride, node.padding, node.dilation)
+                stride = node.stride
+                if node.kernel == (1, 1) and node.padding == (0, 0) and stride != (1, 1):
+                    # oneDNN's own striding corrupts the heap here on a few channels (its #6035).
+                    x, stride = x[:, :, :: stride[0], :: stride[1]], (1, 1)
+                window = (stride, node.padding, node.dilation)
                 groups = x.shape[1] // filters.shape[1]
                 return functional.conv2d(x, filters, tensor("bias"), *window, groups)
             case ops.Linear():

@@ -18,6 +18,7 @@ from edge_sdk.resources.memory import peak_resident_bytes
 from edge_sdk.sizing.costs import ServingLimits, ServingPlan, TrainingCost
 from fedfit_core import wire
 from fedfit_core.errors import FormatError, WorkerError
+from fedfit_core.imports import without_collection
 from fedfit_core.ladder import overlap
 from fedfit_core.model import MAX_MAGNITUDE, Array
 from fedfit_core.protocol import ModelFacts, Task, UpdateReport
@@ -50,9 +51,10 @@ def load_images(
 
 def start_torch(link: Link) -> None:
     """Import torch, which takes seconds and should not count as a round's training."""
-    import torch
+    with without_collection():
+        import torch
 
-    import edge_sdk.training.trainer  # noqa: F401
+        import edge_sdk.training.trainer  # noqa: F401
 
     # Weight decay drives unused weights into denormals, which are many times slower.
     torch.set_flush_denormal(True)

@@ -7,17 +7,19 @@ from edge_sdk.network.http import parse_url
 from fedfit.admin_token import admin_token_path, find_admin_token
 from fedfit_core.errors import InputError
 from fedfit_core.extras import require_extra
+from fedfit_core.imports import without_collection
 
 logger = logging.getLogger(__name__)
 
 
 def run(arguments: argparse.Namespace) -> None:
     require_extra("coordinator", "fedfit serve")
-    from fedfit_coordinator.api.app import create_app
-    from fedfit_coordinator.coordinator import Coordinator
-    from fedfit_coordinator.server import Server, Tls
-    from fedfit_coordinator.store.database import Database
-    from fedfit_coordinator.tokens import new_token
+    with without_collection():
+        from fedfit_coordinator.api.app import create_app
+        from fedfit_coordinator.coordinator import Coordinator
+        from fedfit_coordinator.server import Server, Tls
+        from fedfit_coordinator.store.database import Database
+        from fedfit_coordinator.tokens import new_token
 
     _set_up_logging(arguments.log_format, arguments.log_level)
     if arguments.tls_key and not arguments.tls_cert:

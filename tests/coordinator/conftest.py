@@ -8,7 +8,7 @@ from tests.support.postgres import Postgres, programs
 def postgres():
     if programs() is None:
         pytest.skip("PostgreSQL is not installed; on Debian: apt install postgresql")
-    with Postgres() as server:
+    with Postgres("-c fsync=off") as server:
         yield server
 
 

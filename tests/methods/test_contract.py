@@ -77,7 +77,8 @@ def test_its_export_agrees_with_torch(method):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"fedfit"}))
+# Other tests run `fedfit` and `local` this way, and these two baselines' devices train plainly.
+@pytest.mark.parametrize("method", sorted(set(METHODS) - {"fedfit", "local", "fedavg", "feddrop"}))
 def test_a_real_device_runs_it_over_http(server, method):
     federation = server.create(method=method, rounds=2)
     budget = Budget(macs_fraction=1 / 16)

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from edge_sdk import InputError, Predictor
-from edge_sdk.training.network import Network
+from edge_sdk.training.network import Layer, Network
 from edge_sdk.training.plain import plain_module
 from fedfit.models.adapting import image_format
 from fedfit.models.tracing import import_module
+from fedfit_core.blueprint import Conv
 from fedfit_core.ladder import build_ladder
 from fedfit_core.slicing import slice_model
 from fedfit_export.graph import export_onnx
@@ -156,3 +157,15 @@ def test_each_usual_way_to_pool_an_image_is_understood(pool):
             return self.fc(pool(self.conv(x)))
 
     assert import_module(Pooled(None), IMAGE).layout.widths == {"conv": 3}
+
+
+def test_a_strided_one_by_one_convolution_on_few_channels_has_the_right_gradients():
+    """Left to oneDNN, this corrupts the heap on AVX2."""
+    torch.manual_seed(0)
+    node = Conv(name="c", inputs=("image",), channels=4, kernel=(1, 1), stride=(2, 2), bias=False)
+    layer, x = Layer(node), torch.randn(32, 4, 9, 9).to(memory_format=torch.channels_last)
+    layer.weight = torch.nn.Parameter(torch.randn(4, 4, 1, 1).to(memory_format=torch.channels_last))
+    layer([x], None).square().sum().backward()
+    exact = layer.weight.detach().double().requires_grad_()
+    torch.nn.functional.conv2d(x.double(), exact, stride=2).square().sum().backward()
+    torch.testing.assert_close(layer.weight.grad, exact.grad.float(), rtol=1e-3, atol=1e-2)

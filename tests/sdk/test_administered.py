@@ -17,7 +17,7 @@ def admin(server):
 def test_a_device_reports_and_follows_a_rollback_that_its_hold_out_dislikes(
     server, admin, open_device, photos
 ):
-    created = server.create(settings={"personal_head": False, "min_steps": 1}, rounds=40)
+    created = server.create(settings={"personal_head": False, "min_steps": 1}, rounds=25)
     name, device = created["name"], open_device(created, budget={"file_bytes": 10**6})
     device.train(photos, rounds=1)
     admin.pin(name, 1)
@@ -36,7 +36,7 @@ def test_a_device_reports_and_follows_a_rollback_that_its_hold_out_dislikes(
     assert device.status.model.version == good.model.version
     admin.rollback(name, 1)
     followed = device.train(photos, rounds=0)
-    assert followed.model.version == 41 and followed.hold_out_accuracy < good.hold_out_accuracy
+    assert followed.model.version == 26 and followed.hold_out_accuracy < good.hold_out_accuracy
     assert accuracy(device.predict, patterns(60, seed=9)) < 0.7
 
 

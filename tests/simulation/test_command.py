@@ -37,7 +37,9 @@ def outcome(report):
     """With the last weights, as accuracies near 1 could hide a difference."""
     (file,) = Path().glob("fedfit-simulation/*/runs/*/round-*/coordinator.db")
     with closing(sqlite3.connect(file)) as database:
-        (weights,) = database.execute("SELECT weights FROM versions WHERE number = 12").fetchone()
+        (weights,) = database.execute("SELECT weights FROM version_states ORDER BY id").fetchall()[
+            -1
+        ]
     return without_cpu_seconds(report) | {"weights": zlib.crc32(weights)}
 
 
