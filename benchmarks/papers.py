@@ -7,6 +7,7 @@ from simulated import percent, print_table, simulation_flags, simulator, traffic
 from fedfit_core.builtin_models import builtin_blueprint
 from fedfit_core.layout import layout_of
 
+SEEDS = (10,)
 WITH_HEAD = {"personal_head": True}
 WITHOUT_HEAD = {"personal_head": False}
 
@@ -51,10 +52,10 @@ def _row(spec, layout):
 
 
 def attending(simulate):
-    rows, seeds = [], (10, 11)
-    for method in ("attending", "attending-by-index", "feddrop", "local"):
+    rows = []
+    for method in ("attending", "attending-by-index", "feddrop"):
         plain, with_head = (
-            [simulate("five-tiers", method, seed, ending=ending) for seed in seeds]
+            [simulate("five-tiers", method, seed, ending=ending) for seed in SEEDS]
             for ending in (None, WITH_HEAD)
         )
         personal = [percent(runs, "personal_accuracy") for runs in (plain, with_head)]
@@ -62,17 +63,16 @@ def attending(simulate):
         rows.append([method, *personal, smallest, percent(plain, "generic_accuracy")])
     rows.append(["Guess", percent(plain, "guess_accuracy"), "", "", ""])
     headings = ["Method", "Personal", "with the head", "Smallest tier", "Generic"]
-    print_table(f"ATTENDING, seeds {seeds}", headings, rows)
+    print_table(f"ATTENDING, seeds {SEEDS}", headings, rows)
     print(f"\nMean parameters: {percent(plain, 'parameter_share')}% of the full model's")
 
 
 def fedmap(simulate):
-    seeds = (10, 11)
     runs = {
-        method: [simulate("unseen-sizes", method, seed) for seed in seeds]
-        for method in ("fedmap", "heterofl", "local")
+        method: [simulate("unseen-sizes", method, seed) for seed in SEEDS]
+        for method in ("fedmap", "heterofl")
     }
-    sizes = list(runs["local"][0].tiers)
+    sizes = list(runs["heterofl"][0].tiers)
     rows = [
         [
             method,
@@ -80,13 +80,13 @@ def fedmap(simulate):
         ]
         for method in ("fedmap", "heterofl")
     ]
-    print_table(f"FedMAP: generic accuracy by size, seeds {seeds}", ["Method", *sizes], rows)
+    print_table(f"FedMAP: generic accuracy by size, seeds {SEEDS}", ["Method", *sizes], rows)
 
     def latecomers(sizes):
         return lambda run: fmean(run.tiers[size].latecomer_accuracy for size in sizes)
 
-    def against_plain(method, cost):
-        ratio = sum(map(cost, runs[method])) / sum(map(cost, runs["local"]))
+    def against_heterofl(method, cost):
+        ratio = sum(map(cost, runs[method])) / sum(map(cost, runs["heterofl"]))
         return f"{ratio:.2f}"
 
     picks = ("personal_accuracy", latecomers(sizes[::2]), latecomers(sizes[1::2]))
@@ -94,12 +94,12 @@ def fedmap(simulate):
         [
             method,
             *(percent(own, pick) for pick in picks),
-            against_plain(method, lambda run: run.usage.training_seconds),
-            against_plain(method, lambda run: run.usage.download_bytes),
+            against_heterofl(method, lambda run: run.usage.training_seconds),
+            against_heterofl(method, lambda run: run.usage.download_bytes),
         ]
         for method, own in runs.items()
     ]
-    rows.append(["Guess", percent(runs["local"], "guess_accuracy"), "", "", "", ""])
+    rows.append(["Guess", percent(runs["heterofl"], "guess_accuracy"), "", "", "", ""])
     headings = [
         "Method",
         "Personal",
@@ -108,14 +108,14 @@ def fedmap(simulate):
         "MACs",
         "Download",
     ]
-    print_table("FedMAP: accuracy, and cost against plain training", headings, rows)
+    print_table("FedMAP: accuracy, and cost against HeteroFL", headings, rows)
 
 
 def lgmix(simulate):
-    rows, seeds = [], (10, 11)
+    rows = []
     for method in ("lgmix", "fedavg", "lambda-0.25", "lambda-0.5", "lambda-0.75", "local"):
         plain, with_head = (
-            [simulate("offices", method, seed, ending=ending) for seed in seeds]
+            [simulate("offices", method, seed, ending=ending) for seed in SEEDS]
             for ending in (WITHOUT_HEAD, None)
         )
         picks = ("personal_accuracy", "weighted_accuracy")
@@ -124,7 +124,7 @@ def lgmix(simulate):
         )
     rows.append(["Guess", percent(plain, "guess_accuracy"), "", "", ""])
     headings = ["Method", "Personal", "weighted", "With the head", "weighted"]
-    print_table(f"LG-Mix, seeds {seeds}", headings, rows)
+    print_table(f"LG-Mix, seeds {SEEDS}", headings, rows)
 
 
 TABLES = {table.__name__: table for table in (subfedavg, spafl, attending, fedmap, lgmix)}

@@ -126,6 +126,7 @@ def test_join_writes_its_model_when_it_is_stopped_or_offline(server):
     command = [*FEDFIT, "join", server.url, "--token", server.create()["join_token"], *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as join:
         next(line for line in join.stderr if line.startswith("round 3:"))
+        assert Path("model.onnx").exists()
         join.terminate()
         assert "Wrote the model in use" in join.communicate()[1]
     assert Predictor("model.onnx").info.trained
