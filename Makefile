@@ -2,18 +2,27 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test setup
+.PHONY: demo test test-slow check pytest setup
+
+# Tests start hundreds of processes, which must be free to cache their bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile
 
 demo: setup
 	@$(BIN)/fedfit demo
 
 test: setup
+	@$(MAKE) --no-print-directory -j2 check pytest
+
+test-slow: setup
+	$(PYTEST) -m slow
+
+check:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	@# Tests start hundreds of processes, which may be forbidden to cache their bytecode.
-	$(BIN)/python -m compileall -q fedfit fedfit_core edge_sdk coordinator export
-	$(BIN)/pytest -n 3 --dist loadfile
+
+pytest:
+	$(PYTEST)
 
 setup: $(VENV)/.ready
 

@@ -1,27 +1,38 @@
-"""ResNet-18 on the four offices: what pruning costs, and what each choice is worth."""
+"""ResNet-18 on the four offices: what pruning costs, and which batch-norm policy is better."""
 
 from simulated import percent, print_table, simulation_flags, simulator
 
 SEEDS = (10, 11, 12)
 
 
-def row(label, runs):
-    tiers = [percent(runs, lambda r, n=n: r.tiers[n].personal_accuracy) for n in runs[0].tiers]
-    accuracies = [percent(runs, f"{kind}_accuracy") for kind in ("weighted", "generic")]
-    return [label, *accuracies, *tiers, f"{runs[0].usage.upload_bytes / 2**20:,.1f}"]
+def pruning(simulate):
+    rows = []
+    for name in ("fedfit", "unpruned", "local"):
+        runs = [simulate("offices-pretrained", name, seed) for seed in SEEDS]
+        parts = [*([run] for run in runs), runs]
+        rows.append([name, *(percent(part, "weighted_accuracy") for part in parts)])
+    print_table("Personal accuracy, weighted by images", ["", *SEEDS, "Mean"], rows)
 
 
-with simulator(simulation_flags(__doc__).parse_args()) as simulate:
-    headings = ["", "Personal, weighted", "Generic", "Full", "Half", "Quarter", "MiB up"]
-    for variants, seeds in (
-        (("fedfit", "unpruned", "local"), SEEDS),
-        (("fedfit", "shared-statistics", "uncalibrated", "frozen-body"), SEEDS[:1]),
-    ):
-        rows = [
-            row(name, [simulate("offices-pretrained", name, seed) for seed in seeds])
-            for name in variants
-        ]
-        print_table(f"Seeds {seeds}", headings, rows)
-    runs = [simulate("offices-latecomer", "fedfit", seed) for seed in SEEDS]
-    late = [percent(runs, lambda r, n=n: r.tiers[n].latecomer_accuracy) for n in runs[0].tiers]
-    print_table(f"The webcam as a latecomer, seeds {SEEDS}", list(runs[0].tiers), [late])
+def batch_norm(simulate):
+    rows = []
+    for policy, name in (("fixed", "fedfit"), ("shared", "shared-statistics")):
+        run = simulate("offices-pretrained", name, 11)
+        generic = [f"{100 * tier.generic_accuracy:.1f}" for tier in run.tiers.values()]
+        rows.append([policy, percent([run], "weighted_accuracy"), *generic])
+    print_table("Batch norm, seed 11", ["", "Personal", "Generic: full", "half", "quarter"], rows)
+
+
+def latecomer(simulate):
+    tiers = simulate("offices-latecomer", "fedfit", 10).tiers
+    row = [f"{100 * tier.latecomer_accuracy:.1f}" for tier in tiers.values()]
+    print_table("The webcam as a latecomer, seed 10", list(tiers), [row])
+
+
+TABLES = {table.__name__: table for table in (pruning, batch_norm, latecomer)}
+parser = simulation_flags(__doc__)
+parser.add_argument("--only", choices=TABLES)
+flags = parser.parse_args()
+with simulator(flags) as simulate:
+    for name in [flags.only] if flags.only else TABLES:
+        TABLES[name](simulate)

@@ -6,21 +6,16 @@ SEED = 10
 
 
 def attacks(simulate):
-    def cells(name):
+    rows = []
+    for name in ("clean-mean", "noise-trimmed", "huge-trimmed", "sign-flip-trimmed"):
         run = simulate("attacked-fleet", name, SEED)
-        return [percent([run], f"{kind}_accuracy") for kind in ("personal", "generic")]
-
-    rows = [
-        [attack, *cells(f"{attack}-mean"), *cells(f"{attack}-trimmed")]
-        for attack in ("clean", "noise", "huge", "sign-flip")
-    ]
-    headings = ["Attack", "Default: personal", "generic", "Trimmed: personal", "generic"]
-    print_table(f"One device in five attacks, seed {SEED}", headings, rows)
+        rows.append([name, *(percent([run], f"{k}_accuracy") for k in ("personal", "generic"))])
+    print_table(f"One device in five attacks, seed {SEED}", ["", "Personal", "Generic"], rows)
 
 
 def stragglers(simulate):
     rows = []
-    for name in ("waiting", "over-selected", "asynchronous"):
+    for name in ("over-selected", "asynchronous"):
         run = simulate("straggling-fleet", name, SEED, with_curve=True)
         to_target = "never" if run.seconds_to_target is None else f"{run.seconds_to_target:,.0f}"
         accuracies = [percent([run], f"{kind}_accuracy") for kind in ("personal", "generic")]

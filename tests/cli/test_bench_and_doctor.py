@@ -2,6 +2,7 @@ import json
 import os
 from pathlib import Path
 
+import pytest
 import torch
 from PIL import Image
 
@@ -13,6 +14,7 @@ from tests.support.server import fedfit, fedfit_json
 QUICK = ("--seconds", 0.5, "--image-size", 16)
 
 
+@pytest.mark.slow
 def test_bench_measures_every_size_and_real_rounds_and_merges_devices(server):
     federation = server.create(name="bench-test")
     rounds = ("--url", server.url, "--token", federation["join_token"], "--rounds", 2)
@@ -59,6 +61,7 @@ def test_doctor_passes_a_sound_install():
     assert report["healthy"] and {check["state"] for check in report["checks"]} <= {"ok", "warning"}
 
 
+@pytest.mark.slow
 def test_doctor_survives_a_library_that_crashes_and_says_what_to_do():
     Path("broken").mkdir()
     Path("broken/torch.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGILL)")

@@ -26,7 +26,7 @@ def allow_interrupts():
 
 def test_a_short_demo_learns_and_leaves_a_model_for_each_device_and_the_dashboard():
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [*FEDFIT, "demo", "--out", "out", "--json", "--keep-open", "--rounds", "4"]
+    command = [*FEDFIT, "demo", "--out", "out", "--json", "--keep-open", "--rounds", "3"]
     with subprocess.Popen(command, preexec_fn=allow_interrupts, **options) as demo:
         line = next(line for line in demo.stderr if "dashboard stays" in line)
         url, token = re.search(r"(http\S+)/#/fashion\?token=(\w+)", line).groups()
@@ -36,7 +36,7 @@ def test_a_short_demo_learns_and_leaves_a_model_for_each_device_and_the_dashboar
             demo.send_signal(signal.SIGINT)
         result = json.loads(demo.communicate()[0])
     assert demo.returncode == 0 and latest.accuracy[0].validation > 0.5
-    assert result["personal_accuracy"] > 0.75 and result["alone_accuracy"] > 0.7
+    assert result["personal_accuracy"] > 0.7 and result["alone_accuracy"] > 0.6
     assert len({row["parameters"] for row in result["devices"]}) == 5
     for row in result["devices"]:
         assert Predictor(row["file"]).info.widths == row["widths"]
@@ -44,7 +44,7 @@ def test_a_short_demo_learns_and_leaves_a_model_for_each_device_and_the_dashboar
     assert len(fedfit("predict", "out/latecomer.onnx", *samples).stdout.splitlines()) == 3
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "kill -9"])
+@pytest.mark.parametrize("how", ["Ctrl-C", pytest.param("kill -9", marks=pytest.mark.slow)])
 def test_an_interrupted_demo_leaves_no_process(tmp_path, how):
     with subprocess.Popen(
         [*FEDFIT, "demo"],

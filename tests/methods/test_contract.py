@@ -18,11 +18,12 @@ from tests.support.images import accuracy, patterns, write_folder
 from tests.support.learning import spec_for
 from tests.support.models import PLAIN
 
+SLOW = pytest.mark.slow
 METHODS = sorted(entry_points(group="fedfit.methods").names)
 VARIANTS = [(name, {}) for name in METHODS] + [
-    ("attending", {"matching": "index"}),
+    pytest.param("attending", {"matching": "index"}, marks=SLOW),
     ("subfedavg", {"pruning": "unstructured"}),
-    ("subfedavg", {"pruning": "hybrid"}),
+    pytest.param("subfedavg", {"pruning": "hybrid"}, marks=SLOW),
 ]
 TEST = patterns(90, seed=9)
 
@@ -77,8 +78,14 @@ def test_its_export_agrees_with_torch(method):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-# Other tests run `fedfit` and `local` this way, and these two baselines' devices train plainly.
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"fedfit", "local", "fedavg", "feddrop"}))
+# These two differ most on the wire. The demo runs `fedfit` and `local` this way.
+@pytest.mark.parametrize(
+    "method",
+    [
+        name if name in ("spafl", "subfedavg") else pytest.param(name, marks=SLOW)
+        for name in METHODS
+    ],
+)
 def test_a_real_device_runs_it_over_http(server, method):
     federation = server.create(method=method, rounds=2)
     budget = Budget(macs_fraction=1 / 16)

@@ -65,6 +65,7 @@ def test_an_upload_is_resumed_after_the_app_is_killed(server, open_device, photo
     assert Phase.TRAINING not in phases and server.status(federation)["updates"] == 1
 
 
+@pytest.mark.slow
 def test_a_device_that_keeps_missing_deadlines_steps_down(server, open_device, photos):
     too_late = (409, {}, b'{"code": "round_closed", "detail": "round 1 has closed"}')
     answers, reports = [too_late] * 2, []

@@ -50,6 +50,7 @@ def expected(tmp_path_factory):
         return outcome(fedfit_json(*SIMULATE, "--workers", 1))
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_on_more_cores_to_the_same_result(expected):
     write()
     with subprocess.Popen([*FEDFIT, *SIMULATE], stderr=subprocess.DEVNULL) as killed:

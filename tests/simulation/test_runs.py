@@ -139,6 +139,7 @@ def test_a_run_cannot_be_started_twice_at_once(backend):
         simulate(backend, fleet)
 
 
+@pytest.mark.slow
 def test_asynchronous_rounds_do_not_wait_for_a_slow_tier(backend):
     tiers = TIERS + "upload_mbps = 0.05"
     top = """devices_per_round = 2
@@ -152,6 +153,7 @@ def test_asynchronous_rounds_do_not_wait_for_a_slow_tier(backend):
     assert buffered.simulated_seconds < waiting.simulated_seconds / 4
 
 
+@pytest.mark.slow
 def test_a_median_holds_where_a_plain_mean_is_wrecked_by_one_device_in_five(backend):
     top = """
         methods.plain = { method = "fedavg", attack = { kind = "huge" }, policy = { clip = 0 } }
@@ -174,6 +176,7 @@ def test_a_median_holds_where_a_plain_mean_is_wrecked_by_one_device_in_five(back
     )
 
 
+@pytest.mark.slow
 def test_losing_races_for_a_spare_place_does_not_shrink_a_device(backend):
     tiers = ONE_DEVICE.replace("1/32", "1/8") + ONE_DEVICE.replace("1/32", "1/8").replace(
         "only", "slow"
