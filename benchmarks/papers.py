@@ -36,12 +36,18 @@ def spafl(simulate):
         )
 
     rows = []
-    for method in ("spafl", "local", "fedavg"):
-        run = simulate("skewed-cifar10", method, 10)
+    for label, method, settings, ending in (
+        ("spafl", "spafl", None, None),
+        ("spafl, alpha 0.0025", "spafl", {"alpha": 0.0025}, None),
+        ("the same, with the personal head", "spafl", {"alpha": 0.0025}, WITH_HEAD),
+        ("local", "local", None, None),
+        ("fedavg", "fedavg", None, None),
+    ):
+        run = simulate("skewed-cifar10", method, 10, settings, ending)
         figures = [
             percent([run], pick) for pick in ("personal_accuracy", density, "parameter_share")
         ]
-        rows.append([method, *figures, f"{traffic(run) / 2**20:,.1f}"])
+        rows.append([label, *figures, f"{traffic(run) / 2**20:,.1f}"])
     rows.append(["Guess", percent([run], "guess_accuracy"), "", "", ""])
     print_table("SpaFL, seed 10", ["Method", "Personal", "Density", "Parameters", "MiB"], rows)
 
