@@ -24,6 +24,7 @@ def allow_interrupts():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+@pytest.mark.slow
 def test_a_short_demo_learns_and_leaves_a_model_for_each_device_and_the_dashboard():
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [*FEDFIT, "demo", "--out", "out", "--json", "--keep-open", "--rounds", "3"]

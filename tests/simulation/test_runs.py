@@ -123,6 +123,7 @@ def test_budgets_can_be_ignored_for_a_reference(backend):
     assert simulate(backend, fleet_for(top, ONE_DEVICE), "reference")[1].macs_share == 1
 
 
+@pytest.mark.slow
 def test_fine_tuning_trains_a_latecomer_that_has_nothing_shared_to_start_from(backend):
     endings = [{"personal_head": False, "fine_tuning_epochs": epochs} for epochs in (0, 40)]
     _, plain, tuned = simulate(backend, fleet_for(QUICK + "1"), "local", endings)
