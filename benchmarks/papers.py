@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from simulated import percent, print_table, simulation_flags, simulator, traffic
+from simulated import percent, print_table, print_tables, traffic
 
 from fedfit_core.builtin_models import builtin_blueprint
 from fedfit_core.layout import layout_of
@@ -133,12 +133,5 @@ def lgmix(simulate):
     print_table(f"LG-Mix, seeds {SEEDS}", headings, rows)
 
 
-TABLES = {table.__name__: table for table in (subfedavg, spafl, attending, fedmap, lgmix)}
-
 if __name__ == "__main__":
-    parser = simulation_flags(__doc__)
-    parser.add_argument("--only", choices=TABLES)
-    flags = parser.parse_args()
-    with simulator(flags) as simulate:
-        for name in [flags.only] if flags.only else TABLES:
-            TABLES[name](simulate)
+    print_tables(__doc__, subfedavg, spafl, attending, fedmap, lgmix)

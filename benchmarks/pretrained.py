@@ -1,6 +1,6 @@
 """ResNet-18 on the four offices: what pruning costs, and which batch-norm policy is better."""
 
-from simulated import percent, print_table, simulation_flags, simulator
+from simulated import percent, print_table, print_tables
 
 SEEDS = (10, 11, 12)
 
@@ -29,10 +29,4 @@ def latecomer(simulate):
     print_table("The webcam as a latecomer, seed 10", list(tiers), [row])
 
 
-TABLES = {table.__name__: table for table in (pruning, batch_norm, latecomer)}
-parser = simulation_flags(__doc__)
-parser.add_argument("--only", choices=TABLES)
-flags = parser.parse_args()
-with simulator(flags) as simulate:
-    for name in [flags.only] if flags.only else TABLES:
-        TABLES[name](simulate)
+print_tables(__doc__, pruning, batch_norm, latecomer)

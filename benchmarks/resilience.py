@@ -1,6 +1,6 @@
 """`mixed-fleet` under attack, and with slow devices that drop out."""
 
-from simulated import percent, print_table, simulation_flags, simulator
+from simulated import percent, print_table, print_tables
 
 SEED = 10
 
@@ -33,10 +33,4 @@ def stragglers(simulate):
     print_table(f"Slow devices and dropouts, seed {SEED}", headings, rows)
 
 
-TABLES = {table.__name__: table for table in (attacks, stragglers)}
-parser = simulation_flags(__doc__)
-parser.add_argument("--only", choices=TABLES)
-flags = parser.parse_args()
-with simulator(flags) as simulate:
-    for name in [flags.only] if flags.only else TABLES:
-        TABLES[name](simulate)
+print_tables(__doc__, attacks, stragglers)

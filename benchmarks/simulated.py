@@ -61,6 +61,17 @@ def simulator(flags):
         backend.stop()
 
 
+def print_tables(description, *tables):
+    """The whole of a benchmark's command line. Each table is a function of `simulate`."""
+    by_name = {table.__name__: table for table in tables}
+    parser = simulation_flags(description)
+    parser.add_argument("--only", choices=by_name)
+    flags = parser.parse_args()
+    with simulator(flags) as simulate:
+        for name in [flags.only] if flags.only else by_name:
+            by_name[name](simulate)
+
+
 def percent(runs, pick):
     """The mean over seeds of a field, or of a function of a run."""
     values = [pick(run) if callable(pick) else getattr(run, pick) for run in runs]
