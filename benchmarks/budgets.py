@@ -2,15 +2,20 @@
 
 Every size's true cost is measured first, apart from the SDK's own sizing. The budgets are then
 spread evenly, in logarithms, from just above the smallest size's cost to just below the largest's.
-Run it on a quiet Linux machine: python benchmarks/budgets.py [memory] [round] [latency]
+Run it on a quiet Linux machine: python -m benchmarks.budgets [memory] [round] [latency]
 """
 
-import math
 import sys
 
 import numpy as np
-from harness import MIB, coordinator_and_folder, federation_request, run_app, write_images
 
+from benchmarks.harness import (
+    MIB,
+    coordinator_and_folder,
+    federation_request,
+    run_app,
+    write_images,
+)
 from edge_sdk.data.sources import Source
 from edge_sdk.methods import device_half
 from edge_sdk.resources.profile import read_profile
@@ -35,7 +40,7 @@ def true_training_costs(spec, data, folder):
         worker.run(jobs.start_torch)
         offer = wire.encode(device_half(spec).stand_in(widths))
         task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
-        job = (jobs.train, spec, task, offer, None, images, math.inf)
+        job = (jobs.train, jobs.RoundRequest(spec, task, offer, images))
         rounds = [worker.run(*job) for _ in range(ROUNDS)]
         costs.append((np.median([r.effort.seconds for r in rounds]), rounds[-1].peak_bytes / MIB))
     worker.stop()

@@ -1,11 +1,11 @@
 """The SDK's peak memory with the built-in CNN at 32 x 32 x 3, with torch and without.
 
-python benchmarks/footprint.py BASE_PYTHON, where BASE_PYTHON has only `pip install .`
+python -m benchmarks.footprint BASE_PYTHON, where BASE_PYTHON has only `pip install .`
 """
 
 import sys
 
-from harness import coordinator_and_folder, federation_request, run_app, write_images
+from benchmarks.harness import coordinator_and_folder, federation_request, run_app, write_images
 
 base_python = sys.argv[1]
 print("| Peak resident MiB | App | Worker | Sum | Libraries counted once |\n|---|---|---|---|---|")

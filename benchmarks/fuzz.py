@@ -22,7 +22,7 @@ from fedfit_core.protocol import UpdateReport
 from fedfit_core.records import validating
 from tests.support.learning import spec_for
 from tests.support.models import ALL
-from tests.support.protocol import constant_changes, encoded
+from tests.support.protocol import constant_changes
 
 SLOW_SECONDS = 5
 ODD = [
@@ -50,6 +50,7 @@ ODD += [
     "\0",
     "\ud800",
     "masked",
+    "quantised",
     "U8",
     "F32",
     "BF16",
@@ -92,13 +93,16 @@ def wire_cases():
         method="subfedavg", blueprint=ALL["flatten"], settings={"pruning": "unstructured"}
     )
     plain = constant_changes(spec.layout, {"first": [3, 1], "dense": 4})
-    good = encoded(replace(plain, masks={"dense.weight": np.eye(4, 32, dtype=bool)}))
+    plain.arrays["dense.weight"][:] = np.random.default_rng(0).standard_normal((4, 32))
+    masked = replace(plain, masks={"first.weight": plain.arrays["first.weight"] > 0})
+    good = wire.encode(masked, UpdateReport(samples=10, steps=1, loss=0.5, seconds=0.1), bits=3)
+    assert b"masked" in good and b"quantised" in good
     length = int.from_bytes(good[:8], "little")
     header, data = json.loads(good[8 : 8 + length]), good[8 + length :]
     manifest = json.loads(header["__metadata__"]["fedfit"])
 
     def decode(body):
-        payload, facts = wire.decode(body)
+        payload, facts = wire.decode(body, wire.size_limit(spec.layout, spec.ladder[0]))
         with validating("its report"):
             UpdateReport.model_validate(facts)
         server_half(spec).check(payload, spec.ladder[0])

@@ -53,10 +53,10 @@ def run_app(federation, state, data, rounds, budget, python=sys.executable, agai
 
 def _sample(app, peaks):
     """High-water marks, so that a spike between two samples still counts. Linux only."""
-    own = _high_water(app)
+    own = high_water(app)
     # Between fork and exec, a child shows its parent's memory.
     workers = [child for child in app.children() if "edge_sdk.worker" in child.cmdline()]
-    worker = max(map(_high_water, workers), default=0)
+    worker = max(map(high_water, workers), default=0)
     # That sum counts shared libraries twice. This has both heaps and the larger set of libraries.
     usages = [process.memory_info() for process in (app, *workers)]
     physical = sum(usage.rss - usage.shared for usage in usages) + max(
@@ -67,6 +67,6 @@ def _sample(app, peaks):
         peaks[key] = max(peaks[key], value)
 
 
-def _high_water(process):
+def high_water(process):
     lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
     return int(dict(line.split(":", 1) for line in lines)["VmHWM"].split()[0]) * 1024

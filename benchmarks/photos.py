@@ -3,9 +3,9 @@
 import time
 
 import numpy as np
-from harness import coordinator_and_folder, federation_request, run_app
 from PIL import Image
 
+from benchmarks.harness import coordinator_and_folder, federation_request, run_app
 from fedfit.demo.dataset import CLASSES
 
 BUDGET_MIB = 480

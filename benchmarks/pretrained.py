@@ -1,6 +1,7 @@
 """ResNet-18 on the four offices: what pruning costs, and which batch-norm policy is better."""
 
-from simulated import percent, print_table, print_tables
+from benchmarks.simulated import percent, print_tables
+from benchmarks.tables import print_table
 
 SEEDS = (10, 11, 12)
 

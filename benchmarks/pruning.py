@@ -2,7 +2,7 @@
 
 Four devices train the built-in CNN. Six latecomers, each with 200 images and a label mix of its
 own, then cut it to sizes between and below the rungs. Accuracy is on the demo's test images,
-weighted by each latecomer's mix. Run: python benchmarks/pruning.py
+weighted by each latecomer's mix. Run: python -m benchmarks.pruning
 """
 
 import os

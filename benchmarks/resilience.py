@@ -1,6 +1,7 @@
 """`mixed-fleet` under attack, and with slow devices that drop out."""
 
-from simulated import percent, print_table, print_tables
+from benchmarks.simulated import percent, print_tables
+from benchmarks.tables import print_table
 
 SEED = 10
 

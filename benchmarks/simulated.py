@@ -5,6 +5,7 @@ import json
 import sys
 import zlib
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +17,7 @@ from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.fleet import build_fleet
 from fedfit.simulation.results import RunResult
 from fedfit.simulation.run import open_simulation
-from fedfit.simulation.scenario import load_scenario
+from fedfit.simulation.scenario import Variant, load_scenario
 
 SCENARIOS = Path(__file__).with_name("scenarios")
 
@@ -42,8 +43,21 @@ def simulator(flags):
     flags.out.mkdir(parents=True, exist_ok=True)
     backend = LocalBackend(flags.workers, flags.out)
 
-    def simulate(scenario, method, seed, settings=None, ending=None, rounds=None, with_curve=False):
+    def simulate(
+        scenario,
+        method,
+        seed,
+        settings=None,
+        ending=None,
+        rounds=None,
+        with_curve=False,
+        model=None,
+    ):
         fleet = _fleet(scenario, flags.data, seed, rounds, with_curve)
+        if model:
+            variant = fleet.scenario.methods.get(method, Variant()).model_dump(exclude_unset=True)
+            methods = {method: Variant(**variant | {"model": model})}
+            fleet = replace(fleet, scenario=fleet.scenario.model_copy(update={"methods": methods}))
         experiment = plan_experiment(fleet, method, settings or {})
         suffix = zlib.crc32(json.dumps(ending or {}, sort_keys=True).encode())
         file = flags.out / f"{scenario}-{method}-{experiment.fingerprint()}-{suffix:08x}.json"
@@ -80,9 +94,3 @@ def percent(runs, pick):
 
 def traffic(run):
     return run.usage.download_bytes + run.usage.upload_bytes
-
-
-def print_table(title, headings, rows):
-    print(f"\n{title}\n")
-    for row in (headings, ["---"] * len(headings), *rows):
-        print(f"| {' | '.join(map(str, row))} |", flush=True)

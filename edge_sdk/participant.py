@@ -19,7 +19,7 @@ from edge_sdk.personal.requests import PersonalRequest, PersonalResult
 from edge_sdk.sizing.costs import ServingPlan
 from edge_sdk.sizing.measurements import MeasurementCache
 from edge_sdk.sizing.sizer import Sizer
-from edge_sdk.state import PendingUpdate, SavedModel, StateFolder
+from edge_sdk.state import Kept, PendingUpdate, SavedModel, StateFolder
 from edge_sdk.status import Phase, RoundReport
 from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Worker
@@ -117,7 +117,7 @@ class Participant:
     def follow_rollback(self, progress: Progress) -> None:
         """What a method keeps on the device was learnt from withdrawn versions too, so it goes."""
         if progress.rollback_version != self._state.saved.rollback_version:
-            self._state.commit(rollback_version=progress.rollback_version, memory_file=None)
+            self._state.commit(rollback_version=progress.rollback_version, kept=Kept())
 
     def has_withdrawn_model(self) -> bool:
         saved = self._state.saved
@@ -152,10 +152,17 @@ class Participant:
         try:
             self._sizer.prepare_training(task.rung)
             started = self._clock()
-            seconds = self._sizer.time_limit(task.rung, self._lease_ends_at - started)
-            trained = self._worker.run(
-                jobs.train, self._spec, task, offer, self._memory(), images, seconds
+            request = jobs.RoundRequest(
+                self._spec,
+                task,
+                offer,
+                images,
+                memory=self._memory(),
+                remainder=self._read(self._state.saved.kept.remainder),
+                most_seconds=self._sizer.time_limit(task.rung, self._lease_ends_at - started),
+                most_bytes=self._limits.upload_bytes or math.inf,
             )
+            trained = self._worker.run(jobs.train, request)
         except OutOfMemoryError:
             if self._sizer.step_down_training(task.rung, "ran out of memory"):
                 return False
@@ -204,9 +211,7 @@ class Participant:
         else:
             report = replace(report, accepted=True)
             rounds_trained = state.saved.rounds_trained + 1
-            state.commit(
-                pending=None, memory_file=pending.memory_file, rounds_trained=rounds_trained
-            )
+            state.commit(pending=None, kept=pending.kept, rounds_trained=rounds_trained)
         # Losing a race for a spare place, or waiting out an outage, is not being too slow.
         seconds, spare = self._clock() - began, pending.seconds_to_spare
         if report.accepted or (spare is not None and seconds > spare):
@@ -286,17 +291,21 @@ class Participant:
         return tuned
 
     def _memory(self) -> bytes | None:
-        file = self._state.saved.memory_file
+        return self._read(self._state.saved.kept.memory)
+
+    def _read(self, file: str | None) -> bytes | None:
         return self._state.read_blob(file) if file else None
 
     def _hold_for_upload(self, task: Task, trained: jobs.TrainedRound, report: RoundReport) -> None:
         state = self._state
+        memory, remainder = (
+            state.write_blob(data, ".safetensors") if data else None
+            for data in (trained.memory, trained.remainder)
+        )
         pending = PendingUpdate(
             task_id=task.id,
             file=state.write_blob(trained.update, ".safetensors"),
-            memory_file=state.write_blob(trained.memory, ".safetensors")
-            if trained.memory
-            else None,
+            kept=Kept(memory=memory, remainder=remainder),
             report=report,
             seconds_to_spare=self._lease_ends_at - self._clock() if self._had_fair_chance else None,
         )

@@ -151,6 +151,9 @@ class Session:
             waited = time.perf_counter() - self._idle_since
             if self._retrying(lambda: participant.train(task, images, waited)):
                 self._upload()
+                if self._last_round == task.round and not self._is_done():
+                    # Asking for work is pointless before then, and a fleet would do it at once.
+                    self._wait(f"for round {task.round} to close", _IDLE_POLL_SECONDS)
         elif reply.retry_after:
             # It keeps its place in the queue, but no round holds one for it meanwhile.
             self._presence.assume(expected=False)

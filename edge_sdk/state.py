@@ -27,12 +27,21 @@ class SavedModel(OpenRecord):
     """The serving limits that it was last found to meet."""
 
 
+class Kept(OpenRecord):
+    """The files that one round leaves for the next."""
+
+    memory: str | None = None
+    """The method's own."""
+    remainder: str | None = None
+    """What compression left out of the update."""
+
+
 class PendingUpdate(OpenRecord):
     """A trained round that the coordinator has not acknowledged yet."""
 
     task_id: int
     file: str
-    memory_file: str | None
+    kept: Kept
     report: RoundReport
     seconds_to_spare: float | None
     """Of its lease, when training ended. None if it began too late for that to say anything."""
@@ -47,15 +56,16 @@ class Saved(OpenRecord):
     run_confirmed: bool = False
     rounds_trained: int = 0
     model: SavedModel | None = None
-    memory_file: str | None = None
-    """What the method keeps on the device between rounds."""
+    kept: Kept = Kept()
     pending: PendingUpdate | None = None
     rollback_version: int = 0
     """The last rollback that it has followed."""
 
     def files(self) -> set[str | None]:
-        names = {self.memory_file, self.model.file if self.model else None}
-        return names | {self.pending.file, self.pending.memory_file} if self.pending else names
+        names = {*self.kept.model_dump().values(), self.model.file if self.model else None}
+        if self.pending:
+            names |= {self.pending.file, *self.pending.kept.model_dump().values()}
+        return names
 
 
 class StateFolder:

@@ -1,11 +1,15 @@
 """The partial average: each coordinate is the weighted mean over the updates that hold it."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from fedfit_core.layout import Layout
 from fedfit_core.model import Array, Arrays, Masks
 from fedfit_core.slicing import Selection, tensor_index
+
+_VALUES_IN_CACHE = 2**16
 
 
 class PartialAverage:
@@ -14,12 +18,14 @@ class PartialAverage:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._sums: Arrays = {}
-        self._totals: dict[str, NDArray[np.float64]] = {}
+        self._totals: Arrays = {}
         for name, spec in layout.tensors.items():
             shape = spec.shape(layout.widths)
             self._sums[name] = np.zeros(shape, np.float32)
             # A kernel without a mask is held whole or not at all, so it needs one total.
-            self._totals[name] = np.zeros(shape[: len(spec.axes)] + (1,) * len(spec.kernel))
+            self._totals[name] = np.zeros(
+                shape[: len(spec.axes)] + (1,) * len(spec.kernel), np.float32
+            )
 
     def add(
         self, selection: Selection, arrays: Arrays, weight: float, masks: Masks | None = None
@@ -27,7 +33,7 @@ class PartialAverage:
         """A tensor with a mask counts only where the mask is set, and is zero elsewhere."""
         for name, values in arrays.items():
             index = tensor_index(self._layout.tensors[name], selection, self._layout.widths)
-            self._sums[name][index] += np.float32(weight) * values
+            _add_scaled(self._sums[name], index, values, np.float32(weight))
             mask = masks.get(name) if masks else None
             if mask is not None and self._totals[name].shape != self._sums[name].shape:
                 self._totals[name] = np.broadcast_to(
@@ -39,11 +45,26 @@ class PartialAverage:
         """Where any update held this tensor; broadcasts to its shape."""
         return self._totals[name] > 0
 
-    def mean(self, name: str) -> Array:
-        """Zero where no update held the coordinate."""
-        totals = np.where(self.held(name), self._totals[name], 1).astype(np.float32)
-        return self._sums[name] / totals
+    def weight_of(self, name: str) -> Array:
+        """The summed weight of the updates that held each coordinate; broadcasts as `held` does."""
+        return self._totals[name]
+
+    def take_mean(self, name: str) -> Array:
+        """Zero where no update held the coordinate. It uses up the sum, so call it once."""
+        sums = self._sums.pop(name)
+        sums /= np.where(self.held(name), self._totals[name], 1)
+        return sums
 
     def applied_to(self, weights: Arrays) -> Arrays:
         """`weights` plus the mean, where the updates were changes to them."""
-        return {name: array + self.mean(name) for name, array in weights.items()}
+        return {name: array + self.take_mean(name) for name, array in weights.items()}
+
+
+def _add_scaled(sums: Array, index: tuple[Any, ...], values: Array, scale: np.float32) -> None:
+    if not all(isinstance(part, slice) for part in index):
+        sums[index] += scale * values
+        return
+    # A few rows at a time, so that the scaled copy never leaves the processor's cache.
+    held, rows = sums[index], max(1, _VALUES_IN_CACHE // values[0].size)
+    for start in range(0, len(values), rows):
+        held[start : start + rows] += scale * values[start : start + rows]

@@ -33,6 +33,8 @@ class TensorSpec:
     kernel: Shape = ()
     kind: str = WEIGHT
     frozen: bool = False
+    scale_free: bool = False
+    """Multiplying it by a positive number changes nothing that the model computes."""
 
     @property
     def name(self) -> str:
@@ -91,7 +93,7 @@ def _tensors_of(
         case ops.Conv():
             if node.groups > 1:
                 inputs = (Segment(None, shapes[node.inputs[0]][0] // node.groups),)
-            yield tensor("weight", (outputs, inputs), node.kernel)
+            yield tensor("weight", (outputs, inputs), node.kernel, scale_free=node.standardised)
             if node.standardised:
                 yield tensor("gain", (outputs,))
         case ops.Linear():

@@ -96,6 +96,12 @@ def indices_of(kept: int | Sequence[int]) -> list[int]:
     return list(range(kept) if isinstance(kept, int) else kept)
 
 
+def same_channels(one: Selection, other: Selection) -> bool:
+    return one.keys() == other.keys() and all(
+        indices_of(one[g]) == indices_of(other[g]) for g in one
+    )
+
+
 def narrowed(selection: Selection, widths: Widths) -> dict[str, list[int]]:
     """The leading channels of a selection, at most `widths` of each group."""
     return {group: indices_of(kept)[: widths[group]] for group, kept in selection.items()}

@@ -9,12 +9,22 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import safetensors
 import safetensors.numpy
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field, JsonValue, StrictInt
 
+from fedfit_core.encodings import (
+    EXACT,
+    FLOAT32,
+    MASKED,
+    QUANTISED,
+    Packed,
+    is_rounded,
+    pack_masked,
+    quantise,
+    unpack,
+)
 from fedfit_core.errors import FormatError
-from fedfit_core.layout import Layout, Widths
-from fedfit_core.model import MAX_MAGNITUDE, Array, Arrays, Masks
+from fedfit_core.layout import WEIGHT, Layout, Widths
+from fedfit_core.model import MAX_MAGNITUDE, Arrays, Masks
 from fedfit_core.records import OpenRecord, validating
 from fedfit_core.shapes import Shape
 from fedfit_core.slicing import Selection, widths_of
@@ -22,12 +32,11 @@ from fedfit_core.slicing import Selection, widths_of
 FORMAT = 1
 MEDIA_TYPE = "application/octet-stream"
 MAX_HEADER_BYTES = 2 * 2**20
-FLOAT32 = "float32"
-MASKED = "masked"
-"""A bitmap of the positions that are held, then their float32 values."""
+MAX_BYTES = 2**30
+"""Above any model that a federation may have."""
 
 _MANIFEST_KEY = "fedfit"
-_STORED_AS = {FLOAT32: "F32", MASKED: "U8"}
+_STORED_AS = {FLOAT32: "F32", MASKED: "U8", QUANTISED: "U8"}
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,26 @@ class Payload:
         return replace(self, arrays=rest, kinds={name: self.kinds[name] for name in rest}), extras
 
 
+@dataclass(frozen=True)
+class Parcel:
+    """A payload as it travels and is stored, with its tensors still packed."""
+
+    selection: Selection
+    tensors: Mapping[str, Packed]
+    kinds: Mapping[str, str]
+
+    def opened(self) -> Payload:
+        payload = Payload(self.selection, {}, self.kinds)
+        for name, packed in self.tensors.items():
+            try:
+                payload.arrays[name], mask = unpack(packed)
+            except (ValueError, OverflowError) as error:
+                raise FormatError(f"tensor {name[:100]!r} does not fill its shape") from error
+            if mask is not None:
+                payload.masks[name] = mask
+        return payload
+
+
 class TensorForm(NamedTuple):
     kind: str
     shape: Shape
@@ -77,18 +106,23 @@ class _Manifest(OpenRecord):
     facts: dict[str, JsonValue]
 
 
-def encode(payload: Payload, facts: BaseModel | None = None) -> bytes:
-    """`facts` travel with the tensors: a model's version, or an update's report."""
+def encode(payload: Payload, facts: BaseModel | None = None, bits: float = EXACT) -> bytes:
+    """`facts` travel with the tensors: a model's version, or an update's report.
+
+    Weights are rounded to about `bits` each. Other kinds of tensor stay exact.
+    """
     entries: dict[str, _Entry] = {}
     stored: dict[str, Any] = {}
     for name, array in payload.arrays.items():
-        if name in payload.masks:
-            entries[name] = _Entry(kind=payload.kinds[name], encoding=MASKED, shape=array.shape)
-            stored[name] = np.frombuffer(pack(payload, name)[1], np.uint8)
-        else:
-            entries[name] = _Entry(kind=payload.kinds[name], encoding=FLOAT32)
+        kind, mask = payload.kinds[name], payload.masks.get(name)
+        if mask is None and not (kind == WEIGHT and is_rounded(array, bits)):
+            entries[name] = _Entry(kind=kind, encoding=FLOAT32)
             # safetensors writes an array's memory as it lies, which scrambles a transposed one.
             stored[name] = np.ascontiguousarray(array, "<f4")
+        else:
+            packed = pack_masked(array, mask) if mask is not None else quantise(array, bits)
+            entries[name] = _Entry(kind=kind, encoding=packed.encoding, shape=packed.shape)
+            stored[name] = np.frombuffer(packed.data, np.uint8)
     manifest = _Manifest(
         selection={group: _compact(kept) for group, kept in payload.selection.items()},
         tensors=entries,
@@ -98,31 +132,15 @@ def encode(payload: Payload, facts: BaseModel | None = None) -> bytes:
     return safetensors.numpy.save(stored, metadata=metadata)
 
 
-def pack(payload: Payload, name: str) -> tuple[str, bytes]:
-    """One tensor's encoding and bytes."""
-    array = np.asarray(payload.arrays[name], "<f4")
-    if (mask := payload.masks.get(name)) is None:
-        return FLOAT32, array.tobytes()
-    return MASKED, np.packbits(mask).tobytes() + array[mask].tobytes()
-
-
-def unpack(encoding: str, shape: Shape, data: bytes) -> tuple[Array, NDArray[np.bool_] | None]:
-    """Raises `ValueError` if the bytes do not fill the shape."""
-    if encoding == FLOAT32:
-        return np.frombuffer(data, "<f4").reshape(shape), None
-    size = math.prod(shape)
-    bitmap = np.frombuffer(data, np.uint8, count=-(-size // 8))
-    mask = np.unpackbits(bitmap, count=size).view(bool).reshape(shape)
-    values = np.frombuffer(data, "<f4", offset=len(bitmap))
-    if len(values) != np.count_nonzero(mask):
-        raise ValueError("the bitmap and the values disagree")
-    array = np.zeros(shape, np.float32)
-    array[mask] = values
-    return array, mask
-
-
-def decode(data: bytes) -> tuple[Payload, dict[str, JsonValue]]:
+def decode(data: bytes, limit: int = MAX_BYTES) -> tuple[Payload, dict[str, JsonValue]]:
     """Return the payload and its facts. Raises `FormatError` for anything malformed."""
+    parcel, facts = read(data, limit)
+    check_values(payload := parcel.opened())
+    return payload, facts
+
+
+def read(data: bytes, limit: int = MAX_BYTES) -> tuple[Parcel, dict[str, JsonValue]]:
+    """`limit` is on the bytes that it will take when it is opened."""
     manifest = _read_manifest(data)
     try:
         stored = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
@@ -130,30 +148,26 @@ def decode(data: bytes) -> tuple[Payload, dict[str, JsonValue]]:
         raise FormatError(f"the payload is not valid safetensors: {error}") from error
     if odd := stored.keys() ^ manifest.tensors.keys():
         raise FormatError(f"the manifest and the data disagree on tensor {min(odd)[:100]!r}")
-    arrays: Arrays = {}
-    masks: Masks = {}
+    tensors = {}
     for name, entry in manifest.tensors.items():
         if stored[name]["dtype"] != _STORED_AS.get(entry.encoding):
-            raise FormatError(f"tensor {name[:100]!r} is not encoded as {FLOAT32} or {MASKED}")
-        try:
-            shape = entry.shape or stored[name]["shape"]
-            arrays[name], mask = unpack(entry.encoding, shape, stored[name]["data"])
-        except (ValueError, OverflowError) as error:
-            raise FormatError(f"tensor {name[:100]!r} does not fill its shape") from error
-        if mask is not None:
-            masks[name] = mask
-        _check_values(name, arrays[name])
+            raise FormatError(f"tensor {name[:100]!r} is not encoded as {' or '.join(_STORED_AS)}")
+        shape = entry.shape or tuple(stored[name]["shape"])
+        tensors[name] = Packed(entry.encoding, shape, stored[name]["data"])
+    if 4 * sum(math.prod(packed.shape) for packed in tensors.values()) > limit:
+        raise FormatError(f"the payload would unpack to more than {limit:,} bytes")
     kinds = {name: entry.kind for name, entry in manifest.tensors.items()}
-    return Payload(manifest.selection, arrays, kinds, masks), manifest.facts
+    return Parcel(manifest.selection, tensors, kinds), manifest.facts
 
 
-def _check_values(name: str, array: Array) -> None:
-    # Either is NaN if any value is.
-    lowest, highest = array.min(initial=0), array.max(initial=0)
-    if not (np.isfinite(lowest) and np.isfinite(highest)):
-        raise FormatError(f"tensor {name[:100]!r} holds non-finite values (NaN or infinity)")
-    if max(-lowest, highest) > MAX_MAGNITUDE:
-        raise FormatError(f"tensor {name[:100]!r} holds a value beyond {MAX_MAGNITUDE:g}")
+def check_values(payload: Payload) -> None:
+    for name, array in payload.arrays.items():
+        # Either is NaN if any value is.
+        lowest, highest = array.min(initial=0), array.max(initial=0)
+        if not (np.isfinite(lowest) and np.isfinite(highest)):
+            raise FormatError(f"tensor {name[:100]!r} holds non-finite values (NaN or infinity)")
+        if max(-lowest, highest) > MAX_MAGNITUDE:
+            raise FormatError(f"tensor {name[:100]!r} holds a value beyond {MAX_MAGNITUDE:g}")
 
 
 def size_limit(layout: Layout, widths: Widths) -> int:

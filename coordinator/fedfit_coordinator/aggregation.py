@@ -1,6 +1,7 @@
 """From a sealed round's stored updates to the next version. It gives the same result each time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator import protection
 from fedfit_coordinator.methods import SharedState, Update, server_half
-from fedfit_coordinator.store import updates, versions
+from fedfit_coordinator.store import updates
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round
 
@@ -23,16 +24,16 @@ class Aggregate(NamedTuple):
     """Why the result was thrown away. The state is then the round's base."""
 
 
-def aggregate(connection: Connection, federation: Federation, round_: Round) -> Aggregate:
+def aggregate(
+    connection: Connection, federation: Federation, round_: Round, base: SharedState
+) -> Aggregate:
     layout, policy = federation.spec.layout, federation.policy
-    base = versions.load(connection, versions.get(connection, federation.id, round_.base_version))
     count = updates.count_in(connection, round_.id)
     recent = updates.recent(connection, round_, max(count, _LEAST_FOR_A_MEDIAN))
     bounds = protection.Bounds(layout, policy, recent, base.weights)
 
     def bounded(tensor: str | None = None) -> Iterator[Update]:
-        stored = updates.stream(connection, round_.id, tensor)
-        return (bounds.applied_to(update) for update in stored)
+        return map(bounds.applied_to, updates.stream(connection, round_.id, tensor))
 
     inputs = bounded()
     with np.errstate(all="ignore"):
@@ -42,8 +43,17 @@ def aggregate(connection: Connection, federation: Federation, round_: Round) -> 
                 layout, trim, count, lambda name: (update.payload for update in bounded(name))
             )
             inputs = protection.agreeing_on(layout, changes, inputs)
-        state = server_half(federation.spec).aggregate(base, inputs)
+        state = _as_stored(server_half(federation.spec).aggregate(base, inputs))
     state = protection.with_positive_variances(layout, state, base)
     flaw = protection.flaw_in(state)
     clipped = sum(bounds.clipping(one.size, one.steps) < 1 for one in recent[:count])
-    return Aggregate(base if flaw else state, clipped, flaw)
+    return Aggregate(base if flaw else replace(state, repairs=base.repairs), clipped, flaw)
+
+
+def _as_stored(state: SharedState) -> SharedState:
+    """So that the replica which made it goes on from the same numbers as one that reads it."""
+    weights, extras = (
+        {name: np.asarray(array, np.float32, order="C") for name, array in part.items()}
+        for part in (state.weights, state.extras)
+    )
+    return SharedState(weights, extras)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from sqlalchemy import Connection
 
 from fedfit_coordinator.aggregation import aggregate
+from fedfit_coordinator.latest import LatestVersions
 from fedfit_coordinator.progress import tally
 from fedfit_coordinator.round_rules import count_trained
 from fedfit_coordinator.store import channel_use, federations, rounds, updates, versions
@@ -22,8 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 class Closing:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
+    def __init__(
+        self, database: Database, clock: Callable[[], float], latest: LatestVersions
+    ) -> None:
+        self._database, self._clock, self._latest = database, clock, latest
 
     def due_rounds(self) -> list[Round]:
         """Seal what is complete, and return every round that waits to be published."""
@@ -54,10 +57,12 @@ class Closing:
             spec = federation.spec
             if rounds.get(connection, round_.id).state != RoundState.SEALED:
                 return
-            state, clipped, flaw = aggregate(connection, federation, round_)
+            version = versions.get(connection, federation.id, round_.base_version)
+            base = self._latest.cutter(connection, federation, version).state
+            state, clipped, flaw = aggregate(connection, federation, round_, base)
             counted = updates.ids_in(connection, round_.id)
             totals = updates.totals(connection, round_.id)
-            trained = versions.get(connection, federation.id, round_.base_version).rounds_trained
+            trained = version.rounds_trained
             if method_named(spec.method).shares_model and not flaw:
                 trained = count_trained(trained, updates.rungs(connection, round_.id))
             use = channel_use.load(connection, federation.id, spec.layout.widths)
@@ -72,9 +77,10 @@ class Closing:
                 connection, round_.id, RoundState.SEALED, RoundState.CLOSED, **result
             ):
                 return
-            add_version(
+            federation = add_version(
                 connection, federation, encoded, now, round=round_.number, rounds_trained=trained
             )
+            version = versions.get(connection, federation.id, federation.version)
             channel_use.save(connection, federation.id, use)
             federations.count_on(
                 connection,
@@ -83,6 +89,7 @@ class Closing:
                 uploaded_bytes=totals.upload_bytes,
                 downloaded_bytes=totals.download_bytes,
             )
+        self._latest.keep(federation, version, state)
         counts = f"{totals.accepted} updates" + f", {clipped} of them clipped" * bool(clipped)
         logger.info("%s: round %d closed with %s", spec.name, round_.number, counts)
         if flaw:

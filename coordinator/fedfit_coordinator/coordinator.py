@@ -9,6 +9,7 @@ from fedfit_coordinator.closing import Closing
 from fedfit_coordinator.downloads import Downloads
 from fedfit_coordinator.enrolment import Registry
 from fedfit_coordinator.inspection import Inspection
+from fedfit_coordinator.latest import LatestVersions
 from fedfit_coordinator.leasing import Leasing
 from fedfit_coordinator.reporting import Reporting
 from fedfit_coordinator.store.database import Database
@@ -19,14 +20,15 @@ from fedfit_coordinator.versioning import Versioning
 
 class Coordinator:
     def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
+        latest = LatestVersions()
         self.administration = Administration(database, clock)
         self.versioning = Versioning(database, clock)
         self.inspection = Inspection(database, clock)
         self.access = Access(database, clock)
         self.registry = Registry(database, clock)
         self.leasing = Leasing(database, clock)
-        self.downloads = Downloads(database)
+        self.downloads = Downloads(database, latest)
         self.uploads = Uploads(database, clock)
         self.reporting = Reporting(database, clock)
-        self.validating = Validating(database, clock, self.downloads)
-        self.closing = Closing(database, clock)
+        self.validating = Validating(database, clock, latest)
+        self.closing = Closing(database, clock, latest)

@@ -2,9 +2,12 @@
 
 import hashlib
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from fedfit_coordinator.methods import SharedState, server_half
 from fedfit_coordinator.round_rules import largest_trained
@@ -17,7 +20,7 @@ from fedfit_core.folding import exported_layout
 from fedfit_core.model import Model
 from fedfit_core.model_file import encode_model
 from fedfit_core.protocol import ModelFacts
-from fedfit_core.slicing import resize_blueprint, widths_of
+from fedfit_core.slicing import Selection, resize_blueprint, widths_of
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 
@@ -31,17 +34,40 @@ class Download(NamedTuple):
     filename: str
 
 
+def identity_of(federation: Federation, version: Version) -> str:
+    """A version never changes, but a restore reuses numbers."""
+    return f"{federation.public_id}/{version.number}/{version.created_at}"
+
+
 @dataclass(frozen=True)
 class Cutter:
     federation: Federation
     version: Version
     state: SharedState
+    _encoded: dict[tuple[int, str], bytes] = field(default_factory=dict)
+    _encoding: threading.Lock = field(default_factory=threading.Lock)
+
+    def offer(self, rung: int, previous: Selection | None, seed: int) -> bytes:
+        """What a device trains from."""
+        half, widths = server_half(self.federation.spec), self.federation.spec.ladder[rung]
+        is_trained = self.version.rounds_trained[rung] > 0
+        facts = ModelFacts(version=self.version.number, trained=is_trained, rung=rung)
+
+        def encode() -> bytes:
+            payload = half.offer(self.state, widths, previous, np.random.default_rng(seed))
+            return wire.encode(payload, facts, half.settings.download_bits)
+
+        return self._once((rung, "offer"), encode) if half.offers_alike else encode()
 
     def served(self, at_most: int) -> Download:
         """The largest trained size from that rung down; the rung itself while none is trained."""
         rung = self._trained_rung(at_most)
         facts = ModelFacts(version=self.version.number, trained=self._is_trained(rung), rung=rung)
-        return self._download(wire.encode(self._payload(rung), facts), rung, "payload")
+        bits = server_half(self.federation.spec).settings.serving_bits
+        content = self._once(
+            (rung, "served"), lambda: wire.encode(self._payload(rung), facts, bits)
+        )
+        return self._download(content, rung, "payload")
 
     def file(self, request: ModelRequest, kind: FileFormat, known: Collection[str]) -> Download:
         """Empty where its tag is `known`, so that apps which poll cost no export."""
@@ -68,6 +94,12 @@ class Cutter:
             trained=self._is_trained(rung),
         )
         return Model(blueprint, payload.arrays), provenance
+
+    def _once(self, key: tuple[int, str], encode: Callable[[], bytes]) -> bytes:
+        with self._encoding:
+            if key not in self._encoded:
+                self._encoded[key] = encode()
+            return self._encoded[key]
 
     def _candidates(self, request: ModelRequest) -> list[int]:
         """The rungs within every limit that can be told without making the file. Never empty."""
@@ -104,6 +136,6 @@ class Cutter:
 
     def _download(self, content: bytes, rung: int, kind: str) -> Download:
         federation, version = self.federation, self.version
-        identity = f"{federation.public_id}/{version.number}/{version.created_at}/{rung}/{kind}"
+        identity = f"{identity_of(federation, version)}/{rung}/{kind}"
         tag = hashlib.sha256(identity.encode()).hexdigest()[:32]
         return Download(content, tag, f"{federation.name}-v{version.number}-rung{rung}.{kind}")

@@ -24,7 +24,7 @@ _VALUES_AT_ONCE = 4_000_000
 def change_size(layout: Layout, payload: Payload) -> float:
     """The root mean square of the changes to trained values. It compares across model sizes."""
     changes = [array for name, array in payload.arrays.items() if _is_trained(layout, name)]
-    squares = sum(float(np.square(array, dtype=np.float64).sum()) for array in changes)
+    squares = sum(float(np.vdot(array, array)) for array in changes)
     return math.sqrt(squares / max(1, sum(array.size for array in changes)))
 
 
@@ -145,6 +145,6 @@ def with_positive_variances(layout: Layout, state: SharedState, base: SharedStat
 
 def flaw_in(state: SharedState) -> str | None:
     for name, array in (*state.weights.items(), *state.extras.items()):
-        if not (np.abs(array) <= MAX_MAGNITUDE).all():
+        if not -MAX_MAGNITUDE <= array.min(initial=0) <= array.max(initial=0) <= MAX_MAGNITUDE:
             return f"{name!r} came out as NaN, or beyond {MAX_MAGNITUDE:g}"
     return None

@@ -13,6 +13,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from fedfit_coordinator.api.patience import SlowHeaderLimit
+from fedfit_core.allocator import keep_freed_memory
 from fedfit_core.errors import InputError
 
 
@@ -51,6 +52,7 @@ class Server(uvicorn.Server):
     def serve_until_stopped(self) -> None:
         # With the usual 5 ms, each query of a request waits that long behind every busy thread.
         sys.setswitchinterval(0.0005)
+        keep_freed_memory()
         self.run([self._listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -2,12 +2,11 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import replace
 
 from sqlalchemy import Connection
 
 from fedfit_coordinator.leasing import own_lease, staleness_of
-from fedfit_coordinator.methods import Update, server_half
+from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.progress import current_round, tally
 from fedfit_coordinator.protection import change_size
 from fedfit_coordinator.store import devices, federations, leases, rounds, updates
@@ -16,6 +15,7 @@ from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.updates import Arrival
 from fedfit_core import wire
 from fedfit_core.errors import FormatError, InputError, Refusal, RefusedError
 from fedfit_core.federation import FederationSpec
@@ -43,22 +43,23 @@ class Uploads:
             spec = federations.get(connection, device.federation_id).spec
         return wire.size_limit(spec.layout, spec.ladder[lease.rung])
 
-    def accept(self, device: Device, task_id: int, body: bytes) -> None:
-        """Returns once the update is durable. Sending the same bytes again changes nothing.
+    def accept(self, device: Device, task_id: int, body: bytes) -> bool:
+        """Returns once the update is durable, with whether it has completed its round.
 
-        A lease that has run out is still honoured while its update can count.
+        Sending the same bytes again changes nothing. A lease that has run out is still honoured
+        while its update can count.
         """
         with self._database.read() as connection:
             lease = own_lease(connection, device, task_id)
             spec = federations.get(connection, device.federation_id).spec
             base_version = rounds.get(connection, lease.round_id).base_version
         try:
-            update = _parse(spec, lease.rung, base_version, body)
+            arrival = _parse(spec, lease.rung, base_version, body)
         except InputError as error:
             self.note_refusal(task_id, str(error))
             raise RefusedError(Refusal.INVALID, f"the update was refused: {error}") from error
         try:
-            self._store(device, lease, update, body)
+            return self._store(device, lease, arrival)
         except RefusedError as error:
             if error.code == Refusal.ROUND_CLOSED and lease.state != LeaseState.REFUSED:
                 self.note_refusal(task_id, f"it came too late: {error}")
@@ -69,22 +70,22 @@ class Uploads:
         with self._database.write(durable=False) as connection:
             leases.end(connection, task_id, LeaseState.REFUSED, ascii(reason)[1:-1])
 
-    def _store(self, device: Device, lease: Lease, update: Update, body: bytes) -> None:
-        digest, now = hashlib.sha256(body).hexdigest(), self._clock()
+    def _store(self, device: Device, lease: Lease, arrival: Arrival) -> bool:
+        now = self._clock()
         with self._database.write() as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
             devices.record_contact(connection, device, now, expected_until=now + GRACE_SECONDS)
-            if (stored := updates.digest_for_lease(connection, lease.id)) == digest:
-                return
+            if (stored := updates.digest_for_lease(connection, lease.id)) == arrival.digest:
+                return False
             if stored is not None:
                 raise RefusedError(Refusal.CONFLICT, f"task {lease.id} has another update already")
             staleness = staleness_of(federation, rounds.get(connection, lease.round_id))
             round_ = _round_to_count_in(connection, federation, now)
-            update = replace(update, staleness=staleness)
-            updates.add(connection, lease, round_.id, update, digest, len(body), now)
+            updates.add(connection, lease, round_.id, arrival, staleness, now)
             leases.end(connection, lease.id, LeaseState.DONE)
-            if tally(connection, federation, round_, now).complete:
+            if complete := tally(connection, federation, round_, now).complete:
                 rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)
+            return complete
 
 
 def _round_to_count_in(connection: Connection, federation: Federation, now: float) -> Round:
@@ -96,11 +97,13 @@ def _round_to_count_in(connection: Connection, federation: Federation, now: floa
     return round_
 
 
-def _parse(spec: FederationSpec, rung: int, base_version: int, body: bytes) -> Update:
-    payload, facts = wire.decode(body)
+def _parse(spec: FederationSpec, rung: int, base_version: int, body: bytes) -> Arrival:
+    parcel, facts = wire.read(body, wire.size_limit(spec.layout, spec.ladder[rung]))
+    wire.check_values(payload := parcel.opened())
     with validating("its report", FormatError):
         report = UpdateReport.model_validate(facts)
     if report.base_version != base_version:
         raise FormatError(f"it was trained from version {report.base_version}, not {base_version}")
     server_half(spec).check(payload, spec.ladder[rung])
-    return Update(payload, report, change_size(spec.layout, payload))
+    digest = hashlib.sha256(body).hexdigest()
+    return Arrival(parcel, report, change_size(spec.layout, payload), digest, len(body))

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from fedfit_coordinator.downloads import Downloads, require_whole_model
+from fedfit_coordinator.downloads import require_whole_model
+from fedfit_coordinator.latest import LatestVersions
 from fedfit_coordinator.store import audit, federations, validation, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
@@ -30,9 +31,9 @@ class _Abandoned(Exception):
 
 class Validating:
     def __init__(
-        self, database: Database, clock: Callable[[], float], downloads: Downloads
+        self, database: Database, clock: Callable[[], float], latest: LatestVersions
     ) -> None:
-        self._database, self._clock, self._downloads = database, clock, downloads
+        self._database, self._clock, self._latest = database, clock, latest
         self._last_federation = 0
 
     def replace_set(self, by: Actor, name: str, body: bytes | None) -> None:
@@ -91,7 +92,7 @@ class Validating:
         with self._database.read() as connection:
             if not versions.get(connection, federation.id, version.number).kept:
                 raise _Abandoned
-            cutter = self._downloads.cutter(connection, federation, version)
+            cutter = self._latest.cutter(connection, federation, version)
         height, width, _ = federation.spec.blueprint.image.shape
         batch_size = max(1, _PIXELS_A_BATCH // (height * width))
         for rung in range(len(federation.spec.ladder)):

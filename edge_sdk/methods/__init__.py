@@ -11,13 +11,22 @@ import numpy as np
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.worker.link import Link
+from fedfit_core.errors import FormatError
 from fedfit_core.federation import FederationSpec
 from fedfit_core.layout import Widths, layout_of
 from fedfit_core.methods import TrainingSettings, load_part, method_named
 from fedfit_core.model import Array, Arrays, Model, initial_model
-from fedfit_core.protocol import Task
+from fedfit_core.protocol import ModelFacts, Task
+from fedfit_core.records import validating
 from fedfit_core.slicing import Selection, check_selection, resize_blueprint, widths_of
-from fedfit_core.wire import Payload, check_tensors, check_variances, weight_forms
+from fedfit_core.wire import (
+    Payload,
+    check_tensors,
+    check_variances,
+    decode,
+    size_limit,
+    weight_forms,
+)
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 
@@ -81,6 +90,11 @@ class DeviceHalf(Generic[Settings]):
         tensors = self.layout.tensors
         arrays = {name: after[name] - before[name] for name in after if not tensors[name].frozen}
         return Payload.of(self.layout, selection, arrays)
+
+    def open_download(self, data: bytes) -> tuple[Payload, ModelFacts]:
+        payload, facts = decode(data, size_limit(self.layout, self.layout.widths))
+        with validating("the downloaded model", FormatError):
+            return payload, ModelFacts.model_validate(facts)
 
     def model_from(self, payload: Payload) -> Model:
         """Raises `InputError` unless the payload is a slice of the federation's model."""

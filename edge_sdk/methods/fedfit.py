@@ -34,10 +34,10 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
             network,
             self._sizes_inside(model.layout.widths),
             self._log_prior(work.examples, smoothing),
-            self.settings.label_smoothing,
+            self.settings,
             np.random.default_rng([work.task.seed, 1]),
         )
-        effort = fit(network, work, self.settings, objective)
+        effort = fit(network, work, self.settings, objective, filter_rate=self.settings.filter_rate)
         return Outcome(self.changes(work.offer.selection, model.weights, network.arrays()), effort)
 
     def logit_offset(self, examples: Examples) -> Array:
@@ -49,14 +49,16 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
 
     def _log_prior(self, examples: Examples, smoothing: float) -> Array:
         """Added to the logits in training, it explains the skew, so the weights need not."""
+        if not self.settings.class_prior:
+            return super().logit_offset(examples)
         counts = np.bincount(examples.labels, minlength=len(self.spec.classes)) + smoothing
         return np.asarray(np.log(counts / counts.sum()), np.float32)
 
     def _sizes_inside(self, own: Widths) -> list[Widths]:
         """The smaller rungs, and a size between each two: a width never trained is a poor one."""
         layout, sizes = self.layout, list[Widths]()
-        if self.spec.origin.repaired:
-            # Their repairs keep them up with the larger sizes, and their plain slices never run.
+        # Repairs keep them up with the larger sizes, and their plain slices never run.
+        if self.spec.origin.repaired or not self.settings.smaller_sizes:
             return sizes
         for larger, smaller in pairwise(self.spec.ladder):
             halfway = math.sqrt(layout.macs(larger) * layout.macs(smaller))

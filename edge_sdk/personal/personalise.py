@@ -17,7 +17,6 @@ from fedfit_core.federation import FederationSpec
 from fedfit_core.methods import method_named
 from fedfit_core.model import Model
 from fedfit_core.protocol import ModelFacts
-from fedfit_core.records import validating
 from fedfit_export import ModelInfo, Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
@@ -29,9 +28,7 @@ _ENOUGH_LABELS = 20
 
 def personalise(request: PersonalRequest) -> PersonalResult:
     """Keep the best candidate on the hold-out, unless the current model does better there."""
-    served, raw_facts = wire.decode(request.served)
-    with validating("the downloaded model", FormatError):
-        facts = ModelFacts.model_validate(raw_facts)
+    served, facts = device_half(request.spec).open_download(request.served)
     material, threads = _gather(request, served, facts), request.plan.limits.threads
     judges = material.hold_out
     scored = (

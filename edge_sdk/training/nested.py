@@ -10,6 +10,7 @@ from torch.nn import functional
 from edge_sdk.training.network import Cut, Network
 from edge_sdk.training.trainer import Objective
 from fedfit_core.layout import Widths
+from fedfit_core.methods.fedfit import FedfitSettings
 from fedfit_core.model import Array
 
 
@@ -17,17 +18,17 @@ def nested_objective(
     network: Network,
     sizes: Sequence[Widths],
     logit_offset: Array,
-    smoothing: float,
+    settings: FedfitSettings,
     rng: np.random.Generator,
 ) -> Objective:
     """Each step adds the loss of one of `sizes`, on the same weights.
 
-    The smaller size learns half from the labels and half from the whole network's answers.
+    The smaller size learns partly from the labels and partly from the whole network's answers.
     Labels are smoothed towards the local prior. That bounds the logits: on a few easy images,
     momentum otherwise carries them into the hundreds, where no prior or personal head counts.
     """
     offset = torch.from_numpy(logit_offset)
-    prior = offset.softmax(0)
+    prior, smoothing = offset.softmax(0), settings.label_smoothing
     cuts = _in_random_turns([network.cut(widths) for widths in sizes], rng)
 
     def objective(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
@@ -35,7 +36,7 @@ def nested_objective(
         logits = network(images) + offset
         yield functional.cross_entropy(logits, targets)
         if sizes:
-            targets = (logits.detach().softmax(1) + targets) / 2
+            targets = targets.lerp(logits.detach().softmax(1), settings.distillation)
             yield functional.cross_entropy(network(images, next(cuts)) + offset, targets)
 
     return objective

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from edge_sdk.compression import compress
 from edge_sdk.data.cache import ImageCache
 from edge_sdk.data.examples import Examples, LocalImages
 from edge_sdk.methods import Assignment, DeviceHalf, Effort, device_half
@@ -17,12 +18,12 @@ from edge_sdk.personal.requests import PersonalRequest, PersonalResult
 from edge_sdk.resources.memory import peak_resident_bytes
 from edge_sdk.sizing.costs import ServingLimits, ServingPlan, TrainingCost
 from fedfit_core import wire
-from fedfit_core.errors import FormatError, WorkerError
+from fedfit_core.allocator import keep_freed_memory
+from fedfit_core.errors import WorkerError
 from fedfit_core.imports import without_collection
 from fedfit_core.ladder import overlap
 from fedfit_core.model import MAX_MAGNITUDE, Array
 from fedfit_core.protocol import ModelFacts, Task, UpdateReport
-from fedfit_core.records import validating
 from fedfit_core.slicing import slice_model
 
 if TYPE_CHECKING:
@@ -36,9 +37,24 @@ _TIMED_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
+class RoundRequest:
+    spec: FederationSpec
+    task: Task
+    offer: bytes
+    images: LocalImages
+    memory: bytes | None = None
+    remainder: bytes | None = None
+    most_seconds: float = math.inf
+    most_bytes: float = math.inf
+    steps: int | None = None
+    """By default, as many as the federation's settings give."""
+
+
+@dataclass(frozen=True)
 class TrainedRound:
     update: bytes
     memory: bytes | None
+    remainder: bytes | None
     effort: Effort
     peak_bytes: int
 
@@ -58,32 +74,22 @@ def start_torch(link: Link) -> None:
 
     # Weight decay drives unused weights into denormals, which are many times slower.
     torch.set_flush_denormal(True)
+    keep_freed_memory()
 
 
-def train(
-    link: Link,
-    spec: FederationSpec,
-    task: Task,
-    offer: bytes,
-    memory: bytes | None,
-    images: LocalImages,
-    seconds: float,
-    steps: int | None = None,
-) -> TrainedRound:
-    finish_by = link.now() + seconds
-    half, examples = device_half(spec), images.training.labelled()
-    offered, facts = wire.decode(offer)
-    with validating("the downloaded model", FormatError):
-        version = ModelFacts.model_validate(facts).version
+def train(link: Link, request: RoundRequest) -> TrainedRound:
+    finish_by = link.now() + request.most_seconds
+    half, examples = device_half(request.spec), request.images.training.labelled()
+    offer, facts = half.open_download(request.offer)
     work = Assignment(
-        task=task,
-        offer=offered,
-        memory=wire.decode(memory)[0] if memory else None,
+        task=request.task,
+        offer=offer,
+        memory=wire.decode(request.memory)[0] if request.memory else None,
         examples=examples,
-        steps=steps or half.settings.steps_for(len(examples)),
+        steps=request.steps or half.settings.steps_for(len(examples)),
         link=link,
         finish_by=finish_by,
-        hold_out=images.hold_out.labelled(),
+        hold_out=request.images.hold_out.labelled(),
     )
     outcome = half.train(work)
     effort = outcome.effort
@@ -95,11 +101,14 @@ def train(
         steps=effort.steps,
         loss=effort.loss,
         seconds=effort.seconds,
-        base_version=version,
-        download_bytes=len(offer),
+        base_version=facts.version,
+        download_bytes=len(request.offer),
     )
     kept = wire.encode(outcome.memory) if outcome.memory else None
-    return TrainedRound(wire.encode(outcome.update, report), kept, effort, peak_resident_bytes())
+    upload, remainder = compress(
+        outcome.update, report, half.settings, request.remainder, request.most_bytes
+    )
+    return TrainedRound(upload, kept, remainder, effort, peak_resident_bytes())
 
 
 def fine_tune(
@@ -111,13 +120,14 @@ def fine_tune(
     examples: Examples,
 ) -> bytes:
     """The model that this device would personalise, cut to the rung and trained on its images."""
-    half, payload = device_half(spec), wire.decode(served)[0]
+    half = device_half(spec)
+    payload, _ = half.open_download(served)
     own = half.own_model(payload, wire.decode(memory)[0] if memory else None)
     source = own or half.shared_model(payload)
     widths = overlap(source.layout.widths, spec.ladder[rung])
     usual = half.settings
     changes = {"epochs": usual.fine_tuning_epochs, "learning_rate": usual.fine_tuning_rate}
-    settings = usual.model_copy(update=changes | {"schedule": "decay"})
+    settings = usual.model_copy(update=changes | {"schedule": "cosine"})
     task = Task(id=0, round=1, last_round=1, rung=rung, seed=spec.seed, seconds_left=0)
     work = Assignment(task, payload, None, examples, settings.steps_for(len(examples)), link)
     trained, _ = DeviceHalf(spec, settings).fit_plainly(slice_model(source, widths), work)
@@ -133,16 +143,21 @@ def _require_finite(values: Iterable[Array | float]) -> None:
 def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCost:
     """Rehearse a short round with the method's real code, on noise."""
     half, widths = device_half(spec), spec.ladder[rung]
-    offer = wire.encode(half.stand_in(widths), ModelFacts(version=0, trained=False))
+    facts = ModelFacts(version=0, trained=False)
+    offer = wire.encode(half.stand_in(widths), facts, half.settings.download_bits)
     image_shape = spec.blueprint.image.shape
     examples = Examples.noise(half.settings.batch_size, image_shape, len(spec.classes))
     images = LocalImages(examples, examples)
     task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
     cycle = half.steps_to_measure(widths)
 
+    remainder = None
+
     def rehearse(steps: int) -> TrainingCost:
+        nonlocal remainder
         began = link.now()
-        result = train(link, spec, task, offer, None, images, math.inf, steps)
+        result = train(link, RoundRequest(spec, task, offer, images, None, remainder, steps=steps))
+        remainder = result.remainder
         return TrainingCost(
             step_seconds=result.effort.seconds / result.effort.steps,
             overhead_seconds=link.now() - began - result.effort.seconds,

@@ -43,9 +43,8 @@ class ChildWorker:
         supervise: Callable[[], bool] = lambda: False,
         on_progress: Callable[[str, float | None], None] = lambda *_: None,
         idle_seconds: float = IDLE_SECONDS,
-        environment: Mapping[str, str] | None = None,
     ) -> None:
-        self._environment = {**worker_environment(threads), **(environment or {})}
+        self._environment = worker_environment(threads)
         self._log_path, self._idle_seconds = log_path, idle_seconds
         self._supervise, self._on_progress = supervise, on_progress
         self._lock = threading.RLock()

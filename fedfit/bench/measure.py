@@ -50,7 +50,10 @@ def measure_device(
             widths=widths,
             parameters=spec.layout.parameters(widths),
             macs=spec.layout.macs(widths),
-            bytes_per_round=2 * len(wire.encode(half.stand_in(widths))),
+            bytes_per_round=sum(
+                len(wire.encode(half.stand_in(widths), bits=bits))
+                for bits in (half.settings.download_bits, half.settings.upload_bits)
+            ),
             float32=serving[2 * rung],
             int8=serving[2 * rung + 1],
             training=training[rung] if training else None,

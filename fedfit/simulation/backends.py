@@ -10,9 +10,6 @@ from edge_sdk.worker.link import Arguments, Link, Result, Worker
 from edge_sdk.worker.process import ChildWorker
 from fedfit_core.errors import StoppedError
 
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
-"""glibc would hand each step's activations back to the kernel, and fault them in again."""
-
 
 class Backend(Worker, Protocol):
     """A worker that many threads may call."""
@@ -31,9 +28,7 @@ class LocalBackend:
         self.slots = slots
         self._stopped = threading.Event()
         self._workers = [
-            ChildWorker(
-                1, log_folder / f"worker-{slot}.log", self._supervise, environment=KEEP_FREED_MEMORY
-            )
+            ChildWorker(1, log_folder / f"worker-{slot}.log", self._supervise)
             for slot in range(slots)
         ]
         # Last in, first out: a small fleet never starts the processes that it does not need.

@@ -39,7 +39,7 @@ class Experiment:
 
     def fingerprint(self) -> str:
         """Equal for two runs that give the same result. Other methods in the file do not count."""
-        decisive = {"seed", "curve_points", "tiers"}
+        decisive = {"seed", "rounds", "curve_points", "tiers"}
         facts = [
             _code_checksum(),
             self.fleet.checksum(),
@@ -95,7 +95,8 @@ def _policy_of(fleet: Fleet, variant: Variant) -> Policy:
         "deadline_seconds": scenario.deadline_seconds,
     }
     with validating("policy"):
-        given = {**usual, **scenario.policy, **variant.policy, "rounds": scenario.rounds}
+        last = None if scenario.open_ended else scenario.rounds
+        given = {**usual, **scenario.policy, **variant.policy, "rounds": last}
         policy = Policy.model_validate(given)
     if not policy.quorum <= (policy.updates_per_round or 0) <= len(fleet.devices):
         raise InputError(f"policy: updates_per_round must be 1 to {len(fleet.devices)}")

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 from edge_sdk.worker.failures import as_fedfit_error
 from edge_sdk.worker.link import Arguments, Link, Result
 from edge_sdk.worker.process import worker_environment
-from fedfit.simulation.backends import KEEP_FREED_MEMORY
 from fedfit_core.errors import FedfitError, StoppedError, UnreachableError, WorkerError
 
 _OBJECT_STORE_BYTES = 512 * 2**20
@@ -67,7 +66,7 @@ def connect(address: str | None, cores: int | None) -> Any:
     from ray._private.node import Node
 
     common: dict[str, Any] = {
-        "runtime_env": {"env_vars": worker_environment(threads=1) | KEEP_FREED_MEMORY},
+        "runtime_env": {"env_vars": worker_environment(threads=1)},
         "logging_level": logging.ERROR,
         "log_to_driver": False,
     }

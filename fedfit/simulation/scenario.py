@@ -117,6 +117,8 @@ class Scenario(_ModelKeys):
     format: Literal[1] = 1
     seed: int = Field(default=0, ge=0, lt=2**31)
     rounds: int = Field(ge=1, le=10**6)
+    open_ended: bool = False
+    """The federation has no last round, and the simulation just stops."""
     devices_per_round: int | None = Field(default=None, ge=1)
     deadline_seconds: float = Field(default=300, gt=0, le=30 * 86_400)
     target_accuracy: float | None = Field(default=None, gt=0, le=1)

@@ -4,13 +4,27 @@ import math
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
 from fedfit_core.blueprint import Blueprint
+from fedfit_core.encodings import EXACT
 from fedfit_core.errors import InputError
 from fedfit_core.records import StrictRecord
+
+
+def _known_precision(bits: float) -> float:
+    if bits != EXACT and not 1 <= bits <= 8:
+        raise ValueError(f"give 1 to 8 bits, or {EXACT} for exact values")
+    return bits
+
+
+Bits = Annotated[float, AfterValidator(_known_precision)]
+"""About how many a weight takes on the wire."""
+
+
+Schedule = Literal["cosine", "plateau", "constant"]
 
 
 class TrainingSettings(StrictRecord):
@@ -35,12 +49,28 @@ class TrainingSettings(StrictRecord):
         default=1 / 16, ge=0, le=0.5, description="Largest random shift, as a share of the side"
     )
     flips: bool = Field(default=False, description="Mirror at random; wrong for digits and text")
-    schedule: Literal["decay", "constant"] = "decay"
+    schedule: Schedule = "cosine"
     personal_head: bool = Field(default=True, description="Refit the last layer on each device")
     fine_tuning_epochs: int = Field(
         default=0, ge=0, le=1000, description="Train the whole personal model on each device"
     )
     fine_tuning_rate: float = Field(default=0.01, gt=0, le=100)
+    download_bits: Bits = EXACT
+    upload_bits: Bits = EXACT
+    upload_share: float = Field(
+        default=1, gt=0, le=1, description="Of a tensor's changes, the largest share that is sent"
+    )
+
+    @model_validator(mode="after")
+    def _can_leave_changes_out(self) -> Self:
+        if self.upload_share < 1 and self.upload_bits == EXACT:
+            raise ValueError("upload_share needs upload_bits of 1 to 8")
+        return self
+
+    @property
+    def serving_bits(self) -> float:
+        """Training forgives coarse weights. A model that is to predict gets finer ones."""
+        return max(8, self.download_bits)
 
     def check_model(self, blueprint: Blueprint) -> None:
         """Raise `InputError` if the method cannot run on this model with these settings."""
@@ -54,7 +84,10 @@ FINE_TUNING = {
     "body_rate": 2e-4,
     "weight_decay": 0,
     "min_steps": 8,
+    "schedule": "cosine",
     "server_momentum": 0,
+    "filter_rate": 0,
+    "download_bits": 8,
 }
 """The defaults that differ for a pre-trained model, in the methods that have them."""
 

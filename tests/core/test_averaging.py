@@ -22,7 +22,7 @@ def test_each_coordinate_is_the_weighted_mean_over_its_holders():
     average.add({"hidden": 2}, {"head.weight": np.float32([[1, 2], [3, 4]])}, weight=1)
     average.add({"hidden": [3, 1]}, {"head.weight": np.float32([[10, 6], [20, 0]])}, weight=3)
     # Column 1 is shared: (1 * 2 + 3 * 6) / 4 and (1 * 4 + 3 * 0) / 4. Nobody holds column 2.
-    assert average.mean("head.weight").tolist() == [[1, 5, 0, 10], [3, 1, 0, 20]]
+    assert average.take_mean("head.weight").tolist() == [[1, 5, 0, 10], [3, 1, 0, 20]]
     assert average.held("head.weight").tolist() == [[True, True, False, True]] * 2
     assert not average.held("hidden.bias").any()
 
@@ -47,4 +47,4 @@ def test_it_agrees_with_a_dense_reference_for_any_selections(name, data):
             totals[key][where.ravel()] += weight
     for key in full:
         expected = sums[key] / np.maximum(totals[key], 1)
-        np.testing.assert_allclose(average.mean(key).ravel(), expected, atol=1e-5)
+        np.testing.assert_allclose(average.take_mean(key).ravel(), expected, atol=1e-5)

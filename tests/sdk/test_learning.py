@@ -8,7 +8,8 @@ from edge_sdk.data.examples import Examples
 from edge_sdk.methods import Assignment, device_half
 from edge_sdk.training.batches import training_batches
 from edge_sdk.training.network import Network
-from edge_sdk.training.trainer import fit, learning_rate
+from edge_sdk.training.optimiser import orthogonalised
+from edge_sdk.training.trainer import fit, pace
 from edge_sdk.worker.link import Link
 from fedfit_coordinator.methods import server_half
 from fedfit_core.methods import TrainingSettings
@@ -64,7 +65,7 @@ def test_the_trainer_takes_the_steps_that_torchs_own_optimiser_does():
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(theirs(images), labels).backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 2)
-        optimiser.param_groups[0]["lr"] = learning_rate(settings, task(), step / 3)
+        optimiser.param_groups[0]["lr"] = 0.05 * pace(settings, task(), step / 3)
         optimiser.step()
     torch.testing.assert_close(ours.arrays(), theirs.arrays())
 
@@ -83,12 +84,43 @@ def test_training_stops_short_when_its_time_is_up():
     assert 5 <= fit(Network(random_model(CNN)), work, TrainingSettings()).steps < 10
 
 
-def test_the_learning_rate_follows_a_cosine_or_decays_to_a_floor():
-    def rate(*args):
-        return learning_rate(TrainingSettings(), task(*args), 0)
+@pytest.mark.parametrize(
+    ("schedule", "last_round", "expected"),
+    [
+        ("cosine", 20, {1: 1, 11: 0.5}),
+        ("plateau", 20, {1: 1, 11: 1, 16: 0.5, 20: 0.1}),
+        ("plateau", None, {1: 1, 16: 0.5, 10**6: 0.1}),
+        ("constant", 20, {20: 1}),
+    ],
+)
+def test_the_schedules(schedule, last_round, expected):
+    settings = TrainingSettings(schedule=schedule)
+    paces = {number: pace(settings, task(number, last_round), 0) for number in expected}
+    assert paces == pytest.approx(expected)
 
-    assert [rate(1, 10), rate(6, 10)] == pytest.approx([0.05, 0.025])
-    assert [rate(1), rate(16), rate(10**6)] == pytest.approx([0.05, 0.025, 0.005])
+
+def test_orthogonalising_is_gram_schmidt_from_the_first_row_down():
+    rows = orthogonalised(torch.tensor([[3.0, 0, 0], [4, 4, 0], [0, 0, 5]]))
+    torch.testing.assert_close(rows, torch.eye(3), atol=0.03, rtol=0)
+    assert not orthogonalised(torch.zeros(200, 9)).any()
+
+
+def test_an_orthogonal_step_is_the_given_share_of_the_filters_norm():
+    before = random_model(CNN)
+    work = Assignment(task(), None, None, patterns(40), 1, Link())
+    fit(network := Network(before), work, TrainingSettings(), filter_rate=0.03)
+    for name in ("conv1.weight", "conv4.weight"):
+        step = network.arrays()[name] - before.weights[name]
+        share = np.linalg.norm(step) / np.linalg.norm(before.weights[name])
+        assert share == pytest.approx(0.03, rel=1e-4)
+
+
+def test_filters_keep_their_norm_however_long_a_federation_runs():
+    spec = spec_for()
+    first = server_half(spec).initial_state().weights["conv2.weight"]
+    last = federate(spec, [(4, patterns(40))], rounds=5, steps=4).weights["conv2.weight"]
+    assert np.linalg.norm(last) == pytest.approx(np.linalg.norm(first), rel=1e-5)
+    assert np.linalg.norm(last - first) > 0.05 * np.linalg.norm(first)
 
 
 def test_images_are_mirrored_only_where_the_federation_allows_it():

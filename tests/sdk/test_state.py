@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import FormatError, StateError
-from edge_sdk.state import StateFolder
+from edge_sdk.state import Kept, StateFolder
 
 STATE = Path("state")
 
@@ -26,9 +26,9 @@ def test_a_second_user_of_a_folder_is_refused_until_the_first_closes():
 def test_a_commit_is_private_and_drops_the_files_that_it_no_longer_names():
     with closing(StateFolder(STATE)) as state:
         for content in (b"old", b"new"):
-            state.commit(memory_file=state.write_blob(content, ".bin"))
+            state.commit(kept=Kept(memory=state.write_blob(content, ".bin")))
     with closing(StateFolder(STATE)) as state:
-        assert state.read_blob(state.saved.memory_file) == b"new"
+        assert state.read_blob(state.saved.kept.memory) == b"new"
     assert len(list(STATE.glob("blobs/*"))) == 1
     assert (STATE / "state.json").stat().st_mode & 0o077 == 0
 
@@ -38,14 +38,14 @@ def test_a_full_disk_is_named_and_leaves_the_old_state_whole(monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with closing(StateFolder(STATE)) as state:
-        state.commit(rounds_trained=1, memory_file=state.write_blob(b"old", ".bin"))
+        state.commit(rounds_trained=1, kept=Kept(memory=state.write_blob(b"old", ".bin")))
         files, blob = set(STATE.rglob("*")), state.write_blob(b"new", ".bin")
         monkeypatch.setattr(os, "fsync", full)
         with pytest.raises(StateError, match="the disk is full"):
-            state.commit(rounds_trained=2, memory_file=blob)
+            state.commit(rounds_trained=2, kept=Kept(memory=blob))
         assert state.saved.rounds_trained == 1 and set(STATE.rglob("*")) == files
     with closing(StateFolder(STATE)) as state:
-        assert state.read_blob(state.saved.memory_file) == b"old"
+        assert state.read_blob(state.saved.kept.memory) == b"old"
 
 
 @pytest.mark.parametrize(

@@ -96,12 +96,12 @@ class Audit:
             federation = federations.named(connection, self._name)
             for number in range(max(1, federation.version - 4), federation.version + 1):
                 if number not in self.recomputed:
-                    again = aggregate(
-                        connection, federation, rounds.find(connection, federation.id, number)
+                    base, stored = (
+                        versions.load(connection, versions.get(connection, federation.id, one))
+                        for one in (number - 1, number)
                     )
-                    stored = versions.load(
-                        connection, versions.get(connection, federation.id, number)
-                    )
+                    round_ = rounds.find(connection, federation.id, number)
+                    again = aggregate(connection, federation, round_, base)
                     for name, array in stored.weights.items():
                         assert np.array_equal(array, again.state.weights[name]), (number, name)
                     self.recomputed.add(number)

@@ -1,8 +1,9 @@
 """Binary request and response bodies."""
 
+import io
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import IO, Any
 from urllib.parse import quote
 
@@ -12,9 +13,6 @@ from fedfit_coordinator.cutting import Download
 from fedfit_core import wire
 from fedfit_core.errors import Refusal, RefusedError
 
-CEILING_BYTES = 2**30
-"""Above any model that a federation may have."""
-
 BINARY_BODY = {
     "requestBody": {
         "required": True,
@@ -23,7 +21,7 @@ BINARY_BODY = {
 }
 """For the OpenAPI document of a route that reads its body itself."""
 
-_IN_MEMORY_BYTES = 256 * 2**10
+_IN_MEMORY_BYTES = 48 * 2**20
 
 
 class BinaryResponse(Response):
@@ -51,21 +49,42 @@ def file_response(request: Request, download: Download) -> Response:
     return BinaryResponse(download.content, headers=headers)
 
 
-@asynccontextmanager
-async def received(request: Request, limit: int, subject: str) -> AsyncIterator[IO[bytes]]:
-    """A large body waits on disk, so that many slow uploads take no memory."""
-    too_large = RefusedError(Refusal.TOO_LARGE, f"{subject} is at most {limit} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, buffering=0) as file:
-        async for chunk in request.stream():
-            if file.tell() + len(chunk) > limit:
-                raise too_large
+class Reception:
+    """Bodies share a little memory. The rest wait on disk, however many come in at once."""
+
+    def __init__(self) -> None:
+        self._free_bytes = _IN_MEMORY_BYTES
+
+    @asynccontextmanager
+    async def of(self, request: Request, limit: int, subject: str) -> AsyncIterator[IO[bytes]]:
+        too_large = RefusedError(Refusal.TOO_LARGE, f"{subject} is at most {limit} bytes")
+        is_chunked = "transfer-encoding" in request.headers
+        if (
+            expected := limit if is_chunked else int(request.headers.get("content-length", 0))
+        ) > limit:
+            raise too_large
+        with ExitStack() as stack:
             try:
-                while chunk:
-                    chunk = chunk[file.write(chunk) :]
+                file = stack.enter_context(self._place_for(expected))
+                async for chunk in request.stream():
+                    if file.tell() + len(chunk) > limit:
+                        raise too_large
+                    while chunk:
+                        chunk = chunk[file.write(chunk) :]
             except OSError as error:
                 message = f"the coordinator cannot hold an upload: {error.strerror}"
                 raise RefusedError(Refusal.UNAVAILABLE, message) from error
-        file.seek(0)
-        yield file
+            file.seek(0)
+            yield file
+
+    @contextmanager
+    def _place_for(self, size: int) -> Iterator[IO[bytes]]:
+        if size > self._free_bytes:
+            with tempfile.TemporaryFile(buffering=0) as file:
+                yield file
+            return
+        self._free_bytes -= size
+        try:
+            yield io.BytesIO()
+        finally:
+            self._free_bytes += size

@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar, TypeVarTuple
 import anyio
 from fastapi import Depends, Request
 
+from fedfit_coordinator.api.bodies import Reception
 from fedfit_coordinator.api.metrics import Metrics
 from fedfit_coordinator.api.rates import Rates
 from fedfit_coordinator.api.sweeper import Sweeper
@@ -29,6 +30,7 @@ class Service:
     admin_token_hash: str
     public_url: str | None
     rates: Rates = field(default_factory=Rates)
+    reception: Reception = field(default_factory=Reception)
     update_turns: asyncio.Semaphore = field(
         default_factory=lambda: asyncio.Semaphore(_UPDATES_IN_MEMORY)
     )

@@ -7,16 +7,15 @@ from fastapi import Path, Query, Request, Response
 from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.bodies import (
     BINARY_BODY,
-    CEILING_BYTES,
     FILE_REPLY,
     BinaryResponse,
     file_response,
-    received,
 )
 from fedfit_coordinator.api.context import Running, Service
 from fedfit_coordinator.api.guards import Caller, JoinTokenId, guarded_router
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.uploads import RoundSealedError
+from fedfit_core import wire
 from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.protocol import (
     LONGEST_WAIT_SECONDS,
@@ -68,11 +67,11 @@ async def read_progress(
 ) -> Progress:
     """A long poll. It changes nothing, so a device may abandon it."""
     read, federation_id = service.coordinator.leasing.progress, device.federation_id
-    progress = await service.for_errand(read, federation_id)
-    if progress.version > after or not wait:
-        return progress
-    service.sweeper.nudge()
-    later = await service.sweeper.await_version(federation_id, after, wait)
+    with service.sweeper.watching(federation_id):
+        progress = await service.for_errand(read, federation_id)
+        if progress.version > after or not wait:
+            return progress
+        later = await service.sweeper.await_version(federation_id, after, wait)
     return later or await service.for_errand(read, federation_id)
 
 
@@ -91,7 +90,7 @@ async def download_task_model(service: Running, device: Caller, task_id: TaskId)
 @router.put(
     "/tasks/{task_id}/update",
     status_code=204,
-    max_body_size=CEILING_BYTES,
+    max_body_size=wire.MAX_BYTES,
     openapi_extra=BINARY_BODY,
 )
 async def upload_update(
@@ -101,7 +100,7 @@ async def upload_update(
     uploads = service.coordinator.uploads
     limit = await service.for_device(uploads.size_limit, device, task_id)
     try:
-        async with received(request, limit, "an update of this size") as body:
+        async with service.reception.of(request, limit, "an update of this size") as body:
             try:
                 await _accept(service, device, task_id, body)
             except RoundSealedError as sealed:
@@ -133,10 +132,12 @@ async def report_model(service: Running, device: Caller, body: ModelReport) -> N
 
 async def _accept(service: Service, device: Device, task_id: int, body: IO[bytes]) -> None:
     body.seek(0)
+    # A refusal too can be the last thing that the round waited for.
+    may_close = True
     try:
         async with service.update_turns:
             accept = service.coordinator.uploads.accept
-            await service.for_device(lambda: accept(device, task_id, body.read()))
+            may_close = await service.for_device(lambda: accept(device, task_id, body.read()))
     finally:
-        # A refusal too can be the last thing that the round waited for.
-        service.sweeper.nudge()
+        if may_close:
+            service.sweeper.nudge()

@@ -4,11 +4,12 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from fedfit_coordinator.api import guards
-from fedfit_coordinator.api.bodies import BINARY_BODY, CEILING_BYTES, received
+from fedfit_coordinator.api.bodies import BINARY_BODY
 from fedfit_coordinator.api.context import Running, Service
 from fedfit_coordinator.api.guards import By
 from fedfit_coordinator.api.parameters import Name, Number, Paging
 from fedfit_coordinator.store.audit import Actor
+from fedfit_core import wire
 from fedfit_core.admin import (
     CreatedFederation,
     Extension,
@@ -35,13 +36,13 @@ def create_federation(
 
 
 @router.post(
-    "/with-weights", status_code=201, max_body_size=CEILING_BYTES, openapi_extra=BINARY_BODY
+    "/with-weights", status_code=201, max_body_size=wire.MAX_BYTES, openapi_extra=BINARY_BODY
 )
 async def create_federation_with_weights(
     service: Running, by: By, request: Request
 ) -> CreatedFederation:
     """The same, from a payload that holds the request and the weights to start from."""
-    async with received(request, CEILING_BYTES, "a model") as body:
+    async with service.reception.of(request, wire.MAX_BYTES, "a model") as body:
         return await run_in_threadpool(
             lambda: _create(service, by, request, *decode_creation(body.read()))
         )

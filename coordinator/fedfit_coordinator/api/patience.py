@@ -27,7 +27,8 @@ class SlowBodyLimit:
                 return await receive()
             began = time.monotonic()
             try:
-                message = await asyncio.wait_for(receive(), credit)
+                async with asyncio.timeout(credit):
+                    message = await receive()
             except TimeoutError:
                 detail, headers = "the request's body came too slowly", {"Connection": "close"}
                 raise HTTPException(408, detail, headers) from None

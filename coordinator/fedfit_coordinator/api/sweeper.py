@@ -15,11 +15,12 @@ from fedfit_core.protocol import Progress
 TICK_SECONDS = 0.5
 """How soon a deadline, or another replica's work, is noticed."""
 
-# Every upload asks for a sweep, and a busy fleet would otherwise keep one running.
+# Every check-in asks for a sweep, and a busy fleet would otherwise keep one running.
 _REST_SECONDS = 0.01
 
-# Waiting devices are answered one by one, so that they do not all come back at once.
+# All but a few waiting devices are answered one by one, so that they do not all come back at once.
 _SECONDS_BETWEEN_ANSWERS = 0.004
+_ANSWERS_AT_ONCE = 8
 
 logger = logging.getLogger(__name__)
 
@@ -50,17 +51,26 @@ class Sweeper:
         self, federation_id: int, after: int, seconds: float
     ) -> Progress | None:
         """None if there is no later version in time, or the coordinator is stopping."""
+        with (
+            self.watching(federation_id),
+            suppress(TimeoutError),
+            self._metrics.long_polls.track_inprogress(),
+        ):
+            async with asyncio.timeout(seconds):
+                while not self.stopping:
+                    latest = self._latest.get(federation_id)
+                    if latest and latest.version > after:
+                        await self._take_turn()
+                        return self._latest.get(federation_id, latest)
+                    await self._changed.wait()
+        return None
+
+    @contextmanager
+    def watching(self, federation_id: int) -> Iterator[None]:
+        """A version that this replica publishes within the block is noticed without a tick."""
         self._watchers[federation_id] += 1
         try:
-            with suppress(TimeoutError), self._metrics.long_polls.track_inprogress():
-                async with asyncio.timeout(seconds):
-                    while not self.stopping:
-                        latest = self._latest.get(federation_id)
-                        if latest and latest.version > after:
-                            await self._take_turn()
-                            return self._latest.get(federation_id, latest)
-                        await self._changed.wait()
-            return None
+            yield
         finally:
             self._watchers[federation_id] -= 1
             if not self._watchers[federation_id]:
@@ -81,7 +91,7 @@ class Sweeper:
 
     async def _take_turn(self) -> None:
         now = asyncio.get_running_loop().time()
-        turn = max(now, self._next_answer_at)
+        turn = max(now - _ANSWERS_AT_ONCE * _SECONDS_BETWEEN_ANSWERS, self._next_answer_at)
         self._next_answer_at = turn + _SECONDS_BETWEEN_ANSWERS
         await asyncio.sleep(turn - now)
 

@@ -11,7 +11,6 @@ from fedfit_coordinator.api.bodies import (
     FILE_REPLY,
     file_response,
     known_tags,
-    received,
 )
 from fedfit_coordinator.api.context import Running
 from fedfit_coordinator.api.guards import By
@@ -86,7 +85,7 @@ async def upload_validation_set(
     Kept and later versions are then scored on it at every size. Earlier scores are dropped.
     """
     coordinator = service.coordinator
-    async with received(request, validation_set.MAX_BYTES, "a validation set") as body:
+    async with service.reception.of(request, validation_set.MAX_BYTES, "a validation set") as body:
         await run_in_threadpool(lambda: coordinator.validating.replace_set(by, name, body.read()))
     return await run_in_threadpool(coordinator.inspection.status, name)
 

@@ -28,7 +28,7 @@ class SharedState:
     weights: Arrays
     extras: Arrays = field(default_factory=dict)
     repairs: Arrays = field(default_factory=dict)
-    """The federation's, which never change. Only a state that is cut for devices has them."""
+    """The federation's, which never change. A method need not pass them on."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ class ServerHalf(Generic[Settings]):
 
     def __init__(self, spec: FederationSpec, settings: Settings) -> None:
         self.spec, self.settings, self.layout = spec, settings, spec.layout
+
+    @property
+    def offers_alike(self) -> bool:
+        """Whether all devices of one size get the same offer, which is then encoded only once."""
+        return type(self).offer is ServerHalf.offer
 
     def initial_state(self) -> SharedState:
         return SharedState(initial_model(self.spec.blueprint, self.spec.seed).weights)

@@ -1,4 +1,4 @@
-"""Server half of `fedfit`: momentum on the partial average of the devices' changes."""
+"""Server half of `fedfit`: Nesterov momentum on the partial average of the devices' changes."""
 
 from collections.abc import Iterable
 
@@ -22,24 +22,36 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         for update in updates:
             images += update.report.samples
             average.add(update.payload.selection, update.payload.arrays, update.report.samples)
+            del update  # Or two would be in memory while the next is read.
         # A round of far fewer images than usual moves the model less, or one small device that
         # is left alone would undo what the others taught it.
         usual = state.extras[_USUAL_IMAGES].item() if _USUAL_IMAGES in state.extras else images
         reach = np.float32(min(1, images / (_FULL_STEP_SHARE * usual)))
         usual = max(images, _FADING * usual)
-        weights: Arrays = {}
+        weights: Arrays = dict(state.weights)
         extras: Arrays = {_USUAL_IMAGES: np.array([usual], np.float32)}
+        momentum = np.float32(self.settings.server_momentum)
         for name, spec in self.layout.tensors.items():
             if spec.frozen:
-                weights[name] = state.weights[name]
                 continue
-            step = average.mean(name)
-            # Momentum would overshoot a statistic, and could make a variance negative.
+            step = average.take_mean(name)
             if spec.kind == WEIGHT:
-                if name in state.extras:
-                    step += np.float32(self.settings.server_momentum) * state.extras[name]
-                extras[name] = step
-            weights[name] = state.weights[name] + reach * step * average.held(name)
+                # The mean of a few devices is noisier, and leans to their classes.
+                step *= np.sqrt(average.weight_of(name) / images).clip(self.settings.least_step)
+            # Momentum would overshoot a statistic, and could make a variance negative.
+            if spec.kind == WEIGHT and momentum:
+                extras[name] = step + momentum * state.extras.get(name, 0)
+                # Nesterov's form: devices train from where the momentum is about to lead.
+                step += momentum * extras[name]
+            step *= reach * average.held(name)
+            weights[name] = np.add(step, state.weights[name], out=step)
+            if spec.scale_free and self.settings.filter_rate:
+                # Steps are a share of the norm, which would otherwise grow without end.
+                shrinking = np.linalg.norm(state.weights[name]) / (
+                    np.linalg.norm(weights[name]) or 1
+                )
+                for array in (weights[name], *([extras[name]] if momentum else [])):
+                    array *= shrinking
         return SharedState(weights, extras)
 
     def at_rest(self, state: SharedState) -> SharedState:

@@ -22,7 +22,10 @@ OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.Time
 
 _SQLITE_PRAGMAS = (
     "busy_timeout = 30000",
-    "auto_vacuum = INCREMENTAL",  # Ignored unless it comes before the switch to WAL.
+    # These two count only before the switch to WAL. Most bytes are tensors, so pages are large.
+    "page_size = 32768",
+    "auto_vacuum = INCREMENTAL",
+    "secure_delete = FAST",  # Debian's default would write zeros over every old payload.
     "journal_mode = WAL",
     "journal_size_limit = 67108864",
     "synchronous = FULL",  # NORMAL can lose an acknowledged update at a power cut.

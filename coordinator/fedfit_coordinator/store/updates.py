@@ -1,22 +1,25 @@
 """The devices' sparse updates."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, true
+from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, true
 
 from fedfit_coordinator.methods import Update
 from fedfit_coordinator.protection import Effort
 from fedfit_coordinator.store.leases import Lease
 from fedfit_coordinator.store.rounds import Round
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
+from fedfit_core.encodings import Packed
 from fedfit_core.protocol import UpdateReport
 from fedfit_core.slicing import Selection
-from fedfit_core.wire import Payload, pack, unpack
+from fedfit_core.wire import Parcel
 
 _IN_ROUND = updates.c.round_id == bindparam("round")
 _FROM_DEVICE = leases.c.device_id == bindparam("device")
 _COUNT = select(func.count()).where(_IN_ROUND)
+_DIGEST = select(updates.c.digest).where(updates.c.lease_id == bindparam("lease"))
+_ADD = insert(updates).returning(updates.c.id)
 _ONE_FROM = select(updates.c.id).join(leases).where(_FROM_DEVICE, _IN_ROUND).limit(1)
 _LAST_SELECTION = (
     select(updates.c.selection, rounds.c.base_version)
@@ -25,6 +28,16 @@ _LAST_SELECTION = (
     .order_by(leases.c.id.desc())
     .limit(1)
 )
+
+
+class Arrival(NamedTuple):
+    """An upload that has passed its checks."""
+
+    parcel: Parcel
+    report: UpdateReport
+    change_size: float
+    digest: str
+    size_bytes: int
 
 
 class Totals(NamedTuple):
@@ -38,36 +51,33 @@ def add(
     connection: Connection,
     lease: Lease,
     round_id: int,
-    update: Update,
-    digest: str,
-    size_bytes: int,
+    arrival: Arrival,
+    staleness: int,
     now: float,
 ) -> None:
-    payload = update.payload
-    statement = insert(updates).values(
-        lease_id=lease.id,
-        round_id=round_id,
-        staleness=update.staleness,
-        change_size=update.size,
-        digest=digest,
-        selection=payload.selection,
-        size_bytes=size_bytes,
-        received_at=now,
-        **update.report.model_dump(exclude={"base_version"}),
-    )
-    update_id = connection.execute(statement.returning(updates.c.id)).scalar_one()
-    tensors = []
-    for name, array in payload.arrays.items():
-        encoding, data = pack(payload, name)
-        form = {"kind": payload.kinds[name], "encoding": encoding, "shape": array.shape}
-        tensors.append({"update_id": update_id, "name": name, "data": data, **form})
+    parcel = arrival.parcel
+    row = {
+        "lease_id": lease.id,
+        "round_id": round_id,
+        "staleness": staleness,
+        "change_size": arrival.change_size,
+        "digest": arrival.digest,
+        "selection": parcel.selection,
+        "size_bytes": arrival.size_bytes,
+        "received_at": now,
+        **arrival.report.model_dump(exclude={"base_version"}),
+    }
+    update_id = connection.execute(_ADD, row).scalar_one()
+    tensors = [
+        {"update_id": update_id, "name": name, "kind": parcel.kinds[name], **packed._asdict()}
+        for name, packed in parcel.tensors.items()
+    ]
     if tensors:
         connection.execute(insert(update_tensors), tensors)
 
 
 def digest_for_lease(connection: Connection, lease_id: int) -> str | None:
-    query = select(updates.c.digest).where(updates.c.lease_id == lease_id)
-    digest: str | None = connection.scalar(query)
+    digest: str | None = connection.scalar(_DIGEST, {"lease": lease_id})
     return digest
 
 
@@ -95,18 +105,18 @@ def stream(connection: Connection, round_id: int, only: str | None = None) -> It
     """
     query = select(updates).where(updates.c.round_id == round_id).order_by(updates.c.id)
     wanted = select(update_tensors).where(update_tensors.c.name == only if only else true())
-    for row in connection.execute(query).all():
-        tensors = connection.execute(wanted.where(update_tensors.c.update_id == row.id)).all()
+    wanted = wanted.where(update_tensors.c.update_id == bindparam("update"))
+
+    def load(row: Row[*tuple[Any, ...]]) -> Update | None:
+        tensors = connection.execute(wanted, {"update": row.id}).all()
         if only and not tensors:
-            continue
-        payload = Payload(row.selection, {}, {tensor.name: tensor.kind for tensor in tensors})
-        for tensor in tensors:
-            payload.arrays[tensor.name], mask = unpack(tensor.encoding, tensor.shape, tensor.data)
-            if mask is not None:
-                payload.masks[tensor.name] = mask
-        yield Update(
-            payload, UpdateReport.model_validate(row._asdict()), row.change_size, row.staleness
-        )
+            return None
+        packed = {one.name: Packed(one.encoding, one.shape, one.data) for one in tensors}
+        payload = Parcel(row.selection, packed, {one.name: one.kind for one in tensors}).opened()
+        report = UpdateReport.model_validate(row._asdict())
+        return Update(payload, report, row.change_size, row.staleness)
+
+    return filter(None, map(load, connection.execute(query).all()))
 
 
 def count_in(connection: Connection, round_id: int) -> int:

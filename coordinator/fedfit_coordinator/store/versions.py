@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
+from sqlalchemy import Column, Connection, Row, bindparam, delete, insert, select, update
 
 from fedfit_coordinator.methods import SharedState
 from fedfit_coordinator.store.paging import Window, read_page
@@ -12,6 +12,7 @@ from fedfit_core import wire
 from fedfit_core.admin import Page
 from fedfit_core.errors import Refusal, RefusedError
 from fedfit_core.layout import Layout
+from fedfit_core.model import Arrays
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,13 @@ def page(
 
 
 def load(connection: Connection, version: Version) -> SharedState:
-    query = select(version_states.c.weights, version_states.c.method_state)
-    row = connection.execute(query.where(version_states.c.version_id == version.id)).one()
-    weights, extras = (wire.decode(data)[0].arrays for data in row)
-    return SharedState(weights, extras)
+    """One part after the other, as each is held twice while it is decoded."""
+
+    def part(column: Column[bytes]) -> Arrays:
+        query = select(column).where(version_states.c.version_id == version.id)
+        return wire.decode(connection.execute(query).scalar_one())[0].arrays
+
+    return SharedState(part(version_states.c.weights), part(version_states.c.method_state))
 
 
 def change(connection: Connection, version: Version, **values: Any) -> None:

@@ -1,0 +1,108 @@
+"""SGD with momentum, and two other kinds of step for the tensors that it serves badly."""
+
+import torch
+from torch import Tensor
+
+# The optimiser classes import torch's compiler: 70 MB and 2 s for the same fused kernel.
+from torch.optim.sgd import sgd
+
+from edge_sdk.training.network import Network
+from fedfit_core.methods import TrainingSettings
+
+# A gradient below this is rounding noise, and is not scaled up to a full step.
+_FAINT = 1e-6
+
+# Of the mean squared row. Without it, a row that only repeats the others would amplify noise.
+_DAMPING = 0.01
+
+# Orthogonalising costs three times this many operations for each weight.
+_ROWS_AT_ONCE = 128
+
+
+class Optimiser:
+    """With a `filter_rate`, standardised filters take orthogonal steps.
+
+    With a `body_rate`, the other layers below the head move in proportion to their own size.
+    Published weights differ in scale by a factor of ten or more, and no one rate suits them all.
+    """
+
+    def __init__(self, network: Network, settings: TrainingSettings, filter_rate: float) -> None:
+        self._settings, self._filter_rate = settings, filter_rate
+        self._filters: list[Tensor] = []
+        self._body: list[Tensor] = []
+        self._others: list[Tensor] = []
+        for spec in network.layout.tensors.values():
+            if not (tensor := getattr(network.layers[spec.node], spec.role)).requires_grad:
+                continue
+            if filter_rate and spec.scale_free:
+                self._filters.append(tensor)
+            elif settings.body_rate and spec.node != network.head:
+                self._body.append(tensor)
+            else:
+                self._others.append(tensor)
+        self._filter_norms = [filters.detach().norm().item() for filters in self._filters]
+        self._filter_velocities = [torch.zeros_like(_rows(filters)) for filters in self._filters]
+        self._velocities: list[list[Tensor | None]] = [
+            [None] * len(group) for group in (self._others, self._body)
+        ]
+
+    @torch.no_grad()
+    def step(self, pace: float) -> None:
+        """`pace` is the schedule's share of the full rates."""
+        settings = self._settings
+        torch.nn.utils.clip_grad_norm_(self._others, settings.max_gradient_norm, foreach=True)
+        self._descend(self._others, self._velocities[0], pace * settings.learning_rate)
+        if settings.body_rate and self._body:
+            for parameter in self._body:
+                if parameter.grad is not None:
+                    parameter.grad *= parameter.norm() / parameter.grad.norm().clamp(min=_FAINT)
+            self._descend(self._body, self._velocities[1], pace * settings.body_rate)
+        for filters, velocity, norm in zip(
+            self._filters, self._filter_velocities, self._filter_norms, strict=True
+        ):
+            velocity.mul_(settings.momentum)
+            if filters.grad is not None:
+                velocity.add_(_rows(filters.grad))
+            direction = orthogonalised(velocity)
+            length = max(direction.norm().item(), _FAINT)
+            _rows(filters).sub_(direction, alpha=pace * self._filter_rate * norm / length)
+            filters.grad = None
+
+    def _descend(
+        self, parameters: list[Tensor], velocities: list[Tensor | None], rate: float
+    ) -> None:
+        sgd(
+            parameters,
+            [parameter.grad for parameter in parameters if parameter.grad is not None],
+            velocities,
+            fused=True,
+            lr=rate,
+            momentum=self._settings.momentum,
+            weight_decay=self._settings.weight_decay,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+        for parameter in parameters:
+            parameter.grad = None
+
+
+def orthogonalised(rows: Tensor) -> Tensor:
+    """Each row less its part along those above it, at about unit length: Gram-Schmidt, damped.
+
+    A gradient's rows are much alike, so plain steps teach all filters the same few things. In
+    this order the leading channels, which every smaller size holds, keep their own direction.
+    """
+    blocks = []
+    for block in torch.split(rows, _ROWS_AT_ONCE):
+        overlaps = block @ block.T
+        overlaps.diagonal().add_(_DAMPING * overlaps.diagonal().mean() + _FAINT**2)
+        # A diverged gradient must not raise here: the check of the update says what happened.
+        factor, _ = torch.linalg.cholesky_ex(overlaps)
+        blocks.append(torch.linalg.solve_triangular(factor, block, upper=False))
+    return torch.cat(blocks)
+
+
+def _rows(filters: Tensor) -> Tensor:
+    """A view with a row for each filter, as they lie in channels-last memory."""
+    return filters.permute(0, 2, 3, 1).view(len(filters), -1)
