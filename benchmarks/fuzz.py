@@ -66,7 +66,8 @@ RNG = random.Random(10)
 def mutated(document):
     document = copy.deepcopy(document)
     for _ in range(RNG.choice((1, 1, 2, 4))):
-        places = list(places_in(document))
+        if not (places := list(places_in(document))):
+            break
         parent, key = RNG.choice(places)
         donor, other = RNG.choice(places)
         match RNG.randrange(5):

@@ -9,7 +9,9 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
+from edge_sdk.data.examples import Examples
 from edge_sdk.files import write_atomically
 from edge_sdk.resources.profile import read_profile
 from fedfit.simulation.backends import LocalBackend
@@ -18,6 +20,8 @@ from fedfit.simulation.fleet import build_fleet
 from fedfit.simulation.results import RunResult
 from fedfit.simulation.run import open_simulation
 from fedfit.simulation.scenario import Variant, load_scenario
+from fedfit_core.federation import FederationSpec
+from fedfit_core.model import Model
 
 SCENARIOS = Path(__file__).with_name("scenarios")
 
@@ -37,13 +41,28 @@ def _fleet(scenario, data, seed, rounds, with_curve):
     return build_fleet(loaded.model_copy(update=without_curve), data)
 
 
-@contextmanager
-def simulator(flags):
-    """Yields a function from a scenario, a method and a seed to the run's result."""
-    flags.out.mkdir(parents=True, exist_ok=True)
-    backend = LocalBackend(flags.workers, flags.out)
+class FinalModel(NamedTuple):
+    spec: FederationSpec
+    model: Model
+    test: Examples
 
-    def simulate(
+
+class Simulator:
+    """Call it with a scenario, a method and a seed for the run's result."""
+
+    def __init__(self, flags):
+        self._data, self._out = flags.data, flags.out
+        self._out.mkdir(parents=True, exist_ok=True)
+        self._backend = LocalBackend(flags.workers, flags.out)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._backend.stop()
+
+    def __call__(
+        self,
         scenario,
         method,
         seed,
@@ -53,26 +72,33 @@ def simulator(flags):
         with_curve=False,
         model=None,
     ):
-        fleet = _fleet(scenario, flags.data, seed, rounds, with_curve)
+        fleet = _fleet(scenario, self._data, seed, rounds, with_curve)
         if model:
             variant = fleet.scenario.methods.get(method, Variant()).model_dump(exclude_unset=True)
             methods = {method: Variant(**variant | {"model": model})}
             fleet = replace(fleet, scenario=fleet.scenario.model_copy(update={"methods": methods}))
         experiment = plan_experiment(fleet, method, settings or {})
         suffix = zlib.crc32(json.dumps(ending or {}, sort_keys=True).encode())
-        file = flags.out / f"{scenario}-{method}-{experiment.fingerprint()}-{suffix:08x}.json"
+        file = self._out / f"{scenario}-{method}-{experiment.fingerprint()}-{suffix:08x}.json"
         if not file.exists():
             print(scenario, method, seed, settings or "", ending or "", file=sys.stderr)
-            with open_simulation(experiment, backend, flags.out) as simulation:
-                for _ in simulation.rounds():
-                    pass
+            with self._finished(experiment) as simulation:
                 write_atomically(file, simulation.measure(ending).model_dump_json().encode())
         return RunResult.model_validate_json(file.read_bytes())
 
-    try:
-        yield simulate
-    finally:
-        backend.stop()
+    def final_model(self, scenario, method, seed):
+        fleet = _fleet(scenario, self._data, seed, None, False)
+        experiment = plan_experiment(fleet, method, {})
+        with self._finished(experiment) as simulation:
+            spec, test = experiment.federation.to_spec(), fleet.dataset.examples(fleet.dataset.test)
+            return FinalModel(spec, Model(spec.blueprint, simulation.shared_weights()), test)
+
+    @contextmanager
+    def _finished(self, experiment):
+        with open_simulation(experiment, self._backend, self._out) as simulation:
+            for _ in simulation.rounds():
+                pass
+            yield simulation
 
 
 def print_tables(description, *tables):
@@ -81,7 +107,7 @@ def print_tables(description, *tables):
     parser = simulation_flags(description)
     parser.add_argument("--only", choices=by_name)
     flags = parser.parse_args()
-    with simulator(flags) as simulate:
+    with Simulator(flags) as simulate:
         for name in [flags.only] if flags.only else by_name:
             by_name[name](simulate)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.methods import Assignment, DeviceHalf, Outcome
+from fedfit_core.federation import FederationSpec
 from fedfit_core.ladder import is_inside, widths_for_macs
 from fedfit_core.layout import Widths
 from fedfit_core.methods.fedfit import FedfitSettings
@@ -55,14 +56,17 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
         return np.asarray(np.log(counts / counts.sum()), np.float32)
 
     def _sizes_inside(self, own: Widths) -> list[Widths]:
-        """The smaller rungs, and a size between each two: a width never trained is a poor one."""
-        layout, sizes = self.layout, list[Widths]()
         # Repairs keep them up with the larger sizes, and their plain slices never run.
-        if self.spec.origin.repaired or not self.settings.smaller_sizes:
-            return sizes
-        for larger, smaller in pairwise(self.spec.ladder):
-            halfway = math.sqrt(layout.macs(larger) * layout.macs(smaller))
-            for size in (widths_for_macs(layout, halfway, within=larger), smaller):
-                if size and size != own and size not in sizes and is_inside(size, own):
-                    sizes.append(size)
-        return sizes
+        is_off = self.spec.origin.repaired or not self.settings.smaller_sizes
+        return [] if is_off else smaller_sizes(self.spec, own)
+
+
+def smaller_sizes(spec: FederationSpec, own: Widths) -> list[Widths]:
+    """The smaller rungs, and a size between each two: a width never trained is a poor one."""
+    layout, sizes = spec.layout, list[Widths]()
+    for larger, smaller in pairwise(spec.ladder):
+        halfway = math.sqrt(layout.macs(larger) * layout.macs(smaller))
+        for size in (widths_for_macs(layout, halfway, within=larger), smaller):
+            if size and size != own and size not in sizes and is_inside(size, own):
+                sizes.append(size)
+    return sizes

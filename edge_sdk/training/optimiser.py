@@ -28,18 +28,15 @@ class Optimiser:
 
     def __init__(self, network: Network, settings: TrainingSettings, filter_rate: float) -> None:
         self._settings, self._filter_rate = settings, filter_rate
-        self._filters: list[Tensor] = []
-        self._body: list[Tensor] = []
-        self._others: list[Tensor] = []
-        for spec in network.layout.tensors.values():
-            if not (tensor := getattr(network.layers[spec.node], spec.role)).requires_grad:
-                continue
-            if filter_rate and spec.scale_free:
-                self._filters.append(tensor)
-            elif settings.body_rate and spec.node != network.head:
-                self._body.append(tensor)
-            else:
-                self._others.append(tensor)
+        free = (spec for spec in network.layout.tensors.values() if spec.scale_free and filter_rate)
+        in_filters = {id(network.layers[spec.node].weight) for spec in free}
+        layers = (layer for name, layer in network.layers.items() if name != network.head)
+        in_body = {id(p) for layer in layers for p in layer.parameters() if settings.body_rate}
+        # From the network and not its layout, as a method may have added parameters of its own.
+        learning: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
+        self._filters = [p for p in learning if id(p) in in_filters]
+        self._body = [p for p in learning if id(p) in in_body - in_filters]
+        self._others = [p for p in learning if id(p) not in in_body | in_filters]
         self._filter_norms = [filters.detach().norm().item() for filters in self._filters]
         self._filter_velocities = [torch.zeros_like(_rows(filters)) for filters in self._filters]
         self._velocities: list[list[Tensor | None]] = [

@@ -22,10 +22,12 @@ from fedfit.simulation.measuring import score_device
 from fedfit.simulation.results import DeviceScore, RunResult, summarise
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.round_rules import Tally
+from fedfit_coordinator.store import federations, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_core.errors import BudgetError, InputError, StateError, WorkerError
 from fedfit_core.methods import method_named
+from fedfit_core.model import Arrays
 
 Result = TypeVar("Result")
 
@@ -61,6 +63,7 @@ class Simulation:
     ) -> None:
         self._experiment, self._fleet, self._folder = experiment, experiment.fleet, folder
         self._scenario, self._spec = self._fleet.scenario, experiment.federation.to_spec()
+        self._database = database
         self.history = history or History(join_token="")
         coordinator = Coordinator(database, lambda: self.history.now)
         if history is None:
@@ -93,6 +96,12 @@ class Simulation:
         generic = self._scores(fleet.onlookers if method.has_whole_model else [], ending)
         settings = {**self._spec.settings, **(ending or {})}
         return summarise(self._experiment, settings, self.history, scores, generic)
+
+    def shared_weights(self) -> Arrays:
+        with self._database.read() as connection:
+            federation = federations.named(connection, self._spec.name)
+            version = versions.get(connection, federation.id, federation.version)
+            return versions.load(connection, version).weights
 
     def _open_round(self) -> Tally:
         if counts := self._world.coordinator.leasing.openings(self._spec.name):

@@ -196,7 +196,7 @@ def test_an_erased_device_does_not_come_back_by_itself(run):
 
 
 def test_a_revoked_devices_updates_stay_out_of_the_round_under_way(run):
-    done, sending, honest = run.create(3, clip=0)
+    done, sending, honest = run.create(3, clip=0, method="fedavg")
     tasks = [run.task(device) for device in (done, sending, honest)]
     run.upload(done, tasks[0], value=50)
     for device in (done, sending):

@@ -43,7 +43,7 @@ BAD_UPDATES = {
 
 @pytest.mark.parametrize("reason", BAD_UPDATES)
 def test_a_bad_update_is_refused_with_the_reason_and_the_round_goes_on(server, reason):
-    federation = server.create()
+    federation = server.create(method="fedavg")
     bad, good = RawDevice(server, federation), RawDevice(server, federation)
     response = bad.upload(BAD_UPDATES[reason](bad.changes))
     assert response.status_code == 422

@@ -22,11 +22,12 @@ def test_models_of_different_shapes_combine_with_momentum_as_worked_by_hand(run)
     run.train(large, rung=0, value=1, samples=10)
     run.train(small, rung=5, value=5, samples=30)
     # The mean change becomes the velocity, and a step is that change plus 0.7 of the velocity.
-    np.testing.assert_allclose(biases(), [1.7 * (10 * 1 + 30 * 5) / 40, 1.7], rtol=1e-6)
+    # Where a quarter of the images held a channel, the change counts for a half.
+    np.testing.assert_allclose(biases(), [1.7 * (10 * 1 + 30 * 5) / 40, 1.7 / 2], rtol=1e-6)
     # Only the narrow channels are held now, and the others stay.
     run.train(large, rung=5, value=2)
     run.train(small, rung=5, value=2)
-    np.testing.assert_allclose(biases(), [6.8 + 2 + 0.7 * (2 + 0.7 * 4), 1.7], rtol=1e-6)
+    np.testing.assert_allclose(biases(), [6.8 + 2 + 0.7 * (2 + 0.7 * 4), 1.7 / 2], rtol=1e-6)
 
 
 def test_an_update_may_hold_any_index_list(run):

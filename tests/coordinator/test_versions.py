@@ -35,8 +35,8 @@ def versions(run, **only):
 def test_a_rollback_brings_back_the_weights_without_their_momentum(run):
     (device,) = run.create(1, clip=0, settings={"server_momentum": 0.5})
     run.train(device, value=1), run.train(device, value=50)
-    assert roll_back(run, 1) == 3 and run.biases(device).tolist() == [1] * 4
-    assert run.train(device, value=2) == 3 and run.biases(device).tolist() == [3] * 4
+    assert roll_back(run, 1) == 3 and run.biases(device).tolist() == [1.5] * 4
+    assert run.train(device, value=2) == 3 and run.biases(device).tolist() == [1.5 + 3] * 4
     facts = [(v.number, v.round, v.rollback_of) for v in versions(run)[:2]]
     assert facts == [(4, 3, None), (3, 2, 1)]
 
@@ -44,7 +44,7 @@ def test_a_rollback_brings_back_the_weights_without_their_momentum(run):
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_nothing_from_before_a_rollback_counts_after_it(run, asynchronous):
     one, other, slow = run.create(
-        3, updates_per_round=2, over_selection=1, asynchronous=asynchronous, clip=0
+        3, updates_per_round=2, over_selection=1, asynchronous=asynchronous, clip=0, method="fedavg"
     )
     held = run.task(slow)
     run.train(one), run.train(other)

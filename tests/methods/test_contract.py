@@ -12,6 +12,7 @@ from edge_sdk.data.examples import LocalImages
 from edge_sdk.methods import device_half
 from edge_sdk.training.network import Network
 from fedfit_coordinator.methods import server_half
+from fedfit_core import wire
 from fedfit_core.methods import method_named
 from tests.support.fleet import Fleet
 from tests.support.images import accuracy, patterns, write_folder
@@ -70,9 +71,9 @@ def test_it_resumes_after_a_restart_to_the_same_result(method, settings):
 def test_its_export_agrees_with_torch(method):
     fleet = Fleet(Path("run"), {"late": (1 / 4, None)}, method=method)
     server = server_half(fleet.spec)
-    model = device_half(fleet.spec).shared_model(
-        server.serve(server.initial_state(), fleet.spec.ladder[2])
-    )
+    served = server.serve(server.initial_state(), fleet.spec.ladder[2])
+    received, _ = wire.decode(wire.encode(served, bits=server.settings.serving_bits))
+    model = device_half(fleet.spec).shared_model(received)
     expected = Network(model).eval()(torch.from_numpy(TEST.pixels())).softmax(1).detach().numpy()
     actual = Predictor(fleet.run(0)["late"]).probabilities(TEST.pixels())
     np.testing.assert_allclose(actual, expected, atol=1e-4)

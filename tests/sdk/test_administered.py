@@ -29,7 +29,7 @@ def test_a_device_reports_and_follows_a_rollback_that_its_hold_out_dislikes(
     assert seen.used.macs_fraction <= seen.budget.macs_fraction == 1 / 16
     assert 100 < seen.used.memory_mb < seen.budget.memory_mb and seen.used.round_seconds > 0
     traffic = admin.status(name).traffic
-    assert traffic.downloaded == pytest.approx(traffic.uploaded, rel=0.01) and traffic.served
+    assert traffic.uploaded < traffic.downloaded < 2.5 * traffic.uploaded and traffic.served
 
     device.start(photos)
     device.wait()

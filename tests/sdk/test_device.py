@@ -164,8 +164,8 @@ def test_a_waiting_device_says_what_for_when_its_time_is_up(server, open_device,
     federation = server.create(updates_per_round=2)
     device = open_device(federation)
     device.start(photos)
-    eventually(lambda: device.status.phase == Phase.WAITING)
-    assert "round 1 has 1 of 2 updates; it needs more devices" in device.status.detail
+    eventually(lambda: "round 1 has 1 of 2 updates; it needs more devices" in device.status.detail)
+    assert device.status.phase == Phase.WAITING
     with pytest.raises(WaitTimeoutError, match="1 of 2 updates"):
         device.wait(0.1)
     device.stop()

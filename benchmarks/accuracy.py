@@ -1,0 +1,118 @@
+"""The default method beside every rival, part by part, and on the papers' own protocols."""
+
+from itertools import pairwise
+from statistics import fmean
+
+from benchmarks.simulated import percent, print_tables, traffic
+from benchmarks.tables import print_table
+from edge_sdk.methods.fedfit import smaller_sizes
+from edge_sdk.personal.scoring import score
+from fedfit_core.ladder import nested_sizes
+from fedfit_core.slicing import slice_model
+from fedfit_export.graph import export_onnx
+from fedfit_export.metadata import Provenance
+
+SEEDS = (10, 11, 12)
+KINDS = ("personal_accuracy", "latecomer_accuracy", "generic_accuracy")
+HEADINGS = ["Personal", "Latecomers", "Generic"]
+RIVALS = ("attending", "spafl", "fedmap", "subfedavg", "lgmix")
+RIVALS += ("fedavg", "heterofl", "feddrop", "local", "fedavg-full")
+FINE_TUNED = {"fine_tuning_epochs": 3}
+EXACT = {"download_bits": 32, "upload_bits": 32}
+PARTS = {
+    "Orthogonal steps": {"filter_rate": 0},
+    "Smaller sizes": {"smaller_sizes": False},
+    "Distillation": {"distillation": 0},
+    "Class prior": {"class_prior": False},
+    "Label smoothing": {"label_smoothing": 0},
+    "Server momentum": {"server_momentum": 0},
+    "Damping of rare channels": {"least_step": 1},
+    "Plateau": {"schedule": "cosine"},
+}
+
+
+def _runs(simulate, method, settings=None, ending=None):
+    return [simulate("mixed-fleet", method, seed, settings, ending) for seed in SEEDS]
+
+
+def rivals(simulate):
+    """In each column a rival gets the better of its two endings, and we never fine-tune."""
+    endings = {"fedfit": [_runs(simulate, "fedfit")]}
+    for method in RIVALS:
+        endings[method] = [_runs(simulate, method, ending=one) for one in (None, FINE_TUNED)]
+    ours = endings["fedfit"][0]
+    tiers = [lambda run, name=name: run.tiers[name].personal_accuracy for name in ours[0].tiers]
+
+    def best(method, pick):
+        figures = [percent(runs, pick) for runs in endings[method]]
+        return max(figures, key=lambda figure: 0 if figure == "-" else float(figure))
+
+    rows = [[method, *(best(method, pick) for pick in (*KINDS, *tiers))] for method in endings]
+    rows.append(["Guess", percent(ours, "guess_accuracy"), *[""] * (2 + len(tiers))])
+    print_table(f"mixed-fleet, seeds {SEEDS}", ["Method", *HEADINGS, *ours[0].tiers], rows)
+
+
+def compression(simulate):
+    dense = fmean(map(traffic, _runs(simulate, "fedavg-full")))
+    rows = []
+    for label, settings in (("Float32", EXACT), ("The default", None)):
+        runs = _runs(simulate, "fedfit", settings)
+        moved = fmean(map(traffic, runs))
+        accuracies = [percent(runs, kind) for kind in KINDS]
+        rows.append([label, f"{moved / 2**20:.0f}", f"{dense / moved:.1f}", *accuracies])
+    headings = ["", "MiB both ways", "Times fewer than FedAvg", *HEADINGS]
+    print_table(f"Dense float32 FedAvg moves {dense / 2**20:,.0f} MiB", headings, rows)
+
+
+def parts(simulate):
+    seed = SEEDS[0]
+    runs = {"Nothing": simulate("mixed-fleet", "fedfit", seed)}
+    runs |= {part: simulate("mixed-fleet", "fedfit", seed, PARTS[part]) for part in PARTS}
+    runs["Personal head"] = simulate("mixed-fleet", "fedfit", seed, None, {"personal_head": False})
+    rows = [[part, *(percent([run], kind) for kind in KINDS)] for part, run in runs.items()]
+    print_table(f"Seed {seed}", ["Left out", *HEADINGS], rows)
+
+
+def widths(simulate):
+    """Between each two sizes that steps are drawn from, the middle one of those that none is."""
+    finals = [simulate.final_model("mixed-fleet", "fedfit", seed) for seed in SEEDS]
+    spec = finals[0].spec
+    provenance = Provenance(classes=spec.classes, federation="", version=0, trained=True)
+
+    def accuracy(size):
+        files = [export_onnx(slice_model(one.model, size), provenance) for one in finals]
+        return f"{100 * fmean(score(file, finals[0].test, 1).accuracy for file in files):.1f}"
+
+    trained = [spec.ladder[0], *smaller_sizes(spec, spec.ladder[0])]
+    known, rows = {str(size): accuracy(size) for size in trained}, []
+    for larger, smaller in pairwise(trained):
+        if between := nested_sizes(spec.layout, larger, smaller)[1:-1]:
+            size = between[len(between) // 2]
+            name = "-".join(map(str, size.values()))
+            rows.append([name, known[str(smaller)], accuracy(size), known[str(larger)]])
+    print_table(
+        "Generic accuracy", ["Never trained", "Next smaller", "Itself", "Next larger"], rows
+    )
+
+
+def protocols(simulate):
+    rows = []
+    for scenario in ("shards-cifar10", "shards-mnist", "skewed-fashion"):
+        run = simulate(scenario, "fedfit", SEEDS[0])
+        kinds = ("personal_accuracy", "weighted_accuracy", "guess_accuracy")
+        rows.append([scenario, run.rounds, *(f"{100 * getattr(run, k):.2f}" for k in kinds)])
+    print_table(f"Seed {SEEDS[0]}", ["Scenario", "Rounds", "Personal", "Weighted", "Guess"], rows)
+
+
+def small_fleet(simulate):
+    rows = []
+    for method in ("fedfit", "local"):
+        runs = [simulate("small-fleet", method, seed, with_curve=True) for seed in SEEDS]
+        points = zip(*(run.curve for run in runs), strict=True)
+        rows.append([method, *(percent(point, "personal_accuracy") for point in points)])
+    title = f"Personal accuracy; the guess is {percent(runs, 'guess_accuracy')}"
+    print_table(title, ["After round", *(point.round for point in runs[0].curve)], rows)
+
+
+if __name__ == "__main__":
+    print_tables(__doc__, rivals, compression, parts, widths, protocols, small_fleet)
