@@ -3,21 +3,23 @@
 from benchmarks.simulated import percent, print_tables
 from benchmarks.tables import print_table
 
-SEED = 10
+ATTACK_SEED, STRAGGLER_SEED = 11, 10
 
 
 def attacks(simulate):
     rows = []
-    for name in ("clean-mean", "noise-trimmed", "huge-trimmed", "sign-flip-trimmed"):
-        run = simulate("attacked-fleet", name, SEED)
+    for name in ("clean", "noise", "huge", "sign-flip", "quiet-sign-flip"):
+        run = simulate("attacked-fleet", name, ATTACK_SEED)
         rows.append([name, *(percent([run], f"{k}_accuracy") for k in ("personal", "generic"))])
-    print_table(f"One device in five attacks, seed {SEED}", ["", "Personal", "Generic"], rows)
+    print_table(
+        f"One device in five attacks, seed {ATTACK_SEED}", ["", "Personal", "Generic"], rows
+    )
 
 
 def stragglers(simulate):
     rows = []
     for name in ("over-selected", "asynchronous"):
-        run = simulate("straggling-fleet", name, SEED, with_curve=True)
+        run = simulate("straggling-fleet", name, STRAGGLER_SEED, with_curve=True)
         to_target = "never" if run.seconds_to_target is None else f"{run.seconds_to_target:,.0f}"
         accuracies = [percent([run], f"{kind}_accuracy") for kind in ("personal", "generic")]
         rows.append(
@@ -31,7 +33,7 @@ def stragglers(simulate):
         "Generic",
         "Tasks",
     ]
-    print_table(f"Slow devices and dropouts, seed {SEED}", headings, rows)
+    print_table(f"Slow devices and dropouts, seed {STRAGGLER_SEED}", headings, rows)
 
 
 print_tables(__doc__, attacks, stragglers)

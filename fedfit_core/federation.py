@@ -18,7 +18,14 @@ from fedfit_core.classes import comparable
 from fedfit_core.errors import InputError
 from fedfit_core.ladder import HALVING, build_ladder
 from fedfit_core.layout import Layout, layout_of
-from fedfit_core.methods import FINE_TUNING, STALE, method_named
+from fedfit_core.methods import (
+    FINE_TUNING,
+    FINE_TUNING_BITS,
+    STALE,
+    Method,
+    TrainingSettings,
+    method_named,
+)
 from fedfit_core.policy import Policy
 from fedfit_core.records import OpenRecord, validating
 
@@ -137,17 +144,7 @@ class NewFederation(Policy):
     def to_spec(self) -> FederationSpec:
         """Fill in the defaults, so that a later release cannot change them for this federation."""
         method = method_named(self.method)
-        if unknown := self.settings.keys() - method.settings.model_fields.keys():
-            known = ", ".join(method.settings.model_fields)
-            raise InputError(
-                f"unknown setting {min(unknown)[:100]!r}; {self.method!r} has: {known}"
-            )
-        with validating(f"the settings of method {self.method!r}"):
-            usual = (FINE_TUNING if self.origin.pretrained else {}) | (
-                STALE if self.asynchronous else {}
-            )
-            usual = {key: usual[key] for key in usual.keys() & method.settings.model_fields.keys()}
-            settings = method.settings.model_validate({**usual, **self.settings})
+        settings = self._settings_for(method)
         blueprint = self.blueprint or builtin_blueprint(
             self.model or method.default_model,
             classes=len(self.classes),
@@ -182,6 +179,22 @@ class NewFederation(Policy):
             seed=self.seed,
             origin=self.origin,
         )
+
+    def _settings_for(self, method: Method) -> TrainingSettings:
+        fields = method.settings.model_fields
+        if unknown := self.settings.keys() - fields.keys():
+            raise InputError(
+                f"unknown setting {min(unknown)[:100]!r}; {self.method!r} has: {', '.join(fields)}"
+            )
+        usual: dict[str, object] = {}
+        if self.origin.pretrained:
+            bits = max(FINE_TUNING_BITS, fields["download_bits"].default)
+            usual |= FINE_TUNING | {"download_bits": bits}
+        if self.asynchronous:
+            usual |= STALE
+        known = {key: value for key, value in usual.items() if key in fields}
+        with validating(f"the settings of method {self.method!r}"):
+            return method.settings.model_validate(known | self.settings)
 
 
 def _check_cost(layout: Layout) -> None:

@@ -24,6 +24,9 @@ class PolicyChange(StrictRecord):
     clip: float = Field(
         default=5, ge=0, description="Largest change, in times the median one; 0 is no limit"
     )
+    discard: float = Field(
+        default=0, ge=0, description="A change past this many times the median one is left out"
+    )
     max_weight: float = Field(
         default=5, ge=0, description="Most images counted, in times the median; 0 is no limit"
     )
@@ -41,8 +44,8 @@ class Policy(PolicyChange):
                 raise ValueError("asynchronous and over_selection need updates_per_round")
         elif self.quorum > self.updates_per_round:
             raise ValueError("the quorum cannot be above updates_per_round")
-        if 0 < self.clip < 1 or 0 < self.max_weight < 1:
-            raise ValueError("clip and max_weight are 0, or at least 1")
+        if any(0 < factor < 1 for factor in (self.clip, self.discard, self.max_weight)):
+            raise ValueError("clip, discard and max_weight are 0, or at least 1")
         return self
 
     @property

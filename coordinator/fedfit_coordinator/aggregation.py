@@ -31,9 +31,14 @@ def aggregate(
     count = updates.count_in(connection, round_.id)
     recent = updates.recent(connection, round_, max(count, _LEAST_FOR_A_MEDIAN))
     bounds = protection.Bounds(layout, policy, recent, base.weights)
+    shares = [bounds.share_kept(one.size, one.steps) for one in recent[:count]]
+    clipped = sum(share < 1 for share in shares)
+    if not any(shares):
+        return Aggregate(base, clipped, "every update was far larger than usual")
 
     def bounded(tensor: str | None = None) -> Iterator[Update]:
-        return map(bounds.applied_to, updates.stream(connection, round_.id, tensor))
+        stored = updates.stream(connection, round_.id, tensor)
+        return map(bounds.applied_to, filter(bounds.admits, stored))
 
     inputs = bounded()
     with np.errstate(all="ignore"):
@@ -46,7 +51,6 @@ def aggregate(
         state = _as_stored(server_half(federation.spec).aggregate(base, inputs))
     state = protection.with_positive_variances(layout, state, base)
     flaw = protection.flaw_in(state)
-    clipped = sum(bounds.clipping(one.size, one.steps) < 1 for one in recent[:count])
     return Aggregate(base if flaw else replace(state, repairs=base.repairs), clipped, flaw)
 
 

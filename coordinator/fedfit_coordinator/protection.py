@@ -48,20 +48,28 @@ class Bounds:
     ) -> None:
         self._layout, self._policy, self._base = layout, policy, base
         usual_size = median_low([one.size for one in recent if one.size] or [0])
-        self._change = policy.clip * min(usual_size, _LARGEST_USUAL_CHANGE) or math.inf
+        self._usual_size = min(usual_size, _LARGEST_USUAL_CHANGE)
         self._samples = policy.max_weight * median_low(one.samples for one in recent) or math.inf
         self._usual_steps = max(1, median_low(one.steps for one in recent))
 
-    def clipping(self, size: float, steps: int) -> float:
-        """A device with more images takes more steps, and honestly gets further."""
-        more_steps = max(1, min(self._policy.max_weight, steps / self._usual_steps))
-        return min(1, self._change * math.sqrt(more_steps) / size) if size else 1
+    def share_kept(self, size: float, steps: int) -> float:
+        """Of an update's changes: 1 if it is within all bounds, and 0 if it is to be left out."""
+        policy = self._policy
+        # A device with more images takes more steps, and honestly gets further.
+        more_steps = max(1, min(policy.max_weight, steps / self._usual_steps))
+        times_usual = size / (self._usual_size * math.sqrt(more_steps)) if size else 0
+        if 0 < policy.discard < times_usual:
+            return 0
+        return policy.clip / times_usual if 0 < policy.clip < times_usual else 1
+
+    def admits(self, update: Update) -> bool:
+        return self.share_kept(update.size, update.report.steps) > 0
 
     def applied_to(self, update: Update) -> Update:
         """Clipped, and then discounted for the rounds that it has missed."""
         payload, report = update.payload, update.report
         scale = np.float32(
-            self.clipping(update.size, report.steps) / math.sqrt(1 + update.staleness)
+            self.share_kept(update.size, report.steps) / math.sqrt(1 + update.staleness)
         )
         arrays = dict(payload.arrays)
         for name in arrays.keys() & self._layout.tensors.keys():

@@ -49,6 +49,12 @@ def _policy(parser: Parser) -> None:
     add("--max-staleness", type=whole(1), metavar="N", help="in asynchronous rounds (10)")
     add = parser.add_argument_group("protection from bad updates").add_argument
     add("--clip", type=float, metavar="F", help="largest change, in times the median; 0: off (5)")
+    add(
+        "--discard",
+        type=float,
+        metavar="F",
+        help="leave out a change past F times the median (off)",
+    )
     add("--max-weight", type=float, metavar="F", help="the same for a device's images (5)")
     add("--average", choices=("mean", "trimmed", "median"), help="of each coordinate (mean)")
     add("--trim", type=positive, metavar="F", help="the share dropped at each end (0.2)")

@@ -10,6 +10,7 @@ from fedfit_core import wire
 from fedfit_core.protocol import UpdateReport
 
 _CLAIMED_IMAGES = 10_000_000
+_USUAL_SIZES = {"huge": 1e4, "noise": 10, "sign-flip": 4}
 
 
 def is_attacker(attack: Attack | None, number: int) -> bool:
@@ -23,9 +24,11 @@ def spoiled(attack: Attack, update: bytes) -> bytes:
     """It also claims as many images as it may."""
     payload, facts = wire.decode(update)
     rng, arrays = np.random.default_rng(zlib.crc32(update)), {}
+    factor = attack.size or _USUAL_SIZES[attack.kind]
+    factor *= -1 if attack.kind == "sign-flip" else 1
     for name, array in sorted(payload.arrays.items()):
         if attack.kind == "noise":
             array = array.std() * rng.standard_normal(array.shape, np.float32)
-        arrays[name] = array * np.float32({"huge": 1e4, "noise": 10, "sign-flip": -4}[attack.kind])
+        arrays[name] = array * np.float32(factor)
     report = UpdateReport.model_validate(facts | {"samples": _CLAIMED_IMAGES})
     return wire.encode(replace(payload, arrays=arrays), report)

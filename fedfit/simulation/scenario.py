@@ -95,6 +95,8 @@ class Tier(StrictRecord):
 class Attack(StrictRecord):
     kind: Literal["noise", "huge", "sign-flip"]
     share: float = Field(default=0.2, gt=0, le=1)
+    size: float | None = Field(default=None, gt=0, le=1e6)
+    """In times the honest change. By default 10 for noise, 10,000 if huge, and 4 if flipped."""
 
 
 class _ModelKeys(ModelChoice):

@@ -87,9 +87,11 @@ FINE_TUNING = {
     "schedule": "cosine",
     "server_momentum": 0,
     "filter_rate": 0,
-    "download_bits": 8,
 }
 """The defaults that differ for a pre-trained model, in the methods that have them."""
+
+FINE_TUNING_BITS = 8
+"""The fewest bits that such a model is downloaded in by default."""
 
 STALE = {"server_momentum": 0}
 """Those that differ in asynchronous rounds, where late updates act as a momentum already."""

@@ -28,6 +28,20 @@ def test_a_huge_update_is_clipped_to_five_times_the_median(run):
     assert run.scalar("SELECT clipped FROM rounds WHERE number = 1") == 1
 
 
+@pytest.mark.parametrize("average", ["mean", "trimmed"])
+def test_an_update_past_the_discard_limit_is_left_out(run, average):
+    biases = round_of(run, [0.1, 0.2, -0.7], discard=3, average=average)
+    np.testing.assert_allclose(biases, (0.1 + 0.2) / 2, rtol=1e-5)
+    assert run.scalar("SELECT clipped FROM rounds WHERE number = 1") == 1
+
+
+def test_a_round_whose_every_update_is_left_out_changes_nothing(run):
+    (device,) = run.create(1, discard=3, settings={"server_momentum": 0})
+    assert [run.train(device, value=value) for value in (0.01, 0.01, 0.5)] == [1, 2, 3]
+    np.testing.assert_allclose(run.biases(device), 0.02, rtol=1e-5)
+    assert "far larger" in run.scalar("SELECT flaw FROM rounds WHERE number = 3")
+
+
 def test_a_claim_of_millions_of_images_counts_as_five_times_the_median(run):
     biases = round_of(run, [0.1, 0.1, 0.4], samples=[10, 20, 10**7])
     np.testing.assert_allclose(biases, (30 * 0.1 + 100 * 0.4) / 130, rtol=1e-5)
