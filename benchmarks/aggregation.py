@@ -65,13 +65,23 @@ def from_sqlite(payloads, rungs, bits):
         (round_,) = run.coordinator.closing.due_rounds()
         with closing(run.database), run.database.read() as connection:
             federation = federations.get(connection, round_.federation_id)
-            tracemalloc.start()
+            version = versions.get(connection, federation.id, 1)
+
+            def next_state():
+                base = versions.load(connection, version)
+                return base, aggregate(connection, federation, round_, base).state
+
             began = time.perf_counter()
-            base = versions.load(connection, versions.get(connection, federation.id, 1))
-            aggregate(connection, federation, round_, base)
-            seconds, peak = time.perf_counter() - began, tracemalloc.get_traced_memory()[1]
+            next_state()
+            seconds = time.perf_counter() - began
+            tracemalloc.start()
+            _base, state = next_state()
+            aggregating = tracemalloc.get_traced_memory()[1]
+            versions.EncodedState.of(SPEC.layout, state)
+            publishing = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-    return f"{seconds:.1f} s, {peak / (4 * SPEC.layout.parameters()):.1f} models"
+    model = 4 * SPEC.layout.parameters()
+    return f"{seconds:.1f} s; {aggregating / model:.1f} models, {publishing / model:.1f} to store"
 
 
 if __name__ == "__main__":

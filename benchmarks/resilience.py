@@ -8,7 +8,7 @@ ATTACK_SEED, STRAGGLER_SEED = 11, 10
 
 def attacks(simulate):
     rows = []
-    for name in ("clean", "noise", "huge", "sign-flip", "quiet-sign-flip"):
+    for name in ("clean", "clean-robust", "noise", "huge", "sign-flip", "quiet-sign-flip"):
         run = simulate("attacked-fleet", name, ATTACK_SEED)
         rows.append([name, *(percent([run], f"{k}_accuracy") for k in ("personal", "generic"))])
     print_table(

@@ -22,8 +22,8 @@ EXACT = 32
 # Rounding a bell curve to steps of this many deviations over 2**b leaves b bits of entropy.
 _BELL_WIDTH = math.sqrt(2 * math.pi * math.e)
 
-# Below this, the steps and the code table cost what rounding saves.
-_FEWEST_WORTH_ROUNDING = 128
+# Below these, the steps and the code table cost what rounding saves.
+_FEWEST_VALUES, _SHORTEST_ROW = 128, 8
 
 
 class Packed(NamedTuple):
@@ -34,7 +34,7 @@ class Packed(NamedTuple):
 
 def is_rounded(array: Array, bits: float) -> bool:
     """Vectors stay exact: they are few, and their entries have no common scale."""
-    return bits < EXACT and array.ndim > 1 and array.size >= _FEWEST_WORTH_ROUNDING
+    return bits < EXACT and array.size >= max(_FEWEST_VALUES, _SHORTEST_ROW * len(array))
 
 
 def pack_masked(array: Array, mask: NDArray[np.bool_]) -> Packed:
@@ -43,7 +43,7 @@ def pack_masked(array: Array, mask: NDArray[np.bool_]) -> Packed:
 
 
 def quantise(array: Array, bits: float) -> Packed:
-    """In about `bits` a value, or fewer."""
+    """In about `bits` a value, plus 32 a row. A dense tensor takes at least 1.5."""
     rows = array.reshape(len(array), -1)
     spread = np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
     largest = np.maximum(rows.max(axis=1), -rows.min(axis=1))

@@ -68,7 +68,7 @@ def flower(processes, folder, rung, rounds):
 
 
 def fedfit(processes, folder, rounds):
-    """Devices size themselves to the deadline. The model is the one that a device is served."""
+    """Devices size themselves to the deadline. A version is scored at its largest trained size."""
     _, url, admin = start_coordinator(processes, folder)
     policy = {"rounds": rounds, "deadline_seconds": DEADLINE_SECONDS, "seed": flags.seed}
     created = admin.create(

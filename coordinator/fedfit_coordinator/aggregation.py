@@ -20,6 +20,8 @@ _LEAST_FOR_A_MEDIAN = 20
 class Aggregate(NamedTuple):
     state: SharedState
     clipped: int
+    rungs: list[int]
+    """Of the updates that were not left out."""
     flaw: str | None
     """Why the result was thrown away. The state is then the round's base."""
 
@@ -30,11 +32,10 @@ def aggregate(
     layout, policy = federation.spec.layout, federation.policy
     count = updates.count_in(connection, round_.id)
     recent = updates.recent(connection, round_, max(count, _LEAST_FOR_A_MEDIAN))
-    bounds = protection.Bounds(layout, policy, recent, base.weights)
+    bounds = protection.Bounds(layout, policy, recent, count, base.weights)
     shares = [bounds.share_kept(one.size, one.steps) for one in recent[:count]]
     clipped = sum(share < 1 for share in shares)
-    if not any(shares):
-        return Aggregate(base, clipped, "every update was far larger than usual")
+    rungs = [one.rung for one, share in zip(recent, shares, strict=False) if share]
 
     def bounded(tensor: str | None = None) -> Iterator[Update]:
         stored = updates.stream(connection, round_.id, tensor)
@@ -45,13 +46,13 @@ def aggregate(
         if policy.average != "mean":
             trim = policy.trim if policy.average == "trimmed" else 0.5
             changes = protection.robust_changes(
-                layout, trim, count, lambda name: (update.payload for update in bounded(name))
+                layout, trim, lambda name: (update.payload for update in bounded(name))
             )
             inputs = protection.agreeing_on(layout, changes, inputs)
         state = _as_stored(server_half(federation.spec).aggregate(base, inputs))
     state = protection.with_positive_variances(layout, state, base)
     flaw = protection.flaw_in(state)
-    return Aggregate(base if flaw else replace(state, repairs=base.repairs), clipped, flaw)
+    return Aggregate(base if flaw else replace(state, repairs=base.repairs), clipped, rungs, flaw)
 
 
 def _as_stored(state: SharedState) -> SharedState:

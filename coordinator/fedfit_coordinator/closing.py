@@ -59,12 +59,12 @@ class Closing:
                 return
             version = versions.get(connection, federation.id, round_.base_version)
             base = self._latest.cutter(connection, federation, version).state
-            state, clipped, flaw = aggregate(connection, federation, round_, base)
+            state, clipped, rungs, flaw = aggregate(connection, federation, round_, base)
             counted = updates.ids_in(connection, round_.id)
             totals = updates.totals(connection, round_.id)
             trained = version.rounds_trained
             if method_named(spec.method).shares_model and not flaw:
-                trained = count_trained(trained, updates.rungs(connection, round_.id))
+                trained = count_trained(trained, rungs)
             use = channel_use.load(connection, federation.id, spec.layout.widths)
             use = channel_use.counted_on(use, updates.selections(connection, round_.id))
         encoded, now = versions.EncodedState.of(spec.layout, state), self._clock()

@@ -1,6 +1,7 @@
 """The stages between stored updates and a method's aggregation, and the check of its result."""
 
 import math
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median_low
@@ -38,17 +39,21 @@ class Effort(NamedTuple):
     size: float
     samples: int
     steps: int
+    rung: int
 
 
 class Bounds:
     """On an update's say. The lower median of two is the smaller, so neither can inflate it."""
 
     def __init__(
-        self, layout: Layout, policy: Policy, recent: Sequence[Effort], base: Arrays
+        self, layout: Layout, policy: Policy, recent: Sequence[Effort], count: int, base: Arrays
     ) -> None:
+        """The first `count` of `recent` are the round's own."""
         self._layout, self._policy, self._base = layout, policy, base
         usual_size = median_low([one.size for one in recent if one.size] or [0])
         self._usual_size = min(usual_size, _LARGEST_USUAL_CHANGE)
+        # All of a round can grow at once, as when more rounds raise the learning rate again.
+        self._agreed_size = max(self._usual_size, median_low(one.size for one in recent[:count]))
         self._samples = policy.max_weight * median_low(one.samples for one in recent) or math.inf
         self._usual_steps = max(1, median_low(one.steps for one in recent))
 
@@ -57,10 +62,10 @@ class Bounds:
         policy = self._policy
         # A device with more images takes more steps, and honestly gets further.
         more_steps = max(1, min(policy.max_weight, steps / self._usual_steps))
-        times_usual = size / (self._usual_size * math.sqrt(more_steps)) if size else 0
-        if 0 < policy.discard < times_usual:
+        size /= math.sqrt(more_steps)
+        if policy.discard and size > policy.discard * self._agreed_size:
             return 0
-        return policy.clip / times_usual if 0 < policy.clip < times_usual else 1
+        return min(1, policy.clip * self._usual_size / size) if policy.clip and size else 1
 
     def admits(self, update: Update) -> bool:
         return self.share_kept(update.size, update.report.steps) > 0
@@ -88,25 +93,28 @@ class Bounds:
         return change.clip(-limit, limit)
 
 
-def robust_changes(
-    layout: Layout, trim: float, count: int, read: Callable[[str], Iterable[Payload]]
-) -> Arrays:
+def robust_changes(layout: Layout, trim: float, read: Callable[[str], Iterable[Payload]]) -> Arrays:
     """Each coordinate's trimmed mean over its holders. A `trim` of a half gives their median.
 
-    `read` gives one tensor of each of the `count` updates. Rows are taken a few at a time, so
-    memory does not grow with the count.
+    `read` gives one tensor of each update. They wait in a file, and values are taken from it a few
+    at a time, so memory does not grow with their number.
     """
     result: Arrays = {}
     for name, spec in layout.tensors.items():
         if spec.frozen:
             continue
         whole = result[name] = np.zeros(spec.shape(layout.widths), np.float32)
-        step = max(1, _VALUES_AT_ONCE // (count * whole[0].size))
-        for start in range(0, len(whole), step):
-            rows = slice(start, start + step)
-            held = [_spread(layout, name, payload)[rows].copy() for payload in read(name)]
-            if held:
-                whole[rows] = _trimmed_mean(np.stack(held, axis=-1), trim)
+        with tempfile.SpooledTemporaryFile(4 * _VALUES_AT_ONCE) as file:
+            for payload in read(name):
+                file.write(_spread(layout, name, payload).data)
+            count, values = file.tell() // whole.nbytes, whole.reshape(-1)
+            step = max(1, _VALUES_AT_ONCE // max(1, count))
+            for start in range(0, values.size if count else 0, step):
+                part, held = values[start : start + step], []
+                for index in range(count):
+                    file.seek(index * whole.nbytes + 4 * start)
+                    held.append(np.frombuffer(file.read(part.nbytes), np.float32))
+                part[:] = _trimmed_mean(np.stack(held, axis=-1), trim)
     return result
 
 

@@ -61,8 +61,8 @@ class Optimiser:
             if filters.grad is not None:
                 velocity.add_(_rows(filters.grad))
             direction = orthogonalised(velocity)
-            length = max(direction.norm().item(), _FAINT)
-            _rows(filters).sub_(direction, alpha=pace * self._filter_rate * norm / length)
+            length = pace * self._filter_rate * norm * min(1, velocity.norm().item() / _FAINT)
+            _rows(filters).sub_(direction, alpha=length / max(direction.norm().item(), _FAINT))
             filters.grad = None
 
     def _descend(
@@ -91,7 +91,8 @@ def orthogonalised(rows: Tensor) -> Tensor:
     this order the leading channels, which every smaller size holds, keep their own direction.
     """
     blocks = []
-    for block in torch.split(rows, _ROWS_AT_ONCE):
+    # Rows with a mean of zero have room for one fewer than their length.
+    for block in torch.split(rows, max(1, min(_ROWS_AT_ONCE, rows.shape[1] - 1))):
         overlaps = block @ block.T
         overlaps.diagonal().add_(_DAMPING * overlaps.diagonal().mean() + _FAINT**2)
         # A diverged gradient must not raise here: the check of the update says what happened.

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from edge_sdk.compression import compress
 from edge_sdk.methods import device_half
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.sizing.costs import ServingLimits
@@ -16,6 +17,8 @@ from fedfit.bench.results import DeviceResult, MaskedResult, Serving, SizeResult
 from fedfit_core import wire
 from fedfit_core.extras import has_extra
 from fedfit_core.federation import FederationSpec
+from fedfit_core.methods import TrainingSettings
+from fedfit_core.protocol import UpdateReport
 
 _SERVING_SHARE = 0.25
 
@@ -50,10 +53,7 @@ def measure_device(
             widths=widths,
             parameters=spec.layout.parameters(widths),
             macs=spec.layout.macs(widths),
-            bytes_per_round=sum(
-                len(wire.encode(half.stand_in(widths), bits=bits))
-                for bits in (half.settings.download_bits, half.settings.upload_bits)
-            ),
+            bytes_per_round=_traffic(half.stand_in(widths), half.settings),
             float32=serving[2 * rung],
             int8=serving[2 * rung + 1],
             training=training[rung] if training else None,
@@ -115,3 +115,10 @@ def _time_training(link: Link, spec: FederationSpec, seconds: float) -> list[lis
     from fedfit.bench.training_jobs import time_training
 
     return time_training(link, spec, seconds)
+
+
+def _traffic(offer: wire.Payload, settings: TrainingSettings) -> int:
+    """The weights stand in for their changes, which compress about as well."""
+    report = UpdateReport(samples=1, steps=1, loss=0, seconds=0)
+    upload = compress(offer, report, settings, None).upload
+    return len(wire.encode(offer, bits=settings.download_bits)) + len(upload)

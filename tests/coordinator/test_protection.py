@@ -35,11 +35,15 @@ def test_an_update_past_the_discard_limit_is_left_out(run, average):
     assert run.scalar("SELECT clipped FROM rounds WHERE number = 1") == 1
 
 
-def test_a_round_whose_every_update_is_left_out_changes_nothing(run):
-    (device,) = run.create(1, discard=3, settings={"server_momentum": 0})
-    assert [run.train(device, value=value) for value in (0.01, 0.01, 0.5)] == [1, 2, 3]
-    np.testing.assert_allclose(run.biases(device), 0.02, rtol=1e-5)
-    assert "far larger" in run.scalar("SELECT flaw FROM rounds WHERE number = 3")
+def test_a_round_whose_updates_all_grow_is_not_discarded(run):
+    (device,) = run.create(1, discard=3, method="fedavg")
+    assert [run.train(device, value=value) for value in (0.01, 0.01, 0.04)] == [1, 2, 3]
+    np.testing.assert_allclose(run.biases(device), 0.06, rtol=1e-5)
+
+
+def test_a_discarded_update_does_not_make_its_size_a_trained_one(run):
+    biases = round_of(run, [9, 0.1, 0.1], rungs=[0, 5, 5], discard=3)
+    assert len(biases) == run.spec.ladder[5]["conv1"]
 
 
 def test_a_claim_of_millions_of_images_counts_as_five_times_the_median(run):
@@ -73,7 +77,7 @@ def test_the_median_in_pieces_is_numpys_over_the_holders(chosen, values_at_once)
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(protection, "_VALUES_AT_ONCE", values_at_once)
-        medians = protection.robust_changes(LAYOUT, 0.5, len(chosen), lambda _: payloads)
+        medians = protection.robust_changes(LAYOUT, 0.5, lambda _: payloads)
     spec = LAYOUT.tensors["mix.weight"]
     absent = np.ones((len(chosen), *spec.shape(LAYOUT.widths)), bool)
     for mask, selection in zip(absent, chosen, strict=True):
@@ -116,7 +120,7 @@ def test_wild_statistics_behind_ordinary_weights_are_bounded(run):
 
 
 def test_more_steps_allow_a_larger_change_but_claiming_them_has_a_limit():
-    usual = [protection.Effort(size=0.01, samples=100, steps=16)]
-    bounds = protection.Bounds(LAYOUT, Policy(), usual, {})
-    allowed = [bounds.clipping(1, steps) for steps in (1, 16, 64, 10**9)]
+    usual = [protection.Effort(size=0.01, samples=100, steps=16, rung=0)]
+    bounds = protection.Bounds(LAYOUT, Policy(), usual, 1, {})
+    allowed = [bounds.share_kept(1, steps) for steps in (1, 16, 64, 10**9)]
     np.testing.assert_allclose(allowed, 0.05 * np.sqrt([1, 1, 4, 5]))

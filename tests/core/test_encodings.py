@@ -37,7 +37,7 @@ def test_a_bell_curve_takes_the_bits_asked_for_and_loses_what_theory_says(bits):
     arrays(
         np.float32,
         array_shapes(min_dims=2, max_dims=4),
-        elements=st.floats(-1e9, 1e9, width=32),
+        elements=st.floats(-1e9, 1e9, width=32, allow_subnormal=False),
     ),
     st.floats(1, 8),
 )

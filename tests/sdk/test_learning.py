@@ -100,9 +100,14 @@ def test_the_schedules(schedule, last_round, expected):
 
 
 def test_orthogonalising_is_gram_schmidt_from_the_first_row_down():
-    rows = orthogonalised(torch.tensor([[3.0, 0, 0], [4, 4, 0], [0, 0, 5]]))
-    torch.testing.assert_close(rows, torch.eye(3), atol=0.03, rtol=0)
+    rows = orthogonalised(torch.tensor([[3.0, 0, 0, 0], [4, 4, 0, 0], [0, 0, 5, 0]]))
+    torch.testing.assert_close(rows, torch.eye(3, 4), atol=0.03, rtol=0)
     assert not orthogonalised(torch.zeros(200, 9)).any()
+
+
+def test_a_layer_with_more_filters_than_inputs_moves_them_all():
+    rows = torch.randn(32, 9, generator=torch.Generator().manual_seed(0))
+    assert orthogonalised(rows - rows.mean(1, keepdim=True)).norm(dim=1).min() > 0.3
 
 
 def test_an_orthogonal_step_is_the_given_share_of_the_filters_norm():
@@ -121,6 +126,7 @@ def test_filters_keep_their_norm_however_long_a_federation_runs():
     last = federate(spec, [(4, patterns(40))], rounds=5, steps=4).weights["conv2.weight"]
     assert np.linalg.norm(last) == pytest.approx(np.linalg.norm(first), rel=1e-5)
     assert np.linalg.norm(last - first) > 0.05 * np.linalg.norm(first)
+    np.testing.assert_array_equal(last[-1], first[-1])
 
 
 def test_images_are_mirrored_only_where_the_federation_allows_it():

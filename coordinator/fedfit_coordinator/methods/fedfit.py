@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedfit_coordinator.methods import ServerHalf, SharedState, Update
 from fedfit_core.averaging import PartialAverage
 from fedfit_core.layout import WEIGHT
 from fedfit_core.methods.fedfit import FedfitSettings
-from fedfit_core.model import Arrays
+from fedfit_core.model import Array, Arrays
 
 _USUAL_IMAGES = "usual_images"
 _FULL_STEP_SHARE = 0.5
@@ -47,9 +48,7 @@ class FedfitServer(ServerHalf[FedfitSettings]):
             weights[name] = np.add(step, state.weights[name], out=step)
             if spec.scale_free and self.settings.filter_rate:
                 # Steps are a share of the norm, which would otherwise grow without end.
-                shrinking = np.linalg.norm(state.weights[name]) / (
-                    np.linalg.norm(weights[name]) or 1
-                )
+                shrinking = _norm_ratio(state.weights[name], weights[name], average.held(name))
                 for array in (weights[name], *([extras[name]] if momentum else [])):
                     array *= shrinking
         return SharedState(weights, extras)
@@ -57,3 +56,9 @@ class FedfitServer(ServerHalf[FedfitSettings]):
     def at_rest(self, state: SharedState) -> SharedState:
         rest = {name: value for name, value in state.extras.items() if name == _USUAL_IMAGES}
         return SharedState(state.weights, rest)
+
+
+def _norm_ratio(before: Array, after: Array, held: NDArray[np.bool_]) -> Array:
+    """Over the held part, and 1 elsewhere: channels that nobody trains must not fade."""
+    old, new = (np.linalg.norm(array * held) for array in (before, after))
+    return np.where(held, old / (new or 1), 1).astype(np.float32)

@@ -134,8 +134,8 @@ def has_one_from(connection: Connection, round_id: int, device_id: int) -> bool:
 def recent(connection: Connection, round_: Round, most: int) -> list[Effort]:
     """The updates up to this round, the latest first."""
     query = (
-        select(updates.c.change_size, updates.c.samples, updates.c.steps)
-        .join(rounds)
+        select(updates.c.change_size, updates.c.samples, updates.c.steps, leases.c.rung)
+        .select_from(updates.join(leases).join(rounds, rounds.c.id == updates.c.round_id))
         .where(rounds.c.federation_id == round_.federation_id)
         .where(rounds.c.number.between(round_.number - most, round_.number))
     )
