@@ -27,7 +27,7 @@ from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 
 CPU_SHARES = (0.8, 0.4, 0.2, 0.1)
-DEADLINE_SECONDS = 10
+OWN_ROUNDS, DEADLINE_SECONDS = 8, 10
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("flower_python")
@@ -42,9 +42,9 @@ def accuracy(file):
     return score(file, fleet.dataset.examples(fleet.dataset.test), threads=1).accuracy
 
 
-def flower(processes, folder, rung, rounds):
+def flower(processes, folder, variant, rung, rounds):
     """The seconds since the clients were started, and the ONNX file, after each round."""
-    spec = plan_experiment(fleet, "flower-full", {}).federation.to_spec()
+    spec = plan_experiment(fleet, variant, {}).federation.to_spec()
     start = slice_model(initial_model(spec.blueprint, spec.seed), spec.ladder[rung])
     _, client = start_flower(
         processes, folder, flags.flower_python, start.weights, rounds, keeps_models=True
@@ -105,9 +105,9 @@ def first_reaching(curve, target):
 
 
 rounds = fleet.scenario.rounds
-ours, rows = run(fedfit, rounds), []
-for label, rung, own_rounds in (("Full", 0, rounds), ("Smallest", -1, 3 * rounds)):
-    theirs = run(flower, rung, own_rounds)
+ours, rows = run(fedfit, OWN_ROUNDS), []
+for label, rung, own_rounds in (("full", 0, rounds), ("smallest", -1, 3 * rounds)):
+    theirs = run(flower, f"flower-{label}", rung, own_rounds)
     target = theirs[-1][1]
     slow, quick = first_reaching(theirs, target), first_reaching(ours, target)
     figures = [f"{100 * target:.1f}", f"{slow:.0f}", f"{quick:.0f}", f"{slow / quick:.1f}x"]

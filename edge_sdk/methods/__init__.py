@@ -5,7 +5,7 @@ These modules load on devices without torch, so they import `edge_sdk.training` 
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,10 @@ from fedfit_core.wire import (
     size_limit,
     weight_forms,
 )
+
+if TYPE_CHECKING:
+    from edge_sdk.training.network import Network
+    from edge_sdk.training.trainer import Objective
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 
@@ -83,8 +87,14 @@ class DeviceHalf(Generic[Settings]):
         from edge_sdk.training.trainer import fit
 
         network = Network(model)
-        effort = fit(network, work, self.settings)
+        effort = fit(network, work, self.settings, self.objective(network, work))
         return network.arrays(), effort
+
+    def objective(self, network: "Network", work: Assignment) -> "Objective":
+        """A function of the network, uint8 images and labels. It yields each term of the loss."""
+        from edge_sdk.training.trainer import cross_entropy
+
+        return cross_entropy
 
     def changes(self, selection: Selection, before: Arrays, after: Arrays) -> Payload:
         tensors = self.layout.tensors

@@ -1,0 +1,100 @@
+"""Each file of examples/, run as its docstring says."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from edge_sdk import Predictor
+from fedfit import Admin
+from fedfit_core.builtin_models import builtin_blueprint
+from fedfit_core.model import initial_model
+from fedfit_core.model_file import encode_model
+from tests.support.images import CLASSES, write_folder
+from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit_json
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def python(name, *arguments):
+    return [sys.executable, EXAMPLES / name, *arguments]
+
+
+def output_of(command, env=None):
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_app_predicts_and_trains_on_a_correction(server):
+    federation = server.create(sizes=[], model="lenet5-caffe", settings={"min_steps": 1})
+    photo = next(write_folder(Path("photos"), 1).rglob("*.png"))
+    command = python("app_with_corrections.py", server.url, federation["join_token"])
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as app:
+        print("nowhere.png", photo, "=Colums", "= Columns", sep="\n", file=app.stdin, flush=True)
+        missing, label, mistyped, noted = (app.stdout.readline() for _ in range(4))
+        eventually(lambda: server.status(federation)["rounds_completed"])
+    assert "nowhere.png" in missing and label.split()[0] in CLASSES
+    assert "columns" in mistyped and noted.startswith("noted") and app.returncode == 0
+
+
+def test_the_camera_loop_labels_frames_and_keeps_the_doubtful_ones(server):
+    token, frames = server.create()["join_token"], write_folder(Path("frames"), 5)
+    lines = output_of(python("camera_loop.py", server.url, token, frames)).splitlines()
+    assert len(lines) == 5 and {line.split()[0] for line in lines} <= set(CLASSES)
+    assert len(list(Path("photos").glob("*.jpg"))) == 5
+
+
+def test_an_own_module_becomes_a_ladder_of_sizes(server):
+    token = output_of(python("own_model.py", "blocks", "a", "b"), server.env).strip()
+    ladder = server.status({"name": "blocks"})["ladder"]
+    assert token and len(ladder) == 6 and ladder[0]["macs"] > 20 * ladder[-1]["macs"]
+
+
+@pytest.mark.slow
+def test_a_pretrained_start_trains_the_smaller_size(server):
+    blueprint = builtin_blueprint("resnet18", classes=2, image_size=64, channels=3)
+    Path("weights.safetensors").write_bytes(encode_model(initial_model(blueprint, 0), ("a", "b")))
+    photos = write_folder(Path("photos"), 12)
+    output_of(python("pretrained_start.py", photos, "weights.safetensors"), server.env)
+    info = Predictor("model.onnx").info
+    assert (
+        info.version > 0 and info.macs <= server.status({"name": "pretrained"})["ladder"][1]["macs"]
+    )
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_onnx_runtime_alone_gives_the_sdks_answer(server, channels):
+    name = server.create(channels=channels)["name"]
+    model = Admin(server.url, token=ADMIN_TOKEN).download(name, "model.onnx")
+    photo = next(write_folder(Path("photos"), 1).rglob("*.png"))
+    label, confidence = output_of(python("onnx_runtime_alone.py", model, photo)).split()
+    expected = Predictor(model).predict(photo)
+    assert (label, float(confidence)) == (
+        expected.label,
+        pytest.approx(expected.confidence, abs=1e-3),
+    )
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_curl_administers_a_federation(server):
+    lines = output_of([EXAMPLES / "administer_with_curl.sh"], server.env).strip().splitlines()
+    policy = json.loads(lines[-1])["policy"]
+    assert (policy["rounds"], policy["deadline_seconds"]) == (30, 60)
+    assert Predictor("birds.onnx").info.classes == ("robin", "wren")
+
+
+def test_a_method_from_another_package_runs_on_both_sides(tmp_path, monkeypatch):
+    install = ["-m", "pip", "install", "--no-index", "--no-build-isolation", "--target", "site"]
+    output_of([sys.executable, *install, EXAMPLES / "own_method"])
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    with RunningCoordinator(tmp_path) as server:
+        created = server.create(method="fedprox", rounds=4, settings={"server_rate": 1.2})
+        join = ("join", server.url, "--token", created["join_token"], "--max-macs-fraction", 0.04)
+        joined = fedfit_json(*join, "--data", write_folder(Path("photos"), 90))
+    assert joined["rounds_trained"] == 4
+    assert joined["rounds"][-1]["loss"] < 0.8 * joined["rounds"][0]["loss"]
