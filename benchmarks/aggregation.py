@@ -1,6 +1,6 @@
 """Aggregate 100 updates of ResNet-18, beside a plain NumPy add of the same values.
 
-python -m benchmarks.aggregation. It needs 3 GB of disk for the uncompressed updates.
+python -m benchmarks.aggregation. It needs 5 GB of disk for the uncompressed updates.
 """
 
 import tempfile
