@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow check pytest setup
+.PHONY: demo test test-slow test-oldest check pytest setup
 
 # Tests start hundreds of processes, which must be free to cache their bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile
@@ -15,6 +15,12 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m slow
+
+test-oldest:
+	@$(MAKE) --no-print-directory setup VENV=.venv-oldest
+	.venv-oldest/bin/python scripts/oldest_requirements.py > .venv-oldest/oldest.txt
+	.venv-oldest/bin/pip install --quiet --requirement .venv-oldest/oldest.txt
+	@$(MAKE) --no-print-directory pytest VENV=.venv-oldest
 
 check:
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ UPDATES = 100
 FEDERATION = {"model": "resnet18", "image_size": 64}
 SPEC = NewFederation(name="f", classes=("a", "b"), **FEDERATION).to_spec()
 FLEETS = {"All at full size": [0], "Every rung in turn": range(len(SPEC.ladder))}
-REPORT = UpdateReport(samples=10, steps=1, loss=0, seconds=0)
+REPORT = UpdateReport(images=10, steps=1, loss=0, seconds=0)
 
 
 def changes(rung):

@@ -20,7 +20,7 @@ from edge_sdk.data.sources import Source
 from edge_sdk.methods import device_half
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.sizing.costs import ServingLimits
-from edge_sdk.sizing.serving import sample_file
+from edge_sdk.sizing.serving_search import sample_file
 from edge_sdk.worker import jobs
 from edge_sdk.worker.process import ChildWorker
 from fedfit.terminal import format_widths
@@ -72,7 +72,7 @@ def round_cases(coordinator, folder):
             federation, folder / f"round{budget}", data, ROUNDS, {"round_seconds": budget}
         )
         last = run["rounds"][-1]
-        steps = device_half(spec).settings.steps_for(last["samples"])
+        steps = device_half(spec).settings.steps_for(last["images"])
         used = max(r["training_seconds"] for r in run["rounds"])
         done = min(r["steps"] for r in run["rounds"]) / steps
         next_up = seconds[last["rung"] - 1] if last["rung"] else None

@@ -12,8 +12,8 @@ import torchvision
 from edge_sdk.training.network import Network
 from fedfit.models.adapting import image_format
 from fedfit.models.choice import ModelChoice
+from fedfit.models.importing import import_module
 from fedfit.models.loading import load_model
-from fedfit.models.tracing import import_module
 from fedfit_core.federation import NewFederation
 from fedfit_core.ladder import build_ladder
 from fedfit_core.model import Model

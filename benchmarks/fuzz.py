@@ -96,7 +96,7 @@ def wire_cases():
     plain = constant_changes(spec.layout, {"first": [3, 1], "dense": 4})
     plain.arrays["dense.weight"][:] = np.random.default_rng(0).standard_normal((4, 32))
     masked = replace(plain, masks={"first.weight": plain.arrays["first.weight"] > 0})
-    good = wire.encode(masked, UpdateReport(samples=10, steps=1, loss=0.5, seconds=0.1), bits=3)
+    good = wire.encode(masked, UpdateReport(images=10, steps=1, loss=0.5, seconds=0.1), bits=3)
     assert b"masked" in good and b"quantised" in good
     length = int.from_bytes(good[:8], "little")
     header, data = json.loads(good[8 : 8 + length]), good[8 + length :]

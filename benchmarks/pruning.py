@@ -52,7 +52,7 @@ def federate(spec, shares):
             )
             offer, steps = server.serve(state, spec.ladder[rung]), 20
             outcome = device.train(Assignment(task, offer, None, share.training, steps, Link()))
-            report = UpdateReport(samples=len(share.training), steps=steps, loss=0, seconds=0)
+            report = UpdateReport(images=len(share.training), steps=steps, loss=0, seconds=0)
             updates.append(Update(outcome.update, report))
         state = server.aggregate(state, updates)
     return state

@@ -21,7 +21,7 @@ from benchmarks.timing import interleaved
 from edge_sdk.data.examples import Examples
 from edge_sdk.methods import Assignment, device_half
 from edge_sdk.training.network import Network
-from edge_sdk.training.plain import plain_module
+from edge_sdk.training.standalone import standalone_module
 from edge_sdk.training.trainer import fit
 from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Link
@@ -104,7 +104,7 @@ class WholeModel(nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        self.layers = plain_module(fold(model))
+        self.layers = standalone_module(fold(model))
         self.eval()
 
     def forward(self, image):

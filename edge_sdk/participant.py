@@ -12,13 +12,16 @@ from edge_sdk.budget import Budget, serving_limits
 from edge_sdk.control import Control
 from edge_sdk.data.added import list_added
 from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.data.reading import warn_of_skipped
 from edge_sdk.data.sources import list_sources
 from edge_sdk.methods import device_half
 from edge_sdk.network.transport import Transport
 from edge_sdk.personal.requests import PersonalRequest, PersonalResult
 from edge_sdk.sizing.costs import ServingPlan
+from edge_sdk.sizing.gauge import Gauge
 from edge_sdk.sizing.measurements import MeasurementCache
-from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.sizing.serving_sizer import ServingSizer
+from edge_sdk.sizing.training_sizer import TrainingSizer
 from edge_sdk.state import Kept, PendingUpdate, SavedModel, StateFolder
 from edge_sdk.status import Phase, RoundReport
 from edge_sdk.worker import jobs
@@ -68,9 +71,10 @@ class Participant:
         self._state, self._transport, self._worker = state, transport, worker
         self._control, self._read_profile, self._clock = control, read_profile, clock
         cache = MeasurementCache(state.measurements)
-        self._sizer = Sizer(self._spec, budget, threads, read_profile(), cache, worker, control)
+        self._gauge = Gauge(self._spec, budget, threads, read_profile(), cache, worker, control)
+        self._training, self._serving = TrainingSizer(self._gauge), ServingSizer(self._gauge)
         self._serving_budget = serving_limits(budget)
-        limits = asdict(budget) | {"memory_mb": self._sizer.memory_limit_mb()}
+        limits = asdict(budget) | {"memory_mb": self._gauge.memory_limit_mb()}
         self._limits = Costs(
             **{key: limits[key] and min(limits[key], 1e18) for key in Costs.model_fields}
         )
@@ -98,11 +102,10 @@ class Participant:
         self.images, self.images_stamp = None, stamp
         if sources:
             self._control.report(Phase.LOADING, f"{len(sources)} files")
-            self._sizer.prepare_light_work()
+            self._gauge.prepare_light_work()
             cache = self._state.image_cache
             self.images = self._worker.run(jobs.load_images, self._spec, cache, sources)
-            for problem in sorted(set(self.images.skipped) - set(known)):
-                logger.warning("skipped an image: %s", problem)
+            warn_of_skipped(sorted(set(self.images.skipped) - set(known)))
 
     def check_in(self, will_train: bool, reason: str | None = None) -> Progress:
         profile = self._read_profile()
@@ -123,12 +126,12 @@ class Participant:
         saved = self._state.saved
         return saved.model is not None and saved.model.info.version < saved.rollback_version
 
-    def training_rung(self, samples: int, deadline_seconds: float) -> int:
-        self._sizer.observe(self._read_profile())
-        return self._sizer.training_rung(samples, deadline_seconds)
+    def training_rung(self, image_count: int, deadline_seconds: float) -> int:
+        self._gauge.observe(self._read_profile())
+        return self._training.rung(image_count, deadline_seconds)
 
-    def request_task(self, samples: int, deadline_seconds: float) -> TaskReply:
-        rung = self.training_rung(samples, deadline_seconds)
+    def request_task(self, image_count: int, deadline_seconds: float) -> TaskReply:
+        rung = self.training_rung(image_count, deadline_seconds)
         reply = self._transport.request_task(self._token, rung)
         self.follow_rollback(reply.progress)
         if reply.task and reply.task.rung != rung:
@@ -150,7 +153,7 @@ class Participant:
             return False
         downloaded = self._clock()
         try:
-            self._sizer.prepare_training(task.rung)
+            self._gauge.prepare_training(task.rung)
             started = self._clock()
             request = jobs.RoundRequest(
                 self._spec,
@@ -159,12 +162,12 @@ class Participant:
                 images,
                 memory=self._memory(),
                 remainder=self._read(self._state.saved.kept.remainder),
-                most_seconds=self._sizer.time_limit(task.rung, self._lease_ends_at - started),
+                most_seconds=self._training.time_limit(task.rung, self._lease_ends_at - started),
                 most_bytes=self._limits.upload_bytes or math.inf,
             )
             trained = self._worker.run(jobs.train, request)
         except OutOfMemoryError:
-            if self._sizer.step_down_training(task.rung, "ran out of memory"):
+            if self._training.step_down(task.rung, "ran out of memory"):
                 return False
             raise
         report = RoundReport(
@@ -172,7 +175,7 @@ class Participant:
             accepted=False,
             rung=task.rung,
             widths=self._spec.ladder[task.rung],
-            samples=len(images.training.labelled()),
+            images=len(images.training.labelled()),
             steps=trained.effort.steps,
             loss=trained.effort.loss,
             waiting_seconds=waited,
@@ -185,11 +188,11 @@ class Participant:
         )
         self._hold_for_upload(task, trained, report)
         self._used |= {
-            "memory_mb": self._sizer.memory_mb(trained.peak_bytes, task.rung),
+            "memory_mb": self._gauge.memory_mb(trained.peak_bytes, task.rung),
             "round_seconds": report.training_seconds,
             "upload_bytes": report.upload_bytes,
         }
-        self._sizer.learn_from_round(task.rung, trained.effort, trained.peak_bytes)
+        self._training.learn_from_round(task.rung, trained.effort, trained.peak_bytes)
         return True
 
     def upload(self, pending: PendingUpdate) -> RoundReport:
@@ -215,16 +218,16 @@ class Participant:
         # Losing a race for a spare place, or waiting out an outage, is not being too slow.
         seconds, spare = self._clock() - began, pending.seconds_to_spare
         if report.accepted or (spare is not None and seconds > spare):
-            self._sizer.learn_from_upload(report.rung, missed_deadline=not report.accepted)
+            self._training.learn_from_upload(report.rung, missed_deadline=not report.accepted)
         return replace(report, upload_seconds=seconds)
 
     def personalise(self) -> PersonalResult:
         """Fetch the latest version, make it this device's own, and keep it if it is no worse."""
         state = self._state
         self._control.report(Phase.PERSONALISING, "fitting a model to this device")
-        self._sizer.observe(self._read_profile())
+        self._gauge.observe(self._read_profile())
         while True:
-            plan, rung = self._sizer.serving_plan(has_images=bool(self.images))
+            plan, rung = self._serving.plan(has_images=bool(self.images))
             served = self._transport.download_model(self._token, rung, self._download_limit)
             tuned = self._fine_tuned(served, rung)
             current = None if self.has_withdrawn_model() else state.read_model()
@@ -235,14 +238,14 @@ class Participant:
                 result, peak_bytes = self._worker.run(jobs.personalise, request)
                 break
             except OutOfMemoryError:
-                if not self._sizer.step_down_serving(rung):
+                if not self._serving.step_down(rung):
                     raise
         if result.replacement:
             file = state.write_blob(result.replacement, ".onnx")
             state.commit(model=SavedModel(file=file, info=result.info, fits=self._serving_budget))
         elif (kept := state.saved.model) and kept.fits != self._serving_budget:
             state.commit(model=kept.model_copy(update={"fits": self._serving_budget}))
-        self._sizer.learn_from_personalising(rung, peak_bytes)
+        self._serving.learn_from_personalising(rung, peak_bytes)
         self._report(result, plan, len(served))
         return replace(result, replacement=None)
 
@@ -252,7 +255,7 @@ class Participant:
         size = plan.int8 if plan.int8 and info.precision == "int8" else plan.float32
         self._used |= {
             "latency_ms": size.latency_ms,
-            "file_bytes": len(self._state.read_model() or b""),
+            "file_bytes": self._state.model_bytes(),
             "macs_fraction": info.macs / self._spec.layout.macs(),
         }
         report = ModelReport(
@@ -277,17 +280,15 @@ class Participant:
         if not has_extra("train"):
             return None
         try:
-            trainable = self._sizer.training_rung(len(examples), math.inf)
+            trainable = self._training.rung(len(examples), math.inf)
         except BudgetError:
             return None
         if trainable > rung:
-            rung, served = (
-                trainable,
-                self._transport.download_model(self._token, trainable, self._download_limit),
-            )
-        self._sizer.prepare_training(rung)
+            rung = trainable
+            served = self._transport.download_model(self._token, rung, self._download_limit)
+        self._gauge.prepare_training(rung)
         tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
-        self._sizer.prepare_light_work()
+        self._gauge.prepare_light_work()
         return tuned
 
     def _memory(self) -> bytes | None:

@@ -34,19 +34,12 @@ class Runner:
         return self._perform(work)
 
     def start(self, work: Callable[[], TrainingResult]) -> None:
+        def keep_result() -> None:
+            self._background_result = work()
+
         def in_background() -> None:
             with suppress(Exception):  # `_perform` has kept it for `wait` and the status.
-                self._perform(remembered)
-
-        def remembered() -> None:
-            try:
-                self._background_result = work()
-            except StoppedError:
-                raise
-            except Exception as error:
-                is_expected = isinstance(error, FedfitError)
-                logger.error("background training ended: %s", error, exc_info=not is_expected)
-                raise
+                self._perform(keep_result, on_error=_log_ending)
 
         thread = threading.Thread(target=in_background, name="fedfit-training", daemon=True)
         self._claim(thread, None)
@@ -106,23 +99,38 @@ class Runner:
             self.error = self._background_result = None
             self._control.begin(timeout)
 
-    def _perform(self, work: Callable[[], Result]) -> Result:
+    def _perform(
+        self, work: Callable[[], Result], on_error: Callable[[Exception], None] = lambda _: None
+    ) -> Result:
         try:
             return work()
         except StoppedError:
             raise
         except Exception as error:
             self.error = error
+            on_error(error)
             raise
         finally:
             try:
-                if self.error:
-                    self._control.report(Phase.FAILED, str(self.error))
-                else:
-                    self._control.report(Phase.IDLE, "not running")
+                self._report_ending()
             finally:
-                with self._changed:
-                    self._owner, self._is_errand = None, False
-                    self._changed.notify_all()
-                    if self._closed:
-                        self._release()
+                self._let_go()
+
+    def _report_ending(self) -> None:
+        if self.error:
+            self._control.report(Phase.FAILED, str(self.error))
+        else:
+            self._control.report(Phase.IDLE, "not running")
+
+    def _let_go(self) -> None:
+        with self._changed:
+            self._owner, self._is_errand = None, False
+            self._changed.notify_all()
+            if self._closed:
+                self._release()
+
+
+def _log_ending(error: Exception) -> None:
+    logger.error(
+        "background training ended: %s", error, exc_info=not isinstance(error, FedfitError)
+    )

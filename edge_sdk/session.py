@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from edge_sdk.control import Control, HeldTooLong
-from edge_sdk.data.cache import MostlyUnreadableError
 from edge_sdk.data.examples import Examples
-from edge_sdk.network.retry import QUICK_ATTEMPTS, with_retries
+from edge_sdk.data.reading import MostlyUnreadableError
+from edge_sdk.network.retry import LONGEST_HINT_SECONDS, QUICK_ATTEMPTS, with_retries
 from edge_sdk.participant import Participant
 from edge_sdk.personal.requests import PersonalResult
 from edge_sdk.presence import Presence
@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 10.0
 _IDLE_POLL_SECONDS = 2.0
-_LONGEST_HINT_SECONDS = 3600.0
 
 # How long a finished device waits for a round that lacks devices, before it settles.
 _LINGER_SECONDS = 15.0
@@ -158,7 +157,7 @@ class Session:
             # It keeps its place in the queue, but no round holds one for it meanwhile.
             self._presence.assume(expected=False)
             self._control.report(Phase.WAITING, f"for its turn; {self._progress.waiting_for}")
-            self._control.sleep(min(reply.retry_after, _LONGEST_HINT_SECONDS))
+            self._control.sleep(min(reply.retry_after, LONGEST_HINT_SECONDS))
         elif not self._progress.finished:
             self._wait(self._progress.waiting_for, _POLL_SECONDS)
 

@@ -123,6 +123,10 @@ class StateFolder:
             model = self.saved.model
             return self.read_blob(model.file) if model else None
 
+    def model_bytes(self) -> int:
+        model = self.saved.model
+        return (self._blobs / model.file).stat().st_size if model else 0
+
     def close(self) -> None:
         self._lock.release()
 

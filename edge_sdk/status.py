@@ -40,7 +40,7 @@ class RoundReport:
     """False if the round had closed before the update arrived."""
     rung: int
     widths: dict[str, int]
-    samples: int
+    images: int
     steps: int
     loss: float
     waiting_seconds: float

@@ -18,16 +18,14 @@ def load_module(path: str | os.PathLike[str]) -> "nn.Module":
     for each of `classes`. Those three are attributes of the module.
     """
     require_extra("train", "a torch module")
-    from edge_sdk.training.plain import plain_module
+    from edge_sdk.training.standalone import standalone_module
     from fedfit_core.model_file import model_from, read_weights
 
     tensors, description = read_weights(expanded(path))
     if description is None:
         raise FormatError(f"{path} holds only weights: it was not exported by fedfit")
-    module, image = (
-        plain_module(model_from(description.blueprint, tensors)),
-        description.blueprint.image,
-    )
+    module = standalone_module(model_from(description.blueprint, tensors))
+    image = description.blueprint.image
     vars(module).update(classes=description.classes, mean=image.mean, std=image.std)
     # Where timm keeps them, and `Admin.create` looks.
     vars(module)["pretrained_cfg"] = {"mean": image.mean, "std": image.std}

@@ -19,4 +19,4 @@ call POST federations/birds/extend --json '{"rounds": 10}'
 call PUT federations/birds/versions/0/pin
 call GET 'federations/birds/devices?limit=50'
 call GET federations/birds
-call GET 'federations/birds/model.onnx?macs_fraction=0.25' --output birds.onnx
+call GET 'federations/birds/model.onnx?max_macs_fraction=0.25' --output birds.onnx

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedfit.admin import Admin
+    from fedfit.admin.client import Admin
 
 __all__ = ["Admin"]
 
@@ -11,7 +11,7 @@ __all__ = ["Admin"]
 def __getattr__(name: str) -> Any:
     # Late, so that `fedfit --help` loads no library.
     if name == "Admin":
-        from fedfit.admin import Admin
+        from fedfit.admin.client import Admin
 
         return Admin
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,22 +1,19 @@
 """Read labelled images to measure a model on."""
 
-import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from edge_sdk.data.cache import read_source, refuse_if_mostly_broken
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import DataLike, as_path
+from edge_sdk.data.reading import read_source, refuse_if_mostly_broken, warn_of_skipped
 from edge_sdk.data.sources import list_sources
 from fedfit_core.classes import ClassIndex
 from fedfit_core.errors import DataError
 from fedfit_core.validation_set import ValidationSet, most_images
 from fedfit_export.images import ImageShape, Pixels
-
-logger = logging.getLogger(__name__)
 
 
 def read_labelled(
@@ -52,7 +49,6 @@ def load_validation_set(data: DataLike, classes: Sequence[str], shape: ImageShap
             if len(found) == most:
                 raise DataError(f"a validation set has at most {most:,} images of this size")
             found.append(example)
-    for problem in skipped:
-        logger.warning("skipped an image: %s", problem)
+    warn_of_skipped(skipped)
     images, labels = zip(*found, strict=True)
     return ValidationSet(np.stack(images), np.array(labels, np.int64))

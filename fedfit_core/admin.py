@@ -63,7 +63,7 @@ class TaskStatus(OpenRecord):
     reason: str | None = Field(description="Why an update was refused, even if another followed")
     granted_at: float
     staleness: int | None = Field(description="It counted this many rounds later")
-    samples: int | None
+    images: int | None
     loss: float | None
     seconds: float | None
     upload_bytes: int | None
@@ -150,10 +150,12 @@ class ModelRequest(StrictRecord):
 
     version: int | None = Field(default=None, ge=0, lt=2**31)
     rung: int | None = Field(default=None, ge=0, description="Exactly this size, even untrained")
-    macs_fraction: float | None = Field(default=None, gt=0, le=1, description="Of the full model")
+    max_macs_fraction: float | None = Field(
+        default=None, gt=0, le=1, description="Of the full model"
+    )
     max_macs: int | None = Field(default=None, ge=1)
     max_parameters: int | None = Field(default=None, ge=1)
-    max_bytes: int | None = Field(default=None, ge=1, description="Of the file")
+    max_file_bytes: int | None = Field(default=None, ge=1)
 
 
 class NewToken(StrictRecord):

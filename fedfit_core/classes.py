@@ -38,10 +38,9 @@ class ClassIndex:
             return equal[0]
         nearest = difflib.get_close_matches(comparable(label), self._indices, n=10, cutoff=0)
         known = ", ".join(repr(self._classes[self._indices[name]]) for name in nearest)
-        more = f" and {len(self._classes) - len(nearest)} more" * (
-            len(self._classes) > len(nearest)
-        )
-        raise DataError(f"unknown class {label!r}; the known ones, nearest first: {known}{more}")
+        if others := len(self._classes) - len(nearest):
+            known += f" and {others} more"
+        raise DataError(f"unknown class {label!r}; the known ones, nearest first: {known}")
 
 
 def _as_number(text: str) -> str | None:

@@ -18,14 +18,7 @@ from fedfit_core.classes import comparable
 from fedfit_core.errors import InputError
 from fedfit_core.ladder import HALVING, build_ladder
 from fedfit_core.layout import Layout, layout_of
-from fedfit_core.methods import (
-    FINE_TUNING,
-    FINE_TUNING_BITS,
-    STALE,
-    Method,
-    TrainingSettings,
-    method_named,
-)
+from fedfit_core.methods import Method, TrainingSettings, method_named
 from fedfit_core.policy import Policy
 from fedfit_core.records import OpenRecord, validating
 
@@ -186,15 +179,11 @@ class NewFederation(Policy):
             raise InputError(
                 f"unknown setting {min(unknown)[:100]!r}; {self.method!r} has: {', '.join(fields)}"
             )
-        usual: dict[str, object] = {}
-        if self.origin.pretrained:
-            bits = max(FINE_TUNING_BITS, fields["download_bits"].default)
-            usual |= FINE_TUNING | {"download_bits": bits}
-        if self.asynchronous:
-            usual |= STALE
-        known = {key: value for key, value in usual.items() if key in fields}
+        defaults = method.settings.defaults_for(
+            pretrained=self.origin.pretrained, asynchronous=self.asynchronous
+        )
         with validating(f"the settings of method {self.method!r}"):
-            return method.settings.model_validate(known | self.settings)
+            return method.settings.model_validate(defaults | self.settings)
 
 
 def _check_cost(layout: Layout) -> None:

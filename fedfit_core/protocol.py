@@ -159,7 +159,7 @@ class ModelFacts(OpenRecord):
 class UpdateReport(OpenRecord):
     """Travels inside an update."""
 
-    samples: int = Field(ge=1, le=10_000_000)
+    images: int = Field(ge=1, le=10_000_000)
     steps: int = Field(ge=0, le=10**9)
     loss: float = Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)
     seconds: float = Field(ge=0)

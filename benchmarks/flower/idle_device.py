@@ -17,6 +17,6 @@ while not (reply := line.request_task(token, rung=0)).progress.finished:
         model, facts = wire.decode(line.download_task_model(token, task.id, wire.MAX_BYTES))
         for array in model.arrays.values():
             array *= 1e-3
-        report = UpdateReport(samples=10, steps=1, loss=0, seconds=0, base_version=facts["version"])
+        report = UpdateReport(images=10, steps=1, loss=0, seconds=0, base_version=facts["version"])
         line.upload_update(token, task.id, wire.encode(model, report))
     line.await_version(token, reply.progress.version, 10)

@@ -90,7 +90,7 @@ class Closing:
                 downloaded_bytes=totals.download_bytes,
             )
         self._latest.keep(federation, version, state)
-        counts = f"{totals.accepted} updates" + f", {clipped} of them clipped" * bool(clipped)
+        counts = f"{totals.accepted} updates" + (f", {clipped} of them clipped" if clipped else "")
         logger.info("%s: round %d closed with %s", spec.name, round_.number, counts)
         if flaw:
             logger.error("%s: round %d changes nothing, as %s", spec.name, round_.number, flaw)

@@ -7,10 +7,10 @@ from fedfit_coordinator.access import Access
 from fedfit_coordinator.administration import Administration
 from fedfit_coordinator.closing import Closing
 from fedfit_coordinator.downloads import Downloads
-from fedfit_coordinator.enrolment import Registry
 from fedfit_coordinator.inspection import Inspection
 from fedfit_coordinator.latest import LatestVersions
 from fedfit_coordinator.leasing import Leasing
+from fedfit_coordinator.registry import Registry
 from fedfit_coordinator.reporting import Reporting
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.uploads import Uploads

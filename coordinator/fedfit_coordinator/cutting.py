@@ -73,16 +73,17 @@ class Cutter:
         """Empty where its tag is `known`, so that apps which poll cost no export."""
         spec = self.federation.spec
         for rung in self._candidates(request):
-            if (empty := self._download(b"", rung, kind)).tag in known and not request.max_bytes:
+            empty = self._download(b"", rung, kind)
+            if empty.tag in known and not request.max_file_bytes:
                 return empty
             model, provenance = self.model(rung)
             is_onnx = kind == "onnx"
             content = (
                 export_onnx(model, provenance) if is_onnx else encode_model(model, spec.classes)
             )
-            if len(content) <= (request.max_bytes or math.inf):
+            if len(content) <= (request.max_file_bytes or math.inf):
                 return self._download(content, rung, kind)
-        raise InputError(f"no size is within max_bytes: rung {rung} has {len(content):,}")
+        raise InputError(f"no size is within max_file_bytes: rung {rung} has {len(content):,}")
 
     def model(self, rung: int) -> tuple[Model, Provenance]:
         spec, payload = self.federation.spec, self._payload(rung)
@@ -111,14 +112,14 @@ class Cutter:
         elif not (rungs := rungs[request.rung : request.rung + 1]):
             raise InputError(f"the ladder has rungs 0 to {len(spec.ladder) - 1}")
         for limit, costs in (
-            ("macs_fraction", [layout.macs(widths) / layout.macs() for widths in spec.ladder]),
+            ("max_macs_fraction", [layout.macs(widths) / layout.macs() for widths in spec.ladder]),
             ("max_macs", [layout.macs(widths) for widths in spec.ladder]),
             ("max_parameters", [exported.parameters(widths) for widths in spec.ladder]),
         ):
             last, most = rungs[-1], getattr(request, limit) or math.inf
             if not (rungs := [rung for rung in rungs if costs[rung] <= most]):
                 raise InputError(f"no size is within {limit}: rung {last} has {costs[last]:,.10g}")
-        most = request.max_bytes or math.inf
+        most = request.max_file_bytes or math.inf
         return [r for r in rungs if 4 * exported.parameters(spec.ladder[r]) < most] or rungs[-1:]
 
     def _trained_rung(self, at_most: int) -> int:

@@ -37,10 +37,14 @@ def tally(connection: Connection, federation: Federation, round_: Round, now: fl
 
 def read_progress(connection: Connection, federation: Federation, now: float) -> Progress:
     round_ = current_round(connection, federation)
-    if round_ is None:
+    counts = tally(connection, federation, round_, now) if round_ else None
+    return progress_of(federation, round_, counts)
+
+
+def progress_of(federation: Federation, round_: Round | None, counts: Tally | None) -> Progress:
+    if round_ is None or counts is None:
         waiting_for, closing_soon = "the federation has finished", False
     elif round_.state == RoundState.OPEN:
-        counts = tally(connection, federation, round_, now)
         waiting_for = f"round {round_.number} {counts.describe()}"
         closing_soon = counts.closing_soon
         if federation.paused and not counts.complete:

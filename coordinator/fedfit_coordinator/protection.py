@@ -33,11 +33,11 @@ def _is_trained(layout: Layout, name: str) -> bool:
     return name in layout.tensors and layout.tensors[name].kind == WEIGHT
 
 
-class Effort(NamedTuple):
+class UpdateSummary(NamedTuple):
     """What a stored update says of itself."""
 
     size: float
-    samples: int
+    images: int
     steps: int
     rung: int
 
@@ -46,7 +46,12 @@ class Bounds:
     """On an update's say. The lower median of two is the smaller, so neither can inflate it."""
 
     def __init__(
-        self, layout: Layout, policy: Policy, recent: Sequence[Effort], count: int, base: Arrays
+        self,
+        layout: Layout,
+        policy: Policy,
+        recent: Sequence[UpdateSummary],
+        count: int,
+        base: Arrays,
     ) -> None:
         """The first `count` of `recent` are the round's own."""
         self._layout, self._policy, self._base = layout, policy, base
@@ -54,7 +59,7 @@ class Bounds:
         self._usual_size = min(usual_size, _LARGEST_USUAL_CHANGE)
         # All of a round can grow at once, as when more rounds raise the learning rate again.
         self._agreed_size = max(self._usual_size, median_low(one.size for one in recent[:count]))
-        self._samples = policy.max_weight * median_low(one.samples for one in recent) or math.inf
+        self._most_images = policy.max_weight * median_low(one.images for one in recent) or math.inf
         self._usual_steps = max(1, median_low(one.steps for one in recent))
 
     def share_kept(self, size: float, steps: int) -> float:
@@ -82,7 +87,7 @@ class Bounds:
                 arrays[name] = self._bounded_statistic(name, arrays[name])
             if scale != 1:
                 arrays[name] = scale * arrays[name]
-        report = report.model_copy(update={"samples": int(min(report.samples, self._samples))})
+        report = report.model_copy(update={"images": int(min(report.images, self._most_images))})
         return replace(update, payload=replace(payload, arrays=arrays), report=report)
 
     def _bounded_statistic(self, name: str, change: Array) -> Array:

@@ -5,7 +5,8 @@ from dataclasses import asdict
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.progress import current_round, read_progress, tally
+from fedfit_coordinator.progress import current_round, progress_of, tally
+from fedfit_coordinator.round_rules import Tally
 from fedfit_coordinator.store import devices, reports, round_listings, rounds, validation, versions
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round
@@ -43,12 +44,13 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
     spec, devices_at = federation.spec, devices.count_by_rung(connection, federation.id)
     last = rounds.find(connection, federation.id, federation.rounds_completed)
     current = current_round(connection, federation)
-    live = _live_round(connection, federation, current, now) if current else None
+    counts = tally(connection, federation, current, now) if current else None
+    live = _live_round(connection, current, counts, now) if current and counts else None
     values = sum(math.prod(one.shape(spec.layout.widths)) for one in spec.layout.tensors.values())
     return FederationStatus(
         **_summary(federation, devices_at).model_dump(),
         version=federation.version,
-        waiting_for=read_progress(connection, federation, now).waiting_for,
+        waiting_for=progress_of(federation, current, counts).waiting_for,
         updates=federation.updates + (live.accepted if live else 0),
         loss=last.loss if last else None,
         round=live,
@@ -69,15 +71,12 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
     )
 
 
-def _live_round(
-    connection: Connection, federation: Federation, round_: Round, now: float
-) -> LiveRound:
-    counts = tally(connection, federation, round_, now)
+def _live_round(connection: Connection, round_: Round, counts: Tally, now: float) -> LiveRound:
     return LiveRound(
         **dict(round_listings.statuses(connection, [round_])[0]),
         wanted=counts.target,
         training=counts.working,
-        stragglers=round_listings.stragglers(connection, federation.id, now),
+        stragglers=round_listings.stragglers(connection, round_.federation_id, now),
     )
 
 

@@ -6,20 +6,20 @@ import os
 import secrets
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from edge_sdk.data.archives import read_archive
-from edge_sdk.data.examples import Examples, LocalImages, PixelFile, Progress, report_decoding
+from edge_sdk.data.examples import Examples, LocalImages, OnProgress, PixelFile, report_decoding
+from edge_sdk.data.reading import read_source, refuse_if_mostly_broken
 from edge_sdk.data.sources import MISSING, Source
 from edge_sdk.files import write_atomically, writing
-from fedfit_core.classes import ClassIndex, Labeller
+from fedfit_core.classes import ClassIndex
 from fedfit_core.errors import DataError
-from fedfit_export.images import ImageShape, Pixels, decode_image
+from fedfit_export.images import ImageShape
 
 _FORMAT = 1
 
@@ -44,27 +44,6 @@ class _Index:
     entries: dict[str, _Entry] = field(default_factory=dict)
 
 
-def read_source(
-    source: Source, shape: ImageShape, class_index: Labeller
-) -> Iterator[tuple[Pixels, int]]:
-    if source.label is None:
-        yield from read_archive(source.path, shape, class_index)
-    else:
-        yield decode_image(source.path, shape), source.label
-
-
-class MostlyUnreadableError(DataError):
-    pass
-
-
-def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:
-    if len(skipped) > readable:
-        total = readable + len(skipped)
-        raise MostlyUnreadableError(
-            f"{len(skipped)} of {total} files are unreadable; the first: {skipped[0]}"
-        )
-
-
 class ImageCache:
     """Only a cache: if it is damaged, deleted or of another format, it is built again."""
 
@@ -73,7 +52,7 @@ class ImageCache:
         self._index_path = folder / "index.json"
         self._signature = [_FORMAT, list(shape), list(classes)]
 
-    def load(self, sources: Sequence[Source], progress: Progress) -> LocalImages:
+    def load(self, sources: Sequence[Source], progress: OnProgress) -> LocalImages:
         index = self._read_index()
         stamps = {source.path: source.stamp for source in sources}
         index.entries = {

@@ -15,11 +15,11 @@ UNLABELLED = -1
 _HOLD_OUT_ONE_IN = 8
 
 Indices = NDArray[np.int64]
-Progress = Callable[[str, float | None], None]
+OnProgress = Callable[[str, float | None], None]
 """Takes a sentence, and the share that is done if that is known."""
 
 
-def report_decoding(progress: Progress, done: int, total: int | None) -> None:
+def report_decoding(progress: OnProgress, done: int, total: int | None) -> None:
     if total:
         progress(f"decoding {total:,} images: {100 * done // total}%", done / total)
     else:

@@ -13,7 +13,7 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from edge_sdk.data.archives import decode_arrays, plain_labels
-from edge_sdk.data.examples import UNLABELLED, Progress, report_decoding
+from edge_sdk.data.examples import UNLABELLED, OnProgress, report_decoding
 from edge_sdk.data.tables import IMAGE_NAME
 from edge_sdk.files import PARTIAL_SUFFIX, writing
 from fedfit_core.classes import Labeller
@@ -35,7 +35,7 @@ DataLike = str | os.PathLike[str] | Iterable[Any] | Indexable
 
 
 def as_path(
-    data: DataLike, archive: Path, shape: ImageShape, class_index: Labeller, progress: Progress
+    data: DataLike, archive: Path, shape: ImageShape, class_index: Labeller, progress: OnProgress
 ) -> Path:
     """A path stays as it is. Anything else is written to `archive`."""
     if isinstance(data, str | os.PathLike):

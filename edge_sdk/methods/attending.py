@@ -41,10 +41,8 @@ class AttendingDevice(DeviceHalf[AttendingSettings]):
             effort = effort.after(scoring)
             # By rank, the best channels take the place of the first ones.
             place = widths if settings.matching == "rank" else best
-            selection, before = (
-                compose(work.offer.selection, place),
-                slice_model(offered, place).weights,
-            )
+            selection = compose(work.offer.selection, place)
+            before = slice_model(offered, place).weights
         memory = Payload.of(self.layout, selection, trained)
         return Outcome(self.changes(selection, before, trained), effort, memory)
 

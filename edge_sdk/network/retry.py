@@ -18,13 +18,13 @@ QUICK_ATTEMPTS = 5
 
 _FIRST_DELAY_SECONDS = 0.25
 _LONGEST_DELAY_SECONDS = 30.0
-_LONGEST_HINT_SECONDS = 3600.0
+LONGEST_HINT_SECONDS = 3600.0
 
 
 def retry_delay(failures: int, hint: float | None, rng: random.Random) -> float:
     """Doubling, never before the hint, and jittered so that a fleet does not return at once."""
     backoff = min(_LONGEST_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 2.0 ** min(failures - 1, 20))
-    return min(hint or 0, _LONGEST_HINT_SECONDS) + rng.uniform(backoff / 2, backoff)
+    return min(hint or 0, LONGEST_HINT_SECONDS) + rng.uniform(backoff / 2, backoff)
 
 
 def with_retries(

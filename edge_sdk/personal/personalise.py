@@ -97,10 +97,8 @@ def _gather(request: PersonalRequest, served: wire.Payload, facts: ModelFacts) -
     labelled, hold_out = images.training.labelled(), images.hold_out.labelled()
     if not _is_judged_by_labels(images):
         hold_out = images.hold_out
-    calibration, hold_out = (
-        images.training.sample(_CALIBRATION_IMAGES),
-        hold_out.sample(_MOST_JUDGED),
-    )
+    calibration = images.training.sample(_CALIBRATION_IMAGES)
+    hold_out = hold_out.sample(_MOST_JUDGED)
     if not (own or method_named(spec.method).shares_statistics) and len(calibration):
         source = with_local_statistics(source, calibration, request.plan.limits.threads)
     if UNLABELLED in calibration.labels or UNLABELLED in hold_out.labels:

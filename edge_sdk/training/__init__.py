@@ -1,1 +1,1 @@
-"""Everything that needs torch. Only the worker imports this package."""
+"""Everything that needs torch. An app that only trains and predicts never imports it."""

@@ -95,9 +95,9 @@ def train(link: Link, request: RoundRequest) -> TrainedRound:
     effort = outcome.effort
     _require_finite([effort.loss, *outcome.update.arrays.values()])
     # A round that was cut short counts for the images that it reached.
-    samples = min(len(examples), effort.steps * half.settings.batch_size)
+    images = min(len(examples), effort.steps * half.settings.batch_size)
     report = UpdateReport(
-        samples=samples,
+        images=images,
         steps=effort.steps,
         loss=effort.loss,
         seconds=effort.seconds,
@@ -177,9 +177,9 @@ def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCos
 def plan_serving(
     link: Link, spec: FederationSpec, limits: ServingLimits, earlier: ServingPlan | None
 ) -> ServingPlan:
-    from edge_sdk.sizing import serving
+    from edge_sdk.sizing import serving_search
 
-    return serving.plan_serving(spec, limits, earlier)
+    return serving_search.plan_serving(spec, limits, earlier)
 
 
 def measure_personalising(link: Link, spec: FederationSpec, rung: int, int8: bool) -> int:

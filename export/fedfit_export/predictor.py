@@ -3,13 +3,13 @@
 import os
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedfit_core.errors import DataError, FormatError
+from fedfit_core.paths import expanded
 from fedfit_export.images import ImageLike, Pixels, decode_image
 from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo
 from fedfit_export.runtime import open_session, useful_threads
@@ -32,7 +32,7 @@ class Predictor:
     def __init__(self, model: str | os.PathLike[str] | bytes, *, threads: int = 1) -> None:
         name = "the model" if isinstance(model, bytes) else os.fspath(model)
         try:
-            data = model if isinstance(model, bytes) else Path(model).read_bytes()
+            data = model if isinstance(model, bytes) else expanded(model).read_bytes()
             self._session = _open(data)
             self.info = ModelInfo.from_properties(self._session.get_modelmeta().custom_metadata_map)
         except OSError as error:

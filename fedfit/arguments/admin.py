@@ -11,6 +11,7 @@ from fedfit.arguments.common import (
     json_flag,
     listed,
     positive,
+    share,
     whole,
 )
 
@@ -149,7 +150,7 @@ def download(parser: Parser) -> None:
     add("--version", type=whole(0), metavar="V", help="(the latest)")
     add("--rung", type=whole(0), metavar="R", help="exactly this size, even if untrained")
     add = parser.add_argument_group("limits; the largest trained size within them").add_argument
-    add("--max-macs-fraction", type=positive, metavar="F", help="share of the full model")
+    add("--max-macs-fraction", type=share, metavar="F", help="share of the full model")
     add("--max-macs", type=whole(1), metavar="N")
     add("--max-parameters", type=whole(1), metavar="N")
     add("--max-file-bytes", type=whole(1), metavar="B")

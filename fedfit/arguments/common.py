@@ -29,6 +29,16 @@ def positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
+def share(text: str) -> float:
+    try:
+        numerator, slash, denominator = text.partition("/")
+        if 0 < (value := float(numerator) / float(denominator if slash else 1)) <= 1:
+            return value
+    except (ValueError, ZeroDivisionError):
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a share up to 1, such as 0.25 or 1/4")
+
+
 def listed(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 

@@ -7,6 +7,7 @@ from fedfit.arguments.common import (
     authority,
     image_format,
     positive,
+    share,
     whole,
 )
 
@@ -31,7 +32,7 @@ def join(parser: Parser) -> None:
     add("--timeout", type=positive, metavar="SECONDS", help="give up after this long")
     add("--out", type=Path, metavar="MODEL.onnx", help="export the personal model; or .safetensors")
     add = parser.add_argument_group("budget").add_argument
-    add("--max-macs-fraction", type=positive, metavar="F", help="share of the full model")
+    add("--max-macs-fraction", type=share, metavar="F", help="share of the full model")
     add("--max-memory-mb", type=positive, metavar="M", help="for the SDK and its worker")
     add("--max-round-seconds", type=positive, metavar="S", help="training time a round")
     add("--max-upload-bytes", type=whole(1), metavar="B", help="size of an update")

@@ -119,6 +119,6 @@ def _time_training(link: Link, spec: FederationSpec, seconds: float) -> list[lis
 
 def _traffic(offer: wire.Payload, settings: TrainingSettings) -> int:
     """The weights stand in for their changes, which compress about as well."""
-    report = UpdateReport(samples=1, steps=1, loss=0, seconds=0)
+    report = UpdateReport(images=1, steps=1, loss=0, seconds=0)
     upload = compress(offer, report, settings, None).upload
     return len(wire.encode(offer, bits=settings.download_bits)) + len(upload)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from edge_sdk.sizing.costs import ServingLimits
-from edge_sdk.sizing.serving import sample_file
+from edge_sdk.sizing.serving_search import sample_file
 from edge_sdk.worker.link import Link
 from fedfit.bench import PASSES
 from fedfit.bench.results import Serving

@@ -1,7 +1,7 @@
 import argparse
 import json
 
-from fedfit.admin_commands import connect, report
+from fedfit.commands._admin import connect, report
 from fedfit.terminal import format_time, say_table
 from fedfit_core.admin import AuditEntry
 

@@ -3,7 +3,7 @@ import secrets
 from contextlib import closing
 
 from edge_sdk.files import writing
-from fedfit.databases import copying, open_existing
+from fedfit.commands._databases import copying, open_existing
 from fedfit.terminal import format_bytes, say, say_json
 from fedfit_core.errors import InputError
 from fedfit_core.paths import expanded

@@ -13,7 +13,7 @@ from fedfit.bench import tables
 from fedfit.bench.measure import measure_device
 from fedfit.bench.results import Results, merge
 from fedfit.bench.rounds import time_rounds
-from fedfit.commands.join import status_printer
+from fedfit.commands._status_line import status_printer
 from fedfit.terminal import live_line, note, say_json
 from fedfit_core.extras import has_extra, install_command
 from fedfit_core.federation import NewFederation
@@ -26,7 +26,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--out must name a .json file, not {out}")
     with live_line() as show:
         results = merge(arguments.merge) if arguments.merge else _measure(arguments, show)
-    say_json(results.model_dump(mode="json")) if arguments.json else tables.show(results)
+    if arguments.json:
+        say_json(results.model_dump(mode="json"))
+    else:
+        tables.show(results)
     write_atomically(out, results.model_dump_json(indent=2).encode())
     if find_spec("matplotlib"):
         from fedfit.bench.plot import draw

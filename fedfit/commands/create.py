@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from fedfit.admin_commands import connect, report
-from fedfit.federation_file import read_federation_file
+from fedfit.commands._admin import connect, report
+from fedfit.commands._federation_file import read_federation_file
 from fedfit.settings import parse_settings
 from fedfit.terminal import live_line
 from fedfit_core.admin import CreatedFederation

@@ -1,6 +1,6 @@
 import argparse
 
-from fedfit.admin_commands import confirm, connect, report
+from fedfit.commands._admin import confirm, connect, report
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,6 +1,6 @@
 import argparse
 
-from fedfit.admin_commands import confirm, connect, report
+from fedfit.commands._admin import confirm, connect, report
 from fedfit.terminal import format_share, format_time, note, say, say_facts, say_table
 from fedfit_core.admin import DeviceStatus
 

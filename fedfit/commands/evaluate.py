@@ -1,15 +1,15 @@
 import argparse
 
+from edge_sdk.data.reading import warn_of_skipped
 from fedfit.evaluation import evaluate
-from fedfit.terminal import note, say_json, say_table
+from fedfit.terminal import say_json, say_table
 from fedfit_export import Predictor
 
 
 def run(arguments: argparse.Namespace) -> None:
     predictor = Predictor(arguments.model)
     result = evaluate(predictor, arguments.data)
-    for problem in result.skipped:
-        note(f"warning: skipped an image: {problem}")
+    warn_of_skipped(result.skipped)
     per_class: dict[str, dict[str, float | None]] = {
         name: {"images": images, "accuracy": correct / images if images else None}
         for name, images, correct in zip(

@@ -1,6 +1,6 @@
 import argparse
 
-from fedfit.admin_commands import connect, format_rounds, report
+from fedfit.commands._admin import connect, format_rounds, report
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,7 @@
 import argparse
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,23 +11,24 @@ from edge_sdk import (
     Device,
     InputError,
     ModelInfo,
-    Phase,
     RoundReport,
     Status,
     TrainingResult,
     UnreachableError,
     WaitTimeoutError,
 )
+from fedfit.commands._status_line import status_printer
 from fedfit.terminal import (
-    format_bar,
     format_bytes,
     format_widths,
-    is_interactive,
     live_line,
     note,
     say_facts,
     say_json,
 )
+
+# A run may never end.
+_ROUNDS_REPORTED = 1000
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.out and arguments.out.is_dir():
         raise InputError(f"--out names a file, and {arguments.out} is a folder")
-    rounds: list[RoundReport] = []
+    rounds = deque[RoundReport](maxlen=_ROUNDS_REPORTED)
     exported: ModelInfo | None = None
 
     def on_round(report: RoundReport) -> None:
@@ -100,20 +101,6 @@ def run(arguments: argparse.Namespace) -> None:
         _show(result, out)
 
 
-def status_printer(show: Callable[[str], None]) -> Callable[[Status], None]:
-    printed: deque[str] = deque(maxlen=2)
-
-    def print_status(status: Status) -> None:
-        line = f"{status.phase}: {status.detail}"
-        if is_interactive():
-            show(line if status.progress is None else f"{line} {format_bar(status.progress)}")
-        elif status.phase in (Phase.WAITING, Phase.PAUSED) and line not in printed:
-            printed.append(line)
-            note(line)
-
-    return print_status
-
-
 def _describe_round(report: RoundReport) -> str:
     return (
         f"round {report.round}: widths {format_widths(report.widths)}, loss {report.loss:.3f}, "
@@ -123,7 +110,7 @@ def _describe_round(report: RoundReport) -> str:
 
 
 def _as_json(
-    result: TrainingResult, rounds: list[RoundReport], total: int, out: Path | None
+    result: TrainingResult, rounds: Iterable[RoundReport], total: int, out: Path | None
 ) -> dict[str, object]:
     return result.model.model_dump(mode="json") | {
         "rounds_trained": result.rounds_trained,

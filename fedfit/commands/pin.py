@@ -1,6 +1,6 @@
 import argparse
 
-from fedfit.admin_commands import connect, report
+from fedfit.commands._admin import connect, report
 
 
 def run(arguments: argparse.Namespace) -> None:

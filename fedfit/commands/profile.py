@@ -12,11 +12,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         say_json(profile.model_dump(mode="json"))
         return
-    celsius, throttling, disk = (
-        profile.temperature_celsius,
-        profile.throttling,
-        profile.free_disk_bytes,
-    )
+    celsius, throttling = profile.temperature_celsius, profile.throttling
+    disk = profile.free_disk_bytes
     say_facts(
         {
             "system": f"{profile.system} {profile.machine}",

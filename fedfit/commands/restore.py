@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from edge_sdk.files import writing
-from fedfit.databases import copying, open_existing, require_database_file
+from fedfit.commands._databases import copying, open_existing, require_database_file
 from fedfit.terminal import say, say_json
 from fedfit_core.paths import expanded
 

@@ -1,6 +1,6 @@
 import argparse
 
-from fedfit.admin_commands import connect, report
+from fedfit.commands._admin import connect, report
 from fedfit.terminal import format_bytes, format_time, say_table
 from fedfit_core.admin import RoundStatus, TaskStatus
 
@@ -44,7 +44,7 @@ def _show_tasks(tasks: list[TaskStatus]) -> None:
             task.device,
             task.state,
             task.rung,
-            _figure(task.samples, ","),
+            _figure(task.images, ","),
             _figure(task.loss, ".3f"),
             _figure(task.seconds, ".1f"),
             format_bytes(task.upload_bytes) if task.upload_bytes else "",

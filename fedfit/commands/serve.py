@@ -4,7 +4,7 @@ from contextlib import closing
 
 from edge_sdk.files import write_atomically
 from edge_sdk.network.http import parse_url
-from fedfit.admin_token import admin_token_path, find_admin_token
+from fedfit.admin.token import admin_token_path, find_admin_token
 from fedfit_core.errors import InputError
 from fedfit_core.extras import require_extra
 from fedfit_core.imports import without_collection

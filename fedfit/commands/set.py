@@ -1,7 +1,7 @@
 import argparse
 
-from fedfit.admin_commands import connect, report
-from fedfit.federation_file import read_federation_file, with_unset_keys
+from fedfit.commands._admin import connect, report
+from fedfit.commands._federation_file import read_federation_file, with_unset_keys
 from fedfit.terminal import note
 from fedfit_core.errors import InputError
 from fedfit_core.policy import PolicyChange
@@ -13,9 +13,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{arguments.config} is for another federation than {arguments.name!r}")
     flags = with_unset_keys({k: value for k, value in vars(arguments).items() if value is not None})
     changeable = PolicyChange.model_fields.keys()
-    if not (
-        policy := {key: value for key, value in (written | flags).items() if key in changeable}
-    ):
+    policy = {key: value for key, value in (written | flags).items() if key in changeable}
+    if not policy:
         raise InputError("there is nothing to change: see fedfit set --help")
     if fixed := written.keys() - changeable:
         note(f"These are fixed at creation, and stay as they are: {', '.join(sorted(fixed))}")

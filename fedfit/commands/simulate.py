@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         show("loading the data")
         fleet = build_fleet(scenario, arguments.data)
     classes, shape = fleet.dataset.classes, " x ".join(map(str, fleet.dataset.pixels.shape[1:]))
-    named = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
+    named = ", ".join(classes if len(classes) <= 10 else (*classes[:10], "..."))
     note(f"{len(fleet.dataset.labels):,} images of {shape} in {len(classes)} classes: {named}")
     # All are planned first, so that a mistake in the last one shows before hours of work.
     experiments = [plan_experiment(fleet, n, settings) for n in _names(arguments.method, scenario)]
@@ -56,7 +56,10 @@ def run(arguments: argparse.Namespace) -> None:
                 results.append(_finish(opened, experiment.name, scenario.rounds))
             # After each, so that a method that fails does not take the others' results with it.
             document = _write(results, out, arguments.scenario.stem)
-    say_json(document) if arguments.json else tables.show(results)
+    if arguments.json:
+        say_json(document)
+    else:
+        tables.show(results)
     note(f"Wrote the results to {out}")
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from fedfit.admin_commands import as_json, connect, format_rounds, report
+from fedfit.commands._admin import as_json, connect, format_rounds, report
 from fedfit.terminal import format_bytes, format_widths, note, say, say_facts, say_json, say_table
 from fedfit_core.admin import FederationStatus, FederationSummary
 from fedfit_core.errors import UnreachableError

@@ -2,7 +2,7 @@ import argparse
 import math
 import time
 
-from fedfit.admin_commands import connect, report
+from fedfit.commands._admin import connect, report
 from fedfit.terminal import format_time, say_table
 from fedfit_core.admin import TokenStatus
 

@@ -1,6 +1,6 @@
 import argparse
 
-from fedfit.admin_commands import connect, report
+from fedfit.commands._admin import connect, report
 from fedfit.terminal import live_line
 
 

@@ -1,7 +1,7 @@
 import argparse
 from collections.abc import Iterable
 
-from fedfit.admin_commands import connect, report
+from fedfit.commands._admin import connect, report
 from fedfit.terminal import format_share, say, say_table
 from fedfit_core.admin import VersionStatus
 

@@ -13,7 +13,7 @@ from typing import Self
 
 import psutil
 
-from fedfit.admin import Admin
+from fedfit.admin.client import Admin
 from fedfit_core.errors import FedfitError
 
 

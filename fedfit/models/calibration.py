@@ -1,24 +1,21 @@
 """The images on which a pre-trained model's channels are ranked. They stay on this machine."""
 
 import itertools
-import logging
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from edge_sdk.data.cache import read_source, refuse_if_mostly_broken
 from edge_sdk.data.examples import UNLABELLED, Examples
 from edge_sdk.data.given import DataLike, as_path
+from edge_sdk.data.reading import read_source, refuse_if_mostly_broken, warn_of_skipped
 from edge_sdk.data.sources import list_sources
 from fedfit_core.errors import DataError
 from fedfit_export.images import ImageShape, Pixels, decode_image
 
 MOST_IMAGES = 256
 _SHAPES_AN_IMAGE = 150
-
-logger = logging.getLogger(__name__)
 
 
 def load_calibration(data: DataLike, shape: ImageShape) -> Examples:
@@ -50,8 +47,7 @@ def load_calibration(data: DataLike, shape: ImageShape) -> Examples:
     refuse_if_mostly_broken(len(images), skipped)
     if not images:
         raise DataError("there are no calibration images there")
-    for problem in skipped:
-        logger.warning("skipped an image: %s", problem)
+    warn_of_skipped(skipped)
     return Examples.of(np.stack(images), np.full(len(images), UNLABELLED))
 
 

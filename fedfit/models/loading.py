@@ -65,7 +65,7 @@ def _from_module(
     import copy
 
     from fedfit.models.factories import build_module, load_into
-    from fedfit.models.tracing import import_module
+    from fedfit.models.importing import import_module
 
     module = build_module(choice.model or "", request.seed) if module is None else module
     known, unloaded = normalisation_in(getattr(module, "pretrained_cfg", None)), set[str]()

@@ -150,10 +150,8 @@ def _adaptive_pool(call: Call, counts: Shape | None = None) -> Flow:
 
 
 def _reduction(call: Call) -> Flow:
-    axes, sides = (
-        {axis % call["rank"] for axis in call.arguments.get("dim") or ()},
-        call.source.shape[1:],
-    )
+    axes = {axis % call["rank"] for axis in call.arguments.get("dim") or ()}
+    sides = call.source.shape[1:]
     _require(sides and min(axes, default=0) >= 2, "it must keep images and channels apart")
     if len(axes) < call["rank"] - 2:
         return _adaptive_pool(call, (1, sides[1]) if axes == {2} else (sides[0], 1))

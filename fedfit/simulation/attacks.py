@@ -30,5 +30,5 @@ def spoiled(attack: Attack, update: bytes) -> bytes:
         if attack.kind == "noise":
             array = array.std() * rng.standard_normal(array.shape, np.float32)
         arrays[name] = array * np.float32(factor)
-    report = UpdateReport.model_validate(facts | {"samples": _CLAIMED_IMAGES})
+    report = UpdateReport.model_validate(facts | {"images": _CLAIMED_IMAGES})
     return wire.encode(replace(payload, arrays=arrays), report)

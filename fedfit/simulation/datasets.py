@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.data.archives import StoredImages, decode_arrays, labels_in, opened_archive
-from edge_sdk.data.cache import refuse_if_mostly_broken
 from edge_sdk.data.examples import UNLABELLED, Examples, Indices
+from edge_sdk.data.reading import refuse_if_mostly_broken, warn_of_skipped
 from edge_sdk.data.sources import list_sources, subfolders
 from edge_sdk.resources.profile import read_profile
 from fedfit.simulation import binary_formats
@@ -84,7 +84,9 @@ def _from_folder(path: Path, data: Data) -> Dataset:
 
 def _from_archive(path: Path, data: Data) -> Dataset:
     with opened_archive(str(path)) as archive:
-        suffixes = ["_train" if "x_train" in archive else ""] + ["_test"] * ("x_test" in archive)
+        suffixes = ["_train" if "x_train" in archive else ""]
+        if "x_test" in archive:
+            suffixes.append("_test")
         parts = []
         for suffix in suffixes:
             images = StoredImages(archive, f"x{suffix}")
@@ -139,8 +141,7 @@ def _from_folders(folders: Sequence[Path], data: Data, *, last_is_test: bool) ->
         except DataError as error:
             skipped.append(str(error))
     refuse_if_mostly_broken(len(kept), skipped)
-    for problem in skipped:
-        logger.warning("skipped an image: %s", problem)
+    warn_of_skipped(skipped)
     owners, labels = np.array(kept, np.int64).T
     is_test = (owners == len(folders) - 1) & last_is_test
     rows = {folder.name: np.flatnonzero(owners == number) for number, folder in enumerate(folders)}

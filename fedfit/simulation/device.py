@@ -90,8 +90,10 @@ class SimulatedDevice:
         experiment, account = self._world.experiment, self._account
         account.now = now
         images = experiment.fleet.images_of(self._member)
-        samples = len(images.training) if images else 0
-        task = self._participant.request_task(samples, experiment.federation.deadline_seconds).task
+        image_count = len(images.training) if images else 0
+        task = self._participant.request_task(
+            image_count, experiment.federation.deadline_seconds
+        ).task
         if task is None or images is None:
             raise StateError(f"the coordinator had no task for {self._member.name}")
         if drops_out:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from fedfit_core.blueprint import Blueprint
 from fedfit_core.encodings import EXACT
@@ -67,6 +67,18 @@ class TrainingSettings(StrictRecord):
             raise ValueError("upload_share needs upload_bits of 1 to 8")
         return self
 
+    @classmethod
+    def defaults_for(cls, *, pretrained: bool, asynchronous: bool) -> dict[str, JsonValue]:
+        """Those that differ for a pre-trained model, or in asynchronous rounds."""
+        gentle: dict[str, JsonValue] = {
+            "learning_rate": 0.005,
+            "body_rate": 2e-4,
+            "weight_decay": 0,
+            "min_steps": 8,
+            "schedule": "cosine",
+        }
+        return gentle if pretrained else {}
+
     @property
     def serving_bits(self) -> float:
         """Training forgives coarse weights. A model that is to predict gets finer ones."""
@@ -75,26 +87,8 @@ class TrainingSettings(StrictRecord):
     def check_model(self, blueprint: Blueprint) -> None:
         """Raise `InputError` if the method cannot run on this model with these settings."""
 
-    def steps_for(self, samples: int) -> int:
-        return max(self.min_steps, self.epochs * math.ceil(samples / self.batch_size))
-
-
-FINE_TUNING = {
-    "learning_rate": 0.005,
-    "body_rate": 2e-4,
-    "weight_decay": 0,
-    "min_steps": 8,
-    "schedule": "cosine",
-    "server_momentum": 0,
-    "filter_rate": 0,
-}
-"""The defaults that differ for a pre-trained model, in the methods that have them."""
-
-FINE_TUNING_BITS = 8
-"""The fewest bits that such a model is downloaded in by default."""
-
-STALE = {"server_momentum": 0}
-"""Those that differ in asynchronous rounds, where late updates act as a momentum already."""
+    def steps_for(self, image_count: int) -> int:
+        return max(self.min_steps, self.epochs * math.ceil(image_count / self.batch_size))
 
 
 @dataclass(frozen=True)

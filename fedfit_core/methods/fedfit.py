@@ -1,6 +1,6 @@
 """Settings of `fedfit`, the default method."""
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from fedfit_core.methods import Bits, Method, Schedule, TrainingSettings
 
@@ -25,6 +25,16 @@ class FedfitSettings(TrainingSettings):
         default=0.5, gt=0, le=1, description="Of the mean change, in channels that few devices hold"
     )
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
+
+    @classmethod
+    def defaults_for(cls, *, pretrained: bool, asynchronous: bool) -> dict[str, JsonValue]:
+        defaults = super().defaults_for(pretrained=pretrained, asynchronous=asynchronous)
+        if pretrained:
+            defaults |= {"server_momentum": 0, "filter_rate": 0, "download_bits": 8}
+        if asynchronous:
+            # Late updates act as a momentum already.
+            defaults["server_momentum"] = 0
+        return defaults
 
 
 METHOD = Method(FedfitSettings, allows_stale_updates=True)

@@ -120,7 +120,7 @@ def test_each_device_says_why_it_is_not_training(run):
 def test_a_round_lists_its_updates_with_the_reasons_for_refusals(run):
     good, bad, late, absent = run.create(4)
     tasks = [run.task(device) for device in (good, bad, late, absent)]
-    run.upload(good, tasks[0], samples=7)
+    run.upload(good, tasks[0], images=7)
     with pytest.raises(RefusedError):
         run.upload(bad, tasks[1], value=float("nan"))
     run.now += 301
@@ -130,7 +130,7 @@ def test_a_round_lists_its_updates_with_the_reasons_for_refusals(run):
     inspection = run.coordinator.inspection
     found = inspection.tasks("f", 1, None, ALL).items
     assert [task.state for task in found] == ["accepted", "refused", "refused", "expired"]
-    assert found[0].samples == 7 and "non-finite" in found[1].reason
+    assert found[0].images == 7 and "non-finite" in found[1].reason
     assert found[2].reason == "it came too late: round 1 has closed"
     assert inspection.tasks("f", 1, "refused", ALL).items == found[1:3]
     rounds = inspection.rounds("f", ALL).items

@@ -36,7 +36,7 @@ BAD_UPDATES = {
     "index outside 0": with_channels(128),
     "repeats an index": with_channels([1, 1]),
     "must be of kind 'weight'": lambda p: encoded(replace(p, kinds=dict.fromkeys(p.arrays, "x"))),
-    "samples: Field required": wire.encode,
+    "images: Field required": wire.encode,
     "not safetensors": lambda _: b"hello",
 }
 

@@ -15,11 +15,11 @@ from tests.support.models import PLAIN, random_model, selections
 from tests.support.protocol import constant_changes, encoded
 
 
-def round_of(run, values, samples=None, rungs=None, **policy):
+def round_of(run, values, images=None, rungs=None, **policy):
     devices = run.create(len(values), method="feddrop", updates_per_round=len(values), **policy)
     for index, (device, value) in enumerate(zip(devices, values, strict=True)):
-        count = samples[index] if samples else 10
-        run.train(device, rungs[index] if rungs else 5, value=value, samples=count)
+        count = images[index] if images else 10
+        run.train(device, rungs[index] if rungs else 5, value=value, images=count)
     return run.biases(devices[0], rungs[0] if rungs else 5)
 
 
@@ -47,7 +47,7 @@ def test_a_discarded_update_does_not_make_its_size_a_trained_one(run):
 
 
 def test_a_claim_of_millions_of_images_counts_as_five_times_the_median(run):
-    biases = round_of(run, [0.1, 0.1, 0.4], samples=[10, 20, 10**7])
+    biases = round_of(run, [0.1, 0.1, 0.4], images=[10, 20, 10**7])
     np.testing.assert_allclose(biases, (30 * 0.1 + 100 * 0.4) / 130, rtol=1e-5)
 
 
@@ -120,7 +120,7 @@ def test_wild_statistics_behind_ordinary_weights_are_bounded(run):
 
 
 def test_more_steps_allow_a_larger_change_but_claiming_them_has_a_limit():
-    usual = [protection.Effort(size=0.01, samples=100, steps=16, rung=0)]
+    usual = [protection.UpdateSummary(size=0.01, images=100, steps=16, rung=0)]
     bounds = protection.Bounds(LAYOUT, Policy(), usual, 1, {})
     allowed = [bounds.share_kept(1, steps) for steps in (1, 16, 64, 10**9)]
     np.testing.assert_allclose(allowed, 0.05 * np.sqrt([1, 1, 4, 5]))

@@ -19,8 +19,8 @@ def test_models_of_different_shapes_combine_with_momentum_as_worked_by_hand(run)
     def biases():
         return run.served(large, 0)[0].arrays["conv1.bias"][[0, narrow]]
 
-    run.train(large, rung=0, value=1, samples=10)
-    run.train(small, rung=5, value=5, samples=30)
+    run.train(large, rung=0, value=1, images=10)
+    run.train(small, rung=5, value=5, images=30)
     # The mean change becomes the velocity, and a step is that change plus 0.7 of the velocity.
     # Where a quarter of the images held a channel, the change counts for a half.
     np.testing.assert_allclose(biases(), [1.7 * (10 * 1 + 30 * 5) / 40, 1.7 / 2], rtol=1e-6)
@@ -187,7 +187,7 @@ def test_a_round_that_everyone_left_gives_the_next_device_its_full_time(run):
 
 def test_a_round_of_far_fewer_images_than_usual_moves_the_model_less(run):
     (device,) = run.create(1, settings={"server_momentum": 0})
-    run.train(device, value=1, samples=100)
-    run.train(device, value=1, samples=10)
+    run.train(device, value=1, images=100)
+    run.train(device, value=1, images=10)
     # Ten images are a fifth of the fifty that would make a full step.
     np.testing.assert_allclose(run.served(device, 5)[0].arrays["conv1.bias"], 1.2)

@@ -97,17 +97,17 @@ def test_a_download_is_the_largest_trained_size_within_each_limit(run):
     def rung(**wanted):
         return run.spec.ladder.index(Predictor(file(run, **wanted).content).info.widths)
 
-    assert rung() == 1 and rung(rung=0) == 0 and rung(macs_fraction=0.3) == 2
+    assert rung() == 1 and rung(rung=0) == 0 and rung(max_macs_fraction=0.3) == 2
     assert not Predictor(file(run, rung=0).content).info.trained
     for key, cost in (
         ("max_macs", ladder[3].macs),
         ("max_parameters", ladder[3].parameters),
-        ("max_bytes", len(file(run, rung=3).content)),
+        ("max_file_bytes", len(file(run, rung=3).content)),
     ):
         assert (rung(**{key: cost}), rung(**{key: cost - 1})) == (3, 4)
         with pytest.raises(InputError, match=f"no size is within {key}: rung 5 has"):
             file(run, **{key: 1})
-    assert len(file(run, "safetensors", max_bytes=60_000).content) <= 60_000
+    assert len(file(run, "safetensors", max_file_bytes=60_000).content) <= 60_000
     with pytest.raises(InputError, match="rungs 0 to 5"):
         file(run, rung=6)
 

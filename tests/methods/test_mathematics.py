@@ -37,9 +37,9 @@ from tests.support.protocol import constant_changes
 RNG = np.random.default_rng(0)
 
 
-def update(payload, samples=1):
+def update(payload, images=1):
     sent = wire.decode(wire.encode(payload))[0]
-    return Update(sent, UpdateReport(samples=samples, steps=1, loss=0, seconds=0))
+    return Update(sent, UpdateReport(images=images, steps=1, loss=0, seconds=0))
 
 
 def logits(model):
@@ -226,11 +226,11 @@ def test_subfedavg_averages_each_weight_unweighted_over_those_who_kept_it():
     spec = spec_for(method="subfedavg")
     server, widths = server_half(spec), spec.ladder[5]
     state, updates = server.initial_state(), []
-    for value, samples, dropped in ((1, 900, [0, 2]), (3, 1, [2])):
+    for value, images, dropped in ((1, 900, [0, 2]), (3, 1, [2])):
         payload, _ = constant_changes(spec.layout, widths, value).split_off("statistic")
         mask = np.ones(payload.arrays["conv1.weight"].shape, bool)
         mask[0, 0, 0, dropped] = False
-        updates.append(update(replace(payload, masks={"conv1.weight": mask}), samples))
+        updates.append(update(replace(payload, masks={"conv1.weight": mask}), images))
         server.check(updates[-1].payload, widths)
     change = (
         server.aggregate(state, updates).weights["conv1.weight"] - state.weights["conv1.weight"]

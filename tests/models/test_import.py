@@ -7,9 +7,9 @@ from torch import nn
 
 from edge_sdk import InputError, Predictor
 from edge_sdk.training.network import Layer, Network
-from edge_sdk.training.plain import plain_module
+from edge_sdk.training.standalone import standalone_module
 from fedfit.models.adapting import image_format
-from fedfit.models.tracing import import_module
+from fedfit.models.importing import import_module
 from fedfit_core.blueprint import Conv
 from fedfit_core.ladder import build_ladder
 from fedfit_core.slicing import slice_model
@@ -57,7 +57,7 @@ def test_each_family_is_imported_pruned_and_given_back(build, widths):
     small = slice_model(model, build_ladder(model.layout)[2])
     expected = probabilities(Network(small).eval()(torch.from_numpy(pixels)))
     np.testing.assert_allclose(through_onnx(small, pixels), expected, atol=1e-5)
-    plain = plain_module(small)
+    plain = standalone_module(small)
     np.testing.assert_allclose(probabilities(plain(normalised(pixels))), expected, atol=1e-5)
     assert all(type(one).__module__.startswith("torch.") for one in plain.modules())
 
@@ -93,7 +93,7 @@ def random_blueprints(draw):
 @given(random_blueprints())
 def test_a_random_graph_comes_back_from_torch_with_its_groups_and_outputs(original):
     model = random_model(original)
-    imported = import_module(plain_module(model), original.image)
+    imported = import_module(standalone_module(model), original.image)
     assert imported.layout.widths == model.layout.widths
     pixels, widths = random_images(original, seed=2), build_ladder(model.layout)[-1]
     expected = probabilities(Network(slice_model(model, widths)).eval()(torch.from_numpy(pixels)))

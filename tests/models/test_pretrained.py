@@ -14,7 +14,7 @@ import torch
 from edge_sdk import InputError
 from edge_sdk.personal.repair import rank_channels
 from edge_sdk.training.network import Network
-from edge_sdk.training.plain import plain_module
+from edge_sdk.training.standalone import standalone_module
 from fedfit.models.choice import ModelChoice
 from fedfit.models.preparing import prepare
 from fedfit.models.ranking import ranked_start
@@ -118,7 +118,7 @@ def in_timm_names(name):
     [(str, torch.float32), ("module.{}".format, torch.float16), (in_timm_names, torch.bfloat16)],
 )
 def test_a_weights_file_is_recognised_and_gets_a_new_head(rename, dtype):
-    tensors = plain_module(mobilenet()).to(dtype).state_dict()
+    tensors = standalone_module(mobilenet()).to(dtype).state_dict()
     safetensors.torch.save_file(
         {rename(name): one for name, one in tensors.items()}, "w.safetensors"
     )
@@ -168,7 +168,7 @@ def test_a_wrong_choice_of_model_is_explained(choice, message):
 def test_weights_come_from_the_hub_with_their_normalisation(server):
     files = {
         "/a/b/resolve/main/model.safetensors": safetensors.torch.save(
-            plain_module(mobilenet()).state_dict()
+            standalone_module(mobilenet()).state_dict()
         ),
         "/a/b/resolve/main/config.json": b'{"pretrained_cfg": {"mean": [0.3], "std": [0.7]}}',
     }

@@ -63,6 +63,8 @@ def test_a_recorded_device_gets_answers_of_the_same_form(facts):
                 assert set(forms_in(then)) <= set(forms_in(now)), step["path"]
                 if "device_token" in then:
                     tokens[then["device_token"]] = now["device_token"]
+                    # A device refuses a blueprint with any key that it does not know.
+                    assert now["spec"]["blueprint"] == then["spec"]["blueprint"]
                 if version := then.get("version"):
                     eventually(lambda v=version: server.status(facts["federation"])["version"] >= v)
         assert server.status(facts["federation"])["updates"] == 2

@@ -11,7 +11,7 @@ from tests.support.fleet import Fleet
 from tests.support.images import patterns
 from tests.support.learning import spec_for
 
-REPORT = UpdateReport(samples=1, steps=1, loss=0, seconds=0)
+REPORT = UpdateReport(images=1, steps=1, loss=0, seconds=0)
 CHANGE = np.random.default_rng(0).standard_normal((20, 500), np.float32)
 
 

@@ -114,7 +114,7 @@ def test_background_training_takes_added_images_while_predictions_go_on(server, 
     assert [future.result() for future in predicting] == [None, None]
     device.stop()
     assert (device.status.phase, device.wait(), workers_of(os.getpid())) == (Phase.IDLE, None, [])
-    assert reports[-1].samples > 45
+    assert reports[-1].images > 45
 
 
 def test_training_waits_for_the_apps_consent_and_pauses_within_a_round(server, open_device, photos):

@@ -8,11 +8,13 @@ from edge_sdk import Budget, BudgetError, InputError, OutOfMemoryError
 from edge_sdk.control import Control
 from edge_sdk.methods import Effort
 from edge_sdk.resources.profile import read_profile
-from edge_sdk.sizing import serving
+from edge_sdk.sizing import serving_search as serving
 from edge_sdk.sizing.allowance import MemoryAllowance, thread_allowance
 from edge_sdk.sizing.costs import ServingLimits, TrainingCost
+from edge_sdk.sizing.gauge import Gauge
 from edge_sdk.sizing.measurements import MeasurementCache
-from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.sizing.serving_sizer import ServingSizer
+from edge_sdk.sizing.training_sizer import TrainingSizer
 from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Link
 from fedfit_core.ladder import is_inside
@@ -24,7 +26,7 @@ SPEC = spec_for()
 LAPTOP = read_profile().model_copy(
     update={"cores": 8, "memory_bytes": 8000 * MB, "available_memory_bytes": 6000 * MB}
 )
-SAMPLES = 100 * 32  # A hundred steps.
+IMAGES = 100 * 32  # A hundred steps.
 
 
 class ScriptedWorker:
@@ -54,9 +56,17 @@ class ScriptedWorker:
         pass
 
 
-def sizer(worker=None, profile=LAPTOP, **budget):
+def gauge(worker=None, profile=LAPTOP, **budget):
     cache, control = MeasurementCache(Path("measured.json")), Control(lambda: None, lambda: None)
-    return Sizer(SPEC, Budget(**budget), 1, profile, cache, worker or ScriptedWorker(), control)
+    return Gauge(SPEC, Budget(**budget), 1, profile, cache, worker or ScriptedWorker(), control)
+
+
+def sizer(*arguments, **budget):
+    return TrainingSizer(gauge(*arguments, **budget))
+
+
+def serving_sizer(**budget):
+    return ServingSizer(gauge(**budget))
 
 
 @pytest.mark.parametrize(
@@ -73,12 +83,12 @@ def sizer(worker=None, profile=LAPTOP, **budget):
     ],
 )
 def test_the_largest_rung_within_every_limit_is_trained(budget, deadline, rung):
-    assert sizer(**budget).training_rung(SAMPLES, deadline) == rung
+    assert sizer(**budget).rung(IMAGES, deadline) == rung
 
 
 def test_a_rung_that_would_break_the_memory_budget_is_not_even_measured():
     worker = ScriptedWorker()
-    assert sizer(worker, memory_mb=620).training_rung(SAMPLES, 300) == 2
+    assert sizer(worker, memory_mb=620).rung(IMAGES, 300) == 2
     assert worker.measured == [5, 4, 3, 2]
 
 
@@ -88,11 +98,11 @@ def test_a_rung_that_would_break_the_memory_budget_is_not_even_measured():
 )
 def test_a_training_budget_that_nothing_fits_names_one_that_would(field, value):
     with pytest.raises(BudgetError, match=f"fits {field}={value}") as caught:
-        sizer(**{field: value}).training_rung(SAMPLES, 300)
+        sizer(**{field: value}).rung(IMAGES, 300)
     smallest = caught.value.smallest
-    assert sizer(**{field: smallest}).training_rung(SAMPLES, 300) in (4, 5)
+    assert sizer(**{field: smallest}).rung(IMAGES, 300) in (4, 5)
     with pytest.raises(BudgetError):
-        sizer(**{field: 0.75 * smallest}).training_rung(SAMPLES, 300)
+        sizer(**{field: 0.75 * smallest}).rung(IMAGES, 300)
 
 
 def test_measurements_are_cached_until_conditions_change():
@@ -100,7 +110,7 @@ def test_measurements_are_cached_until_conditions_change():
     throttled = LAPTOP.model_copy(update={"throttling": ("throttled",)})
     counts = []
     for profile in (LAPTOP, LAPTOP, unplugged, throttled, LAPTOP):
-        sizer(worker := ScriptedWorker(), profile).training_rung(SAMPLES, 300)
+        sizer(worker := ScriptedWorker(), profile).rung(IMAGES, 300)
         counts.append(len(worker.measured))
     assert counts == [6, 0, 6, 6, 0]
 
@@ -108,36 +118,36 @@ def test_measurements_are_cached_until_conditions_change():
 def test_the_size_follows_the_pace_of_real_rounds_down_and_up_again():
     device, rungs = sizer(round_seconds=9.5), []
     for slowdown in (1, 1, 3, 3, 1, 1, 1):
-        rungs.append(rung := device.training_rung(SAMPLES, 300))
+        rungs.append(rung := device.rung(IMAGES, 300))
         device.learn_from_round(rung, Effort(100, 0, slowdown * 32 / 2**rung), peak_bytes=0)
     assert rungs == [2, 2, 2, 2, 4, 4, 2]
 
 
 def test_a_round_over_the_memory_budget_steps_down():
-    device = sizer(memory_mb=620)
-    device.prepare_training(device.training_rung(SAMPLES, 300))
+    device = TrainingSizer(shared := gauge(memory_mb=620))
+    shared.prepare_training(device.rung(IMAGES, 300))
     device.learn_from_round(2, Effort(100, 0, 8), peak_bytes=600 * MB)
-    assert device.training_rung(SAMPLES, 300) == 3
+    assert device.rung(IMAGES, 300) == 3
 
 
 def test_running_out_of_memory_steps_down_and_is_remembered():
-    assert sizer(ScriptedWorker(dies_at=1)).training_rung(SAMPLES, 300) == 2
-    assert sizer().training_rung(SAMPLES, 300) == 2
+    assert sizer(ScriptedWorker(dies_at=1)).rung(IMAGES, 300) == 2
+    assert sizer().rung(IMAGES, 300) == 2
 
 
 def test_two_missed_deadlines_in_a_row_step_down():
     device, rungs = sizer(), []
     for missed in (True, False, True, True):
         device.learn_from_upload(0, missed_deadline=missed)
-        rungs.append(device.training_rung(SAMPLES, 300))
+        rungs.append(device.rung(IMAGES, 300))
     assert rungs == [0, 0, 0, 1]
 
 
 def test_memory_also_limits_the_size_that_is_personalised():
-    assert sizer().serving_plan(has_images=True)[1] == 0
-    assert sizer(memory_mb=137).serving_plan(has_images=True)[1] in (1, 2)
+    assert serving_sizer().plan(has_images=True)[1] == 0
+    assert serving_sizer(memory_mb=137).plan(has_images=True)[1] in (1, 2)
     with pytest.raises(BudgetError, match="memory_mb=100"):
-        sizer(memory_mb=100).serving_plan(has_images=True)
+        serving_sizer(memory_mb=100).plan(has_images=True)
 
 
 @pytest.mark.parametrize(("memory", "allowed"), [(8000, 4000), (906, 512), (430, 387)])
@@ -213,15 +223,15 @@ def test_a_latency_plan_is_kept_until_the_device_changes_speed(monkeypatch):
 
 def test_earlier_rounds_do_not_excuse_an_impossible_round_time():
     earlier = sizer()
-    earlier.learn_from_round(earlier.training_rung(SAMPLES, 300), Effort(100, 0, 32), peak_bytes=0)
+    earlier.learn_from_round(earlier.rung(IMAGES, 300), Effort(100, 0, 32), peak_bytes=0)
     with pytest.raises(BudgetError, match="round_seconds"):
-        sizer(round_seconds=0.01).training_rung(SAMPLES, 300)
+        sizer(round_seconds=0.01).rung(IMAGES, 300)
 
 
 def test_personalising_over_the_memory_budget_steps_down():
-    device = sizer(memory_mb=300)
-    device.learn_from_personalising(device.serving_plan(has_images=True)[1], peak_bytes=290 * MB)
-    assert device.serving_plan(has_images=True)[1] == 1
+    device = serving_sizer(memory_mb=300)
+    device.learn_from_personalising(device.plan(has_images=True)[1], peak_bytes=290 * MB)
+    assert device.plan(has_images=True)[1] == 1
 
 
 def test_a_slow_small_size_does_not_hide_a_fast_larger_one(monkeypatch):
@@ -240,4 +250,4 @@ def test_one_slow_measurement_does_not_refuse_a_round_time():
             is_first = job is jobs.measure_training and len(self.measured) == 1
             return cost.model_copy(update={"step_seconds": 9}) if is_first else cost
 
-    assert sizer(SlowOnce(), round_seconds=1.5).training_rung(SAMPLES, 300) == 5
+    assert sizer(SlowOnce(), round_seconds=1.5).rung(IMAGES, 300) == 5

@@ -38,12 +38,12 @@ class Harness:
             self._bases[reply.task.id] = reply.progress.version
         return reply.task
 
-    def upload(self, device, task, value=1.0, samples=10, selection=None):
+    def upload(self, device, task, value=1.0, images=10, selection=None):
         changes = constant_changes(
             self.spec.layout, selection or self.spec.ladder[task.rung], value
         )
         self.coordinator.uploads.accept(
-            device, task.id, encoded(changes, samples, self._bases[task.id])
+            device, task.id, encoded(changes, images, self._bases[task.id])
         )
 
     def train(self, device, rung=5, **update):

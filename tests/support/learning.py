@@ -32,7 +32,7 @@ def federate(spec, fleet, rounds, steps=12, state=None):
                 Assignment(task(number, rounds), offer, None, examples, steps, Link())
             )
             server.check(outcome.update, spec.ladder[rung])
-            report = UpdateReport(samples=len(examples), steps=steps, loss=0, seconds=0)
+            report = UpdateReport(images=len(examples), steps=steps, loss=0, seconds=0)
             updates.append(Update(outcome.update, report))
         state = server.aggregate(state, updates)
     return state

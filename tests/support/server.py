@@ -45,8 +45,15 @@ def fedfit_json(*arguments, env=None):
 
 class RunningCoordinator:
     def __init__(
-        self, folder, admin_token=ADMIN_TOKEN, location=None, name="coordinator", flags=()
+        self,
+        folder,
+        admin_token=ADMIN_TOKEN,
+        location=None,
+        name="coordinator",
+        flags=(),
+        python=None,
     ):
+        self._fedfit = [python or sys.executable, *FEDFIT[1:]]
         self.database, self.log = folder / "coordinator.db", folder / f"{name}.log"
         self.location, self._flags = location or f"sqlite:///{self.database}", flags
         self.admin_token, self.port = admin_token, 0
@@ -59,9 +66,10 @@ class RunningCoordinator:
         self.kill()
 
     def start(self):
+        flags = ["--db", self.location, "--port", str(self.port), *self._flags]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*FEDFIT, "serve", "--db", self.location, "--port", str(self.port), *self._flags],
+                [*self._fedfit, "serve", *flags],
                 stderr=log,
                 env={**os.environ, "FEDFIT_ADMIN_TOKEN": self.admin_token},
             )

@@ -59,9 +59,8 @@ class Reception:
     async def of(self, request: Request, limit: int, subject: str) -> AsyncIterator[IO[bytes]]:
         too_large = RefusedError(Refusal.TOO_LARGE, f"{subject} is at most {limit} bytes")
         is_chunked = "transfer-encoding" in request.headers
-        if (
-            expected := limit if is_chunked else int(request.headers.get("content-length", 0))
-        ) > limit:
+        expected = limit if is_chunked else int(request.headers.get("content-length", 0))
+        if expected > limit:
             raise too_large
         with ExitStack() as stack:
             try:

@@ -88,7 +88,7 @@ class ServerHalf(Generic[Settings]):
         average = PartialAverage(self.layout)
         for update in updates:
             payload = update.payload
-            average.add(payload.selection, payload.arrays, update.report.samples, payload.masks)
+            average.add(payload.selection, payload.arrays, update.report.images, payload.masks)
         return SharedState(average.applied_to(state.weights), state.extras)
 
     def at_rest(self, state: SharedState) -> SharedState:

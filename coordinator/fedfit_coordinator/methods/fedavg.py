@@ -23,7 +23,7 @@ class FedAvgServer(ServerHalf[TrainingSettings]):
         common, average = self._common(state), PartialAverage(self.layout)
         for update in updates:
             common = overlap(common, widths_of(update.payload.selection))
-            average.add(update.payload.selection, update.payload.arrays, update.report.samples)
+            average.add(update.payload.selection, update.payload.arrays, update.report.images)
         extras = {_COMMON_WIDTHS: np.array(list(common.values()), np.float32)}
         return SharedState(average.applied_to(state.weights), extras)
 

@@ -21,8 +21,8 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         average = PartialAverage(self.layout)
         images = 0
         for update in updates:
-            images += update.report.samples
-            average.add(update.payload.selection, update.payload.arrays, update.report.samples)
+            images += update.report.images
+            average.add(update.payload.selection, update.payload.arrays, update.report.images)
             del update  # Or two would be in memory while the next is read.
         # A round of far fewer images than usual moves the model less, or one small device that
         # is left alone would undo what the others taught it.

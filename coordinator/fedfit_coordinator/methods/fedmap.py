@@ -58,7 +58,7 @@ class FedMapServer(ServerHalf[FedMapSettings]):
         tensors = {**self.layout.tensors, **{spec.name: spec for spec in specs}}
         average = PartialAverage(replace(self.layout, tensors=tensors))
         for update in updates:
-            average.add(update.payload.selection, update.payload.arrays, update.report.samples)
+            average.add(update.payload.selection, update.payload.arrays, update.report.images)
         logits = average.applied_to({spec.name: state.extras[spec.name] for spec in specs})
         noise = state.extras[_NOISE] * np.float32(self.settings.noise_fading)
         return SharedState(average.applied_to(state.weights), logits | {_NOISE: noise})

@@ -57,10 +57,10 @@ class HeteroFlServer(ServerHalf[HeteroFlSettings]):
         images: Counter[str] = Counter()
         for update in updates:
             weights, statistics = update.payload.split_off(SIZE_STATISTICS)
-            samples = update.report.samples
-            average.add(weights.selection, weights.arrays, samples, weights.masks)
+            count = update.report.images
+            average.add(weights.selection, weights.arrays, count, weights.masks)
             for name, values in statistics.items():
-                sums[name] = sums.get(name, 0) + samples * values
-                images[name] += samples
+                sums[name] = sums.get(name, 0) + count * values
+                images[name] += count
         collected = {name: total / np.float32(images[name]) for name, total in sums.items()}
         return SharedState(average.applied_to(state.weights), state.extras | collected)

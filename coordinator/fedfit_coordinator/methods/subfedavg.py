@@ -32,5 +32,5 @@ class SubFedAvgServer(ServerHalf[SubFedAvgSettings]):
         }
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
-        equal = (replace(u, report=u.report.model_copy(update={"samples": 1})) for u in updates)
+        equal = (replace(u, report=u.report.model_copy(update={"images": 1})) for u in updates)
         return super().aggregate(state, equal)

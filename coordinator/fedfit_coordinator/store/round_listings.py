@@ -73,7 +73,7 @@ def task_page(
     query = (
         select(
             *(leases.c[name] for name in ("id", "device_id", "rung", "granted_at")),
-            *(updates.c[name] for name in ("staleness", "samples", "loss", "seconds")),
+            *(updates.c[name] for name in ("staleness", "images", "loss", "seconds")),
             updates.c.download_bytes,
             updates.c.size_bytes.label("upload_bytes"),
             devices.c.name.label("device"),

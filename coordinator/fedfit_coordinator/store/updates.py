@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, true
 
 from fedfit_coordinator.methods import Update
-from fedfit_coordinator.protection import Effort
+from fedfit_coordinator.protection import UpdateSummary
 from fedfit_coordinator.store.leases import Lease
 from fedfit_coordinator.store.rounds import Round
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
@@ -131,16 +131,16 @@ def has_one_from(connection: Connection, round_id: int, device_id: int) -> bool:
     return connection.scalar(_ONE_FROM, {"round": round_id, "device": device_id}) is not None
 
 
-def recent(connection: Connection, round_: Round, most: int) -> list[Effort]:
+def recent(connection: Connection, round_: Round, most: int) -> list[UpdateSummary]:
     """The updates up to this round, the latest first."""
     query = (
-        select(updates.c.change_size, updates.c.samples, updates.c.steps, leases.c.rung)
+        select(updates.c.change_size, updates.c.images, updates.c.steps, leases.c.rung)
         .select_from(updates.join(leases).join(rounds, rounds.c.id == updates.c.round_id))
         .where(rounds.c.federation_id == round_.federation_id)
         .where(rounds.c.number.between(round_.number - most, round_.number))
     )
     rows = connection.execute(query.order_by(updates.c.id.desc()).limit(most))
-    return [Effort(*row) for row in rows]
+    return [UpdateSummary(*row) for row in rows]
 
 
 def totals(connection: Connection, round_id: int) -> Totals:

@@ -320,7 +320,7 @@ def upgrade() -> None:
         sa.Column("change_size", sa.Double(), nullable=False),
         sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("selection", sa.JSON(), nullable=False),
-        sa.Column("samples", sa.Integer(), nullable=False),
+        sa.Column("images", sa.Integer(), nullable=False),
         sa.Column("steps", sa.Integer(), nullable=False),
         sa.Column("loss", sa.Double(), nullable=False),
         sa.Column("seconds", sa.Double(), nullable=False),

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from edge_sdk.network.http import HttpClient, clean_token
-from fedfit.admin_token import find_admin_token
+from fedfit.admin.token import find_admin_token
 from fedfit.arguments.common import DEFAULT_PORT
 from fedfit_core.admin import Page
 from fedfit_core.errors import InputError, UnreachableError

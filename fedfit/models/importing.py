@@ -140,13 +140,10 @@ class _Translation:
 
     def _name_of(self, node: fx.Node) -> str:
         """A layer keeps its name in the state dict, so that its weights can go back there."""
-        operation, paths = (
-            _operation_of(node),
-            [self._paths.get(n.name) for n in node.all_input_nodes],
-        )
-        if operation in ("conv2d", "linear", "batch_norm") and (
-            path := next(filter(None, paths), None)
-        ):
+        operation = _operation_of(node)
+        paths = (self._paths.get(source.name) for source in node.all_input_nodes)
+        path = next(filter(None, paths), None)
+        if path and operation in ("conv2d", "linear", "batch_norm"):
             if (name := path.rpartition(".")[0] or path) in self._draft.nodes:
                 raise InputError("its weights are used twice, and could not shrink for both uses")
             return str(name)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
 from edge_sdk.files import write_atomically
-from fedfit.admin_connection import AdminConnection
+from fedfit.admin.connection import AdminConnection
 from fedfit_core.admin import (
     AuditEntry,
     CreatedFederation,
@@ -164,8 +164,8 @@ class Admin:
     def download(self, name: str, path: str | os.PathLike[str], **wanted: float | None) -> Path:
         """Write the shared model. The path's ending, `.onnx` or `.safetensors`, is the format.
 
-        It takes a `version`, and a `rung` or any of the limits `macs_fraction`, `max_macs`,
-        `max_parameters` and `max_bytes`.
+        It takes a `version`, and a `rung` or any of the limits `max_macs_fraction`, `max_macs`,
+        `max_parameters` and `max_file_bytes`.
         """
         target = expanded(path)
         if (kind := target.suffix.lower()) not in (".onnx", ".safetensors"):

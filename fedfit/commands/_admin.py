@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from fedfit.admin import Admin
+from fedfit.admin.client import Admin
 from fedfit.terminal import note, say, say_json
 from fedfit_core.admin import FederationSummary
 from fedfit_core.errors import InputError

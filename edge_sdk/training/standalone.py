@@ -16,7 +16,7 @@ from fedfit_core.model_file import torch_name
 from fedfit_core.shapes import Shape
 
 
-def plain_module(model: Model) -> fx.GraphModule:
+def standalone_module(model: Model) -> fx.GraphModule:
     """From normalised N x C x H x W floats to logits. Its filters must not be standardised."""
     graph, layers = fx.Graph(), dict[str, nn.Module]()
     values = {IMAGE: graph.placeholder("images")}

@@ -56,7 +56,7 @@ def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
 
 def _checked(key: str, value: Any) -> Any:
     if key not in _KEYS:
-        advice = "; it belongs under [settings]" * (key in TrainingSettings.model_fields)
+        advice = "; it belongs under [settings]" if key in TrainingSettings.model_fields else ""
         raise InputError(f"unknown key {key[:100]!r}{advice}")
     if isinstance(value, bool) != (key in _SWITCHES):
         raise InputError(f"{key} {'must' if key in _SWITCHES else 'cannot'} be true or false")

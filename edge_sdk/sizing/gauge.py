@@ -1,0 +1,124 @@
+"""Measure this device in its worker, and hold the results against its memory."""
+
+from collections.abc import Mapping
+
+from edge_sdk.budget import MEGABYTE, Budget
+from edge_sdk.control import Control
+from edge_sdk.sizing.allowance import MEMORY_MARGIN, MemoryAllowance
+from edge_sdk.sizing.costs import TrainingCost
+from edge_sdk.sizing.measurements import MeasurementCache, conditions_of
+from edge_sdk.sizing.residue import Residue
+from edge_sdk.status import Phase
+from edge_sdk.worker import jobs
+from edge_sdk.worker.link import Worker
+from fedfit_core.errors import BudgetError
+from fedfit_core.federation import FederationSpec
+from fedfit_core.protocol import DeviceProfile
+
+# The libraries that any two of the app, training and personalising have in common.
+_SHARED_BYTES = 45 * MEGABYTE
+
+
+class Gauge:
+    """Training and personalising take turns in one worker, so their sizers share one gauge."""
+
+    def __init__(
+        self,
+        spec: FederationSpec,
+        budget: Budget,
+        threads: int,
+        profile: DeviceProfile,
+        cache: MeasurementCache,
+        worker: Worker,
+        control: Control,
+    ) -> None:
+        self.spec, self.budget, self.threads, self.worker = spec, budget, threads, worker
+        self._cache, self._control = cache, control
+        self._memory = MemoryAllowance.of(budget, profile, spec.layout)
+        self.residue = Residue(worker)
+        self.smallest = len(spec.ladder) - 1
+        self.training_rung = self.serving_rung = self.smallest
+        """What the sizers last chose to train, and to personalise from."""
+        self._sharing_failed = False
+        self.observe(profile)
+
+    def observe(self, profile: DeviceProfile) -> None:
+        """Switch to the measurements that belong to the device's present conditions."""
+        self.cpu_features = profile.cpu_features
+        self.known = self._cache.under(conditions_of(self.spec, profile, self.threads))
+
+    def save(self) -> None:
+        self._cache.save()
+
+    def prepare_training(self, rung: int) -> None:
+        self.residue.prepare_training(rung, alone=not self._may_share())
+
+    def prepare_light_work(self) -> None:
+        self.residue.prepare_light_work(alone=not self._may_share())
+
+    def learn_from_sharing(self, peak_bytes: int, rung: int) -> None:
+        """`peak_bytes` is that of a worker which has done other work besides training `rung`."""
+        if self.training_breach(peak_bytes / MEMORY_MARGIN, rung):
+            self._sharing_failed = True
+
+    def training_cost(self, rung: int) -> TrainingCost:
+        if rung not in self.known.training:
+            self._control.report(Phase.MEASURING, f"timing training steps at rung {rung}")
+            self.residue.prepare_training(rung, alone=True)
+            self.known.training[rung] = self.worker.run(jobs.measure_training, self.spec, rung)
+            self.save()
+        return self.known.training[rung]
+
+    def personalising_peak(self, rung: int) -> int:
+        peaks, budget = self.known.personalising_bytes, self.budget
+        if rung not in peaks:
+            self.residue.clear()
+            self.residue.prepare_light_work(alone=True)
+            int8 = budget.int8 and bool(budget.latency_ms or budget.file_bytes)
+            peaks[rung] = self.worker.run(jobs.measure_personalising, self.spec, rung, int8)
+            self.save()
+        return peaks[rung]
+
+    def personalising_bound(self, rung: int) -> float:
+        """Generous, so that a device with memory to spare need not measure it."""
+        layout, widths = self.spec.layout, self.spec.ladder[rung]
+        values = 24 * layout.parameters(widths) + 8 * layout.activations(widths)
+        return 110 * MEGABYTE + 4 * values
+
+    def expected_peak(self, peaks: Mapping[int, int], rung: int, batch_size: int) -> float:
+        """Measured, or else extrapolated from smaller rungs. Zero while there is no telling."""
+
+        def values(index: int) -> int:
+            layout, widths = self.spec.layout, self.spec.ladder[index]
+            return batch_size * layout.activations(widths) + 4 * layout.parameters(widths)
+
+        below, smallest = rung + 1, self.smallest
+        if rung in peaks:
+            return peaks[rung]
+        if below == smallest or not {below, smallest} <= peaks.keys():
+            return 0
+        slope = (peaks[below] - peaks[smallest]) / (values(below) - values(smallest))
+        return peaks[below] + slope * (values(rung) - values(below))
+
+    def training_breach(self, worker_bytes: float, rung: int) -> BudgetError | None:
+        return self._memory.breach(worker_bytes, self.spec.ladder[min(rung, self.serving_rung)])
+
+    def personalising_breach(self, worker_bytes: float, rung: int) -> BudgetError | None:
+        """A worker without torch maps the same libraries as the app, and they count once."""
+        return self._memory.breach(worker_bytes - _SHARED_BYTES, self.spec.ladder[rung])
+
+    def memory_limit_mb(self) -> float:
+        """The app's budget, or else the share that the SDK allows itself."""
+        return self._memory.total_bytes / MEGABYTE
+
+    def memory_mb(self, worker_bytes: int, rung: int) -> float:
+        """The worker's measured peak, and an estimate for the SDK in the app."""
+        return self._memory.needed(worker_bytes / MEMORY_MARGIN, self.spec.ladder[rung]) / MEGABYTE
+
+    def _may_share(self) -> bool:
+        """Whether there is room for one worker to hold torch and ONNX Runtime at once."""
+        cost = self.known.training.get(self.training_rung)
+        if cost is None or self._sharing_failed:
+            return False
+        both = cost.peak_bytes + self.personalising_bound(self.serving_rung) - _SHARED_BYTES
+        return self.training_breach(both, self.training_rung) is None

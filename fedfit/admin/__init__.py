@@ -1,0 +1,1 @@
+"""The admin's side of the REST API."""
