@@ -13,7 +13,9 @@ demo: setup
 test: setup
 	@$(MAKE) --no-print-directory -j2 check pytest
 
+# Ray is large, and only these tests need it.
 test-slow: setup
+	$(BIN)/pip install --quiet ray==2.61.0
 	$(PYTEST) -m slow
 
 test-oldest:

@@ -25,6 +25,9 @@ _BELL_WIDTH = math.sqrt(2 * math.pi * math.e)
 # Below these, the steps and the code table cost what rounding saves.
 _FEWEST_VALUES, _SHORTEST_ROW = 128, 8
 
+# The least normal float32. `np.finfo` may warn in a process that flushes smaller ones to zero.
+_SMALLEST_STEP = np.float32(2.0**-126)
+
 
 class Packed(NamedTuple):
     encoding: str
@@ -49,7 +52,7 @@ def quantise(array: Array, bits: float) -> Packed:
     largest = np.maximum(rows.max(axis=1), -rows.min(axis=1))
     # Nothing is clipped: a row with an outlier gets a wider step.
     steps = np.maximum(spread * _BELL_WIDTH / 2**bits, largest / 127).astype("<f4")
-    steps = np.maximum(steps, np.finfo(np.float32).tiny)
+    steps = np.maximum(steps, _SMALLEST_STEP)
     scaled = rows / steps[:, None]
     codes = np.rint(scaled, out=scaled).astype(np.int8, order="C")
     # Searching for repeats finds nothing in weights. Only long runs of zeros are worth it.

@@ -27,7 +27,7 @@ def test_bench_measures_every_size_and_real_rounds_and_merges_devices(server):
     for size in device["sizes"]:
         assert min(size["training"].values()) > 0
         assert size["int8"]["p99_ms"] >= size["int8"]["p50_ms"] > 0
-        assert size["bytes_per_round"] > 8 * size["parameters"]
+        assert 0.8 * size["parameters"] < size["bytes_per_round"] < 4 * size["parameters"]
     assert [report["round"] for report in device["rounds"]] == [1, 2]
     assert {"torch", "onnxruntime"} < device["versions"].keys()
 
@@ -56,6 +56,7 @@ def test_the_masked_rival_keeps_full_size_tensors_with_as_many_live_weights():
     assert weight.count_nonzero() == 9 * spec.ladder[2]["conv1"] * spec.ladder[2]["conv2"]
 
 
+@pytest.mark.slow
 def test_doctor_passes_a_sound_install():
     report = fedfit_json("doctor")
     assert report["healthy"] and {check["state"] for check in report["checks"]} <= {"ok", "warning"}

@@ -102,7 +102,7 @@ def test_serve_makes_an_admin_token_that_admin_commands_find():
         ("create one --classes a", {}, "classes: .*at least 2"),
         ("create one --classes a,b --set epoch=2", {}, "unknown setting 'epoch'"),
         ("create one --classes a,b --rounds 0", {}, "'0' is not a whole number from 1"),
-        ("join http://127.0.0.1:1 --max-macs-fraction 25", {}, "at most 1"),
+        ("join http://127.0.0.1:1 --max-macs-fraction 25", {}, "not a share up to 1"),
         ("join http://127.0.0.1:1 --token é", {}, "printable ASCII"),
         ("predict absent.onnx a.png", {}, "absent.onnx: No such file"),
         ("bench --merge absent.json", {}, "absent.json: No such file"),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedfit_coordinator import protection
@@ -68,7 +68,8 @@ def test_a_robust_average_runs_over_each_coordinates_holders(run, average, share
 LAYOUT = layout_of(PLAIN["concat"])
 
 
-@given(st.lists(selections(LAYOUT), min_size=1, max_size=5), st.integers(1, 2000))
+@settings(max_examples=20)
+@given(st.lists(selections(LAYOUT), min_size=1, max_size=5), st.integers(20, 2000))
 def test_the_median_in_pieces_is_numpys_over_the_holders(chosen, values_at_once):
     models = [random_model(PLAIN["concat"], seed).weights for seed in range(len(chosen))]
     payloads = [

@@ -50,7 +50,7 @@ def test_a_trained_module_serves_every_size_at_once_and_comes_back_as_torch(serv
     back = modules.Residual().eval()
     back.load_state_dict(safetensors.torch.load_file(admin.download("own", "full.safetensors")))
     torch.testing.assert_close(back(as_input(TEST)), trained()(as_input(TEST)), atol=1e-3, rtol=0)
-    half = Predictor(admin.download("own", "half.onnx", macs_fraction=0.6))
+    half = Predictor(admin.download("own", "half.onnx", max_macs_fraction=0.6))
     assert half.info.trained and half.info.macs <= 0.6 * created.ladder[0].macs
     assert accuracy(half.predict, TEST) > 0.9
 
