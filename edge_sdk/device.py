@@ -25,7 +25,7 @@ from edge_sdk.resources.guard import Guard
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.runner import Runner
 from edge_sdk.runs import forget_identity, start_run
-from edge_sdk.served_model import ServedModel
+from edge_sdk.served_model import ServedModel, require_known_format
 from edge_sdk.session import Session
 from edge_sdk.sizing.allowance import thread_allowance
 from edge_sdk.state import StateFolder
@@ -162,7 +162,7 @@ class Device:
 
         A path that ends in `.safetensors` gets that format instead, for `load_module`.
         """
-        target = expanded(path)
+        require_known_format(target := expanded(path))
         content = self._runner.obtain(self._model.read, self._fetch_model)
         if target.suffix.lower() == ".safetensors":
             from fedfit_core.model_file import encode_model

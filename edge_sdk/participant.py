@@ -120,6 +120,11 @@ class Participant:
     def follow_rollback(self, progress: Progress) -> None:
         """What a method keeps on the device was learnt from withdrawn versions too, so it goes."""
         if progress.rollback_version != self._state.saved.rollback_version:
+            if self._state.saved.model:
+                logger.warning(
+                    "an admin has rolled back: version %d is the new start",
+                    progress.rollback_version,
+                )
             self._state.commit(rollback_version=progress.rollback_version, kept=Kept())
 
     def has_withdrawn_model(self) -> bool:

@@ -3,12 +3,22 @@
 import logging
 import math
 import threading
+from pathlib import Path
 
 from edge_sdk.budget import Budget, serving_limits
 from edge_sdk.state import StateFolder
+from fedfit_core.errors import InputError
 from fedfit_export import Predictor
 
 logger = logging.getLogger(__name__)
+
+_OTHERS_FORMATS = (".pt", ".pth", ".ckpt", ".bin", ".tflite", ".h5", ".keras", ".pb", ".pkl")
+
+
+def require_known_format(path: Path) -> None:
+    """ONNX under such a name would only fail later, in some other program."""
+    if path.suffix.lower() in _OTHERS_FORMATS:
+        raise InputError(f"a model is exported as .onnx or .safetensors, not as {path.suffix}")
 
 
 class ServedModel:

@@ -16,7 +16,8 @@ from fedfit_core.imports import without_collection
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    arguments = build_parser().parse_args(words or ["--help"])
     # By pointer size: a 32-bit Raspberry Pi OS reports a 64-bit machine.
     if struct.calcsize("P") < 8:
         return _fail("this Python is 32-bit, and ONNX Runtime and torch need a 64-bit one")

@@ -31,6 +31,10 @@ def describe_mistakes(errors: Iterable[Mapping[str, Any]]) -> str:
         reason = error["msg"].removeprefix("Value error, ")[:400]
         if error["type"] == "extra_forbidden":
             reason = "unknown key"
+        elif error["type"] == "too_short":
+            reason = f"give at least {error['ctx']['min_length']}"
+        elif error["type"] == "too_long":
+            reason = f"give at most {error['ctx']['max_length']:,}"
         lines.append(f"{key}: {reason}" if key else reason)
     return "; ".join(lines)
 

@@ -29,8 +29,7 @@ class Access:
         with self._database.read() as connection:
             found = tokens.find_by_hash(connection, hash_token(token))
         if found is None or found.role not in roles:
-            kind = "join token" if "join" in roles else "admin token"
-            raise RefusedError(Refusal.UNAUTHORISED, f"this coordinator does not know that {kind}")
+            raise RefusedError(Refusal.UNAUTHORISED, _why_unknown(token, roles))
         require_valid(found, self._clock())
         return found
 
@@ -72,6 +71,17 @@ class Access:
     def _record(self, connection: Connection, by: Actor, action: str, token: TokenStatus) -> None:
         now = self._clock()
         audit.record(connection, by, now, action, token.federation, token=token.id, role=token.role)
+
+
+def _why_unknown(token: str, roles: Collection[str]) -> str:
+    """From the token's own prefix, so the answer says nothing about which tokens exist."""
+    wanted, claimed = "join" if "join" in roles else "admin", token.partition("_")[0]
+    if claimed in ("admin", "read", "join", "device") and claimed not in roles:
+        return f"this takes the {wanted} token, and was given the {claimed} token"
+    unknown = f"this coordinator does not know that {wanted} token"
+    if wanted == "join":
+        return f"{unknown}; an admin makes one with `fedfit token create join --federation NAME`"
+    return unknown
 
 
 def issue(connection: Connection, request: NewToken, now: float) -> CreatedToken:

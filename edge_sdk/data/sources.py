@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ def list_sources(path: Path, class_index: Labeller) -> list[Source]:
             try:
                 label = class_index(entry.name)
             except DataError as error:
-                raise DataError(f"in {path}: {error}") from None
+                raise _misnamed(Path(entry.path), error, class_index) from None
             sources += [Source.of(file, label) for file in files]
     return sources
 
@@ -61,6 +62,14 @@ def list_sources(path: Path, class_index: Labeller) -> list[Source]:
 def subfolders(path: Path) -> list[Path]:
     """In order of name, and without what operating systems leave behind."""
     return [Path(entry.path) for entry in _entries(str(path)) if entry.is_dir()]
+
+
+def _misnamed(folder: Path, error: DataError, class_index: Labeller) -> DataError:
+    for inner in subfolders(folder):
+        with suppress(DataError):
+            class_index(inner.name)
+            return DataError(f"the class folders lie one level down: give a path such as {folder}")
+    return DataError(f"in {folder.parent}: {error}")
 
 
 def _walk(folder: str, ancestors: set[Path]) -> Iterator[str]:

@@ -113,10 +113,7 @@ class HttpClient:
         try:
             response, content = self._exchange(request, limit)
         except httpx.RequestError as error:
-            reason = str(error) or type(error).__name__
-            if "CERTIFICATE_VERIFY_FAILED" in reason:
-                # Not final: a Pi's clock is wrong until it reaches a time server.
-                reason += ". Check this device's clock, or name the authority with --ca-file"
+            reason = (str(error) or type(error).__name__) + self._advice_on(str(error))
             raise UnreachableError(
                 f"cannot reach the coordinator at {self.label}: {reason}"
             ) from error
@@ -124,6 +121,20 @@ class HttpClient:
             raise self._failure(response, content)
         self._has_answered = True
         return content
+
+    def _advice_on(self, failure: str) -> str:
+        if "CERTIFICATE_VERIFY_FAILED" in failure:
+            # Not final: a Pi's clock is wrong until it reaches a time server.
+            return ". Check this device's clock, or name the authority with --ca-file"
+        if self._has_answered:
+            return ""
+        if "WRONG_VERSION_NUMBER" in failure or "RECORD_LAYER_FAILURE" in failure:
+            return ". It does not speak TLS: try http://"
+        if self._url.scheme == "http" and re.search("disconnected|reset", failure):
+            return ". If it has a certificate, use https://"
+        if "refused" in failure and not _is_loopback(self._url.host):
+            return ". A coordinator lets other machines in only with --host"
+        return ""
 
     def _exchange(self, request: httpx.Request, limit: int) -> tuple[httpx.Response, bytes]:
         """In a thread, as a blocked socket cannot be interrupted. Every request is repeatable."""

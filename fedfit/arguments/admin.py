@@ -65,7 +65,7 @@ def create(parser: Parser) -> None:
     add = parser.add_argument
     add("name", nargs="?", metavar="NAME")
     _config(parser)
-    add("--classes", type=listed, metavar="a,b,c", help="as devices' folders have")
+    add("--classes", type=listed, metavar="a,b,c", help="or a folder that has a folder for each")
     image_format(parser, "; or your own, as package.module:factory")
     add(
         "--sizes",

@@ -44,7 +44,7 @@ def join(parser: Parser) -> None:
 
 def predict(parser: Parser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("images", nargs="+", metavar="IMAGE")
+    parser.add_argument("images", nargs="+", metavar="IMAGE", help="or a folder of them")
 
 
 def evaluate(parser: Parser) -> None:

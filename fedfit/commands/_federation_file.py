@@ -27,6 +27,8 @@ def read_federation_file(path: Path) -> dict[str, Any]:
         values = with_unset_keys(values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+    if len(classes := values.get("classes", ())) == 1:
+        values["classes"] = [str(path.parent / expanded(classes[0]))]
     # Paths start at the file. Weights that are not there may be a name on Hugging Face.
     for key in values.keys() & {"calibration", "weights"}:
         beside = path.parent / expanded(values[key])

@@ -1,21 +1,31 @@
-"""Show what a device is doing: all of it on a terminal, and elsewhere only why it waits."""
+"""Show what a device is doing: all of it on a terminal, and in a log only its long waits."""
 
-from collections import deque
+import threading
 from collections.abc import Callable
 
 from edge_sdk import Phase, Status
 from fedfit.terminal import format_bar, is_interactive, note
 
+# Every round ends in a short wait, which is no news.
+_NOTABLE_WAIT_SECONDS = 10.0
 
-def status_printer(show: Callable[[str], None]) -> Callable[[Status], None]:
-    printed: deque[str] = deque(maxlen=2)
 
-    def print_status(status: Status) -> None:
-        line = f"{status.phase}: {status.detail}"
+class StatusLine:
+    """Call it with each new status. `show` is a `live_line`'s."""
+
+    def __init__(self, show: Callable[[str], None]) -> None:
+        self._show, self._line = show, ""
+        self._timer: threading.Timer | None = None
+
+    def __call__(self, status: Status) -> None:
+        line = self._line = f"{status.phase}: {status.detail}"
         if is_interactive():
-            show(line if status.progress is None else f"{line} {format_bar(status.progress)}")
-        elif status.phase in (Phase.WAITING, Phase.PAUSED) and line not in printed:
-            printed.append(line)
-            note(line)
-
-    return print_status
+            self._show(line if status.progress is None else f"{line} {format_bar(status.progress)}")
+        elif status.phase not in (Phase.WAITING, Phase.PAUSED):
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+        elif not (self._timer and self._timer.is_alive()):
+            self._timer = threading.Timer(_NOTABLE_WAIT_SECONDS, lambda: note(self._line))
+            self._timer.daemon = True
+            self._timer.start()

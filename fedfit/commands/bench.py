@@ -13,7 +13,7 @@ from fedfit.bench import tables
 from fedfit.bench.measure import measure_device
 from fedfit.bench.results import Results, merge
 from fedfit.bench.rounds import time_rounds
-from fedfit.commands._status_line import status_printer
+from fedfit.commands._status_line import StatusLine
 from fedfit.terminal import live_line, note, say_json
 from fedfit_core.extras import has_extra, install_command
 from fedfit_core.federation import NewFederation
@@ -62,7 +62,7 @@ def _measure(arguments: argparse.Namespace, show: Callable[[str], None]) -> Resu
             arguments.rounds,
             name,
             threads,
-            status_printer(show),
+            StatusLine(show),
         )
     if not has_extra("train"):
         note(f"Timing predictions only. To time training too: {install_command('train')}")

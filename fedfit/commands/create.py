@@ -10,6 +10,7 @@ from fedfit.settings import parse_settings
 from fedfit.terminal import live_line
 from fedfit_core.admin import CreatedFederation
 from fedfit_core.errors import InputError
+from fedfit_core.paths import expanded
 
 _NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set", "config")
 
@@ -24,11 +25,21 @@ def run(arguments: argparse.Namespace) -> None:
     given["settings"] = given.get("settings", {}) | parse_settings(arguments.set)
     if "name" not in given or "classes" not in given:
         raise InputError("a federation needs a NAME and --classes, or a --config file with them")
+    given["classes"] = _classes(given["classes"])
     with live_line() as show:
         show("preparing the model")
         created = connect(arguments).create(**given)
     authority = arguments.ca_file or os.environ.get("FEDFIT_CA_FILE")
     report(arguments, created, _instructions(created, authority))
+
+
+def _classes(given: list[str]) -> list[str]:
+    """A federation has at least two, so a single one can only mean a folder of class folders."""
+    if len(given) == 1 and (folder := expanded(given[0])).is_dir():
+        from edge_sdk.data.sources import subfolders
+
+        return [each.name for each in subfolders(folder)]
+    return given
 
 
 def _instructions(created: CreatedFederation, authority: Path | str | None) -> str:

@@ -17,7 +17,8 @@ from edge_sdk import (
     UnreachableError,
     WaitTimeoutError,
 )
-from fedfit.commands._status_line import status_printer
+from edge_sdk.served_model import require_known_format
+from fedfit.commands._status_line import StatusLine
 from fedfit.terminal import (
     format_bytes,
     format_widths,
@@ -44,6 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.out and arguments.out.is_dir():
         raise InputError(f"--out names a file, and {arguments.out} is a folder")
+    if arguments.out:
+        require_known_format(arguments.out)
     rounds = deque[RoundReport](maxlen=_ROUNDS_REPORTED)
     exported: ModelInfo | None = None
 
@@ -72,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
             on_round=on_round,
         ) as device,
     ):
-        print_status = status_printer(show)
+        print_status = StatusLine(show)
         try:
             result = device.train(
                 arguments.data, rounds=arguments.rounds, timeout=arguments.timeout
@@ -98,7 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         say_json(_as_json(result, rounds, total, out))
     else:
-        _show(result, out)
+        _show(result, total, out)
 
 
 def _describe_round(report: RoundReport) -> str:
@@ -125,11 +128,11 @@ def _as_json(
     }
 
 
-def _show(result: TrainingResult, out: Path | None) -> None:
+def _show(result: TrainingResult, total: int, out: Path | None) -> None:
     model = result.model
     facts = {
         "federation": f"{model.federation}, version {model.version}",
-        "rounds trained": result.rounds_trained,
+        "rounds trained": f"{result.rounds_trained} in this run, {total} in all",
         "images": f"{result.images} used, {len(result.skipped)} skipped",
         "model": f"widths {format_widths(model.widths)}, {model.parameters:,} parameters, "
         f"{model.macs:,} MACs, {model.precision}",

@@ -1,4 +1,5 @@
 import argparse
+from pathlib import Path
 
 from fedfit.terminal import note, say, say_json
 from fedfit_core.errors import DataError
@@ -11,7 +12,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not predictor.info.trained:
         note("warning: nobody had trained this model when it was exported")
     answers = []
-    for file in arguments.images:
+    files = [file for given in arguments.images for file in _files_in(given)]
+    for file in files:
         try:
             prediction = predictor.predict(file)
         except DataError as error:
@@ -24,4 +26,14 @@ def run(arguments: argparse.Namespace) -> int:
             say(f"{file}: {prediction.label} ({prediction.confidence:.1%})")
     if arguments.json:
         say_json(answers)
-    return int(len(answers) < len(arguments.images))
+    return int(len(answers) < len(files))
+
+
+def _files_in(given: str) -> list[str]:
+    if not Path(given).is_dir():
+        return [given]
+    from edge_sdk.data.sources import list_sources
+
+    if sources := list_sources(Path(given), lambda _: 0):
+        return [source.path for source in sources]
+    raise DataError(f"there are no images in {given}")

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from edge_sdk import Phase, Status
 from fedfit.arguments import build_parser
 from fedfit.cli import run_command
+from fedfit.commands import _status_line
 from fedfit_core.errors import FedfitError
 from fedfit_export import Predictor
 from tests.support.images import write_folder
@@ -118,3 +120,41 @@ def test_watching_prints_each_change_and_ends_with_the_federation(server, comman
         device.upload(encoded(device.changes))
         assert json.loads(process.stdout.readlines()[-1])["finished"]
     assert process.returncode == 0
+
+
+def test_a_folder_names_the_classes_and_is_predicted_whole(command):
+    photos = write_folder(Path("photos"), 4)
+    created = command("create", "from-folder", "--classes", photos, "--sizes", 1, "--json")
+    assert created["classes"] == ["checks", "columns", "rows"]
+    command("download", "from-folder", "--out", "m.onnx")
+    files = [answer["file"] for answer in command("predict", "m.onnx", photos, "--json")]
+    assert files == sorted(map(str, photos.rglob("*.png")))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("{https} --token x", "does not speak TLS: try http://"),
+        ("{url} --token admin_x", "takes the join token, and was given the admin token"),
+        ("{url} --token JOIN_TOKEN", "fedfit token create join"),
+        ("{url} --token {token} --data all", r"one level down: give a path such as .*all.amazon"),
+        ("{url} --out model.pt", "as .onnx or .safetensors, not as .pt"),
+    ],
+)
+def test_a_newcomers_mistake_in_joining_says_what_to_do(
+    server, command, monkeypatch, flags, message
+):
+    monkeypatch.setattr("edge_sdk.network.retry.retry_delay", lambda *_: 0)
+    write_folder(Path("all/amazon"), 3)
+    token, https = server.create()["join_token"], server.url.replace("http", "https")
+    with pytest.raises(FedfitError, match=message):
+        command("join", *flags.format(url=server.url, https=https, token=token).split())
+
+
+def test_a_log_shows_only_the_waits_that_last(monkeypatch):
+    lines, line = [], _status_line.StatusLine(print)
+    monkeypatch.setattr(_status_line, "note", lines.append)
+    line(Status(Phase.WAITING, "briefly", 0, None)), line(Status(Phase.TRAINING, "", 0, None))
+    monkeypatch.setattr(_status_line, "_NOTABLE_WAIT_SECONDS", 0.01)
+    line(Status(Phase.WAITING, "for more devices", 0, None))
+    assert eventually(lambda: lines) == ["waiting: for more devices"]

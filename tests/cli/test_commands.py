@@ -113,6 +113,10 @@ def test_a_mistake_gives_one_clear_message(server, arguments, env, message):
     assert re.search(message, result.stderr.splitlines()[-1]) and result.stdout == ""
 
 
+def test_no_command_gives_the_help():
+    assert "New here?" in fedfit().stdout
+
+
 def test_profile_reports_what_this_process_may_use():
     profile = fedfit_json("profile")
     assert (
