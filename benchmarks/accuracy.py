@@ -26,7 +26,7 @@ PARTS = {
     "Class prior": {"class_prior": False},
     "Label smoothing": {"label_smoothing": 0},
     "Server momentum": {"server_momentum": 0},
-    "Damping of rare channels": {"least_step": 1},
+    "Damping of rare channels": {"rare_channel_floor": 1},
     "Plateau": {"schedule": "cosine"},
 }
 

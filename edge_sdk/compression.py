@@ -41,7 +41,7 @@ def compress(
     }
     if remainder and same_channels((left := wire.decode(remainder)[0]).selection, update.selection):
         owed = {name: array + left.arrays.get(name, 0) for name, array in owed.items()}
-    chosen = {name: _largest(array, settings.upload_share) for name, array in owed.items()}
+    chosen = {name: _largest(array, settings.upload_fraction) for name, array in owed.items()}
     payload = replace(update, arrays=update.arrays | chosen)
     # The size depends a little on the values, and a budget has to hold for all of them.
     for attempt in range(_MOST_TRIES):

@@ -2,10 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fedfit_core.errors import FedfitError, InputError, RefusedError, UnreachableError
+
 if TYPE_CHECKING:
     from fedfit.admin.client import Admin
 
-__all__ = ["Admin"]
+__all__ = ["Admin", "FedfitError", "InputError", "RefusedError", "UnreachableError"]
 
 
 def __getattr__(name: str) -> Any:

@@ -121,6 +121,11 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def format_classes(classes: Sequence[str]) -> str:
+    shown = classes if len(classes) <= 10 else (*classes[:10], "...")
+    return f"{len(classes)} classes: {', '.join(shown)}"
+
+
 def format_widths(widths: Mapping[str, int]) -> str:
     shown = [str(width) for width in widths.values()]
     return "-".join(shown if len(shown) <= 8 else [*shown[:4], "..", *shown[-2:]])

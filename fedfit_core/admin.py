@@ -28,12 +28,12 @@ class RungStatus(OpenRecord):
 
 
 class Traffic(OpenRecord):
-    """In bytes, over all completed rounds."""
+    """Over all completed rounds."""
 
-    uploaded: int
-    downloaded: int = Field(description="Models to train, for the updates that counted")
-    served: int = Field(description="Models to predict with")
-    dense: int = Field(description="The same updates with the full float32 model, both ways")
+    uploaded_bytes: int
+    downloaded_bytes: int = Field(description="Models to train, for the updates that counted")
+    served_bytes: int = Field(description="Models to predict with")
+    dense_bytes: int = Field(description="The same updates with the full float32 model, both ways")
 
 
 class RoundStatus(OpenRecord):
@@ -216,7 +216,7 @@ class DeviceStatus(OpenRecord):
     used: Costs = Field(description="By its last round, and by the model that it predicts with")
     version: int | None = Field(description="Of that model")
     hold_out_before: float | None = Field(description="Of the last version that it fetched")
-    hold_out_after: float | None = Field(description="Of the model that it predicts with")
+    hold_out_in_use: float | None = Field(description="Of the model that it predicts with")
     enrolled_at: float
     last_seen_at: float
     revoked_at: float | None

@@ -1,5 +1,6 @@
 """List the files that a user's data path stands for."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +16,12 @@ MISSING = "missing"
 """The stamp of a file that a table or a link names, and that is not there."""
 
 _CLUTTER = {"__macosx", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
-_NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae", ".mov", ".mp4")
+_NOT_IMAGES = (
+    *(".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae"),
+    *(".mov", ".mp4", ".onnx", ".safetensors"),
+)
+
+logger = logging.getLogger(__name__)
 
 
 class Source(NamedTuple):
@@ -64,11 +70,25 @@ def subfolders(path: Path) -> list[Path]:
     return [Path(entry.path) for entry in _entries(str(path)) if entry.is_dir()]
 
 
+def class_folders(path: Path) -> list[str]:
+    """The names of those that hold any image."""
+    found = [one for one in subfolders(path) if any(_walk(str(one), {path.resolve()}))]
+    inner = [{each.name for each in subfolders(one)} for one in found]
+    if len(inner) > 1 and len(set.intersection(*inner)) > 1:
+        logger.warning("taking the top folders as classes; if they are not, give %s", found[0])
+    return [one.name for one in found]
+
+
 def _misnamed(folder: Path, error: DataError, class_index: Labeller) -> DataError:
-    for inner in subfolders(folder):
-        with suppress(DataError):
-            class_index(inner.name)
-            return DataError(f"the class folders lie one level down: give a path such as {folder}")
+    def holds_a_class(parent: Path) -> bool:
+        for inner in subfolders(parent):
+            with suppress(DataError):
+                class_index(inner.name)
+                return True
+        return False
+
+    if holds_a_class(folder) and not holds_a_class(folder.parent):
+        return DataError(f"the class folders lie one level down: give a path such as {folder}")
     return DataError(f"in {folder.parent}: {error}")
 
 

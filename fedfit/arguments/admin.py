@@ -56,7 +56,9 @@ def _policy(parser: Parser) -> None:
         metavar="F",
         help="leave out a change past F times the median (off)",
     )
-    add("--max-weight", type=float, metavar="F", help="the same for a device's images (5)")
+    add(
+        "--max-weight", type=float, metavar="F", help="most images counted, in times the median (5)"
+    )
     add("--average", choices=("mean", "trimmed", "median"), help="of each coordinate (mean)")
     add("--trim", type=positive, metavar="F", help="the share dropped at each end (0.2)")
 

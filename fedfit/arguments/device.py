@@ -40,6 +40,12 @@ def join(parser: Parser) -> None:
     add("--max-file-bytes", type=whole(1), metavar="B", help="size of the ONNX file")
     add("--threads", type=whole(1), metavar="N", help="(half of the cores, at most 4)")
     add("--no-int8", action="store_true", help="never quantise")
+    add = parser.add_argument_group("training waits").add_argument
+    add(
+        "--max-celsius", type=positive, default=78, metavar="C", help="from this heat (%(default)s)"
+    )
+    meaning = "below this, while unplugged (%(default)s)"
+    add("--min-battery-percent", type=whole(0, 100), default=30, metavar="P", help=meaning)
 
 
 def predict(parser: Parser) -> None:

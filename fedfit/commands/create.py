@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from fedfit.commands._admin import connect, report
 from fedfit.commands._federation_file import read_federation_file
 from fedfit.settings import parse_settings
-from fedfit.terminal import live_line
+from fedfit.terminal import format_classes, live_line
 from fedfit_core.admin import CreatedFederation
 from fedfit_core.errors import InputError
 from fedfit_core.paths import expanded
@@ -35,11 +35,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _classes(given: list[str]) -> list[str]:
     """A federation has at least two, so a single one can only mean a folder of class folders."""
-    if len(given) == 1 and (folder := expanded(given[0])).is_dir():
-        from edge_sdk.data.sources import subfolders
+    if len(given) != 1:
+        return given
+    if not (folder := expanded(given[0])).is_dir():
+        raise InputError(f"classes: give at least 2, or a folder; there is no folder {folder}")
+    from edge_sdk.data.sources import class_folders
 
-        return [each.name for each in subfolders(folder)]
-    return given
+    return class_folders(folder)
 
 
 def _instructions(created: CreatedFederation, authority: Path | str | None) -> str:
@@ -47,7 +49,8 @@ def _instructions(created: CreatedFederation, authority: Path | str | None) -> s
     if authority and created.url.startswith("https:"):
         command += ["--ca-file", str(authority)]
     text = (
-        f"Created {created.name}: {len(created.classes)} classes, {len(created.ladder)} sizes.\n"
+        f"Created {created.name} in {len(created.ladder)} sizes, "
+        f"for {format_classes(created.classes)}.\n"
         "Run this on each device, beside its folder of class folders. The token is shown only now."
         f"\n\n  {shlex.join(command)} --data photos --out model.onnx"
     )

@@ -35,7 +35,7 @@ def _show_all(devices: list[DeviceStatus]) -> None:
             device.state,
             format_time(device.last_seen_at),
             "" if device.rung is None else device.rung,
-            format_share(device.hold_out_after),
+            format_share(device.hold_out_in_use),
             device.reason or "",
         )
         for device in devices
@@ -52,7 +52,7 @@ def _show_one(device: DeviceStatus) -> None:
         "last seen": format_time(device.last_seen_at),
         "trains rung": device.rung,
         "predicts with version": device.version,
-        "hold-out accuracy": format_share(device.hold_out_after),
+        "hold-out accuracy": format_share(device.hold_out_in_use),
         "before personalising": format_share(device.hold_out_before),
         **{key.replace("_", " "): value for key, value in (device.profile or {}).items()},
     }

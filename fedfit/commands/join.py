@@ -71,6 +71,8 @@ def run(arguments: argparse.Namespace) -> None:
             name=arguments.name,
             budget=budget,
             ca_file=arguments.ca_file,
+            max_celsius=arguments.max_celsius,
+            min_battery_percent=arguments.min_battery_percent,
             on_status=on_status,
             on_round=on_round,
         ) as device,

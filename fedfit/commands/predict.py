@@ -30,10 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _files_in(given: str) -> list[str]:
+    """A folder without images stays as it is, and is reported as any unreadable file is."""
     if not Path(given).is_dir():
         return [given]
     from edge_sdk.data.sources import list_sources
 
-    if sources := list_sources(Path(given), lambda _: 0):
-        return [source.path for source in sources]
-    raise DataError(f"there are no images in {given}")
+    return [source.path for source in list_sources(Path(given), lambda _: 0)] or [given]

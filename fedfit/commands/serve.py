@@ -1,5 +1,6 @@
 import argparse
 import logging
+import os
 from contextlib import closing
 
 from edge_sdk.files import write_atomically
@@ -39,7 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
                 "Give --tls-cert and --tls-key, or put a proxy with TLS in front"
             )
         logger.info("Serving %s at %s", database.label, server.url)
-        logger.info("That address has the dashboard, and /docs the API")
+        place = "FEDFIT_ADMIN_TOKEN" if os.environ.get("FEDFIT_ADMIN_TOKEN") else admin_token_path()
+        logger.info(
+            "That address has the dashboard, and /docs the API. Both take the token in %s", place
+        )
         server.serve_until_stopped()
 
 

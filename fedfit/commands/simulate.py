@@ -15,7 +15,7 @@ from fedfit.simulation.backends import Backend, LocalBackend
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.fleet import build_fleet
 from fedfit.simulation.scenario import Scenario, load_scenario
-from fedfit.terminal import live_line, note, progress_bar, say_json
+from fedfit.terminal import format_classes, live_line, note, progress_bar, say_json
 from fedfit_core.errors import InputError
 from fedfit_core.extras import require_extra
 
@@ -37,9 +37,9 @@ def run(arguments: argparse.Namespace) -> None:
     with live_line() as show:
         show("loading the data")
         fleet = build_fleet(scenario, arguments.data)
-    classes, shape = fleet.dataset.classes, " x ".join(map(str, fleet.dataset.pixels.shape[1:]))
-    named = ", ".join(classes if len(classes) <= 10 else (*classes[:10], "..."))
-    note(f"{len(fleet.dataset.labels):,} images of {shape} in {len(classes)} classes: {named}")
+    count, *shape = fleet.dataset.pixels.shape
+    classes = format_classes(fleet.dataset.classes)
+    note(f"{count:,} images of {' x '.join(map(str, shape))} in {classes}")
     # All are planned first, so that a mistake in the last one shows before hours of work.
     experiments = [plan_experiment(fleet, n, settings) for n in _names(arguments.method, scenario)]
     out = arguments.out or Path("fedfit-simulation") / arguments.scenario.stem

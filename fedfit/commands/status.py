@@ -100,9 +100,11 @@ def _show_one(status: FederationStatus) -> None:
         slow = (f"{one.device} ({one.seconds:.0f} s)" for one in status.round.stragglers)
         facts["still training"] = ", ".join(slow)
     if status.loss is not None:
-        moved = format_bytes(status.traffic.uploaded + status.traffic.downloaded)
+        moved = format_bytes(status.traffic.uploaded_bytes + status.traffic.downloaded_bytes)
         facts["training loss"] = f"{status.loss:.3f}"
-        facts["traffic"] = f"{moved}; dense FedAvg would be {format_bytes(status.traffic.dense)}"
+        facts["traffic"] = (
+            f"{moved}; dense FedAvg would be {format_bytes(status.traffic.dense_bytes)}"
+        )
     say_facts(facts)
     say()
     rows = (

@@ -57,14 +57,14 @@ class TrainingSettings(StrictRecord):
     fine_tuning_rate: float = Field(default=0.01, gt=0, le=100)
     download_bits: Bits = EXACT
     upload_bits: Bits = EXACT
-    upload_share: float = Field(
+    upload_fraction: float = Field(
         default=1, gt=0, le=1, description="Of a tensor's changes, the largest share that is sent"
     )
 
     @model_validator(mode="after")
     def _can_leave_changes_out(self) -> Self:
-        if self.upload_share < 1 and self.upload_bits == EXACT:
-            raise ValueError("upload_share needs upload_bits of 1 to 8")
+        if self.upload_fraction < 1 and self.upload_bits == EXACT:
+            raise ValueError("upload_fraction needs upload_bits of 1 to 8")
         return self
 
     @classmethod

@@ -21,7 +21,7 @@ class FedfitSettings(TrainingSettings):
     )
     class_prior: bool = Field(default=True, description="Keep each device's label mix to itself")
     server_momentum: float = Field(default=0.7, ge=0, lt=1)
-    least_step: float = Field(
+    rare_channel_floor: float = Field(
         default=0.5, gt=0, le=1, description="Of the mean change, in channels that few devices hold"
     )
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)

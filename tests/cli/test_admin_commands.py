@@ -124,11 +124,14 @@ def test_watching_prints_each_change_and_ends_with_the_federation(server, comman
 
 def test_a_folder_names_the_classes_and_is_predicted_whole(command):
     photos = write_folder(Path("photos"), 4)
+    Path("photos/empty").mkdir()
     created = command("create", "from-folder", "--classes", photos, "--sizes", 1, "--json")
     assert created["classes"] == ["checks", "columns", "rows"]
     command("download", "from-folder", "--out", "m.onnx")
-    files = [answer["file"] for answer in command("predict", "m.onnx", photos, "--json")]
-    assert files == sorted(map(str, photos.rglob("*.png")))
+    files = [
+        answer["file"] for answer in command("predict", "m.onnx", "photos/empty", ".", "--json")
+    ]
+    assert list(map(Path, files)) == sorted(photos.rglob("*.png"))
 
 
 @pytest.mark.parametrize(
@@ -138,6 +141,7 @@ def test_a_folder_names_the_classes_and_is_predicted_whole(command):
         ("{url} --token admin_x", "takes the join token, and was given the admin token"),
         ("{url} --token JOIN_TOKEN", "fedfit token create join"),
         ("{url} --token {token} --data all", r"one level down: give a path such as .*all.amazon"),
+        ("{url} --token {token} --data stray", "unknown class 'old'"),
         ("{url} --out model.pt", "as .onnx or .safetensors, not as .pt"),
     ],
 )
@@ -145,7 +149,8 @@ def test_a_newcomers_mistake_in_joining_says_what_to_do(
     server, command, monkeypatch, flags, message
 ):
     monkeypatch.setattr("edge_sdk.network.retry.retry_delay", lambda *_: 0)
-    write_folder(Path("all/amazon"), 3)
+    for folder in ("all/amazon", "stray", "stray/old"):
+        write_folder(Path(folder), 3)
     token, https = server.create()["join_token"], server.url.replace("http", "https")
     with pytest.raises(FedfitError, match=message):
         command("join", *flags.format(url=server.url, https=https, token=token).split())

@@ -135,8 +135,8 @@ def test_a_round_lists_its_updates_with_the_reasons_for_refusals(run):
     assert inspection.tasks("f", 1, "refused", ALL).items == found[1:3]
     rounds = inspection.rounds("f", ALL).items
     assert [(r.number, r.accepted, r.refused) for r in rounds] == [(2, 0, 0), (1, 1, 2)]
-    assert rounds[1].upload_bytes == found[0].upload_bytes == run.status().traffic.uploaded
-    assert run.status().traffic.dense == 8 * run.spec.layout.parameters()
+    assert rounds[1].upload_bytes == found[0].upload_bytes == run.status().traffic.uploaded_bytes
+    assert run.status().traffic.dense_bytes == 8 * run.spec.layout.parameters()
 
 
 def test_pages_cover_a_list_once_and_a_search_is_no_pattern(run):

@@ -122,7 +122,7 @@ def test_hold_out_reports_are_weighted_by_images_and_count_once(run):
     accept(unlabelled, model_report(hold_out_images=0, accuracy_before=None, accuracy_after=None))
     (size,) = versions(run)[0].accuracy
     assert (size.devices, size.hold_out_before, size.hold_out_after) == (2, 0.2, 0.9)
-    assert run.status().traffic.served == 5 * model_report().download_bytes
+    assert run.status().traffic.served_bytes == 5 * model_report().download_bytes
     with pytest.raises(RefusedError, match="no version 1"):
         accept(one, model_report(version=1))
 

@@ -81,7 +81,7 @@ def test_the_walk_through_and_the_snippet_work(url):
 def test_the_pretrained_start_works(url):
     """It downloads the weights from Hugging Face."""
     (command,) = (one for one in commands("fedfit") if "--weights" in one)
-    assert "2 classes, 6 sizes" in run(command)
+    assert "in 6 sizes, for 2 classes: cat, dog" in run(command)
 
 
 def test_make_has_the_targets():

@@ -72,8 +72,8 @@ def test_a_trained_module_serves_every_size_at_once_and_comes_back_as_torch(serv
     again = admin.create("again", classes=CLASSES, image_size=SIDE, weights="after.safetensors")
     assert again.ladder[0].parameters == created.ladder[0].parameters
     assert accuracy(Predictor(admin.download("again", "again.onnx")).predict, TEST) > 0.9
-    with pytest.raises(RefusedError, match="no size is within macs_fraction"):
-        admin.download("own", "tiny.onnx", macs_fraction=0.001)
+    with pytest.raises(RefusedError, match="no size is within max_macs_fraction"):
+        admin.download("own", "tiny.onnx", max_macs_fraction=0.001)
 
 
 @pytest.mark.slow

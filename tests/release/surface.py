@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import inspect
+import re
 import tempfile
 from contextlib import closing
 from importlib import import_module
@@ -14,8 +15,10 @@ from pydantic import BaseModel
 
 from fedfit.arguments import build_parser
 from fedfit_coordinator.api.app import create_app
+from fedfit_coordinator.api.metrics import Metrics
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
+from fedfit_core.errors import Refusal
 from fedfit_core.methods import method_named
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -23,7 +26,7 @@ PACKAGES = ("edge_sdk", "fedfit", "fedfit_export")
 
 
 def surface():
-    return {*python_names(), *flags(), *routes(), *settings()}
+    return {*python_names(), *flags(), *routes(), *settings(), *other_names()}
 
 
 def python_names():
@@ -44,13 +47,24 @@ def described(path, value):
     elif inspect.isclass(value) and issubclass(value, enum.Enum):
         yield from (f"{path}.{member.name}" for member in value)
     elif inspect.isclass(value) and issubclass(value, Exception):
+        yield from attributes(path, value)
         yield from (f"{path} is {base.__name__}" for base in value.__bases__)
     elif inspect.isclass(value):
+        yield from attributes(path, value)
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         yield from (f"{path}.{field.name}" for field in fields)
         for name, member in vars(value).items():
             if not name.startswith("_") or (name == "__init__" and not fields):
                 yield from described(f"{path}.{name}", member)
+
+
+def attributes(path, kind):
+    assigned = (re.findall(r"self\.([a-z]\w*)", line) for line in assignments(kind))
+    return (f"{path}.{name}" for names in assigned for name in names)
+
+
+def assignments(kind):
+    return re.findall(r"^ +(self\.[^=(\n]*) = ", inspect.getsource(kind), re.MULTILINE)
 
 
 def flags(parser=None):
@@ -74,12 +88,27 @@ def routes():
             asked = operation.get("parameters", ())
             yield from (f"{route} ?{one['name']}" for one in asked if one["in"] == "query")
     for name, schema in document["components"]["schemas"].items():
+        name = "Page" if name.startswith("Page_") else name
         yield from (f"json {name}.{key}" for key in schema.get("properties", ()))
 
 
 def settings():
     for name in entry_points(group="fedfit.methods").names:
         yield from (f"setting {name} {key}" for key in method_named(name).settings.model_fields)
+
+
+def other_names():
+    yield from (f"error code {code}" for code in Refusal)
+    source = "".join(
+        file.read_text()
+        for package in map(import_module, PACKAGES)
+        for file in Path(package.__file__).parent.rglob("*.py")
+    )
+    helps = (command.format_help() for command in build_parser()._actions[-1].choices.values())
+    yield from (f"variable {one}" for one in re.findall(r"\bFEDFIT_\w+", source + "".join(helps)))
+    with tempfile.TemporaryDirectory() as folder, closing(Database(f"{folder}/db")) as database:
+        families = Metrics(Coordinator(database).inspection).registry.collect()
+        yield from (f"metric {one.name}" for one in families if one.name.startswith("fedfit_"))
 
 
 if __name__ == "__main__":

@@ -23,13 +23,16 @@ def test_a_device_reports_and_follows_a_rollback_that_its_hold_out_dislikes(
     admin.pin(name, 1)
     good = device.train(photos)
     (seen,), latest = admin.devices(name), admin.versions(name, limit=1)[0]
-    assert seen.hold_out_after == good.hold_out_accuracy >= latest.accuracy[0].hold_out_after > 0.7
+    assert seen.hold_out_in_use == good.hold_out_accuracy >= latest.accuracy[0].hold_out_after > 0.7
     assert seen.hold_out_before is not None and latest.accuracy[0].rung == seen.rung
     assert seen.used.file_bytes == device.export("model.onnx").stat().st_size
     assert seen.used.macs_fraction <= seen.budget.macs_fraction == 1 / 16
     assert 100 < seen.used.memory_mb < seen.budget.memory_mb and seen.used.round_seconds > 0
     traffic = admin.status(name).traffic
-    assert traffic.uploaded < traffic.downloaded < 2.5 * traffic.uploaded and traffic.served
+    assert (
+        traffic.uploaded_bytes < traffic.downloaded_bytes < 2.5 * traffic.uploaded_bytes
+        and traffic.served_bytes
+    )
 
     device.start(photos)
     device.wait()

@@ -30,14 +30,14 @@ def test_without_compression_nothing_is_lost_or_kept():
 def test_what_is_left_out_arrives_with_later_updates(share, most_error):
     total, remainder = 0, None
     for _ in range(40):
-        received, (_, remainder) = send(remainder, upload_bits=2, upload_share=share)
+        received, (_, remainder) = send(remainder, upload_bits=2, upload_fraction=share)
         total += received
-    assert (send(upload_bits=2, upload_share=share)[0] - CHANGE).std() > 0.25
+    assert (send(upload_bits=2, upload_fraction=share)[0] - CHANGE).std() > 0.25
     assert (total / 40 - CHANGE).std() < most_error
 
 
 def test_a_share_sends_the_largest_changes_in_fewer_bytes():
-    received, sent = send(upload_bits=3, upload_share=0.05)
+    received, sent = send(upload_bits=3, upload_fraction=0.05)
     assert np.count_nonzero(received) == 500
     assert np.abs(CHANGE[received != 0]).min() > np.abs(CHANGE[received == 0]).max()
     assert len(sent.upload) < len(send(upload_bits=3)[1].upload) / 3
@@ -59,7 +59,7 @@ def test_an_update_a_little_over_its_budget_is_rounded_further():
     [
         ({"upload_bits": 16}, "upload_bits: give 1 to 8 bits, or 32"),
         ({"download_bits": 0}, "download_bits: give 1 to 8 bits, or 32"),
-        ({"upload_bits": 32, "upload_share": 0.1}, "upload_share needs upload_bits"),
+        ({"upload_bits": 32, "upload_fraction": 0.1}, "upload_fraction needs upload_bits"),
     ],
 )
 def test_impossible_settings_are_refused(settings, message):

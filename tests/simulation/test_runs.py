@@ -183,7 +183,7 @@ def test_losing_races_for_a_spare_place_does_not_shrink_a_device(backend):
         "only", "slow"
     )
     top = "devices_per_round = 1\npolicy.over_selection = 1\n" + QUICK + "8"
-    spec, result = simulate(backend, fleet_for(top, tiers + "speed = 8"), "fedfit")
+    spec, result = simulate(backend, fleet_for(top, tiers + "speed = 8"), "fedfit", upload_bits=32)
     slow = result.tiers["slow"].usage
     assert slow.tasks > slow.updates + 2
     assert slow.upload_bytes / slow.tasks > 4 * spec.layout.parameters(spec.ladder[3])

@@ -19,11 +19,11 @@ Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 _OF_A_FEDERATION: dict[str, tuple[Family, str, Callable[[FederationStatus], float | None]]] = {
     "rounds": (CounterMetricFamily, "Completed rounds", lambda f: f.rounds_completed),
     "updates": (CounterMetricFamily, "Updates in completed rounds", lambda f: _closed_updates(f)),
-    "uploaded_bytes": (CounterMetricFamily, "Of those updates", lambda f: f.traffic.uploaded),
+    "uploaded_bytes": (CounterMetricFamily, "Of those updates", lambda f: f.traffic.uploaded_bytes),
     "downloaded_bytes": (
         CounterMetricFamily,
         "Of models, as devices report them",
-        lambda f: f.traffic.downloaded + f.traffic.served,
+        lambda f: f.traffic.downloaded_bytes + f.traffic.served_bytes,
     ),
     "version": (GaugeMetricFamily, "The latest version", lambda f: f.version),
     "devices": (GaugeMetricFamily, "Enrolled devices", lambda f: f.devices),

@@ -79,7 +79,7 @@ EXAMPLES: dict[str, dict[str, Any]] = {
         "used": {"memory_mb": 430, "macs_fraction": 0.24},
         "version": 7,
         "hold_out_before": 0.8,
-        "hold_out_after": 0.9,
+        "hold_out_in_use": 0.9,
         "enrolled_at": _TIME - 3600,
         "last_seen_at": _TIME,
         "revoked_at": None,

@@ -38,7 +38,9 @@ class FedfitServer(ServerHalf[FedfitSettings]):
             step = average.take_mean(name)
             if spec.kind == WEIGHT:
                 # The mean of a few devices is noisier, and leans to their classes.
-                step *= np.sqrt(average.weight_of(name) / images).clip(self.settings.least_step)
+                step *= np.sqrt(average.weight_of(name) / images).clip(
+                    self.settings.rare_channel_floor
+                )
             # Momentum would overshoot a statistic, and could make a variance negative.
             if spec.kind == WEIGHT and momentum:
                 extras[name] = step + momentum * state.extras.get(name, 0)

@@ -88,7 +88,7 @@ def _status(federation: Federation, row: AnyRow) -> DeviceStatus:
         "used": report.get("used", {}),
         "version": report.get("version_in_use"),
         "hold_out_before": report.get("accuracy_before"),
-        "hold_out_after": report.get("accuracy_in_use"),
+        "hold_out_in_use": report.get("accuracy_in_use"),
     }
     return DeviceStatus.model_validate(row._asdict() | derived)
 

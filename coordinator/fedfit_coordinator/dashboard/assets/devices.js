@@ -96,6 +96,6 @@ function usage({ budget, used }) {
   return rows.length ? rows : "–";
 }
 
-function accuracy({ hold_out_before: before, hold_out_after: after }) {
+function accuracy({ hold_out_before: before, hold_out_in_use: after }) {
   return [percent(after), h("small", {}, before != null && `${percent(before)} shared`)];
 }
