@@ -41,8 +41,11 @@ def install_command(extra: str) -> str:
     if "url" not in origin:
         command = f'pip install "PATH_TO_FEDFIT[{extra}]"'
     else:
-        scheme = "git+" if "vcs_info" in origin else ""
-        command = f'pip install "fedfit[{extra}] @ {scheme}{origin["url"]}"'
+        url = origin["url"]
+        if "vcs_info" in origin:
+            # Python 3.11's own pip refuses such a URL without a host.
+            url = "git+" + url.replace("file:///", "file://localhost/", 1)
+        command = f'pip install "fedfit[{extra}] @ {url}"'
     if "torch" in EXTRAS[extra] and sys.platform == "linux":
         # PyPI's Linux wheel of torch pulls in gigabytes of CUDA.
         return f"pip install {CPU_TORCH} && {command}"

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -50,7 +51,11 @@ def wheel(tmp_path_factory):
 def test_the_base_install_joins_a_coordinator_installed_from_git_and_neither_has_torch(wheel):
     device, coordinator = environment("device"), environment("coordinator")
     pip(device, "install", "--no-compile", wheel)
-    pip(coordinator, "install", "--no-compile", f"fedfit[coordinator] @ git+{ROOT.as_uri()}")
+    pip(coordinator, "install", "--no-compile", f"git+{ROOT.as_uri()}")
+    refusal = subprocess.run([coordinator.with_name("fedfit"), "serve"], capture_output=True)
+    advice = shlex.split(refusal.stderr.decode().partition("'coordinator' extra: pip")[2])
+    assert advice[1].startswith("fedfit[coordinator] @ git+file:")
+    pip(coordinator, *advice, "--no-compile")
     assert not {"torch", "fastapi"} & installed(device) and "torch" not in installed(coordinator)
 
     fedfit, photos = device.with_name("fedfit"), write_folder(Path("photos"), 60)
@@ -59,8 +64,6 @@ def test_the_base_install_joins_a_coordinator_installed_from_git_and_neither_has
         joined = json.loads(output_of(fedfit, *join, "--data", photos, "--out", "m.onnx", "--json"))
     assert joined["personalised"] and joined["images"] == 60
     assert "%)" in output_of(fedfit, "predict", "m.onnx", next(photos.rglob("*.png")))
-    advice = output_of(coordinator.with_name("fedfit"), "doctor")
-    assert f"fedfit[train] @ git+{ROOT.as_uri()}" in advice
 
 
 def test_the_whole_install_runs_the_demo(wheel):
