@@ -21,9 +21,11 @@ from tests.support.models import PLAIN
 
 SLOW = pytest.mark.slow
 METHODS = sorted(entry_points(group="fedfit.methods").names)
-VARIANTS = [(name, {}) for name in METHODS] + [
+# The baselines share most of their code with the others.
+LEFT_FOR_LATER = ("fedavg", "feddrop", "local")
+VARIANTS = [pytest.param(name, {}, marks=[SLOW] * (name in LEFT_FOR_LATER)) for name in METHODS] + [
     pytest.param("attending", {"matching": "index"}, marks=SLOW),
-    ("subfedavg", {"pruning": "unstructured"}),
+    pytest.param("subfedavg", {"pruning": "unstructured"}, marks=SLOW),
     pytest.param("subfedavg", {"pruning": "hybrid"}, marks=SLOW),
 ]
 TEST = patterns(90, seed=9)
@@ -79,13 +81,10 @@ def test_its_export_agrees_with_torch(method):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-# These two differ most on the wire. The demo runs `fedfit` and `local` this way.
+# This one differs most on the wire from `fedfit`, which other tests run this way.
 @pytest.mark.parametrize(
     "method",
-    [
-        name if name in ("spafl", "subfedavg") else pytest.param(name, marks=SLOW)
-        for name in METHODS
-    ],
+    [name if name == "spafl" else pytest.param(name, marks=SLOW) for name in METHODS],
 )
 def test_a_real_device_runs_it_over_http(server, method):
     federation = server.create(method=method, rounds=2)

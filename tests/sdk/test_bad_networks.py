@@ -83,6 +83,7 @@ def test_a_device_that_keeps_missing_deadlines_steps_down(server, open_device, p
     assert [(r.rung, r.accepted) for r in reports] == [(4, False), (4, False), (5, True)]
 
 
+@pytest.mark.slow
 def test_a_device_rides_out_a_killed_coordinator(tmp_path, open_device, photos):
     with RunningCoordinator(tmp_path) as own:
         federation, reports = own.create(rounds=4), []
