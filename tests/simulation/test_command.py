@@ -66,6 +66,7 @@ def test_a_killed_run_resumes_on_more_cores_to_the_same_result(expected):
     assert not any(one.is_running() and one.status() != "zombie" for one in workers)
 
 
+@pytest.mark.slow
 def test_several_methods_share_a_table_and_a_plot():
     write()
     flags = ("--method", "fedfit,local", "--rounds", 1, "--out", "out", "--workers", 1)
