@@ -1,5 +1,6 @@
 """The default method beside every rival, part by part, and on the papers' own protocols."""
 
+from functools import partial
 from itertools import pairwise
 from statistics import fmean
 
@@ -15,8 +16,8 @@ from fedfit_export.metadata import Provenance
 SEEDS = (10, 11, 12)
 KINDS = ("personal_accuracy", "latecomer_accuracy", "generic_accuracy")
 HEADINGS = ["Personal", "Latecomers", "Generic"]
-RIVALS = ("attending", "spafl", "fedmap", "subfedavg", "lgmix")
-RIVALS += ("fedavg", "heterofl", "feddrop", "local", "fedavg-full")
+PUBLISHED = ("attending", "spafl", "fedmap", "subfedavg", "lgmix")
+CONTENDERS = ("heterofl", "fedavg", "local")
 FINE_TUNED = {"fine_tuning_epochs": 3}
 EXACT = {"download_bits": 32, "upload_bits": 32}
 PARTS = {
@@ -29,18 +30,20 @@ PARTS = {
     "Damping of rare channels": {"rare_channel_floor": 1},
     "Plateau": {"schedule": "cosine"},
 }
+PARTS_ROUNDS = 20
+PROTOCOL_ROUNDS = {"shards-cifar10": 100, "shards-mnist": 100, "skewed-fashion": 10}
 
 
-def _runs(simulate, method, settings=None, ending=None):
-    return [simulate("mixed-fleet", method, seed, settings, ending) for seed in SEEDS]
+def _runs(simulate, method, seeds, settings=None, ending=None):
+    return [simulate("mixed-fleet", method, seed, settings, ending) for seed in seeds]
 
 
-def rivals(simulate):
+def _compare(simulate, methods, seeds):
     """In each column a rival gets the better of its two endings, and we never fine-tune."""
-    endings = {"fedfit": [_runs(simulate, "fedfit")]}
-    for method in RIVALS:
-        endings[method] = [_runs(simulate, method, ending=one) for one in (None, FINE_TUNED)]
-    ours = endings["fedfit"][0]
+    ours = _runs(simulate, "fedfit", seeds)
+    endings = {"fedfit": [ours]}
+    for method in methods:
+        endings[method] = [_runs(simulate, method, seeds, None, one) for one in (None, FINE_TUNED)]
     tiers = [lambda run, name=name: run.tiers[name].personal_accuracy for name in ours[0].tiers]
 
     def best(method, pick):
@@ -49,14 +52,22 @@ def rivals(simulate):
 
     rows = [[method, *(best(method, pick) for pick in (*KINDS, *tiers))] for method in endings]
     rows.append(["Guess", percent(ours, "guess_accuracy"), *[""] * (2 + len(tiers))])
-    print_table(f"mixed-fleet, seeds {SEEDS}", ["Method", *HEADINGS, *ours[0].tiers], rows)
+    print_table(f"mixed-fleet, seeds {seeds}", ["Method", *HEADINGS, *ours[0].tiers], rows)
+
+
+def contenders(simulate):
+    _compare(simulate, CONTENDERS, SEEDS)
+
+
+def rivals(simulate):
+    _compare(simulate, (*PUBLISHED, "heterofl-unmasked", *CONTENDERS, "fedavg-full"), SEEDS[:1])
 
 
 def compression(simulate):
-    dense = fmean(map(traffic, _runs(simulate, "fedavg-full")))
+    dense = fmean(map(traffic, _runs(simulate, "fedavg-full", SEEDS[:1])))
     rows = []
     for label, settings in (("Float32", EXACT), ("The default", None)):
-        runs = _runs(simulate, "fedfit", settings)
+        runs = _runs(simulate, "fedfit", SEEDS[:1], settings)
         moved = fmean(map(traffic, runs))
         accuracies = [percent(runs, kind) for kind in KINDS]
         rows.append([label, f"{moved / 2**20:.0f}", f"{dense / moved:.1f}", *accuracies])
@@ -65,12 +76,11 @@ def compression(simulate):
 
 
 def parts(simulate):
-    seed = SEEDS[0]
-    runs = {"Nothing": simulate("mixed-fleet", "fedfit", seed)}
-    runs |= {part: simulate("mixed-fleet", "fedfit", seed, PARTS[part]) for part in PARTS}
-    runs["Personal head"] = simulate("mixed-fleet", "fedfit", seed, None, {"personal_head": False})
+    short_run = partial(simulate, "mixed-fleet", "fedfit", SEEDS[0], rounds=PARTS_ROUNDS)
+    runs = {"Nothing": short_run()} | {part: short_run(PARTS[part]) for part in PARTS}
+    runs["Personal head"] = short_run(ending={"personal_head": False})
     rows = [[part, *(percent([run], kind) for kind in KINDS)] for part, run in runs.items()]
-    print_table(f"Seed {seed}", ["Left out", *HEADINGS], rows)
+    print_table(f"Seed {SEEDS[0]}, {PARTS_ROUNDS} rounds", ["Left out", *HEADINGS], rows)
 
 
 def widths(simulate):
@@ -97,8 +107,8 @@ def widths(simulate):
 
 def protocols(simulate):
     rows = []
-    for scenario in ("shards-cifar10", "shards-mnist", "skewed-fashion"):
-        run = simulate(scenario, "fedfit", SEEDS[0])
+    for scenario, rounds in PROTOCOL_ROUNDS.items():
+        run = simulate(scenario, "fedfit", SEEDS[0], rounds=rounds)
         kinds = ("personal_accuracy", "weighted_accuracy", "guess_accuracy")
         rows.append([scenario, run.rounds, *(f"{100 * getattr(run, k):.2f}" for k in kinds)])
     print_table(f"Seed {SEEDS[0]}", ["Scenario", "Rounds", "Personal", "Weighted", "Guess"], rows)
@@ -115,4 +125,4 @@ def small_fleet(simulate):
 
 
 if __name__ == "__main__":
-    print_tables(__doc__, rivals, compression, parts, widths, protocols, small_fleet)
+    print_tables(__doc__, contenders, rivals, compression, parts, widths, protocols, small_fleet)
