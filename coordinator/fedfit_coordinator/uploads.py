@@ -1,6 +1,6 @@
 """Check each update on arrival, and store it exactly once."""
 
-import hashlib
+import zlib
 from collections.abc import Callable
 
 from sqlalchemy import Connection
@@ -105,5 +105,12 @@ def _parse(spec: FederationSpec, rung: int, base_version: int, body: bytes) -> A
     if report.base_version != base_version:
         raise FormatError(f"it was trained from version {report.base_version}, not {base_version}")
     server_half(spec).check(payload, spec.ladder[rung])
-    digest = hashlib.sha256(body).hexdigest()
-    return Arrival(parcel, report, change_size(spec.layout, payload), digest, len(body))
+    return Arrival(parcel, report, change_size(spec.layout, payload), digest_of(body), len(body))
+
+
+def digest_of(body: bytes) -> str:
+    """It only tells a retry from a device's second update, and either way the first one stays.
+
+    So a CRC will do. Without SHA instructions, SHA-256 took a quarter of the server's time.
+    """
+    return f"{len(body)}-{zlib.crc32(body):08x}"

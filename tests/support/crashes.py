@@ -1,6 +1,5 @@
 """Devices that upload made-up changes as fast as they can, and an audit of what was stored."""
 
-import hashlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -13,6 +12,7 @@ from edge_sdk.network.transport import HttpTransport
 from fedfit_coordinator.aggregation import aggregate
 from fedfit_coordinator.store import federations, rounds, tables, versions
 from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.uploads import digest_of
 from fedfit_core import wire
 from fedfit_core.errors import Refusal, RefusedError, UnreachableError
 from tests.support.protocol import encoded, enrolment_request
@@ -50,7 +50,7 @@ class Uploader(threading.Thread):
                 offer.arrays[name] = self._rng.normal(0, 1e-3, array.shape).astype(np.float32)
             body = encoded(offer, version=facts["version"])
             self._call("upload_update", token, task.id, body)
-            self.acknowledged.append(hashlib.sha256(body).hexdigest())
+            self.acknowledged.append(digest_of(body))
         except RefusedError as error:
             if error.code != Refusal.ROUND_CLOSED:
                 raise
