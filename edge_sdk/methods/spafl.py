@@ -11,6 +11,9 @@ from fedfit_core.wire import Payload, check_tensors
 
 _LEAST_ALIVE = 0.01
 
+# A layer of one channel has no channel group, so its model would no longer match the ladder.
+_FEWEST_UNITS = 2
+
 
 def importance_step(weight: Array, threshold_change: Array) -> Array:
     """A unit that the others found important, and so gave a lower threshold, grows here too."""
@@ -27,10 +30,11 @@ def living_units(
     for layer, own in thresholds.items():
         weight = model.weights[f"{layer}.weight"]
         mean_size = np.abs(weight).reshape(len(weight), -1).mean(axis=1)
-        if np.mean(mean_size > own) <= _LEAST_ALIVE:
+        is_alive = mean_size > own
+        if is_alive.mean() <= _LEAST_ALIVE or is_alive.sum() < _FEWEST_UNITS:
             after[layer] = np.zeros_like(own)
         margins[layer] = mean_size - after[layer]
-    counts = {g: int(np.clip(np.sum(margin > 0), 1, cap[g])) for g, margin in margins.items()}
+    counts = {g: int(np.clip(np.sum(one > 0), _FEWEST_UNITS, cap[g])) for g, one in margins.items()}
     return {g: sorted(units) for g, units in top_channels(margins, counts).items()}, after
 
 

@@ -89,8 +89,17 @@ def test_spafl_units_die_return_obey_the_budget_and_a_dead_layer_is_reset():
 
     assert living([0.2, 0.2, 0.2]) == ([1, 2], True)
     assert living([0.05, 0.2, 0.2]) == ([0, 1, 2], True)
-    assert living([0.05, 0.2, 0.2], cap=1) == ([1], True)
+    assert living([0.05, 0.2, 0.2], cap=2) == ([1, 2], True)
     assert living([1, 1, 1]) == ([0, 1, 2], False)
+
+
+@pytest.mark.parametrize(("alive", "width"), [(1, 64), (2, 2)])
+def test_spafl_keeps_every_channel_group_of_a_nearly_dead_layer(alive, width):
+    spec = spec_for(method="spafl")
+    half = device_half(spec)
+    served = half.served_stand_in(spec.ladder[0])
+    served.arrays["conv2.thresholds"][alive:] = 1
+    assert half.shared_model(served).layout.widths == spec.ladder[0] | {"conv2": width}
 
 
 def test_spafl_sends_only_thresholds_and_takes_their_plain_mean():
