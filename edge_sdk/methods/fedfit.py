@@ -21,6 +21,10 @@ _UNSEEN_SHARE = 0.1
 # classes almost nothing, and makes one that the device has not seen yet impossible to predict.
 _LARGEST_HANDICAP = 2.0
 
+# Orthogonal steps never shrink by themselves. A longer round takes shorter ones, or a device with
+# many images would replace the shared filters with its own, and their mean would suit nobody.
+_FULL_LENGTH_STEPS = 32
+
 
 class FedfitDevice(DeviceHalf[FedfitSettings]):
     def train(self, work: Assignment) -> Outcome:
@@ -38,7 +42,8 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
             self.settings,
             np.random.default_rng([work.task.seed, 1]),
         )
-        effort = fit(network, work, self.settings, objective, filter_rate=self.settings.filter_rate)
+        filter_rate = self.settings.filter_rate * min(1, _FULL_LENGTH_STEPS / work.steps)
+        effort = fit(network, work, self.settings, objective, filter_rate=filter_rate)
         return Outcome(self.changes(work.offer.selection, model.weights, network.arrays()), effort)
 
     def logit_offset(self, examples: Examples) -> Array:

@@ -120,6 +120,19 @@ def test_an_orthogonal_step_is_the_given_share_of_the_filters_norm():
         assert share == pytest.approx(0.03, rel=1e-4)
 
 
+@pytest.mark.parametrize(("steps", "full_steps"), [(16, 16), (32, 32), (64, 32)])
+def test_a_long_round_moves_filters_no_further_than_32_steps_do(steps, full_steps):
+    # One batch and tiny rates, so that all steps point the same way.
+    rates = {"filter_rate": 1e-5, "learning_rate": 1e-9, "schedule": "constant"}
+    spec = spec_for(settings=rates | {"shift": 0})
+    server = server_half(spec)
+    offer = server.serve(server.initial_state(), spec.ladder[-1])
+    work = Assignment(task(), offer, None, patterns(32), steps, Link())
+    change = device_half(spec).train(work).update.arrays["conv2.weight"]
+    share = np.linalg.norm(change) / np.linalg.norm(offer.arrays["conv2.weight"])
+    assert share == pytest.approx(1e-5 * full_steps, rel=0.05)
+
+
 def test_filters_keep_their_norm_however_long_a_federation_runs():
     spec = spec_for()
     first = server_half(spec).initial_state().weights["conv2.weight"]
