@@ -17,7 +17,7 @@ SEEDS = (10, 11, 12)
 KINDS = ("personal_accuracy", "latecomer_accuracy", "generic_accuracy")
 HEADINGS = ["Personal", "Latecomers", "Generic"]
 PUBLISHED = ("attending", "spafl", "fedmap", "subfedavg", "lgmix")
-CONTENDERS = ("heterofl", "fedavg", "local")
+CONTENDERS = ("heterofl", "fedavg", "local", "fedavg-full")
 FINE_TUNED = {"fine_tuning_epochs": 3}
 EXACT = {"download_bits": 32, "upload_bits": 32}
 PARTS = {
@@ -31,7 +31,7 @@ PARTS = {
     "Plateau": {"schedule": "cosine"},
 }
 PARTS_ROUNDS = 20
-PROTOCOL_ROUNDS = {"shards-cifar10": 100, "shards-mnist": 100, "skewed-fashion": 10}
+PROTOCOL_ROUNDS = {"shards-cifar10": 100, "shards-mnist": 100, "skewed-fashion": 25}
 
 
 def _runs(simulate, method, seeds, settings=None, ending=None):
@@ -60,14 +60,14 @@ def contenders(simulate):
 
 
 def rivals(simulate):
-    _compare(simulate, (*PUBLISHED, "heterofl-unmasked", *CONTENDERS, "fedavg-full"), SEEDS[:1])
+    _compare(simulate, (*PUBLISHED, "heterofl-unmasked", *CONTENDERS), SEEDS[:1])
 
 
 def compression(simulate):
-    dense = fmean(map(traffic, _runs(simulate, "fedavg-full", SEEDS[:1])))
+    dense = fmean(map(traffic, _runs(simulate, "fedavg-full", SEEDS)))
     rows = []
     for label, settings in (("Float32", EXACT), ("The default", None)):
-        runs = _runs(simulate, "fedfit", SEEDS[:1], settings)
+        runs = _runs(simulate, "fedfit", SEEDS, settings)
         moved = fmean(map(traffic, runs))
         accuracies = [percent(runs, kind) for kind in KINDS]
         rows.append([label, f"{moved / 2**20:.0f}", f"{dense / moved:.1f}", *accuracies])
@@ -85,7 +85,7 @@ def parts(simulate):
 
 def widths(simulate):
     """Between each two sizes that steps are drawn from, the middle one of those that none is."""
-    finals = [simulate.final_model("mixed-fleet", "fedfit", seed) for seed in SEEDS]
+    finals = [simulate.final_model("mixed-fleet", "fedfit", seed, EXACT) for seed in SEEDS]
     spec = finals[0].spec
     provenance = Provenance(classes=spec.classes, federation="", version=0, trained=True)
 

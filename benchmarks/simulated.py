@@ -86,9 +86,9 @@ class Simulator:
                 write_atomically(file, simulation.measure(ending).model_dump_json().encode())
         return RunResult.model_validate_json(file.read_bytes())
 
-    def final_model(self, scenario, method, seed):
+    def final_model(self, scenario, method, seed, settings):
         fleet = _fleet(scenario, self._data, seed, None, False)
-        experiment = plan_experiment(fleet, method, {})
+        experiment = plan_experiment(fleet, method, settings)
         with self._finished(experiment) as simulation:
             spec, test = experiment.federation.to_spec(), fleet.dataset.examples(fleet.dataset.test)
             return FinalModel(spec, Model(spec.blueprint, simulation.shared_weights()), test)
