@@ -27,7 +27,7 @@ from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 
 CPU_SHARES = (0.8, 0.4, 0.2, 0.1)
-OWN_ROUNDS, DEADLINE_SECONDS = 8, 10
+OWN_ROUNDS, DEADLINE_SECONDS = 12, 10
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("flower_python")
