@@ -89,6 +89,7 @@ def test_spafl_units_die_return_obey_the_budget_and_a_dead_layer_is_reset():
 
     assert living([0.2, 0.2, 0.2]) == ([1, 2], True)
     assert living([0.05, 0.2, 0.2]) == ([0, 1, 2], True)
+    assert living([0.05, 0.2, 0.2], cap=1) == ([1], True)
     assert living([0.05, 0.2, 0.2], cap=2) == ([1, 2], True)
     assert living([1, 1, 1]) == ([0, 1, 2], False)
 
