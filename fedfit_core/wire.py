@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
@@ -35,6 +35,7 @@ MAX_HEADER_BYTES = 2 * 2**20
 MAX_BYTES = 2**30
 """Above any model that a federation may have."""
 
+_PIECE_BYTES = 256 * 2**10
 _MANIFEST_KEY = "fedfit"
 _STORED_AS = {FLOAT32: "F32", MASKED: "U8", QUANTISED: "U8"}
 
@@ -158,6 +159,11 @@ def read(data: bytes, limit: int = MAX_BYTES) -> tuple[Parcel, dict[str, JsonVal
         raise FormatError(f"the payload would unpack to more than {limit:,} bytes")
     kinds = {name: entry.kind for name, entry in manifest.tensors.items()}
     return Parcel(manifest.selection, tensors, kinds), manifest.facts
+
+
+def in_pieces(data: bytes | memoryview) -> Iterator[bytes]:
+    """For sending. The HTTP libraries copy all that a socket does not take at once."""
+    return (bytes(data[at : at + _PIECE_BYTES]) for at in range(0, len(data), _PIECE_BYTES))
 
 
 def check_values(payload: Payload) -> None:

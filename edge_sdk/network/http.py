@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from fedfit_core.errors import FormatError, InputError, Refusal, RefusedError, UnreachableError
 from fedfit_core.protocol import LONGEST_WAIT_SECONDS
 from fedfit_core.records import validating
+from fedfit_core.wire import in_pieces
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -107,8 +108,10 @@ class HttpClient:
         if isinstance(body, BaseModel | dict):
             headers["Content-Type"] = "application/json"
             body = (json.dumps(body) if isinstance(body, dict) else body.model_dump_json()).encode()
+        if body is not None:
+            headers["Content-Length"] = str(len(body))
         request = self._client.build_request(
-            method, path, content=body, params=query, headers=headers
+            method, path, content=body and in_pieces(body), params=query, headers=headers
         )
         try:
             response, content = self._exchange(request, limit)

@@ -1,10 +1,11 @@
-"""TLS, and requests that come too slowly or without a token."""
+"""TLS, and requests that are too slow or come without a token."""
 
 import socket
 import threading
 from contextlib import closing
 from pathlib import Path
 
+import httpx
 import pytest
 import trustme
 
@@ -55,16 +56,35 @@ def test_plain_http_to_another_machine_gets_a_warning_before_anything_is_sent(ca
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.3)
+def served_here():
     with closing(Database(str(Path("test.db").absolute()))) as database:
         server = Server(create_app(Coordinator(database), ADMIN_TOKEN, None), "127.0.0.1", 0)
         thread = threading.Thread(target=server.serve_until_stopped)
         thread.start()
         eventually(lambda: server.started)
-        yield int(server.url.rpartition(":")[2])
+        yield server
         server.should_exit = True
         thread.join()
+
+
+@pytest.fixture
+def impatient(served_here, monkeypatch):
+    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.3)
+    return httpx.URL(served_here.url).port
+
+
+def test_a_slow_download_leaves_no_copy_of_the_model_on_its_connection(served_here):
+    Admin(served_here.url, token=ADMIN_TOKEN).create("f", classes=["a", "b"], model="resnet18")
+    url = f"{served_here.url}/v1/federations/f/model.safetensors"
+    headers = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
+
+    def unsent():
+        connections = list(served_here.server_state.connections)
+        return sum(one.transport.get_write_buffer_size() for one in connections)
+
+    with httpx.stream("GET", url, headers=headers, trust_env=False, timeout=60) as response:
+        assert eventually(unsent) < 2**20
+        assert len(response.read()) == int(response.headers["Content-Length"]) > 40e6
 
 
 def answer_to(port, text):

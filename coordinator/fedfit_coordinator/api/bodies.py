@@ -8,6 +8,7 @@ from typing import IO, Any
 from urllib.parse import quote
 
 from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
 
 from fedfit_coordinator.cutting import Download
 from fedfit_core import wire
@@ -25,7 +26,16 @@ _IN_MEMORY_BYTES = 48 * 2**20
 
 
 class BinaryResponse(Response):
+    """In pieces, as each connection keeps its own copy of what a slow device has yet to read."""
+
     media_type = wire.MEDIA_TYPE
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        head = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **head})
+        for piece in wire.in_pieces(self.body):
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
 
 
 FILE_REPLY: dict[str, Any] = {
