@@ -95,6 +95,9 @@ class Closing:
         if flaw:
             logger.error("%s: round %d changes nothing, as %s", spec.name, round_.number, flaw)
 
+    def catch_up(self) -> None:
+        self._database.catch_up()
+
     def _is_complete(self, connection: Connection, round_: Round, *, lock: bool = False) -> bool:
         federation = federations.get(connection, round_.federation_id, lock=lock)
         return tally(

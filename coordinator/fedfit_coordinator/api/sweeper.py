@@ -79,12 +79,14 @@ class Sweeper:
     async def run(self) -> None:
         while not self.stopping:
             self._nudged.clear()
-            await asyncio.to_thread(self._close_rounds)
+            has_closed_one = await asyncio.to_thread(self._close_rounds)
             before = {key: progress.version for key, progress in self._latest.items()}
             self._latest = await asyncio.to_thread(self._read_progress, list(self._watchers))
             if any(before.get(key) != progress.version for key, progress in self._latest.items()):
                 changed, self._changed = self._changed, asyncio.Event()
                 changed.set()
+            if has_closed_one:
+                await asyncio.to_thread(self._catch_up)
             await asyncio.sleep(_REST_SECONDS)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._nudged.wait(), TICK_SECONDS)
@@ -95,7 +97,7 @@ class Sweeper:
         self._next_answer_at = turn + _SECONDS_BETWEEN_ANSWERS
         await asyncio.sleep(turn - now)
 
-    def _close_rounds(self) -> None:
+    def _close_rounds(self) -> bool:
         """No failure may end the sweeping, or hold up another federation. The next tick retries."""
         closing, due = self._coordinator.closing, []
         with self._surviving("look for rounds to close"):
@@ -108,6 +110,12 @@ class Sweeper:
                 self._metrics.aggregation_seconds.time(),
             ):
                 closing.publish(round_)
+        return bool(due)
+
+    def _catch_up(self) -> None:
+        """While the devices download and train, and so no upload waits for it."""
+        with suppress(*OUTAGES):
+            self._coordinator.closing.catch_up()
 
     def _read_progress(self, federation_ids: list[int]) -> dict[int, Progress]:
         latest = {}

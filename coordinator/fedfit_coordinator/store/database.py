@@ -20,14 +20,16 @@ from fedfit_core.extras import require_extra
 OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 """What a full disk, a lost connection or a long wait raises. Trying again can succeed."""
 
+_SQLITE_WAIT, _SQLITE_SHORT_WAIT = "busy_timeout = 30000", "busy_timeout = 30"
 _SQLITE_PRAGMAS = (
-    "busy_timeout = 30000",
+    _SQLITE_WAIT,
     # These two count only before the switch to WAL. Most bytes are tensors, so pages are large.
     "page_size = 32768",
     "auto_vacuum = INCREMENTAL",
     "secure_delete = FAST",  # Debian's default would write zeros over every old payload.
     "journal_mode = WAL",
     "journal_size_limit = 67108864",
+    "wal_autocheckpoint = 2048",  # 64 MiB as well, so most rounds leave it to `catch_up`.
     "synchronous = FULL",  # NORMAL can lose an acknowledged update at a power cut.
     "foreign_keys = ON",
 )
@@ -69,7 +71,9 @@ class Database:
     def read(self) -> Iterator[Connection]:
         """All queries in the block see the same moment."""
         with self._engine.connect() as connection:
-            if not self._is_sqlite:
+            if self._is_sqlite:
+                connection.connection.execute("BEGIN")
+            else:
                 connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
 
@@ -80,16 +84,28 @@ class Database:
         One that is not `durable` skips the wait for the disk. It survives a killed process, but a
         power cut can undo it until a durable one has followed.
         """
-        with (
-            self._writer_turn,
-            self._engine.connect() as connection,
-            connection.execution_options(writes=True, durable=durable).begin(),
-        ):
-            if not self._is_sqlite:
+        with self._writer_turn, self._engine.begin() as connection:
+            if self._is_sqlite:
+                _begin_writing(connection, durable=durable)
+            else:
                 every_table = f"LOCK TABLE {', '.join(metadata.tables)} IN EXCLUSIVE MODE"
                 usual = _POSTGRES_WRITE_LIMITS + ("" if durable else _POSTGRES_HASTE)
                 connection.exec_driver_sql(every_table if exclusive else usual)
             yield connection
+
+    def catch_up(self) -> None:
+        """Copy SQLite's log into its file and start it afresh, or some commit will have to."""
+        if not self._is_sqlite:
+            return
+        with self._engine.connect() as connection:
+            # Nearly all of it while others go on writing. A long reader only puts off the rest.
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").close()
+            connection.exec_driver_sql(f"PRAGMA {_SQLITE_SHORT_WAIT}").close()
+            try:
+                with self._writer_turn:
+                    connection.exec_driver_sql("PRAGMA wal_checkpoint(RESTART)").close()
+            finally:
+                connection.exec_driver_sql(f"PRAGMA {_SQLITE_WAIT}").close()
 
     def close(self) -> None:
         self._engine.dispose()
@@ -104,15 +120,15 @@ class Database:
     def _migrate(self) -> None:
         """In one transaction, and one replica at a time."""
         config = _alembic_config()
-        with self._engine.connect() as connection:
+        with self._engine.begin() as connection:
             if self._is_sqlite:
                 # A migration rebuilds a table, and dropping the old one would delete its children.
-                connection.connection.execute("PRAGMA foreign_keys = OFF")
-            with connection.execution_options(writes=True).begin():
-                if not self._is_sqlite:
-                    connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-                config.attributes["connection"] = connection
-                command.upgrade(config, "head")
+                connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
+                _begin_writing(connection, durable=True)
+            else:
+                connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
         self._engine.dispose()
 
 
@@ -184,13 +200,11 @@ def _sqlite_engine(url: URL) -> Engine:
         for pragma in _SQLITE_PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")
 
-    @event.listens_for(engine, "begin")
-    def begin(connection: Connection) -> None:
-        options = connection.get_execution_options()
-        if writes := options.get("writes"):
-            level = "FULL" if options.get("durable", True) else "NORMAL"
-            connection.connection.execute(f"PRAGMA synchronous = {level}")
-        # A transaction that reads first cannot wait for the write lock later.
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-
     return engine
+
+
+def _begin_writing(connection: Connection, *, durable: bool) -> None:
+    """Not from SQLAlchemy's `begin` event, as any such listener slows every statement."""
+    connection.connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+    # A transaction that reads first cannot wait for the write lock later.
+    connection.exec_driver_sql("BEGIN IMMEDIATE")

@@ -49,9 +49,14 @@ def _parse_spec(text: str) -> FederationSpec:
     return FederationSpec.model_validate_json(text)
 
 
+@lru_cache(maxsize=64)
+def _parse_policy(text: str) -> Policy:
+    return Policy.model_validate_json(text)
+
+
 def _from_row(row: Row[*tuple[Any, ...]]) -> Federation:
     fields = row._asdict()
-    policy = Policy.model_validate_json(fields.pop("policy"))
+    policy = _parse_policy(fields.pop("policy"))
     return Federation(spec=_parse_spec(fields.pop("spec")), policy=policy, **fields)
 
 

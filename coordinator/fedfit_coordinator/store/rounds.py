@@ -44,20 +44,22 @@ _BY_NUMBER = select(rounds).where(
     rounds.c.number == bindparam("number"),
     rounds.c.state != RoundState.VOID,
 )
+_UNDER_WAY = (
+    select(rounds)
+    .where(rounds.c.state.in_([RoundState.OPEN, RoundState.SEALED]))
+    .where(rounds.c.deadline_at.is_not(None))
+    .order_by(rounds.c.federation_id)
+)
+_ADD = insert(rounds).values(state=RoundState.OPEN)
+_CHANGE = update(rounds).where(rounds.c.id == bindparam("round"))
+_MOVE = _CHANGE.where(rounds.c.state == bindparam("before"))
 
 
 def open_round(
     connection: Connection, federation_id: int, number: int, base_version: int, now: float
 ) -> None:
-    connection.execute(
-        insert(rounds).values(
-            federation_id=federation_id,
-            number=number,
-            base_version=base_version,
-            state=RoundState.OPEN,
-            opened_at=now,
-        )
-    )
+    identity = {"federation_id": federation_id, "number": number}
+    connection.execute(_ADD, {**identity, "base_version": base_version, "opened_at": now})
 
 
 def get(connection: Connection, round_id: int) -> Round:
@@ -71,24 +73,18 @@ def find(connection: Connection, federation_id: int, number: int) -> Round | Non
 
 def list_under_way(connection: Connection) -> list[Round]:
     """The rounds of all federations that have given out work and are not closed."""
-    query = select(rounds).where(
-        rounds.c.state.in_([RoundState.OPEN, RoundState.SEALED]), rounds.c.deadline_at.is_not(None)
-    )
-    return [
-        Round(**row._asdict()) for row in connection.execute(query.order_by(rounds.c.federation_id))
-    ]
+    return [Round(**row._asdict()) for row in connection.execute(_UNDER_WAY)]
 
 
 def set_deadline(connection: Connection, round_id: int, deadline_at: float) -> None:
-    connection.execute(
-        update(rounds).where(rounds.c.id == round_id).values(deadline_at=deadline_at)
-    )
+    connection.execute(_CHANGE, {"round": round_id, "deadline_at": deadline_at})
 
 
 def start_clock(connection: Connection, round_id: int, now: float, seconds: float) -> float:
     """Returns the deadline."""
-    statement = update(rounds).where(rounds.c.id == round_id)
-    connection.execute(statement.values(started_at=now, deadline_at=now + seconds))
+    connection.execute(
+        _CHANGE, {"round": round_id, "started_at": now, "deadline_at": now + seconds}
+    )
     return now + seconds
 
 
@@ -96,5 +92,5 @@ def move(
     connection: Connection, round_id: int, before: str, after: RoundState, **values: Any
 ) -> bool:
     """Compare and swap: of all who try at once, this is true for exactly one."""
-    statement = update(rounds).where(rounds.c.id == round_id, rounds.c.state == before)
-    return connection.execute(statement.values(state=after, **values)).rowcount == 1
+    changes = {"round": round_id, "before": before, "state": after, **values}
+    return connection.execute(_MOVE, changes).rowcount == 1

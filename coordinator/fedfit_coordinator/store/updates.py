@@ -20,6 +20,16 @@ _FROM_DEVICE = leases.c.device_id == bindparam("device")
 _COUNT = select(func.count()).where(_IN_ROUND)
 _DIGEST = select(updates.c.digest).where(updates.c.lease_id == bindparam("lease"))
 _ADD = insert(updates).returning(updates.c.id)
+_ADD_TENSORS = insert(update_tensors)
+_IDS = select(updates.c.id).where(_IN_ROUND)
+_SELECTIONS = select(updates.c.selection).where(_IN_ROUND)
+_TOTALS = select(
+    func.count(),
+    func.avg(updates.c.loss),
+    func.sum(updates.c.size_bytes),
+    func.sum(updates.c.download_bytes),
+).where(_IN_ROUND)
+_DROP_TENSORS = delete(update_tensors).where(update_tensors.c.update_id.in_(_IDS))
 _ONE_FROM = select(updates.c.id).join(leases).where(_FROM_DEVICE, _IN_ROUND).limit(1)
 _LAST_SELECTION = (
     select(updates.c.selection, rounds.c.base_version)
@@ -73,7 +83,7 @@ def add(
         for name, packed in parcel.tensors.items()
     ]
     if tensors:
-        connection.execute(insert(update_tensors), tensors)
+        connection.execute(_ADD_TENSORS, tensors)
 
 
 def digest_for_lease(connection: Connection, lease_id: int) -> str | None:
@@ -93,9 +103,7 @@ def last_selection(connection: Connection, device_id: int, since: int = 0) -> Se
 
 
 def selections(connection: Connection, round_id: int) -> Iterator[Selection]:
-    return iter(
-        connection.scalars(select(updates.c.selection).where(updates.c.round_id == round_id))
-    )
+    return iter(connection.scalars(_SELECTIONS, {"round": round_id}))
 
 
 def stream(connection: Connection, round_id: int, only: str | None = None) -> Iterator[Update]:
@@ -124,7 +132,7 @@ def count_in(connection: Connection, round_id: int) -> int:
 
 
 def ids_in(connection: Connection, round_id: int) -> set[int]:
-    return set(connection.scalars(select(updates.c.id).where(updates.c.round_id == round_id)))
+    return set(connection.scalars(_IDS, {"round": round_id}))
 
 
 def has_one_from(connection: Connection, round_id: int, device_id: int) -> bool:
@@ -144,9 +152,7 @@ def recent(connection: Connection, round_: Round, most: int) -> list[UpdateSumma
 
 
 def totals(connection: Connection, round_id: int) -> Totals:
-    sizes = (func.sum(updates.c.size_bytes), func.sum(updates.c.download_bytes))
-    query = select(func.count(), func.avg(updates.c.loss), *sizes)
-    count, loss, up, down = connection.execute(query.where(updates.c.round_id == round_id)).one()
+    count, loss, up, down = connection.execute(_TOTALS, {"round": round_id}).one()
     return Totals(count, loss, int(up or 0), int(down or 0))
 
 
@@ -161,5 +167,4 @@ def remove(connection: Connection, round_id: int, device_id: int | None = None) 
 
 def drop_tensors(connection: Connection, round_id: int) -> None:
     """Free a round's payloads. Their reports and selections stay."""
-    in_round = select(updates.c.id).where(updates.c.round_id == round_id)
-    connection.execute(delete(update_tensors).where(update_tensors.c.update_id.in_(in_round)))
+    connection.execute(_DROP_TENSORS, {"round": round_id})
