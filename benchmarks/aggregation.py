@@ -17,6 +17,7 @@ from fedfit_coordinator.aggregation import aggregate
 from fedfit_coordinator.methods import Update, server_half
 from fedfit_coordinator.store import federations, versions
 from fedfit_core import wire
+from fedfit_core.allocator import keep_freed_memory
 from fedfit_core.encodings import EXACT
 from fedfit_core.federation import NewFederation
 from fedfit_core.protocol import UpdateReport
@@ -85,6 +86,7 @@ def from_sqlite(payloads, rungs, bits):
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # As the coordinator does.
     rows = []
     for label, rungs in FLEETS.items():
         payloads = [changes(rung) for rung in rungs]

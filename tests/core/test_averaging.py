@@ -48,3 +48,16 @@ def test_it_agrees_with_a_dense_reference_for_any_selections(name, data):
     for key in full:
         expected = sums[key] / np.maximum(totals[key], 1)
         np.testing.assert_allclose(average.take_mean(key).ravel(), expected, atol=1e-5)
+
+
+def test_prefixes_masks_and_index_lists_share_their_totals():
+    average = PartialAverage(layout_of(DENSE))
+    ones, mask = np.ones((2, 2), np.float32), np.array([[True, False], [False, False]])
+    average.add({"hidden": 2}, {"head.weight": ones}, weight=1)
+    assert average.weight_of("head.weight").tolist() == [[1, 1, 0, 0]] * 2
+    average.add({"hidden": 2}, {"head.weight": ones}, weight=2)
+    average.add({"hidden": 2}, {"head.weight": ones * mask}, weight=4, masks={"head.weight": mask})
+    average.add({"hidden": [1, 2]}, {"head.weight": ones}, weight=8)
+    average.add({"hidden": 2}, {"head.weight": ones}, weight=16)
+    assert average.weight_of("head.weight").tolist() == [[23, 27, 8, 0], [19, 27, 8, 0]]
+    assert average.take_mean("head.weight").tolist() == [[1, 1, 1, 0]] * 2
