@@ -17,7 +17,7 @@ SEEDS = (10, 11, 12)
 KINDS = ("personal_accuracy", "latecomer_accuracy", "generic_accuracy")
 HEADINGS = ["Personal", "Latecomers", "Generic"]
 PUBLISHED = ("attending", "spafl", "fedmap", "subfedavg", "lgmix")
-CONTENDERS = ("heterofl", "fedavg", "local", "fedavg-full")
+BASELINES = ("heterofl", "heterofl-unmasked", "feddrop", "fedavg", "local", "fedavg-full")
 FINE_TUNED = {"fine_tuning_epochs": 3}
 EXACT = {"download_bits": 32, "upload_bits": 32}
 PARTS = {
@@ -34,16 +34,16 @@ PARTS_ROUNDS = 20
 PROTOCOL_ROUNDS = {"shards-cifar10": 100, "shards-mnist": 100, "skewed-fashion": 25}
 
 
-def _runs(simulate, method, seeds, settings=None, ending=None):
-    return [simulate("mixed-fleet", method, seed, settings, ending) for seed in seeds]
+def _runs(simulate, method, settings=None, ending=None):
+    return [simulate("mixed-fleet", method, seed, settings, ending) for seed in SEEDS]
 
 
-def _compare(simulate, methods, seeds):
+def rivals(simulate):
     """In each column a rival gets the better of its two endings, and we never fine-tune."""
-    ours = _runs(simulate, "fedfit", seeds)
+    ours = _runs(simulate, "fedfit")
     endings = {"fedfit": [ours]}
-    for method in methods:
-        endings[method] = [_runs(simulate, method, seeds, None, one) for one in (None, FINE_TUNED)]
+    for method in (*PUBLISHED, *BASELINES):
+        endings[method] = [_runs(simulate, method, None, one) for one in (None, FINE_TUNED)]
     tiers = [lambda run, name=name: run.tiers[name].personal_accuracy for name in ours[0].tiers]
 
     def best(method, pick):
@@ -52,22 +52,14 @@ def _compare(simulate, methods, seeds):
 
     rows = [[method, *(best(method, pick) for pick in (*KINDS, *tiers))] for method in endings]
     rows.append(["Guess", percent(ours, "guess_accuracy"), *[""] * (2 + len(tiers))])
-    print_table(f"mixed-fleet, seeds {seeds}", ["Method", *HEADINGS, *ours[0].tiers], rows)
-
-
-def contenders(simulate):
-    _compare(simulate, CONTENDERS, SEEDS)
-
-
-def rivals(simulate):
-    _compare(simulate, (*PUBLISHED, "heterofl-unmasked", *CONTENDERS), SEEDS[:1])
+    print_table(f"mixed-fleet, seeds {SEEDS}", ["Method", *HEADINGS, *ours[0].tiers], rows)
 
 
 def compression(simulate):
-    dense = fmean(map(traffic, _runs(simulate, "fedavg-full", SEEDS)))
+    dense = fmean(map(traffic, _runs(simulate, "fedavg-full")))
     rows = []
     for label, settings in (("Float32", EXACT), ("The default", None)):
-        runs = _runs(simulate, "fedfit", SEEDS, settings)
+        runs = _runs(simulate, "fedfit", settings)
         moved = fmean(map(traffic, runs))
         accuracies = [percent(runs, kind) for kind in KINDS]
         rows.append([label, f"{moved / 2**20:.0f}", f"{dense / moved:.1f}", *accuracies])
@@ -125,4 +117,4 @@ def small_fleet(simulate):
 
 
 if __name__ == "__main__":
-    print_tables(__doc__, contenders, rivals, compression, parts, widths, protocols, small_fleet)
+    print_tables(__doc__, rivals, compression, parts, widths, protocols, small_fleet)
