@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from fedfit_coordinator.store.database import Database
+from fedfit_core.errors import Refusal
 from tests.support.crashes import Audit, Uploader, finish
 from tests.support.protocol import RawDevice, encoded
 from tests.support.server import RunningCoordinator, eventually, fedfit, fedfit_json
@@ -53,6 +54,9 @@ def test_two_replicas_outlast_the_death_of_one_and_of_their_database(tmp_path, p
         await_rounds(audit, 3)
         replicas[0].kill()
         await_rounds(audit, 3)
+        # Leases do not wait for the disk, so the database's crash can undo the latest.
+        for uploader in uploaders:
+            uploader.expected_refusals.add(Refusal.NOT_FOUND)
         postgres.crash()
         try:
             response = replicas[1].request("GET", "/v1/federations/f")

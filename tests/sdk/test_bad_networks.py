@@ -36,6 +36,20 @@ def test_losing_every_kind_of_reply_once_changes_nothing(server, open_device, ph
     assert (status["devices"], status["updates"], status["rounds_completed"]) == (1, 2, 2)
 
 
+def test_a_device_asks_again_when_a_power_cut_has_undone_its_lease(server, open_device, photos):
+    gone = (404, {}, b'{"code": "not_found", "detail": "this device has no task 1"}')
+    federation, answers, reports = server.create(), {"GET": gone, "PUT": gone}, []
+
+    def forget_once(method, path):
+        return answers.pop(method, None) if "/tasks/" in path else None
+
+    with FlakyProxy(server, forget_once) as proxy:
+        open_device(federation, url=proxy.url, on_round=reports.append).train(photos, rounds=1)
+    assert not answers
+    assert [(report.round, report.accepted) for report in reports] == [(1, False), (1, True)]
+    assert server.status(federation)["updates"] == 1
+
+
 def test_a_retry_hint_is_obeyed(server, open_device):
     answers = [(503, {"Retry-After": 2}, b"<html>busy</html>")]
     with FlakyProxy(server, lambda *_: answers.pop() if answers else None) as proxy:

@@ -26,6 +26,7 @@ class Uploader(threading.Thread):
         self._clients = [HttpClient(url) for url in urls]
         self._join_token, self._turn = join_token, number
         self._rng, self._rung = np.random.default_rng(number), 3 + number % 3
+        self.expected_refusals = {Refusal.ROUND_CLOSED}
         self.acknowledged, self.stopping, self.error = [], threading.Event(), None
 
     def run(self):
@@ -52,7 +53,7 @@ class Uploader(threading.Thread):
             self._call("upload_update", token, task.id, body)
             self.acknowledged.append(digest_of(body))
         except RefusedError as error:
-            if error.code != Refusal.ROUND_CLOSED:
+            if error.code not in self.expected_refusals:
                 raise
 
     def _call(self, name, *arguments):
