@@ -25,7 +25,7 @@ from edge_sdk.worker import jobs
 from edge_sdk.worker.process import ChildWorker
 from fedfit.terminal import format_widths
 from fedfit_core import wire
-from fedfit_core.protocol import Task
+from fedfit_core.protocol import ModelFacts, Task
 from fedfit_export.predictor import Predictor, time_predictions
 
 ROUNDS = 3
@@ -38,7 +38,7 @@ def true_training_costs(spec, data, folder):
     for rung, widths in enumerate(spec.ladder):
         worker.stop()
         worker.run(jobs.start_torch)
-        offer = wire.encode(device_half(spec).stand_in(widths))
+        offer = wire.encode(device_half(spec).stand_in(widths), ModelFacts(version=0, trained=True))
         task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
         job = (jobs.train, jobs.RoundRequest(spec, task, offer, images))
         rounds = [worker.run(*job) for _ in range(ROUNDS)]
