@@ -18,6 +18,9 @@ from fedfit_core.protocol import DeviceProfile
 # The libraries that any two of the app, training and personalising have in common.
 _SHARED_BYTES = 45 * MEGABYTE
 
+# A rehearsal can peak 6% above its extrapolation, which is more than `MEMORY_MARGIN` covers.
+_EXTRAPOLATION_MARGIN = 1.04
+
 
 class Gauge:
     """Training and personalising take turns in one worker, so their sizers share one gauge."""
@@ -98,7 +101,7 @@ class Gauge:
         if below == smallest or not {below, smallest} <= peaks.keys():
             return 0
         slope = (peaks[below] - peaks[smallest]) / (values(below) - values(smallest))
-        return peaks[below] + slope * (values(rung) - values(below))
+        return _EXTRAPOLATION_MARGIN * (peaks[below] + slope * (values(rung) - values(below)))
 
     def training_breach(self, worker_bytes: float, rung: int) -> BudgetError | None:
         return self._memory.breach(worker_bytes, self.spec.ladder[min(rung, self.serving_rung)])

@@ -9,7 +9,7 @@ from edge_sdk.control import Control
 from edge_sdk.methods import Effort
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.sizing import serving_search as serving
-from edge_sdk.sizing.allowance import MemoryAllowance, thread_allowance
+from edge_sdk.sizing.allowance import SDK_BYTES, MemoryAllowance, thread_allowance
 from edge_sdk.sizing.costs import ServingLimits, TrainingCost
 from edge_sdk.sizing.gauge import Gauge
 from edge_sdk.sizing.measurements import MeasurementCache
@@ -90,6 +90,25 @@ def test_a_rung_that_would_break_the_memory_budget_is_not_even_measured():
     worker = ScriptedWorker()
     assert sizer(worker, memory_mb=620).rung(IMAGES, 300) == 2
     assert worker.measured == [5, 4, 3, 2]
+
+
+def test_a_rung_that_needs_a_little_more_than_expected_is_rehearsed_within_the_budget():
+    class Steeper(ScriptedWorker):
+        def run(self, job, *args):
+            cost = super().run(job, *args)
+            if job is jobs.measure_training:
+                cost = cost.model_copy(update={"peak_bytes": peaks[args[1]]})
+            return cost
+
+    peaks = [ScriptedWorker().run(jobs.measure_training, SPEC, r).peak_bytes for r in range(6)]
+    peaks[2] = round(1.07 * peaks[2])
+    largest = set()
+    for memory_mb in range(500, 680, 5):
+        Path("measured.json").unlink(missing_ok=True)
+        sizer(worker := Steeper(), memory_mb=memory_mb).rung(IMAGES, 300)
+        assert SDK_BYTES + peaks[min(worker.measured)] <= memory_mb * MB
+        largest.add(min(worker.measured))
+    assert {3, 2} <= largest
 
 
 @pytest.mark.parametrize(
