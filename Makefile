@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-oldest check pytest setup
+.PHONY: demo test test-quick test-ray test-oldest coverage check pytest setup
 
 # Tests start hundreds of processes, which must be free to cache their bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile
@@ -13,10 +13,20 @@ demo: setup
 test: setup
 	@$(MAKE) --no-print-directory -j2 check pytest
 
-# Ray is large, and only these tests need it.
-test-slow: setup
+test-quick: setup
+	$(PYTEST) -m "not slow and not ray"
+
+# Ray is large, and only this test needs it.
+test-ray: setup
 	$(BIN)/pip install --quiet ray==2.61.0
-	$(PYTEST) -m slow
+	$(PYTEST) -m ray
+
+coverage: setup
+	$(BIN)/coverage erase
+	COVERAGE_PROCESS_START=$(CURDIR)/pyproject.toml COVERAGE_FILE=$(CURDIR)/.coverage \
+		PYTHONPATH=$(CURDIR)/scripts/coverage_hook $(PYTEST) --ignore tests/benchmarks
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 test-oldest:
 	@$(MAKE) --no-print-directory setup VENV=.venv-oldest

@@ -4,8 +4,8 @@ from functools import partial
 from itertools import pairwise
 from statistics import fmean
 
+from benchmarks.measuring import print_table, scaled
 from benchmarks.simulated import percent, print_tables, traffic
-from benchmarks.tables import print_table
 from edge_sdk.methods.fedfit import smaller_sizes
 from edge_sdk.personal.scoring import score
 from fedfit_core.ladder import nested_sizes
@@ -13,7 +13,7 @@ from fedfit_core.slicing import slice_model
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 
-SEEDS = (10, 11, 12)
+SEEDS = scaled((10, 11, 12), (10,))
 KINDS = ("personal_accuracy", "latecomer_accuracy", "generic_accuracy")
 HEADINGS = ["Personal", "Latecomers", "Generic"]
 PUBLISHED = ("attending", "spafl", "fedmap", "subfedavg", "lgmix")
@@ -42,7 +42,7 @@ def rivals(simulate):
     """In each column a rival gets the better of its two endings, and we never fine-tune."""
     ours = _runs(simulate, "fedfit")
     endings = {"fedfit": [ours]}
-    for method in (*PUBLISHED, *BASELINES):
+    for method in scaled((*PUBLISHED, *BASELINES), ["fedavg-full"]):
         endings[method] = [_runs(simulate, method, None, one) for one in (None, FINE_TUNED)]
     tiers = [lambda run, name=name: run.tiers[name].personal_accuracy for name in ours[0].tiers]
 
@@ -69,7 +69,9 @@ def compression(simulate):
 
 def parts(simulate):
     short_run = partial(simulate, "mixed-fleet", "fedfit", SEEDS[0], rounds=PARTS_ROUNDS)
-    runs = {"Nothing": short_run()} | {part: short_run(PARTS[part]) for part in PARTS}
+    runs = {"Nothing": short_run()} | {
+        part: short_run(PARTS[part]) for part in scaled(PARTS, ["Plateau"])
+    }
     runs["Personal head"] = short_run(ending={"personal_head": False})
     rows = [[part, *(percent([run], kind) for kind in KINDS)] for part, run in runs.items()]
     print_table(f"Seed {SEEDS[0]}, {PARTS_ROUNDS} rounds", ["Left out", *HEADINGS], rows)

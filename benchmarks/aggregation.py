@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.tables import print_table
-from benchmarks.timing import interleaved
+from benchmarks.measuring import interleaved, print_table, scaled
 from fedfit_coordinator.aggregation import aggregate
 from fedfit_coordinator.methods import Update, server_half
 from fedfit_coordinator.store import federations, versions
@@ -23,8 +22,8 @@ from fedfit_core.federation import NewFederation
 from fedfit_core.protocol import UpdateReport
 from tests.support.harness import Harness
 
-UPDATES = 100
-FEDERATION = {"model": "resnet18", "image_size": 64}
+UPDATES = scaled(100, 2)
+FEDERATION = {"model": scaled("resnet18", "cnn"), "image_size": 64}
 SPEC = NewFederation(name="f", classes=("a", "b"), **FEDERATION).to_spec()
 FLEETS = {"All at full size": [0], "Every rung in turn": range(len(SPEC.ladder))}
 REPORT = UpdateReport(images=10, steps=1, loss=0, seconds=0)

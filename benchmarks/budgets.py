@@ -16,6 +16,7 @@ from benchmarks.harness import (
     run_app,
     write_images,
 )
+from benchmarks.measuring import scaled
 from edge_sdk.data.sources import Source
 from edge_sdk.methods import device_half
 from edge_sdk.resources.profile import read_profile
@@ -28,7 +29,7 @@ from fedfit_core import wire
 from fedfit_core.protocol import ModelFacts, Task
 from fedfit_export.predictor import Predictor, time_predictions
 
-ROUNDS = 3
+ROUNDS, BUDGETS = scaled((3, 7), (1, 1))
 
 
 def true_training_costs(spec, data, folder):
@@ -53,7 +54,9 @@ def memory_cases(coordinator, folder):
     federation = coordinator.admin.create(**request.model_dump(exclude_unset=True))
     _, peaks = true_training_costs(request.to_spec(), data, folder)
     app = run_app(federation, folder / "memory-app", data, 0, {})["app_mib"]
-    for budget in np.geomspace(1.12 * (app + peaks[-1]), 0.98 * (app + peaks[0]), 7).round():
+    for budget in np.geomspace(
+        scaled(1.12, 2) * (app + peaks[-1]), 0.98 * (app + peaks[0]), BUDGETS
+    ).round():
         run = run_app(federation, folder / f"memory{budget}", data, ROUNDS, {"memory_mb": budget})
         last = run["rounds"][-1]
         next_up = run["app_mib"] + peaks[last["rung"] - 1] if last["rung"] else None
@@ -67,7 +70,7 @@ def round_cases(coordinator, folder):
         request.to_spec(),
     )
     seconds, _ = true_training_costs(spec, data, folder)
-    for budget in np.geomspace(1.5 * seconds[-1], 0.95 * seconds[0], 7).round(2):
+    for budget in np.geomspace(scaled(1.5, 100) * seconds[-1], 0.95 * seconds[0], BUDGETS).round(2):
         run = run_app(
             federation, folder / f"round{budget}", data, ROUNDS, {"round_seconds": budget}
         )
@@ -86,10 +89,12 @@ def latency_cases(coordinator, folder):
         coordinator.admin.create(**request.model_dump(exclude_unset=True)),
         request.to_spec(),
     )
-    run_app(federation, folder / "latency-trainer", data, 8, {})
+    run_app(federation, folder / "latency-trainer", data, scaled(8, 1), {})
     files = [sample_file(spec, w, ServingLimits(threads=1, rung=0), False) for w in spec.ladder]
     latencies = [np.median(time_predictions(Predictor(file), 0.5)) for file in files]
-    for budget in np.geomspace(1.3 * latencies[-1], 0.95 * latencies[0], 7).round(3):
+    for budget in np.geomspace(
+        scaled(1.3, 100) * latencies[-1], 0.95 * latencies[0], BUDGETS
+    ).round(3):
         run = run_app(federation, folder / f"latency{budget}", data, 0, {"latency_ms": budget})
         model = run["model"]
         larger = [w for w in spec.ladder if spec.layout.macs(w) > model["macs"]]

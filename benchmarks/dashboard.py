@@ -11,13 +11,14 @@ from statistics import median
 
 from playwright.sync_api import sync_playwright
 
+from benchmarks.measuring import scaled
 from fedfit_coordinator.store import devices
 from tests.dashboard.conftest import QUIET
 from tests.support.harness import Harness
 from tests.support.protocol import check_in
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator
 
-DEVICES, TRAINED, PER_ROUND = 10_000, 1000, 100
+DEVICES, TRAINED, PER_ROUND = 10_000, scaled(1000, 4), scaled(100, 2)
 
 
 def fill(location):
@@ -64,6 +65,8 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     fill(server.location)
     chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
     with server:
-        visits = [visit(chromium, f"{server.url}/#/f?token={ADMIN_TOKEN}") for _ in range(5)]
+        visits = [
+            visit(chromium, f"{server.url}/#/f?token={ADMIN_TOKEN}") for _ in range(scaled(5, 1))
+        ]
 for name in visits[0]:
     print(f"{name}: {median(times[name] for times in visits):.0f} ms")

@@ -5,18 +5,19 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.torch
-import timm
 import torch
-import torchvision
 
+from benchmarks.measuring import print_table, scaled
 from edge_sdk.training.network import Network
+from edge_sdk.training.standalone import standalone_module
 from fedfit.models.adapting import image_format
 from fedfit.models.choice import ModelChoice
 from fedfit.models.importing import import_module
 from fedfit.models.loading import load_model
+from fedfit_core.builtin_models import builtin_blueprint
 from fedfit_core.federation import NewFederation
 from fedfit_core.ladder import build_ladder
-from fedfit_core.model import Model
+from fedfit_core.model import Model, initial_model
 from fedfit_core.slicing import slice_model
 from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx
@@ -56,33 +57,48 @@ def gap(model, logits):
     return f"{np.abs(actual - logits.softmax(1).numpy()).max():.0e}"
 
 
-torch.set_grad_enabled(False)
-torch.manual_seed(0)
-print(
-    "| Model | Groups | ONNX against the module | Quarter size, against torch |\n|---|---|---|---|"
-)
-for name in NAMES:
-    module = with_statistics(torchvision.models.get_model(name, num_classes=len(CLASSES)))
-    model = import_module(module, IMAGE)
+def imported_row(name, module):
+    model = import_module(module := with_statistics(module), IMAGE)
     small = slice_model(model, build_ladder(model.layout)[2])
     full_gap = gap(model, module(FLOATS.permute(0, 3, 1, 2)))
     small_gap = gap(small, Network(small).eval()(torch.from_numpy(PIXELS)))
-    print(f"| {name} | {len(model.layout.widths)} | {full_gap} | {small_gap} |", flush=True)
+    return [name, len(model.layout.widths), full_gap, small_gap]
 
-for library, name in [
-    (torchvision.models.get_model, "resnet18"),
-    (torchvision.models.get_model, "mobilenet_v2"),
-    (timm.create_model, "resnet18"),
-    (timm.create_model, "mobilenetv2_100"),
-]:
-    module = with_statistics(library(name, num_classes=len(CLASSES)))
+
+def built_in_row(name, module):
+    module = with_statistics(module)
     with tempfile.TemporaryDirectory() as folder:
         safetensors.torch.save_file(module.state_dict(), file := Path(folder) / "w.safetensors")
         choice = ModelChoice(weights=str(file), mean=IMAGE.mean, std=IMAGE.std)
-        model = load_model(
-            NewFederation(name="f", classes=CLASSES, image_size=64), choice, None
-        ).model
-    head, (weight, bias) = model.blueprint.head.name, list(module.state_dict().values())[-2:]
+        request = NewFederation(name="f", classes=CLASSES, image_size=64)
+        model = load_model(request, choice, None).model
+    head = model.blueprint.head.name
+    weight, bias = sorted(list(module.state_dict().values())[-2:], key=torch.Tensor.dim)[::-1]
     weights = model.weights | {f"{head}.weight": weight.numpy(), f"{head}.bias": bias.numpy()}
     full_gap = gap(Model(model.blueprint, weights), module(FLOATS.permute(0, 3, 1, 2)))
-    print(f"| Built in, from {library.__module__.split('.')[0]}'s {name} | | {full_gap} | |")
+    return [f"Built in, from {name}", "", full_gap, ""]
+
+
+def library_rows():
+    import timm
+    from torchvision.models import get_model
+
+    for name in NAMES:
+        yield imported_row(name, get_model(name, num_classes=len(CLASSES)))
+    for name in ("resnet18", "mobilenet_v2"):
+        yield built_in_row(f"torchvision's {name}", get_model(name, num_classes=len(CLASSES)))
+    for name in ("resnet18", "mobilenetv2_100"):
+        yield built_in_row(f"timm's {name}", timm.create_model(name, num_classes=len(CLASSES)))
+
+
+def stand_in_rows():
+    """Torchvision does not load beside the CPU build of torch that the tests use."""
+    blueprint = builtin_blueprint("resnet18", classes=len(CLASSES), image_size=64, channels=3)
+    module = standalone_module(initial_model(blueprint, seed=0))
+    return [imported_row("A stand-in", module), built_in_row("a stand-in", module)]
+
+
+torch.set_grad_enabled(False)
+torch.manual_seed(0)
+headings = ["Model", "Groups", "ONNX against the module", "Quarter size, against torch"]
+print_table("Largest difference of a probability", headings, scaled(library_rows, stand_in_rows)())

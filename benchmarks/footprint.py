@@ -6,6 +6,7 @@ python -m benchmarks.footprint BASE_PYTHON, where BASE_PYTHON has only `pip inst
 import sys
 
 from benchmarks.harness import coordinator_and_folder, federation_request, run_app, write_images
+from benchmarks.measuring import scaled
 
 base_python = sys.argv[1]
 print("| Peak resident MiB | App | Worker | Sum | Libraries counted once |\n|---|---|---|---|---|")
@@ -15,11 +16,11 @@ with coordinator_and_folder() as (coordinator, folder):
     data = write_images(folder / "images.npz", 2000)
     torch_free = {"python": base_python, "again": True}
     cases = [
-        ("Trains the full size for 10 rounds", 10, {}, {}),
+        ("Trains the full size for 10 rounds", scaled(10, 1), {}, {}),
         (
             "No torch: joins, prunes to a latency, predicts",
             0,
-            {"latency_ms": 0.12},
+            {"latency_ms": scaled(0.12, 100)},
             {"python": base_python},
         ),
         ("No torch: personalises the full size while serving", 0, {}, torch_free),

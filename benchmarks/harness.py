@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.measuring import scaled
 from fedfit.demo.dataset import CLASSES, bundled_images
 from fedfit.demo.processes import Children, LocalCoordinator
 from fedfit_core.federation import NewFederation
@@ -25,11 +26,11 @@ def coordinator_and_folder():
 
 
 def federation_request(name, image_size):
-    return NewFederation(name=name, classes=CLASSES, image_size=image_size)
+    return NewFederation(name=name, classes=CLASSES, image_size=scaled(image_size, 8))
 
 
 def write_images(path, count):
-    examples = bundled_images().sample(count)
+    examples = bundled_images().sample(scaled(count, 40))
     np.savez(path, x=examples.pixels(), y=examples.labels)
     return path
 

@@ -2,8 +2,8 @@
 
 from statistics import fmean
 
+from benchmarks.measuring import print_table
 from benchmarks.simulated import percent, print_tables, traffic
-from benchmarks.tables import print_table
 from fedfit_core.builtin_models import builtin_blueprint
 from fedfit_core.layout import layout_of
 

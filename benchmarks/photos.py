@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import coordinator_and_folder, federation_request, run_app
+from benchmarks.measuring import scaled
 from fedfit.demo.dataset import CLASSES
 
 BUDGET_MIB = 480
@@ -13,7 +14,7 @@ RNG = np.random.default_rng(0)
 
 
 def write_photos(folder, count, size, suffix, mode="RGB"):
-    for number in range(count):
+    for number in range(scaled(count, 2)):
         path = folder / CLASSES[number % len(CLASSES)] / f"{number}{suffix}"
         path.parent.mkdir(parents=True, exist_ok=True)
         pattern = Image.fromarray(RNG.integers(0, 256, (12, 16, 3), np.uint8))
@@ -22,6 +23,7 @@ def write_photos(folder, count, size, suffix, mode="RGB"):
 
 
 def write_archive(path, count):
+    count = scaled(count, 20)
     np.savez(path, x=RNG.integers(0, 256, (count, 64, 64, 3), np.uint8), y=np.arange(count) % 10)
     return path
 
@@ -45,7 +47,7 @@ with coordinator_and_folder() as (coordinator, folder):
     federation = coordinator.admin.create(**request.model_dump(exclude_unset=True))
     for number, (label, write) in enumerate(CASES.items()):
         data, state, cells = write(folder / f"data{number}"), folder / f"state{number}", []
-        for rounds in (0, 0, 1):
+        for rounds in (0, 0, scaled(1, int(number == 0))):
             began = time.perf_counter()
             budget = {"memory_mb": BUDGET_MIB, "macs_fraction": 1 / 32}
             peak = run_app(federation, state, data, rounds, budget)["together_mib"]

@@ -1,9 +1,9 @@
 """ResNet-18 on the four offices: what pruning costs, and which batch-norm policy is better."""
 
+from benchmarks.measuring import print_table, scaled
 from benchmarks.simulated import percent, print_tables
-from benchmarks.tables import print_table
 
-SEEDS = (10, 11, 12)
+SEEDS = scaled((10, 11, 12), (11,))
 
 
 def pruning(simulate):

@@ -13,6 +13,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from benchmarks.measuring import scaled
 from edge_sdk.data.examples import LocalImages
 from edge_sdk.methods import Assignment, device_half
 from edge_sdk.personal.head import with_personal_head
@@ -36,7 +37,8 @@ from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance
 
-SEEDS, ROUNDS, FLEET = (10, 11, 12), 20, (0, 1, 2, 4)
+SEEDS, ROUNDS, LATECOMERS = scaled(((10, 11, 12), 20, 6), ((10,), 1, 1))
+FLEET = (0, 1, 2, 4)
 FRACTIONS = (1 / 3, 1 / 12, 1 / 48, 1 / 96)
 FEATURES = read_profile().cpu_features
 
@@ -86,7 +88,7 @@ unseen = defaultdict(list)
 for seed in SEEDS:
     request = NewFederation(name="p", classes=CLASSES, image_size=IMAGE_SIZE, channels=1, seed=seed)
     spec = request.to_spec()
-    shares, test = share_out([600] * len(FLEET) + [200] * 6, seed)
+    shares, test = share_out([600] * len(FLEET) + [200] * LATECOMERS, seed)
     state = federate(spec, shares[: len(FLEET)])
     for share in shares[len(FLEET) :]:
         images = LocalImages(share.training[25:], share.training[:25])

@@ -1,7 +1,7 @@
 """`mixed-fleet` under attack, and with slow devices that drop out."""
 
+from benchmarks.measuring import print_table
 from benchmarks.simulated import percent, print_tables
-from benchmarks.tables import print_table
 
 ATTACK_SEED, STRAGGLER_SEED = 11, 10
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from benchmarks.measuring import SMOKE
 from edge_sdk.data.examples import Examples
 from edge_sdk.files import write_atomically
 from edge_sdk.resources.profile import read_profile
@@ -34,9 +35,44 @@ def simulation_flags(description):
     return parser
 
 
+def scenario_named(name, **overrides):
+    scenario = load_scenario(SCENARIOS / f"{name}.toml", **overrides)
+    return _shrunk(scenario) if SMOKE else scenario
+
+
+def _shrunk(scenario):
+    """One short round of about four devices, with a few small images each."""
+
+    def few(members, most):
+        return min(members, most) if isinstance(members, int) else members
+
+    most = max(1, 4 // len(scenario.tiers))
+    # A device times itself for a fixed simulated while, which a slow one fills in fewer steps.
+    tiers = [
+        tier.model_copy(
+            update={"devices": few(tier.devices, most), "latecomers": few(tier.latecomers, 1)}
+            | {"speed": 0.01}
+        )
+        for tier in scenario.tiers
+    ]
+    counts = {
+        key: 8 for key in ("images", "test_images", "shard_size") if dict(scenario.split)[key]
+    }
+    changes = {
+        "rounds": 1,
+        "devices_per_round": None,
+        "deadline_seconds": 10**5,
+        "tiers": tuple(tiers),
+        "data": scenario.data.model_copy(update={"image_size": 16}),
+        "split": scenario.split.model_copy(update=counts),
+        "settings": scenario.settings | {"min_steps": 1},
+    }
+    return scenario.model_copy(update=changes)
+
+
 @lru_cache(maxsize=1)
 def _fleet(scenario, data, seed, rounds, with_curve):
-    loaded = load_scenario(SCENARIOS / f"{scenario}.toml", seed=seed, rounds=rounds)
+    loaded = scenario_named(scenario, seed=seed, rounds=rounds)
     without_curve = {} if with_curve else {"curve_points": 0, "target_accuracy": None}
     return build_fleet(loaded.model_copy(update=without_curve), data)
 

@@ -16,8 +16,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import prune
 
-from benchmarks.tables import print_table
-from benchmarks.timing import interleaved
+from benchmarks.measuring import interleaved, print_table, scaled
 from edge_sdk.data.examples import Examples
 from edge_sdk.methods import Assignment, device_half
 from edge_sdk.training.network import Network
@@ -45,7 +44,7 @@ SIZES = {
     for label, divisor in (("Full", 1), ("Half", 2), ("Quarter", 4))
 }
 NOISE = Examples.noise(32, SPEC.blueprint.image.shape, len(SPEC.classes))
-STEPS = 20
+STEPS = scaled(20, 1)
 
 
 class Standardised(nn.Conv2d):

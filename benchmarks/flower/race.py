@@ -14,27 +14,26 @@ import numpy as np
 
 from benchmarks.flower.processes import Processes
 from benchmarks.flower.servers import flower_times, start_coordinator, start_flower
-from benchmarks.simulated import SCENARIOS
-from benchmarks.tables import print_table
+from benchmarks.measuring import print_table, scaled
+from benchmarks.simulated import scenario_named
 from edge_sdk.methods import device_half
 from edge_sdk.personal.scoring import score
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.fleet import build_fleet
-from fedfit.simulation.scenario import load_scenario
 from fedfit_core.model import Model, initial_model
 from fedfit_core.slicing import slice_model
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 
-CPU_SHARES = (0.8, 0.4, 0.2, 0.1)
-OWN_ROUNDS, DEADLINE_SECONDS = 12, 10
+CPU_SHARES = scaled((0.8, 0.4, 0.2, 0.1), (0.9,) * 4)
+OWN_ROUNDS, DEADLINE_SECONDS = scaled((12, 10), (1, 300))
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("flower_python")
 parser.add_argument("--data", type=Path, required=True)
 parser.add_argument("--seed", type=int, default=10)
 flags = parser.parse_args()
-fleet = build_fleet(load_scenario(SCENARIOS / "four-clients.toml", seed=flags.seed), flags.data)
+fleet = build_fleet(scenario_named("four-clients", seed=flags.seed), flags.data)
 shares = [fleet.dataset.examples(member.share.training) for member in fleet.devices]
 
 
@@ -72,7 +71,11 @@ def fedfit(processes, folder, rounds):
     _, url, admin = start_coordinator(processes, folder)
     policy = {"rounds": rounds, "deadline_seconds": DEADLINE_SECONDS, "seed": flags.seed}
     created = admin.create(
-        "race", classes=fleet.dataset.classes, settings={"flips": True}, **policy
+        "race",
+        classes=fleet.dataset.classes,
+        image_size=fleet.dataset.pixels.shape[1],
+        settings=fleet.scenario.settings,
+        **policy,
     )
     began, files = time.time(), {}
     for index, (examples, share) in enumerate(zip(shares, CPU_SHARES, strict=True)):

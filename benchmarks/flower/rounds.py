@@ -15,13 +15,14 @@ import psutil
 from benchmarks.flower.processes import Processes, free_port, is_listening
 from benchmarks.flower.servers import flower_times, start_coordinator, start_flower
 from benchmarks.harness import MIB, high_water
-from benchmarks.tables import print_table
+from benchmarks.measuring import print_table, scaled
 from fedfit_core.builtin_models import builtin_blueprint
 from fedfit_core.layout import layout_of
 from fedfit_core.model import initial_model
 from fedfit_core.slicing import resize_blueprint
 
-CLIENTS, ROUNDS, SUPERLINK_ROUNDS, TURNS = 4, 20, 3, 3
+CLIENTS, SUPERLINK_ROUNDS = 4, 3
+ROUNDS, TURNS, MEGABYTES = scaled((20, 3, (1, 10)), (3, 1, (1,)))
 FLOWER = Path(sys.argv[1])
 
 
@@ -81,7 +82,7 @@ def measure(side, blueprint):
 
 sides = [s for s in (fedfit, in_memory, superlink) if s.__name__ in (sys.argv[2:] or [s.__name__])]
 rows = []
-for megabytes in (1, 10):
+for megabytes in MEGABYTES:
     results = {side: [] for side in sides}
     for turn in range(TURNS):
         for side in sides:

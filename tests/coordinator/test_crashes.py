@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
+import pytest
 
 from fedfit_coordinator.store.database import Database
 from fedfit_core.errors import Refusal
@@ -16,8 +17,8 @@ from tests.support.protocol import RawDevice, encoded
 from tests.support.server import RunningCoordinator, eventually, fedfit, fedfit_json
 
 
-def upload_from(servers, count=4):
-    federation = servers[0].create(name="f", updates_per_round=3)
+def upload_from(servers, per_round, count=4):
+    federation = servers[0].create(name="f", updates_per_round=per_round)
     urls = [server.url for server in servers]
     uploaders = [Uploader(urls, federation["join_token"], number) for number in range(count)]
     for uploader in uploaders:
@@ -30,10 +31,14 @@ def await_rounds(audit, more):
     eventually(lambda: audit.recompute() >= wanted)
 
 
-def test_kills_at_random_moments_lose_and_double_nothing(tmp_path):
+each_policy = pytest.mark.parametrize("per_round", [3, None], ids=["three a round", "default"])
+
+
+@each_policy
+def test_kills_at_random_moments_lose_and_double_nothing(tmp_path, per_round):
     rng = random.Random(0)
     with RunningCoordinator(tmp_path) as server:
-        uploaders, audit = upload_from([server]), Audit(server.location, "f")
+        uploaders, audit = upload_from([server], per_round), Audit(server.location, "f")
         for _ in range(3):
             await_rounds(audit, 1)
             time.sleep(rng.uniform(0, 0.1))
@@ -41,16 +46,17 @@ def test_kills_at_random_moments_lose_and_double_nothing(tmp_path):
             server.start()
         await_rounds(audit, 1)
         finish(uploaders)
-    assert audit.check_updates(uploaders, 3) >= 12
+    assert audit.check_updates(uploaders, per_round) >= 4 * (per_round or 1)
 
 
-def test_two_replicas_outlast_the_death_of_one_and_of_their_database(tmp_path, postgres):
+@each_policy
+def test_two_replicas_outlast_the_death_of_one_and_of_their_database(tmp_path, postgres, per_round):
     location = postgres.new_database()
     replicas = [RunningCoordinator(tmp_path, location=location, name=name) for name in "ab"]
     with ExitStack() as running, ThreadPoolExecutor() as pool:
         # At once, so that both find the database empty and migrate it.
         list(pool.map(running.enter_context, replicas))
-        uploaders, audit = upload_from(replicas), Audit(location, "f")
+        uploaders, audit = upload_from(replicas, per_round), Audit(location, "f")
         await_rounds(audit, 3)
         replicas[0].kill()
         await_rounds(audit, 3)
@@ -71,7 +77,7 @@ def test_two_replicas_outlast_the_death_of_one_and_of_their_database(tmp_path, p
         assert int(response.headers["Retry-After"]) > 0
         await_rounds(audit, 3)
         finish(uploaders)
-    assert audit.check_updates(uploaders, 3) >= 27
+    assert audit.check_updates(uploaders, per_round) >= 9 * (per_round or 1)
     assert "Traceback" not in replicas[1].log.read_text()
 
 

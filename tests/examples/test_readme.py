@@ -13,6 +13,7 @@ from PIL import Image
 from edge_sdk import Predictor
 from tests.support.images import patterns
 from tests.support.server import eventually
+from tests.support.weights import stand_in_for
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
@@ -79,7 +80,7 @@ def test_the_walk_through_and_the_snippet_work(url):
 
 @pytest.mark.slow
 def test_the_pretrained_start_works(url):
-    """It downloads the weights from Hugging Face."""
+    stand_in_for("timm/resnet18.a1_in1k", "resnet18")
     (command,) = (one for one in commands("fedfit") if "--weights" in one)
     assert "in 6 sizes, for 2 classes: cat, dog" in run(command)
 

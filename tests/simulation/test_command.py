@@ -80,7 +80,7 @@ def test_several_methods_share_a_table_and_a_plot():
     assert "unknown method 'typo'" in refusal and not Path("fedfit-simulation").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.ray
 def test_a_ray_cluster_gives_the_same_result_and_a_local_one_keeps_to_loopback(expected):
     write()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

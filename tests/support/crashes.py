@@ -109,7 +109,7 @@ class Audit:
             return federation.version
 
     def check_updates(self, uploaders, per_round):
-        """Returns how many there are."""
+        """Returns how many there are. Without `per_round`, rounds take whoever is there."""
         assert [one.error for one in uploaders] == [None] * len(uploaders)
         with closing(Database(self._location)) as database, database.read() as connection:
             stored = connection.execute(
@@ -123,7 +123,8 @@ class Audit:
         assert sorted(digest for digest, _ in stored) == sorted(acknowledged)
         assert sorted(numbers) == list(range(len(closed) + 1))
         counts = np.bincount([round_id for _, round_id in stored])
-        assert {counts[round_id] for round_id in closed} == {per_round}
+        allowed = {per_round} if per_round else set(range(1, len(uploaders) + 1))
+        assert closed and {counts[round_id] for round_id in closed} <= allowed
         return len(stored)
 
 

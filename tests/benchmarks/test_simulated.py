@@ -1,0 +1,26 @@
+"""A smoke run of each benchmark that simulates a fleet. Its last line must come out."""
+
+import pytest
+
+from tests.support.scenarios import write_scenario
+from tests.support.weights import stand_in_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("name", "last_table"),
+    [
+        ("accuracy", "After round"),
+        ("papers", "LG-Mix"),
+        ("resilience", "Slow devices"),
+        ("pretrained", "as a latecomer"),
+    ],
+)
+def test_it_prints_its_tables(smoke_run, data, name, last_table):
+    stand_in_for("timm/resnet18.a1_in1k", "resnet18")
+    assert last_table in smoke_run(name, "--data", data, "--workers", 1)
+
+
+def test_the_simulators_memory_is_read(smoke_run):
+    assert "Peak: " in smoke_run("simulator_memory", write_scenario("rounds = 1"), "--workers", 1)

@@ -1,0 +1,89 @@
+"""The keys of every `--json` output. `python -m tests.release.outputs` pins them."""
+
+import contextlib
+import io
+import json
+import os
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+from fedfit.arguments import build_parser
+from fedfit.cli import run_command
+from tests.support.images import CLASSES, write_folder
+from tests.support.protocol import RawDevice
+from tests.support.scenarios import write_scenario
+from tests.support.server import RunningCoordinator, eventually
+
+PINNED = Path(__file__).with_name("outputs.txt")
+# Their keys are the user's own names, or are pinned with the surface.
+_MAPPINGS = ("widths", "per_class", "tiers", "settings", "versions")
+
+
+def keys_in(value, path=""):
+    if isinstance(value, list):
+        for item in value:
+            yield from keys_in(item, f"{path}[]")
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield (own := f"{path}.{'*' if path.rpartition('.')[2] in _MAPPINGS else key}")
+            yield from keys_in(inner, own)
+
+
+class Commands:
+    """Runs commands in this process, and collects the keys that they print."""
+
+    def __init__(self):
+        self.keys = set()
+
+    def __call__(self, command, *words):
+        arguments = build_parser().parse_args([*command.split(), *map(str, words), "--json"])
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            run_command(arguments)
+        value = json.loads(out.getvalue())
+        self.keys |= {f"{command}: {key}" for key in keys_in(value)}
+        return value
+
+
+def output_keys():
+    """From a federation's whole life, in the current folder."""
+    run = Commands()
+    with RunningCoordinator(Path.cwd()) as server, patch.dict(os.environ, server.env):
+        flags = ("--classes", ",".join(CLASSES), "--image-size", 16, "--rounds", 2)
+        created = run("create", "bench", *flags, "--sizes", "1/16")
+        _on_a_device(run, server.url, created["join_token"])
+        _as_an_admin(run, server, created)
+    run("profile"), run("doctor")
+    run("simulate", write_scenario("rounds = 1"), "--workers", 1)
+    run("demo", "--rounds", 1)
+    return run.keys
+
+
+def _on_a_device(run, url, token):
+    photos, quick = write_folder(Path("photos"), 60), ("--seconds", 0.2, "--image-size", 16)
+    run("bench", *quick, "--url", url, "--token", token, "--rounds", 1)
+    run("join", url, "--token", token, "--data", photos, "--out", "own.onnx")
+    run("predict", "own.onnx", photos), run("evaluate", "own.onnx", photos)
+
+
+def _as_an_admin(run, server, created):
+    run("extend", "bench", 2), run("set", "bench", "--clip", 4)
+    RawDevice(server, created, rung=1)
+    run("validation", "bench", "--data", "photos")
+    eventually(lambda: run("versions", "bench")[0]["accuracy"])
+    run("status"), run("status", "bench"), run("rounds", "bench"), run("rounds", "bench", 1)
+    run("download", "bench", "--out", "shared.onnx")
+    run("pause", "bench"), run("resume", "bench"), run("pin", "bench", 1)
+    run("unpin", "bench", 1, "--yes"), run("rollback", "bench", 1, "--yes")
+    joined = run("devices", "bench")[1]["id"]
+    run("devices", "bench", "--show", joined)
+    run("devices", "bench", "--revoke", joined, "--yes")
+    run("token revoke", run("token create", "read")["id"]), run("token list")
+    run("backup", "saved.db", "--db", server.location), run("restore", "saved.db", "--db", "new.db")
+    run("delete", "bench", "--yes"), run("audit")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        kept = PINNED.read_text().splitlines() if PINNED.exists() else []
+        PINNED.write_text("\n".join(sorted({*kept, *output_keys()})) + "\n")

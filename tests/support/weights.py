@@ -1,0 +1,23 @@
+"""Random weights in the place of published ones, so that no test needs a model hub."""
+
+from functools import cache
+from pathlib import Path
+
+import safetensors.numpy
+
+from fedfit_core.builtin_models import builtin_blueprint
+from fedfit_core.model import initial_model
+from fedfit_core.model_file import torch_name
+
+
+@cache
+def published_file(model):
+    start = initial_model(builtin_blueprint(model, classes=7, image_size=32, channels=3), seed=0)
+    tensors = {torch_name(spec): start.weights[name] for name, spec in start.layout.tensors.items()}
+    return safetensors.numpy.save(tensors)
+
+
+def stand_in_for(name, model):
+    """A folder of that name here is taken before the hub is asked."""
+    Path(name).mkdir(parents=True)
+    Path(name, "model.safetensors").write_bytes(published_file(model))
