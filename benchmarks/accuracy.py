@@ -8,8 +8,8 @@ from benchmarks.measuring import print_table, scaled
 from benchmarks.simulated import percent, print_tables, traffic
 from edge_sdk.methods.fedfit import smaller_sizes
 from edge_sdk.personal.scoring import score
-from fedfit_core.ladder import nested_sizes
-from fedfit_core.slicing import slice_model
+from fedfit_core.model.ladder import nested_sizes
+from fedfit_core.model.slicing import slice_model
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 

@@ -12,14 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import interleaved, print_table, scaled
-from fedfit_coordinator.aggregation import aggregate
-from fedfit_coordinator.methods import Update, server_half
+from fedfit_coordinator.aggregation.stages import aggregate
+from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.store import federations, versions
-from fedfit_core import wire
-from fedfit_core.allocator import keep_freed_memory
-from fedfit_core.encodings import EXACT
-from fedfit_core.federation import NewFederation
-from fedfit_core.protocol import UpdateReport
+from fedfit_coordinator.store.records import Update
+from fedfit_core.creation import NewFederation
+from fedfit_core.formats import wire
+from fedfit_core.formats.encodings import EXACT
+from fedfit_core.messages.protocol import UpdateReport
+from fedfit_core.support.process import keep_freed_memory
 from tests.support.harness import Harness
 
 UPDATES = scaled(100, 2)

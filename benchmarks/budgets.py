@@ -17,16 +17,16 @@ from benchmarks.harness import (
     write_images,
 )
 from benchmarks.measuring import scaled
+from edge_sdk import jobs
 from edge_sdk.data.sources import Source
 from edge_sdk.methods import device_half
+from edge_sdk.personal.plan import ServingLimits
+from edge_sdk.personal.search import sample_file
 from edge_sdk.resources.profile import read_profile
-from edge_sdk.sizing.costs import ServingLimits
-from edge_sdk.sizing.serving_search import sample_file
-from edge_sdk.worker import jobs
 from edge_sdk.worker.process import ChildWorker
 from fedfit.terminal import format_widths
-from fedfit_core import wire
-from fedfit_core.protocol import ModelFacts, Task
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import ModelFacts, Task
 from fedfit_export.predictor import Predictor, time_predictions
 
 ROUNDS, BUDGETS = scaled((3, 7), (1, 1))
@@ -38,7 +38,7 @@ def true_training_costs(spec, data, folder):
     images = worker.run(jobs.load_images, spec, folder / spec.name, [Source.of(str(data), None)])
     for rung, widths in enumerate(spec.ladder):
         worker.stop()
-        worker.run(jobs.start_torch)
+        worker.run(jobs.start_engine)
         offer = wire.encode(device_half(spec).stand_in(widths), ModelFacts(version=0, trained=True))
         task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
         job = (jobs.train, jobs.RoundRequest(spec, task, offer, images))

@@ -8,17 +8,17 @@ import safetensors.torch
 import torch
 
 from benchmarks.measuring import print_table, scaled
-from edge_sdk.training.network import Network
-from edge_sdk.training.standalone import standalone_module
+from edge_sdk.engines.torch.network import Network
+from edge_sdk.engines.torch.standalone import standalone_module
 from fedfit.models.adapting import image_format
 from fedfit.models.choice import ModelChoice
 from fedfit.models.importing import import_module
 from fedfit.models.loading import load_model
-from fedfit_core.builtin_models import builtin_blueprint
-from fedfit_core.federation import NewFederation
-from fedfit_core.ladder import build_ladder
-from fedfit_core.model import Model, initial_model
-from fedfit_core.slicing import slice_model
+from fedfit_core.creation import NewFederation
+from fedfit_core.model.builtin import builtin_blueprint
+from fedfit_core.model.ladder import build_ladder
+from fedfit_core.model.layout import Model, initial_model
+from fedfit_core.model.slicing import slice_model
 from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance

@@ -13,13 +13,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedfit_coordinator.aggregation.checks import change_size
 from fedfit_coordinator.methods import server_half
-from fedfit_coordinator.protection import change_size
-from fedfit_core import wire
-from fedfit_core.errors import InputError
-from fedfit_core.federation import NewFederation
-from fedfit_core.protocol import UpdateReport
-from fedfit_core.records import validating
+from fedfit_core.creation import NewFederation
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import UpdateReport
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.records import validating
 from tests.support.learning import spec_for
 from tests.support.models import ALL
 from tests.support.protocol import constant_changes

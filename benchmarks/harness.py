@@ -14,7 +14,7 @@ import psutil
 from benchmarks.measuring import scaled
 from fedfit.demo.dataset import CLASSES, bundled_images
 from fedfit.demo.processes import Children, LocalCoordinator
-from fedfit_core.federation import NewFederation
+from fedfit_core.creation import NewFederation
 
 MIB = 2**20
 

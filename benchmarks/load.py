@@ -20,7 +20,7 @@ from sqlalchemy import func, select
 
 from fedfit_coordinator.store import tables
 from fedfit_coordinator.store.database import Database
-from fedfit_core.federation import FederationSpec
+from fedfit_core.messages.federation import FederationSpec
 from tests.support.postgres import Postgres
 from tests.support.protocol import constant_changes, encoded
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator

@@ -15,23 +15,24 @@ import numpy as np
 
 from benchmarks.measuring import scaled
 from edge_sdk.data.examples import LocalImages
-from edge_sdk.methods import Assignment, device_half
+from edge_sdk.learning.assignment import Assignment
+from edge_sdk.methods import device_half
 from edge_sdk.personal.head import with_personal_head
 from edge_sdk.personal.personalise import personalise
-from edge_sdk.personal.repair import prune_with_repair
-from edge_sdk.personal.requests import PersonalRequest
+from edge_sdk.personal.plan import PersonalRequest, ServingLimits, ServingPlan, Size
+from edge_sdk.personal.pruning import prune_with_repair
 from edge_sdk.personal.scoring import answers
 from edge_sdk.resources.profile import read_profile
-from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
 from edge_sdk.worker.link import Link
 from fedfit.demo.dataset import CLASSES, IMAGE_SIZE, share_out
-from fedfit_coordinator.methods import Update, server_half
-from fedfit_core import wire
-from fedfit_core.federation import NewFederation
-from fedfit_core.folding import fold
-from fedfit_core.ladder import is_inside, widths_for_macs
-from fedfit_core.protocol import ModelFacts, Task, UpdateReport
-from fedfit_core.slicing import slice_model
+from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.store.records import Update
+from fedfit_core.creation import NewFederation
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import ModelFacts, Task, UpdateReport
+from fedfit_core.model.folding import fold
+from fedfit_core.model.ladder import is_inside, widths_for_macs
+from fedfit_core.model.slicing import slice_model
 from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8

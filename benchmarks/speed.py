@@ -17,20 +17,21 @@ from torch.nn import functional
 from torch.nn.utils import prune
 
 from benchmarks.measuring import interleaved, print_table, scaled
+from edge_sdk import jobs
 from edge_sdk.data.examples import Examples
-from edge_sdk.methods import Assignment, device_half
-from edge_sdk.training.network import Network
-from edge_sdk.training.standalone import standalone_module
-from edge_sdk.training.trainer import fit
-from edge_sdk.worker import jobs
+from edge_sdk.engines.torch.network import Network
+from edge_sdk.engines.torch.standalone import standalone_module
+from edge_sdk.engines.torch.trainer import fit
+from edge_sdk.learning.assignment import Assignment
+from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
 from fedfit.bench.training_jobs import masked_network
-from fedfit_core.federation import NewFederation
-from fedfit_core.folding import fold
+from fedfit_core.creation import NewFederation
+from fedfit_core.messages.protocol import Task
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model import initial_model
-from fedfit_core.protocol import Task
-from fedfit_core.slicing import slice_model
+from fedfit_core.model.folding import fold
+from fedfit_core.model.layout import initial_model
+from fedfit_core.model.slicing import slice_model
 from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
@@ -179,7 +180,7 @@ def _against_first(seconds, unit):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    jobs.start_torch(Link())
+    jobs.start_engine(Link())
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     tables = {table.__name__: table for table in (training, prediction, export, start_up)}
     for name in sys.argv[1:] or tables:

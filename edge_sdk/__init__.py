@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from edge_sdk.budget import Budget
 from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
 from edge_sdk.torch_module import load_module
-from fedfit_core.errors import (
+from fedfit_core.support.errors import (
     BudgetError,
     DataError,
     FedfitError,

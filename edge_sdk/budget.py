@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 
-from fedfit_core.errors import InputError
+from fedfit_core.support.errors import InputError
 
 MEGABYTE = 2**20
 

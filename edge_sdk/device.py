@@ -11,33 +11,32 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from edge_sdk.budget import Budget
-from edge_sdk.control import Control
-from edge_sdk.data.added import save_added
+from edge_sdk.connection.http import HttpClient, clean_token
+from edge_sdk.connection.transport import HttpTransport
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import DataLike, as_path
-from edge_sdk.enrolment import enrol
-from edge_sdk.files import write_atomically
-from edge_sdk.network.http import HttpClient, clean_token
-from edge_sdk.network.retry import QUICK_ATTEMPTS, with_retries
-from edge_sdk.network.transport import HttpTransport
-from edge_sdk.participant import Participant
-from edge_sdk.resources.guard import Guard
+from edge_sdk.data.sources import save_added
 from edge_sdk.resources.profile import read_profile
-from edge_sdk.runner import Runner
-from edge_sdk.runs import forget_identity, start_run
-from edge_sdk.served_model import ServedModel, require_known_format
-from edge_sdk.session import Session
-from edge_sdk.sizing.allowance import thread_allowance
-from edge_sdk.state import StateFolder
+from edge_sdk.resources.sensors import TrainingConditions
+from edge_sdk.run.control import QUICK_ATTEMPTS, Control, with_retries
+from edge_sdk.run.enrolment import enrol, forget_identity, start_run
+from edge_sdk.run.loop import Run
+from edge_sdk.run.participant import Participant
+from edge_sdk.run.thread import RunThread
+from edge_sdk.sizing.measurements import thread_allowance
+from edge_sdk.state.files import write_atomically
+from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.served_model import ServedModel, require_known_format
 from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
 from edge_sdk.worker.process import ChildWorker
-from fedfit_core.classes import ClassIndex
-from fedfit_core.errors import DataError, InputError, Refusal, RefusedError, StateError
-from fedfit_core.federation import FederationSpec
-from fedfit_core.paths import expanded
-from fedfit_core.protocol import Enrolment
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import Enrolment
+from fedfit_core.support.classes import ClassIndex
+from fedfit_core.support.errors import DataError, InputError, Refusal, RefusedError, StateError
+from fedfit_core.support.files import expanded
 from fedfit_export import Prediction
-from fedfit_export.images import ImageLike, decode_image
+from fedfit_export.images import decode_image
+from fedfit_export.pixels import ImageLike
 
 Value = TypeVar("Value")
 PathLike = str | os.PathLike[str]
@@ -74,7 +73,7 @@ class Device:
         self._budget = budget or Budget()
         self._threads = thread_allowance(self._budget, read_profile())
         self._on_status, self._on_round = on_status, on_round
-        guard = Guard(max_celsius, min_battery_percent, may_train)
+        guard = TrainingConditions(max_celsius, min_battery_percent, may_train)
         self._control = Control(guard.obstacle, self._announce)
         self._client = HttpClient(url, interrupt=self._control.check, ca_file=ca_file)
         if self._client.is_exposed:
@@ -84,7 +83,7 @@ class Device:
         self._transport = HttpTransport(self._client)
         self._state = StateFolder(Path(state_dir))
         self._model = ServedModel(self._state, self._budget, self._threads)
-        self._runner = Runner(self._control, self._release)
+        self._thread = RunThread(self._control, self._release)
 
     def __enter__(self) -> Self:
         return self
@@ -108,18 +107,18 @@ class Device:
         Raises `StoppedError` if `stop` is called meanwhile.
         """
         _check_run(rounds, timeout)
-        return self._runner.run(partial(self._take_part, data, rounds, follows=False), timeout)
+        return self._thread.run(partial(self._take_part, data, rounds, follows=False), timeout)
 
     def start(self, data: DataLike | None = None, *, rounds: int | None = None) -> None:
         """Like `train`, in a background thread. It picks up images that are added meanwhile."""
         _check_run(rounds, None)
         if isinstance(data, str | os.PathLike) and not expanded(data).exists():
             raise DataError(f"there is no folder or file {data}")
-        self._runner.start(partial(self._take_part, data, rounds, follows=True))
+        self._thread.start(partial(self._take_part, data, rounds, follows=True))
 
     def wait(self, timeout: float | None = None) -> TrainingResult | None:
         """Wait for background training to end, and raise what ended it. None if it was stopped."""
-        return self._runner.wait(timeout)
+        return self._thread.wait(timeout)
 
     def pause(self) -> None:
         """Hold training still, within a step. Predictions go on."""
@@ -130,11 +129,11 @@ class Device:
 
     def stop(self) -> None:
         """End training and its worker. A round's unfinished work is given back."""
-        self._runner.stop()
+        self._thread.stop()
 
     def close(self) -> None:
         """Stop, and release the state folder."""
-        self._runner.close()
+        self._thread.close()
 
     @property
     def status(self) -> Status:
@@ -144,7 +143,7 @@ class Device:
             *self._control.activity,
             saved.rounds_trained,
             model,
-            self._runner.error,
+            self._thread.error,
             self._control.fraction,
         )
 
@@ -154,7 +153,7 @@ class Device:
         It works offline and never waits for training. Only a device that has no model yet
         fetches one first.
         """
-        predictor = self._model.loaded or self._runner.obtain(self._model.load, self._fetch_model)
+        predictor = self._model.loaded or self._thread.obtain(self._model.load, self._fetch_model)
         return predictor.predict(image)
 
     def export(self, path: PathLike) -> Path:
@@ -163,10 +162,10 @@ class Device:
         A path that ends in `.safetensors` gets that format instead, for `load_module`.
         """
         require_known_format(target := expanded(path))
-        content = self._runner.obtain(self._model.read, self._fetch_model)
+        content = self._thread.obtain(self._model.read, self._fetch_model)
         if target.suffix.lower() == ".safetensors":
-            from fedfit_core.model_file import encode_model
-            from fedfit_export.unpack import model_in
+            from fedfit_core.formats.model_file import encode_model
+            from fedfit_export.graph import model_in
 
             spec = self._spec()
             content = encode_model(model_in(content, spec.blueprint), spec.classes)
@@ -183,7 +182,7 @@ class Device:
         save_added(self._state.added_images, decode_image(image, spec.blueprint.image.shape), index)
 
     def _spec(self) -> FederationSpec:
-        return self._runner.obtain(lambda: self._state.saved.enrolment, self._enrol).spec
+        return self._thread.obtain(lambda: self._state.saved.enrolment, self._enrol).spec
 
     def _enrol(self, attempts: int | None = QUICK_ATTEMPTS) -> Enrolment:
         self._control.report(Phase.JOINING, self._client.label)
@@ -251,7 +250,7 @@ class Device:
             self._threads,
             partial(read_profile, state.path),
         )
-        session = Session(
+        run = Run(
             participant,
             state,
             control,
@@ -262,7 +261,7 @@ class Device:
             on_model=self._model.follow_state,
         )
         try:
-            return session.run()
+            return run.run()
         finally:
             worker.stop()
 

@@ -3,9 +3,9 @@
 import os
 from typing import TYPE_CHECKING
 
-from fedfit_core.errors import FormatError
-from fedfit_core.extras import require_extra
-from fedfit_core.paths import expanded
+from fedfit_core.support.errors import FormatError
+from fedfit_core.support.extras import require_extra
+from fedfit_core.support.files import expanded
 
 if TYPE_CHECKING:
     from torch import nn
@@ -18,8 +18,8 @@ def load_module(path: str | os.PathLike[str]) -> "nn.Module":
     for each of `classes`. Those three are attributes of the module.
     """
     require_extra("train", "a torch module")
-    from edge_sdk.training.standalone import standalone_module
-    from fedfit_core.model_file import model_from, read_weights
+    from edge_sdk.engines.torch.standalone import standalone_module
+    from fedfit_core.formats.model_file import model_from, read_weights
 
     tensors, description = read_weights(expanded(path))
     if description is None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fedfit_core.errors import FedfitError, InputError, RefusedError, UnreachableError
+from fedfit_core.support.errors import FedfitError, InputError, RefusedError, UnreachableError
 
 if TYPE_CHECKING:
     from fedfit.admin.client import Admin

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fedfit.arguments import build_parser
-from fedfit_core.errors import FedfitError
-from fedfit_core.imports import without_collection
+from fedfit.commands import module_of
+from fedfit_core.support.errors import FedfitError
+from fedfit_core.support.process import without_collection
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run_command(arguments: argparse.Namespace) -> int:
     # Loaded late, so that `--help` is quick and no command needs another's extras.
     with without_collection():
-        command = importlib.import_module(f"fedfit.commands.{arguments.command}")
-    return command.run(arguments) or 0
+        module = importlib.import_module(module_of(arguments.command))
+    return getattr(module, f"run_{arguments.command}")(arguments) or 0
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from edge_sdk.worker.process import ILLEGAL_INSTRUCTION_EXITS
-from fedfit_core.extras import CPU_TORCH, has_extra, install_command
+from fedfit_core.support.extras import CPU_TORCH, has_extra, install_command
 
 _SECONDS_ALLOWED = 180
 
@@ -31,7 +31,7 @@ class _Check(NamedTuple):
 
 
 _SPEC = """
-from fedfit_core.federation import NewFederation
+from fedfit_core.creation import NewFederation
 spec = NewFederation(name="doctor", classes=("a", "b")).to_spec()
 """
 
@@ -58,7 +58,7 @@ _CHECKS = (
     ),
     _Check(
         "torch",
-        _SPEC + "import torch; from edge_sdk.worker import jobs, link\n"
+        _SPEC + "import torch; from edge_sdk import jobs; from edge_sdk.worker import link\n"
         "jobs.measure_training(link.Link(), spec, 5)\n"
         "print(torch.__version__ + ', trains' + (', CUDA build' if torch.version.cuda else ''))",
         CPU_TORCH if sys.platform == "linux" else "torch",

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from fedfit_core.errors import InputError
-from fedfit_core.text_files import read_text
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.files import read_text
 
 _MOST_TOML_BYTES = 2**20
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.released import install_release
 from tests.support.server import RunningCoordinator
 
 # Tests run two at a time, and tiny tensors gain nothing from threads.
@@ -38,3 +39,8 @@ def server(tmp_path_factory):
     """A coordinator process that tests share. Each makes its own federations."""
     with RunningCoordinator(tmp_path_factory.mktemp("coordinator")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    return install_release(tmp_path_factory.mktemp("released"))

@@ -14,7 +14,7 @@ def test_imports_point_down():
     """The contracts are in pyproject.toml."""
     command = [Path(sysconfig.get_path("scripts")) / "lint-imports", "--no-cache"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "3 kept, 0 broken" in result.stdout, result.stdout
+    assert "7 kept, 0 broken" in result.stdout, result.stdout
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def audit(event, arguments):
         print(os.environ.get("ORT_DISABLE_TELEMETRY"))
 sys.addaudithook(audit)
 from edge_sdk.personal.personalise import rehearse
-from fedfit_core.federation import NewFederation
+from fedfit_core.creation import NewFederation
 rehearse(NewFederation(name="f", classes=("a", "b")).to_spec(), 4, int8=True)
 print(os.environ.get("ORT_DISABLE_TELEMETRY"))
 """

@@ -3,10 +3,10 @@
 import secrets
 import sys
 
-from edge_sdk.network.http import HttpClient
-from edge_sdk.network.transport import HttpTransport
-from fedfit_core import wire
-from fedfit_core.protocol import EnrolmentRequest, UpdateReport
+from edge_sdk.connection.http import HttpClient
+from edge_sdk.connection.transport import HttpTransport
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import EnrolmentRequest, UpdateReport
 
 url, join_token = sys.argv[1:]
 line = HttpTransport(HttpClient(url))

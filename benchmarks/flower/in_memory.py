@@ -49,17 +49,17 @@ class Training(flwr.client.NumPyClient):
     """With fedfit's own tuned network and loop, so that no step is slower than it need be."""
 
     def __init__(self, job):
-        from edge_sdk.worker import jobs
+        from edge_sdk import jobs
         from edge_sdk.worker.link import Link
 
         self._link = Link()
-        jobs.start_torch(self._link)
+        jobs.start_engine(self._link)
         self._half, self._widths, self._examples, self._seed = pickle.loads(Path(job).read_bytes())
 
     def fit(self, parameters, config):
-        from edge_sdk.methods import Assignment
-        from fedfit_core.protocol import Task
-        from fedfit_core.wire import Payload
+        from edge_sdk.learning.assignment import Assignment
+        from fedfit_core.formats.wire import Payload
+        from fedfit_core.messages.protocol import Task
 
         half, number = self._half, config["round"]
         arrays = dict(zip(half.layout.tensors, parameters, strict=True))

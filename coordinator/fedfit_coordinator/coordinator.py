@@ -3,19 +3,16 @@
 import time
 from collections.abc import Callable
 
-from fedfit_coordinator.access import Access
-from fedfit_coordinator.administration import Administration
-from fedfit_coordinator.closing import Closing
-from fedfit_coordinator.downloads import Downloads
-from fedfit_coordinator.inspection import Inspection
-from fedfit_coordinator.latest import LatestVersions
-from fedfit_coordinator.leasing import Leasing
-from fedfit_coordinator.registry import Registry
-from fedfit_coordinator.reporting import Reporting
+from fedfit_coordinator.admin.access import Access
+from fedfit_coordinator.admin.federations import Administration, Versioning
+from fedfit_coordinator.admin.inspection import Inspection
+from fedfit_coordinator.admin.validation import Validation
+from fedfit_coordinator.fleet.registry import Registry, Reports
+from fedfit_coordinator.rounds.closing import Closing
+from fedfit_coordinator.rounds.downloads import Downloads, LatestVersions
+from fedfit_coordinator.rounds.leasing import Leasing
+from fedfit_coordinator.rounds.uploads import Uploads
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.uploads import Uploads
-from fedfit_coordinator.validating import Validating
-from fedfit_coordinator.versioning import Versioning
 
 
 class Coordinator:
@@ -29,6 +26,6 @@ class Coordinator:
         self.leasing = Leasing(database, clock)
         self.downloads = Downloads(database, latest)
         self.uploads = Uploads(database, clock)
-        self.reporting = Reporting(database, clock)
-        self.validating = Validating(database, clock, latest)
+        self.reporting = Reports(database, clock)
+        self.validating = Validation(database, clock, latest)
         self.closing = Closing(database, clock, latest)

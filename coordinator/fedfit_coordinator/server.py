@@ -12,9 +12,9 @@ from typing import NamedTuple
 import uvicorn
 from fastapi import FastAPI
 
-from fedfit_coordinator.api.patience import SlowHeaderLimit
-from fedfit_core.allocator import keep_freed_memory
-from fedfit_core.errors import InputError
+from fedfit_coordinator.api.limits import SlowHeaderLimit
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.process import keep_freed_memory
 
 
 class Tls(NamedTuple):

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.data.examples import UNLABELLED
-from fedfit_core.classes import Labeller
-from fedfit_core.errors import DataError
-from fedfit_export.images import MAX_PIXELS, ImageShape, Pixels, decode_image
+from fedfit_core.support.classes import Labeller
+from fedfit_core.support.errors import DataError
+from fedfit_export.images import decode_image
+from fedfit_export.pixels import MAX_PIXELS, ImageShape, Pixels
 
 
 def read_archive(

@@ -14,12 +14,11 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from edge_sdk.data.examples import Examples, LocalImages, OnProgress, PixelFile, report_decoding
-from edge_sdk.data.reading import read_source, refuse_if_mostly_broken
-from edge_sdk.data.sources import MISSING, Source
-from edge_sdk.files import write_atomically, writing
-from fedfit_core.classes import ClassIndex
-from fedfit_core.errors import DataError
-from fedfit_export.images import ImageShape
+from edge_sdk.data.sources import MISSING, Source, read_source, refuse_if_mostly_broken
+from edge_sdk.state.files import write_atomically, writing
+from fedfit_core.support.classes import ClassIndex
+from fedfit_core.support.errors import DataError
+from fedfit_export.pixels import ImageShape
 
 _FORMAT = 1
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.errors import StateError
-from fedfit_export.images import ImageShape, Pixels
+from fedfit_core.support.errors import StateError
+from fedfit_export.pixels import ImageShape, Pixels
 
 UNLABELLED = -1
 _HOLD_OUT_ONE_IN = 8

@@ -15,11 +15,12 @@ import numpy as np
 from edge_sdk.data.archives import decode_arrays, plain_labels
 from edge_sdk.data.examples import UNLABELLED, OnProgress, report_decoding
 from edge_sdk.data.tables import IMAGE_NAME
-from edge_sdk.files import PARTIAL_SUFFIX, writing
-from fedfit_core.classes import Labeller
-from fedfit_core.errors import DataError
-from fedfit_core.paths import expanded
-from fedfit_export.images import ImageShape, Pixels, as_array, decode_image
+from edge_sdk.state.files import PARTIAL_SUFFIX, writing
+from fedfit_core.support.classes import Labeller
+from fedfit_core.support.errors import DataError
+from fedfit_core.support.files import expanded
+from fedfit_export.images import decode_image
+from fedfit_export.pixels import ImageShape, Pixels, as_array
 
 _LABEL_KEYS = ("label", "labels", "target")
 

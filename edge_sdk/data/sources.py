@@ -1,16 +1,21 @@
-"""List the files that a user's data path stands for."""
+"""List and read the files of a user's data path, and those that the app has added."""
 
+import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from edge_sdk.data.archives import read_archive
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
-from fedfit_core.classes import Labeller
-from fedfit_core.errors import DataError
+from edge_sdk.state.files import write_atomically
+from fedfit_core.support.classes import Labeller
+from fedfit_core.support.errors import DataError
+from fedfit_export.images import decode_image
+from fedfit_export.pixels import ImageShape, Pixels
 
 MISSING = "missing"
 """The stamp of a file that a table or a link names, and that is not there."""
@@ -118,3 +123,48 @@ def _may_hold_images(entry: os.DirEntry[str]) -> bool:
     # A broken link is kept so that it gets reported. Opening a pipe would block for ever.
     is_file = entry.is_file() or (entry.is_symlink() and not Path(entry.path).exists())
     return entry.is_dir() or (is_file and not name.endswith(_NOT_IMAGES))
+
+
+class MostlyUnreadableError(DataError):
+    pass
+
+
+def read_source(
+    source: Source, shape: ImageShape, class_index: Labeller
+) -> Iterator[tuple[Pixels, int]]:
+    if source.label is None:
+        yield from read_archive(source.path, shape, class_index)
+    else:
+        yield decode_image(source.path, shape), source.label
+
+
+def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:
+    if len(skipped) > readable:
+        total = readable + len(skipped)
+        raise MostlyUnreadableError(
+            f"{len(skipped)} of {total} files are unreadable; the first: {skipped[0]}"
+        )
+
+
+def warn_of_skipped(problems: Iterable[str]) -> None:
+    for problem in problems:
+        logger.warning("skipped an image: %s", problem)
+
+
+def save_added(folder: Path, pixels: Pixels, label: int) -> None:
+    """Adding the same image again replaces its label."""
+    from fedfit_export.decoding import encode_png
+
+    identity = hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
+    # Subfolders keep the search for an earlier label short.
+    path = folder / identity[:2] / f"{identity}.{label}.png"
+    write_atomically(path, encode_png(pixels))
+    for earlier in path.parent.glob(f"{identity}.*.png"):
+        if earlier != path:
+            earlier.unlink(missing_ok=True)
+
+
+def list_added(folder: Path) -> list[Source]:
+    files = sorted(folder.glob("*/[0-9a-f]*.*.png"))
+    sources = (Source.of(str(file), int(file.name.split(".")[1])) for file in files)
+    return [source._replace(corrects=source.label != UNLABELLED) for source in sources]

@@ -12,9 +12,9 @@ from itertools import islice
 from pathlib import Path
 
 from edge_sdk.data.examples import UNLABELLED
-from fedfit_core.classes import Labeller, comparable
-from fedfit_core.errors import DataError
-from fedfit_core.text_files import read_text
+from fedfit_core.support.classes import Labeller, comparable
+from fedfit_core.support.errors import DataError
+from fedfit_core.support.files import read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 

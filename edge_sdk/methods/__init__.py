@@ -1,25 +1,18 @@
 """A method's device half: how it trains, and which model it personalises.
 
-These modules load on devices without torch, so they import `edge_sdk.training` inside `train`.
+These modules load on devices without torch, so those that need it import it inside `train`.
 """
 
-import math
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
 from edge_sdk.data.examples import Examples
-from edge_sdk.worker.link import Link
-from fedfit_core.errors import FormatError
-from fedfit_core.federation import FederationSpec
-from fedfit_core.layout import Widths, layout_of
-from fedfit_core.methods import TrainingSettings, load_part, method_named
-from fedfit_core.model import Array, Arrays, Model, initial_model
-from fedfit_core.protocol import ModelFacts, Task
-from fedfit_core.records import validating
-from fedfit_core.slicing import Selection, check_selection, resize_blueprint, widths_of
-from fedfit_core.wire import (
+from edge_sdk.engines import open_trainer
+from edge_sdk.learning.assignment import Assignment, Effort, Outcome
+from edge_sdk.learning.loop import take_steps
+from edge_sdk.learning.recipe import Loss, Optimiser
+from fedfit_core.formats.wire import (
     Payload,
     check_tensors,
     check_variances,
@@ -27,49 +20,22 @@ from fedfit_core.wire import (
     size_limit,
     weight_forms,
 )
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import ModelFacts
+from fedfit_core.methods import TrainingSettings, load_part, method_named
+from fedfit_core.model.layout import Model, initial_model, layout_of
+from fedfit_core.model.slicing import Selection, check_selection, resize_blueprint, widths_of
+from fedfit_core.model.tensors import Array, Arrays, Widths
+from fedfit_core.support.errors import FormatError
+from fedfit_core.support.records import validating
 
 if TYPE_CHECKING:
-    from edge_sdk.training.network import Network
-    from edge_sdk.training.trainer import Objective
+    from edge_sdk.engines.torch.network import Network
+    from edge_sdk.engines.torch.trainer import Objective
+
+__all__ = ["Assignment", "DeviceHalf", "Effort", "Loss", "Outcome", "device_half"]
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
-
-
-@dataclass(frozen=True)
-class Assignment:
-    task: Task
-    offer: Payload
-    memory: Payload | None
-    """What this method's last accepted round kept on the device."""
-    examples: Examples
-    steps: int
-    link: Link
-    finish_by: float = math.inf
-    """On the link's clock."""
-    hold_out: Examples | None = None
-    """For a method's own gates. It may be empty."""
-
-    def opening(self, steps: int) -> "Assignment":
-        """A stage before the main training, which may take up to half of the time."""
-        now = self.link.now()
-        return replace(self, steps=steps, finish_by=now + (self.finish_by - now) / 2)
-
-
-@dataclass(frozen=True)
-class Effort:
-    steps: int
-    loss: float
-    seconds: float
-
-    def after(self, opening: "Effort") -> "Effort":
-        return replace(self, seconds=opening.seconds + self.seconds)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    update: Payload
-    effort: Effort
-    memory: Payload | None = None
 
 
 class DeviceHalf(Generic[Settings]):
@@ -82,17 +48,27 @@ class DeviceHalf(Generic[Settings]):
         trained, effort = self.fit_plainly(model, work)
         return Outcome(self.changes(work.offer.selection, model.weights, trained), effort)
 
-    def fit_plainly(self, model: Model, work: Assignment) -> tuple[Arrays, Effort]:
-        from edge_sdk.training.network import Network
-        from edge_sdk.training.trainer import fit
+    def fit(
+        self, model: Model, work: Assignment, loss: Loss, filter_rate: float = 0
+    ) -> tuple[Arrays, Effort]:
+        optimiser = Optimiser.of(self.settings, filter_rate)
+        trainer = open_trainer(model, loss, optimiser, work.task.seed)
+        effort = take_steps(trainer, work, self.settings)
+        return trainer.arrays(), effort
 
-        network = Network(model)
-        effort = fit(network, work, self.settings, self.objective(network, work))
+    def fit_plainly(self, model: Model, work: Assignment) -> tuple[Arrays, Effort]:
+        """With the cross-entropy, or with a plug-in's own `objective`."""
+        if type(self).objective is DeviceHalf.objective:
+            return self.fit(model, work, Loss())
+        from edge_sdk.engines.torch.network import Network
+        from edge_sdk.engines.torch.trainer import fit
+
+        effort = fit(network := Network(model), work, self.settings, self.objective(network, work))
         return network.arrays(), effort
 
     def objective(self, network: "Network", work: Assignment) -> "Objective":
-        """A function of the network, uint8 images and labels. It yields each term of the loss."""
-        from edge_sdk.training.trainer import cross_entropy
+        """For a loss that only torch can state. It takes the network, uint8 images and labels."""
+        from edge_sdk.engines.torch.trainer import cross_entropy
 
         return cross_entropy
 

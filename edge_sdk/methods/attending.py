@@ -1,22 +1,23 @@
 """Device half of `attending`: score channels once with attention, then train the best."""
 
-from edge_sdk.methods import Assignment, DeviceHalf, Outcome
-from fedfit_core.chains import stages_of
-from fedfit_core.ladder import is_inside, overlap, widened
-from fedfit_core.layout import Widths
+from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.methods import DeviceHalf
+from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.attending import AttendingSettings
-from fedfit_core.model import Arrays, Model
-from fedfit_core.slicing import compose, slice_model, top_channels
-from fedfit_core.wire import Payload
+from fedfit_core.model.ladder import is_inside, overlap, widened
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import compose, slice_model, top_channels
+from fedfit_core.model.tensors import Arrays, Widths
+from fedfit_core.model.topology import blocks_of
 
 
 def fold_gates(model: Model, gates: Arrays) -> Model:
     """Multiply each channel's outgoing weights by its mean gate."""
     weights = dict(model.weights)
-    for group, stage in stages_of(model.blueprint).items():
-        weight = weights[f"{stage.reader}.weight"]
+    for group, block in blocks_of(model.blueprint).items():
+        weight = weights[f"{block.reader}.weight"]
         by_channel = weight.reshape(len(weight), len(gates[group]), -1)
-        weights[f"{stage.reader}.weight"] = (by_channel * gates[group][:, None]).reshape(
+        weights[f"{block.reader}.weight"] = (by_channel * gates[group][:, None]).reshape(
             weight.shape
         )
     return Model(model.blueprint, weights)
@@ -29,7 +30,7 @@ class AttendingDevice(DeviceHalf[AttendingSettings]):
             trained, effort = self.fit_plainly(offered, work)
             selection, before = work.offer.selection, offered.weights
         else:
-            from edge_sdk.training.attention import score_channels
+            from edge_sdk.methods.torch.attention import score_channels
 
             settings = self.settings
             steps = max(1, work.steps * settings.scoring_epochs // settings.epochs)

@@ -6,12 +6,13 @@ from itertools import pairwise
 import numpy as np
 
 from edge_sdk.data.examples import Examples
-from edge_sdk.methods import Assignment, DeviceHalf, Outcome
-from fedfit_core.federation import FederationSpec
-from fedfit_core.ladder import is_inside, widths_for_macs
-from fedfit_core.layout import Widths
+from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.learning.recipe import Loss
+from edge_sdk.methods import DeviceHalf
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods.fedfit import FedfitSettings
-from fedfit_core.model import Array
+from fedfit_core.model.ladder import is_inside, widths_for_macs
+from fedfit_core.model.tensors import Array, Widths
 
 # Spread over all classes in training. With less, classes that never meet on one device are not
 # told apart; with more, a skewed device unlearns the classes that it lacks.
@@ -28,23 +29,17 @@ _FULL_LENGTH_STEPS = 32
 
 class FedfitDevice(DeviceHalf[FedfitSettings]):
     def train(self, work: Assignment) -> Outcome:
-        from edge_sdk.training.nested import nested_objective
-        from edge_sdk.training.network import Network
-        from edge_sdk.training.trainer import fit
-
         model = self.model_from(work.offer)
-        network = Network(model)
         smoothing = _UNSEEN_SHARE * len(work.examples) / len(self.spec.classes)
-        objective = nested_objective(
-            network,
-            self._sizes_inside(model.layout.widths),
-            self._log_prior(work.examples, smoothing),
-            self.settings,
-            np.random.default_rng([work.task.seed, 1]),
+        loss = Loss(
+            log_prior=self._log_prior(work.examples, smoothing),
+            label_smoothing=self.settings.label_smoothing,
+            smaller_sizes=self._sizes_inside(model.layout.widths),
+            distillation=self.settings.distillation,
         )
         filter_rate = self.settings.filter_rate * min(1, _FULL_LENGTH_STEPS / work.steps)
-        effort = fit(network, work, self.settings, objective, filter_rate=filter_rate)
-        return Outcome(self.changes(work.offer.selection, model.weights, network.arrays()), effort)
+        trained, effort = self.fit(model, work, loss, filter_rate)
+        return Outcome(self.changes(work.offer.selection, model.weights, trained), effort)
 
     def logit_offset(self, examples: Examples) -> Array:
         prior = self._log_prior(examples, smoothing=1)

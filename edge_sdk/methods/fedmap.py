@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from edge_sdk.methods import Assignment, DeviceHalf, Outcome
-from fedfit_core.ladder import overlap, widened
-from fedfit_core.layout import Widths
+from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.methods import DeviceHalf
+from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.methods.fedmap import LOGIT, FedMapSettings, logits_name
-from fedfit_core.slicing import compose, slice_model, top_channels, widths_of
-from fedfit_core.wire import Payload, TensorForm, check_tensors
+from fedfit_core.model.ladder import overlap, widened
+from fedfit_core.model.slicing import compose, slice_model, top_channels, widths_of
+from fedfit_core.model.tensors import Widths
 
 
 class FedMapDevice(DeviceHalf[FedMapSettings]):
     def train(self, work: Assignment) -> Outcome:
-        from edge_sdk.training.probing import probe
+        from edge_sdk.methods.torch.probing import probe
 
         weights, extras = work.offer.split_off(LOGIT)
         candidate = self.model_from(weights)

@@ -4,29 +4,35 @@ from dataclasses import replace
 
 import numpy as np
 
-from edge_sdk.methods import Assignment, DeviceHalf, Outcome
-from fedfit_core.layout import STATISTIC
+from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.learning.recipe import Loss
+from edge_sdk.methods import DeviceHalf
 from fedfit_core.methods.heterofl import (
     SIZE_STATISTICS,
     HeteroFlSettings,
     sizes_to_collect,
     statistics_of,
 )
-from fedfit_core.model import Model
-from fedfit_core.slicing import slice_model
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.tensors import STATISTIC
 
 
 class HeteroFlDevice(DeviceHalf[HeteroFlSettings]):
     def train(self, work: Assignment) -> Outcome:
-        from edge_sdk.training.network import Network
-        from edge_sdk.training.static_norm import collect_statistics, fit_scaled
+        from edge_sdk.engines.torch.inspection import collect_statistics
 
         model = self.model_from(work.offer)
         present = np.bincount(work.examples.labels, minlength=len(self.spec.classes)) > 0
         present |= not self.settings.mask_absent_classes
-        network = Network(model)
-        effort = fit_scaled(network, self.layout, present, work, self.settings)
-        trained = Model(model.blueprint, network.arrays())
+        # Each convolution's output is divided by the share of its channels that this size has.
+        scales = {
+            layer.name: self.layout.shapes[layer.name][0] / layer.channels
+            for layer in model.blueprint.layers
+            if self.layout.tensors[f"{layer.name}.weight"].kernel
+        }
+        weights, effort = self.fit(model, work, Loss(present_classes=present, output_scales=scales))
+        trained = Model(model.blueprint, weights)
         update = self.changes(work.offer.selection, model.weights, trained.weights)
         update, _ = update.split_off(STATISTIC)
         masks = {

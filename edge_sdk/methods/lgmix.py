@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from edge_sdk.methods import Assignment, DeviceHalf, Outcome
+from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.methods import DeviceHalf
+from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.lgmix import LgMixSettings
-from fedfit_core.model import Model
-from fedfit_core.slicing import widths_of
-from fedfit_core.wire import Payload
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import widths_of
 
 _MIXING = "mixing"
 _SMALLEST_VARIANCE = 1e-6
@@ -21,7 +22,7 @@ class LgMixDevice(DeviceHalf[LgMixSettings]):
     then gives the personal model, however many rounds the device has missed."""
 
     def train(self, work: Assignment) -> Outcome:
-        from edge_sdk.training.inspection import feature_spread
+        from edge_sdk.engines.torch.inspection import feature_spread
 
         shared = self.model_from(work.offer)
         personal = self.own_model(work.offer, work.memory) or shared

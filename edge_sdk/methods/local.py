@@ -1,11 +1,12 @@
 """Device half of `local`: train one's own model from round to round, and share none of it."""
 
-from edge_sdk.methods import Assignment, DeviceHalf, Outcome
-from fedfit_core.ladder import is_inside
+from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.methods import DeviceHalf
+from fedfit_core.formats.wire import Payload
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model import Model
-from fedfit_core.slicing import slice_model
-from fedfit_core.wire import Payload
+from fedfit_core.model.ladder import is_inside
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import slice_model
 
 
 class LocalDevice(DeviceHalf[TrainingSettings]):

@@ -2,12 +2,19 @@
 
 import numpy as np
 
-from edge_sdk.methods import Assignment, DeviceHalf, Outcome
-from fedfit_core.layout import Widths
+from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.methods import DeviceHalf
+from fedfit_core.formats.wire import Payload, check_tensors
 from fedfit_core.methods.spafl import THRESHOLD, SpaFlSettings, threshold_forms, thresholds_name
-from fedfit_core.model import Array, Arrays, Model, initial_model
-from fedfit_core.slicing import check_selection, slice_model, tensor_index, top_channels, widths_of
-from fedfit_core.wire import Payload, check_tensors
+from fedfit_core.model.layout import Model, initial_model
+from fedfit_core.model.slicing import (
+    check_selection,
+    slice_model,
+    tensor_index,
+    top_channels,
+    widths_of,
+)
+from fedfit_core.model.tensors import Array, Arrays, Widths
 
 _LEAST_ALIVE = 0.01
 
@@ -40,7 +47,7 @@ def living_units(
 
 class SpaFlDevice(DeviceHalf[SpaFlSettings]):
     def train(self, work: Assignment) -> Outcome:
-        from edge_sdk.training.thresholds import fit_with_thresholds
+        from edge_sdk.methods.torch.thresholds import fit_with_thresholds
 
         stored, received = self._caught_up(work.offer, work.memory)
         living, thresholds = living_units(stored, received, widths_of(work.offer.selection))

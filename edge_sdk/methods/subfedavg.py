@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edge_sdk.methods import Assignment, DeviceHalf, Outcome
-from fedfit_core.chains import stages_of
-from fedfit_core.ladder import allowed_widths
-from fedfit_core.layout import STATISTIC
+from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.methods import DeviceHalf
+from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.subfedavg import SubFedAvgSettings
-from fedfit_core.model import Masks, Model
-from fedfit_core.slicing import (
+from fedfit_core.model.ladder import allowed_widths
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import (
     Selection,
     compose,
     indices_of,
@@ -21,7 +21,8 @@ from fedfit_core.slicing import (
     top_channels,
     widths_of,
 )
-from fedfit_core.wire import Payload
+from fedfit_core.model.tensors import STATISTIC, Masks
+from fedfit_core.model.topology import blocks_of
 
 # A cut is made only while training still changes which channels or weights it would take.
 _LEAST_CHANNEL_DIFFERENCE = 0.01
@@ -56,8 +57,8 @@ class Cut:
 
 class SubFedAvgDevice(DeviceHalf[SubFedAvgSettings]):
     def train(self, work: Assignment) -> Outcome:
-        from edge_sdk.training.inspection import accuracy
-        from edge_sdk.training.masked import fit_masked
+        from edge_sdk.engines.torch.inspection import accuracy
+        from edge_sdk.methods.torch.masked import fit_masked
 
         offered = self.model_from(work.offer)
         start, masks = self._resume(offered, work.offer.selection, work.memory)
@@ -86,11 +87,11 @@ class SubFedAvgDevice(DeviceHalf[SubFedAvgSettings]):
     def candidate(self, model: Model, masks: Masks) -> Cut:
         """One step further, but never past the targets."""
         settings, scores, widths = self.settings, {}, dict(model.layout.widths)
-        for layer, stage in stages_of(model.blueprint).items():
+        for layer, block in blocks_of(model.blueprint).items():
             weight = model.weights[f"{layer}.weight"]
             scores[layer] = -np.arange(len(weight), dtype=np.float32)
             if f"{layer}.weight" not in masks:
-                strengths = model.weights[f"{stage.norm}.gain"][:, None] if stage.norm else weight
+                strengths = model.weights[f"{block.norm}.gain"][:, None] if block.norm else weight
                 scores[layer] = np.abs(strengths).reshape(len(weight), -1).sum(axis=1)
                 widths[layer] = self._next_width(layer, widths[layer])
         narrower = {}

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.personal.head import with_personal_head
-from edge_sdk.personal.repair import prune_with_repair
+from edge_sdk.personal.plan import ServingPlan
+from edge_sdk.personal.pruning import prune_with_repair
 from edge_sdk.personal.scoring import score
-from edge_sdk.sizing.costs import ServingPlan
-from fedfit_core.federation import FederationSpec
-from fedfit_core.folding import fold
-from fedfit_core.ladder import is_inside, overlap
-from fedfit_core.layout import Widths
-from fedfit_core.model import Array, Model
-from fedfit_core.slicing import slice_model
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.model.folding import fold
+from fedfit_core.model.ladder import is_inside, overlap
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.tensors import Array, Widths
 from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance

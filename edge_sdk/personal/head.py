@@ -3,7 +3,8 @@
 import numpy as np
 
 from edge_sdk.data.examples import Examples, Indices
-from fedfit_core.model import Array, Model
+from fedfit_core.model.layout import Model
+from fedfit_core.model.tensors import Array
 from fedfit_export.taps import read_taps
 
 # In units of images: with many fewer than this, the shared head hardly moves.

@@ -7,16 +7,15 @@ import numpy as np
 from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
 from edge_sdk.methods import device_half
 from edge_sdk.personal.candidates import Material, candidates
-from edge_sdk.personal.norms import with_local_statistics
-from edge_sdk.personal.requests import PersonalRequest, PersonalResult
+from edge_sdk.personal.plan import PersonalRequest, PersonalResult, ServingLimits, ServingPlan, Size
+from edge_sdk.personal.pruning import with_local_statistics
 from edge_sdk.personal.scoring import answers, score
-from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
-from fedfit_core import wire
-from fedfit_core.errors import FormatError
-from fedfit_core.federation import FederationSpec
+from fedfit_core.formats import wire
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import method_named
-from fedfit_core.model import Model
-from fedfit_core.protocol import ModelFacts
+from fedfit_core.model.layout import Model
+from fedfit_core.support.errors import FormatError
 from fedfit_export import ModelInfo, Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge_sdk.data.examples import Examples, Indices
-from fedfit_core.model import Array
+from fedfit_core.model.tensors import Array
 from fedfit_export import Predictor
 
 _PIXELS_PER_BATCH = 4 * 32 * 32

@@ -8,11 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from edge_sdk.resources import cgroups, sensors
-from edge_sdk.resources.sysfs import read_text
-from fedfit_core.protocol import DeviceProfile
-
-ROOT = Path("/")
+from edge_sdk.resources import kernel, sensors
+from edge_sdk.resources.kernel import ROOT, read_text
+from fedfit_core.messages.protocol import DeviceProfile
 
 # The features that decide which float and int8 kernels run, and whether torch starts at all.
 _NOTABLE_FEATURES = (
@@ -28,10 +26,10 @@ def read_profile(folder: Path = Path(), root: Path = ROOT) -> DeviceProfile:
         cores.append((len(os.sched_getaffinity(0)), "affinity"))
     elif hasattr(psutil.Process, "cpu_affinity"):
         cores.append((len(psutil.Process().cpu_affinity()), "affinity"))
-    usable_cores, cores_source = min([*cores, *cgroups.cpu_limits(root)], key=lambda c: c[0])
+    usable_cores, cores_source = min([*cores, *kernel.cpu_limits(root)], key=lambda c: c[0])
 
     host = psutil.virtual_memory()
-    limits = [cgroups.MemoryLimit(host.total, host.available, "host"), *cgroups.memory_limits(root)]
+    limits = [kernel.MemoryLimit(host.total, host.available, "host"), *kernel.memory_limits(root)]
     tightest = min(limits, key=lambda limit: limit.limit_bytes)
 
     cpu = _cpu_info(root)

@@ -1,19 +1,28 @@
-"""Temperature, battery and throttling. Each is None on a device that cannot tell."""
+"""Temperature, battery and throttling, and whether they allow training now."""
 
+import logging
+import math
 import shutil
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
-from edge_sdk.resources.sysfs import read_int, read_text
-from fedfit_core.protocol import Battery
+from edge_sdk.resources.kernel import ROOT, read_int, read_text
+from fedfit_core.messages.protocol import Battery
 
 _CPU_SENSORS = ("cpu", "soc", "coretemp", "k10temp", "zenpower", "x86_pkg", "bcm2835", "acpitz")
 
 # Bits 0 to 3 of a Pi's get_throttled. Bits 16 to 19 only say that it happened earlier.
 _THROTTLE_BITS = ("undervoltage", "frequency capped", "throttled", "soft temperature limit")
+
+logger = logging.getLogger(__name__)
+
+# Without a gap, a device at its limit would start and stop every second.
+_COOLING_CELSIUS = 5.0
 
 
 def read_temperature(root: Path) -> float | None:
@@ -69,3 +78,49 @@ def _ask_firmware(root: Path) -> int | None:
     for file in root.glob("sys/devices/platform/soc*/soc*firmware/get_throttled"):
         return read_int(file, 16)
     return None
+
+
+class TrainingConditions:
+    def __init__(
+        self,
+        max_celsius: float | None,
+        min_battery_percent: float | None,
+        may_train: Callable[[], bool] | None,
+        root: Path = ROOT,
+        interval_seconds: float = 1.0,
+    ) -> None:
+        self._max_celsius, self._min_battery_percent = max_celsius, min_battery_percent
+        self._may_train, self._root, self._interval = may_train, root, interval_seconds
+        self._hot = False
+        self._looked_at = -math.inf
+        self._reason: str | None = None
+
+    def obstacle(self) -> str | None:
+        """Why training should wait, if it should."""
+        if time.monotonic() - self._looked_at >= self._interval:
+            self._reason = self._heat() or self._battery() or self._app()
+            self._looked_at = time.monotonic()
+        return self._reason
+
+    def _heat(self) -> str | None:
+        if self._max_celsius is None or (celsius := read_temperature(self._root)) is None:
+            return None
+        resume_at = self._max_celsius - _COOLING_CELSIUS
+        self._hot = celsius > resume_at if self._hot else celsius >= self._max_celsius
+        return f"the device is hot; training resumes at {resume_at:g} °C" if self._hot else None
+
+    def _battery(self) -> str | None:
+        if self._min_battery_percent is None:
+            return None
+        battery = read_battery(self._root)
+        if battery and not battery.plugged_in and battery.percent < self._min_battery_percent:
+            return f"the battery is below {self._min_battery_percent:g}% and not charging"
+        return None
+
+    def _app(self) -> str | None:
+        try:
+            allowed = self._may_train is None or self._may_train()
+        except Exception:
+            logger.exception("the may_train callback failed, which counts as a no")
+            allowed = False
+        return None if allowed else "the app's may_train callback says no"

@@ -12,8 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from edge_sdk.worker.failures import as_fedfit_error
-from edge_sdk.worker.link import Link
+from edge_sdk.worker.link import Link, as_fedfit_error
 
 
 class _PipeLink(Link):

@@ -1,11 +1,16 @@
-"""What stands between a job and whoever runs it."""
+"""What stands between a job and whoever runs it, and how its failures get back."""
 
 import time
+import traceback
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
+from fedfit_core.support.errors import FedfitError, OutOfMemoryError, WorkerError
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_ALLOCATION_FAILURES = ("can't allocate memory", "bad_alloc", "failed to allocate", "out of memory")
 
 
 class Link:
@@ -32,3 +37,13 @@ class Worker(Protocol):
 
     def stop(self) -> None:
         """Give the memory back. The next job starts afresh."""
+
+
+def as_fedfit_error(error: Exception) -> FedfitError:
+    if isinstance(error, FedfitError):
+        return error
+    traceback.print_exception(error)
+    text = str(error).lower()
+    if isinstance(error, MemoryError) or any(sign in text for sign in _ALLOCATION_FAILURES):
+        return OutOfMemoryError("the worker ran out of memory")
+    return WorkerError(f"the worker failed: {type(error).__name__}: {error}")

@@ -1,6 +1,7 @@
 """How updates combine. The default is each weight's mean change over the devices that held it."""
 
-from fedfit_coordinator.methods import ServerHalf, SharedState
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState
 
 
 class FedProxServer(ServerHalf):

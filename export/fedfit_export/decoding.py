@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fedfit_core.errors import DataError
-from fedfit_core.extras import has_extra, install_command
-from fedfit_export.images import MAX_PIXELS, ImageLike, ImageShape, Pixels, as_array
+from fedfit_core.support.errors import DataError
+from fedfit_core.support.extras import has_extra, install_command
+from fedfit_export.pixels import MAX_PIXELS, ImageLike, ImageShape, Pixels, as_array
 
 # Left to itself Pillow also tries decoders that run other programs, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from fedfit_core import blueprint as ops
-from fedfit_core.blueprint import IMAGE, Node
-from fedfit_core.folding import fold
-from fedfit_core.model import Model
+from fedfit_core.model import operations as ops
+from fedfit_core.model.blueprint import Blueprint, Node
+from fedfit_core.model.folding import fold
+from fedfit_core.model.layers import BatchNorm, Conv, Linear
+from fedfit_core.model.layout import Model, initial_model
+from fedfit_core.model.operations import IMAGE
+from fedfit_core.model.slicing import resize_blueprint
 from fedfit_export import protos
 from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo, Provenance
 
@@ -79,7 +82,7 @@ class GraphBuilder:
         protos.add_tensor(self._graph, name, np.asarray(values, dtype))
         return name
 
-    def layer_tensors(self, node: ops.Conv | ops.Linear) -> list[str]:
+    def layer_tensors(self, node: Conv | Linear) -> list[str]:
         return self._tensors(node, "weight", "bias")
 
     def _add_input(self) -> None:
@@ -94,15 +97,15 @@ class GraphBuilder:
     def add_node(self, node: Node, output: str) -> None:
         inputs = [value_name(name) for name in node.inputs]
         match node:
-            case ops.Conv():
+            case Conv():
                 inputs += self.layer_tensors(node)
                 window = self._window(node)
                 self.emit(
                     "Conv", inputs, output, dilations=node.dilation, group=node.groups, **window
                 )
-            case ops.Linear():
+            case Linear():
                 self.emit("Gemm", inputs + self.layer_tensors(node), output, transB=1)
-            case ops.BatchNorm():
+            case BatchNorm():
                 inputs += self._tensors(node, "gain", "bias", "mean", "variance")
                 self.emit("BatchNormalization", inputs, output, epsilon=node.epsilon)
             case ops.Activation():
@@ -153,7 +156,7 @@ class GraphBuilder:
             case _:
                 self.emit(_PLAIN_ACTIVATIONS[node.function], [source], output)
 
-    def _window(self, node: ops.Conv | ops.MaxPool | ops.AveragePool) -> dict[str, Any]:
+    def _window(self, node: Conv | ops.MaxPool | ops.AveragePool) -> dict[str, Any]:
         after = list(node.padding)
         if isinstance(node, ops.MaxPool):
             # Runtimes disagree on ceil_mode's last window; explicit padding means one thing.
@@ -170,3 +173,17 @@ class GraphBuilder:
     def _tensors(self, node: Node, *roles: str) -> list[str]:
         names = [f"{node.name}.{role}" for role in roles]
         return [self.constant(name, self.model.weights[name]) for name in names]
+
+
+def model_in(onnx_file: bytes, blueprint: Blueprint) -> Model:
+    """The folded model, in float. `blueprint` is the federation's."""
+    file = protos.messages.ModelProto.FromString(onnx_file)
+    info = ModelInfo.from_properties({entry.key: entry.value for entry in file.metadata_props})
+    stored = {tensor.name: protos.read_tensor(tensor) for tensor in file.graph.initializer}
+    empty = fold(initial_model(resize_blueprint(blueprint, info.widths), seed=0))
+
+    def in_float(name: str) -> NDArray[Any]:
+        scales = stored.get(f"{name}/scale", np.float32(1))
+        return np.asarray((stored[name].T * scales).T, np.float32)
+
+    return Model(empty.blueprint, {name: in_float(name) for name in empty.weights})

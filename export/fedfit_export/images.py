@@ -1,19 +1,13 @@
 """The one way from an image to a model's input, for training, calibration and prediction."""
 
-import os
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+
+from fedfit_export.pixels import ImageLike, ImageShape, Pixels
 
 if TYPE_CHECKING:
-    from PIL import Image
-
-MAX_PIXELS = 80_000_000
-
-Pixels = NDArray[np.uint8]
-ImageShape = tuple[int, int, int]
-ImageLike = Union[str, os.PathLike[str], bytes, "Image.Image", NDArray[Any]]
+    pass
 
 
 def decode_image(image: ImageLike, shape: ImageShape) -> Pixels:
@@ -27,11 +21,3 @@ def decode_image(image: ImageLike, shape: ImageShape) -> Pixels:
     from fedfit_export.decoding import decode
 
     return decode(image, shape)
-
-
-def as_array(values: Any) -> NDArray[Any]:
-    """A torch tensor too, told without importing torch. NumPy lacks some of its float types."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() else values
-    return np.asarray(values)

@@ -10,9 +10,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from fedfit_core import blueprint as ops
-from fedfit_core.blueprint import IMAGE, Node
-from fedfit_core.model import Model
+from fedfit_core.model import operations as ops
+from fedfit_core.model.blueprint import Node
+from fedfit_core.model.layers import Conv, Linear
+from fedfit_core.model.layout import Model
+from fedfit_core.model.operations import IMAGE
 from fedfit_export.graph import GraphBuilder, value_name
 from fedfit_export.metadata import ModelInfo, Provenance
 from fedfit_export.taps import Images, read_taps
@@ -107,7 +109,7 @@ class _QuantisingBuilder(GraphBuilder):
             super().add_node(node, f"{node.name}/exact")
             self._round(node.name, output)
 
-    def layer_tensors(self, node: ops.Conv | ops.Linear) -> list[str]:
+    def layer_tensors(self, node: Conv | Linear) -> list[str]:
         if not {node.name, *node.inputs} <= self._ranges.keys():
             return super().layer_tensors(node)
         weight, bias = (self.model.weights[f"{node.name}.{role}"] for role in ("weight", "bias"))

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Literal
 
-from fedfit_core.errors import FormatError
-from fedfit_core.model import Model
-from fedfit_core.records import OpenRecord, validating
+from fedfit_core.model.layout import Model
+from fedfit_core.support.errors import FormatError
+from fedfit_core.support.records import OpenRecord, validating
 
 FORMAT = 1
 INPUT = "image"

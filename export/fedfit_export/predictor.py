@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.errors import DataError, FormatError
-from fedfit_core.paths import expanded
-from fedfit_export.images import ImageLike, Pixels, decode_image
+from fedfit_core.support.errors import DataError, FormatError
+from fedfit_core.support.files import expanded
+from fedfit_export.images import decode_image
 from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo
+from fedfit_export.pixels import ImageLike, Pixels
 from fedfit_export.runtime import open_session, useful_threads
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from fedfit_core.model import Array, Model
+from fedfit_core.model.layout import Model
+from fedfit_core.model.tensors import Array
 from fedfit_export.graph import GraphBuilder
-from fedfit_export.images import Pixels
 from fedfit_export.metadata import INPUT
+from fedfit_export.pixels import Pixels
 from fedfit_export.runtime import open_session
 
 # A batch's activations stay near 1 MB, whatever the model and image size.

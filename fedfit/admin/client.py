@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
-from edge_sdk.files import write_atomically
+from edge_sdk.state.files import write_atomically
 from fedfit.admin.connection import AdminConnection
-from fedfit_core.admin import (
+from fedfit_core.creation import NewFederation
+from fedfit_core.messages.admin import (
     AuditEntry,
     CreatedFederation,
     CreatedToken,
@@ -25,11 +26,10 @@ from fedfit_core.admin import (
     TokenStatus,
     VersionStatus,
 )
-from fedfit_core.errors import InputError, Refusal, RefusedError
-from fedfit_core.federation import NewFederation
-from fedfit_core.paths import expanded
-from fedfit_core.policy import PolicyChange
-from fedfit_core.records import validating
+from fedfit_core.messages.federation import PolicyChange
+from fedfit_core.support.errors import InputError, Refusal, RefusedError
+from fedfit_core.support.files import expanded
+from fedfit_core.support.records import validating
 
 if TYPE_CHECKING:
     from torch import nn
@@ -75,7 +75,7 @@ class Admin:
         from fedfit.models.calibration import load_calibration
         from fedfit.models.choice import ModelChoice
         from fedfit.models.preparing import prepare
-        from fedfit_core.start import encode_creation
+        from fedfit_core.creation import encode_creation
 
         if not (model is None or isinstance(model, str) or hasattr(model, "state_dict")):
             raise InputError(f"model is a name or a torch.nn.Module, not a {type(model).__name__}")
@@ -153,7 +153,7 @@ class Admin:
         path = _path_of(name, "validation-set")
         if data is None:
             return self._line.fetch(FederationStatus, "DELETE", path)
-        from fedfit.labelled_images import load_validation_set
+        from fedfit.evaluation import load_validation_set
 
         status = self.status(name)
         if not status.has_shared_model:

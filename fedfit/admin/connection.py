@@ -1,22 +1,38 @@
-"""An admin's line to a coordinator: its address, its token, and its paged lists."""
+"""An admin's connection to a coordinator: its address, its token, and its paged lists."""
 
 import os
+from pathlib import Path
 from typing import Any, TypeVar
 
+import platformdirs
 from pydantic import BaseModel
 
-from edge_sdk.network.http import HttpClient, clean_token
-from fedfit.admin.token import find_admin_token
+from edge_sdk.connection.http import HttpClient, clean_token
 from fedfit.arguments.common import DEFAULT_PORT
-from fedfit_core.admin import Page
-from fedfit_core.errors import InputError, UnreachableError
-from fedfit_core.records import validating
+from fedfit_core.messages.admin import Page
+from fedfit_core.support.errors import InputError, UnreachableError
+from fedfit_core.support.records import validating
 
 Reply = TypeVar("Reply", bound=BaseModel)
 Body = BaseModel | dict[str, Any] | bytes | None
 
 _PAGE = 1000
 _LARGEST_ANSWER_BYTES = 2**30
+
+
+def admin_token_path() -> Path:
+    return platformdirs.user_config_path("fedfit", appauthor=False) / "admin-token"
+
+
+def find_admin_token() -> str | None:
+    if token := os.environ.get("FEDFIT_ADMIN_TOKEN"):
+        return clean_token(token)
+    try:
+        return clean_token(admin_token_path().read_text())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the admin token in {admin_token_path()}: {error}") from error
 
 
 class AdminConnection:

@@ -5,20 +5,20 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from edge_sdk.compression import compress
+from edge_sdk import jobs
+from edge_sdk.learning.compression import compress
 from edge_sdk.methods import device_half
+from edge_sdk.personal.plan import ServingLimits
 from edge_sdk.resources.profile import read_profile
-from edge_sdk.sizing.costs import ServingLimits
 from edge_sdk.sizing.measurements import library_versions
-from edge_sdk.worker import jobs
 from edge_sdk.worker.link import Link, Worker
 from edge_sdk.worker.process import ChildWorker
 from fedfit.bench.results import DeviceResult, MaskedResult, Serving, SizeResult, Training, Workload
-from fedfit_core import wire
-from fedfit_core.extras import has_extra
-from fedfit_core.federation import FederationSpec
+from fedfit_core.formats import wire
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.protocol import UpdateReport
+from fedfit_core.support.extras import has_extra
 
 _SERVING_SHARE = 0.25
 
@@ -78,11 +78,11 @@ def _measure_training(
 ) -> tuple[list[Training], int]:
     # A process's peak only rises, so each series starts afresh and goes from small to large.
     worker.stop()
-    worker.run(jobs.start_torch)
+    worker.run(jobs.start_engine)
     rungs = reversed(range(len(spec.ladder)))
     peaks = {rung: worker.run(jobs.measure_training, spec, rung).peak_bytes for rung in rungs}
     worker.stop()
-    worker.run(jobs.start_torch)
+    worker.run(jobs.start_engine)
     masked_peak = worker.run(_masked_peak_bytes, spec)
     training = [
         Training(

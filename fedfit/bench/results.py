@@ -7,9 +7,9 @@ from typing import Literal
 from pydantic import Field
 
 from edge_sdk.status import RoundReport
-from fedfit_core.errors import FormatError, InputError
-from fedfit_core.protocol import DeviceProfile
-from fedfit_core.records import OpenRecord, validating
+from fedfit_core.messages.protocol import DeviceProfile
+from fedfit_core.support.errors import FormatError, InputError
+from fedfit_core.support.records import OpenRecord, validating
 
 
 class Serving(OpenRecord):

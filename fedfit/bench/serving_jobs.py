@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from edge_sdk.sizing.costs import ServingLimits
-from edge_sdk.sizing.serving_search import sample_file
+from edge_sdk.personal.plan import ServingLimits
+from edge_sdk.personal.search import sample_file
 from edge_sdk.worker.link import Link
 from fedfit.bench import PASSES
 from fedfit.bench.results import Serving
-from fedfit_core.federation import FederationSpec
-from fedfit_core.folding import fold
-from fedfit_core.model import Model, initial_model
-from fedfit_core.slicing import tensor_index
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.model.folding import fold
+from fedfit_core.model.layout import Model, initial_model
+from fedfit_core.model.slicing import tensor_index
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from fedfit_export.predictor import Predictor, time_predictions

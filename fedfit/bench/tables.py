@@ -4,7 +4,7 @@ from statistics import median
 
 from fedfit.bench.results import DeviceResult, Results, Serving, SizeResult
 from fedfit.terminal import format_bytes, format_widths, say, say_facts, say_table
-from fedfit_core.protocol import DeviceProfile
+from fedfit_core.messages.protocol import DeviceProfile
 
 _ABSENT = "-"
 

@@ -8,17 +8,18 @@ import torch
 from torch.nn.utils import prune
 
 from edge_sdk.data.examples import Examples
-from edge_sdk.methods import Assignment, Effort, device_half
-from edge_sdk.resources.memory import peak_resident_bytes
-from edge_sdk.training.network import Network
-from edge_sdk.training.trainer import fit
+from edge_sdk.engines.torch.network import Network
+from edge_sdk.engines.torch.trainer import fit
+from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.methods import device_half
+from edge_sdk.resources.kernel import peak_resident_bytes
 from edge_sdk.worker.link import Link
 from fedfit.bench import PASSES
-from fedfit_core.federation import FederationSpec
-from fedfit_core.layout import Widths
-from fedfit_core.model import initial_model
-from fedfit_core.protocol import Task
-from fedfit_core.slicing import tensor_index
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import Task
+from fedfit_core.model.layout import initial_model
+from fedfit_core.model.slicing import tensor_index
+from fedfit_core.model.tensors import Widths
 
 Trainer = Callable[[int], Effort]
 

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from fedfit.admin.client import Admin
 from fedfit.terminal import note, say, say_json
-from fedfit_core.admin import FederationSummary
-from fedfit_core.errors import InputError
+from fedfit_core.messages.admin import FederationSummary
+from fedfit_core.support.errors import InputError
 
 Result = TypeVar("Result", bound=BaseModel | Sequence[BaseModel])
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from fedfit.arguments.common import listed
 from fedfit.settings import read_toml
-from fedfit_core.errors import InputError
-from fedfit_core.federation import NewFederation
+from fedfit_core.creation import NewFederation
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.paths import expanded
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.files import expanded
 
 _LISTS = {"classes", "sizes", "freeze", "mean", "std"}
 _TEXTS = {"name", "model", "weights", "calibration"}

@@ -6,21 +6,21 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from edge_sdk import Budget, InputError
-from edge_sdk.files import write_atomically
 from edge_sdk.resources.profile import read_profile
-from edge_sdk.sizing.allowance import thread_allowance
+from edge_sdk.sizing.measurements import thread_allowance
+from edge_sdk.state.files import write_atomically
 from fedfit.bench import tables
 from fedfit.bench.measure import measure_device
 from fedfit.bench.results import Results, merge
 from fedfit.bench.rounds import time_rounds
 from fedfit.commands._status_line import StatusLine
 from fedfit.terminal import live_line, note, say_json
-from fedfit_core.extras import has_extra, install_command
-from fedfit_core.federation import NewFederation
-from fedfit_core.records import validating
+from fedfit_core.creation import NewFederation
+from fedfit_core.support.extras import has_extra, install_command
+from fedfit_core.support.records import validating
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_bench(arguments: argparse.Namespace) -> None:
     out = arguments.out or Path(f"fedfit-bench{'-merged' if arguments.merge else ''}.json")
     if out.suffix.lower() != ".json":
         raise InputError(f"--out must name a .json file, not {out}")

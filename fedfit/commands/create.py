@@ -8,14 +8,14 @@ from fedfit.commands._admin import connect, report
 from fedfit.commands._federation_file import read_federation_file
 from fedfit.settings import parse_settings
 from fedfit.terminal import format_classes, live_line
-from fedfit_core.admin import CreatedFederation
-from fedfit_core.errors import InputError
-from fedfit_core.paths import expanded
+from fedfit_core.messages.admin import CreatedFederation
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.files import expanded
 
 _NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set", "config")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_create(arguments: argparse.Namespace) -> None:
     given = read_federation_file(arguments.config) if arguments.config else {}
     given |= {
         key: value

@@ -9,17 +9,20 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
-from fedfit.demo.federation import Row, run_demo
+from fedfit.demo.federation import Row, running_demo
 from fedfit.terminal import format_widths, note, say, say_json, say_table
-from fedfit_core.extras import require_extra
+from fedfit_core.support.extras import require_extra
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_demo(arguments: argparse.Namespace) -> None:
     require_extra("train", "fedfit demo")
     require_extra("coordinator", "fedfit demo")
     began = time.monotonic()
     out, keep_open = arguments.out, arguments.keep_open
-    with run_demo(out, arguments.rounds, arguments.seed, watched=keep_open) as (rows, dashboard):
+    with running_demo(out, arguments.rounds, arguments.seed, watched=keep_open) as (
+        rows,
+        dashboard,
+    ):
         _report(arguments, rows, time.monotonic() - began)
         if keep_open:
             sys.stdout.flush()

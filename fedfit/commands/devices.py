@@ -2,10 +2,10 @@ import argparse
 
 from fedfit.commands._admin import confirm, connect, report
 from fedfit.terminal import format_share, format_time, note, say, say_facts, say_table
-from fedfit_core.admin import DeviceStatus
+from fedfit_core.messages.admin import DeviceStatus
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_devices(arguments: argparse.Namespace) -> None:
     admin, name = connect(arguments), arguments.name
     if arguments.show:
         report(arguments, admin.device(name, arguments.show), _show_one)

@@ -17,7 +17,7 @@ from edge_sdk import (
     UnreachableError,
     WaitTimeoutError,
 )
-from edge_sdk.served_model import require_known_format
+from edge_sdk.state.served_model import require_known_format
 from fedfit.commands._status_line import StatusLine
 from fedfit.terminal import (
     format_bytes,
@@ -32,7 +32,7 @@ from fedfit.terminal import (
 _ROUNDS_REPORTED = 1000
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_join(arguments: argparse.Namespace) -> None:
     budget = Budget(
         macs_fraction=arguments.max_macs_fraction,
         memory_mb=arguments.max_memory_mb,

@@ -2,10 +2,10 @@ import argparse
 
 from fedfit.commands._admin import connect, report
 from fedfit.terminal import format_bytes, format_time, say_table
-from fedfit_core.admin import RoundStatus, TaskStatus
+from fedfit_core.messages.admin import RoundStatus, TaskStatus
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_rounds(arguments: argparse.Namespace) -> None:
     admin = connect(arguments)
     if arguments.number:
         tasks = admin.tasks(arguments.name, arguments.number)

@@ -3,24 +3,24 @@ import logging
 import os
 from contextlib import closing
 
-from edge_sdk.files import write_atomically
-from edge_sdk.network.http import parse_url
-from fedfit.admin.token import admin_token_path, find_admin_token
-from fedfit_core.errors import InputError
-from fedfit_core.extras import require_extra
-from fedfit_core.imports import without_collection
+from edge_sdk.connection.http import parse_url
+from edge_sdk.state.files import write_atomically
+from fedfit.admin.connection import admin_token_path, find_admin_token
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.extras import require_extra
+from fedfit_core.support.process import without_collection
 
 logger = logging.getLogger(__name__)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_serve(arguments: argparse.Namespace) -> None:
     require_extra("coordinator", "fedfit serve")
     with without_collection():
         from fedfit_coordinator.api.app import create_app
         from fedfit_coordinator.coordinator import Coordinator
+        from fedfit_coordinator.fleet.tokens import new_token
         from fedfit_coordinator.server import Server, Tls
         from fedfit_coordinator.store.database import Database
-        from fedfit_coordinator.tokens import new_token
 
     _set_up_logging(arguments.log_format, arguments.log_level)
     if arguments.tls_key and not arguments.tls_cert:

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edge_sdk.files import write_atomically, writing
 from edge_sdk.resources.profile import read_profile
+from edge_sdk.state.files import write_atomically, writing
 from fedfit.settings import parse_settings
 from fedfit.simulation import tables
 from fedfit.simulation.backends import Backend, LocalBackend
@@ -16,8 +16,8 @@ from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.fleet import build_fleet
 from fedfit.simulation.scenario import Scenario, load_scenario
 from fedfit.terminal import format_classes, live_line, note, progress_bar, say_json
-from fedfit_core.errors import InputError
-from fedfit_core.extras import require_extra
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.extras import require_extra
 
 if TYPE_CHECKING:
     from fedfit.simulation.results import RunResult
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _WORKER_BYTES = 600 * 2**20
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_simulate(arguments: argparse.Namespace) -> None:
     for extra in ("train", "coordinator"):
         require_extra(extra, "fedfit simulate")
     from fedfit.simulation.run import open_simulation

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from fedfit.commands._admin import as_json, connect, format_rounds, report
 from fedfit.terminal import format_bytes, format_widths, note, say, say_facts, say_json, say_table
-from fedfit_core.admin import FederationStatus, FederationSummary
-from fedfit_core.errors import UnreachableError
+from fedfit_core.messages.admin import FederationStatus, FederationSummary
+from fedfit_core.support.errors import UnreachableError
 
 Shown = TypeVar("Shown", FederationStatus, list[FederationSummary])
 
@@ -15,7 +15,7 @@ _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_status(arguments: argparse.Namespace) -> None:
     admin = connect(arguments)
     if arguments.name:
         _present(arguments, lambda: admin.status(arguments.name), _show_one)

@@ -1,17 +1,20 @@
+"""The commands that list, score, keep and fetch versions."""
+
 import argparse
 from collections.abc import Iterable
 
-from fedfit.commands._admin import connect, report
-from fedfit.terminal import format_share, say, say_table
-from fedfit_core.admin import VersionStatus
+from fedfit.commands._admin import confirm, connect, report
+from fedfit.terminal import format_bytes, format_share, live_line, say, say_json, say_table
+from fedfit_core.messages.admin import ModelRequest, VersionStatus
+from fedfit_export import Predictor
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_versions(arguments: argparse.Namespace) -> None:
     found = connect(arguments).versions(arguments.name, limit=arguments.limit or None)
-    report(arguments, found, _show)
+    report(arguments, found, _show_versions)
 
 
-def _show(versions: list[VersionStatus]) -> None:
+def _show_versions(versions: list[VersionStatus]) -> None:
     rungs = sorted(
         {one.rung for version in versions for one in version.accuracy if one.validation is not None}
     )
@@ -40,3 +43,50 @@ def _pooled(sizes: Iterable[tuple[float | None, int]]) -> str:
     known = [(share, images) for share, images in sizes if share is not None]
     total = sum(images for _, images in known)
     return format_share(sum(share * images for share, images in known) / total if total else None)
+
+
+def run_validation(arguments: argparse.Namespace) -> None:
+    with live_line() as show:
+        show("reading the images")
+        status = connect(arguments).set_validation(arguments.name, arguments.data)
+    text = "It has no validation set now."
+    if count := status.validation_images:
+        text = f"Uploaded {count:,} images. For the scores: fedfit versions {status.name}"
+    report(arguments, status, text)
+
+
+def run_download(arguments: argparse.Namespace) -> None:
+    wanted = {key: getattr(arguments, key) for key in ModelRequest.model_fields}
+    out = connect(arguments).download(arguments.name, arguments.out, **wanted)
+    size = out.stat().st_size
+    facts: dict[str, object] = {"out": str(out), "bytes": size}
+    text = f"Wrote {out} ({format_bytes(size)})"
+    if out.suffix.lower() == ".onnx":
+        info = Predictor(out).info
+        facts |= info.model_dump(include={"version", "parameters", "macs", "trained"})
+        text += f": version {info.version}, {info.parameters:,} parameters"
+        text += "" if info.trained else ", untrained"
+    if arguments.json:
+        say_json(facts)
+    else:
+        say(text)
+
+
+def run_pin(arguments: argparse.Namespace) -> None:
+    version = connect(arguments).pin(arguments.name, arguments.version)
+    report(arguments, version, f"Pinned version {version.number}.")
+
+
+def run_unpin(arguments: argparse.Namespace) -> None:
+    confirm(arguments, f"delete the weights of version {arguments.version}, unless it is recent")
+    version = connect(arguments).unpin(arguments.name, arguments.version)
+    fate = "It is recent, and stays for now" if version.kept else "Its weights are gone"
+    report(arguments, version, f"Unpinned version {version.number}. {fate}.")
+
+
+def run_rollback(arguments: argparse.Namespace) -> None:
+    confirm(arguments, "drop the round under way, and what devices keep between rounds")
+    new = connect(arguments).rollback(arguments.name, arguments.version)
+    report(
+        arguments, new, f"Published version {new.number}, with the weights of {new.rollback_of}."
+    )

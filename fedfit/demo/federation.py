@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge_sdk.files import write_atomically
+from edge_sdk.state.files import write_atomically
 from fedfit.demo.dataset import CLASSES, IMAGE_SIZE, Share, share_out
 from fedfit.demo.processes import Children, LocalCoordinator
 from fedfit.evaluation import evaluate
 from fedfit.terminal import live_line, note
-from fedfit_core.admin import CreatedFederation
+from fedfit_core.messages.admin import CreatedFederation
 from fedfit_export.decoding import encode_png
 from fedfit_export.predictor import Predictor, time_predictions
 
@@ -56,7 +56,7 @@ class Row:
 
 
 @contextmanager
-def run_demo(
+def running_demo(
     out: Path, rounds: int, seed: int, *, watched: bool
 ) -> Iterator[tuple[list[Row], str]]:
     """Yields the results and the dashboard's address, which works until the block ends."""

@@ -14,7 +14,7 @@ from typing import Self
 import psutil
 
 from fedfit.admin.client import Admin
-from fedfit_core.errors import FedfitError
+from fedfit_core.support.errors import FedfitError
 
 
 class Children:

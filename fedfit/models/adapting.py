@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedfit_core.blueprint import IMAGE, BatchNorm, Blueprint, Conv, ImageFormat, Linear, Node
-from fedfit_core.errors import InputError
-from fedfit_core.model import Arrays, Model
-from fedfit_core.records import validating
+from fedfit_core.model.blueprint import Blueprint, ImageFormat, Node
+from fedfit_core.model.layers import BatchNorm, Layer, Weighted
+from fedfit_core.model.layout import Model
+from fedfit_core.model.operations import IMAGE
+from fedfit_core.model.tensors import Arrays
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.records import validating
 
 BODY = "body"
 """In a list of layers to freeze: all but the head."""
@@ -82,9 +85,7 @@ def thawed(blueprint: Blueprint) -> Blueprint:
     """What an earlier federation froze is no fact about the model. A constant scale is one."""
 
     def thaw(node: Node) -> Node:
-        is_layer = isinstance(node, Conv | Linear) or (
-            isinstance(node, BatchNorm) and node.momentum
-        )
+        is_layer = isinstance(node, Layer) or (isinstance(node, BatchNorm) and node.momentum)
         return node.model_copy(update={"frozen": False}) if is_layer else node
 
     return blueprint.model_copy(update={"nodes": tuple(map(thaw, blueprint.nodes))})
@@ -92,7 +93,7 @@ def thawed(blueprint: Blueprint) -> Blueprint:
 
 def with_frozen(blueprint: Blueprint, names: Sequence[str], *, fixed_statistics: bool) -> Blueprint:
     """A name stands for that layer and for all inside it, as `layer1` does for `layer1.0.conv1`."""
-    layers = [n.name for n in blueprint.nodes[:-1] if isinstance(n, Conv | Linear | BatchNorm)]
+    layers = [n.name for n in blueprint.nodes[:-1] if isinstance(n, Weighted)]
     frozen: set[str] = set()
     for name in names:
         matches = {layer for layer in layers if name == BODY or f"{layer}.".startswith(f"{name}.")}

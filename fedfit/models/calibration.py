@@ -9,10 +9,15 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from edge_sdk.data.examples import UNLABELLED, Examples
 from edge_sdk.data.given import DataLike, as_path
-from edge_sdk.data.reading import read_source, refuse_if_mostly_broken, warn_of_skipped
-from edge_sdk.data.sources import list_sources
-from fedfit_core.errors import DataError
-from fedfit_export.images import ImageShape, Pixels, decode_image
+from edge_sdk.data.sources import (
+    list_sources,
+    read_source,
+    refuse_if_mostly_broken,
+    warn_of_skipped,
+)
+from fedfit_core.support.errors import DataError
+from fedfit_export.images import decode_image
+from fedfit_export.pixels import ImageShape, Pixels
 
 MOST_IMAGES = 256
 _SHAPES_AN_IMAGE = 150

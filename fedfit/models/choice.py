@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fedfit_core.records import StrictRecord
+from fedfit_core.support.records import StrictRecord
 
 
 class ModelChoice(StrictRecord):

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from fedfit.models.adapting import require_all_used
-from fedfit_core.errors import InputError
-from fedfit_core.model import Arrays
-from fedfit_core.paths import expanded
+from fedfit_core.model.tensors import Arrays
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.files import expanded
 
 
 def build_module(reference: str, seed: int) -> nn.Module:

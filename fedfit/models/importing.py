@@ -15,12 +15,12 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree
 
-from edge_sdk.training.network import Network
-from fedfit.models.draft import Draft, Flow
-from fedfit.models.operations import Call, translate
-from fedfit_core.blueprint import Conv, ImageFormat, Linear
-from fedfit_core.errors import InputError
-from fedfit_core.model import Model
+from edge_sdk.engines.torch.network import Network
+from fedfit.models.translating import Call, Draft, Flow, translate
+from fedfit_core.model.blueprint import ImageFormat
+from fedfit_core.model.layers import Conv, Linear
+from fedfit_core.model.layout import Model
+from fedfit_core.support.errors import InputError
 
 # No layer has this many rows or columns by chance, so a reshape that mixes images shows.
 _BATCH = 3

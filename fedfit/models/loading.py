@@ -15,15 +15,17 @@ from fedfit.models.adapting import (
 )
 from fedfit.models.choice import ModelChoice
 from fedfit.models.published import Normalisation, Published, find_weights, normalisation_in
-from fedfit_core.blueprint import BatchNorm, Conv, ImageFormat, Linear
-from fedfit_core.builtin_models import builtin_blueprint
-from fedfit_core.classes import comparable
-from fedfit_core.errors import InputError
-from fedfit_core.extras import require_extra
-from fedfit_core.federation import NewFederation
-from fedfit_core.imagenet_models import timm_names
-from fedfit_core.model import Arrays, Model
-from fedfit_core.model_file import Description, model_from
+from fedfit_core.creation import NewFederation
+from fedfit_core.formats.model_file import Description, model_from
+from fedfit_core.model.blueprint import ImageFormat
+from fedfit_core.model.builtin import builtin_blueprint
+from fedfit_core.model.imagenet import timm_names
+from fedfit_core.model.layers import BatchNorm
+from fedfit_core.model.layout import Model
+from fedfit_core.model.tensors import Arrays
+from fedfit_core.support.classes import comparable
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.extras import require_extra
 
 if TYPE_CHECKING:
     from torch import nn
@@ -74,7 +76,7 @@ def _from_module(
         unloaded, known = load_into(module, published.tensors), published.normalisation or known
     description = published.description if published else None
     model = import_module(module, _image(request, choice, known, description))
-    *body, head = (n for n in model.blueprint.nodes if isinstance(n, Conv | Linear))
+    *body, head = model.blueprint.layers
     if missing := unloaded - {head.name} - {layer.name for layer in body if not layer.prunable}:
         raise InputError(
             f"the weights have nothing of the model's shape for layer {min(missing)!r}"

@@ -10,16 +10,16 @@ from edge_sdk.data.examples import Examples
 from fedfit.models.adapting import with_frozen
 from fedfit.models.choice import ModelChoice
 from fedfit.models.loading import load_model
-from fedfit_core.blueprint import BatchNorm, Conv
-from fedfit_core.errors import InputError
-from fedfit_core.federation import NewFederation, Origin
+from fedfit_core.creation import NewFederation, Start
+from fedfit_core.messages.federation import Origin
 from fedfit_core.methods import method_named
-from fedfit_core.model import Model
-from fedfit_core.start import Start
-from fedfit_export.images import ImageShape
+from fedfit_core.model.layout import Model
+from fedfit_core.support.errors import InputError
+from fedfit_export.pixels import ImageShape
 
 if TYPE_CHECKING:
     from torch import nn
+
 
 _SMALLEST_USEFUL_SIDE = 64
 
@@ -48,9 +48,7 @@ def prepare(
     is_fixed = (choice.batch_norm or usual) == "fixed"
     blueprint = with_frozen(model.blueprint, choice.freeze, fixed_statistics=is_fixed)
     # A standardised filter is rescaled in each slice, which would undo a repair.
-    repaired = pretrained and not any(
-        isinstance(n, Conv) and n.standardised for n in blueprint.nodes
-    )
+    repaired = pretrained and not model.layout.standardised_layers
     origin = Origin(
         given=True,
         pretrained=pretrained,
@@ -76,8 +74,7 @@ def _refuse_idle_options(choice: ModelChoice, calibration: object) -> None:
 
 
 def _has_seen_images(model: Model) -> bool:
-    norms = (n for n in model.blueprint.nodes if isinstance(n, BatchNorm))
-    return any(model.weights[f"{norm.name}.mean"].any() for norm in norms)
+    return any(model.weights[f"{norm.name}.mean"].any() for norm in model.blueprint.norms)
 
 
 def _advise(request: NewFederation, side: int, *, has_calibration: bool) -> None:

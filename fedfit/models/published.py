@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fedfit_core.errors import InputError, UnreachableError
-from fedfit_core.extras import require_extra
-from fedfit_core.model import Arrays
-from fedfit_core.model_file import Description, read_weights
-from fedfit_core.paths import expanded
+from fedfit_core.formats.model_file import Description, read_weights
+from fedfit_core.model.tensors import Arrays
+from fedfit_core.support.errors import InputError, UnreachableError
+from fedfit_core.support.extras import require_extra
+from fedfit_core.support.files import expanded
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".onnx")

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from edge_sdk.personal.repair import Matrix, outgoing_gains, rank_channels, second_moments
-from fedfit_core.folding import fold
-from fedfit_core.layout import Widths
-from fedfit_core.model import Model
-from fedfit_core.readers import readers_of
-from fedfit_core.repairs import repair_name
-from fedfit_core.slicing import slice_model
-from fedfit_core.start import Start
+from edge_sdk.personal.pruning import Matrix, outgoing_gains, rank_channels, second_moments
+from fedfit_core.creation import Start
+from fedfit_core.model.folding import fold
+from fedfit_core.model.layout import Model
+from fedfit_core.model.repairs import repair_name
+from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.tensors import Widths
+from fedfit_core.model.topology import readers_of
 from fedfit_export.taps import Images
 
 

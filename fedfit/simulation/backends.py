@@ -8,7 +8,7 @@ from typing import Concatenate, Protocol
 
 from edge_sdk.worker.link import Arguments, Link, Result, Worker
 from edge_sdk.worker.process import ChildWorker
-from fedfit_core.errors import StoppedError
+from fedfit_core.support.errors import StoppedError
 
 
 class Backend(Worker, Protocol):

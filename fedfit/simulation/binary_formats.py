@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.errors import DataError
+from fedfit_core.support.errors import DataError
 
 Bytes = NDArray[np.uint8]
 

@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 
 from edge_sdk.data.archives import StoredImages, decode_arrays, labels_in, opened_archive
 from edge_sdk.data.examples import UNLABELLED, Examples, Indices
-from edge_sdk.data.reading import refuse_if_mostly_broken, warn_of_skipped
-from edge_sdk.data.sources import list_sources, subfolders
+from edge_sdk.data.sources import list_sources, refuse_if_mostly_broken, subfolders, warn_of_skipped
 from edge_sdk.resources.profile import read_profile
 from fedfit.simulation import binary_formats
 from fedfit.simulation.scenario import Data
-from fedfit_core.classes import ClassIndex, comparable
-from fedfit_core.errors import DataError
-from fedfit_core.paths import expanded
-from fedfit_export.images import ImageShape, Pixels, decode_image
+from fedfit_core.support.classes import ClassIndex, comparable
+from fedfit_core.support.errors import DataError
+from fedfit_core.support.files import expanded
+from fedfit_export.images import decode_image
+from fedfit_export.pixels import ImageShape, Pixels
 
 logger = logging.getLogger(__name__)
 

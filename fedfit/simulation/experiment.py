@@ -12,15 +12,14 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from edge_sdk.budget import Budget
-from edge_sdk.sizing.costs import macs_breach
+from edge_sdk.personal.plan import macs_breach
 from fedfit.models.preparing import prepare
 from fedfit.simulation.fleet import Fleet
 from fedfit.simulation.scenario import Attack, Tier, Variant
-from fedfit_core.errors import InputError
-from fedfit_core.federation import NewFederation
-from fedfit_core.policy import Policy
-from fedfit_core.records import validating
-from fedfit_core.start import Start
+from fedfit_core.creation import NewFederation, Start
+from fedfit_core.messages.federation import Policy
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.records import validating
 
 
 @dataclass(frozen=True)

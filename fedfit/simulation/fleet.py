@@ -12,7 +12,7 @@ from fedfit.simulation.datasets import Dataset, load_dataset
 from fedfit.simulation.scenario import Scenario, Tier
 from fedfit.simulation.speed import Speed, speed_of
 from fedfit.simulation.splits import Share, deal
-from fedfit_core.errors import InputError
+from fedfit_core.support.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from edge_sdk.worker.link import Link
 from fedfit.simulation.device import SimulatedDevice, World
 from fedfit.simulation.fleet import Member
 from fedfit.simulation.results import DeviceScore
-from fedfit_core.layout import Layout
+from fedfit_core.model.layout import Layout
 from fedfit_export import Predictor
 
 

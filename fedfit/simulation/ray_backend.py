@@ -8,10 +8,9 @@ from typing import Any, Concatenate
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from edge_sdk.worker.failures import as_fedfit_error
-from edge_sdk.worker.link import Arguments, Link, Result
+from edge_sdk.worker.link import Arguments, Link, Result, as_fedfit_error
 from edge_sdk.worker.process import worker_environment
-from fedfit_core.errors import FedfitError, StoppedError, UnreachableError, WorkerError
+from fedfit_core.support.errors import FedfitError, StoppedError, UnreachableError, WorkerError
 
 _OBJECT_STORE_BYTES = 512 * 2**20
 

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from pydantic import JsonValue
 
+from fedfit.simulation.checkpoints import CurvePoint, History, Usage
 from fedfit.simulation.experiment import Experiment
-from fedfit.simulation.history import CurvePoint, History, Usage
-from fedfit_core.records import OpenRecord
+from fedfit_core.support.records import OpenRecord
 
 
 class DeviceScore(OpenRecord):

@@ -13,21 +13,20 @@ import numpy as np
 from pydantic import JsonValue
 
 from fedfit.simulation.backends import Backend
-from fedfit.simulation.checkpoints import RunFolder
+from fedfit.simulation.checkpoints import CurvePoint, History, RunFolder, Trip, Usage
 from fedfit.simulation.device import SimulatedDevice, World
 from fedfit.simulation.experiment import Experiment
 from fedfit.simulation.fleet import Member
-from fedfit.simulation.history import CurvePoint, History, Trip, Usage
 from fedfit.simulation.measuring import score_device
 from fedfit.simulation.results import DeviceScore, RunResult, summarise
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_coordinator.round_rules import Tally
+from fedfit_coordinator.rounds.rules import RoundCounts
 from fedfit_coordinator.store import federations, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
-from fedfit_core.errors import BudgetError, InputError, StateError, WorkerError
 from fedfit_core.methods import method_named
-from fedfit_core.model import Arrays
+from fedfit_core.model.tensors import Arrays
+from fedfit_core.support.errors import BudgetError, InputError, StateError, WorkerError
 
 Result = TypeVar("Result")
 
@@ -103,7 +102,7 @@ class Simulation:
             version = versions.get(connection, federation.id, federation.version)
             return versions.load(connection, version).weights
 
-    def _open_round(self) -> Tally:
+    def _open_round(self) -> RoundCounts:
         if counts := self._world.coordinator.leasing.openings(self._spec.name):
             return counts
         raise StateError("the simulated federation finished early")

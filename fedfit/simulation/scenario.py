@@ -7,12 +7,13 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from fedfit.models.choice import ModelChoice
 from fedfit.settings import read_toml
-from fedfit_core.blueprint import MAX_IMAGE_SIDE
-from fedfit_core.classes import comparable
-from fedfit_core.federation import FederationName, Label, MacsShare
-from fedfit_core.ladder import HALVING
-from fedfit_core.paths import expanded
-from fedfit_core.records import StrictRecord, validating
+from fedfit_core.creation import MacsShare
+from fedfit_core.messages.federation import FederationName, Label
+from fedfit_core.model.blueprint import MAX_IMAGE_SIDE
+from fedfit_core.model.ladder import HALVING
+from fedfit_core.support.classes import comparable
+from fedfit_core.support.files import expanded
+from fedfit_core.support.records import StrictRecord, validating
 
 MOST_DEVICES = 100_000
 

@@ -1,13 +1,20 @@
-"""How long a tier's devices take over a pass through a network."""
+"""A simulated device's speed, and a clock that its arithmetic advances, so that times repeat."""
 
+import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from edge_sdk import jobs
+from edge_sdk.worker.link import Link
 from fedfit.bench.results import merge
 from fedfit.simulation.scenario import Tier
-from fedfit_core.errors import InputError
+from fedfit_core.model.layers import Layer
+from fedfit_core.support.errors import InputError
 
 PASSES_A_STEP = 3
 """Training costs the forward pass, and as much again for each of two gradients."""
@@ -41,3 +48,46 @@ def speed_of(tier: Tier) -> Speed:
     if not timed:
         raise InputError(f"{tier.bench} has no training times, as its device had no torch")
     return Speed(*zip(*timed, strict=True))
+
+
+class Metered(NamedTuple):
+    value: Any
+    simulated_seconds: float
+    cpu_seconds: float
+
+
+def run_metered(link: Link, speed: Speed, job: Callable[..., Any], *args: Any) -> Metered:
+    from torch.nn.modules.module import register_module_forward_hook
+
+    jobs.start_engine(link)
+    meter, began = _Meter(speed), time.process_time()
+    with register_module_forward_hook(meter.observe):
+        value = job(meter, *args)
+    return Metered(value, meter.now(), time.process_time() - began)
+
+
+class _Meter(Link):
+    """Counts the convolutions and dense layers that really run, whatever the method."""
+
+    def __init__(self, speed: Speed) -> None:
+        from edge_sdk.engines.torch.network import Network
+
+        self._speed, self._network_type = speed, Network
+        self._seconds, self._forward_macs, self._all_macs = 0.0, 0, 0
+
+    def now(self) -> float:
+        return self._seconds
+
+    def observe(self, module: Any, arguments: tuple[Any, ...], output: Any) -> None:
+        node = getattr(module, "node", None)
+        if isinstance(node, Layer):
+            # A slice's input is narrower than the weight, but a convolution group keeps its size.
+            inputs = module.weight if node.couples_channels else arguments[0][0]
+            fan_in = inputs.shape[1] * math.prod(getattr(node, "kernel", ()))
+            learns = output.requires_grad and next(module.parameters()).requires_grad
+            self._forward_macs += output.numel() * fan_in
+            self._all_macs += output.numel() * fan_in * (1 + output.requires_grad + learns)
+        elif isinstance(module, self._network_type):
+            step = len(output) * self._speed.seconds_an_image(self._forward_macs / len(output))
+            self._seconds += step * self._all_macs / (PASSES_A_STEP * self._forward_macs)
+            self._forward_macs = self._all_macs = 0

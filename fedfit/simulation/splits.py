@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from edge_sdk.data.examples import Indices
 from fedfit.simulation.datasets import Dataset
 from fedfit.simulation.scenario import Data, Split
-from fedfit_core.classes import comparable
-from fedfit_core.errors import InputError
+from fedfit_core.support.classes import comparable
+from fedfit_core.support.errors import InputError
 
 _LEAST_IMAGES = 8
 _MOST_DRAWS = 200

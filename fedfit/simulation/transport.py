@@ -1,7 +1,7 @@
 """A device's line to a coordinator in the same process."""
 
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_core.protocol import (
+from fedfit_core.messages.protocol import (
     CheckIn,
     Enrolment,
     EnrolmentRequest,

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from fedfit_core.blueprint import Blueprint
-from fedfit_core.encodings import EXACT
-from fedfit_core.errors import InputError
-from fedfit_core.records import StrictRecord
+from fedfit_core.formats.encodings import EXACT
+from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.records import StrictRecord
 
 
 def _known_precision(bits: float) -> float:
@@ -106,6 +106,8 @@ class Method:
     can_freeze: bool = True
     allows_stale_updates: bool = False
     """Whether an update still makes sense on a later version than it was trained from."""
+    required_features: tuple[str, ...] = ()
+    """An SDK without one of these is refused."""
 
     @property
     def has_whole_model(self) -> bool:

@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedfit_core.blueprint import Blueprint
-from fedfit_core.chains import stages_of
 from fedfit_core.methods import Method, TrainingSettings
+from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.topology import blocks_of
 
 
 class AttendingSettings(TrainingSettings):
@@ -17,7 +17,7 @@ class AttendingSettings(TrainingSettings):
     matching: Literal["rank", "index"] = "rank"
 
     def check_model(self, blueprint: Blueprint) -> None:
-        stages_of(blueprint)
+        blocks_of(blueprint)
 
 
 METHOD = Method(AttendingSettings, can_freeze=False)

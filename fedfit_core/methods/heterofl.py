@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from fedfit_core.ladder import is_inside
-from fedfit_core.layout import STATISTIC, Layout, TensorSpec, Widths
 from fedfit_core.methods import Method, TrainingSettings
+from fedfit_core.model.ladder import is_inside
+from fedfit_core.model.layout import Layout
+from fedfit_core.model.tensors import STATISTIC, TensorSpec, Widths
 
 SIZE_STATISTICS = "size_statistics"
 """The kind of tensor that holds all the batch-norm statistics of one size, end to end."""

@@ -2,12 +2,12 @@
 
 from pydantic import Field
 
-from fedfit_core.blueprint import Blueprint, Conv
-from fedfit_core.chains import stages_of
-from fedfit_core.errors import InputError
-from fedfit_core.layout import Layout
+from fedfit_core.formats.wire import TensorForm
 from fedfit_core.methods import Method, TrainingSettings
-from fedfit_core.wire import TensorForm
+from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.layout import Layout, layout_of
+from fedfit_core.model.topology import blocks_of
+from fedfit_core.support.errors import InputError
 
 THRESHOLD = "threshold"
 """The kind of tensor that holds a threshold for each unit of a layer."""
@@ -27,8 +27,8 @@ class SpaFlSettings(TrainingSettings):
     alpha: float = Field(default=2e-3, ge=0, le=100, description="The push towards sparsity")
 
     def check_model(self, blueprint: Blueprint) -> None:
-        stages_of(blueprint)
-        if any(isinstance(node, Conv) and node.standardised for node in blueprint.nodes):
+        blocks_of(blueprint)
+        if layout_of(blueprint).standardised_layers:
             raise InputError("it prunes by weight size, which standardised filters ignore")
 
 

@@ -4,11 +4,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedfit_core.blueprint import Blueprint
-from fedfit_core.chains import stages_of
-from fedfit_core.errors import InputError
-from fedfit_core.layout import layout_of
 from fedfit_core.methods import Method, TrainingSettings
+from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.layout import layout_of
+from fedfit_core.model.topology import blocks_of
+from fedfit_core.support.errors import InputError
 
 
 class SubFedAvgSettings(TrainingSettings):
@@ -24,8 +24,8 @@ class SubFedAvgSettings(TrainingSettings):
 
     def check_model(self, blueprint: Blueprint) -> None:
         shapes = layout_of(blueprint).shapes
-        for layer, stage in stages_of(blueprint).items():
-            if self.pruning != "unstructured" and len(shapes[layer]) == 3 and not stage.norm:
+        for layer, block in blocks_of(blueprint).items():
+            if self.pruning != "unstructured" and len(shapes[layer]) == 3 and not block.norm:
                 raise InputError(f"it ranks channels by batch norm, and {layer!r} has none")
 
 

@@ -11,7 +11,7 @@ from edge_sdk import Phase, Status
 from fedfit.arguments import build_parser
 from fedfit.cli import run_command
 from fedfit.commands import _status_line
-from fedfit_core.errors import FedfitError
+from fedfit_core.support.errors import FedfitError
 from fedfit_export import Predictor
 from tests.support.images import write_folder
 from tests.support.protocol import RawDevice, encoded
@@ -148,7 +148,7 @@ def test_a_folder_names_the_classes_and_is_predicted_whole(command):
 def test_a_newcomers_mistake_in_joining_says_what_to_do(
     server, command, monkeypatch, flags, message
 ):
-    monkeypatch.setattr("edge_sdk.network.retry.retry_delay", lambda *_: 0)
+    monkeypatch.setattr("edge_sdk.run.control.retry_delay", lambda *_: 0)
     for folder in ("all/amazon", "stray", "stray/old"):
         write_folder(Path(folder), 3)
     token, https = server.create()["join_token"], server.url.replace("http", "https")

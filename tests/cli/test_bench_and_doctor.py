@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from edge_sdk.training.network import Network
+from edge_sdk.engines.torch.network import Network
 from fedfit.bench.training_jobs import masked_network
 from tests.support.learning import spec_for
 from tests.support.server import fedfit, fedfit_json

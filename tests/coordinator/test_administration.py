@@ -2,12 +2,12 @@
 
 import pytest
 
-from fedfit_coordinator import round_rules
+from fedfit_coordinator.rounds import rules
 from fedfit_coordinator.store.device_listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_coordinator.store.tables import metadata
-from fedfit_core.errors import InputError, RefusedError
-from fedfit_core.policy import PolicyChange
+from fedfit_core.messages.federation import PolicyChange
+from fedfit_core.support.errors import InputError, RefusedError
 from tests.support.harness import ADMIN
 from tests.support.protocol import check_in, enrolment_request, model_report
 
@@ -217,7 +217,7 @@ def test_a_refusal_stays_on_record_when_the_device_tries_again(run):
 
 
 def test_a_large_fleet_is_sent_away_during_a_pause(run, monkeypatch):
-    monkeypatch.setattr(round_rules, "_FLEET_AT_HAND", 1)
+    monkeypatch.setattr(rules, "_FLEET_AT_HAND", 1)
     device, _ = run.create(2)
     run.coordinator.administration.set_paused(ADMIN, "f", True)
     assert 8 <= run.coordinator.leasing.request_task(device, 5).retry_after <= 16

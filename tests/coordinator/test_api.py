@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedfit_core import wire
+from fedfit_core.formats import wire
 from tests.support.protocol import RawDevice, constant_changes, encoded, enrol, enrolment_request
 from tests.support.server import ADMIN_TOKEN, eventually, fedfit, fedfit_json
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from fedfit_coordinator.store.database import Database
-from fedfit_core.errors import Refusal
+from fedfit_core.support.errors import Refusal
 from tests.support.crashes import Audit, Uploader, finish
 from tests.support.protocol import RawDevice, encoded
 from tests.support.server import RunningCoordinator, eventually, fedfit, fedfit_json

@@ -7,7 +7,7 @@ from alembic.migration import MigrationContext
 
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.tables import metadata
-from fedfit_core.errors import InputError
+from fedfit_core.support.errors import InputError
 
 
 def test_the_migrations_build_the_declared_schema(location):

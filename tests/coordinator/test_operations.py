@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fedfit_coordinator.api.openapi import EXAMPLES
 from fedfit_coordinator.api.problems import Problem
-from fedfit_core import admin, federation, policy, protocol
+from fedfit_core import creation
+from fedfit_core.messages import admin, federation, protocol
 from tests.support.protocol import RawDevice, encoded
 from tests.support.server import RunningCoordinator, eventually, fedfit
 
@@ -58,7 +59,7 @@ def test_a_download_has_a_tag_that_holds_until_the_model_changes(server):
 def test_each_example_in_the_openapi_document_is_valid(server, name):
     document = server.request("GET", "/openapi.json").json()
     (example,) = document["components"]["schemas"][name]["examples"]
-    known = {"Problem": Problem} | vars(admin) | vars(federation) | vars(policy) | vars(protocol)
+    known = {"Problem": Problem} | vars(admin) | vars(federation) | vars(creation) | vars(protocol)
     assert known[name].model_validate(example, extra="forbid")
 
 

@@ -5,12 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedfit_coordinator import protection
-from fedfit_core.errors import RefusedError
-from fedfit_core.layout import layout_of
-from fedfit_core.policy import Policy
-from fedfit_core.slicing import slice_weights, tensor_index
-from fedfit_core.wire import Payload
+from fedfit_coordinator.aggregation import bounds
+from fedfit_coordinator.store.records import UpdateSummary
+from fedfit_core.formats.wire import Payload
+from fedfit_core.messages.federation import Policy
+from fedfit_core.model.layout import layout_of
+from fedfit_core.model.slicing import slice_weights, tensor_index
+from fedfit_core.support.errors import RefusedError
 from tests.support.models import PLAIN, random_model, selections
 from tests.support.protocol import constant_changes, encoded
 
@@ -77,8 +78,8 @@ def test_the_median_in_pieces_is_numpys_over_the_holders(chosen, values_at_once)
         for weights, selection in zip(models, chosen, strict=True)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(protection, "_VALUES_AT_ONCE", values_at_once)
-        medians = protection.robust_changes(LAYOUT, 0.5, lambda _: payloads)
+        patch.setattr(bounds, "_VALUES_AT_ONCE", values_at_once)
+        medians = bounds.robust_changes(LAYOUT, 0.5, lambda _: payloads)
     spec = LAYOUT.tensors["mix.weight"]
     absent = np.ones((len(chosen), *spec.shape(LAYOUT.widths)), bool)
     for mask, selection in zip(absent, chosen, strict=True):
@@ -121,7 +122,7 @@ def test_wild_statistics_behind_ordinary_weights_are_bounded(run):
 
 
 def test_more_steps_allow_a_larger_change_but_claiming_them_has_a_limit():
-    usual = [protection.UpdateSummary(size=0.01, images=100, steps=16, rung=0)]
-    bounds = protection.Bounds(LAYOUT, Policy(), usual, 1, {})
-    allowed = [bounds.share_kept(1, steps) for steps in (1, 16, 64, 10**9)]
+    usual = [UpdateSummary(size=0.01, images=100, steps=16, rung=0)]
+    limits = bounds.Bounds(LAYOUT, Policy(), usual, 1, {})
+    allowed = [limits.share_kept(1, steps) for steps in (1, 16, 64, 10**9)]
     np.testing.assert_allclose(allowed, 0.05 * np.sqrt([1, 1, 4, 5]))

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fedfit_coordinator.succession import KEPT_ROUNDS
-from fedfit_core import wire
-from fedfit_core.errors import RefusedError
-from fedfit_core.protocol import GRACE_SECONDS
+from fedfit_coordinator.rounds.progress import KEPT_ROUNDS
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import GRACE_SECONDS
+from fedfit_core.support.errors import RefusedError
 from tests.support.protocol import check_in
 
 

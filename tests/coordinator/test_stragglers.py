@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from fedfit_coordinator.uploads import RoundSealedError
-from fedfit_core.errors import InputError, RefusedError
+from fedfit_coordinator.rounds.uploads import RoundSealedError
+from fedfit_core.support.errors import InputError, RefusedError
 
 
 def test_spare_places_let_a_round_close_without_its_slowest_device(run):

@@ -10,9 +10,9 @@ import pytest
 import trustme
 
 from edge_sdk import Device, InputError, UnreachableError
-from edge_sdk.network import retry
+from edge_sdk.run import control
 from fedfit import Admin
-from fedfit_coordinator.api import patience
+from fedfit_coordinator.api import limits
 from fedfit_coordinator.api.app import create_app
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.server import Server
@@ -21,7 +21,7 @@ from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fe
 
 
 def test_devices_and_admins_use_tls_with_an_authority_of_their_own(tmp_path, monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_DELAY_SECONDS", 0.001)
+    monkeypatch.setattr(control, "_FIRST_DELAY_SECONDS", 0.001)
     authority = trustme.CA()
     authority.cert_pem.write_to_path("ca.pem")
     issued = authority.issue_cert("127.0.0.1")
@@ -69,7 +69,7 @@ def served_here():
 
 @pytest.fixture
 def impatient(served_here, monkeypatch):
-    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(limits, "TIMEOUT_SECONDS", 0.3)
     return httpx.URL(served_here.url).port
 
 

@@ -8,11 +8,11 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedfit_coordinator.rounds.progress import KEPT_ROUNDS
 from fedfit_coordinator.store.paging import Window
-from fedfit_coordinator.succession import KEPT_ROUNDS
-from fedfit_core.admin import ModelRequest
-from fedfit_core.errors import FormatError, InputError, RefusedError
-from fedfit_core.validation_set import ValidationSet
+from fedfit_core.formats.validation_set import ValidationSet
+from fedfit_core.messages.admin import ModelRequest
+from fedfit_core.support.errors import FormatError, InputError, RefusedError
 from fedfit_export import Predictor
 from tests.support.harness import ADMIN
 from tests.support.protocol import model_report

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedfit_core.averaging import PartialAverage
-from fedfit_core.layout import layout_of
-from fedfit_core.slicing import slice_weights
+from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.layout import layout_of
+from fedfit_core.model.slicing import slice_weights
 from tests.support.models import PLAIN, blueprint, node, random_model, selections
 
 DENSE = blueprint(

@@ -1,11 +1,11 @@
 import pytest
 from pydantic import ValidationError
 
-from fedfit_core.blueprint import Blueprint
-from fedfit_core.builtin_models import builtin_blueprint
-from fedfit_core.errors import InputError
-from fedfit_core.groups import Segment
-from fedfit_core.layout import layout_of
+from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.builtin import builtin_blueprint
+from fedfit_core.model.layout import layout_of
+from fedfit_core.model.tensors import Segment
+from fedfit_core.support.errors import InputError
 from tests.support.models import ALL, PLAIN, blueprint, conv, node, pooled_head
 
 

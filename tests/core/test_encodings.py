@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from fedfit_core import wire
-from fedfit_core.encodings import QUANTISED, Packed, quantise, unpack
-from fedfit_core.errors import FormatError
+from fedfit_core.formats import wire
+from fedfit_core.formats.encodings import QUANTISED, Packed, quantise, unpack
+from fedfit_core.support.errors import FormatError
 
 BELL = np.random.default_rng(0).standard_normal((64, 32, 3, 3), np.float32)
 STEPS = np.float32([0.5, 2]).tobytes()
@@ -16,7 +16,7 @@ STEPS = np.float32([0.5, 2]).tobytes()
 
 def opened(data, shape=(2, 3)):
     packed = {"w": Packed(QUANTISED, shape, data)}
-    wire.check_values(payload := wire.Parcel({}, packed, {"w": "weight"}).opened())
+    wire.check_values(payload := wire.PackedPayload({}, packed, {"w": "weight"}).opened())
     return payload.arrays["w"]
 
 

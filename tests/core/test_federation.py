@@ -2,10 +2,10 @@ import unicodedata
 
 import pytest
 
-from fedfit_core.classes import ClassIndex
-from fedfit_core.errors import DataError, InputError
-from fedfit_core.federation import NewFederation
-from fedfit_core.records import validating
+from fedfit_core.creation import NewFederation
+from fedfit_core.support.classes import ClassIndex
+from fedfit_core.support.errors import DataError, InputError
+from fedfit_core.support.records import validating
 from tests.support.models import CNN
 
 

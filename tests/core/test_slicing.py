@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from edge_sdk.training.network import Network
-from fedfit_core.errors import InputError
-from fedfit_core.ladder import build_ladder
-from fedfit_core.layout import layout_of
-from fedfit_core.slicing import check_selection, slice_model
+from edge_sdk.engines.torch.network import Network
+from fedfit_core.model.ladder import build_ladder
+from fedfit_core.model.layout import layout_of
+from fedfit_core.model.slicing import check_selection, slice_model
+from fedfit_core.support.errors import InputError
 from tests.support.models import ALL, PLAIN, random_images, random_model, selections
 
 

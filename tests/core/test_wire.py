@@ -7,10 +7,10 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedfit_core import wire
-from fedfit_core.errors import FormatError
-from fedfit_core.protocol import ModelFacts
-from fedfit_core.slicing import slice_weights
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import ModelFacts
+from fedfit_core.model.slicing import slice_weights
+from fedfit_core.support.errors import FormatError
 from tests.support.models import PLAIN, random_model, selections
 
 MODEL = random_model(PLAIN["batch_norm"])

@@ -5,7 +5,7 @@ import re
 import numpy as np
 from playwright.sync_api import expect
 
-from fedfit_core.validation_set import ValidationSet
+from fedfit_core.formats.validation_set import ValidationSet
 from fedfit_export import Predictor
 from tests.support.images import patterns
 from tests.support.protocol import (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedfit_core.errors import DataError
+from fedfit_core.support.errors import DataError
 from fedfit_export import decoding
 from fedfit_export.images import decode_image
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from edge_sdk.data.examples import Examples
+from edge_sdk.engines.torch.network import Network
 from edge_sdk.resources.profile import read_profile
-from edge_sdk.training.network import Network
-from fedfit_core.blueprint import ActivationName
-from fedfit_core.errors import DataError, FormatError
-from fedfit_core.folding import fold
-from fedfit_core.ladder import build_ladder
-from fedfit_core.slicing import slice_model
+from fedfit_core.model.folding import fold
+from fedfit_core.model.ladder import build_ladder
+from fedfit_core.model.operations import ActivationName
+from fedfit_core.model.slicing import slice_model
+from fedfit_core.support.errors import DataError, FormatError
 from fedfit_export import Predictor
 from fedfit_export.graph import GraphBuilder, export_onnx
 from fedfit_export.int8 import export_int8

@@ -9,10 +9,10 @@ import torch
 
 from edge_sdk import Budget, Device, InputError, Predictor
 from edge_sdk.data.examples import LocalImages
+from edge_sdk.engines.torch.network import Network
 from edge_sdk.methods import device_half
-from edge_sdk.training.network import Network
 from fedfit_coordinator.methods import server_half
-from fedfit_core import wire
+from fedfit_core.formats import wire
 from fedfit_core.methods import method_named
 from tests.support.fleet import Fleet
 from tests.support.images import accuracy, patterns, write_folder

@@ -6,21 +6,23 @@ import numpy as np
 import pytest
 import torch
 
-from edge_sdk.methods import Assignment, device_half
+from edge_sdk.engines.torch.network import Network
+from edge_sdk.learning.assignment import Assignment
+from edge_sdk.methods import device_half
 from edge_sdk.methods.attending import fold_gates
 from edge_sdk.methods.lgmix import spread_ratio
 from edge_sdk.methods.spafl import importance_step, living_units
 from edge_sdk.methods.subfedavg import Cut
-from edge_sdk.training.network import Network
-from edge_sdk.training.probing import probe
-from edge_sdk.training.thresholds import ThresholdGate, sparsity_penalty
+from edge_sdk.methods.torch.probing import probe
+from edge_sdk.methods.torch.thresholds import ThresholdGate, sparsity_penalty
 from edge_sdk.worker.link import Link
-from fedfit_coordinator.methods import Update, server_half
-from fedfit_core import wire
-from fedfit_core.errors import InputError
-from fedfit_core.model import Model
-from fedfit_core.protocol import UpdateReport
-from fedfit_core.slicing import slice_model, top_channels, widths_of
+from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.store.records import Update
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import UpdateReport
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import slice_model, top_channels, widths_of
+from fedfit_core.support.errors import InputError
 from tests.support.images import patterns
 from tests.support.learning import federate, spec_for, task
 from tests.support.models import (

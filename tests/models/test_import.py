@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from edge_sdk import InputError, Predictor
-from edge_sdk.training.network import Layer, Network
-from edge_sdk.training.standalone import standalone_module
+from edge_sdk.engines.torch.network import Network, NodeModule
+from edge_sdk.engines.torch.standalone import standalone_module
 from fedfit.models.adapting import image_format
 from fedfit.models.importing import import_module
-from fedfit_core.blueprint import Conv
-from fedfit_core.ladder import build_ladder
-from fedfit_core.slicing import slice_model
+from fedfit_core.model.ladder import build_ladder
+from fedfit_core.model.layers import Conv
+from fedfit_core.model.slicing import slice_model
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from tests.support import modules
@@ -163,7 +163,7 @@ def test_a_strided_one_by_one_convolution_on_few_channels_has_the_right_gradient
     """Left to oneDNN, this corrupts the heap on AVX2."""
     torch.manual_seed(0)
     node = Conv(name="c", inputs=("image",), channels=4, kernel=(1, 1), stride=(2, 2), bias=False)
-    layer, x = Layer(node), torch.randn(32, 4, 9, 9).to(memory_format=torch.channels_last)
+    layer, x = NodeModule(node), torch.randn(32, 4, 9, 9).to(memory_format=torch.channels_last)
     layer.weight = torch.nn.Parameter(torch.randn(4, 4, 1, 1).to(memory_format=torch.channels_last))
     layer([x], None).square().sum().backward()
     exact = layer.weight.detach().double().requires_grad_()

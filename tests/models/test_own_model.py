@@ -14,8 +14,7 @@ from edge_sdk.data.examples import LocalImages
 from fedfit import Admin
 from fedfit.models.choice import ModelChoice
 from fedfit.models.preparing import prepare
-from fedfit_core.federation import NewFederation
-from fedfit_core.start import Start, encode_creation
+from fedfit_core.creation import NewFederation, Start, encode_creation
 from tests.support import modules
 from tests.support.fleet import Fleet
 from tests.support.images import CLASSES, SIDE, accuracy, patterns, write_folder

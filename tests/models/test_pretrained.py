@@ -12,21 +12,20 @@ import safetensors.torch
 import torch
 
 from edge_sdk import InputError
-from edge_sdk.personal.repair import rank_channels
-from edge_sdk.training.network import Network
-from edge_sdk.training.standalone import standalone_module
+from edge_sdk.engines.torch.network import Network
+from edge_sdk.engines.torch.standalone import standalone_module
+from edge_sdk.personal.pruning import rank_channels
 from fedfit.models.choice import ModelChoice
 from fedfit.models.preparing import prepare
 from fedfit.models.ranking import ranked_start
-from fedfit_core.builtin_models import builtin_blueprint
-from fedfit_core.federation import NewFederation
-from fedfit_core.imagenet_models import timm_names
-from fedfit_core.ladder import build_ladder
-from fedfit_core.layout import layout_of
-from fedfit_core.model import Model
-from fedfit_core.model_file import encode_model
-from fedfit_core.repairs import repair_name, repaired_slice
-from fedfit_core.slicing import resize_blueprint, slice_model
+from fedfit_core.creation import NewFederation
+from fedfit_core.formats.model_file import encode_model
+from fedfit_core.model.builtin import builtin_blueprint
+from fedfit_core.model.imagenet import timm_names
+from fedfit_core.model.ladder import build_ladder
+from fedfit_core.model.layout import Model, layout_of
+from fedfit_core.model.repairs import repair_name, repaired_slice
+from fedfit_core.model.slicing import resize_blueprint, slice_model
 from tests.support.images import CLASSES, patterns
 from tests.support.models import PLAIN, blueprint, conv, node, pooled_head, random_model
 from tests.support.server import fedfit, fedfit_json

@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from edge_sdk import Device
-from edge_sdk.network.http import HttpClient
+from edge_sdk.connection.http import HttpClient
 from tests.support.images import patterns
 from tests.support.server import RunningCoordinator
 

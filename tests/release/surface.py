@@ -14,12 +14,12 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fedfit.arguments import build_parser
+from fedfit_coordinator.admin.metrics import Metrics
 from fedfit_coordinator.api.app import create_app
-from fedfit_coordinator.api.metrics import Metrics
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
-from fedfit_core.errors import Refusal
 from fedfit_core.methods import method_named
+from fedfit_core.support.errors import Refusal
 
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = ("edge_sdk", "fedfit", "fedfit_export")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from edge_sdk import Device, Predictor, load_module
-from fedfit_core import wire
+from fedfit_core.formats import wire
 from tests.release.surface import PINNED, surface
 from tests.support.server import RunningCoordinator, eventually
 

@@ -3,7 +3,7 @@
 import pytest
 
 from edge_sdk import BudgetError, DataError
-from edge_sdk.presence import reason_for_ending
+from edge_sdk.run.presence import reason_for_ending
 from fedfit import Admin
 from tests.support.images import accuracy, patterns
 from tests.support.server import ADMIN_TOKEN, eventually

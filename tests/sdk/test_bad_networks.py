@@ -6,9 +6,8 @@ from itertools import pairwise
 import pytest
 
 from edge_sdk import FormatError, InputError, Phase
-from edge_sdk.control import Control
-from edge_sdk.network.retry import retry_delay
-from edge_sdk.presence import Presence
+from edge_sdk.run.control import Control, retry_delay
+from edge_sdk.run.presence import Presence
 from tests.support.proxy import LOSE_REPLY, LOSE_REQUEST, FlakyProxy
 from tests.support.server import FEDFIT, RunningCoordinator, eventually
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from edge_sdk.compression import compress
 from edge_sdk.data.examples import LocalImages
-from fedfit_core import wire
-from fedfit_core.errors import InputError
+from edge_sdk.learning.compression import compress
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.protocol import UpdateReport
+from fedfit_core.support.errors import InputError
 from tests.support.fleet import Fleet
 from tests.support.images import patterns
 from tests.support.learning import spec_for

@@ -4,12 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edge_sdk.data import reading
-from edge_sdk.data.added import list_added, save_added
+from edge_sdk.data import sources
 from edge_sdk.data.cache import ImageCache
-from edge_sdk.data.sources import list_sources
-from fedfit_core.classes import ClassIndex
-from fedfit_core.errors import DataError
+from edge_sdk.data.sources import list_added, list_sources, save_added
+from fedfit_core.support.classes import ClassIndex
+from fedfit_core.support.errors import DataError
 from tests.support.images import CLASSES, SIDE, patterns, write_folder
 
 PHOTOS = Path("photos")
@@ -66,8 +65,8 @@ def test_broken_files_are_skipped_and_listed_unless_they_are_most():
 
 
 def test_each_image_is_decoded_once_and_the_cache_follows_the_folder(monkeypatch):
-    decoded, real = [], reading.decode_image
-    monkeypatch.setattr(reading, "decode_image", lambda *args: decoded.append(args) or real(*args))
+    decoded, real = [], sources.decode_image
+    monkeypatch.setattr(sources, "decode_image", lambda *args: decoded.append(args) or real(*args))
     write_folder(PHOTOS, 9)
     load()
     write_folder(PHOTOS, 3, seed=1)

@@ -16,7 +16,7 @@ from edge_sdk.data.cache import ImageCache
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import as_path
 from edge_sdk.data.sources import list_sources
-from fedfit_core.classes import ClassIndex
+from fedfit_core.support.classes import ClassIndex
 from tests.support.images import CLASSES, SIDE, patterns, write_folder
 
 SHAPE = (SIDE, SIDE, 3)

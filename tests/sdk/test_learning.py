@@ -5,16 +5,17 @@ import pytest
 import torch
 
 from edge_sdk.data.examples import Examples
-from edge_sdk.methods import Assignment, device_half
-from edge_sdk.training.batches import training_batches
-from edge_sdk.training.network import Network
-from edge_sdk.training.optimiser import orthogonalised
-from edge_sdk.training.trainer import fit, pace
+from edge_sdk.engines.torch.network import Network
+from edge_sdk.engines.torch.optimiser import orthogonalised
+from edge_sdk.engines.torch.trainer import fit
+from edge_sdk.learning.assignment import Assignment
+from edge_sdk.learning.loop import pace, training_batches
+from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
 from fedfit_coordinator.methods import server_half
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model import Model
-from fedfit_core.slicing import slice_model
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import slice_model
 from tests.support.images import patterns
 from tests.support.learning import federate, spec_for, task, trained_federation
 from tests.support.models import CNN, PLAIN, random_model

@@ -5,21 +5,19 @@ import pytest
 import torch
 
 from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
+from edge_sdk.engines.torch.network import Network
 from edge_sdk.personal import head
 from edge_sdk.personal.candidates import Material, candidates
-from edge_sdk.personal.norms import with_local_statistics
 from edge_sdk.personal.personalise import personalise
-from edge_sdk.personal.repair import prune_with_repair, rank_channels
-from edge_sdk.personal.requests import PersonalRequest
-from edge_sdk.sizing.costs import ServingLimits, ServingPlan, Size
-from edge_sdk.training.network import Network
+from edge_sdk.personal.plan import PersonalRequest, ServingLimits, ServingPlan, Size
+from edge_sdk.personal.pruning import prune_with_repair, rank_channels, with_local_statistics
 from fedfit_coordinator.methods import server_half
-from fedfit_core import wire
-from fedfit_core.folding import fold
-from fedfit_core.ladder import is_inside
-from fedfit_core.model import Model
-from fedfit_core.protocol import ModelFacts
-from fedfit_core.slicing import slice_model
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import ModelFacts
+from fedfit_core.model.folding import fold
+from fedfit_core.model.ladder import is_inside
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import slice_model
 from fedfit_export import Predictor, int8
 from fedfit_export.metadata import Provenance
 from fedfit_export.taps import read_taps

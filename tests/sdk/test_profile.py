@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from edge_sdk.resources import sensors
-from edge_sdk.resources.guard import Guard
 from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources.sensors import TrainingConditions
 
 MB = 2**20
 CGROUP = "sys/fs/cgroup"
@@ -146,7 +146,9 @@ def test_other_systems_get_their_battery_from_psutil(tree, monkeypatch, platform
 
 
 def test_a_hot_device_waits_until_it_has_cooled_well(tree):
-    guard = Guard(78, None, None, tree({f"{ZONE}/type": "cpu-thermal"}), interval_seconds=0)
+    guard = TrainingConditions(
+        78, None, None, tree({f"{ZONE}/type": "cpu-thermal"}), interval_seconds=0
+    )
     waits = []
     for celsius in (76, 79, 76, 72, 76):
         tree({f"{ZONE}/temp": celsius * 1000})
@@ -158,7 +160,7 @@ def test_a_low_battery_stops_training_only_while_unplugged(tree):
     mouse = {"type": "Battery", "scope": "Device", "capacity": 100, "status": "Full"}
     tree({f"{SUPPLY}/mouse/{name}": value for name, value in mouse.items()})
     root = tree({f"{SUPPLY}/BAT0/type": "Battery", f"{SUPPLY}/BAT0/capacity": 20})
-    guard = Guard(None, 30, None, root, interval_seconds=0)
+    guard = TrainingConditions(None, 30, None, root, interval_seconds=0)
     tree({f"{SUPPLY}/BAT0/status": "Discharging"})
     assert guard.obstacle() == "the battery is below 30% and not charging"
     tree({f"{SUPPLY}/BAT0/status": "Charging"})
@@ -166,4 +168,4 @@ def test_a_low_battery_stops_training_only_while_unplugged(tree):
 
 
 def test_a_failing_callback_counts_as_a_no(tree):
-    assert "may_train" in Guard(None, None, lambda: 1 / 0, tree({})).obstacle()
+    assert "may_train" in TrainingConditions(None, None, lambda: 1 / 0, tree({})).obstacle()

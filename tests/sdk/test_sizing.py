@@ -4,21 +4,24 @@ from pathlib import Path
 
 import pytest
 
-from edge_sdk import Budget, BudgetError, InputError, OutOfMemoryError
-from edge_sdk.control import Control
-from edge_sdk.methods import Effort
+from edge_sdk import Budget, BudgetError, InputError, OutOfMemoryError, jobs
+from edge_sdk.jobs import TrainingCost
+from edge_sdk.learning.assignment import Effort
+from edge_sdk.personal import search as serving
+from edge_sdk.personal.plan import ServingLimits
 from edge_sdk.resources.profile import read_profile
-from edge_sdk.sizing import serving_search as serving
-from edge_sdk.sizing.allowance import SDK_BYTES, MemoryAllowance, thread_allowance
-from edge_sdk.sizing.costs import ServingLimits, TrainingCost
-from edge_sdk.sizing.gauge import Gauge
-from edge_sdk.sizing.measurements import MeasurementCache
-from edge_sdk.sizing.serving_sizer import ServingSizer
-from edge_sdk.sizing.training_sizer import TrainingSizer
-from edge_sdk.worker import jobs
+from edge_sdk.sizing.measurements import (
+    SDK_BYTES,
+    MeasurementCache,
+    MemoryAllowance,
+    thread_allowance,
+)
+from edge_sdk.sizing.measuring import Measurer
+from edge_sdk.sizing.serving import ServingSizer
+from edge_sdk.sizing.training import TrainingSizer
 from edge_sdk.worker.link import Link
-from fedfit_core.ladder import is_inside
-from fedfit_core.protocol import Battery
+from fedfit_core.messages.protocol import Battery
+from fedfit_core.model.ladder import is_inside
 from tests.support.learning import spec_for
 
 MB = 2**20
@@ -39,7 +42,7 @@ class ScriptedWorker:
         if job is jobs.measure_personalising:
             return 70 * MB + 40 * MB // 2 ** args[1]
         if job is not jobs.measure_training:
-            return None if job is jobs.start_torch else job(Link(), *args)
+            return None if job is jobs.start_engine else job(Link(), *args)
         self.measured.append(rung := args[1])
         if rung == self.dies_at:
             raise OutOfMemoryError("killed")
@@ -56,17 +59,17 @@ class ScriptedWorker:
         pass
 
 
-def gauge(worker=None, profile=LAPTOP, **budget):
-    cache, control = MeasurementCache(Path("measured.json")), Control(lambda: None, lambda: None)
-    return Gauge(SPEC, Budget(**budget), 1, profile, cache, worker or ScriptedWorker(), control)
+def measurer(worker=None, profile=LAPTOP, **budget):
+    cache = MeasurementCache(Path("measured.json"))
+    return Measurer(SPEC, Budget(**budget), 1, profile, cache, worker or ScriptedWorker(), print)
 
 
 def sizer(*arguments, **budget):
-    return TrainingSizer(gauge(*arguments, **budget))
+    return TrainingSizer(measurer(*arguments, **budget))
 
 
 def serving_sizer(**budget):
-    return ServingSizer(gauge(**budget))
+    return ServingSizer(measurer(**budget))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +146,7 @@ def test_the_size_follows_the_pace_of_real_rounds_down_and_up_again():
 
 
 def test_a_round_over_the_memory_budget_steps_down():
-    device = TrainingSizer(shared := gauge(memory_mb=620))
+    device = TrainingSizer(shared := measurer(memory_mb=620))
     shared.prepare_training(device.rung(IMAGES, 300))
     device.learn_from_round(2, Effort(100, 0, 8), peak_bytes=600 * MB)
     assert device.rung(IMAGES, 300) == 3

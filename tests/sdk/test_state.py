@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import FormatError, StateError
-from edge_sdk.state import Kept, StateFolder
+from edge_sdk.state.folder import Kept, StateFolder
 
 STATE = Path("state")
 

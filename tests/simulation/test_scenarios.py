@@ -6,7 +6,7 @@ import pytest
 from edge_sdk import InputError
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.scenario import load_scenario
-from fedfit_core.federation import NewFederation
+from fedfit_core.creation import NewFederation
 from tests.support.scenarios import TIERS, fleet_for, write_scenario
 
 SHIPPED = sorted((Path(__file__).parents[2] / "benchmarks/scenarios").glob("*.toml"))

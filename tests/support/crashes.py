@@ -7,14 +7,14 @@ from contextlib import closing, contextmanager
 import numpy as np
 from sqlalchemy import select
 
-from edge_sdk.network.http import HttpClient
-from edge_sdk.network.transport import HttpTransport
-from fedfit_coordinator.aggregation import aggregate
+from edge_sdk.connection.http import HttpClient
+from edge_sdk.connection.transport import HttpTransport
+from fedfit_coordinator.aggregation.checks import digest_of
+from fedfit_coordinator.aggregation.stages import aggregate
 from fedfit_coordinator.store import federations, rounds, tables, versions
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.uploads import digest_of
-from fedfit_core import wire
-from fedfit_core.errors import Refusal, RefusedError, UnreachableError
+from fedfit_core.formats import wire
+from fedfit_core.support.errors import Refusal, RefusedError, UnreachableError
 from tests.support.protocol import encoded, enrolment_request
 
 

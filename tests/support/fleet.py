@@ -2,19 +2,18 @@
 
 from contextlib import closing
 
-from edge_sdk import Budget
-from edge_sdk.control import Control
-from edge_sdk.enrolment import enrol
-from edge_sdk.participant import Participant
+from edge_sdk import Budget, jobs
+from edge_sdk.jobs import TrainingCost
 from edge_sdk.resources.profile import read_profile
-from edge_sdk.sizing.costs import TrainingCost
-from edge_sdk.state import StateFolder
-from edge_sdk.worker import jobs
+from edge_sdk.run.control import Control
+from edge_sdk.run.enrolment import enrol
+from edge_sdk.run.participant import Participant
+from edge_sdk.state.folder import StateFolder
 from edge_sdk.worker.link import Link
 from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
-from fedfit_core.federation import NewFederation
+from fedfit_core.creation import NewFederation
 from tests.support.harness import ADMIN
 from tests.support.images import CLASSES, SIDE
 

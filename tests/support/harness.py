@@ -5,8 +5,8 @@ from sqlalchemy import text
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
-from fedfit_core import wire
-from fedfit_core.federation import NewFederation
+from fedfit_core.creation import NewFederation
+from fedfit_core.formats import wire
 from tests.support.protocol import constant_changes, encoded, enrolment_request
 
 ADMIN = Actor("a test")

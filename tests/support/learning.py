@@ -2,11 +2,13 @@
 
 from functools import cache
 
-from edge_sdk.methods import Assignment, device_half
+from edge_sdk.learning.assignment import Assignment
+from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
-from fedfit_coordinator.methods import Update, server_half
-from fedfit_core.federation import NewFederation
-from fedfit_core.protocol import Task, UpdateReport
+from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.store.records import Update
+from fedfit_core.creation import NewFederation
+from fedfit_core.messages.protocol import Task, UpdateReport
 from tests.support.images import CLASSES, SIDE, patterns
 
 

@@ -5,9 +5,9 @@ import secrets
 import numpy as np
 
 from edge_sdk.resources.profile import read_profile
-from fedfit_core import wire
-from fedfit_core.federation import FederationSpec
-from fedfit_core.protocol import CheckIn, EnrolmentRequest, ModelReport, UpdateReport
+from fedfit_core.formats import wire
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import CheckIn, EnrolmentRequest, ModelReport, UpdateReport
 
 
 def enrolment_request(**fields):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from fedfit_core.builtin_models import builtin_blueprint
-from fedfit_core.model import initial_model
-from fedfit_core.model_file import torch_name
+from fedfit_core.formats.model_file import torch_name
+from fedfit_core.model.builtin import builtin_blueprint
+from fedfit_core.model.layout import initial_model
 
 
 @cache

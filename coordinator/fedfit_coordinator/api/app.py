@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
+from fedfit_coordinator.admin.metrics import Metrics
 from fedfit_coordinator.api import (
     device_routes,
     federation_routes,
@@ -20,14 +21,13 @@ from fedfit_coordinator.api import (
     version_routes,
 )
 from fedfit_coordinator.api.context import Service
-from fedfit_coordinator.api.metrics import Metrics
+from fedfit_coordinator.api.limits import SlowBodyLimit
 from fedfit_coordinator.api.pages import install_pages
-from fedfit_coordinator.api.patience import SlowBodyLimit
-from fedfit_coordinator.api.scorer import Scorer
-from fedfit_coordinator.api.sweeper import Sweeper
 from fedfit_coordinator.api.tracing import Tracing
+from fedfit_coordinator.background.scorer import Scorer
+from fedfit_coordinator.background.sweeper import Sweeper
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_coordinator.tokens import hash_token
+from fedfit_coordinator.fleet.tokens import hash_token
 
 MAX_JSON_BYTES = 4 * 2**20
 
@@ -35,6 +35,7 @@ MAX_JSON_BYTES = 4 * 2**20
 _ROUTERS = (
     device_routes.router,
     device_routes.joining,
+    device_routes.starting,
     federation_routes.router,
     fleet_routes.router,
     version_routes.router,

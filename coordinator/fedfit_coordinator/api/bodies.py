@@ -10,9 +10,9 @@ from urllib.parse import quote
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from fedfit_coordinator.cutting import Download
-from fedfit_core import wire
-from fedfit_core.errors import Refusal, RefusedError
+from fedfit_coordinator.rounds.slicing import Download
+from fedfit_core.formats import wire
+from fedfit_core.support.errors import Refusal, RefusedError
 
 BINARY_BODY = {
     "requestBody": {
@@ -59,7 +59,7 @@ def file_response(request: Request, download: Download) -> Response:
     return BinaryResponse(download.content, headers=headers)
 
 
-class Reception:
+class BodyBuffers:
     """Bodies share a little memory. The rest wait on disk, however many come in at once."""
 
     def __init__(self) -> None:

@@ -6,20 +6,29 @@ from dataclasses import dataclass, field
 from typing import Annotated, TypeVar, TypeVarTuple
 
 import anyio
-from fastapi import Depends, Request
+from fastapi import Depends, Path, Query, Request
 
-from fedfit_coordinator.api.bodies import Reception
-from fedfit_coordinator.api.metrics import Metrics
-from fedfit_coordinator.api.rates import Rates
-from fedfit_coordinator.api.sweeper import Sweeper
+from fedfit_coordinator.admin.metrics import Metrics
+from fedfit_coordinator.api.bodies import BodyBuffers
+from fedfit_coordinator.api.limits import Rates
+from fedfit_coordinator.background.sweeper import Sweeper
 from fedfit_coordinator.coordinator import Coordinator
+from fedfit_coordinator.store.paging import Window
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
 _DEVICE_THREADS = 4
 _UPDATES_IN_MEMORY = 2
-_ERRANDS_AT_ONCE = 2
+_FLEET_REQUESTS_AT_ONCE = 2
+
+# PostgreSQL cannot hold a NUL, nor even look for one.
+_TEXT = r"^[^\x00]*$"
+
+Name = Annotated[str, Path(max_length=64, pattern=_TEXT, examples=["pets"])]
+Id = Annotated[int, Path(ge=1, lt=2**63)]
+Number = Annotated[int, Path(ge=0, lt=2**31)]
+Text = Annotated[str | None, Query(max_length=200, pattern=_TEXT)]
 
 
 @dataclass(frozen=True)
@@ -30,12 +39,12 @@ class Service:
     admin_token_hash: str
     public_url: str | None
     rates: Rates = field(default_factory=Rates)
-    reception: Reception = field(default_factory=Reception)
+    bodies: BodyBuffers = field(default_factory=BodyBuffers)
     update_turns: asyncio.Semaphore = field(
         default_factory=lambda: asyncio.Semaphore(_UPDATES_IN_MEMORY)
     )
-    _errand_turns: asyncio.Semaphore = field(
-        default_factory=lambda: asyncio.Semaphore(_ERRANDS_AT_ONCE)
+    _fleet_turns: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_FLEET_REQUESTS_AT_ONCE)
     )
     _device_threads: anyio.CapacityLimiter = field(
         default_factory=lambda: anyio.CapacityLimiter(_DEVICE_THREADS)
@@ -47,11 +56,11 @@ class Service:
         """On a few threads of their own, so that an admin never queues behind a whole fleet."""
         return await anyio.to_thread.run_sync(work, *arguments, limiter=self._device_threads)
 
-    async def for_errand(
+    async def for_whole_fleet(
         self, work: Callable[[*Arguments], Result], *arguments: *Arguments
     ) -> Result:
         """What a whole fleet may ask at once queues apart from the work that closes rounds."""
-        async with self._errand_turns:
+        async with self._fleet_turns:
             return await self.for_device(work, *arguments)
 
 
@@ -61,3 +70,15 @@ async def _service(request: Request) -> Service:
 
 
 Running = Annotated[Service, Depends(_service)]
+
+
+async def _window(
+    cursor: Annotated[
+        int | None, Query(ge=0, lt=2**53, description="The `next` of the page before")
+    ] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> Window:
+    return Window(cursor, limit)
+
+
+Paging = Annotated[Window, Depends(_window)]

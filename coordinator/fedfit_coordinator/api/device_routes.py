@@ -13,11 +13,10 @@ from fedfit_coordinator.api.bodies import (
 )
 from fedfit_coordinator.api.context import Running, Service
 from fedfit_coordinator.api.guards import Caller, JoinTokenId, guarded_router
+from fedfit_coordinator.rounds.uploads import RoundSealedError
 from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.uploads import RoundSealedError
-from fedfit_core import wire
-from fedfit_core.errors import Refusal, RefusedError
-from fedfit_core.protocol import (
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import (
     LONGEST_WAIT_SECONDS,
     CheckIn,
     Enrolment,
@@ -29,8 +28,10 @@ from fedfit_core.protocol import (
     TaskReply,
     TaskRequest,
 )
+from fedfit_core.support.errors import Refusal, RefusedError
 
 joining = guarded_router(guards.joiner, "/v1/device", "device")
+starting = guarded_router(guards.starting_device, "/v1/device", "device")
 router = guarded_router(guards.device, "/v1/device", "device")
 
 TaskId = Annotated[int, Path(ge=0, lt=2**63)]
@@ -41,19 +42,19 @@ _SMALL_BYTES = 64 * 2**10
 @joining.post("/enrolment", max_body_size=_SMALL_BYTES)
 async def enrol(service: Running, token_id: JoinTokenId, body: EnrolmentRequest) -> Enrolment:
     """Trade a join token for a device token."""
-    return await service.for_errand(service.coordinator.registry.enrol, token_id, body)
+    return await service.for_whole_fleet(service.coordinator.registry.enrol, token_id, body)
 
 
-@router.post("/runs", max_body_size=_SMALL_BYTES)
+@starting.post("/runs", max_body_size=_SMALL_BYTES)
 async def start_run(service: Running, device: Caller, body: NewRun) -> RunReply:
     """Begin a run. A device that turns out to be a copy of another gets an enrolment of its own."""
-    return await service.for_errand(service.coordinator.registry.start_run, device, body)
+    return await service.for_whole_fleet(service.coordinator.registry.start_run, device, body)
 
 
 @router.post("/check-in", max_body_size=_SMALL_BYTES)
 async def check_in(service: Running, device: Caller, body: CheckIn) -> Progress:
     """Report the device's profile, and whether it is about to train."""
-    progress = await service.for_errand(service.coordinator.leasing.check_in, device, body)
+    progress = await service.for_whole_fleet(service.coordinator.leasing.check_in, device, body)
     service.sweeper.nudge()
     return progress
 
@@ -68,17 +69,19 @@ async def read_progress(
     """A long poll. It changes nothing, so a device may abandon it."""
     read, federation_id = service.coordinator.leasing.progress, device.federation_id
     with service.sweeper.watching(federation_id):
-        progress = await service.for_errand(read, federation_id)
+        progress = await service.for_whole_fleet(read, federation_id)
         if progress.version > after or not wait:
             return progress
         later = await service.sweeper.await_version(federation_id, after, wait)
-    return later or await service.for_errand(read, federation_id)
+    return later or await service.for_whole_fleet(read, federation_id)
 
 
 @router.post("/tasks", max_body_size=_SMALL_BYTES)
 async def request_task(service: Running, device: Caller, body: TaskRequest) -> TaskReply:
     """Take a lease on the open round, or learn why there is none."""
-    return await service.for_errand(service.coordinator.leasing.request_task, device, body.rung)
+    return await service.for_whole_fleet(
+        service.coordinator.leasing.request_task, device, body.rung
+    )
 
 
 @router.get("/tasks/{task_id}/model", response_class=BinaryResponse)
@@ -100,7 +103,7 @@ async def upload_update(
     uploads = service.coordinator.uploads
     limit = await service.for_device(uploads.size_limit, device, task_id)
     try:
-        async with service.reception.of(request, limit, "an update of this size") as body:
+        async with service.bodies.of(request, limit, "an update of this size") as body:
             try:
                 await _accept(service, device, task_id, body)
             except RoundSealedError as sealed:
@@ -121,13 +124,13 @@ async def download_model(
 ) -> Response:
     """The latest version at the largest trained size, from this rung down."""
     for_serving = service.coordinator.downloads.for_serving
-    return file_response(request, await service.for_errand(for_serving, device, rung))
+    return file_response(request, await service.for_whole_fleet(for_serving, device, rung))
 
 
 @router.post("/reports", status_code=204, max_body_size=_SMALL_BYTES)
 async def report_model(service: Running, device: Caller, body: ModelReport) -> None:
     """Say how a version did on this device, before and after personalising."""
-    await service.for_errand(service.coordinator.reporting.accept, device, body)
+    await service.for_whole_fleet(service.coordinator.reporting.accept, device, body)
 
 
 async def _accept(service: Service, device: Device, task_id: int, body: IO[bytes]) -> None:

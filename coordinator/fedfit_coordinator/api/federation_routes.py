@@ -5,12 +5,12 @@ from fastapi.concurrency import run_in_threadpool
 
 from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.bodies import BINARY_BODY
-from fedfit_coordinator.api.context import Running, Service
+from fedfit_coordinator.api.context import Name, Number, Paging, Running, Service
 from fedfit_coordinator.api.guards import By
-from fedfit_coordinator.api.parameters import Name, Number, Paging
 from fedfit_coordinator.store.audit import Actor
-from fedfit_core import wire
-from fedfit_core.admin import (
+from fedfit_core.creation import NewFederation, Start, decode_creation
+from fedfit_core.formats import wire
+from fedfit_core.messages.admin import (
     CreatedFederation,
     Extension,
     FederationStatus,
@@ -20,9 +20,7 @@ from fedfit_core.admin import (
     TaskState,
     TaskStatus,
 )
-from fedfit_core.federation import NewFederation
-from fedfit_core.policy import PolicyChange
-from fedfit_core.start import Start, decode_creation
+from fedfit_core.messages.federation import PolicyChange
 
 router = guards.guarded_router(guards.admin, "/v1/federations", "federations")
 
@@ -42,7 +40,7 @@ async def create_federation_with_weights(
     service: Running, by: By, request: Request
 ) -> CreatedFederation:
     """The same, from a payload that holds the request and the weights to start from."""
-    async with service.reception.of(request, wire.MAX_BYTES, "a model") as body:
+    async with service.bodies.of(request, wire.MAX_BYTES, "a model") as body:
         return await run_in_threadpool(
             lambda: _create(service, by, request, *decode_creation(body.read()))
         )

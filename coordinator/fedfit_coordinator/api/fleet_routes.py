@@ -1,11 +1,10 @@
 """Routes with which admins see and remove a federation's devices."""
 
 from fedfit_coordinator.api import guards
-from fedfit_coordinator.api.context import Running
+from fedfit_coordinator.api.context import Id, Name, Paging, Running, Text
 from fedfit_coordinator.api.guards import By
-from fedfit_coordinator.api.parameters import Id, Name, Paging, Text
 from fedfit_coordinator.store.device_listings import DeviceFilter
-from fedfit_core.admin import ChannelUse, DeviceState, DeviceStatus, Holding, Page
+from fedfit_core.messages.admin import ChannelUse, DeviceState, DeviceStatus, Holding, Page
 
 router = guards.guarded_router(guards.admin, "/v1/federations/{name}", "fleet")
 

@@ -10,11 +10,11 @@ from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 
 from fedfit_coordinator.api.context import Service
+from fedfit_coordinator.fleet.tokens import hash_token
 from fedfit_coordinator.logs import request_id
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.tokens import hash_token
-from fedfit_core.errors import Refusal, RefusedError
+from fedfit_core.support.errors import Refusal, RefusedError
 
 Guard = Callable[[Service, Request, str], Awaitable[object]]
 """Returns the caller that a token stands for, or raises."""
@@ -63,6 +63,11 @@ async def joiner(service: Service, _: Request, token: str) -> int:
 
 async def device(service: Service, _: Request, token: str) -> Device:
     return await service.for_device(service.coordinator.registry.device_for, token)
+
+
+async def starting_device(service: Service, _: Request, token: str) -> Device:
+    """Its SDK may have been upgraded since its last run, and only the body says so."""
+    return await service.for_device(service.coordinator.registry.identify, token)
 
 
 async def _caller(request: Request) -> Any:

@@ -5,7 +5,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.context import Running
-from fedfit_core.errors import Refusal, RefusedError
+from fedfit_core.support.errors import Refusal, RefusedError
 
 public = APIRouter(tags=["health"])
 router = guards.guarded_router(guards.admin, "", "health")

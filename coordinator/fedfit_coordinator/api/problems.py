@@ -16,8 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fedfit_coordinator.logs import request_id
 from fedfit_coordinator.store.database import OUTAGES, first_line
-from fedfit_core.errors import InputError, Refusal, RefusedError
-from fedfit_core.records import describe_mistakes
+from fedfit_core.support.errors import InputError, Refusal, RefusedError
+from fedfit_core.support.records import describe_mistakes
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ MEDIA_TYPE = "application/problem+json"
 _STATUS: dict[str, int] = {
     Refusal.UNAUTHORISED: 401,
     Refusal.FORBIDDEN: 403,
+    Refusal.UPGRADE_REQUIRED: 403,
     Refusal.NOT_FOUND: 404,
     Refusal.TOO_SLOW: 408,
     Refusal.CONFLICT: 409,

@@ -1,10 +1,16 @@
 """Routes for tokens, and for the log of what their holders did."""
 
 from fedfit_coordinator.api import guards
-from fedfit_coordinator.api.context import Running
+from fedfit_coordinator.api.context import Id, Paging, Running, Text
 from fedfit_coordinator.api.guards import By
-from fedfit_coordinator.api.parameters import Id, Paging, Text
-from fedfit_core.admin import AuditEntry, CreatedToken, Identity, NewToken, Page, TokenStatus
+from fedfit_core.messages.admin import (
+    AuditEntry,
+    CreatedToken,
+    Identity,
+    NewToken,
+    Page,
+    TokenStatus,
+)
 
 router = guards.guarded_router(guards.admin, "/v1", "access")
 

@@ -9,7 +9,7 @@ from http import HTTPMethod
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fedfit_coordinator.api.metrics import Metrics
+from fedfit_coordinator.admin.metrics import Metrics
 from fedfit_coordinator.logs import request_id
 
 _HEADER = "X-Request-ID"

@@ -12,11 +12,10 @@ from fedfit_coordinator.api.bodies import (
     file_response,
     known_tags,
 )
-from fedfit_coordinator.api.context import Running
+from fedfit_coordinator.api.context import Name, Number, Paging, Running
 from fedfit_coordinator.api.guards import By
-from fedfit_coordinator.api.parameters import Name, Number, Paging
-from fedfit_core import validation_set
-from fedfit_core.admin import FederationStatus, ModelRequest, Page, VersionStatus
+from fedfit_core.formats import validation_set
+from fedfit_core.messages.admin import FederationStatus, ModelRequest, Page, VersionStatus
 
 router = guards.guarded_router(guards.admin, "/v1/federations/{name}", "versions")
 
@@ -85,7 +84,7 @@ async def upload_validation_set(
     Kept and later versions are then scored on it at every size. Earlier scores are dropped.
     """
     coordinator = service.coordinator
-    async with service.reception.of(request, validation_set.MAX_BYTES, "a validation set") as body:
+    async with service.bodies.of(request, validation_set.MAX_BYTES, "a validation set") as body:
         await run_in_threadpool(lambda: coordinator.validating.replace_set(by, name, body.read()))
     return await run_in_threadpool(coordinator.inspection.status, name)
 

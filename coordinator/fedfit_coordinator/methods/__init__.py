@@ -1,43 +1,25 @@
 """A method's server half: what each device gets, and how updates combine. No SQL, no HTTP."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from fedfit_core.averaging import PartialAverage
-from fedfit_core.errors import InputError
-from fedfit_core.federation import FederationSpec
-from fedfit_core.ladder import is_inside
-from fedfit_core.layout import Widths
+from fedfit_coordinator.store.records import SharedState, Update
+from fedfit_core.formats.wire import Payload, TensorForm, change_forms, check_tensors
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import TrainingSettings, load_part, method_named
-from fedfit_core.model import Arrays, initial_model
-from fedfit_core.protocol import UpdateReport
-from fedfit_core.repairs import repair_name, repaired_slice
-from fedfit_core.slicing import Selection, check_selection, slice_weights, widths_of
-from fedfit_core.wire import Payload, TensorForm, change_forms, check_tensors
+from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.ladder import is_inside
+from fedfit_core.model.layout import initial_model
+from fedfit_core.model.repairs import repair_name, repaired_slice
+from fedfit_core.model.slicing import Selection, check_selection, slice_weights, widths_of
+from fedfit_core.model.tensors import Widths
+from fedfit_core.support.errors import InputError
+
+__all__ = ["ServerHalf", "SharedState", "Update", "server_half"]
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
-
-
-@dataclass(frozen=True)
-class SharedState:
-    """One version: the full model, and whatever else the method carries between rounds."""
-
-    weights: Arrays
-    extras: Arrays = field(default_factory=dict)
-    repairs: Arrays = field(default_factory=dict)
-    """The federation's, which never change. A method need not pass them on."""
-
-
-@dataclass(frozen=True)
-class Update:
-    payload: Payload
-    report: UpdateReport
-    size: float = 0
-    """The root mean square of its changes."""
-    staleness: int = 0
 
 
 class ServerHalf(Generic[Settings]):
@@ -85,11 +67,20 @@ class ServerHalf(Generic[Settings]):
         return change_forms(self.layout, selection)
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
-        average = PartialAverage(self.layout)
+        """The last two stages. A method that must see single updates replaces both at once."""
+        return self.step(state, self.sum(updates))
+
+    def sum(self, updates: Iterable[Update]) -> PartialAverage:
+        total = PartialAverage(self.layout)
         for update in updates:
             payload = update.payload
-            average.add(payload.selection, payload.arrays, update.report.images, payload.masks)
-        return SharedState(average.applied_to(state.weights), state.extras)
+            total.add(payload.selection, payload.arrays, update.report.images, payload.masks)
+            del update, payload  # Or two would be in memory while the next is read.
+        return total
+
+    def step(self, state: SharedState, total: PartialAverage) -> SharedState:
+        """The next version, from the sum alone."""
+        return SharedState(total.applied_to(state.weights), state.extras)
 
     def at_rest(self, state: SharedState) -> SharedState:
         """Without momentum, to start again from after a rollback."""

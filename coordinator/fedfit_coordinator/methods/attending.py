@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from fedfit_coordinator.methods import ServerHalf, SharedState
-from fedfit_core.ladder import widened
-from fedfit_core.layout import Widths
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState
+from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.attending import AttendingSettings
-from fedfit_core.slicing import Selection, narrowed
-from fedfit_core.wire import Payload
+from fedfit_core.model.ladder import widened
+from fedfit_core.model.slicing import Selection, narrowed
+from fedfit_core.model.tensors import Widths
 
 
 class AttendingServer(ServerHalf[AttendingSettings]):

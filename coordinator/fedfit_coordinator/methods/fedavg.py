@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_core.averaging import PartialAverage
-from fedfit_core.ladder import overlap
-from fedfit_core.layout import Widths
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState, Update
+from fedfit_core.formats.wire import Payload
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.slicing import widths_of
-from fedfit_core.wire import Payload
+from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.ladder import overlap
+from fedfit_core.model.slicing import widths_of
+from fedfit_core.model.tensors import Widths
 
 _COMMON_WIDTHS = "common_widths"
 

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from fedfit_coordinator.methods import ServerHalf, SharedState
-from fedfit_core.layout import Widths
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState
+from fedfit_core.formats.wire import Payload
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.slicing import Selection
-from fedfit_core.wire import Payload
+from fedfit_core.model.slicing import Selection
+from fedfit_core.model.tensors import Widths
 
 
 class FedDropServer(ServerHalf[TrainingSettings]):

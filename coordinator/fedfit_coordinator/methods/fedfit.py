@@ -1,15 +1,13 @@
 """Server half of `fedfit`: Nesterov momentum on the partial average of the devices' changes."""
 
-from collections.abc import Iterable
-
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_core.averaging import PartialAverage
-from fedfit_core.layout import WEIGHT
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState
 from fedfit_core.methods.fedfit import FedfitSettings
-from fedfit_core.model import Array, Arrays
+from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.tensors import WEIGHT, Array, Arrays
 
 _USUAL_IMAGES = "usual_images"
 _FULL_STEP_SHARE = 0.5
@@ -17,13 +15,8 @@ _FADING = 0.98
 
 
 class FedfitServer(ServerHalf[FedfitSettings]):
-    def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
-        average = PartialAverage(self.layout)
-        images = 0
-        for update in updates:
-            images += update.report.images
-            average.add(update.payload.selection, update.payload.arrays, update.report.images)
-            del update  # Or two would be in memory while the next is read.
+    def step(self, state: SharedState, total: PartialAverage) -> SharedState:
+        images = total.weight
         # A round of far fewer images than usual moves the model less, or one small device that
         # is left alone would undo what the others taught it.
         usual = state.extras[_USUAL_IMAGES].item() if _USUAL_IMAGES in state.extras else images
@@ -35,10 +28,10 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         for name, spec in self.layout.tensors.items():
             if spec.frozen:
                 continue
-            step = average.take_mean(name)
+            step = total.take_mean(name)
             if spec.kind == WEIGHT:
                 # The mean of a few devices is noisier, and leans to their classes.
-                step *= np.sqrt(average.weight_of(name) / images).clip(
+                step *= np.sqrt(total.weight_of(name) / images).clip(
                     self.settings.rare_channel_floor
                 )
             # Momentum would overshoot a statistic, and could make a variance negative.
@@ -46,11 +39,11 @@ class FedfitServer(ServerHalf[FedfitSettings]):
                 extras[name] = step + momentum * state.extras.get(name, 0)
                 # Nesterov's form: devices train from where the momentum is about to lead.
                 step += momentum * extras[name]
-            step *= reach * average.held(name)
+            step *= reach * total.held(name)
             weights[name] = np.add(step, state.weights[name], out=step)
             if spec.scale_free and self.settings.filter_rate:
                 # Steps are a share of the norm, which would otherwise grow without end.
-                shrinking = _norm_ratio(state.weights[name], weights[name], average.held(name))
+                shrinking = _norm_ratio(state.weights[name], weights[name], total.held(name))
                 for array in (weights[name], *([extras[name]] if momentum else [])):
                     array *= shrinking
         return SharedState(weights, extras)

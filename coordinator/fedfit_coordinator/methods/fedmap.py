@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_core.averaging import PartialAverage
-from fedfit_core.groups import Segment
-from fedfit_core.ladder import widened
-from fedfit_core.layout import TensorSpec, Widths
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState, Update
+from fedfit_core.formats.wire import Payload, TensorForm
 from fedfit_core.methods.fedmap import LOGIT, FedMapSettings, logits_name
-from fedfit_core.model import Arrays
-from fedfit_core.slicing import Selection, top_channels, widths_of
-from fedfit_core.wire import Payload, TensorForm
+from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.ladder import widened
+from fedfit_core.model.slicing import Selection, top_channels, widths_of
+from fedfit_core.model.tensors import Arrays, Segment, TensorSpec, Widths
 
 _NOISE = "noise"
 

@@ -5,18 +5,18 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_core.averaging import PartialAverage
-from fedfit_core.layout import STATISTIC, Widths
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState, Update
+from fedfit_core.formats.wire import Payload, TensorForm, check_variances
 from fedfit_core.methods.heterofl import (
     SIZE_STATISTICS,
     HeteroFlSettings,
     sizes_to_collect,
     statistics_of,
 )
-from fedfit_core.model import Array, Arrays
-from fedfit_core.slicing import Selection, widths_of
-from fedfit_core.wire import Payload, TensorForm, check_variances
+from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.slicing import Selection, widths_of
+from fedfit_core.model.tensors import STATISTIC, Array, Arrays, Widths
 
 
 class HeteroFlServer(ServerHalf[HeteroFlSettings]):

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from fedfit_coordinator.methods import ServerHalf, SharedState, Update
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState, Update
+from fedfit_core.formats.wire import TensorForm
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.slicing import Selection
-from fedfit_core.wire import TensorForm
+from fedfit_core.model.slicing import Selection
 
 
 class LocalServer(ServerHalf[TrainingSettings]):

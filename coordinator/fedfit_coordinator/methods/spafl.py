@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_core.layout import Widths
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState, Update
+from fedfit_core.formats.wire import Payload, TensorForm
 from fedfit_core.methods.spafl import THRESHOLD, SpaFlSettings, threshold_forms, thresholds_name
-from fedfit_core.slicing import Selection
-from fedfit_core.wire import Payload, TensorForm
+from fedfit_core.model.slicing import Selection
+from fedfit_core.model.tensors import Widths
 
 
 class SpaFlServer(ServerHalf[SpaFlSettings]):

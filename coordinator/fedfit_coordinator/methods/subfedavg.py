@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_core.layout import STATISTIC, Widths
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store.records import SharedState, Update
+from fedfit_core.formats.wire import Payload, TensorForm
 from fedfit_core.methods.subfedavg import SubFedAvgSettings
-from fedfit_core.slicing import Selection, narrowed
-from fedfit_core.wire import Payload, TensorForm
+from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.slicing import Selection, narrowed
+from fedfit_core.model.tensors import STATISTIC, Widths
 
 
 class SubFedAvgServer(ServerHalf[SubFedAvgSettings]):
@@ -31,6 +33,6 @@ class SubFedAvgServer(ServerHalf[SubFedAvgSettings]):
             if form.kind != STATISTIC
         }
 
-    def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
+    def sum(self, updates: Iterable[Update]) -> PartialAverage:
         equal = (replace(u, report=u.report.model_copy(update={"images": 1})) for u in updates)
-        return super().aggregate(state, equal)
+        return super().sum(equal)

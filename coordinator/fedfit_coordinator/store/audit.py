@@ -7,7 +7,7 @@ from sqlalchemy import Connection, insert, select
 
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.tables import audit_entries
-from fedfit_core.admin import AuditEntry, Page
+from fedfit_core.messages.admin import AuditEntry, Page
 
 
 class Actor(NamedTuple):

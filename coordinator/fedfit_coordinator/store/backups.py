@@ -4,7 +4,7 @@ from sqlalchemy import Connection, Table, delete, exists, insert, select
 
 from fedfit_coordinator.store.database import Database, catch_up_ids
 from fedfit_coordinator.store.tables import metadata
-from fedfit_core.errors import InputError
+from fedfit_core.support.errors import InputError
 
 _ROWS_AT_ONCE = 1000
 

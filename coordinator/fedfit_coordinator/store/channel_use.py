@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from sqlalchemy import Connection, delete, insert, select
 
 from fedfit_coordinator.store.tables import channel_use
-from fedfit_core.layout import Widths
-from fedfit_core.slicing import Selection
+from fedfit_core.model.slicing import Selection
+from fedfit_core.model.tensors import Widths
 
 Counts = dict[str, NDArray[np.int64]]
 

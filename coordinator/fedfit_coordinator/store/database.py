@@ -14,8 +14,8 @@ from alembic.util import CommandError
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, make_url, select
 
 from fedfit_coordinator.store.tables import metadata
-from fedfit_core.errors import InputError
-from fedfit_core.extras import require_extra
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.extras import require_extra
 
 OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 """What a full disk, a lost connection or a long wait raises. Trying again can succeed."""

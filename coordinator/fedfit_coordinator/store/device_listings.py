@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, Select, case, func, select
 
-from fedfit_coordinator.round_rules import LONGEST_HINT_SECONDS
 from fedfit_coordinator.store import updates
+from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import LeaseState
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.tables import devices, leases
-from fedfit_core.admin import DeviceState, DeviceStatus, Holding, Page
-from fedfit_core.errors import Refusal, RefusedError
+from fedfit_core.messages.admin import DeviceState, DeviceStatus, Holding, Page
+from fedfit_core.support.errors import Refusal, RefusedError
 
 AnyRow = Row[*tuple[Any, ...]]
 
@@ -98,6 +98,7 @@ def _reason(federation: Federation, row: AnyRow) -> str | None:
         return None
     causes = (
         (row.state == "revoked", "an admin revoked it"),
+        (set(federation.required_features) - set(row.features), "its SDK needs an upgrade"),
         (federation.finished, "the federation has finished"),
         (row.reason, row.reason),
         (federation.paused, "the federation is paused"),

@@ -5,8 +5,10 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
-from fedfit_coordinator.store.tables import devices, erased_keys, leases
-from fedfit_core.errors import Refusal, RefusedError
+from fedfit_coordinator.store.tables import devices, erased_keys, federations, leases
+from fedfit_core.support.errors import Refusal, RefusedError
+
+LONGEST_HINT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -15,14 +17,19 @@ class Device:
     federation_id: int
     name: str
     protocol: int
+    features: list[str]
     join_token_id: int
     revoked_at: float | None
     run_number: int
     run_hash: str | None
     reported_version: int | None
+    required_features: list[str]
+    """Its federation's."""
 
 
-_DEVICE = select(*(devices.c[field.name] for field in fields(Device)))
+_DEVICE = select(
+    *(devices.c[field.name] for field in fields(Device)[:-1]), federations.c.required_features
+).join_from(devices, federations)
 _THIS = devices.c.id == bindparam("device")
 _MEMBER = devices.c.federation_id == bindparam("federation")
 _EARLIER = devices.c.waiting_since < bindparam("since")

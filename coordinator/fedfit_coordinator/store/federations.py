@@ -9,10 +9,10 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select, updat
 
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.tables import federations, tokens
-from fedfit_core.admin import Page
-from fedfit_core.errors import Refusal, RefusedError
-from fedfit_core.federation import FederationSpec, NewFederation
-from fedfit_core.policy import Policy
+from fedfit_core.creation import NewFederation
+from fedfit_core.messages.admin import Page
+from fedfit_core.messages.federation import FederationSpec, Policy
+from fedfit_core.support.errors import Refusal, RefusedError
 
 _BY_ID = select(federations).where(federations.c.id == bindparam("federation"))
 _LOCKED = _BY_ID.with_for_update()
@@ -32,6 +32,7 @@ class Federation:
     rounds_completed: int
     version: int
     created_at: float
+    required_features: list[str]
     paused: bool
     rollback_version: int
     updates: int
@@ -70,6 +71,7 @@ def add(
         version=0,
         created_at=now,
         name=request.name,
+        required_features=request.required_features,
         policy=request.policy.model_dump_json(),
     )
     return _from_row(connection.execute(statement.returning(federations)).one())
@@ -113,3 +115,8 @@ def of_token(connection: Connection, token_id: int) -> Federation:
     """Locked."""
     query = select(tokens.c.federation_id).where(tokens.c.id == token_id)
     return get(connection, connection.scalar(query) or 0, lock=True)
+
+
+def check_rung(federation: Federation, rung: int) -> None:
+    if rung >= (rungs := len(federation.spec.ladder)):
+        raise RefusedError(Refusal.INVALID, f"the ladder has rungs 0 to {rungs - 1}")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, Row, Select, literal
 
-from fedfit_core.admin import Item, Page
+from fedfit_core.messages.admin import Item, Page
 
 
 class Window(NamedTuple):

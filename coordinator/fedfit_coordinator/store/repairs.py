@@ -3,9 +3,9 @@
 from sqlalchemy import Connection, insert, select
 
 from fedfit_coordinator.store.tables import repairs
-from fedfit_core import wire
-from fedfit_core.model import Arrays
-from fedfit_core.repairs import REPAIR
+from fedfit_core.formats import wire
+from fedfit_core.model.repairs import REPAIR
+from fedfit_core.model.tensors import Arrays
 
 
 def add(connection: Connection, federation_id: int, arrays: Arrays) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, bindparam, insert, select, update
 
 from fedfit_coordinator.store.tables import reports
-from fedfit_core.protocol import ModelReport
+from fedfit_core.messages.protocol import ModelReport
 
 
 class Sums(NamedTuple):

@@ -9,7 +9,7 @@ from fedfit_coordinator.store.leases import LeaseState
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_coordinator.store.tables import devices, leases, rounds, updates
-from fedfit_core.admin import Page, RoundStatus, Straggler, TaskState, TaskStatus
+from fedfit_core.messages.admin import Page, RoundStatus, Straggler, TaskState, TaskStatus
 
 _STRAGGLERS = 4
 

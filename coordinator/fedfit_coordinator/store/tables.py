@@ -53,6 +53,7 @@ federations = _table(
     Column("rounds_completed", Integer, nullable=False),
     Column("version", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("required_features", JSON, nullable=False, server_default="[]"),
     Column("paused", Boolean, nullable=False, default=False),
     # The version that the last rollback published.
     Column("rollback_version", Integer, nullable=False, default=0),
@@ -116,6 +117,8 @@ devices = _table(
     Column("token_hash", Text, nullable=False, unique=True),
     Column("name", Text, nullable=False),
     Column("protocol", Integer, nullable=False),
+    # What its SDK understood when it last enrolled or started a run.
+    Column("features", JSON, nullable=False, server_default="[]"),
     Column("profile", JSON),
     Column("budget", JSON),
     Column("report", JSON),

@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, true
 
-from fedfit_coordinator.methods import Update
-from fedfit_coordinator.protection import UpdateSummary
 from fedfit_coordinator.store.leases import Lease
+from fedfit_coordinator.store.records import Update, UpdateSummary
 from fedfit_coordinator.store.rounds import Round
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
-from fedfit_core.encodings import Packed
-from fedfit_core.protocol import UpdateReport
-from fedfit_core.slicing import Selection
-from fedfit_core.wire import Parcel
+from fedfit_core.formats.encodings import Packed
+from fedfit_core.formats.wire import PackedPayload
+from fedfit_core.messages.protocol import UpdateReport
+from fedfit_core.model.slicing import Selection
 
 _IN_ROUND = updates.c.round_id == bindparam("round")
 _FROM_DEVICE = leases.c.device_id == bindparam("device")
@@ -40,10 +39,10 @@ _LAST_SELECTION = (
 )
 
 
-class Arrival(NamedTuple):
+class CheckedUpdate(NamedTuple):
     """An upload that has passed its checks."""
 
-    parcel: Parcel
+    packed_payload: PackedPayload
     report: UpdateReport
     change_size: float
     digest: str
@@ -61,26 +60,31 @@ def add(
     connection: Connection,
     lease: Lease,
     round_id: int,
-    arrival: Arrival,
+    checked: CheckedUpdate,
     staleness: int,
     now: float,
 ) -> None:
-    parcel = arrival.parcel
+    packed_payload = checked.packed_payload
     row = {
         "lease_id": lease.id,
         "round_id": round_id,
         "staleness": staleness,
-        "change_size": arrival.change_size,
-        "digest": arrival.digest,
-        "selection": parcel.selection,
-        "size_bytes": arrival.size_bytes,
+        "change_size": checked.change_size,
+        "digest": checked.digest,
+        "selection": packed_payload.selection,
+        "size_bytes": checked.size_bytes,
         "received_at": now,
-        **arrival.report.model_dump(exclude={"base_version"}),
+        **checked.report.model_dump(exclude={"base_version"}),
     }
     update_id = connection.execute(_ADD, row).scalar_one()
     tensors = [
-        {"update_id": update_id, "name": name, "kind": parcel.kinds[name], **packed._asdict()}
-        for name, packed in parcel.tensors.items()
+        {
+            "update_id": update_id,
+            "name": name,
+            "kind": packed_payload.kinds[name],
+            **packed._asdict(),
+        }
+        for name, packed in packed_payload.tensors.items()
     ]
     if tensors:
         connection.execute(_ADD_TENSORS, tensors)
@@ -120,7 +124,9 @@ def stream(connection: Connection, round_id: int, only: str | None = None) -> It
         if only and not tensors:
             return None
         packed = {one.name: Packed(one.encoding, one.shape, one.data) for one in tensors}
-        payload = Parcel(row.selection, packed, {one.name: one.kind for one in tensors}).opened()
+        payload = PackedPayload(
+            row.selection, packed, {one.name: one.kind for one in tensors}
+        ).opened()
         report = UpdateReport.model_validate(row._asdict())
         return Update(payload, report, row.change_size, row.staleness)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from fedfit_coordinator.store.tables import validation_parts, version_states, versions
-from fedfit_core.validation_set import ValidationSet
+from fedfit_core.formats.validation_set import ValidationSet
 
 
 def replace(connection: Connection, federation_id: int, parts: Iterable[ValidationSet]) -> None:

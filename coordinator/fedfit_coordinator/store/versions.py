@@ -5,14 +5,14 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, Row, bindparam, delete, insert, select, update
 
-from fedfit_coordinator.methods import SharedState
 from fedfit_coordinator.store.paging import Window, read_page
+from fedfit_coordinator.store.records import SharedState
 from fedfit_coordinator.store.tables import version_states, versions
-from fedfit_core import wire
-from fedfit_core.admin import Page
-from fedfit_core.errors import Refusal, RefusedError
-from fedfit_core.layout import Layout
-from fedfit_core.model import Arrays
+from fedfit_core.formats import wire
+from fedfit_core.messages.admin import Page
+from fedfit_core.model.layout import Layout
+from fedfit_core.model.tensors import Arrays
+from fedfit_core.support.errors import Refusal, RefusedError
 
 
 @dataclass(frozen=True)

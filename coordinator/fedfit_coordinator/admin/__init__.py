@@ -1,0 +1,1 @@
+"""What an admin can do. A change and its audit entry are one transaction."""

@@ -1,0 +1,84 @@
+"""Who may call: make, recognise and revoke tokens, and revoke or erase devices."""
+
+from collections.abc import Callable, Collection
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.fleet.tokens import hash_token, issue, require_valid
+from fedfit_coordinator.rounds.progress import withdraw_update
+from fedfit_coordinator.store import (
+    audit,
+    device_listings,
+    devices,
+    federations,
+    leases,
+    tokens,
+)
+from fedfit_coordinator.store.audit import Actor
+from fedfit_coordinator.store.database import Database
+from fedfit_core.messages.admin import CreatedToken, DeviceStatus, NewToken, TokenStatus
+from fedfit_core.support.errors import Refusal, RefusedError
+
+
+class Access:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def recognise(self, token: str, roles: Collection[str]) -> TokenStatus:
+        """By its hash, so the time that this takes says nothing about any real token."""
+        with self._database.read() as connection:
+            found = tokens.find_by_hash(connection, hash_token(token))
+        if found is None or found.role not in roles:
+            raise RefusedError(Refusal.UNAUTHORISED, _why_unknown(token, roles))
+        require_valid(found, self._clock())
+        return found
+
+    def create_token(self, by: Actor, request: NewToken) -> CreatedToken:
+        with self._database.write() as connection:
+            created = issue(connection, request, self._clock())
+            self._record(connection, by, "create token", created)
+            return created
+
+    def revoke_token(self, by: Actor, token_id: int) -> TokenStatus:
+        """Devices that have joined with it stay."""
+        with self._database.write() as connection:
+            was_valid = tokens.revoke(connection, token_id, self._clock())
+            if (token := tokens.find(connection, token_id)) is None:
+                raise RefusedError(Refusal.NOT_FOUND, f"there is no token {token_id}")
+            if was_valid:
+                self._record(connection, by, "revoke token", token)
+            return token
+
+    def revoke_device(self, by: Actor, name: str, device_id: int) -> DeviceStatus:
+        with self._database.write() as connection:
+            federation, now = federations.named(connection, name, lock=True), self._clock()
+            if device_listings.one(connection, federation, now, device_id).revoked_at is None:
+                devices.revoke(connection, device_id, now)
+                leases.release(connection, device_id)
+                withdraw_update(connection, federation, device_id)
+                audit.record(connection, by, now, "revoke device", name, device=device_id)
+            return device_listings.one(connection, federation, now, device_id)
+
+    def erase_device(self, by: Actor, name: str, device_id: int) -> None:
+        """Its rows go. What it added to published versions and to totals stays."""
+        with self._database.write() as connection:
+            federation, now = federations.named(connection, name, lock=True), self._clock()
+            device_listings.one(connection, federation, now, device_id)
+            withdraw_update(connection, federation, device_id)
+            devices.remove(connection, device_id)
+            audit.record(connection, by, now, "erase device", name, device=device_id)
+
+    def _record(self, connection: Connection, by: Actor, action: str, token: TokenStatus) -> None:
+        now = self._clock()
+        audit.record(connection, by, now, action, token.federation, token=token.id, role=token.role)
+
+
+def _why_unknown(token: str, roles: Collection[str]) -> str:
+    """From the token's own prefix, so the answer says nothing about which tokens exist."""
+    wanted, claimed = "join" if "join" in roles else "admin", token.partition("_")[0]
+    if claimed in ("admin", "read", "join", "device") and claimed not in roles:
+        return f"this takes the {wanted} token, and was given the {claimed} token"
+    unknown = f"this coordinator does not know that {wanted} token"
+    if wanted == "join":
+        return f"{unknown}; an admin makes one with `fedfit token create join --federation NAME`"
+    return unknown

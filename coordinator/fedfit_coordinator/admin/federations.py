@@ -1,0 +1,144 @@
+"""A federation's life: create, change, pause, extend and delete it, pin a version or go back."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import IntegrityError
+
+from fedfit_coordinator.fleet.tokens import issue
+from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.rounds.progress import (
+    add_version,
+    call_off_round,
+    drop_old_payloads,
+    open_next_round,
+)
+from fedfit_coordinator.store import audit, federations, repairs, rounds, versions
+from fedfit_coordinator.store.audit import Actor
+from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.federations import Federation
+from fedfit_core.creation import NewFederation, Start
+from fedfit_core.messages.admin import NewToken
+from fedfit_core.messages.federation import Origin, Policy, PolicyChange
+from fedfit_core.methods import method_named
+from fedfit_core.support.errors import InputError, Refusal, RefusedError
+from fedfit_core.support.records import validating
+
+
+class Administration:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def create(self, by: Actor, request: NewFederation, start: Start | None = None) -> str:
+        """Publish version 0, open round 1, and return the join token."""
+        spec = request.to_spec()
+        if not (spec.origin.given if start else spec.origin == Origin()):
+            raise InputError("origin: weights need `given`, and without weights it has no meaning")
+        initial = server_half(spec).initial_state()
+        if start:
+            start.check(spec)
+            initial = replace(initial, weights=start.weights)
+        state, now = versions.EncodedState.of(spec.layout, initial), self._clock()
+        limits = {"days": request.join_token_days, "max_uses": request.join_token_uses}
+        join = NewToken.model_validate({"role": "join", "federation": spec.name} | limits)
+        first = {"number": 0, "round": 0, "rounds_trained": [0] * len(spec.ladder)}
+        try:
+            with self._database.write() as connection:
+                federation = federations.add(connection, request, spec, now)
+                token = issue(connection, join, now).token
+                versions.add(
+                    connection, state, federation_id=federation.id, created_at=now, **first
+                )
+                if start and start.repairs:
+                    repairs.add(connection, federation.id, start.repairs)
+                rounds.open_round(connection, federation.id, number=1, base_version=0, now=now)
+                audit.record(connection, by, now, "create", spec.name, method=spec.method)
+        except IntegrityError as error:
+            message = f"a federation named {request.name!r} exists already"
+            raise RefusedError(Refusal.CONFLICT, message) from error
+        return token
+
+    def change(self, by: Actor, name: str, change: PolicyChange) -> None:
+        with self._database.write() as connection:
+            federation = federations.named(connection, name, lock=True)
+            self._change(connection, by, "change", federation, change)
+
+    def extend(self, by: Actor, name: str, more: int) -> None:
+        with self._database.write() as connection:
+            federation = federations.named(connection, name, lock=True)
+            if (last := federation.policy.rounds) is None:
+                raise RefusedError(Refusal.CONFLICT, f"{name!r} has no last round to extend")
+            with validating(f"cannot extend {name!r}"):
+                change = PolicyChange(rounds=last + more)
+            self._change(connection, by, "extend", federation, change)
+
+    def set_paused(self, by: Actor, name: str, paused: bool) -> None:
+        """A paused federation gives out no work. Work under way still counts."""
+        with self._database.write() as connection:
+            federation = federations.named(connection, name, lock=True)
+            if federation.paused != paused:
+                federations.change(connection, federation.id, paused=paused)
+                audit.record(connection, by, self._clock(), "pause" if paused else "resume", name)
+
+    def delete(self, by: Actor, name: str) -> None:
+        with self._database.write() as connection:
+            federations.remove(connection, federations.named(connection, name, lock=True).id)
+            audit.record(connection, by, self._clock(), "delete", name)
+
+    def _change(
+        self, connection: Connection, by: Actor, action: str, old: Federation, change: PolicyChange
+    ) -> None:
+        values, now = change.model_dump(exclude_unset=True), self._clock()
+        with validating(f"cannot change {old.name!r}"):
+            policy = Policy.model_validate(old.policy.model_dump() | values)
+        if policy.rounds is not None and policy.rounds < old.rounds_completed:
+            raise InputError(f"rounds: {old.name!r} has completed {old.rounds_completed} already")
+        if policy == old.policy:
+            return
+        new = federations.change(connection, old.id, policy=policy.model_dump_json())
+        if new.finished and not old.finished:
+            call_off_round(connection, new, "an admin ended the federation")
+        elif old.finished:
+            open_next_round(connection, new, now)
+        audit.record(connection, by, now, action, old.name, **values)
+
+
+class Versioning:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def set_pinned(self, by: Actor, name: str, number: int, pinned: bool) -> None:
+        with self._database.write() as connection:
+            federation = federations.named(connection, name, lock=True)
+            find = versions.get_kept if pinned else versions.get
+            if (version := find(connection, federation.id, number)).pinned != pinned:
+                versions.change(connection, version, pinned=pinned)
+                drop_old_payloads(connection, federation)
+                action = "pin" if pinned else "unpin"
+                audit.record(connection, by, self._clock(), action, name, version=number)
+
+    def roll_back(self, by: Actor, name: str, number: int) -> int:
+        """Publish an earlier version's weights as a new one, and return its number.
+
+        Numbers only rise, so every cache and waiting device sees it as news.
+        """
+        with self._database.write() as connection:
+            federation, now = federations.named(connection, name, lock=True), self._clock()
+            if not method_named((spec := federation.spec).method).shares_model:
+                raise InputError(f"method {spec.method!r} has no shared model to roll back")
+            target = versions.get_kept(connection, federation.id, number)
+            state = server_half(spec).at_rest(versions.load(connection, target))
+            call_off_round(connection, federation, f"an admin rolled back to version {number}")
+            published = add_version(
+                connection,
+                federation,
+                versions.EncodedState.of(spec.layout, state),
+                now,
+                round=federation.rounds_completed,
+                rounds_trained=target.rounds_trained,
+                rollback_of=number,
+            ).version
+            federations.change(connection, federation.id, rollback_version=published)
+            audit.record(connection, by, now, "rollback", name, to=number, published=published)
+        return published

@@ -1,0 +1,232 @@
+"""What admins can read."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.rounds.progress import count_round, current_round, progress_of
+from fedfit_coordinator.rounds.rules import RoundCounts
+from fedfit_coordinator.store import (
+    audit,
+    channel_use,
+    device_listings,
+    devices,
+    federations,
+    reports,
+    round_listings,
+    rounds,
+    tokens,
+    validation,
+    versions,
+)
+from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.device_listings import DeviceFilter
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.paging import Window
+from fedfit_coordinator.store.rounds import Round
+from fedfit_coordinator.store.versions import Version
+from fedfit_core.messages.admin import (
+    AuditEntry,
+    ChannelUse,
+    DeviceStatus,
+    FederationStatus,
+    FederationSummary,
+    Holding,
+    LiveRound,
+    Page,
+    RoundStatus,
+    RungAccuracy,
+    RungStatus,
+    TaskState,
+    TaskStatus,
+    TokenStatus,
+    Traffic,
+    VersionStatus,
+)
+from fedfit_core.methods import method_named
+from fedfit_core.model.folding import exported_layout
+from fedfit_core.support.errors import Refusal, RefusedError
+
+
+class Inspection:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def federations(self, window: Window) -> Page[FederationSummary]:
+        with self._database.read() as connection:
+            page = federations.page(connection, window)
+            return Page(items=[read_summary(connection, f) for f in page.items], next=page.next)
+
+    def statuses(self, window: Window) -> list[FederationStatus]:
+        with self._database.read() as connection:
+            found = federations.page(connection, window).items
+            return [read_status(connection, federation, self._clock()) for federation in found]
+
+    def status(self, name: str) -> FederationStatus:
+        with self._reading(name) as (connection, federation):
+            return read_status(connection, federation, self._clock())
+
+    def devices(self, name: str, only: DeviceFilter, window: Window) -> Page[DeviceStatus]:
+        with self._reading(name) as (connection, federation):
+            return device_listings.page(connection, federation, self._clock(), only, window)
+
+    def device(self, name: str, device_id: int) -> DeviceStatus:
+        with self._reading(name) as (connection, federation):
+            return device_listings.one(connection, federation, self._clock(), device_id)
+
+    def rounds(self, name: str, window: Window) -> Page[RoundStatus]:
+        with self._reading(name) as (connection, federation):
+            return round_listings.round_page(connection, federation.id, window)
+
+    def tasks(
+        self, name: str, number: int, state: TaskState | None, window: Window
+    ) -> Page[TaskStatus]:
+        with self._reading(name) as (connection, federation):
+            now = self._clock()
+            page = round_listings.task_page(connection, federation.id, number, now, state, window)
+            if not (page.items or rounds.find(connection, federation.id, number)):
+                raise RefusedError(Refusal.NOT_FOUND, f"{name!r} has no round {number}")
+            return page
+
+    def versions(self, name: str, window: Window, *, kept: bool = False) -> Page[VersionStatus]:
+        with self._reading(name) as (connection, federation):
+            page = versions.page(connection, federation.id, window, kept=kept)
+            return Page(items=version_statuses(connection, federation, page.items), next=page.next)
+
+    def version(self, name: str, number: int) -> VersionStatus:
+        with self._reading(name) as (connection, federation):
+            found = versions.get(connection, federation.id, number)
+            return version_statuses(connection, federation, [found])[0]
+
+    def channel_use(self, name: str) -> ChannelUse:
+        with self._reading(name) as (connection, federation):
+            counts = channel_use.load(connection, federation.id, federation.spec.layout.widths)
+        return ChannelUse(updates={group: own.tolist() for group, own in counts.items()})
+
+    def holdings(self, name: str, only: DeviceFilter, window: Window) -> Page[Holding]:
+        with self._reading(name) as (connection, federation):
+            return device_listings.holdings(connection, federation, self._clock(), only, window)
+
+    def tokens(self, window: Window) -> Page[TokenStatus]:
+        with self._database.read() as connection:
+            return tokens.page(connection, window)
+
+    def audit_log(self, federation: str | None, window: Window) -> Page[AuditEntry]:
+        with self._database.read() as connection:
+            return audit.page(connection, federation, window)
+
+    def check_database(self) -> None:
+        with self._database.read() as connection:
+            federations.page(connection, Window(limit=1))
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[tuple[Connection, Federation]]:
+        with self._database.read() as connection:
+            yield connection, federations.named(connection, name)
+
+
+def read_summary(connection: Connection, federation: Federation) -> FederationSummary:
+    return _summary(federation, devices.count_by_rung(connection, federation.id))
+
+
+def _summary(federation: Federation, devices_at: dict[int | None, int]) -> FederationSummary:
+    return FederationSummary(
+        name=federation.name,
+        method=federation.spec.method,
+        finished=federation.finished,
+        paused=federation.paused,
+        rounds_completed=federation.rounds_completed,
+        rounds=federation.policy.rounds,
+        devices=sum(devices_at.values()),
+    )
+
+
+def read_status(connection: Connection, federation: Federation, now: float) -> FederationStatus:
+    spec, devices_at = federation.spec, devices.count_by_rung(connection, federation.id)
+    last = rounds.find(connection, federation.id, federation.rounds_completed)
+    current = current_round(connection, federation)
+    counts = count_round(connection, federation, current, now) if current else None
+    live = _live_round(connection, current, counts, now) if current and counts else None
+    values = sum(math.prod(one.shape(spec.layout.widths)) for one in spec.layout.tensors.values())
+    return FederationStatus(
+        **_summary(federation, devices_at).model_dump(),
+        version=federation.version,
+        waiting_for=progress_of(federation, current, counts).waiting_for,
+        updates=federation.updates + (live.accepted if live else 0),
+        loss=last.loss if last else None,
+        round=live,
+        traffic=Traffic(
+            uploaded_bytes=federation.uploaded_bytes,
+            downloaded_bytes=federation.downloaded_bytes,
+            served_bytes=federation.served_bytes,
+            dense_bytes=2 * 4 * values * federation.updates,
+        ),
+        validation_images=validation.count_images(connection, federation.id),
+        has_shared_model=method_named(spec.method).has_whole_model,
+        can_roll_back=method_named(spec.method).shares_model,
+        required_features=tuple(federation.required_features),
+        classes=spec.classes,
+        image_shape=spec.blueprint.image.shape,
+        settings=spec.settings,
+        policy=federation.policy.model_dump(),
+        ladder=_ladder(connection, federation, devices_at),
+    )
+
+
+def _live_round(
+    connection: Connection, round_: Round, counts: RoundCounts, now: float
+) -> LiveRound:
+    return LiveRound(
+        **dict(round_listings.statuses(connection, [round_])[0]),
+        wanted=counts.target,
+        training=counts.working,
+        stragglers=round_listings.stragglers(connection, round_.federation_id, now),
+    )
+
+
+def _ladder(
+    connection: Connection, federation: Federation, devices_at: dict[int | None, int]
+) -> list[RungStatus]:
+    spec, exported = federation.spec, exported_layout(federation.spec.blueprint)
+    trained = versions.get(connection, federation.id, federation.version).rounds_trained
+    return [
+        RungStatus(
+            widths=widths,
+            parameters=exported.parameters(widths),
+            macs=spec.layout.macs(widths),
+            rounds_trained=trained[rung],
+            devices=devices_at.get(rung, 0),
+        )
+        for rung, widths in enumerate(spec.ladder)
+    ]
+
+
+def version_statuses(
+    connection: Connection, federation: Federation, found: list[Version]
+) -> list[VersionStatus]:
+    reported = reports.by_version_and_rung(connection, federation.id, [v.number for v in found])
+
+    def status(version: Version) -> VersionStatus:
+        scores, sums = dict(enumerate(version.scores or ())), reported.get(version.number, {})
+        accuracy = [
+            _accuracy(rung, scores.get(rung), sums.get(rung, reports.Sums()))
+            for rung in sorted(scores.keys() | sums.keys())
+        ]
+        return VersionStatus.model_validate(asdict(version) | {"accuracy": accuracy})
+
+    return [status(version) for version in found]
+
+
+def _accuracy(rung: int, score: float | None, sums: reports.Sums) -> RungAccuracy:
+    return RungAccuracy(
+        rung=rung,
+        validation=score,
+        hold_out_before=sums.correct_before / sums.images_before if sums.images_before else None,
+        hold_out_after=sums.correct_after / sums.images_after if sums.images_after else None,
+        images_before=sums.images_before,
+        images_after=sums.images_after,
+        devices=sums.devices,
+    )

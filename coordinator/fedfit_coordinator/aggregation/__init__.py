@@ -1,0 +1,1 @@
+"""From updates to the next version: check, bound, sum, server step."""

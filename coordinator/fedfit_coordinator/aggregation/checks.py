@@ -1,0 +1,68 @@
+"""The first stage, which checks an update on checked, and the check of a round's result."""
+
+import math
+import zlib
+from dataclasses import replace
+
+import numpy as np
+
+from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.store.records import SharedState
+from fedfit_coordinator.store.updates import CheckedUpdate
+from fedfit_core.formats import wire
+from fedfit_core.formats.wire import Payload
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import UpdateReport
+from fedfit_core.model.layout import Layout
+from fedfit_core.model.tensors import MAX_MAGNITUDE, WEIGHT
+from fedfit_core.support.errors import FormatError
+from fedfit_core.support.records import validating
+
+
+def check_update(spec: FederationSpec, rung: int, base_version: int, body: bytes) -> CheckedUpdate:
+    packed_payload, facts = wire.read(body, wire.size_limit(spec.layout, spec.ladder[rung]))
+    wire.check_values(payload := packed_payload.opened())
+    with validating("its report", FormatError):
+        report = UpdateReport.model_validate(facts)
+    if report.base_version != base_version:
+        raise FormatError(f"it was trained from version {report.base_version}, not {base_version}")
+    server_half(spec).check(payload, spec.ladder[rung])
+    return CheckedUpdate(
+        packed_payload, report, change_size(spec.layout, payload), digest_of(body), len(body)
+    )
+
+
+def digest_of(body: bytes) -> str:
+    """It only tells a retry from a device's second update, and either way the first one stays.
+
+    So a CRC will do. Without SHA instructions, SHA-256 took a quarter of the server's time.
+    """
+    return f"{len(body)}-{zlib.crc32(body):08x}"
+
+
+def change_size(layout: Layout, payload: Payload) -> float:
+    """The root mean square of the changes to trained values. It compares across model sizes."""
+    changes = [array for name, array in payload.arrays.items() if _is_trained(layout, name)]
+    squares = sum(float(np.vdot(array, array)) for array in changes)
+    return math.sqrt(squares / max(1, sum(array.size for array in changes)))
+
+
+def _is_trained(layout: Layout, name: str) -> bool:
+    return name in layout.tensors and layout.tensors[name].kind == WEIGHT
+
+
+def with_positive_variances(layout: Layout, state: SharedState, base: SharedState) -> SharedState:
+    """A stale change can take a variance below zero. It then stays as it was."""
+    mended = {
+        name: np.where(array < 0, base.weights[name], array)
+        for name, array in state.weights.items()
+        if layout.tensors[name].role == "variance"
+    }
+    return replace(state, weights=state.weights | mended)
+
+
+def flaw_in(state: SharedState) -> str | None:
+    for name, array in (*state.weights.items(), *state.extras.items()):
+        if not -MAX_MAGNITUDE <= array.min(initial=0) <= array.max(initial=0) <= MAX_MAGNITUDE:
+            return f"{name!r} came out as NaN, or beyond {MAX_MAGNITUDE:g}"
+    return None

@@ -1,0 +1,156 @@
+"""Enrol devices, recognise them by their tokens, and take in their reports."""
+
+import hmac
+from collections.abc import Callable, Collection
+from typing import Any
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.fleet.tokens import device_token, hash_token, require_valid
+from fedfit_coordinator.store import devices, federations, reports, tokens
+from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.devices import Device
+from fedfit_coordinator.store.federations import Federation, check_rung
+from fedfit_core.messages.protocol import (
+    PROTOCOLS,
+    Enrolment,
+    EnrolmentRequest,
+    ModelReport,
+    NewRun,
+    RunReply,
+)
+from fedfit_core.support.errors import Refusal, RefusedError
+
+
+class Registry:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def device_for(self, credential: str) -> Device:
+        """A device that understands all that its federation requires."""
+        device = self.identify(credential)
+        _require_features(device.features, device.required_features)
+        return device
+
+    def identify(self, credential: str) -> Device:
+        """`credential` is a device token, and after a dot the key of its run."""
+        token, _, run_key = credential.partition(".")
+        with self._database.read() as connection:
+            device = devices.find_by_token(connection, hash_token(token))
+        if device is None:
+            raise RefusedError(Refusal.UNAUTHORISED, "this coordinator does not know this device")
+        _require_not_revoked(device)
+        if run_key and not _is_run(device, run_key):
+            raise RefusedError(Refusal.COPIED, "a copy of this device's state has started a run")
+        return device
+
+    def enrol(self, join_token_id: int, request: EnrolmentRequest) -> Enrolment:
+        protocol = max(set(PROTOCOLS) & set(request.protocols), default=None)
+        if protocol is None:
+            raise RefusedError(
+                Refusal.INVALID,
+                f"the device speaks protocols {list(request.protocols)} and the coordinator "
+                f"{list(PROTOCOLS)}: upgrade the older one",
+            )
+        with self._database.write() as connection:
+            federation = federations.of_token(connection, join_token_id)
+            if request.federation_id not in (None, federation.public_id):
+                message = f"the join token is for another federation, {federation.name!r}"
+                raise RefusedError(Refusal.CONFLICT, message)
+            _require_features(request.features, federation.required_features)
+            fields = {"name": request.name, "protocol": protocol, "join_token_id": join_token_id}
+            fields["features"] = request.features
+            return self._admit(connection, federation, request.key, Refusal.UNAUTHORISED, **fields)
+
+    def start_run(self, caller: Device, run: NewRun) -> RunReply:
+        """Each run names the one before it. Of two copies of a device, the second cannot.
+
+        That one becomes a new device, if the join token that the first came by still allows it.
+        """
+        with self._database.write() as connection:
+            federation = federations.get(connection, caller.federation_id, lock=True)
+            device = devices.get(connection, caller.id)
+            _require_features(run.features, federation.required_features)
+            fields = {
+                "run_number": run.number,
+                "run_hash": hash_token(run.key),
+                "features": run.features,
+            }
+            # A number further on means that this database was restored from a backup.
+            follows = _is_run(device, run.previous) or run.number > device.run_number + 1
+            if follows or _is_run(device, run.key) or device.run_hash is None:
+                devices.record_contact(connection, device, self._clock(), **fields)
+                return RunReply(enrolment=None)
+            inherited = {key: getattr(device, key) for key in ("name", "protocol", "join_token_id")}
+            copy = self._admit(
+                connection, federation, run.key, Refusal.COPIED, **inherited | fields
+            )
+            return RunReply(enrolment=copy)
+
+    def _admit(
+        self, connection: Connection, federation: Federation, key: str, code: Refusal, **fields: Any
+    ) -> Enrolment:
+        """The same key is the same device, so a request whose reply was lost can be repeated."""
+        now, token = self._clock(), device_token(key, federation.public_id)
+        fields["token_hash"] = hash_token(token)
+        if known := devices.find_by_key(connection, federation.id, hash_token(key)):
+            _require_not_revoked(known)
+            devices.record_contact(connection, known, now, **fields)
+        elif devices.was_erased(connection, federation.id, hash_token(key)):
+            message = "an admin has erased this device; to join again, use a new state folder"
+            raise RefusedError(Refusal.UNAUTHORISED, message)
+        else:
+            _use_join_token(connection, fields["join_token_id"], now, code)
+            devices.add(connection, federation.id, hash_token(key), now, **fields)
+        return Enrolment(
+            protocol=fields["protocol"],
+            device_token=token,
+            federation_id=federation.public_id,
+            spec=federation.spec,
+        )
+
+
+def _use_join_token(connection: Connection, token_id: int, now: float, code: Refusal) -> None:
+    if (token := tokens.find(connection, token_id)) is None:
+        raise RefusedError(code, "the join token is gone")
+    require_valid(token, now, code)
+    if token.max_uses is not None and token.uses >= token.max_uses:
+        raise RefusedError(code, f"the join token is used up: it admits {token.max_uses} devices")
+    tokens.count_use(connection, token_id)
+
+
+def _require_features(known: Collection[str], required: Collection[str]) -> None:
+    if lacking := sorted(set(required) - set(known)):
+        raise RefusedError(
+            Refusal.UPGRADE_REQUIRED,
+            f"upgrade fedfit on this device: the federation needs {', '.join(lacking)}, which "
+            "this release lacks. Any model that the device has goes on predicting",
+        )
+
+
+def _is_run(device: Device, key: str | None) -> bool:
+    return key is not None and hmac.compare_digest(device.run_hash or "", hash_token(key))
+
+
+def _require_not_revoked(device: Device) -> None:
+    if device.revoked_at is not None:
+        raise RefusedError(Refusal.UNAUTHORISED, "an admin has revoked this device")
+
+
+class Reports:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def accept(self, device: Device, report: ModelReport) -> None:
+        with self._database.write(durable=False) as connection:
+            federation = federations.get(connection, device.federation_id, lock=True)
+            check_rung(federation, report.rung)
+            if report.version > federation.version:
+                raise RefusedError(Refusal.INVALID, f"there is no version {report.version}")
+            counted = devices.get(connection, device.id).reported_version
+            if report.hold_out_images and (counted is None or report.version > counted):
+                reports.add(connection, federation.id, report)
+                counted = report.version
+            values = {"report": report.model_dump(), "reported_version": counted}
+            devices.record_contact(connection, device, self._clock(), **values)
+            federations.count_on(connection, federation.id, served_bytes=report.download_bytes)

@@ -1,0 +1,1 @@
+"""A round: leases, downloads, uploads and closing. Each operation owns its transactions."""

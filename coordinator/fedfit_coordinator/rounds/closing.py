@@ -1,0 +1,111 @@
+"""Close rounds: seal in a short transaction, aggregate outside any, publish by compare-and-swap."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.aggregation.stages import aggregate
+from fedfit_coordinator.rounds.downloads import LatestVersions
+from fedfit_coordinator.rounds.progress import add_version, count_round
+from fedfit_coordinator.rounds.rules import count_trained
+from fedfit_coordinator.store import channel_use, federations, rounds, updates, versions
+from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_core.methods import method_named
+
+# Above the longest wait between a device's tries.
+_RETURN_SECONDS = 45
+
+logger = logging.getLogger(__name__)
+
+
+class Closing:
+    def __init__(
+        self, database: Database, clock: Callable[[], float], latest: LatestVersions
+    ) -> None:
+        self._database, self._clock, self._latest = database, clock, latest
+
+    def due_rounds(self) -> list[Round]:
+        """Seal what is complete, and return every round that waits to be published."""
+        with self._database.read() as connection:
+            due = [
+                round_
+                for round_ in rounds.list_under_way(connection)
+                if round_.state == RoundState.SEALED or self._is_complete(connection, round_)
+            ]
+        return [round_ for round_ in due if round_.state == RoundState.SEALED or self._seal(round_)]
+
+    def allow_for_outage(self) -> None:
+        """Devices that could not upload are backing off, and no deadline must beat them to it."""
+        now = self._clock()
+        with self._database.read() as connection:
+            under_way = rounds.list_under_way(connection)
+        for round_ in under_way:
+            with suppress(federations.FederationGoneError), self._database.write() as connection:
+                policy = federations.get(connection, round_.federation_id, lock=True).policy
+                earliest = now + min(_RETURN_SECONDS, policy.deadline_seconds)
+                if (rounds.get(connection, round_.id).deadline_at or earliest) < earliest:
+                    rounds.set_deadline(connection, round_.id, earliest)
+
+    def publish(self, round_: Round) -> None:
+        """Safe to run twice, or in two processes at once: only one result is kept."""
+        with self._database.read() as connection:
+            federation = federations.get(connection, round_.federation_id)
+            spec = federation.spec
+            if rounds.get(connection, round_.id).state != RoundState.SEALED:
+                return
+            version = versions.get(connection, federation.id, round_.base_version)
+            base = self._latest.slicer(connection, federation, version).state
+            state, clipped, rungs, flaw = aggregate(connection, federation, round_, base)
+            counted = updates.ids_in(connection, round_.id)
+            totals = updates.totals(connection, round_.id)
+            trained = version.rounds_trained
+            if method_named(spec.method).shares_model and not flaw:
+                trained = count_trained(trained, rungs)
+            use = channel_use.load(connection, federation.id, spec.layout.widths)
+            use = channel_use.counted_on(use, updates.selections(connection, round_.id))
+        encoded, now = versions.EncodedState.of(spec.layout, state), self._clock()
+
+        result = {"closed_at": now, "clipped": clipped, "flaw": flaw, **totals._asdict()}
+        with self._database.write() as connection:
+            federation = federations.get(connection, federation.id, lock=True)
+            # Erasing a device can have taken an update out of it meanwhile.
+            if updates.ids_in(connection, round_.id) != counted or not rounds.move(
+                connection, round_.id, RoundState.SEALED, RoundState.CLOSED, **result
+            ):
+                return
+            federation = add_version(
+                connection, federation, encoded, now, round=round_.number, rounds_trained=trained
+            )
+            version = versions.get(connection, federation.id, federation.version)
+            channel_use.save(connection, federation.id, use)
+            federations.count_on(
+                connection,
+                federation.id,
+                updates=totals.accepted,
+                uploaded_bytes=totals.upload_bytes,
+                downloaded_bytes=totals.download_bytes,
+            )
+        self._latest.keep(federation, version, state)
+        counts = f"{totals.accepted} updates" + (f", {clipped} of them clipped" if clipped else "")
+        logger.info("%s: round %d closed with %s", spec.name, round_.number, counts)
+        if flaw:
+            logger.error("%s: round %d changes nothing, as %s", spec.name, round_.number, flaw)
+
+    def catch_up(self) -> None:
+        self._database.catch_up()
+
+    def _is_complete(self, connection: Connection, round_: Round, *, lock: bool = False) -> bool:
+        federation = federations.get(connection, round_.federation_id, lock=lock)
+        return count_round(
+            connection, federation, rounds.get(connection, round_.id), self._clock()
+        ).complete
+
+    def _seal(self, round_: Round) -> bool:
+        with self._database.write() as connection:
+            # A device may have taken a lease since the first look.
+            if complete := self._is_complete(connection, round_, lock=True):
+                rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)
+            return complete

@@ -1,0 +1,152 @@
+"""Hand out a round's work as leases."""
+
+import random
+import zlib
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.rounds.progress import count_round, current_round, read_progress
+from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
+from fedfit_coordinator.store import devices, federations, leases, rounds, updates
+from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS, Device
+from fedfit_coordinator.store.federations import Federation, check_rung
+from fedfit_coordinator.store.leases import Lease, LeaseState
+from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_core.messages.protocol import GRACE_SECONDS, CheckIn, Progress, Task, TaskReply
+from fedfit_core.support.errors import Refusal, RefusedError
+
+_MOST_ROUNDS_AHEAD = 50
+
+
+class Leasing:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self._database, self._clock = database, clock
+
+    def progress(self, federation_id: int) -> Progress:
+        with self._database.read() as connection:
+            federation = federations.get(connection, federation_id)
+            return read_progress(connection, federation, self._clock())
+
+    def openings(self, name: str) -> RoundCounts | None:
+        """The open round as it stands, for a caller that calls up devices itself."""
+        with self._database.read() as connection:
+            round_ = current_round(connection, federation := federations.named(connection, name))
+            return count_round(connection, federation, round_, self._clock()) if round_ else None
+
+    def check_in(self, device: Device, request: CheckIn) -> Progress:
+        now = self._clock()
+        with self._database.write(durable=False) as connection:
+            federation = federations.get(connection, device.federation_id, lock=True)
+            devices.record_contact(
+                connection,
+                device,
+                now,
+                profile=request.profile.model_dump(mode="json"),
+                budget=request.budget.model_dump(exclude_none=True),
+                reason=request.reason,
+                expected_until=now + GRACE_SECONDS if request.will_train else None,
+            )
+            if not request.will_train:
+                devices.record_contact(connection, device, now, waiting_since=None)
+                leases.release(connection, device.id)
+            return read_progress(connection, federation, now)
+
+    def request_task(self, device: Device, rung: int) -> TaskReply:
+        """It does not wait for the disk: a lease that a power cut undoes costs only one round."""
+        now = self._clock()
+        with self._database.write(durable=False) as connection:
+            federation = federations.get(connection, device.federation_id, lock=True)
+            check_rung(federation, rung)
+            devices.record_contact(
+                connection, device, now, rung=rung, reason=None, expected_until=now + GRACE_SECONDS
+            )
+            task = None
+            round_ = None if federation.paused else current_round(connection, federation)
+            if round_ and (lease := _lease_for(connection, federation, round_, device, rung, now)):
+                task = Task(
+                    id=lease.id,
+                    round=round_.number,
+                    last_round=federation.policy.rounds,
+                    rung=lease.rung,
+                    seed=task_seed(federation, round_, device),
+                    seconds_left=lease.expires_at - now,
+                )
+            hint = _hint_for(connection, federation, device, now) if not task else None
+            if hint:
+                devices.record_contact(connection, device, now, expected_until=None)
+            progress = read_progress(connection, federation, now)
+            return TaskReply(task=task, progress=progress, retry_after=hint)
+
+
+def task_seed(federation: Federation, round_: Round, device: Device) -> int:
+    """By name, not by id, so that a run repeats whatever the order of enrolment."""
+    return zlib.crc32(f"{federation.spec.seed}/{round_.number}/{device.name}".encode())
+
+
+def own_lease(connection: Connection, device: Device, task_id: int) -> Lease:
+    if lease := leases.find(connection, device.id, task_id):
+        return lease
+    raise RefusedError(Refusal.NOT_FOUND, f"this device has no task {task_id}")
+
+
+def staleness_of(federation: Federation, leased_in: Round) -> int:
+    """By how many rounds a lease is late. Raises if its update can no longer count."""
+    if leased_in.state == RoundState.VOID or leased_in.base_version < federation.rollback_version:
+        raise RefusedError(Refusal.ROUND_CLOSED, "an admin has called that work off")
+    policy, missed = federation.policy, federation.rounds_completed + 1 - leased_in.number
+    if policy.asynchronous:
+        is_too_late = missed > policy.max_staleness or federation.finished
+    else:
+        is_too_late = leased_in.state != RoundState.OPEN
+    if is_too_late:
+        raise RefusedError(Refusal.ROUND_CLOSED, f"round {leased_in.number} has closed")
+    return missed
+
+
+def _hint_for(
+    connection: Connection, federation: Federation, device: Device, now: float
+) -> float | None:
+    if federation.finished:
+        return None
+    if federation.paused:
+        fleet = sum(devices.count_by_rung(connection, federation.id).values())
+        return pause_hint(fleet, random.random())
+    places, since = federation.policy.places, devices.waiting_since(connection, device)
+    last = rounds.find(connection, federation.id, federation.rounds_completed)
+    if not (places and since and last and last.closed_at and last.started_at is not None):
+        return None
+    seen_after, most = now - 2 * LONGEST_HINT_SECONDS, _MOST_ROUNDS_AHEAD * places
+    ahead = devices.place_in_queue(connection, federation.id, since, seen_after, most)
+    return retry_hint(ahead / places, last.closed_at - last.started_at, random.random())
+
+
+def _lease_for(
+    connection: Connection,
+    federation: Federation,
+    round_: Round,
+    device: Device,
+    rung: int,
+    now: float,
+) -> Lease | None:
+    held = leases.find_in_round(connection, device.id, round_.id)
+    if updates.has_one_from(connection, round_.id, device.id):
+        return None
+    policy = federation.policy
+    leases.release(connection, device.id, but_in_round=round_.id)
+    counts = count_round(connection, federation, round_, now)
+    resuming = held is not None and held.state == LeaseState.WORKING and held.expires_at > now
+    since = devices.waiting_since(connection, device) or now
+    ahead = devices.count_expected(connection, federation.id, round_.id, now, waiting_before=since)
+    has_place = resuming or counts.free_places > ahead
+    if round_.state != RoundState.OPEN or counts.complete or not has_place:
+        devices.record_contact(connection, device, now, waiting_since=since)
+        return None
+    deadline_at = round_.deadline_at
+    if deadline_at is None or counts.overdue or not (counts.updates or counts.working):
+        # A round that missed its quorum, or that all have left, starts its clock again.
+        deadline_at = rounds.start_clock(connection, round_.id, now, policy.deadline_seconds)
+    devices.record_contact(connection, device, now, waiting_since=None)
+    expires_at = now + policy.deadline_seconds if policy.asynchronous else deadline_at
+    return leases.grant(connection, round_.id, device.id, rung, now, expires_at)

@@ -1,0 +1,118 @@
+"""Where a federation stands, and how it moves on. Whoever moves it holds its lock."""
+
+from dataclasses import replace
+from typing import Any
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.rounds.rules import RoundCounts
+from fedfit_coordinator.store import devices, federations, leases, rounds, updates, versions
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_core.messages.protocol import Progress
+
+KEPT_ROUNDS = 5
+"""Older versions lose their weights unless pinned, and older updates their tensors."""
+
+
+def current_round(connection: Connection, federation: Federation) -> Round | None:
+    """None once the federation has finished."""
+    return rounds.find(connection, federation.id, federation.rounds_completed + 1)
+
+
+def count_round(
+    connection: Connection, federation: Federation, round_: Round, now: float
+) -> RoundCounts:
+    policy = federation.policy
+    earlier = policy.max_staleness if policy.asynchronous else 0
+    working = leases.working_by_rung(connection, round_, earlier, now)
+    counts = RoundCounts(
+        updates=updates.count_in(connection, round_.id),
+        working=sum(working.values()),
+        expected=devices.count_expected(connection, federation.id, round_.id, now),
+        policy=policy,
+        seconds_left=None if round_.deadline_at is None else round_.deadline_at - now,
+    )
+    if not (counts.complete and policy.over_selection) or policy.asynchronous:
+        return counts
+    # Spare places favour fast devices, and those tend to be of one size.
+    before = rounds.find(connection, federation.id, round_.number - 1)
+    heard = {rung for one in (round_, before) if one for rung in updates.rungs(connection, one.id)}
+    return replace(counts, starves_a_size=bool(working.keys() - heard))
+
+
+def read_progress(connection: Connection, federation: Federation, now: float) -> Progress:
+    round_ = current_round(connection, federation)
+    counts = count_round(connection, federation, round_, now) if round_ else None
+    return progress_of(federation, round_, counts)
+
+
+def progress_of(
+    federation: Federation, round_: Round | None, counts: RoundCounts | None
+) -> Progress:
+    if round_ is None or counts is None:
+        waiting_for, closing_soon = "the federation has finished", False
+    elif round_.state == RoundState.OPEN:
+        waiting_for = f"round {round_.number} {counts.describe()}"
+        closing_soon = counts.closing_soon
+        if federation.paused and not counts.complete:
+            waiting_for, closing_soon = "an admin has paused the federation", False
+    else:
+        waiting_for, closing_soon = f"round {round_.number} is being aggregated", True
+    return Progress(
+        version=federation.version,
+        rounds_completed=federation.rounds_completed,
+        finished=federation.finished,
+        deadline_seconds=federation.policy.deadline_seconds,
+        waiting_for=waiting_for,
+        closing_soon=closing_soon,
+        rollback_version=federation.rollback_version,
+    )
+
+
+def add_version(
+    connection: Connection,
+    federation: Federation,
+    state: versions.EncodedState,
+    now: float,
+    *,
+    round: int,
+    **facts: Any,
+) -> Federation:
+    number = federation.version + 1
+    identity = {"federation_id": federation.id, "number": number, "round": round}
+    versions.add(connection, state, created_at=now, **identity, **facts)
+    federation = federations.change(
+        connection, federation.id, version=number, rounds_completed=round
+    )
+    open_next_round(connection, federation, now)
+    drop_old_payloads(connection, federation)
+    return federation
+
+
+def open_next_round(connection: Connection, federation: Federation, now: float) -> None:
+    if not federation.finished:
+        number = federation.rounds_completed + 1
+        rounds.open_round(connection, federation.id, number, federation.version, now)
+
+
+def call_off_round(connection: Connection, federation: Federation, reason: str) -> None:
+    """Nothing under way will count. A replica that is aggregating the round loses its swap."""
+    if round_ := current_round(connection, federation):
+        rounds.move(connection, round_.id, round_.state, RoundState.VOID)
+        leases.refuse(connection, updates.remove(connection, round_.id), reason)
+    leases.refuse_working(connection, federation.id, reason)
+
+
+def withdraw_update(connection: Connection, federation: Federation, device_id: int) -> None:
+    """From the round under way, which without it may lack its quorum again."""
+    round_ = current_round(connection, federation)
+    if round_ and (withdrawn := updates.remove(connection, round_.id, device_id)):
+        leases.refuse(connection, withdrawn, "an admin revoked the device")
+        rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
+
+
+def drop_old_payloads(connection: Connection, federation: Federation) -> None:
+    versions.drop_states(connection, federation.id, before=federation.version - KEPT_ROUNDS)
+    if old := rounds.find(connection, federation.id, federation.rounds_completed - KEPT_ROUNDS):
+        updates.drop_tensors(connection, old.id)

@@ -1,0 +1,103 @@
+"""When a round closes and which sizes count as trained, as pure functions."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
+from fedfit_core.messages.federation import Policy
+
+# After this many rounds a size is worth serving, however far ahead the smaller ones are.
+_ENOUGH_ROUNDS = 10
+
+_FLEET_AT_HAND = 200
+
+
+@dataclass(frozen=True)
+class RoundCounts:
+    """An open round at one moment."""
+
+    updates: int
+    working: int
+    """Devices that hold a lease with time left."""
+    expected: int
+    """Devices that are about to ask for one."""
+    policy: Policy
+    seconds_left: float | None
+    """None until the first lease starts the clock."""
+    starves_a_size: bool = False
+    """Closing now would leave out, for the second time running, a size that is at work."""
+
+    @property
+    def quorum(self) -> int:
+        return self.policy.quorum
+
+    @property
+    def target(self) -> int:
+        """The number of updates that closes the round before its deadline."""
+        everyone = self.updates + self.working + self.expected
+        return self.policy.updates_per_round or max(self.quorum, everyone)
+
+    @property
+    def overdue(self) -> bool:
+        return self.seconds_left is not None and self.seconds_left <= 0
+
+    @property
+    def complete(self) -> bool:
+        if self.overdue:
+            return self.updates >= self.quorum
+        return self.updates >= self.target and not self.starves_a_size
+
+    @property
+    def free_places(self) -> float:
+        """In asynchronous rounds, a device that has finished makes room for the next."""
+        taken = self.working + (0 if self.policy.asynchronous else self.updates)
+        return (self.policy.places or math.inf) - taken
+
+    @property
+    def closing_soon(self) -> bool:
+        return self.complete or self.updates + self.working + self.expected >= self.target
+
+    def describe(self) -> str:
+        if self.seconds_left is None:
+            return "waits for its first device"
+        text = f"has {self.updates} of {self.target} updates"
+        if self.working:
+            text += f", {self.working} in training"
+        if not self.closing_soon:
+            text += "; it needs more devices"
+        if self.seconds_left > 0 and self.updates >= self.quorum:
+            text += f"; it closes anyway in {math.ceil(self.seconds_left)} s"
+        return text
+
+
+def retry_hint(rounds_ahead: float, round_seconds: float, luck: float) -> float | None:
+    """When a device in a long queue should ask again: early, and at random for `luck` in 0..1."""
+    if rounds_ahead < 2:
+        return None
+    return _jittered(max(1, (rounds_ahead - 1) * round_seconds), luck)
+
+
+def pause_hint(fleet: int, luck: float) -> float | None:
+    """A small fleet stays at hand, so that the first round after a pause has all of it."""
+    return None if fleet <= _FLEET_AT_HAND else _jittered(10 * fleet / _FLEET_AT_HAND, luck)
+
+
+def _jittered(seconds: float, luck: float) -> float:
+    return min(LONGEST_HINT_SECONDS, seconds) * (0.4 + 0.4 * luck)
+
+
+def count_trained(before: Sequence[int], rungs: Iterable[int]) -> list[int]:
+    """Add a round to the largest rung that an update came from, and to all inside it."""
+    largest = min(rungs)
+    return [rounds + (rung >= largest) for rung, rounds in enumerate(before)]
+
+
+def largest_trained(rounds_trained: Sequence[int], at_most: int) -> int | None:
+    """The largest rung, from `at_most` down, that has had a fair share of the training.
+
+    A size whose extra channels are still near their random start is worse than a smaller one.
+    """
+    needed = max(1, min(_ENOUGH_ROUNDS, math.ceil(rounds_trained[-1] / 2)))
+    rungs = range(at_most, len(rounds_trained))
+    return next((rung for rung in rungs if rounds_trained[rung] >= needed), None)

@@ -1,0 +1,143 @@
+"""One version at any size: as a payload for a device, or as a file within an admin's limits."""
+
+import hashlib
+import math
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.rounds.rules import largest_trained
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.records import SharedState
+from fedfit_coordinator.store.versions import Version
+from fedfit_core.formats import wire
+from fedfit_core.formats.model_file import encode_model
+from fedfit_core.messages.admin import ModelRequest
+from fedfit_core.messages.protocol import ModelFacts
+from fedfit_core.model.folding import exported_layout
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import Selection, resize_blueprint, widths_of
+from fedfit_core.support.errors import InputError
+from fedfit_export.graph import export_onnx
+from fedfit_export.metadata import Provenance
+
+FileFormat = Literal["onnx", "safetensors"]
+
+
+class Download(NamedTuple):
+    content: bytes
+    tag: str
+    """The same for as long as the model is, on every replica."""
+    filename: str
+
+
+def identity_of(federation: Federation, version: Version) -> str:
+    """A version never changes, but a restore reuses numbers."""
+    return f"{federation.public_id}/{version.number}/{version.created_at}"
+
+
+@dataclass(frozen=True)
+class VersionSlicer:
+    federation: Federation
+    version: Version
+    state: SharedState
+    _encoded: dict[tuple[int, str], bytes] = field(default_factory=dict)
+    _encoding: threading.Lock = field(default_factory=threading.Lock)
+
+    def offer(self, rung: int, previous: Selection | None, seed: int) -> bytes:
+        """What a device trains from."""
+        half, widths = server_half(self.federation.spec), self.federation.spec.ladder[rung]
+        is_trained = self.version.rounds_trained[rung] > 0
+        facts = ModelFacts(version=self.version.number, trained=is_trained, rung=rung)
+
+        def encode() -> bytes:
+            payload = half.offer(self.state, widths, previous, np.random.default_rng(seed))
+            return wire.encode(payload, facts, half.settings.download_bits)
+
+        return self._once((rung, "offer"), encode) if half.offers_alike else encode()
+
+    def served(self, at_most: int) -> Download:
+        """The largest trained size from that rung down; the rung itself while none is trained."""
+        rung = self._trained_rung(at_most)
+        facts = ModelFacts(version=self.version.number, trained=self._is_trained(rung), rung=rung)
+        bits = server_half(self.federation.spec).settings.serving_bits
+        content = self._once(
+            (rung, "served"), lambda: wire.encode(self._payload(rung), facts, bits)
+        )
+        return self._download(content, rung, "payload")
+
+    def file(self, request: ModelRequest, kind: FileFormat, known: Collection[str]) -> Download:
+        """Empty where its tag is `known`, so that apps which poll cost no export."""
+        spec = self.federation.spec
+        for rung in self._candidates(request):
+            empty = self._download(b"", rung, kind)
+            if empty.tag in known and not request.max_file_bytes:
+                return empty
+            model, provenance = self.model(rung)
+            is_onnx = kind == "onnx"
+            content = (
+                export_onnx(model, provenance) if is_onnx else encode_model(model, spec.classes)
+            )
+            if len(content) <= (request.max_file_bytes or math.inf):
+                return self._download(content, rung, kind)
+        raise InputError(f"no size is within max_file_bytes: rung {rung} has {len(content):,}")
+
+    def model(self, rung: int) -> tuple[Model, Provenance]:
+        spec, payload = self.federation.spec, self._payload(rung)
+        blueprint = resize_blueprint(spec.blueprint, widths_of(payload.selection))
+        provenance = Provenance(
+            classes=spec.classes,
+            federation=spec.name,
+            version=self.version.number,
+            trained=self._is_trained(rung),
+        )
+        return Model(blueprint, payload.arrays), provenance
+
+    def _once(self, key: tuple[int, str], encode: Callable[[], bytes]) -> bytes:
+        with self._encoding:
+            if key not in self._encoded:
+                self._encoded[key] = encode()
+            return self._encoded[key]
+
+    def _candidates(self, request: ModelRequest) -> list[int]:
+        """The rungs within every limit that can be told without making the file. Never empty."""
+        spec = self.federation.spec
+        layout, exported = spec.layout, exported_layout(spec.blueprint)
+        rungs = list(range(len(spec.ladder)))
+        if request.rung is None:
+            rungs = rungs[self._trained_rung(0) :]
+        elif not (rungs := rungs[request.rung : request.rung + 1]):
+            raise InputError(f"the ladder has rungs 0 to {len(spec.ladder) - 1}")
+        for limit, costs in (
+            ("max_macs_fraction", [layout.macs(widths) / layout.macs() for widths in spec.ladder]),
+            ("max_macs", [layout.macs(widths) for widths in spec.ladder]),
+            ("max_parameters", [exported.parameters(widths) for widths in spec.ladder]),
+        ):
+            last, most = rungs[-1], getattr(request, limit) or math.inf
+            if not (rungs := [rung for rung in rungs if costs[rung] <= most]):
+                raise InputError(f"no size is within {limit}: rung {last} has {costs[last]:,.10g}")
+        most = request.max_file_bytes or math.inf
+        return [r for r in rungs if 4 * exported.parameters(spec.ladder[r]) < most] or rungs[-1:]
+
+    def _trained_rung(self, at_most: int) -> int:
+        if self.federation.spec.origin.trained:
+            return at_most
+        return largest_trained(self.version.rounds_trained, at_most) or at_most
+
+    def _is_trained(self, rung: int) -> bool:
+        is_given = self.federation.spec.origin.trained
+        return is_given or largest_trained(self.version.rounds_trained, rung) == rung
+
+    def _payload(self, rung: int) -> wire.Payload:
+        spec = self.federation.spec
+        return server_half(spec).serve(self.state, spec.ladder[rung])
+
+    def _download(self, content: bytes, rung: int, kind: str) -> Download:
+        federation, version = self.federation, self.version
+        identity = f"{identity_of(federation, version)}/{rung}/{kind}"
+        tag = hashlib.sha256(identity.encode()).hexdigest()[:32]
+        return Download(content, tag, f"{federation.name}-v{version.number}-rung{rung}.{kind}")

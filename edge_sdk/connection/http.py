@@ -1,0 +1,212 @@
+"""HTTP with finite timeouts, and every failure as one of fedfit's errors."""
+
+import io
+import ipaddress
+import json
+import os
+import re
+import ssl
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
+from typing import Any, Self, TypeVar
+
+import httpx
+from pydantic import BaseModel
+
+from fedfit_core.formats.wire import in_pieces
+from fedfit_core.messages.protocol import LONGEST_WAIT_SECONDS
+from fedfit_core.support.errors import (
+    FormatError,
+    InputError,
+    Refusal,
+    RefusedError,
+    UnreachableError,
+)
+from fedfit_core.support.records import validating
+
+Reply = TypeVar("Reply", bound=BaseModel)
+
+_TIMEOUT = httpx.Timeout(60 + LONGEST_WAIT_SECONDS, connect=10)
+_LARGEST_JSON_BYTES = 16 * 2**20
+_WORTH_RETRYING = (408, 425, 429)
+
+
+def parse_url(text: str) -> httpx.URL:
+    text = text.strip()
+    with suppress(httpx.InvalidURL, ValueError):
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
+            return url
+    raise InputError(f"{text!r} is not a coordinator's URL, such as http://127.0.0.1:8470")
+
+
+def clean_token(token: str) -> str:
+    """A pasted token often ends in a line break. Never echo one: it may be nearly right."""
+    if not re.fullmatch(r"[!-~]+", token := token.strip()):
+        raise InputError("a token is printable ASCII without spaces: copy it again")
+    return token
+
+
+class HttpClient:
+    """`interrupt` is called while a request is under way, and raises to abandon it."""
+
+    def __init__(
+        self,
+        url: str,
+        interrupt: Callable[[], None] = lambda: None,
+        *,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._url, self._interrupt = parse_url(url), interrupt
+        self.label = str(self._url.copy_with(userinfo=b"")).rstrip("/")
+        self._has_answered = False
+        self.is_exposed = self._url.scheme == "http" and not _is_loopback(self._url.host)
+        try:
+            self._client = httpx.Client(
+                base_url=self._url,
+                timeout=_TIMEOUT,
+                # httpx would send even loopback traffic through a proxy named in the environment.
+                trust_env=self._url.scheme == "https" or not _is_loopback(self._url.host),
+                verify=_trust(self._url, ca_file or os.environ.get("FEDFIT_CA_FILE")),
+            )
+        except InputError:
+            raise
+        except (OSError, ValueError, ImportError) as error:
+            raise InputError(f"the proxy or certificate settings are unusable: {error}") from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def fetch(
+        self,
+        reply: type[Reply],
+        method: str,
+        path: str,
+        token: str,
+        body: BaseModel | None = None,
+        **query: float,
+    ) -> Reply:
+        content = self.send(method, path, token, body, _LARGEST_JSON_BYTES, **query)
+        with validating(f"{self.label} did not answer as a fedfit coordinator does"):
+            return reply.model_validate_json(content)
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        token: str,
+        body: BaseModel | dict[str, Any] | bytes | None = None,
+        limit: int = _LARGEST_JSON_BYTES,
+        /,
+        **query: float | str,
+    ) -> bytes:
+        """An answer of more than `limit` bytes is abandoned."""
+        # A compressed answer could unpack to any size at once.
+        headers = {"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"}
+        if isinstance(body, BaseModel | dict):
+            headers["Content-Type"] = "application/json"
+            body = (json.dumps(body) if isinstance(body, dict) else body.model_dump_json()).encode()
+        if body is not None:
+            headers["Content-Length"] = str(len(body))
+        request = self._client.build_request(
+            method, path, content=body and in_pieces(body), params=query, headers=headers
+        )
+        try:
+            response, content = self._exchange(request, limit)
+        except httpx.RequestError as error:
+            reason = (str(error) or type(error).__name__) + self._advice_on(str(error))
+            raise UnreachableError(
+                f"cannot reach the coordinator at {self.label}: {reason}"
+            ) from error
+        if not response.is_success:
+            raise self._failure(response, content)
+        self._has_answered = True
+        return content
+
+    def _advice_on(self, failure: str) -> str:
+        if "CERTIFICATE_VERIFY_FAILED" in failure:
+            # Not final: a Pi's clock is wrong until it reaches a time server.
+            return ". Check this device's clock, or name the authority with --ca-file"
+        if self._has_answered:
+            return ""
+        if "WRONG_VERSION_NUMBER" in failure or "RECORD_LAYER_FAILURE" in failure:
+            return ". It does not speak TLS: try http://"
+        if self._url.scheme == "http" and re.search("disconnected|reset", failure):
+            return ". If it has a certificate, use https://"
+        if "refused" in failure and not _is_loopback(self._url.host):
+            return ". A coordinator lets other machines in only with --host"
+        return ""
+
+    def _exchange(self, request: httpx.Request, limit: int) -> tuple[httpx.Response, bytes]:
+        """In a thread, as a blocked socket cannot be interrupted. Every request is repeatable."""
+        outcome = Future[tuple[httpx.Response, bytes]]()
+
+        def send() -> None:
+            try:
+                with closing(self._client.send(request, stream=True)) as response:
+                    content = io.BytesIO()
+                    for chunk in response.iter_raw():
+                        if content.tell() + len(chunk) > limit:
+                            raise FormatError(f"{self.label} sent more than {limit:,} bytes")
+                        content.write(chunk)
+                outcome.set_result((response, content.getvalue()))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._interrupt()
+        threading.Thread(target=send, name="fedfit-request", daemon=True).start()
+        while not wait([outcome], timeout=0.1).done:
+            self._interrupt()
+        return outcome.result()
+
+    def _failure(self, response: httpx.Response, content: bytes) -> Exception:
+        status = f"HTTP {response.status_code} {response.reason_phrase}"
+        problem: Any = None
+        with suppress(ValueError, RecursionError):
+            problem = json.loads(content)
+        is_ours = isinstance(problem, dict) and {"code", "detail"} <= problem.keys()
+        # Some proxies answer 404 while the coordinator behind them restarts.
+        is_away = (
+            self._has_answered and not is_ours and response.status_code == httpx.codes.NOT_FOUND
+        )
+        if is_away or response.is_server_error or response.status_code in _WORTH_RETRYING:
+            hint = response.headers.get("Retry-After", "")
+            reason = problem["detail"] if is_ours else status
+            return UnreachableError(
+                f"the coordinator at {self.label} answered: {reason}",
+                retry_after=float(hint) if hint.isdecimal() else None,
+            )
+        if is_ours:
+            return RefusedError(str(problem["code"]), str(problem["detail"]))
+        if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+            return RefusedError(Refusal.TOO_LARGE, f"{self.label} refused the request as too large")
+        return InputError(f"{self.label} answered {status}: is that a fedfit coordinator's URL?")
+
+
+def _trust(url: httpx.URL, ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | bool:
+    if url.scheme == "http":
+        # Loading certificates costs time and memory that plain HTTP does not need.
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        return ssl.create_default_context(cafile=ca_file) if ca_file else True
+    except OSError as error:
+        reason = (
+            "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        )
+        raise InputError(f"cannot use the certificate authority {ca_file}: {reason}") from error
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified

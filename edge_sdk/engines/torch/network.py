@@ -1,0 +1,151 @@
+"""The torch module of a blueprint. It can also run any slice of itself on the same weights."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedfit_core.model import operations as ops
+from fedfit_core.model.blueprint import Node
+from fedfit_core.model.layers import STANDARDISE_EPSILON, BatchNorm, Conv, Linear
+from fedfit_core.model.layout import Model
+from fedfit_core.model.operations import IMAGE
+from fedfit_core.model.slicing import tensor_index
+from fedfit_core.model.tensors import WEIGHT, Arrays, Widths
+
+SliceIndex = Mapping[str, Mapping[str, tuple[Any, ...]]]
+"""For each node and role, the index of a slice's part of that tensor."""
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "relu6": functional.relu6,
+    "elu": functional.elu,
+    "mish": functional.mish,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "hardswish": functional.hardswish,
+    "hardsigmoid": functional.hardsigmoid,
+}
+
+
+class Network(nn.Module):
+    """Takes uint8 images as N x H x W x C, and returns logits."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.layout, self.head = model.layout, model.blueprint.head.name
+        self.layers = {node.name: NodeModule(node) for node in model.blueprint.nodes}
+        self._registered = nn.ModuleList(self.layers.values())
+        for name, spec in self.layout.tensors.items():
+            tensor = torch.tensor(model.weights[name])
+            if tensor.ndim == 4:
+                tensor = tensor.to(memory_format=torch.channels_last)
+            if spec.kind == WEIGHT:
+                self.layers[spec.node].register_parameter(
+                    spec.role, nn.Parameter(tensor, requires_grad=not spec.frozen)
+                )
+            else:
+                self.layers[spec.node].register_buffer(spec.role, tensor)
+        image = model.blueprint.image
+        self._mean = 255 * torch.tensor(image.mean)
+        self._scale = 1 / (255 * torch.tensor(image.std))
+        self._last_reader = {
+            source: node.name for node in model.blueprint.nodes for source in node.inputs
+        }
+
+    def slice_index(self, widths: Widths) -> SliceIndex:
+        part: dict[str, dict[str, tuple[Any, ...]]] = {}
+        for spec in self.layout.tensors.values():
+            index = tensor_index(spec, widths, self.layout.widths)
+            part.setdefault(spec.node, {})[spec.role] = index
+        return part
+
+    def forward(self, images: Tensor, part: SliceIndex | None = None) -> Tensor:
+        # N x H x W x C in memory is torch's channels-last, so the permute moves nothing.
+        output = ((images - self._mean) * self._scale).permute(0, 3, 1, 2)
+        values = {IMAGE: output}
+        for name, layer in self.layers.items():
+            inputs = [values[source] for source in layer.node.inputs]
+            output = values[name] = layer(inputs, part and part.get(name))
+            for source in layer.node.inputs:
+                if self._last_reader[source] == name:
+                    values.pop(source, None)
+        return output
+
+    def arrays(self) -> Arrays:
+        return {
+            name: getattr(self.layers[spec.node], spec.role).detach().numpy().copy(order="C")
+            for name, spec in self.layout.tensors.items()
+        }
+
+
+class NodeModule(nn.Module):
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self.node = node
+
+    def forward(self, inputs: list[Tensor], part: Mapping[str, tuple[Any, ...]] | None) -> Tensor:
+        def tensor(role: str) -> Any:
+            whole = getattr(self, role, None)
+            return whole[part[role]] if part and whole is not None else whole
+
+        node, x = self.node, inputs[0]
+        match node:
+            case Conv():
+                filters = tensor("weight")
+                if node.standardised:
+                    filters = _standardise(filters, tensor("gain"))
+                stride = node.stride
+                if node.kernel == (1, 1) and node.padding == (0, 0) and stride != (1, 1):
+                    # oneDNN's own striding corrupts the heap here on a few channels (its #6035).
+                    x, stride = x[:, :, :: stride[0], :: stride[1]], (1, 1)
+                window = (stride, node.padding, node.dilation)
+                groups = x.shape[1] // filters.shape[1]
+                return functional.conv2d(x, filters, tensor("bias"), *window, groups)
+            case Linear():
+                return functional.linear(x, tensor("weight"), tensor("bias"))
+            case BatchNorm():
+                # The running statistics belong to the whole model, not to a slice of it.
+                on_batch = self.training and node.collects_statistics
+                skip = on_batch and part
+                mean, variance = (None, None) if skip else (tensor("mean"), tensor("variance"))
+                gain, bias = tensor("gain"), tensor("bias")
+                return functional.batch_norm(
+                    x, mean, variance, gain, bias, on_batch, node.momentum, node.epsilon
+                )
+            case ops.Activation(function="leaky_relu"):
+                return functional.leaky_relu(x, node.slope)
+            case ops.Activation():
+                return ACTIVATIONS[node.function](x)
+            case ops.MaxPool():
+                window = (node.kernel, node.stride, node.padding)
+                return functional.max_pool2d(x, *window, ceil_mode=node.ceil_mode)
+            case ops.AveragePool():
+                return functional.avg_pool2d(x, node.kernel, node.stride, node.padding)
+            case ops.GlobalPool():
+                return x.mean((2, 3), keepdim=True)
+            case ops.Flatten():
+                return x.flatten(1)
+            case ops.Unflatten():
+                return x[:, :, None, None]
+            case ops.Dropout():
+                return functional.dropout(x, node.rate, self.training)
+            case ops.Add():
+                return x + inputs[1]
+            case ops.Multiply():
+                return x * inputs[1]
+            case ops.Concat():
+                return torch.cat(inputs, 1)
+
+
+def _standardise(filters: Tensor, gain: Tensor) -> Tensor:
+    """(w - mean) / sqrt(fan_in * variance + epsilon) * gain, on layer_norm's fused kernel."""
+    fan_in = math.prod(filters.shape[1:])
+    rows = filters.permute(0, 2, 3, 1)
+    rows = functional.layer_norm(rows, rows.shape[1:], eps=STANDARDISE_EPSILON / fan_in)
+    return (rows * (gain / math.sqrt(fan_in)).view(-1, 1, 1, 1)).permute(0, 3, 1, 2)

@@ -1,0 +1,74 @@
+"""A model as an ordinary torch module, which runs without fedfit."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+from edge_sdk.engines.torch.network import ACTIVATIONS
+from fedfit_core.formats.model_file import torch_name
+from fedfit_core.model import operations as ops
+from fedfit_core.model.blueprint import Node
+from fedfit_core.model.layers import BatchNorm, Conv, Linear
+from fedfit_core.model.layout import Model
+from fedfit_core.model.operations import IMAGE
+from fedfit_core.model.tensors import Shape
+
+
+def standalone_module(model: Model) -> fx.GraphModule:
+    """From normalised N x C x H x W floats to logits. Its filters must not be standardised."""
+    graph, layers = fx.Graph(), dict[str, nn.Module]()
+    values = {IMAGE: graph.placeholder("images")}
+    for node in model.blueprint.nodes:
+        inputs = tuple(values[name] for name in node.inputs)
+        if layer := _layer(node, model.layout.shapes[node.inputs[0]]):
+            layers[node.name] = layer
+            values[node.name] = graph.call_module(node.name, inputs)
+        else:
+            values[node.name] = graph.call_function(*_call(node, inputs))
+    graph.output(values[model.blueprint.head.name])
+    module = fx.GraphModule(layers, graph, "Model")
+    tensors = model.layout.tensors.values()
+    module.load_state_dict(
+        {torch_name(one): torch.tensor(model.weights[one.name]) for one in tensors}
+    )
+    return module.eval()
+
+
+def _layer(node: Node, source: Shape) -> nn.Module | None:
+    match node:
+        case Conv():
+            window = (node.kernel, node.stride, node.padding, node.dilation)
+            return nn.Conv2d(source[0], node.channels, *window, node.groups, node.bias)
+        case Linear():
+            return nn.Linear(source[0], node.channels, node.bias)
+        case BatchNorm():
+            norm = nn.BatchNorm2d if len(source) == 3 else nn.BatchNorm1d
+            return norm(source[0], node.epsilon, node.momentum)
+        case ops.MaxPool():
+            return nn.MaxPool2d(node.kernel, node.stride, node.padding, ceil_mode=node.ceil_mode)
+        case ops.AveragePool():
+            return nn.AvgPool2d(node.kernel, node.stride, node.padding)
+        case ops.Dropout():
+            return nn.Dropout(node.rate)
+    return None
+
+
+def _call(node: Node, inputs: tuple[fx.Node, ...]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    match node:
+        case ops.Activation(function="leaky_relu"):
+            return functional.leaky_relu, (*inputs, node.slope)
+        case ops.Activation():
+            return ACTIVATIONS[node.function], inputs
+        case ops.GlobalPool():
+            return functional.adaptive_avg_pool2d, (*inputs, 1)
+        case ops.Flatten():
+            return torch.flatten, (*inputs, 1)
+        case ops.Unflatten():
+            return torch.unflatten, (*inputs, 1, (-1, 1, 1))
+        case ops.Concat():
+            return torch.cat, (list(inputs), 1)
+    return operator.add if isinstance(node, ops.Add) else operator.mul, inputs

@@ -1,0 +1,204 @@
+"""What the worker can be asked to do. The app imports this too, so heavy imports stay inside."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edge_sdk.data.cache import ImageCache
+from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.engines import load_engine
+from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.learning.compression import compress
+from edge_sdk.methods import DeviceHalf, device_half
+from edge_sdk.personal.plan import (
+    PersonalRequest,
+    PersonalResult,
+    ServingLimits,
+    ServingPlan,
+)
+from edge_sdk.resources.kernel import peak_resident_bytes
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import ModelFacts, Task, UpdateReport
+from fedfit_core.model.ladder import overlap
+from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.tensors import MAX_MAGNITUDE, Array
+from fedfit_core.support.errors import WorkerError
+from fedfit_core.support.records import OpenRecord
+
+if TYPE_CHECKING:
+    from edge_sdk.data.sources import Source
+    from edge_sdk.worker.link import Link
+    from fedfit_core.messages.federation import FederationSpec
+
+
+# Past this, the warm-up's one-off costs are too small a part to be worth a second pass.
+_LONG_WARM_UP_SECONDS = 5.0
+_TIMED_SECONDS = 0.15
+
+
+class TrainingCost(OpenRecord):
+    step_seconds: float
+    overhead_seconds: float
+    """The rest of a round: building the network, and encoding the update."""
+    peak_bytes: int
+    """Of the whole worker."""
+    upload_bytes: int
+
+
+@dataclass(frozen=True)
+class RoundRequest:
+    spec: FederationSpec
+    task: Task
+    offer: bytes
+    images: LocalImages
+    memory: bytes | None = None
+    remainder: bytes | None = None
+    most_seconds: float = math.inf
+    most_bytes: float = math.inf
+    steps: int | None = None
+    """By default, as many as the federation's settings give."""
+
+
+@dataclass(frozen=True)
+class TrainedRound:
+    update: bytes
+    memory: bytes | None
+    remainder: bytes | None
+    effort: Effort
+    peak_bytes: int
+
+
+def load_images(
+    link: Link, spec: FederationSpec, cache: Path, sources: Sequence[Source]
+) -> LocalImages:
+    return ImageCache(cache, spec.blueprint.image.shape, spec.classes).load(sources, link.progress)
+
+
+def start_engine(link: Link) -> None:
+    load_engine()
+
+
+def train(link: Link, request: RoundRequest) -> TrainedRound:
+    finish_by = link.now() + request.most_seconds
+    half, examples = device_half(request.spec), request.images.training.labelled()
+    offer, facts = half.open_download(request.offer)
+    work = Assignment(
+        task=request.task,
+        offer=offer,
+        memory=wire.decode(request.memory)[0] if request.memory else None,
+        examples=examples,
+        steps=request.steps or half.settings.steps_for(len(examples)),
+        link=link,
+        finish_by=finish_by,
+        hold_out=request.images.hold_out.labelled(),
+    )
+    outcome = half.train(work)
+    effort = outcome.effort
+    _require_finite([effort.loss, *outcome.update.arrays.values()])
+    # A round that was cut short counts for the images that it reached.
+    images = min(len(examples), effort.steps * half.settings.batch_size)
+    report = UpdateReport(
+        images=images,
+        steps=effort.steps,
+        loss=effort.loss,
+        seconds=effort.seconds,
+        base_version=facts.version,
+        download_bytes=len(request.offer),
+    )
+    kept = wire.encode(outcome.memory) if outcome.memory else None
+    upload, remainder = compress(
+        outcome.update, report, half.settings, request.remainder, request.most_bytes
+    )
+    return TrainedRound(upload, kept, remainder, effort, peak_resident_bytes())
+
+
+def fine_tune(
+    link: Link,
+    spec: FederationSpec,
+    rung: int,
+    served: bytes,
+    memory: bytes | None,
+    examples: Examples,
+) -> bytes:
+    """The model that this device would personalise, cut to the rung and trained on its images."""
+    half = device_half(spec)
+    payload, _ = half.open_download(served)
+    own = half.own_model(payload, wire.decode(memory)[0] if memory else None)
+    source = own or half.shared_model(payload)
+    widths = overlap(source.layout.widths, spec.ladder[rung])
+    usual = half.settings
+    changes = {"epochs": usual.fine_tuning_epochs, "learning_rate": usual.fine_tuning_rate}
+    settings = usual.model_copy(update=changes | {"schedule": "cosine"})
+    task = Task(id=0, round=1, last_round=1, rung=rung, seed=spec.seed, seconds_left=0)
+    work = Assignment(task, payload, None, examples, settings.steps_for(len(examples)), link)
+    trained, _ = DeviceHalf(spec, settings).fit_plainly(slice_model(source, widths), work)
+    _require_finite(trained.values())
+    return wire.encode(wire.Payload.of(spec.layout, widths, trained))
+
+
+def _require_finite(values: Iterable[Array | float]) -> None:
+    if not all((np.abs(value) <= MAX_MAGNITUDE).all() for value in values):
+        raise WorkerError("training diverged: the federation's learning rate may be too high")
+
+
+def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCost:
+    """Rehearse a short round with the method's real code, on noise."""
+    half, widths = device_half(spec), spec.ladder[rung]
+    facts = ModelFacts(version=0, trained=False)
+    offer = wire.encode(half.stand_in(widths), facts, half.settings.download_bits)
+    image_shape = spec.blueprint.image.shape
+    examples = Examples.noise(half.settings.batch_size, image_shape, len(spec.classes))
+    images = LocalImages(examples, examples)
+    task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
+    cycle = half.steps_to_measure(widths)
+
+    remainder = None
+
+    def rehearse(steps: int) -> TrainingCost:
+        nonlocal remainder
+        began = link.now()
+        result = train(link, RoundRequest(spec, task, offer, images, None, remainder, steps=steps))
+        remainder = result.remainder
+        return TrainingCost(
+            step_seconds=result.effort.seconds / result.effort.steps,
+            overhead_seconds=link.now() - began - result.effort.seconds,
+            peak_bytes=result.peak_bytes,
+            upload_bytes=len(result.update),
+        )
+
+    cost = rehearse(cycle)
+    if cycle * cost.step_seconds < _LONG_WARM_UP_SECONDS:
+        cost = rehearse(cycle)
+    # A few quick steps would say more about the first one, and about chance, than about a round.
+    if (repeats := math.ceil(_TIMED_SECONDS / (cycle * cost.step_seconds))) > 1:
+        cost = rehearse(repeats * cycle)
+    return cost
+
+
+def plan_serving(
+    link: Link, spec: FederationSpec, limits: ServingLimits, earlier: ServingPlan | None
+) -> ServingPlan:
+    from edge_sdk.personal import search
+
+    return search.plan_serving(spec, limits, earlier)
+
+
+def measure_personalising(link: Link, spec: FederationSpec, rung: int, int8: bool) -> int:
+    """The worker's peak memory after personalising, cutting and quantising this size."""
+    from edge_sdk.personal.personalise import rehearse
+
+    rehearse(spec, rung, int8)
+    return peak_resident_bytes()
+
+
+def personalise(link: Link, request: PersonalRequest) -> tuple[PersonalResult, int]:
+    """The result, and the worker's peak memory."""
+    from edge_sdk.personal import personalise
+
+    return personalise.personalise(request), peak_resident_bytes()

@@ -1,0 +1,1 @@
+"""Training as plain data and NumPy, which no engine owns."""

@@ -1,0 +1,52 @@
+"""What a method is given to train on in a round, and what it gives back."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from edge_sdk.data.examples import Examples
+from edge_sdk.worker.link import Link
+from fedfit_core.formats.wire import (
+    Payload,
+)
+from fedfit_core.messages.protocol import Task
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True)
+class Assignment:
+    task: Task
+    offer: Payload
+    memory: Payload | None
+    """What this method's last accepted round kept on the device."""
+    examples: Examples
+    steps: int
+    link: Link
+    finish_by: float = math.inf
+    """On the link's clock."""
+    hold_out: Examples | None = None
+    """For a method's own gates. It may be empty."""
+
+    def opening(self, steps: int) -> "Assignment":
+        """A stage before the main training, which may take up to half of the time."""
+        now = self.link.now()
+        return replace(self, steps=steps, finish_by=now + (self.finish_by - now) / 2)
+
+
+@dataclass(frozen=True)
+class Effort:
+    steps: int
+    loss: float
+    seconds: float
+
+    def after(self, opening: "Effort") -> "Effort":
+        return replace(self, seconds=opening.seconds + self.seconds)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    update: Payload
+    effort: Effort
+    memory: Payload | None = None

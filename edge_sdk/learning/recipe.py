@@ -1,0 +1,57 @@
+"""What to minimise and how, as plain data, so that any engine can run it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfit_core.methods import TrainingSettings
+from fedfit_core.model.tensors import Array, Widths
+
+
+@dataclass(frozen=True)
+class Loss:
+    """By default, the plain cross-entropy."""
+
+    log_prior: Array | None = None
+    """Added to the logits."""
+    label_smoothing: float = 0
+    """Towards that prior. It bounds the logits: on a few easy images, momentum otherwise carries
+    them into the hundreds, where no prior or personal head counts."""
+    smaller_sizes: Sequence[Widths] = ()
+    """Each step adds the loss of one of these, on the same weights. They need a prior."""
+    distillation: float = 0
+    """The share that a smaller size learns from the whole model's answers, not from the labels."""
+    present_classes: NDArray[np.bool_] | None = None
+    """The other classes' logits are 0."""
+    output_scales: Mapping[str, float] = field(default_factory=dict)
+    """Factors on these layers' outputs, in training only."""
+
+    def turns(self, seed: int) -> Iterator[int]:
+        """Which smaller size each step takes. Without replacement, so that all are trained."""
+        rng = np.random.default_rng([seed, 1])
+        while self.smaller_sizes:
+            yield from rng.permutation(len(self.smaller_sizes)).tolist()
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """SGD with momentum, and two other kinds of step for the tensors that it serves badly.
+
+    With a `filter_rate`, standardised filters take orthogonal steps.
+    With a `body_rate`, the other layers below the head move in proportion to their own size.
+    Published weights differ in scale by a factor of ten or more, and no one rate suits them all.
+    """
+
+    learning_rate: float
+    momentum: float
+    weight_decay: float
+    max_gradient_norm: float
+    body_rate: float | None
+    filter_rate: float
+
+    @classmethod
+    def of(cls, settings: TrainingSettings, filter_rate: float = 0) -> "Optimiser":
+        shared = settings.model_dump(include=set(cls.__dataclass_fields__))
+        return cls(**shared | {"filter_rate": filter_rate})

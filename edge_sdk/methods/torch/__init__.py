@@ -1,0 +1,1 @@
+"""The parts of the published methods that only torch can run."""

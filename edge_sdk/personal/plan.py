@@ -1,0 +1,105 @@
+"""What the app asks the worker to personalise, within which limits, and what it gets back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from edge_sdk.data.examples import LocalImages
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import ModelFacts
+from fedfit_core.model.ladder import is_inside
+from fedfit_core.model.layout import Layout
+from fedfit_core.model.tensors import Widths
+from fedfit_core.support.errors import BudgetError
+from fedfit_core.support.records import OpenRecord
+from fedfit_export import ModelInfo
+
+TIME_MARGIN = 0.85
+"""The share of a time budget that a measurement may fill. Real runs vary around it."""
+
+SUGGESTION_ROOM = 1.25
+"""A time budget that an error suggests has to survive the next measurement's noise."""
+
+
+class ServingLimits(OpenRecord):
+    threads: int
+    rung: int
+    """The largest that there is memory to personalise."""
+    latency_ms: float | None = None
+    file_bytes: float | None = None
+    macs_fraction: float | None = None
+    int8: bool = False
+    cpu_features: tuple[str, ...] = ()
+
+    @property
+    def need_measuring(self) -> bool:
+        return self.latency_ms is not None or self.file_bytes is not None
+
+
+class Size(OpenRecord):
+    widths: dict[str, int]
+    latency_ms: float | None = None
+
+
+class ServingPlan(OpenRecord):
+    """The largest model that meets the limits, in each precision."""
+
+    limits: ServingLimits
+    float32: Size
+    int8: Size | None = None
+    """Only where int8 lets a larger model meet them."""
+
+    @property
+    def largest(self) -> dict[str, int]:
+        return (self.int8 or self.float32).widths
+
+    def on_the_ladder(self, ladder: Sequence[Widths]) -> "ServingPlan":
+        """In float, at the largest rung inside this plan, if there is one."""
+        widths = self.float32.widths
+        rung = next((rung for rung in ladder if is_inside(rung, widths)), widths)
+        return ServingPlan(limits=self.limits, float32=Size(widths=dict(rung)))
+
+    def admits(self, model: ModelInfo) -> bool:
+        size = self.int8 if model.precision == "int8" else self.float32
+        return size is not None and is_inside(model.widths, size.widths)
+
+
+def macs_breach(layout: Layout, widths: Widths, limit: float | None) -> BudgetError | None:
+    fraction = layout.macs(widths) / layout.macs()
+    if limit is not None and fraction > limit:
+        return BudgetError("macs_fraction", limit, round_up(fraction))
+    return None
+
+
+def round_up(value: float) -> float:
+    """To three digits, for a budget that a person will type."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return float(f"{math.ceil(value / unit) * unit:.3g}")
+
+
+@dataclass(frozen=True)
+class PersonalRequest:
+    spec: FederationSpec
+    served: bytes
+    memory: bytes | None
+    images: LocalImages | None
+    plan: ServingPlan
+    current: bytes | None
+    """The ONNX file in use."""
+    fine_tuned: bytes | None = None
+    """A model to use in place of the method's own."""
+
+
+@dataclass(frozen=True)
+class PersonalResult:
+    replacement: bytes | None
+    """None if the current model stays."""
+    info: ModelInfo
+    served: ModelFacts
+    hold_out_images: int = 0
+    """Those with labels. With too few of them, there are no accuracies."""
+    hold_out_accuracy: float | None = None
+    """Of the model now in use."""
+    accuracy_before: float | None = None
+    accuracy_after: float | None = None
+    """Of the served version, before and after personalising."""

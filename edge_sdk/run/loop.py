@@ -1,0 +1,244 @@
+"""One run of a device: take part in rounds, wait between them, and keep the model fresh."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from edge_sdk.data.examples import Examples
+from edge_sdk.data.sources import MostlyUnreadableError
+from edge_sdk.personal.plan import PersonalResult
+from edge_sdk.run.control import (
+    LONGEST_HINT_SECONDS,
+    QUICK_ATTEMPTS,
+    Control,
+    HeldTooLong,
+    with_retries,
+)
+from edge_sdk.run.participant import Participant
+from edge_sdk.run.presence import Presence
+from edge_sdk.state.folder import StateFolder
+from edge_sdk.status import Phase, RoundReport, TrainingResult
+from fedfit_core.messages.protocol import Progress
+from fedfit_core.support.errors import BudgetError, DataError
+from fedfit_core.support.extras import has_extra, install_command, require_extra
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 10.0
+_IDLE_POLL_SECONDS = 2.0
+
+# How long a finished device waits for a round that lacks devices, before it settles.
+_LINGER_SECONDS = 15.0
+
+# Between rounds, personalising may take up to this share of the time.
+_PERSONALISING_SHARE = 0.1
+
+
+class Run:
+    """A run that `follows` is one in the background: it waits for images instead of failing,
+    and without torch it still keeps up with new versions."""
+
+    def __init__(
+        self,
+        participant: Participant,
+        state: StateFolder,
+        control: Control,
+        *,
+        data: Path | None,
+        rounds: int | None,
+        follows: bool,
+        on_round: Callable[[RoundReport], None],
+        on_model: Callable[[], None],
+    ) -> None:
+        self._participant, self._state, self._control = participant, state, control
+        self._data, self._rounds, self._follows = data, rounds, follows
+        self._on_round, self._on_model = on_round, on_model
+        self._has_torch = has_extra("train")
+        self._presence = Presence(participant.check_in, control)
+        self._next_look = 0.0
+        self._accepted = 0
+        self._last_round = 0
+        self._idle_since = time.perf_counter()
+        self._personalised_from: tuple[int, int | None] | None = None
+        self._next_personalising = 0.0
+        self._progress: Progress
+        self._personal: PersonalResult
+
+    def run(self) -> TrainingResult:
+        self._load_images()
+        takes_part = self._decide_to_take_part()
+        with self._presence:
+            reason = self._lack() if self._examples() is None else None
+            self._check_in(reason if takes_part else "it only fetches a model")
+            self._upload()
+            self._personalise()
+            while takes_part and not self._is_done():
+                with suppress(HeldTooLong):
+                    self._take_turn()
+            if takes_part:
+                self._leave("its run has ended")
+        self._await_last_round()
+        self._personalise()
+        images = self._participant.images
+        return TrainingResult(
+            rounds_trained=self._accepted,
+            federation_finished=self._progress.finished,
+            model=self._personal.info,
+            hold_out_accuracy=self._personal.hold_out_accuracy,
+            images=len(images) if images else 0,
+            skipped=images.skipped if images else (),
+        )
+
+    def _decide_to_take_part(self) -> bool:
+        images = self._participant.images
+        if self._data and not images and not self._follows:
+            raise DataError(f"there are no images in {self._data}")
+        if self._rounds == 0:
+            return False
+        if self._follows:
+            if not self._has_torch:
+                logger.warning(
+                    "following new versions only; to train: %s", install_command("train")
+                )
+            return True
+        if self._participant.examples is None:
+            lack = (
+                "no image has a label (put each in its class's folder)" if images else "no images"
+            )
+            if self._rounds:
+                raise DataError(f"cannot train: {lack}; 0 rounds would only fetch a model")
+            logger.warning("only fetching a model: %s", lack)
+            return False
+        require_extra("train", "training (any number of rounds but 0)")
+        return True
+
+    def _examples(self) -> Examples | None:
+        return self._participant.examples if self._has_torch else None
+
+    def _lack(self) -> str:
+        return "it has no labelled images" if self._has_torch else "torch is not installed"
+
+    def _is_done(self) -> bool:
+        return self._progress.finished or self._accepted >= (self._rounds or float("inf"))
+
+    def _load_images(self) -> None:
+        try:
+            self._participant.load_images(self._data)
+        except MostlyUnreadableError as error:
+            # In a watched folder, the first photos may still be on their way.
+            if not self._follows:
+                raise
+            logger.warning("not training for now: %s", error)
+
+    def _take_turn(self) -> None:
+        participant = self._participant
+        if reason := self._control.reason_to_wait():
+            self._sit_out(reason)
+            return
+        self._keep_up()
+        images, examples = participant.images, self._examples()
+        if images is None or examples is None:
+            self._leave(self._lack())
+            lack = "labelled images to train on" if self._has_torch else "a new version"
+            self._wait(f"for {lack}", _IDLE_POLL_SECONDS)
+            return
+        self._presence.assume(expected=True)
+        deadline = self._progress.deadline_seconds
+        reply = self._retrying(lambda: participant.request_task(len(examples), deadline))
+        self._progress = reply.progress
+        if task := reply.task:
+            waited = time.perf_counter() - self._idle_since
+            if self._retrying(lambda: participant.train(task, images, waited)):
+                self._upload()
+                if self._last_round == task.round and not self._is_done():
+                    # Asking for work is pointless before then, and a fleet would do it at once.
+                    self._wait(f"for round {task.round} to close", _IDLE_POLL_SECONDS)
+        elif reply.retry_after:
+            # It keeps its place in the queue, but no round holds one for it meanwhile.
+            self._presence.assume(expected=False)
+            self._control.report(Phase.WAITING, f"for its turn; {self._progress.waiting_for}")
+            self._control.sleep(min(reply.retry_after, LONGEST_HINT_SECONDS))
+        elif not self._progress.finished:
+            self._wait(self._progress.waiting_for, _POLL_SECONDS)
+
+    def _sit_out(self, reason: str) -> None:
+        """A device that may not train still follows the federation, unless the app paused it."""
+        self._control.report(Phase.PAUSED, reason)
+        self._leave(reason)
+        self._control.sleep(0.2)
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _IDLE_POLL_SECONDS
+            self._progress = self._retrying(lambda: self._participant.await_version(-1, 0))
+            if not self._control.paused:
+                self._keep_up()
+
+    def _keep_up(self) -> None:
+        self._load_images()
+        self._participant.follow_rollback(self._progress)
+        if time.monotonic() >= self._next_personalising or self._participant.has_withdrawn_model():
+            self._personalise()
+
+    def _upload(self) -> None:
+        if pending := self._state.saved.pending:
+            report = self._retrying(lambda: self._participant.upload(pending))
+            self._idle_since = time.perf_counter()
+            if report.accepted:
+                self._accepted += 1
+                self._last_round = report.round
+                logger.info("trained round %d at rung %d", report.round, report.rung)
+            self._on_round(report)
+
+    def _personalise(self) -> None:
+        self._participant.follow_rollback(self._progress)
+        source = (self._progress.version, self._participant.images_stamp)
+        if source == self._personalised_from:
+            return
+        try:
+            self._retrying(self._personalise_once)
+        except BudgetError:
+            # Training needs more than serving, so its error names the budget that really works.
+            if self._rounds != 0 and (examples := self._examples()):
+                with suppress(HeldTooLong):
+                    deadline = self._progress.deadline_seconds
+                    self._participant.sizer.training_rung(len(examples), deadline)
+            raise
+        self._personalised_from = source
+        self._on_model()
+
+    def _personalise_once(self) -> None:
+        began = time.monotonic()
+        self._personal = self._participant.personalise()
+        # While the model is untrained, the next version is worth having at once.
+        if self._personal.info.trained:
+            self._next_personalising = began + (time.monotonic() - began) / _PERSONALISING_SHARE
+
+    def _await_last_round(self) -> None:
+        """So that the final model includes this device's last update."""
+        give_up_at = time.monotonic() + _LINGER_SECONDS
+        while self._progress.rounds_completed < self._last_round:
+            if not self._progress.closing_soon and time.monotonic() > give_up_at:
+                logger.warning("not waiting any longer: %s", self._progress.waiting_for)
+                return
+            self._wait(self._progress.waiting_for, _IDLE_POLL_SECONDS)
+
+    def _wait(self, reason: str, seconds: float) -> None:
+        self._control.report(Phase.WAITING, reason)
+        version = self._progress.version
+        self._progress = self._retrying(lambda: self._participant.await_version(version, seconds))
+
+    def _check_in(self, reason: str | None) -> None:
+        self._progress = self._retrying(lambda: self._presence.announce(reason))
+
+    def _leave(self, reason: str) -> None:
+        if not self._presence.has_told(reason):
+            self._check_in(reason)
+
+    def _retrying(self, step: Callable[[], Result]) -> Result:
+        # A run that only fetches has somebody waiting for it, and nothing to lose.
+        is_fetching = self._rounds == 0 and not self._follows
+        return with_retries(step, self._control, QUICK_ATTEMPTS if is_fetching else None)

@@ -1,0 +1,302 @@
+"""The steps of a device's life. Each does one thing and never waits; `Run` strings them."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from edge_sdk import jobs
+from edge_sdk.budget import Budget, serving_limits
+from edge_sdk.connection.transport import Transport
+from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.data.sources import list_added, list_sources, warn_of_skipped
+from edge_sdk.methods import device_half
+from edge_sdk.personal.plan import PersonalRequest, PersonalResult
+from edge_sdk.run.control import Control
+from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.state.folder import Kept, PendingUpdate, SavedModel, StateFolder
+from edge_sdk.status import Phase, RoundReport
+from edge_sdk.worker.link import Worker
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import (
+    CheckIn,
+    DeviceProfile,
+    Enrolment,
+    ModelReport,
+    Progress,
+    Task,
+    TaskReply,
+)
+from fedfit_core.support.classes import ClassIndex
+from fedfit_core.support.errors import (
+    BudgetError,
+    DataError,
+    FormatError,
+    OutOfMemoryError,
+    Refusal,
+    RefusedError,
+    UnreachableError,
+)
+from fedfit_core.support.extras import has_extra
+
+logger = logging.getLogger(__name__)
+
+
+class Participant:
+    """An enrolled device. Its transport, worker, profile and clock can each be swapped."""
+
+    def __init__(
+        self,
+        enrolment: Enrolment,
+        state: StateFolder,
+        transport: Transport,
+        worker: Worker,
+        control: Control,
+        budget: Budget,
+        threads: int,
+        read_profile: Callable[[], DeviceProfile],
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._spec, self._token = enrolment.spec, enrolment.device_token
+        self._state, self._transport, self._worker = state, transport, worker
+        self._control, self._read_profile, self._clock = control, read_profile, clock
+        on_measuring = partial(control.report, Phase.MEASURING)
+        self.sizer = Sizer(
+            self._spec,
+            budget,
+            threads,
+            state.measurements,
+            worker,
+            read_profile,
+            clock,
+            on_measuring,
+        )
+        self._serving_budget = serving_limits(budget)
+        self._download_limit = wire.size_limit(self._spec.layout, self._spec.layout.widths)
+        self._had_fair_chance = False
+        self._lease_ends_at = 0.0
+        self.images: LocalImages | None = None
+        self.images_stamp: int | None = None
+
+    @property
+    def examples(self) -> Examples | None:
+        """What there is to train on."""
+        return (self.images.training.labelled() or None) if self.images else None
+
+    def load_images(self, path: Path | None) -> None:
+        """Cheap unless a file has been added, changed or removed."""
+        if path and path.is_dir() and self._state.path.is_relative_to(path):
+            raise DataError(f"the state folder must lie outside the data folder {path}")
+        sources = list_sources(path, ClassIndex(self._spec.classes)) if path else []
+        sources += list_added(self._state.added_images)
+        if (stamp := hash(tuple(sources))) == self.images_stamp:
+            return
+        known = self.images.skipped if self.images else ()
+        self.images, self.images_stamp = None, stamp
+        if sources:
+            self._control.report(Phase.LOADING, f"{len(sources)} files")
+            self.sizer.before_light_work()
+            cache = self._state.image_cache
+            self.images = self._worker.run(jobs.load_images, self._spec, cache, sources)
+            warn_of_skipped(sorted(set(self.images.skipped) - set(known)))
+
+    def check_in(self, will_train: bool, reason: str | None = None) -> Progress:
+        profile = self._read_profile()
+        request = CheckIn(
+            profile=profile, will_train=will_train, reason=reason, budget=self.sizer.limits
+        )
+        return self._transport.check_in(self._token, request)
+
+    def await_version(self, after: int, seconds: float) -> Progress:
+        return self._transport.await_version(self._token, after, seconds)
+
+    def follow_rollback(self, progress: Progress) -> None:
+        """What a method keeps on the device was learnt from withdrawn versions too, so it goes."""
+        if progress.rollback_version != self._state.saved.rollback_version:
+            if self._state.saved.model:
+                logger.warning(
+                    "an admin has rolled back: version %d is the new start",
+                    progress.rollback_version,
+                )
+            self._state.commit(rollback_version=progress.rollback_version, kept=Kept())
+
+    def has_withdrawn_model(self) -> bool:
+        saved = self._state.saved
+        return saved.model is not None and saved.model.info.version < saved.rollback_version
+
+    def request_task(self, image_count: int, deadline_seconds: float) -> TaskReply:
+        rung = self.sizer.training_rung(image_count, deadline_seconds)
+        reply = self._transport.request_task(self._token, rung)
+        self.follow_rollback(reply.progress)
+        if reply.task and reply.task.rung != rung:
+            raise FormatError(f"the coordinator gave a task at rung {reply.task.rung}, not {rung}")
+        if reply.task:
+            self._lease_ends_at = self._clock() + reply.task.seconds_left
+            self._had_fair_chance = reply.task.seconds_left > deadline_seconds / 2
+        return reply
+
+    def train(self, task: Task, images: LocalImages, waited: float) -> bool:
+        """Leave an update on disk. False if the round closed first, or a smaller size must try."""
+        self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
+        began, kept = self._clock(), self._state.saved.kept
+        if (offer := self._download_offer(task)) is None:
+            return False
+        download_seconds = self._clock() - began
+        try:
+            limits = self.sizer.before_round(task.rung, self._lease_ends_at)
+            memory, remainder = self._read(kept.memory), self._read(kept.remainder)
+            request = jobs.RoundRequest(
+                self._spec,
+                task,
+                offer,
+                images,
+                memory,
+                remainder,
+                limits.seconds,
+                limits.upload_bytes,
+            )
+            trained = self._worker.run(jobs.train, request)
+        except OutOfMemoryError:
+            if self.sizer.can_train_smaller(task.rung):
+                return False
+            raise
+        report = RoundReport(
+            round=task.round,
+            accepted=False,
+            rung=task.rung,
+            widths=self._spec.ladder[task.rung],
+            images=len(images.training.labelled()),
+            steps=trained.effort.steps,
+            loss=trained.effort.loss,
+            waiting_seconds=waited,
+            download_seconds=download_seconds,
+            training_seconds=self._clock() - limits.starts_at,
+            upload_seconds=0,
+            download_bytes=len(offer),
+            upload_bytes=len(trained.update),
+            worker_peak_bytes=trained.peak_bytes,
+        )
+        self._hold_for_upload(task, trained, report)
+        self.sizer.after_round(task.rung, trained, report.training_seconds)
+        return True
+
+    def upload(self, pending: PendingUpdate) -> RoundReport:
+        """The update stays on disk until the coordinator has answered for it."""
+        state, report = self._state, pending.report
+        self._control.report(Phase.UPLOADING, f"round {report.round}")
+        began = self._clock()
+        try:
+            self._transport.upload_update(
+                self._token, pending.task_id, state.read_blob(pending.file)
+            )
+        except RefusedError as error:
+            if error.code in (Refusal.UNAUTHORISED, Refusal.COPIED, Refusal.UPGRADE_REQUIRED):
+                raise
+            state.commit(pending=None)
+            if error.code in (Refusal.INVALID, Refusal.TOO_LARGE):
+                raise
+            logger.warning("an update came too late: %s", error)
+        else:
+            report = replace(report, accepted=True)
+            rounds_trained = state.saved.rounds_trained + 1
+            state.commit(pending=None, kept=pending.kept, rounds_trained=rounds_trained)
+        # Losing a race for a spare place, or waiting out an outage, is not being too slow.
+        seconds, spare = self._clock() - began, pending.seconds_to_spare
+        if report.accepted or (spare is not None and seconds > spare):
+            self.sizer.after_upload(report.rung, missed_deadline=not report.accepted)
+        return replace(report, upload_seconds=seconds)
+
+    def personalise(self) -> PersonalResult:
+        """Fetch the latest version, make it this device's own, and keep it if it is no worse."""
+        state = self._state
+        self._control.report(Phase.PERSONALISING, "fitting a model to this device")
+        while True:
+            plan, rung = self.sizer.serving_plan(has_images=bool(self.images))
+            served = self._transport.download_model(self._token, rung, self._download_limit)
+            tuned = self._fine_tuned(served, rung)
+            current = None if self.has_withdrawn_model() else state.read_model()
+            request = PersonalRequest(
+                self._spec, served, self._memory(), self.images, plan, current, tuned
+            )
+            try:
+                result, peak_bytes = self._worker.run(jobs.personalise, request)
+                break
+            except OutOfMemoryError:
+                if not self.sizer.can_personalise_smaller(rung):
+                    raise
+        if result.replacement:
+            file = state.write_blob(result.replacement, ".onnx")
+            state.commit(model=SavedModel(file=file, info=result.info, fits=self._serving_budget))
+        elif (kept := state.saved.model) and kept.fits != self._serving_budget:
+            state.commit(model=kept.model_copy(update={"fits": self._serving_budget}))
+        self.sizer.after_personalising(rung, peak_bytes, plan, result.info, state.model_bytes())
+        self._report(result, len(served))
+        return replace(result, replacement=None)
+
+    def _report(self, result: PersonalResult, download_bytes: int) -> None:
+        """Only admins miss a report that is lost, so nothing waits for one or fails with it."""
+        report = ModelReport(
+            version=result.served.version,
+            rung=result.served.rung,
+            version_in_use=result.info.version,
+            download_bytes=download_bytes,
+            hold_out_images=result.hold_out_images,
+            accuracy_before=result.accuracy_before,
+            accuracy_after=result.accuracy_after,
+            accuracy_in_use=result.hold_out_accuracy,
+            used=self.sizer.used,
+        )
+        with suppress(RefusedError, UnreachableError):
+            self._transport.report_model(self._token, report)
+
+    def _fine_tuned(self, served: bytes, rung: int) -> bytes | None:
+        """No larger than this device can train. None where it cannot train at all."""
+        examples = self.examples
+        if not (device_half(self._spec).settings.fine_tuning_epochs and examples):
+            return None
+        if not has_extra("train"):
+            return None
+        try:
+            trainable = self.sizer.training_rung(len(examples), math.inf)
+        except BudgetError:
+            return None
+        if trainable > rung:
+            rung = trainable
+            served = self._transport.download_model(self._token, rung, self._download_limit)
+        self.sizer.before_training(rung)
+        tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
+        self.sizer.before_light_work()
+        return tuned
+
+    def _download_offer(self, task: Task) -> bytes | None:
+        try:
+            return self._transport.download_task_model(self._token, task.id, self._download_limit)
+        except RefusedError as error:
+            if error.code not in (Refusal.ROUND_CLOSED, Refusal.NOT_FOUND):
+                raise
+            return None
+
+    def _memory(self) -> bytes | None:
+        return self._read(self._state.saved.kept.memory)
+
+    def _read(self, file: str | None) -> bytes | None:
+        return self._state.read_blob(file) if file else None
+
+    def _hold_for_upload(self, task: Task, trained: jobs.TrainedRound, report: RoundReport) -> None:
+        state = self._state
+        memory, remainder = (
+            state.write_blob(data, ".safetensors") if data else None
+            for data in (trained.memory, trained.remainder)
+        )
+        pending = PendingUpdate(
+            task_id=task.id,
+            file=state.write_blob(trained.update, ".safetensors"),
+            kept=Kept(memory=memory, remainder=remainder),
+            report=report,
+            seconds_to_spare=self._lease_ends_at - self._clock() if self._had_fair_chance else None,
+        )
+        state.commit(pending=pending)

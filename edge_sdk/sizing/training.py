@@ -1,0 +1,122 @@
+"""Pick the rung to train, and correct that from real rounds."""
+
+import logging
+import math
+import statistics
+
+from edge_sdk.learning.assignment import Effort
+from edge_sdk.methods import device_half
+from edge_sdk.personal.plan import SUGGESTION_ROOM, TIME_MARGIN, macs_breach, round_up
+from edge_sdk.sizing.measurements import MEMORY_MARGIN
+from edge_sdk.sizing.measuring import Measurer
+from fedfit_core.support.errors import BudgetError, OutOfMemoryError
+
+logger = logging.getLogger(__name__)
+
+# The rest of a round's deadline is for the download and the upload.
+_DEADLINE_SHARE = 0.8
+_MISSES_BEFORE_STEPPING_DOWN = 2
+_PACES_KEPT = 3
+
+# An update's header also holds its report, whose digits vary.
+_REPORT_SLACK_BYTES = 40
+
+
+class TrainingSizer:
+    def __init__(self, measurer: Measurer) -> None:
+        self._measurer, self._budget = measurer, measurer.budget
+        self._settings = device_half(measurer.spec).settings
+        self._has_trained = False
+
+    def rung(self, image_count: int, deadline_seconds: float) -> int:
+        """The largest that fits. It climbs, so that measuring itself keeps to the budget."""
+        measurer, steps = self._measurer, self._settings.steps_for(image_count)
+        self._require_smallest(steps)
+        rung = measurer.smallest
+        while rung > measurer.known.training_ceiling and self._fits(
+            rung - 1, steps, deadline_seconds
+        ):
+            rung -= 1
+        measurer.training_rung = rung
+        return rung
+
+    def time_limit(self, rung: int, seconds_left: float) -> float:
+        """The seconds after which training must stop short."""
+        seconds = min(self._budget.round_seconds or math.inf, _DEADLINE_SHARE * seconds_left)
+        return 0.97 * seconds - self._measurer.training_cost(rung).overhead_seconds
+
+    def learn_from_round(self, rung: int, effort: Effort, peak_bytes: int) -> None:
+        measurer, cost = self._measurer, self._measurer.training_cost(rung)
+        self._has_trained = True
+        pace = effort.seconds / effort.steps / cost.step_seconds
+        measurer.known.paces = [*measurer.known.paces, pace][-_PACES_KEPT:]
+        if measurer.worker_memory.inflates(rung):
+            measurer.learn_from_sharing(peak_bytes, rung)
+        elif peak_bytes > MEMORY_MARGIN * cost.peak_bytes:
+            truer = {"peak_bytes": round(peak_bytes / MEMORY_MARGIN)}
+            measurer.known.training[rung] = cost.model_copy(update=truer)
+        measurer.save()
+
+    def learn_from_upload(self, rung: int, *, missed_deadline: bool) -> None:
+        known = self._measurer.known
+        misses = known.missed_deadlines + 1 if missed_deadline else 0
+        if misses >= _MISSES_BEFORE_STEPPING_DOWN:
+            self.step_down(rung, "keeps missing the deadline")
+        elif misses != known.missed_deadlines:
+            known.missed_deadlines = misses
+            self._measurer.save()
+
+    def step_down(self, rung: int, reason: str) -> bool:
+        """False if there is no smaller size."""
+        measurer = self._measurer
+        measurer.worker_memory.clear()
+        if rung == measurer.smallest:
+            return False
+        logger.warning("training rung %d %s; stepping down to rung %d", rung, reason, rung + 1)
+        measurer.known.training_ceiling, measurer.known.missed_deadlines = rung + 1, 0
+        measurer.save()
+        return True
+
+    def _require_smallest(self, steps: int) -> None:
+        smallest = self._measurer.smallest
+        breach = self._breach(smallest, steps)
+        if breach and breach.field == "round_seconds":
+            # One slow moment must not refuse a budget, still less for as long as it is cached.
+            del self._measurer.known.training[smallest]
+            breach = self._breach(smallest, steps)
+        if breach:
+            raise breach
+
+    def _fits(self, rung: int, steps: int, deadline_seconds: float) -> bool:
+        try:
+            if self._breach(rung, steps):
+                return False
+        except OutOfMemoryError:
+            self.step_down(rung, "ran out of memory")
+            return False
+        return self._round_seconds(rung, steps) <= _DEADLINE_SHARE * deadline_seconds
+
+    def _breach(self, rung: int, steps: int) -> BudgetError | None:
+        measurer, budget, spec = self._measurer, self._budget, self._measurer.spec
+        if breach := macs_breach(spec.layout, spec.ladder[rung], budget.macs_fraction):
+            return breach
+        peaks = {known: cost.peak_bytes for known, cost in measurer.known.training.items()}
+        expected = measurer.expected_peak(peaks, rung, self._settings.batch_size)
+        if rung != measurer.smallest and (breach := measurer.training_breach(expected, rung)):
+            return breach
+        cost = measurer.training_cost(rung)
+        upload_bytes = cost.upload_bytes + _REPORT_SLACK_BYTES
+        if budget.upload_bytes and upload_bytes > budget.upload_bytes:
+            return BudgetError("upload_bytes", budget.upload_bytes, upload_bytes)
+        seconds = self._round_seconds(rung, steps) / TIME_MARGIN
+        # Once rounds are under way, a slow spell cuts them short instead of ending the run.
+        is_last_resort = rung == measurer.smallest and self._has_trained
+        if budget.round_seconds and seconds > budget.round_seconds and not is_last_resort:
+            needed = round_up(SUGGESTION_ROOM * seconds)
+            return BudgetError("round_seconds", budget.round_seconds, needed)
+        return measurer.training_breach(cost.peak_bytes, rung)
+
+    def _round_seconds(self, rung: int, steps: int) -> float:
+        cost, paces = self._measurer.training_cost(rung), self._measurer.known.paces
+        pace = statistics.median(paces) if len(paces) > 1 else 1.0
+        return cost.overhead_seconds + steps * cost.step_seconds * pace

@@ -1,0 +1,64 @@
+"""The commands that run an exported model."""
+
+import argparse
+from pathlib import Path
+
+from edge_sdk.data.sources import warn_of_skipped
+from fedfit.evaluation import evaluate
+from fedfit.terminal import note, say, say_json, say_table
+from fedfit_core.support.errors import DataError
+from fedfit_export import Predictor
+
+
+def run_predict(arguments: argparse.Namespace) -> int:
+    """An unreadable image is reported and fails the command, but the others still get an answer."""
+    predictor = Predictor(arguments.model)
+    if not predictor.info.trained:
+        note("warning: nobody had trained this model when it was exported")
+    answers = []
+    files = [file for given in arguments.images for file in _files_in(given)]
+    for file in files:
+        try:
+            prediction = predictor.predict(file)
+        except DataError as error:
+            note(f"fedfit: {error}")
+            continue
+        answers.append(
+            {"file": file, "label": prediction.label, "probabilities": prediction.probabilities}
+        )
+        if not arguments.json:
+            say(f"{file}: {prediction.label} ({prediction.confidence:.1%})")
+    if arguments.json:
+        say_json(answers)
+    return int(len(answers) < len(files))
+
+
+def _files_in(given: str) -> list[str]:
+    """A folder without images stays as it is, and is reported as any unreadable file is."""
+    if not Path(given).is_dir():
+        return [given]
+    from edge_sdk.data.sources import list_sources
+
+    return [source.path for source in list_sources(Path(given), lambda _: 0)] or [given]
+
+
+def run_evaluate(arguments: argparse.Namespace) -> None:
+    predictor = Predictor(arguments.model)
+    result = evaluate(predictor, arguments.data)
+    warn_of_skipped(result.skipped)
+    per_class: dict[str, dict[str, float | None]] = {
+        name: {"images": images, "accuracy": correct / images if images else None}
+        for name, images, correct in zip(
+            predictor.info.classes, result.images, result.correct, strict=True
+        )
+    }
+    overall: dict[str, float | None] = {"images": sum(result.images), "accuracy": result.accuracy}
+    if arguments.json:
+        say_json(overall | {"per_class": per_class, "images_skipped": len(result.skipped)})
+        return
+    rows = (
+        (name, row["images"], f"{row['accuracy']:.1%}")
+        for name, row in [*per_class.items(), ("(all)", overall)]
+        if row["images"]
+    )
+    say_table(("class", "images", "accuracy"), rows)

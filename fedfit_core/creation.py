@@ -1,0 +1,195 @@
+"""An admin's request for a federation, and the weights that it may start from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    model_validator,
+)
+
+from fedfit_core.formats import wire
+from fedfit_core.formats.wire import TensorForm
+from fedfit_core.messages.federation import (
+    JOIN_TOKEN_DAYS,
+    FederationName,
+    FederationSpec,
+    Label,
+    Origin,
+    Policy,
+)
+from fedfit_core.methods import Method, TrainingSettings, method_named
+from fedfit_core.model.blueprint import MAX_IMAGE_SIDE, Blueprint
+from fedfit_core.model.builtin import builtin_blueprint
+from fedfit_core.model.ladder import HALVING, build_ladder
+from fedfit_core.model.layout import Layout, layout_of
+from fedfit_core.model.repairs import REPAIR, _matrix_sizes, repair_name
+from fedfit_core.model.tensors import Arrays, Widths
+from fedfit_core.support.classes import comparable
+from fedfit_core.support.errors import InputError
+from fedfit_core.support.records import validating
+
+MAX_PARAMETERS = 100_000_000
+"""A version holds the weights and their momentum, and a row of SQLite holds 1 GB."""
+MAX_MACS = 50_000_000_000
+MAX_ACTIVATIONS = 200_000_000
+MAX_GROUPS = 500
+MAX_CHANNELS = 200_000
+
+
+def _from_fraction(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    numerator, slash, denominator = value.partition("/")
+    try:
+        return float(numerator) / float(denominator if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("write a share like 0.25 or 1/4") from None
+
+
+MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
+"""Of the full model's multiply-accumulates."""
+
+
+class NewFederation(Policy):
+    name: FederationName
+    classes: tuple[Label, ...] = Field(min_length=2, max_length=10_000)
+    model: str | None = Field(default=None, description="A built-in model; by default the method's")
+    blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
+    origin: Origin = Field(default=Origin(), description="Only for a request that has weights")
+    image_size: int = Field(default=32, ge=1, le=MAX_IMAGE_SIDE)
+    channels: Literal[1, 3] = 3
+    sizes: tuple[MacsShare, ...] = Field(
+        default=HALVING, max_length=16, description="The ladder. It always has the full model"
+    )
+    method: str = "fedfit"
+    settings: dict[str, JsonValue] = Field(default={}, description="The method's settings")
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    join_token_days: float = Field(
+        default=JOIN_TOKEN_DAYS, ge=0, le=36_500, description="Until it expires; 0 is never"
+    )
+    join_token_uses: int | None = Field(default=None, ge=1, le=10**9)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        seen: dict[str, str] = {}
+        for name in self.classes:
+            if comparable(name) in seen:
+                raise ValueError(
+                    f"the classes {seen[comparable(name)]!r} and {name!r} are the same"
+                )
+            seen[comparable(name)] = name
+        if self.blueprint and self.model:
+            raise ValueError("give a model or a blueprint, not both")
+        return self
+
+    @property
+    def policy(self) -> Policy:
+        return Policy.model_validate(self.model_dump(include=set(Policy.model_fields)))
+
+    @property
+    def required_features(self) -> list[str]:
+        """Empty for every federation that format 1 could make, so its SDK can still join those."""
+        return sorted(method_named(self.method).required_features)
+
+    def to_spec(self) -> FederationSpec:
+        """Fill in the defaults, so that a later release cannot change them for this federation."""
+        method = method_named(self.method)
+        settings = self._settings_for(method)
+        blueprint = self.blueprint or builtin_blueprint(
+            self.model or method.default_model,
+            classes=len(self.classes),
+            image_size=self.image_size,
+            channels=self.channels,
+        )
+        if blueprint.head.channels != len(self.classes):
+            raise InputError(
+                f"the model has {blueprint.head.channels} outputs for {len(self.classes)} classes"
+            )
+        layout = layout_of(blueprint)
+        try:
+            settings.check_model(blueprint)
+            if self.origin.given and not method.takes_weights:
+                raise InputError("its devices make their own first weights, so it takes none")
+            if not method.can_freeze and any(spec.frozen for spec in layout.tensors.values()):
+                raise InputError("it prunes every layer, so none can be frozen or fixed")
+        except InputError as error:
+            raise InputError(f"method {self.method!r} cannot run on this model: {error}") from None
+        if blueprint.head.frozen:
+            raise InputError("the head cannot be frozen")
+        _check_cost(layout)
+        if self.asynchronous and not method.allows_stale_updates:
+            raise InputError(f"method {self.method!r} cannot run asynchronously")
+        return FederationSpec(
+            name=self.name,
+            classes=self.classes,
+            blueprint=blueprint,
+            ladder=tuple(build_ladder(layout, self.sizes)),
+            method=self.method,
+            settings=settings.model_dump(mode="json"),
+            seed=self.seed,
+            origin=self.origin,
+        )
+
+    def _settings_for(self, method: Method) -> TrainingSettings:
+        fields = method.settings.model_fields
+        if unknown := self.settings.keys() - fields.keys():
+            raise InputError(
+                f"unknown setting {min(unknown)[:100]!r}; {self.method!r} has: {', '.join(fields)}"
+            )
+        defaults = method.settings.defaults_for(
+            pretrained=self.origin.pretrained, asynchronous=self.asynchronous
+        )
+        with validating(f"the settings of method {self.method!r}"):
+            return method.settings.model_validate(defaults | self.settings)
+
+
+def _check_cost(layout: Layout) -> None:
+    for what, count, most in (
+        ("parameters", layout.parameters(), MAX_PARAMETERS),
+        ("multiply-accumulates", layout.macs(), MAX_MACS),
+        ("activations for one image", layout.activations(), MAX_ACTIVATIONS),
+        ("channel groups", len(layout.widths), MAX_GROUPS),
+        ("prunable channels", sum(layout.widths.values()), MAX_CHANNELS),
+    ):
+        if count > most:
+            raise InputError(f"the model has {count:,} {what}, more than {most:,}")
+
+
+def repair_forms(blueprint: Blueprint, ladder: Sequence[Widths]) -> dict[str, TensorForm]:
+    return {
+        repair_name(rung): TensorForm(REPAIR, (sum(_matrix_sizes(blueprint, widths)),))
+        for rung, widths in enumerate(ladder)
+        if rung
+    }
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: Arrays
+    repairs: Arrays = field(default_factory=dict)
+
+    def check(self, spec: FederationSpec) -> None:
+        """Raise `FormatError` unless these are exactly the tensors that the federation needs."""
+        layout = spec.layout
+        forms = wire.weight_forms(layout, layout.widths)
+        kinds = {name: forms[name].kind if name in forms else "" for name in self.weights}
+        payload = wire.Payload({}, self.weights, kinds).with_extras(self.repairs, REPAIR)
+        repairs = repair_forms(spec.blueprint, spec.ladder) if spec.origin.repaired else {}
+        wire.check_tensors(payload, forms | repairs)
+        wire.check_variances(layout, self.weights)
+
+
+def encode_creation(request: NewFederation, start: Start) -> bytes:
+    payload = wire.Payload().with_extras(start.weights, "start").with_extras(start.repairs, REPAIR)
+    return wire.encode(payload, request)
+
+
+def decode_creation(body: bytes) -> tuple[NewFederation, Start]:
+    payload, facts = wire.decode(body)
+    weights, repairs = payload.split_off(REPAIR)
+    with validating("the federation"):
+        return NewFederation.model_validate(facts), Start(weights.arrays, repairs)

@@ -1,0 +1,1 @@
+"""Tensors as bytes: on the wire, in SQL and in files."""

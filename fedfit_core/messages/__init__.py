@@ -1,0 +1,1 @@
+"""The JSON that devices, admins and the coordinator exchange."""

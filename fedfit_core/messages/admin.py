@@ -1,0 +1,249 @@
+"""The JSON between admins and the coordinator. Times are seconds since the epoch."""
+
+from typing import Generic, Literal, Self, TypeVar
+
+from pydantic import Field, JsonValue, model_validator
+
+from fedfit_core.messages.federation import JOIN_TOKEN_DAYS, FederationName, Label
+from fedfit_core.messages.protocol import Costs
+from fedfit_core.support.records import OpenRecord, StrictRecord
+
+Item = TypeVar("Item")
+
+DeviceState = Literal["training", "waiting", "idle", "revoked"]
+TaskState = Literal["training", "accepted", "refused", "released", "expired"]
+
+
+class Page(OpenRecord, Generic[Item]):
+    items: list[Item]
+    next: int | None = Field(description="The `cursor` of the next page; null on the last")
+
+
+class RungStatus(OpenRecord):
+    widths: dict[str, int]
+    parameters: int
+    macs: int
+    rounds_trained: int
+    devices: int
+
+
+class Traffic(OpenRecord):
+    """Over all completed rounds."""
+
+    uploaded_bytes: int
+    downloaded_bytes: int = Field(description="Models to train, for the updates that counted")
+    served_bytes: int = Field(description="Models to predict with")
+    dense_bytes: int = Field(description="The same updates with the full float32 model, both ways")
+
+
+class RoundStatus(OpenRecord):
+    number: int
+    state: str = Field(description="open, sealed (being aggregated) or closed")
+    base_version: int
+    opened_at: float
+    deadline_at: float | None
+    closed_at: float | None
+    accepted: int
+    refused: int
+    clipped: int | None
+    loss: float | None = Field(description="The mean training loss of its updates")
+    upload_bytes: int
+    download_bytes: int
+    flaw: str | None = Field(description="Why its result was thrown away")
+
+
+class TaskStatus(OpenRecord):
+    """One device's part in a round. The figures are those of an accepted update."""
+
+    id: int
+    device_id: int
+    device: str
+    rung: int
+    state: str = Field(description="training, accepted, refused, released or expired")
+    reason: str | None = Field(description="Why an update was refused, even if another followed")
+    granted_at: float
+    staleness: int | None = Field(description="It counted this many rounds later")
+    images: int | None
+    loss: float | None
+    seconds: float | None
+    upload_bytes: int | None
+    download_bytes: int | None
+
+
+class Straggler(OpenRecord):
+    device_id: int
+    device: str
+    seconds: float
+
+
+class LiveRound(RoundStatus):
+    wanted: int = Field(description="Updates that would close it, as things stand")
+    training: int
+    stragglers: list[Straggler] = Field(description="The few that have been training longest")
+
+
+class FederationSummary(OpenRecord):
+    name: str
+    method: str
+    finished: bool
+    paused: bool
+    rounds_completed: int
+    rounds: int | None
+    devices: int
+
+    @property
+    def state(self) -> str:
+        return "finished" if self.finished else "paused" if self.paused else "running"
+
+
+class FederationStatus(FederationSummary):
+    version: int
+    waiting_for: str
+    updates: int = Field(description="Accepted over all rounds")
+    loss: float | None = Field(description="Of the last completed round")
+    round: LiveRound | None = Field(description="The one under way")
+    traffic: Traffic
+    validation_images: int
+    has_shared_model: bool = Field(description="One that can be downloaded and validated")
+    can_roll_back: bool
+    required_features: tuple[str, ...] = Field(
+        default=(), description="A device whose SDK lacks one is told to upgrade"
+    )
+    classes: tuple[str, ...]
+    image_shape: tuple[int, int, int]
+    settings: dict[str, JsonValue]
+    policy: dict[str, JsonValue]
+    ladder: list[RungStatus]
+
+
+class CreatedFederation(FederationStatus):
+    join_token: str = Field(description="Shown only here: the coordinator keeps a hash")
+    url: str = Field(description="Where devices reach the coordinator")
+
+
+class Extension(StrictRecord):
+    rounds: int = Field(ge=1, le=10**6, description="How many to add")
+
+
+class RungAccuracy(OpenRecord):
+    """Hold-out figures are over the images of the devices that fetched this size."""
+
+    rung: int
+    validation: float | None
+    hold_out_before: float | None = Field(description="Before personalising")
+    hold_out_after: float | None
+    images_before: int
+    images_after: int
+    devices: int
+
+
+class VersionStatus(OpenRecord):
+    number: int
+    round: int = Field(description="Rounds completed when it was published")
+    created_at: float
+    kept: bool = Field(description="Its weights are still stored")
+    pinned: bool
+    rollback_of: int | None = Field(description="The version whose weights it brought back")
+    rounds_trained: list[int] = Field(description="For each rung")
+    accuracy: list[RungAccuracy] = Field(description="For the sizes that have any figure")
+
+
+class ModelRequest(StrictRecord):
+    """By default the latest version, at its largest trained size within every limit."""
+
+    version: int | None = Field(default=None, ge=0, lt=2**31)
+    rung: int | None = Field(default=None, ge=0, description="Exactly this size, even untrained")
+    max_macs_fraction: float | None = Field(
+        default=None, gt=0, le=1, description="Of the full model"
+    )
+    max_macs: int | None = Field(default=None, ge=1)
+    max_parameters: int | None = Field(default=None, ge=1)
+    max_file_bytes: int | None = Field(default=None, ge=1)
+
+
+class NewToken(StrictRecord):
+    role: Literal["admin", "read", "join"]
+    federation: FederationName | None = Field(default=None, description="Of a join token")
+    label: Label | None = None
+    days: float | None = Field(
+        default=None,
+        ge=0,
+        le=36_500,
+        description=f"Until it expires; 0 is never. By default {JOIN_TOKEN_DAYS} for a join token",
+    )
+    max_uses: int | None = Field(default=None, ge=1, le=10**9, description="Devices that it admits")
+
+    @model_validator(mode="after")
+    def _suits_its_role(self) -> Self:
+        if self.role == "join" and not self.federation:
+            raise ValueError("a join token needs a federation")
+        if self.role != "join" and (self.federation or self.max_uses):
+            raise ValueError("only a join token has a federation or a number of uses")
+        return self
+
+    @property
+    def lifetime_days(self) -> float:
+        return (JOIN_TOKEN_DAYS * (self.role == "join")) if self.days is None else self.days
+
+
+class TokenStatus(OpenRecord):
+    id: int
+    role: str
+    federation: str | None
+    label: str | None
+    created_at: float
+    expires_at: float | None
+    revoked_at: float | None
+    uses: int
+    max_uses: int | None
+
+
+class Identity(OpenRecord):
+    name: str
+    role: str
+
+
+class CreatedToken(TokenStatus):
+    token: str
+
+
+class DeviceStatus(OpenRecord):
+    id: int
+    name: str
+    state: str = Field(description="training, waiting, idle or revoked")
+    reason: str | None = Field(description="Why it is not training")
+    training_since: float | None
+    rung: int | None = Field(description="The size that it trains")
+    profile: dict[str, JsonValue] | None
+    budget: Costs
+    used: Costs = Field(description="By its last round, and by the model that it predicts with")
+    version: int | None = Field(description="Of that model")
+    hold_out_before: float | None = Field(description="Of the last version that it fetched")
+    hold_out_in_use: float | None = Field(description="Of the model that it predicts with")
+    enrolled_at: float
+    last_seen_at: float
+    revoked_at: float | None
+
+
+class ChannelUse(OpenRecord):
+    updates: dict[str, list[int]] = Field(
+        description="For each channel of each group, the counted updates that held it"
+    )
+
+
+class Holding(OpenRecord):
+    device_id: int
+    device: str
+    selection: dict[str, int | list[int]] | None = Field(
+        description="Of its last update. A number n means channels 0 to n - 1"
+    )
+
+
+class AuditEntry(OpenRecord):
+    id: int
+    at: float
+    actor: str
+    action: str
+    federation: str | None
+    detail: dict[str, JsonValue]
+    request_id: str | None

@@ -1,0 +1,118 @@
+"""What defines a federation: its description for devices, and the policy of its rounds."""
+
+import math
+import unicodedata
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    StringConstraints,
+    model_validator,
+)
+
+from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.layout import Layout, layout_of
+from fedfit_core.support.records import OpenRecord, StrictRecord
+
+JOIN_TOKEN_DAYS = 30
+
+
+def _printable(text: str) -> str:
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise ValueError("must not contain control characters")
+    return text
+
+
+def _federation_name(name: str) -> str:
+    if not (name[0].isalnum() and all(part.isalnum() or part in "._-" for part in name)):
+        raise ValueError("use letters, digits, '.', '_' and '-', starting with a letter or digit")
+    return name
+
+
+Label = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
+    AfterValidator(_printable),
+]
+FederationName = Annotated[
+    str, Field(min_length=1, max_length=64), AfterValidator(_federation_name)
+]
+
+
+class Origin(OpenRecord):
+    """Where a federation's first weights come from."""
+
+    given: bool = False
+    """By the admin. If not, they follow from the seed."""
+    pretrained: bool = False
+    trained: bool = False
+    """Its head is too, so it predicts well before the first round."""
+    repaired: bool = False
+    """Each smaller size comes with a repair, and a plain slice of it is useless."""
+
+
+class FederationSpec(OpenRecord):
+    """Everything that a device needs to train. It never changes after creation."""
+
+    format: Literal[1] = 1
+    name: str
+    classes: tuple[str, ...]
+    blueprint: Blueprint
+    ladder: tuple[dict[str, int], ...]
+    method: str
+    settings: dict[str, JsonValue]
+    seed: int
+    origin: Origin = Origin()
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.blueprint)
+
+
+class PolicyChange(StrictRecord):
+    """What an admin may change at any time. In a request, a key left out keeps its value."""
+
+    rounds: int | None = Field(default=None, ge=1, le=10**9, description="By default, no end")
+    updates_per_round: int | None = Field(
+        default=None, ge=1, le=10**6, description="By default, one from every device that is there"
+    )
+    quorum: int = Field(default=1, ge=1, le=10**6, description="Fewest updates that close a round")
+    deadline_seconds: float = Field(default=300, gt=0, le=30 * 86_400)
+    over_selection: float = Field(
+        default=0, ge=0, le=100, description="Spare places, as a share of updates_per_round"
+    )
+    max_staleness: int = Field(default=10, ge=1, le=1000, description="In asynchronous rounds")
+    clip: float = Field(
+        default=5, ge=0, description="Largest change, in times the median one; 0 is no limit"
+    )
+    discard: float = Field(
+        default=0, ge=0, description="A change past this many times the median one is left out"
+    )
+    max_weight: float = Field(
+        default=5, ge=0, description="Most images counted, in times the median; 0 is no limit"
+    )
+    average: Literal["mean", "trimmed", "median"] = "mean"
+    trim: float = Field(default=0.2, gt=0, lt=0.5, description="The share dropped at each end")
+
+
+class Policy(PolicyChange):
+    asynchronous: bool = Field(default=False, description="A late update counts in a later round")
+
+    @model_validator(mode="after")
+    def _can_close_a_round(self) -> Self:
+        if self.updates_per_round is None:
+            if self.asynchronous or self.over_selection:
+                raise ValueError("asynchronous and over_selection need updates_per_round")
+        elif self.quorum > self.updates_per_round:
+            raise ValueError("the quorum cannot be above updates_per_round")
+        if any(0 < factor < 1 for factor in (self.clip, self.discard, self.max_weight)):
+            raise ValueError("clip, discard and max_weight are 0, or at least 1")
+        return self
+
+    @property
+    def places(self) -> int | None:
+        """How many devices may work at once."""
+        wanted = self.updates_per_round
+        return wanted and math.ceil(round(wanted * (1 + self.over_selection), 6))

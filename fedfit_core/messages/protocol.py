@@ -1,0 +1,175 @@
+"""The JSON messages between a device and the coordinator."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from fedfit_core.messages.federation import FederationSpec, Label
+from fedfit_core.model.tensors import MAX_MAGNITUDE
+from fedfit_core.support.records import OpenRecord
+
+PROTOCOLS = (1,)
+"""The protocol versions that this release speaks."""
+
+FEATURES: tuple[str, ...] = ()
+"""What this release's SDK understands and format 1's does not. An SDK ignores settings that it
+does not know, so a federation names those of these that a device must not ignore."""
+LONGEST_WAIT_SECONDS = 30.0
+
+GRACE_SECONDS = 30.0
+"""How long after its last contact a device is still counted on. Without this, the fastest
+device would close every round alone."""
+
+
+Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{32,128}$")]
+Features = Annotated[
+    tuple[Label, ...], Field(max_length=256, description="What the device's SDK understands")
+]
+
+
+class Battery(OpenRecord):
+    percent: float
+    plugged_in: bool | None
+
+
+class DeviceProfile(OpenRecord):
+    """What a device can use. A reading is None where there is no sensor for it."""
+
+    cores: int = Field(ge=1)
+    cores_bound_by: Label
+    memory_bytes: int = Field(ge=0)
+    memory_bound_by: Label
+    available_memory_bytes: int = Field(ge=0)
+    system: Label
+    machine: Label
+    board: Label | None = None
+    cpu: Label | None = None
+    cpu_features: tuple[Label, ...] = Field(default=(), max_length=64)
+    battery: Battery | None = None
+    temperature_celsius: float | None = None
+    throttling: tuple[Label, ...] | None = Field(default=None, max_length=16)
+    free_disk_bytes: int | None = None
+
+
+class EnrolmentRequest(OpenRecord):
+    protocols: tuple[int, ...] = Field(max_length=64)
+    key: Key = Field(description="The device's own secret. With it, enrolling again is harmless")
+    name: Label
+    features: Features = ()
+    federation_id: str | None = Field(
+        default=None, max_length=64, description="Refuse a join token of any other federation"
+    )
+
+
+class Enrolment(OpenRecord):
+    protocol: int
+    device_token: str
+    federation_id: str
+    spec: FederationSpec
+
+
+class NewRun(OpenRecord):
+    number: int = Field(ge=1, le=2**53)
+    key: Key
+    previous: Key | None
+    features: Features = ()
+
+
+class RunReply(OpenRecord):
+    enrolment: Enrolment | None = Field(
+        description="Only for a copy, which must use it from now on"
+    )
+
+
+Amount = Annotated[float, Field(ge=0, le=1e18)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Costs(OpenRecord):
+    """A device's limits, or what it takes of them. Memory is in MiB."""
+
+    memory_mb: Amount | None = None
+    round_seconds: Amount | None = None
+    upload_bytes: Amount | None = None
+    latency_ms: Amount | None = None
+    file_bytes: Amount | None = None
+    macs_fraction: Amount | None = None
+
+
+class CheckIn(OpenRecord):
+    profile: DeviceProfile
+    will_train: bool = Field(
+        description="True makes rounds wait briefly for this device; false gives its lease back"
+    )
+    reason: Label | None = Field(default=None, description="Why it will not train")
+    budget: Costs = Costs()
+
+
+class ModelReport(OpenRecord):
+    """What a device made of a version. Only its first accuracy for a version is averaged."""
+
+    version: int = Field(ge=0, lt=2**31)
+    rung: int = Field(ge=0, description="The size that it was served")
+    version_in_use: int = Field(ge=0, lt=2**31, description="Older, if that did better")
+    download_bytes: int = Field(ge=0, le=2**32)
+    hold_out_images: int = Field(ge=0, le=100_000)
+    accuracy_before: Share | None = Field(description="On the hold-out, before personalising")
+    accuracy_after: Share | None
+    accuracy_in_use: Share | None
+    used: Costs
+
+
+class Progress(OpenRecord):
+    """Where a federation stands."""
+
+    version: int
+    rounds_completed: int
+    finished: bool
+    deadline_seconds: float
+    waiting_for: str
+    closing_soon: bool = Field(description="The round needs only work that is already under way")
+    rollback_version: int = Field(
+        default=0, description="An admin has withdrawn the versions before this one"
+    )
+
+
+class TaskRequest(OpenRecord):
+    rung: int = Field(ge=0)
+
+
+class Task(OpenRecord):
+    """A lease on one round's work. The deadline is relative, as a device's clock may be wrong."""
+
+    id: int
+    round: int
+    last_round: int | None
+    rung: int
+    seed: int
+    seconds_left: float
+
+
+class TaskReply(OpenRecord):
+    task: Task | None
+    progress: Progress
+    retry_after: float | None = Field(
+        default=None, description="Seconds before it is worth asking again, in a long queue"
+    )
+
+
+class ModelFacts(OpenRecord):
+    """Travels inside a downloaded model."""
+
+    version: int
+    trained: bool
+    rung: int = 0
+
+
+class UpdateReport(OpenRecord):
+    """Travels inside an update."""
+
+    images: int = Field(ge=1, le=10_000_000)
+    steps: int = Field(ge=0, le=10**9)
+    loss: float = Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)
+    seconds: float = Field(ge=0)
+    base_version: int = Field(default=0, description="That of the model which it was trained from")
+    download_bytes: int = Field(default=0, ge=0, le=2**32, description="Of that model")

@@ -1,0 +1,1 @@
+"""A model as data: its operations, its tensors, and smaller sizes of it."""

@@ -1,0 +1,120 @@
+"""A model as data: a validated graph over a closed set of operations."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedfit_core.model.layers import BatchNorm, Conv, Linear
+from fedfit_core.model.operations import (
+    IMAGE,
+    Activation,
+    Add,
+    AveragePool,
+    Concat,
+    Dropout,
+    Flatten,
+    GlobalPool,
+    MaxPool,
+    Multiply,
+    Unflatten,
+)
+from fedfit_core.support.records import StrictRecord
+
+MAX_IMAGE_SIDE = 1024
+
+
+class ImageFormat(StrictRecord):
+    """What the model takes. `mean` and `std` are per channel, for pixels scaled to 0..1."""
+
+    height: int = Field(ge=1, le=MAX_IMAGE_SIDE)
+    width: int = Field(ge=1, le=MAX_IMAGE_SIDE)
+    channels: Literal[1, 3]
+    mean: tuple[float, ...]
+    std: tuple[Annotated[float, Field(ge=1e-6)], ...]
+
+    @model_validator(mode="after")
+    def _one_value_per_channel(self) -> Self:
+        if not len(self.mean) == len(self.std) == self.channels:
+            raise ValueError("mean and std need one value per channel")
+        return self
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+
+Node = (
+    Conv
+    | Linear
+    | BatchNorm
+    | Activation
+    | MaxPool
+    | AveragePool
+    | GlobalPool
+    | Flatten
+    | Unflatten
+    | Dropout
+    | Add
+    | Multiply
+    | Concat
+)
+TaggedNode = Annotated[Node, Field(discriminator="op")]
+
+
+class Blueprint(StrictRecord):
+    """Nodes in running order. The last one is the head: a linear layer with one output a class.
+
+    This checks the wiring; `layout_of` checks the shapes.
+    """
+
+    format: Literal[1] = 1
+    image: ImageFormat
+    nodes: tuple[TaggedNode, ...] = Field(min_length=1, max_length=2000)
+
+    @model_validator(mode="after")
+    def _is_wired(self) -> Self:
+        known, unused = {IMAGE}, set[str]()
+        for node in self.nodes:
+            if node.name in known:
+                raise ValueError(f"the name {node.name!r} is used twice")
+            for source in node.inputs:
+                if source not in known:
+                    raise ValueError(f"node {node.name!r} reads {source!r}, which is not before it")
+            known.add(node.name)
+            unused = unused.difference(node.inputs) | {node.name}
+        if dangling := unused - {self.head.name}:
+            raise ValueError(f"nothing reads the output of node {min(dangling)!r}")
+        return self
+
+    @property
+    def layers(self) -> list[Conv | Linear]:
+        return [node for node in self.nodes if isinstance(node, Conv | Linear)]
+
+    @property
+    def norms(self) -> list[BatchNorm]:
+        return [node for node in self.nodes if isinstance(node, BatchNorm)]
+
+    @property
+    def head(self) -> Linear:
+        last = self.nodes[-1]
+        if not isinstance(last, Linear):
+            raise ValueError("the last node must be a linear layer")
+        return last
+
+
+class BlueprintBuilder:
+    """Collects nodes. Each reads the one before it, unless it is given `inputs`."""
+
+    def __init__(self) -> None:
+        self._nodes: list[dict[str, object]] = []
+        self.last = IMAGE
+
+    def add(self, op: str, name: str, **fields: object) -> None:
+        self._nodes.append({"op": op, "name": name, "inputs": (self.last,), **fields})
+        self.last = name
+
+    def finish(
+        self, image: ImageFormat, classes: int, *, bias: bool = True, head: str = "head"
+    ) -> Blueprint:
+        self.add("linear", head, channels=classes, bias=bias)
+        return Blueprint.model_validate({"image": image, "nodes": self._nodes})

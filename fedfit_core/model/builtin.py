@@ -1,0 +1,77 @@
+"""The blueprints that a federation can name instead of sending one."""
+
+from collections.abc import Callable
+from functools import partial
+
+from fedfit_core.model.blueprint import Blueprint, BlueprintBuilder, ImageFormat
+from fedfit_core.model.imagenet import mobilenet_v2, resnet18
+from fedfit_core.support.errors import InputError
+
+
+def _cnn(image: ImageFormat, classes: int, *, batch_norm: bool) -> Blueprint:
+    builder = BlueprintBuilder()
+    for layer, channels in enumerate((32, 64, 128, 128), start=1):
+        filters = {"standardised": not batch_norm, "bias": not batch_norm}
+        builder.add(
+            "conv", f"conv{layer}", channels=channels, kernel=(3, 3), padding=(1, 1), **filters
+        )
+        if batch_norm:
+            builder.add("batch_norm", f"norm{layer}")
+        if layer < 4:
+            # Pooling first gives the same result, and leaves the ReLU a quarter of the work.
+            builder.add("max_pool", f"pool{layer}", kernel=(2, 2), stride=(2, 2))
+        builder.add("activation", f"relu{layer}")
+    builder.add("global_pool", "average")
+    builder.add("flatten", "features")
+    return builder.finish(image, classes)
+
+
+def _lenet(
+    image: ImageFormat,
+    classes: int,
+    *,
+    convolutions: tuple[int, ...],
+    dense: tuple[int, ...],
+    batch_norm: bool,
+) -> Blueprint:
+    """The variant without batch norm has no biases either, as in SpaFL's experiments."""
+    builder = BlueprintBuilder()
+    for layer, channels in enumerate(convolutions, start=1):
+        builder.add("conv", f"conv{layer}", channels=channels, kernel=(5, 5), bias=False)
+        if batch_norm:
+            builder.add("batch_norm", f"norm{layer}")
+        builder.add("max_pool", f"pool{layer}", kernel=(2, 2), stride=(2, 2))
+        builder.add("activation", f"relu{layer}")
+    builder.add("flatten", "flat")
+    for layer, channels in enumerate(dense, start=1):
+        builder.add("linear", f"dense{layer}", channels=channels, bias=batch_norm)
+        builder.add("activation", f"dense_relu{layer}")
+    return builder.finish(image, classes, bias=batch_norm)
+
+
+_BUILDERS: dict[str, Callable[[ImageFormat, int], Blueprint]] = {
+    "cnn": partial(_cnn, batch_norm=False),
+    "cnn-bn": partial(_cnn, batch_norm=True),
+    "lenet5": partial(_lenet, convolutions=(6, 16), dense=(120, 84), batch_norm=True),
+    "lenet5-caffe": partial(_lenet, convolutions=(20, 50), dense=(500,), batch_norm=False),
+    "mnist-cnn": partial(_lenet, convolutions=(10, 20), dense=(50,), batch_norm=True),
+    "resnet18": resnet18,
+    "mobilenet-v2": mobilenet_v2,
+}
+BUILT_IN = tuple(_BUILDERS)
+
+
+def builtin_blueprint(name: str, *, classes: int, image_size: int, channels: int) -> Blueprint:
+    if name not in _BUILDERS:
+        raise InputError(f"unknown model {name!r}; the built-in ones are: {', '.join(_BUILDERS)}")
+    # Fixed values near those of photos, as nobody can see all of a federation's images.
+    image = ImageFormat.model_validate(
+        {
+            "height": image_size,
+            "width": image_size,
+            "channels": channels,
+            "mean": (0.45,) * channels,
+            "std": (0.25,) * channels,
+        }
+    )
+    return _BUILDERS[name](image, classes)

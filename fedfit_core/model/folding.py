@@ -1,0 +1,42 @@
+"""Fold what only training needs into plain convolutions and linear layers."""
+
+from collections import Counter
+from functools import lru_cache
+
+from fedfit_core.model.blueprint import Blueprint, Node
+from fedfit_core.model.layout import Layout, Model, initial_model
+
+
+def fold(model: Model) -> Model:
+    """The same function without standardisation or dropout, and with a bias in every layer.
+
+    A batch norm stays only where no layer before it can absorb it.
+    """
+    weights = dict(model.weights)
+    readers = Counter(name for node in model.blueprint.nodes for name in node.inputs)
+    nodes: dict[str, Node] = {}
+    replaced: dict[str, str] = {}
+    for original in model.blueprint.nodes:
+        inputs = tuple(replaced.get(name, name) for name in original.inputs)
+        sole_source = nodes.get(original.inputs[0]) if readers[inputs[0]] == 1 else None
+        if node := original.model_copy(update={"inputs": inputs}).fold(weights, sole_source):
+            nodes[node.name] = node
+        else:
+            replaced[original.name] = inputs[0]
+    return Model(model.blueprint.model_copy(update={"nodes": tuple(nodes.values())}), weights)
+
+
+def unstandardised(model: Model) -> Model:
+    """The same function with plain filters, and every other layer as it was."""
+    weights, standardised = dict(model.weights), model.layout.standardised_layers
+    nodes = tuple(
+        node.fold(weights, None) if node.name in standardised else node
+        for node in model.blueprint.nodes
+    )
+    return Model(model.blueprint.model_copy(update={"nodes": nodes}), weights)
+
+
+@lru_cache(maxsize=64)
+def exported_layout(blueprint: Blueprint) -> Layout:
+    """The tensors that are left after folding, under the same channel groups."""
+    return fold(initial_model(blueprint, seed=0)).layout

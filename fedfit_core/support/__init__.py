@@ -1,0 +1,1 @@
+"""Errors, validation and other small things that every package needs."""

@@ -1,0 +1,108 @@
+"""Every error that fedfit raises on purpose, grouped by how a caller recovers.
+
+FedfitError
+├── InputError          mend an argument or a file
+│   ├── DataError       ...an image, a folder or a label
+│   └── FormatError     ...a model file, a payload or a state file
+├── BudgetError         raise the budget
+├── MissingExtraError   install the extra
+├── RefusedError        the coordinator said no
+├── UnreachableError    the coordinator did not answer; try later
+├── StateError          the state folder is locked, full or someone else's
+├── WorkerError         the child process failed
+│   └── OutOfMemoryError
+├── StoppedError        the app itself called stop
+└── WaitTimeoutError    the caller's timeout passed
+"""
+
+from enum import StrEnum
+
+
+class FedfitError(Exception):
+    """Base class. The message is meant for the user and names the cause."""
+
+
+class InputError(FedfitError, ValueError):
+    pass
+
+
+class DataError(InputError):
+    pass
+
+
+class FormatError(InputError):
+    pass
+
+
+class BudgetError(FedfitError):
+    """No model size fits. `smallest` is the least value of the budget's `field` that would."""
+
+    def __init__(self, field: str, given: float, smallest: float) -> None:
+        super().__init__(field, given, smallest)
+        self.field, self.given, self.smallest = field, given, smallest
+
+    def __str__(self) -> str:
+        return (
+            f"no model size fits {self.field}={self.given:.10g} on this device; "
+            f"the smallest budget that would is {self.field}={self.smallest:.10g}"
+        )
+
+
+class MissingExtraError(FedfitError):
+    pass
+
+
+class Refusal(StrEnum):
+    """Why the coordinator refused a request: the `code` of its error responses."""
+
+    UNAUTHORISED = "unauthorised"
+    FORBIDDEN = "forbidden"
+    COPIED = "copied"
+    NOT_FOUND = "not_found"
+    CONFLICT = "conflict"
+    ROUND_CLOSED = "round_closed"
+    TOO_LARGE = "too_large"
+    INVALID = "invalid"
+    TOO_OFTEN = "too_often"
+    TOO_SLOW = "too_slow"
+    UNAVAILABLE = "unavailable"
+    UPGRADE_REQUIRED = "upgrade_required"
+
+
+class RefusedError(FedfitError):
+    """`code` is a `Refusal`, or another string from a later coordinator."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(code, detail)
+        self.code, self.detail = code, detail
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+class UnreachableError(FedfitError):
+    """`retry_after` is the coordinator's hint in seconds, where it gave one."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class StateError(FedfitError):
+    pass
+
+
+class WorkerError(FedfitError):
+    pass
+
+
+class OutOfMemoryError(WorkerError):
+    pass
+
+
+class StoppedError(FedfitError):
+    pass
+
+
+class WaitTimeoutError(FedfitError, TimeoutError):
+    pass

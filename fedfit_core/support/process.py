@@ -1,0 +1,31 @@
+"""Tune the allocator and the collector, in a process of fedfit's own."""
+
+import ctypes
+import gc
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+
+
+def keep_freed_memory() -> None:
+    """By default each freed tensor goes back to the kernel, and the next is faulted in afresh.
+
+    That costs more than copying it. With one heap for all threads, what is kept stays small.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_TRIM_THRESHOLD, 128 * 2**20)
+        mallopt(_ARENA_MAX, 1)
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """The collector would walk a library's lasting objects again and again as they are made."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
