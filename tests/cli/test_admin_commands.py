@@ -163,3 +163,12 @@ def test_a_log_shows_only_the_waits_that_last(monkeypatch):
     monkeypatch.setattr(_status_line, "_NOTABLE_WAIT_SECONDS", 0.01)
     line(Status(Phase.WAITING, "for more devices", 0, None))
     assert eventually(lambda: lines) == ["waiting: for more devices"]
+
+
+def test_evaluate_counts_the_files_that_it_cannot_use(server, command):
+    command("download", server.create()["name"], "--out", "m.onnx")
+    photos = write_folder(Path("photos"), 6)
+    (photos / "rows/broken.png").write_text("<html>")
+    (photos / "loose.png").write_bytes((photos / "rows/0-0.png").read_bytes())
+    result = command("evaluate", "m.onnx", photos, "--json")
+    assert (result["images"], result["images_skipped"]) == (6, 2)

@@ -44,7 +44,7 @@ def test_a_network_runs_a_slice_of_itself_as_the_physical_slice_does(name):
     network, images = Network(model).eval(), torch.from_numpy(random_images(model.blueprint))
     for widths in build_ladder(model.layout):
         physical = Network(slice_model(model, widths)).eval()(images)
-        torch.testing.assert_close(network(images, network.cut(widths)), physical)
+        torch.testing.assert_close(network(images, network.slice_index(widths)), physical)
 
 
 @pytest.mark.parametrize("name", ALL)
