@@ -39,7 +39,11 @@ def run_app(federation, state, data, rounds, budget, python=sys.executable, agai
     """Run app.py, and add to its report the peak resident memory of its processes, in MiB."""
     job = {"url": federation.url, "token": federation.join_token, "state": str(state)}
     job |= {"data": str(data), "rounds": rounds, "budget": budget, "again": again}
-    command = [python, Path(__file__).with_name("app.py"), json.dumps(job)]
+    return run_watched([python, Path(__file__).with_name("app.py"), json.dumps(job)])
+
+
+def run_watched(command):
+    """The JSON that a device's command prints, and its peaks."""
     peaks = {"app": 0, "worker": 0, "together": 0, "physical": 0}
     with subprocess.Popen(command, stdout=subprocess.PIPE) as app:
         while app.poll() is None:

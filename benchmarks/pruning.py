@@ -17,7 +17,7 @@ from benchmarks.measuring import scaled
 from edge_sdk.data.examples import LocalImages
 from edge_sdk.learning.assignment import Assignment
 from edge_sdk.methods import device_half
-from edge_sdk.personal.head import with_personal_head
+from edge_sdk.personal.head import HeadRecipe, with_personal_head
 from edge_sdk.personal.personalise import personalise
 from edge_sdk.personal.plan import PersonalRequest, ServingLimits, ServingPlan, Size
 from edge_sdk.personal.pruning import prune_with_repair
@@ -53,7 +53,10 @@ def federate(spec, shares):
             task = Task(
                 id=0, round=number, last_round=ROUNDS, rung=rung, seed=number, seconds_left=0
             )
-            offer, steps = server.serve(state, spec.ladder[rung]), 20
+            offer, steps = (
+                server.offer(state, spec.ladder[rung], None, np.random.default_rng(0)),
+                20,
+            )
             outcome = device.train(Assignment(task, offer, None, share.training, steps, Link()))
             report = UpdateReport(images=len(share.training), steps=steps, loss=0, seconds=0)
             updates.append(Update(outcome.update, report))
@@ -71,8 +74,8 @@ def files_for(spec, state, images, widths):
         "Plain slice": fold(slice_model(source, widths)),
         "Repaired": prune_with_repair(fold(source), widths, training, 1),
     }
-    offset = device.logit_offset(training)
-    models = {name: with_personal_head(cut, training, offset, 1) for name, cut in cuts.items()}
+    recipe = HeadRecipe(training, device.logit_offset(training), np.zeros(len(training), bool))
+    models = {name: with_personal_head(cut, recipe, 1)[0] for name, cut in cuts.items()}
     files = {name: export_onnx(model, provenance) for name, model in models.items()}
     plan = ServingPlan(limits=ServingLimits(threads=1, rung=0), float32=Size(widths=widths))
     download = wire.encode(served, ModelFacts(version=1, trained=True))

@@ -58,12 +58,13 @@ def _shrunk(scenario):
     counts = {
         key: 8 for key in ("images", "test_images", "shard_size") if dict(scenario.split)[key]
     }
+    data = {"image_size": 16, "test_images_a_class": scenario.data.test_images_a_class and 4}
     changes = {
         "rounds": 1,
         "devices_per_round": None,
         "deadline_seconds": 10**5,
         "tiers": tuple(tiers),
-        "data": scenario.data.model_copy(update={"image_size": 16}),
+        "data": scenario.data.model_copy(update=data),
         "split": scenario.split.model_copy(update=counts),
         "settings": scenario.settings | {"min_steps": 1},
     }
@@ -123,11 +124,15 @@ class Simulator:
         return RunResult.model_validate_json(file.read_bytes())
 
     def final_model(self, scenario, method, seed, settings):
-        fleet = _fleet(scenario, self._data, seed, None, False)
-        experiment = plan_experiment(fleet, method, settings)
+        experiment = self.plan(scenario, method, seed, settings)
         with self._finished(experiment) as simulation:
-            spec, test = experiment.federation.to_spec(), fleet.dataset.examples(fleet.dataset.test)
-            return FinalModel(spec, Model(spec.blueprint, simulation.shared_weights()), test)
+            spec, dataset = experiment.federation.to_spec(), experiment.fleet.dataset
+            model = Model(spec.blueprint, simulation.shared_weights())
+            return FinalModel(spec, model, dataset.examples(dataset.test))
+
+    def plan(self, scenario, method, seed, settings=None):
+        fleet = _fleet(scenario, self._data, seed, None, False)
+        return plan_experiment(fleet, method, settings or {})
 
     @contextmanager
     def _finished(self, experiment):

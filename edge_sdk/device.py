@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -16,6 +16,7 @@ from edge_sdk.connection.transport import HttpTransport
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import DataLike, as_path
 from edge_sdk.data.sources import save_added
+from edge_sdk.personal.plan import DEFAULT_LEAN
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.resources.sensors import TrainingConditions
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, with_retries
@@ -51,6 +52,9 @@ class Device:
     Training waits while the processor is at `max_celsius`, while an unplugged battery is below
     `min_battery_percent`, and while `may_train` returns false. Callbacks run on the thread
     that trains.
+
+    `lean` is how far the personal model favours this device's own mix of classes, from 0, which
+    serves the shared model as it is, to 1.
     """
 
     def __init__(
@@ -65,9 +69,11 @@ class Device:
         max_celsius: float | None = 78.0,
         min_battery_percent: float | None = 30.0,
         may_train: Callable[[], bool] | None = None,
+        lean: float = DEFAULT_LEAN,
         on_status: Callable[[Status], None] | None = None,
         on_round: Callable[[RoundReport], None] | None = None,
     ) -> None:
+        self._lean = _checked_lean(lean)
         self._join_token = clean_token(token) if token else None
         self._name = name or platform.node() or "device"
         self._budget = budget or Budget()
@@ -168,7 +174,7 @@ class Device:
             from fedfit_export.graph import model_in
 
             spec = self._spec()
-            content = encode_model(model_in(content, spec.blueprint), spec.classes)
+            content = encode_model(model_in(content, spec), spec.classes)
         write_atomically(target, content)
         return target
 
@@ -249,6 +255,7 @@ class Device:
             self._budget,
             self._threads,
             partial(read_profile, state.path),
+            lean=self._lean,
         )
         run = Run(
             participant,
@@ -271,6 +278,12 @@ class Device:
 
     def _announce(self) -> None:
         _call_safely(self._on_status, self.status)
+
+
+def _checked_lean(lean: object) -> float:
+    if isinstance(lean, Real) and 0 <= float(lean) <= 1:
+        return float(lean)
+    raise InputError(f"lean must be a number from 0 to 1, not {lean!r}")
 
 
 def _check_run(rounds: int | None, timeout: float | None) -> None:

@@ -25,6 +25,7 @@ from edge_sdk.personal.plan import (
 from edge_sdk.resources.kernel import peak_resident_bytes
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import ModelFacts, Task, UpdateReport
+from fedfit_core.methods import method_named
 from fedfit_core.model.ladder import overlap
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import MAX_MAGNITUDE, Array
@@ -63,6 +64,9 @@ class RoundRequest:
     most_bytes: float = math.inf
     steps: int | None = None
     """By default, as many as the federation's settings give."""
+    smaller: Sequence[bytes] | None = None
+    """Only in a round of sums: each smaller rung, as it is served."""
+    threads: int = 1
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ class TrainedRound:
     remainder: bytes | None
     effort: Effort
     peak_bytes: int
+    images: int = 0
 
 
 def load_images(
@@ -97,25 +102,28 @@ def train(link: Link, request: RoundRequest) -> TrainedRound:
         link=link,
         finish_by=finish_by,
         hold_out=request.images.hold_out.labelled(),
+        smaller=[half.open_download(served)[0] for served in request.smaller or ()],
+        version=facts.version,
+        threads=request.threads,
     )
-    outcome = half.train(work)
+    outcome = half.train(work) if request.smaller is None else half.sum_features(work)
     effort = outcome.effort
     _require_finite([effort.loss, *outcome.update.arrays.values()])
     # A round that was cut short counts for the images that it reached.
-    images = min(len(examples), effort.steps * half.settings.batch_size)
+    images = outcome.images or min(len(examples), effort.steps * half.settings.batch_size)
     report = UpdateReport(
         images=images,
         steps=effort.steps,
         loss=effort.loss,
         seconds=effort.seconds,
         base_version=facts.version,
-        download_bytes=len(request.offer),
+        download_bytes=sum(map(len, (request.offer, *(request.smaller or ())))),
     )
     kept = wire.encode(outcome.memory) if outcome.memory else None
     upload, remainder = compress(
         outcome.update, report, half.settings, request.remainder, request.most_bytes
     )
-    return TrainedRound(upload, kept, remainder, effort, peak_resident_bytes())
+    return TrainedRound(upload, kept, remainder, effort, peak_resident_bytes(), images)
 
 
 def fine_tune(
@@ -147,7 +155,7 @@ def _require_finite(values: Iterable[Array | float]) -> None:
         raise WorkerError("training diverged: the federation's learning rate may be too high")
 
 
-def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCost:
+def measure_training(link: Link, spec: FederationSpec, rung: int, threads: int = 1) -> TrainingCost:
     """Rehearse a short round with the method's real code, on noise."""
     half, widths = device_half(spec), spec.ladder[rung]
     facts = ModelFacts(version=0, trained=False)
@@ -156,21 +164,22 @@ def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCos
     examples = Examples.noise(half.settings.batch_size, image_shape, len(spec.classes))
     images = LocalImages(examples, examples)
     task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
+    if not method_named(spec.method).needs_engine:
+        stand_ins = map(half.served_stand_in, spec.ladder[rung + 1 :])
+        smaller = [wire.encode(one, facts) for one in stand_ins]
+        images = LocalImages(examples, examples[:0])
+        return _rehearse(
+            link, RoundRequest(spec, task, offer, images, smaller=smaller, threads=threads)
+        )[0]
     cycle = half.steps_to_measure(widths)
 
     remainder = None
 
     def rehearse(steps: int) -> TrainingCost:
         nonlocal remainder
-        began = link.now()
-        result = train(link, RoundRequest(spec, task, offer, images, None, remainder, steps=steps))
-        remainder = result.remainder
-        return TrainingCost(
-            step_seconds=result.effort.seconds / result.effort.steps,
-            overhead_seconds=link.now() - began - result.effort.seconds,
-            peak_bytes=result.peak_bytes,
-            upload_bytes=len(result.update),
-        )
+        request = RoundRequest(spec, task, offer, images, None, remainder, steps=steps)
+        cost, remainder = _rehearse(link, request)
+        return cost
 
     cost = rehearse(cycle)
     if cycle * cost.step_seconds < _LONG_WARM_UP_SECONDS:
@@ -179,6 +188,19 @@ def measure_training(link: Link, spec: FederationSpec, rung: int) -> TrainingCos
     if (repeats := math.ceil(_TIMED_SECONDS / (cycle * cost.step_seconds))) > 1:
         cost = rehearse(repeats * cycle)
     return cost
+
+
+def _rehearse(link: Link, request: RoundRequest) -> tuple[TrainingCost, bytes | None]:
+    began = link.now()
+    result = train(link, request)
+    cost = TrainingCost(
+        # Summing one batch stands for a step.
+        step_seconds=result.effort.seconds / max(1, result.effort.steps),
+        overhead_seconds=link.now() - began - result.effort.seconds,
+        peak_bytes=result.peak_bytes,
+        upload_bytes=len(result.update),
+    )
+    return cost, result.remainder
 
 
 def plan_serving(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from fedfit_core.support.evidence import wilson_interval
 from fedfit_export import ModelInfo
 
 
@@ -59,7 +60,16 @@ class TrainingResult:
     federation_finished: bool
     model: ModelInfo
     hold_out_accuracy: float | None
-    """Of the model now in use; None without labelled images in the hold-out."""
+    """Of the model now in use, on images that it was not fitted to. None if there are none."""
     images: int
     skipped: tuple[str, ...]
     """For each file that could not be read, its name and the cause."""
+    hold_out_images: int = 0
+    """How many that accuracy is on. Near-copies count as one."""
+
+    @property
+    def hold_out_interval(self) -> tuple[float, float] | None:
+        """Where the true accuracy lies, 19 times in 20."""
+        if self.hold_out_accuracy is None or not self.hold_out_images:
+            return None
+        return wilson_interval(self.hold_out_accuracy, self.hold_out_images)

@@ -6,12 +6,16 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from fedfit_core.messages.admin import Estimate
 
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -108,6 +112,13 @@ def format_time(seconds: float | None) -> str:
 
 def format_share(fraction: float | None) -> str:
     return "" if fraction is None else f"{fraction:.1%}"
+
+
+def format_estimate(estimate: "Estimate | None") -> str:
+    if estimate is None:
+        return ""
+    interval = f"{100 * estimate.low:.0f} to {100 * estimate.high:.0f}"
+    return f"{estimate.accuracy:.0%} of {estimate.images:,} ({interval})"
 
 
 def format_bar(fraction: float) -> str:

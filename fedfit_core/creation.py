@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -22,11 +23,15 @@ from fedfit_core.messages.federation import (
     Policy,
 )
 from fedfit_core.methods import Method, TrainingSettings, method_named
-from fedfit_core.model.blueprint import MAX_IMAGE_SIDE, Blueprint
+from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
+from fedfit_core.methods.sums import MOST_FEATURES, feature_count
+from fedfit_core.model.blueprint import Blueprint, scaled_down
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.ladder import HALVING, build_ladder
+from fedfit_core.model.ladder import HALVING, Rung, build_ladder
 from fedfit_core.model.layout import Layout, layout_of
-from fedfit_core.model.repairs import REPAIR, _matrix_sizes, repair_name
+from fedfit_core.model.operations import MAX_IMAGE_SIDE
+from fedfit_core.model.repairs import REPAIR, matrix_sizes, repair_name
+from fedfit_core.model.slicing import check_selection
 from fedfit_core.model.tensors import Arrays, Widths
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.errors import InputError
@@ -65,6 +70,9 @@ class NewFederation(Policy):
     sizes: tuple[MacsShare, ...] = Field(
         default=HALVING, max_length=16, description="The ladder. It always has the full model"
     )
+    ladder: tuple[Rung, ...] | None = Field(
+        default=None, min_length=1, max_length=17, description="A searched one, in place of `sizes`"
+    )
     method: str = "fedfit"
     settings: dict[str, JsonValue] = Field(default={}, description="The method's settings")
     seed: int = Field(default=0, ge=0, lt=2**31)
@@ -98,13 +106,13 @@ class NewFederation(Policy):
     def to_spec(self) -> FederationSpec:
         """Fill in the defaults, so that a later release cannot change them for this federation."""
         method = method_named(self.method)
-        settings = self._settings_for(method)
         blueprint = self.blueprint or builtin_blueprint(
             self.model or method.default_model,
             classes=len(self.classes),
             image_size=self.image_size,
             channels=self.channels,
         )
+        settings = self._settings_for(method, blueprint)
         if blueprint.head.channels != len(self.classes):
             raise InputError(
                 f"the model has {blueprint.head.channels} outputs for {len(self.classes)} classes"
@@ -123,18 +131,23 @@ class NewFederation(Policy):
         _check_cost(layout)
         if self.asynchronous and not method.allows_stale_updates:
             raise InputError(f"method {self.method!r} cannot run asynchronously")
+        if method.keeps_updates and self.average != "mean":
+            raise InputError(f"method {self.method!r} adds its updates up, so it takes no average")
+        if searched := self.ladder or ():
+            _check_ladder(blueprint, searched)
         return FederationSpec(
             name=self.name,
             classes=self.classes,
             blueprint=blueprint,
-            ladder=tuple(build_ladder(layout, self.sizes)),
+            ladder=tuple([rung.widths for rung in searched] or build_ladder(layout, self.sizes)),
+            sides=tuple(rung.side for rung in searched),
             method=self.method,
             settings=settings.model_dump(mode="json"),
             seed=self.seed,
             origin=self.origin,
         )
 
-    def _settings_for(self, method: Method) -> TrainingSettings:
+    def _settings_for(self, method: Method, blueprint: Blueprint) -> TrainingSettings:
         fields = method.settings.model_fields
         if unknown := self.settings.keys() - fields.keys():
             raise InputError(
@@ -143,8 +156,26 @@ class NewFederation(Policy):
         defaults = method.settings.defaults_for(
             pretrained=self.origin.pretrained, asynchronous=self.asynchronous
         )
+        if "solved_head" in fields and self.origin.repaired and not self.origin.trained:
+            # Sums are of one version's features, and would slip past a robust average.
+            is_plain = self.average == "mean" and not self.asynchronous
+            if is_plain and feature_count(blueprint) <= MOST_FEATURES:
+                defaults |= FROM_SOLVED_HEAD
         with validating(f"the settings of method {self.method!r}"):
             return method.settings.model_validate(defaults | self.settings)
+
+
+def _check_ladder(blueprint: Blueprint, ladder: Sequence[Rung]) -> None:
+    layout = layout_of(blueprint)
+    if ladder[0] != Rung(widths=dict(layout.widths), side=blueprint.image.height):
+        raise InputError("ladder: its first rung must be the full model")
+    for above, rung in pairwise(ladder):
+        check_selection(rung.widths, within=above.widths)
+        if rung.widths == above.widths or rung.side > above.side:
+            raise InputError("ladder: each rung must be narrower than the last, on no more pixels")
+        with validating("ladder"):
+            if layout_of(scaled_down(blueprint, rung.side)).parameters() != layout.parameters():
+                raise InputError("ladder: this model's weights depend on the size of its input")
 
 
 def _check_cost(layout: Layout) -> None:
@@ -161,7 +192,7 @@ def _check_cost(layout: Layout) -> None:
 
 def repair_forms(blueprint: Blueprint, ladder: Sequence[Widths]) -> dict[str, TensorForm]:
     return {
-        repair_name(rung): TensorForm(REPAIR, (sum(_matrix_sizes(blueprint, widths)),))
+        repair_name(rung): TensorForm(REPAIR, (sum(matrix_sizes(blueprint, widths)),))
         for rung, widths in enumerate(ladder)
         if rung
     }

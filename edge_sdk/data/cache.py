@@ -14,13 +14,14 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from edge_sdk.data.examples import Examples, LocalImages, OnProgress, PixelFile, report_decoding
+from edge_sdk.data.near_copies import thumbnail
 from edge_sdk.data.sources import MISSING, Source, read_source, refuse_if_mostly_broken
 from edge_sdk.state.files import write_atomically, writing
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import DataError
 from fedfit_export.pixels import ImageShape
 
-_FORMAT = 1
+_FORMAT = 2
 
 # So that a long first pass, if it is interrupted, need not start again.
 _SAVE_EVERY_SECONDS = 30
@@ -32,6 +33,7 @@ class _Entry(NamedTuple):
     stamp: str
     first_row: int
     checksums: list[int]
+    thumbnails: list[str]
     labels: list[int]
     problem: str | None
 
@@ -78,11 +80,12 @@ class ImageCache:
         return self._split(index, sources)
 
     def _append(self, file: BinaryIO, source: Source, index: _Index) -> _Entry:
-        entry = _Entry(source.stamp, index.rows, [], [], None)
+        entry = _Entry(source.stamp, index.rows, [], [], [], None)
         try:
             for pixels, label in read_source(source, self._shape, self._class_index):
                 file.write(data := pixels.tobytes())
                 entry.checksums.append(zlib.crc32(data))
+                entry.thumbnails.append(thumbnail(pixels).hex())
                 entry.labels.append(label)
                 index.rows += 1
         except DataError as error:
@@ -99,6 +102,7 @@ class ImageCache:
         rows: list[int] = []
         labels: list[int] = []
         checksums: list[int] = []
+        thumbnails: list[bytes] = []
         skipped: list[str] = []
         for source in sources:
             entry = index.entries[source.path]
@@ -108,12 +112,15 @@ class ImageCache:
                     # A table may relabel a file that has not changed.
                     labels.append(entry.labels[offset] if source.label is None else source.label)
                     checksums.append(checksum)
+                    thumbnails.append(bytes.fromhex(entry.thumbnails[offset]))
             if entry.problem:
                 skipped.append(entry.problem)
         refuse_if_mostly_broken(len(rows), skipped)
         store = PixelFile(self._folder / index.pixel_file, self._shape)
-        examples = Examples(store, np.array(rows, np.int64), np.array(labels, np.int64))
-        return LocalImages.split(examples, checksums, tuple(skipped))
+        examples = Examples(
+            store, np.array(rows, np.int64), np.array(labels, np.int64), np.arange(len(rows))
+        )
+        return LocalImages.split(examples, checksums, thumbnails, tuple(skipped))
 
     def _read_index(self) -> _Index:
         try:

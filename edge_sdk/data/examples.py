@@ -1,5 +1,6 @@
 """Decoded images with their labels."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.data.near_copies import first_of_scene
 from fedfit_core.support.errors import StateError
 from fedfit_export.pixels import ImageShape, Pixels
 
@@ -53,10 +55,12 @@ class Examples:
     store: PixelFile | Pixels
     rows: Indices
     labels: Indices
+    scenes: Indices
+    """Equal for near-copies."""
 
     @classmethod
     def of(cls, pixels: Pixels, labels: Indices) -> "Examples":
-        return cls(pixels, np.arange(len(pixels)), labels)
+        return cls(pixels, np.arange(len(pixels)), labels, np.arange(len(pixels)))
 
     @classmethod
     def noise(cls, count: int, image_shape: ImageShape, classes: int) -> "Examples":
@@ -68,7 +72,23 @@ class Examples:
         return len(self.rows)
 
     def __getitem__(self, which: Indices | NDArray[np.bool_] | slice) -> "Examples":
-        return replace(self, rows=self.rows[which], labels=self.labels[which])
+        return Examples(self.store, self.rows[which], self.labels[which], self.scenes[which])
+
+    def __add__(self, other: "Examples") -> "Examples":
+        if not (self and other):
+            return self or other
+        labels = np.concatenate([self.labels, other.labels])
+        if self.store is not other.store:
+            return Examples.of(np.concatenate([self.pixels(), other.pixels()]), labels)
+        rows, scenes = np.concatenate(
+            [(self.rows, self.scenes), (other.rows, other.scenes)], axis=1
+        )
+        return Examples(self.store, rows, labels, scenes)
+
+    def scene_weights(self) -> NDArray[np.float64]:
+        """Those of one scene add up to 1."""
+        _, scenes, sizes = np.unique(self.scenes, return_inverse=True, return_counts=True)
+        return np.asarray(1 / sizes[scenes])
 
     def pixels(self) -> Pixels:
         return self.store[self.rows]
@@ -87,22 +107,35 @@ class Examples:
 
 @dataclass(frozen=True)
 class LocalImages:
-    """Nothing is ever fitted to the hold-out: it only judges."""
+    """No gradient comes from the hold-out, so it can judge a model that this device trained."""
 
     training: Examples
     hold_out: Examples
     skipped: tuple[str, ...] = ()
+    fingerprint: str = ""
+    """Changes with any labelled image or its label."""
 
     @classmethod
     def split(
-        cls, examples: Examples, checksums: Sequence[int], skipped: tuple[str, ...] = ()
+        cls,
+        examples: Examples,
+        checksums: Sequence[int],
+        thumbnails: list[bytes],
+        skipped: tuple[str, ...] = (),
     ) -> "LocalImages":
-        """By content, so that an image keeps its side as the folder grows, and copies share one."""
-        held_out = np.array(checksums, np.int64) % _HOLD_OUT_ONE_IN == 0
+        """By content, so that an image keeps its side as the folder grows. A scene has one side."""
+        examples = replace(examples, scenes=first_of_scene(thumbnails, examples.labels))
+        contents = np.array(checksums, np.int64)
+        held_out = contents[examples.scenes] % _HOLD_OUT_ONE_IN == 0
         labelled = examples.labels != UNLABELLED
-        if held_out.all() or (labelled.any() and held_out[labelled].all()):
-            held_out[:] = False
-        return cls(examples[~held_out], examples[held_out], skipped)
+        # A class of one burst is worth more as something to learn from.
+        held_out &= np.isin(examples.labels, examples.labels[~held_out])
+        pairs = np.sort((examples.labels << 32 | contents)[labelled])
+        fingerprint = hashlib.sha256(pairs.tobytes()).hexdigest()[:16]
+        return cls(examples[~held_out], examples[held_out], skipped, fingerprint)
+
+    def labelled(self) -> Examples:
+        return (self.training + self.hold_out).labelled()
 
     def __len__(self) -> int:
         return len(self.training) + len(self.hold_out)

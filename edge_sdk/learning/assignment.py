@@ -1,6 +1,7 @@
 """What a method is given to train on in a round, and what it gives back."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,10 @@ class Assignment:
     """On the link's clock."""
     hold_out: Examples | None = None
     """For a method's own gates. It may be empty."""
+    smaller: Sequence[Payload] = ()
+    """In a round of sums, each smaller rung."""
+    version: int = 0
+    threads: int = 1
 
     def opening(self, steps: int) -> "Assignment":
         """A stage before the main training, which may take up to half of the time."""
@@ -50,3 +55,5 @@ class Outcome:
     update: Payload
     effort: Effort
     memory: Payload | None = None
+    images: int | None = None
+    """How many it learnt from, if its steps do not say."""

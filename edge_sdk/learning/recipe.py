@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.tensors import Array, Widths
 
+_LONGEST_STRETCH = 5
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -42,6 +44,8 @@ class Optimiser:
     With a `filter_rate`, standardised filters take orthogonal steps.
     With a `body_rate`, the other layers below the head move in proportion to their own size.
     Published weights differ in scale by a factor of ten or more, and no one rate suits them all.
+    With a `target_loss` too, each filter moves in proportion to its own size, by Polyak's rule.
+    Steps are then short in a sensitive network, and none is taken on images that it knows.
     """
 
     learning_rate: float
@@ -49,7 +53,15 @@ class Optimiser:
     weight_decay: float
     max_gradient_norm: float
     body_rate: float | None
+    target_loss: float | None
     filter_rate: float
+
+    def body_stretch(self, loss: float, slope: float) -> float:
+        """The factor on `body_rate`. `slope` is how fast the loss falls as that rate grows."""
+        if self.target_loss is None or not self.body_rate:
+            return 1
+        excess = max(0, loss - self.target_loss)
+        return min(_LONGEST_STRETCH, excess / (self.body_rate * slope + 1e-12))
 
     @classmethod
     def of(cls, settings: TrainingSettings, filter_rate: float = 0) -> "Optimiser":

@@ -23,8 +23,9 @@ from fedfit_core.formats.wire import (
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import TrainingSettings, load_part, method_named
+from fedfit_core.methods.sums import Fit
 from fedfit_core.model.layout import Model, initial_model, layout_of
-from fedfit_core.model.slicing import Selection, check_selection, resize_blueprint, widths_of
+from fedfit_core.model.slicing import Selection, check_selection, widths_of
 from fedfit_core.model.tensors import Array, Arrays, Widths
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import validating
@@ -72,6 +73,23 @@ class DeviceHalf(Generic[Settings]):
 
         return cross_entropy
 
+    def sum_features(self, work: Assignment) -> Outcome:
+        """In place of `train`, in a round of sums."""
+        from edge_sdk.learning.summing import sum_features
+
+        payloads = enumerate((work.offer, *work.smaller), start=work.task.rung)
+        models = {rung: self.shared_model(payload) for rung, payload in payloads}
+        return sum_features(models, self.summed_examples(work), work)
+
+    def summed_examples(self, work: Assignment) -> Examples:
+        return work.examples
+
+    def fit_with_own_images(
+        self, served: Payload, version: int, memory: Payload | None
+    ) -> Fit | None:
+        """If the served head was solved from this device's sums too, how to take an image out."""
+        return None
+
     def changes(self, selection: Selection, before: Arrays, after: Arrays) -> Payload:
         tensors = self.layout.tensors
         arrays = {name: after[name] - before[name] for name in after if not tensors[name].frozen}
@@ -88,7 +106,7 @@ class DeviceHalf(Generic[Settings]):
         check_tensors(payload, weight_forms(self.layout, payload.selection))
         check_variances(self.layout, payload.arrays)
         widths = widths_of(payload.selection)
-        return Model(resize_blueprint(self.spec.blueprint, widths), payload.arrays)
+        return Model(self.spec.blueprint_at(widths), payload.arrays)
 
     def shared_model(self, served: Payload) -> Model:
         """What a device that has not trained predicts with."""
@@ -102,12 +120,20 @@ class DeviceHalf(Generic[Settings]):
         """What the personal model adds to its logits, for this device's label mix."""
         return np.zeros(len(self.spec.classes), np.float32)
 
+    def log_prior(self, examples: Examples, smoothing: float) -> Array:
+        counts = np.bincount(examples.labels, minlength=len(self.spec.classes)) + smoothing
+        return np.asarray(np.log(counts / counts.sum()), np.float32)
+
+    def bounded_prior(self, examples: Examples, largest_handicap: float) -> Array:
+        prior = self.log_prior(examples, smoothing=1)
+        return np.asarray(np.maximum(prior - prior.max(), -largest_handicap))
+
     def stand_in(self, widths: Widths) -> Payload:
         """An offer to measure on, which costs what a real one of this size does."""
         return self.served_stand_in(widths)
 
     def served_stand_in(self, widths: Widths) -> Payload:
-        model = initial_model(resize_blueprint(self.spec.blueprint, widths), seed=0)
+        model = initial_model(self.spec.blueprint_at(widths), seed=0)
         return Payload.of(layout_of(model.blueprint), widths, model.weights)
 
     def steps_to_measure(self, widths: Widths) -> int:

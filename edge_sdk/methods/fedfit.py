@@ -3,14 +3,13 @@
 import math
 from itertools import pairwise
 
-import numpy as np
-
 from edge_sdk.data.examples import Examples
 from edge_sdk.learning.assignment import Assignment, Outcome
 from edge_sdk.learning.recipe import Loss
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods.fedfit import FedfitSettings
+from fedfit_core.methods.sums import SOLVED_HEAD_HANDICAP
 from fedfit_core.model.ladder import is_inside, widths_for_macs
 from fedfit_core.model.tensors import Array, Widths
 
@@ -32,7 +31,7 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
         model = self.model_from(work.offer)
         smoothing = _UNSEEN_SHARE * len(work.examples) / len(self.spec.classes)
         loss = Loss(
-            log_prior=self._log_prior(work.examples, smoothing),
+            log_prior=self.log_prior(work.examples, smoothing),
             label_smoothing=self.settings.label_smoothing,
             smaller_sizes=self._sizes_inside(model.layout.widths),
             distillation=self.settings.distillation,
@@ -42,18 +41,17 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
         return Outcome(self.changes(work.offer.selection, model.weights, trained), effort)
 
     def logit_offset(self, examples: Examples) -> Array:
-        prior = self._log_prior(examples, smoothing=1)
-        return np.asarray(np.maximum(prior - prior.max(), -_LARGEST_HANDICAP))
+        handicap = SOLVED_HEAD_HANDICAP if self.settings.solved_head else _LARGEST_HANDICAP
+        return self.bounded_prior(examples, handicap)
 
     def steps_to_measure(self, widths: Widths) -> int:
         return max(4, len(self._sizes_inside(widths)))
 
-    def _log_prior(self, examples: Examples, smoothing: float) -> Array:
+    def log_prior(self, examples: Examples, smoothing: float) -> Array:
         """Added to the logits in training, it explains the skew, so the weights need not."""
         if not self.settings.class_prior:
             return super().logit_offset(examples)
-        counts = np.bincount(examples.labels, minlength=len(self.spec.classes)) + smoothing
-        return np.asarray(np.log(counts / counts.sum()), np.float32)
+        return super().log_prior(examples, smoothing)
 
     def _sizes_inside(self, own: Widths) -> list[Widths]:
         # Repairs keep them up with the larger sizes, and their plain slices never run.

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from edge_sdk.data.examples import Examples
-from edge_sdk.personal.head import with_personal_head
+from edge_sdk.personal.head import HeadRecipe, with_personal_head
 from edge_sdk.personal.plan import ServingPlan
 from edge_sdk.personal.pruning import prune_with_repair
-from edge_sdk.personal.scoring import score
+from edge_sdk.personal.scoring import Score, score
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.folding import fold
 from fedfit_core.model.ladder import is_inside, overlap
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import slice_model
-from fedfit_core.model.tensors import Array, Widths
+from fedfit_core.model.tensors import Widths
 from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance
@@ -27,37 +28,51 @@ class Material:
 
     source: Model
     provenance: Provenance
-    labelled: Examples
-    """Fits the head."""
-    logit_offset: Array
+    head: HeadRecipe | None
     calibration: Examples
     hold_out: Examples
     """In these last two, an image without a label carries the uncut model's answer."""
 
 
-def candidates(spec: FederationSpec, material: Material, plan: ServingPlan) -> Iterator[bytes]:
-    """ONNX files, the safest first: that one is taken when there is nothing to judge by."""
-    full = material.source.layout.widths
+class Candidate(NamedTuple):
+    file: bytes
+    score: Score
+
+
+class _Cut(NamedTuple):
+    model: Model
+    provenance: Provenance
+    score: Score | None
+    """Cross-validated, where there are labels to judge by."""
+
+    def exported(self, material: Material, threads: int) -> Candidate:
+        file = export_onnx(self.model, self.provenance)
+        return Candidate(file, self.score or score(file, material.hold_out, threads))
+
+
+def candidates(spec: FederationSpec, material: Material, plan: ServingPlan) -> Iterator[Candidate]:
+    """The safest first: that one is taken when there is nothing to judge by."""
+    full, threads = material.source.layout.widths, plan.limits.threads
     float_widths = overlap(full, plan.float32.widths)
-    for model, provenance in _cuts(spec, material, float_widths, plan.limits.threads):
-        yield export_onnx(model, provenance)
+    for cut in _cuts(spec, material, float_widths, threads):
+        yield cut.exported(material, threads)
     if plan.int8 and len(material.calibration):
         widths = overlap(full, plan.int8.widths)
-        if spec.layout.macs(widths) > spec.layout.macs(float_widths):
-            for model, provenance in _cuts(spec, material, widths, plan.limits.threads):
-                if quantised := _quantised(model, provenance, material, plan):
+        if spec.macs(widths) > spec.macs(float_widths):
+            for cut in _cuts(spec, material, widths, threads):
+                if quantised := _quantised(cut, material, plan):
                     yield quantised
 
 
-def _cuts(
-    spec: FederationSpec, material: Material, widths: Widths, threads: int
-) -> Iterator[tuple[Model, Provenance]]:
-    def personalised(folded: Model, *, repaired: bool = False) -> tuple[Model, Provenance]:
-        if len(material.labelled):
-            folded = with_personal_head(folded, material.labelled, material.logit_offset, threads)
-        is_personal = material.provenance.personalised or len(material.labelled) > 0
+def _cuts(spec: FederationSpec, material: Material, widths: Widths, threads: int) -> Iterator[_Cut]:
+    def personalised(folded: Model, *, repaired: bool = False) -> _Cut:
+        is_personal, judged = material.provenance.personalised, None
+        if material.head:
+            folded, judged = with_personal_head(folded, material.head, threads)
+            is_personal |= material.head.lean > 0
         facts = {"personalised": is_personal, "repaired": repaired}
-        return folded, material.provenance.model_copy(update=facts)
+        provenance = material.provenance.model_copy(update=facts)
+        return _Cut(folded, provenance, judged if judged and judged.images else None)
 
     source = material.source
     if widths == source.layout.widths:
@@ -74,18 +89,19 @@ def _cuts(
         yield personalised(fold(slice_model(source, widths)))
 
 
-def _quantised(
-    model: Model, provenance: Provenance, material: Material, plan: ServingPlan
-) -> bytes | None:
+def _quantised(cut: _Cut, material: Material, plan: ServingPlan) -> Candidate | None:
     """None if it loses more than a point against the same model in float."""
     limits, images = plan.limits, material.calibration
     quantised = export_int8(
-        model, provenance, images, cpu_features=limits.cpu_features, threads=limits.threads
+        cut.model, cut.provenance, images, cpu_features=limits.cpu_features, threads=limits.threads
     )
-    exact = export_onnx(model, provenance)
+    exact = cut.exported(material, limits.threads)
     # A small hold-out alone could miss a loss of a few points.
-    for examples in (material.hold_out, images):
-        before, after = (score(file, examples, limits.threads) for file in (exact, quantised))
+    for examples in (images, material.hold_out):
+        before, after = (score(file, examples, limits.threads) for file in (exact.file, quantised))
         if before.accuracy - after.accuracy > _MOST_INT8_LOSS + 1e-9:
             return None
-    return quantised
+    # The head has seen these images, so they tell only what rounding changes.
+    accuracy = min(1, max(0, exact.score.accuracy + after.accuracy - before.accuracy))
+    loss = exact.score.loss + after.loss - before.loss
+    return Candidate(quantised, exact.score._replace(accuracy=accuracy, loss=loss))

@@ -1,42 +1,121 @@
-"""The personal head: a penalised logistic correction to the last layer, on frozen features."""
+"""The personal head: a prior and a penalised logistic correction, on frozen features."""
+
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge_sdk.data.examples import Examples, Indices
+from edge_sdk.personal.plan import DEFAULT_LEAN
+from edge_sdk.personal.scoring import Score, score_logits
 from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Array
-from fedfit_export.taps import read_taps
+from fedfit_export.taps import read_features
 
 # In units of images: with many fewer than this, the shared head hardly moves.
 PENALTY = 30.0
+# A correction also moves images of the classes that the device lacks, and nothing here shows it.
+_PENALTY_WITH_LACKING_CLASSES = 100.0
 _ITERATIONS = 100
 _MOST_IMAGES = 4096
-
 # Keeps the fit near 10 MB, however wide the head is.
 _MOST_VALUES = 1_000_000
+_FOLDS = 5
+# At full lean, the share of its right answers on lacking classes that the prior may cost.
+_MOST_GIVEN_UP = 0.6
+_LARGEST_COMPENSATION = 1.5
+_MOST_ROTATIONS = 16
 
 
-def with_personal_head(folded: Model, examples: Examples, offset: Array, threads: int) -> Model:
-    head = folded.blueprint.head
-    weight = folded.weights[f"{head.name}.weight"].copy()
-    bias = folded.weights[f"{head.name}.bias"] + offset
-    values_an_image = weight.shape[1] + 2 * len(np.unique(examples.labels))
-    examples = examples.sample(min(_MOST_IMAGES, max(256, _MOST_VALUES // values_an_image)))
-    # Only the classes seen here are corrected, and only against each other. The others keep
-    # the shared model's rows, and so stay predictable.
-    seen, labels = np.unique(examples.labels, return_inverse=True)
-    if len(seen) > 1:
-        taps = read_taps(folded, head.inputs, examples, threads)
-        features = np.concatenate([values[0] for values in taps])
-        logits = features @ weight[seen].T + bias[seen]
-        weight_change, bias_change = fit_correction(features, logits, labels)
-        weight[seen] += weight_change
-        bias[seen] += bias_change
-    changed = {f"{head.name}.weight": weight, f"{head.name}.bias": bias}
-    return Model(folded.blueprint, folded.weights | changed)
+def most_images(features: int, classes: int) -> int:
+    return min(_MOST_IMAGES, max(256, _MOST_VALUES // (features + 2 * classes)))
 
 
-def fit_correction(features: Array, logits: Array, labels: Indices) -> tuple[Array, Array]:
+@dataclass(frozen=True)
+class HeadRecipe:
+    examples: Examples
+    logit_offset: Array
+    """The method's prior, at the default lean."""
+    judged: NDArray[np.bool_]
+    """The images whose logits owe nothing to themselves, once `left_out` is added."""
+    left_out: Array | float = 0
+    lean: float = DEFAULT_LEAN
+    knows_other_classes: bool = True
+
+
+def with_personal_head(folded: Model, recipe: HeadRecipe, threads: int) -> tuple[Model, Score]:
+    """The head is fitted on all images. Its score is from heads that each left some out."""
+    examples, name = recipe.examples, folded.blueprint.head.name
+    weight, bias = folded.weights[f"{name}.weight"], folded.weights[f"{name}.bias"]
+    features = read_features(folded, examples, threads)
+    logits = np.asarray(features @ weight.T + bias + recipe.left_out, np.float32)
+
+    def change(kept: NDArray[np.bool_] | slice) -> tuple[Array, Array]:
+        return _personal_change(features[kept], logits[kept], examples.labels[kept], recipe)
+
+    unseen = logits.copy()
+    scenes = np.unique(examples.scenes, return_inverse=True)[1]
+    # A hold-out is a fold already.
+    folds = np.where(recipe.judged, scenes % _FOLDS * (recipe.judged.mean() > 0.5), -1)
+    for fold in np.unique(folds[recipe.judged]):
+        weight_change, bias_change = change(folds != fold)
+        unseen[folds == fold] += features[folds == fold] @ weight_change.T + bias_change
+    weight_change, bias_change = change(slice(None))
+    changed = {f"{name}.weight": weight + weight_change, f"{name}.bias": bias + bias_change}
+    judges = examples[recipe.judged]
+    return Model(folded.blueprint, folded.weights | changed), score_logits(
+        unseen[recipe.judged], judges
+    )
+
+
+def _personal_change(
+    features: Array, logits: Array, labels: Indices, recipe: HeadRecipe
+) -> tuple[Array, Array]:
+    strength = recipe.lean / DEFAULT_LEAN
+    weight, bias = (
+        np.zeros((logits.shape[1], features.shape[1]), np.float32),
+        strength * recipe.logit_offset,
+    )
+    seen, own_labels = np.unique(labels, return_inverse=True)
+    lacking = np.setdiff1d(np.arange(len(bias)), seen) if recipe.knows_other_classes else seen[:0]
+    if len(lacking):
+        bias = _affordable(bias, logits, labels, 1 - _MOST_GIVEN_UP * recipe.lean)
+    # Only the classes seen here are corrected, and only against each other.
+    if len(seen) > 1 and strength:
+        penalty = _PENALTY_WITH_LACKING_CLASSES if len(lacking) else PENALTY
+        correction = fit_correction(features, (logits + bias)[:, seen], own_labels, penalty)
+        weight[seen], shift = (min(1, strength) * part for part in correction)
+        bias[seen] += shift
+        # It lifts the likeliest seen class on any image, so the others are lifted as much.
+        lift = (features @ weight[seen].T + shift).max(axis=1).mean()
+        bias[lacking] += min(1, 2 - strength) * min(lift, _LARGEST_COMPENSATION)
+    return weight, bias
+
+
+def _affordable(offset: Array, logits: Array, labels: Indices, least_kept: float) -> Array:
+    """As much of the prior as lets a lacking class keep this share of its right answers.
+
+    The device has no image of one. So its own images stand in, each as if its class were lacking.
+    """
+    right = logits.argmax(axis=1) == labels
+    logits, own = logits[right], (np.arange(right.sum()), labels[right])
+    margins, leads = logits[own][:, None] - logits, offset - offset.min()
+    bearable = []
+    for turn in range(0, len(offset), -(-len(offset) // _MOST_ROTATIONS)):
+        shares = margins / np.roll(leads, turn).clip(1e-9)
+        shares[own] = np.inf
+        # A turn in which no rival has a lead says nothing.
+        bearable.append(
+            shares.min(axis=1)[np.roll(leads, turn).sum() > np.roll(leads, turn)[own[1]]]
+        )
+    if not len(found := np.concatenate(bearable)):
+        return offset
+    return np.asarray(min(1, np.quantile(found, 1 - least_kept)) * offset, np.float32)
+
+
+def fit_correction(
+    features: Array, logits: Array, labels: Indices, penalty: float = PENALTY
+) -> tuple[Array, Array]:
     """Minimise the cross-entropy of `logits` + features @ W.T + b, plus an L2 penalty."""
     centre = features.mean(axis=0)
     scale = max(float((features - centre).std()), 1e-6)
@@ -44,22 +123,22 @@ def fit_correction(features: Array, logits: Array, labels: Indices) -> tuple[Arr
     if inputs.shape[1] > len(inputs):
         # The optimum lies in the span of the images, which is then the smaller space.
         basis = np.linalg.qr(inputs.T).Q
-        solution = basis @ _descend(inputs @ basis, logits, labels)
+        solution = basis @ _descend(inputs @ basis, logits, labels, penalty)
     else:
-        solution = _descend(inputs, logits, labels)
+        solution = _descend(inputs, logits, labels, penalty)
     weight = np.asarray(solution[:-1].T / scale, np.float32)
     return weight, solution[-1] - weight @ centre
 
 
-def _descend(inputs: Array, logits: Array, labels: Indices) -> Array:
+def _descend(inputs: Array, logits: Array, labels: Indices, penalty: float) -> Array:
     """Half of X'X bounds the Hessian (Böhning, 1992), so one inverse serves every step."""
-    curvature = inputs.T @ inputs / 2 + PENALTY * np.eye(inputs.shape[1])
+    curvature = inputs.T @ inputs / 2 + penalty * np.eye(inputs.shape[1])
     step = np.linalg.inv(curvature).astype(np.float32)
     solution = lookahead = np.zeros((inputs.shape[1], logits.shape[1]), np.float32)
     for iteration in range(_ITERATIONS):
         errors = _softmax(logits + inputs @ lookahead)
         errors[np.arange(len(labels)), labels] -= 1
-        improved = lookahead - step @ (inputs.T @ errors + PENALTY * lookahead)
+        improved = lookahead - step @ (inputs.T @ errors + penalty * lookahead)
         lookahead = improved + iteration / (iteration + 3) * (improved - solution)
         solution = improved
     return solution

@@ -3,22 +3,27 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
 from edge_sdk.methods import device_half
 from edge_sdk.personal.candidates import Material, candidates
+from edge_sdk.personal.head import HeadRecipe, most_images
 from edge_sdk.personal.plan import PersonalRequest, PersonalResult, ServingLimits, ServingPlan, Size
 from edge_sdk.personal.pruning import with_local_statistics
-from edge_sdk.personal.scoring import answers, score
+from edge_sdk.personal.scoring import Score, answers, is_surely_better, score_logits
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import method_named
+from fedfit_core.methods.sums import feature_count
+from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
 from fedfit_core.support.errors import FormatError
 from fedfit_export import ModelInfo, Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
+from fedfit_export.taps import read_features
 
 _CALIBRATION_IMAGES = 256
 _MOST_JUDGED = 2048
@@ -26,31 +31,42 @@ _ENOUGH_LABELS = 20
 
 
 def personalise(request: PersonalRequest) -> PersonalResult:
-    """Keep the best candidate on the hold-out, unless the current model does better there."""
+    """Take the best candidate, unless the current model is better beyond doubt."""
     served, facts = device_half(request.spec).open_download(request.served)
-    material, threads = _gather(request, served, facts), request.plan.limits.threads
-    judges = material.hold_out
-    scored = (
-        (score(file, judges, threads), file)
-        for file in candidates(request.spec, material, request.plan)
+    material, shared_score = _gather(request, served, facts)
+    best = max(
+        candidates(request.spec, material, request.plan),
+        key=lambda candidate: (candidate.score.accuracy, -candidate.score.loss),
     )
-    best_score, best = max(scored, key=lambda pair: (pair[0].accuracy, -pair[0].loss))
-    replacement: bytes | None = best
-    info, accuracy = Predictor(best).info, best_score.accuracy
+    info = Predictor(best.file).info
+    result = PersonalResult(best.file, info, facts)
+    if shared_score.images:
+        before = shared_score.accuracy if facts.trained and not request.fine_tuned else None
+        accuracy = best.score.accuracy
+        result = PersonalResult(
+            best.file, info, facts, best.score.images, accuracy, before, accuracy
+        )
+    if (kept := _better_current(request, material, best.file, info)) is None:
+        return result
+    # Its head has seen these images, so it has no fair figure on them.
+    return replace(result, replacement=None, info=kept, hold_out_accuracy=None)
 
-    if request.current and (current := _still_allowed(request.current, request.plan, info)):
-        current_accuracy = score(request.current, judges, threads).accuracy
-        # A run without its images must not undo what an earlier one fitted to them.
-        if current_accuracy > accuracy or current.personalised > info.personalised:
-            replacement, info, accuracy = None, current, current_accuracy
-    if not (len(judges) and request.images and _is_judged_by_labels(request.images)):
-        return PersonalResult(replacement, info, facts)
-    before = None
-    if facts.trained and not request.fine_tuned:
-        before = score(export_onnx(material.source, material.provenance), judges, threads).accuracy
-    return PersonalResult(
-        replacement, info, facts, len(judges), accuracy, before, best_score.accuracy
-    )
+
+def _better_current(
+    request: PersonalRequest, material: Material, rival: bytes, rival_info: ModelInfo
+) -> ModelInfo | None:
+    if not (
+        request.current and (info := _still_allowed(request.current, request.plan, rival_info))
+    ):
+        return None
+    # A run without its images must not undo what an earlier one fitted to them.
+    if info.personalised > rival_info.personalised and not material.head:
+        return info
+    # An older head from sums can win on this device's images just by knowing fewer classes.
+    if method_named(request.spec.method).keeps_updates:
+        return None
+    threads = request.plan.limits.threads
+    return info if is_surely_better(request.current, rival, material.hold_out, threads) else None
 
 
 def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
@@ -77,12 +93,19 @@ def _still_allowed(current: bytes, plan: ServingPlan, rival: ModelInfo) -> Model
     return info if plan.admits(info) and info.trained >= rival.trained else None
 
 
-def _gather(request: PersonalRequest, served: wire.Payload, facts: ModelFacts) -> Material:
-    spec, half = request.spec, device_half(request.spec)
+def _gather(
+    request: PersonalRequest, served: wire.Payload, facts: ModelFacts
+) -> tuple[Material, Score]:
+    """What candidates are made from, and the score of their source where labels can judge it."""
+    spec, half, method = request.spec, device_half(request.spec), method_named(request.spec.method)
+    memory, threads = (
+        wire.decode(request.memory)[0] if request.memory else None,
+        request.plan.limits.threads,
+    )
     if request.fine_tuned:
         own: Model | None = half.model_from(wire.decode(request.fine_tuned)[0])
     else:
-        own = half.own_model(served, wire.decode(request.memory)[0] if request.memory else None)
+        own = half.own_model(served, memory)
     source = own or half.shared_model(served)
     provenance = Provenance(
         classes=spec.classes,
@@ -93,21 +116,57 @@ def _gather(request: PersonalRequest, served: wire.Payload, facts: ModelFacts) -
     )
     nothing = Examples.of(np.empty(0, np.uint8), np.empty(0, np.int64))
     images = request.images or LocalImages(nothing, nothing)
-    labelled, hold_out = images.training.labelled(), images.hold_out.labelled()
-    if not _is_judged_by_labels(images):
-        hold_out = images.hold_out
-    calibration = images.training.sample(_CALIBRATION_IMAGES)
-    hold_out = hold_out.sample(_MOST_JUDGED)
-    if not (own or method_named(spec.method).shares_statistics) and len(calibration):
-        source = with_local_statistics(source, calibration, request.plan.limits.threads)
+    hold_out = images.hold_out.labelled() if _is_judged_by_labels(images) else images.hold_out
+    calibration, hold_out = (
+        images.training.sample(_CALIBRATION_IMAGES),
+        hold_out.sample(_MOST_JUDGED),
+    )
+    if not (own or method.shares_statistics) and len(calibration):
+        source = with_local_statistics(source, calibration, threads)
     if UNLABELLED in calibration.labels or UNLABELLED in hold_out.labels:
         teacher = Predictor(export_onnx(source, provenance))
         calibration, hold_out = _completed(calibration, teacher), _completed(hold_out, teacher)
-    if not half.settings.personal_head:
-        labelled = labelled[:0]
-    # Fine-tuning has learnt the label mix already.
-    offset = half.logit_offset(labelled[:0] if request.fine_tuned else labelled)
-    return Material(source, provenance, labelled, offset, calibration, hold_out)
+    if not images.labelled():
+        return Material(source, provenance, None, calibration, hold_out), Score(0, 0)
+
+    fit = half.fit_with_own_images(served, facts.version, memory)
+    has_seen = method.needs_engine and (request.has_trained or request.fine_tuned is not None)
+    examples, judged = _for_the_head(images, source, has_seen)
+    folded = fold(source)
+    features = read_features(folded, examples, threads)
+    weight, bias = (
+        folded.weights[f"{folded.blueprint.head.name}.{role}"] for role in ("weight", "bias")
+    )
+    left_out = np.zeros((len(examples), len(bias)), np.float32)
+    if fit:
+        # Without its only image, a class is unknown.
+        judged &= (has_others := fit.counts[examples.labels] > 1.5)
+        left_out[has_others] = fit.left_out(
+            weight, features[has_others], examples.labels[has_others]
+        )
+    recipe = HeadRecipe(
+        examples,
+        # Fine-tuning has learnt the label mix already.
+        half.logit_offset(examples[:0] if request.fine_tuned else examples),
+        judged,
+        left_out,
+        lean=request.lean if half.settings.personal_head else 0,
+        knows_other_classes=method.shares_model and facts.trained,
+    )
+    logits = (features @ weight.T + bias + left_out)[judged]
+    material = Material(source, provenance, recipe, calibration, hold_out)
+    return material, score_logits(logits, examples[judged])
+
+
+def _for_the_head(
+    images: LocalImages, source: Model, has_seen_training: bool
+) -> tuple[Examples, NDArray[np.bool_]]:
+    """As many labelled images as a head is fitted on, and which of them can judge it."""
+    most = most_images(feature_count(source.blueprint), source.blueprint.head.channels)
+    held_out = images.hold_out.labelled().sample(most // 2)
+    training = images.training.labelled().sample(most - len(held_out))
+    judged = np.repeat([not has_seen_training, True], [len(training), len(held_out)])
+    return training + held_out, judged & _is_judged_by_labels(images)
 
 
 def _is_judged_by_labels(images: LocalImages) -> bool:

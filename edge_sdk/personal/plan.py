@@ -8,12 +8,12 @@ from edge_sdk.data.examples import LocalImages
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.model.ladder import is_inside
-from fedfit_core.model.layout import Layout
 from fedfit_core.model.tensors import Widths
 from fedfit_core.support.errors import BudgetError
 from fedfit_core.support.records import OpenRecord
 from fedfit_export import ModelInfo
 
+DEFAULT_LEAN = 0.5
 TIME_MARGIN = 0.85
 """The share of a time budget that a measurement may fill. Real runs vary around it."""
 
@@ -64,8 +64,8 @@ class ServingPlan(OpenRecord):
         return size is not None and is_inside(model.widths, size.widths)
 
 
-def macs_breach(layout: Layout, widths: Widths, limit: float | None) -> BudgetError | None:
-    fraction = layout.macs(widths) / layout.macs()
+def macs_breach(spec: FederationSpec, widths: Widths, limit: float | None) -> BudgetError | None:
+    fraction = spec.macs(widths) / spec.layout.macs()
     if limit is not None and fraction > limit:
         return BudgetError("macs_fraction", limit, round_up(fraction))
     return None
@@ -88,6 +88,9 @@ class PersonalRequest:
     """The ONNX file in use."""
     fine_tuned: bytes | None = None
     """A model to use in place of the method's own."""
+    lean: float = DEFAULT_LEAN
+    has_trained: bool = True
+    """False if no version can have learnt from this device's images."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class PersonalResult:
     info: ModelInfo
     served: ModelFacts
     hold_out_images: int = 0
-    """Those with labels. With too few of them, there are no accuracies."""
+    """The labelled scenes that the accuracies are on. No model is judged on what it has seen."""
     hold_out_accuracy: float | None = None
     """Of the model now in use."""
     accuracy_before: float | None = None

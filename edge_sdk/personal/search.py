@@ -18,7 +18,6 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.folding import fold
 from fedfit_core.model.ladder import is_inside, largest_fitting, nested_sizes
 from fedfit_core.model.layout import initial_model
-from fedfit_core.model.slicing import resize_blueprint
 from fedfit_core.model.tensors import Widths
 from fedfit_core.support.errors import BudgetError
 from fedfit_export.graph import export_onnx
@@ -42,7 +41,7 @@ class _Cost(NamedTuple):
 
 def sample_file(spec: FederationSpec, widths: Widths, limits: ServingLimits, int8: bool) -> bytes:
     """Random weights cost what trained ones do, and this metadata is as long as any."""
-    folded = fold(initial_model(resize_blueprint(spec.blueprint, widths), seed=0))
+    folded = fold(initial_model(spec.blueprint_at(widths), seed=0))
     provenance = Provenance(classes=spec.classes, federation=spec.name, version=10**9)
     if not int8:
         return export_onnx(folded, provenance)
@@ -87,7 +86,8 @@ class _Search:
         rungs = tuple(rung for rung in rungs if not (above and is_inside(rung, above)))
         first = next((index for index, rung in enumerate(rungs) if self._fits(rung)), len(rungs))
         best: Widths | None = rungs[first] if first < len(rungs) else None
-        if first > 0:
+        # A searched rung is better than any even cut of the one above it.
+        if first > 0 and not (self._spec.sides and (best or above)):
             base = best or above
             least = _WORTHWHILE_GAIN * self._layout.macs(base) if base else 0
             sizes = nested_sizes(self._layout, rungs[first - 1], base)
@@ -111,7 +111,7 @@ class _Search:
 
     def _breach(self, widths: Widths) -> BudgetError | None:
         limits = self._limits
-        if breach := macs_breach(self._layout, widths, limits.macs_fraction):
+        if breach := macs_breach(self._spec, widths, limits.macs_fraction):
             return breach
         if not limits.need_measuring:
             return None

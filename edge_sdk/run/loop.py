@@ -21,7 +21,7 @@ from edge_sdk.run.participant import Participant
 from edge_sdk.run.presence import Presence
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.status import Phase, RoundReport, TrainingResult
-from fedfit_core.messages.protocol import Progress
+from fedfit_core.messages.protocol import Progress, Task
 from fedfit_core.support.errors import BudgetError, DataError
 from fedfit_core.support.extras import has_extra, install_command, require_extra
 
@@ -58,11 +58,12 @@ class Run:
         self._participant, self._state, self._control = participant, state, control
         self._data, self._rounds, self._follows = data, rounds, follows
         self._on_round, self._on_model = on_round, on_model
-        self._has_torch = has_extra("train")
+        self._can_train = has_extra("train") or not participant.method.needs_engine
         self._presence = Presence(participant.check_in, control)
         self._next_look = 0.0
         self._accepted = 0
         self._last_round = 0
+        self._last_task: Task | None = None
         self._idle_since = time.perf_counter()
         self._personalised_from: tuple[int, int | None] | None = None
         self._next_personalising = 0.0
@@ -90,6 +91,7 @@ class Run:
             federation_finished=self._progress.finished,
             model=self._personal.info,
             hold_out_accuracy=self._personal.hold_out_accuracy,
+            hold_out_images=saved.images if (saved := self._state.saved.model) else 0,
             images=len(images) if images else 0,
             skipped=images.skipped if images else (),
         )
@@ -101,7 +103,7 @@ class Run:
         if self._rounds == 0:
             return False
         if self._follows:
-            if not self._has_torch:
+            if not self._can_train:
                 logger.warning(
                     "following new versions only; to train: %s", install_command("train")
                 )
@@ -114,14 +116,15 @@ class Run:
                 raise DataError(f"cannot train: {lack}; 0 rounds would only fetch a model")
             logger.warning("only fetching a model: %s", lack)
             return False
-        require_extra("train", "training (any number of rounds but 0)")
+        if not self._can_train:
+            require_extra("train", "training (any number of rounds but 0)")
         return True
 
     def _examples(self) -> Examples | None:
-        return self._participant.examples if self._has_torch else None
+        return self._participant.examples if self._can_train else None
 
     def _lack(self) -> str:
-        return "it has no labelled images" if self._has_torch else "torch is not installed"
+        return "it has no labelled images" if self._can_train else "torch is not installed"
 
     def _is_done(self) -> bool:
         return self._progress.finished or self._accepted >= (self._rounds or float("inf"))
@@ -144,14 +147,19 @@ class Run:
         images, examples = participant.images, self._examples()
         if images is None or examples is None:
             self._leave(self._lack())
-            lack = "labelled images to train on" if self._has_torch else "a new version"
+            lack = "labelled images to train on" if self._can_train else "a new version"
             self._wait(f"for {lack}", _IDLE_POLL_SECONDS)
+            return
+        if self._has_nothing_new():
+            self._leave("its images have not changed")
+            self._wait("for new images, or a new version", _IDLE_POLL_SECONDS)
             return
         self._presence.assume(expected=True)
         deadline = self._progress.deadline_seconds
         reply = self._retrying(lambda: participant.request_task(len(examples), deadline))
         self._progress = reply.progress
         if task := reply.task:
+            self._last_task = task
             waited = time.perf_counter() - self._idle_since
             if self._retrying(lambda: participant.train(task, images, waited)):
                 self._upload()
@@ -165,6 +173,12 @@ class Run:
             self._control.sleep(min(reply.retry_after, LONGEST_HINT_SECONDS))
         elif not self._progress.finished:
             self._wait(self._progress.waiting_for, _POLL_SECONDS)
+
+    def _has_nothing_new(self) -> bool:
+        """Only a run with no end rests. One that counts rounds repeats its update instead."""
+        if not (task := self._last_task) or task.last_round or self._rounds or not self._accepted:
+            return False
+        return self._participant.is_up_to_date(task.rung)
 
     def _sit_out(self, reason: str) -> None:
         """A device that may not train still follows the federation, unless the app paused it."""

@@ -15,7 +15,7 @@ from edge_sdk.connection.transport import Transport
 from edge_sdk.data.examples import Examples, LocalImages
 from edge_sdk.data.sources import list_added, list_sources, warn_of_skipped
 from edge_sdk.methods import device_half
-from edge_sdk.personal.plan import PersonalRequest, PersonalResult
+from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalRequest, PersonalResult
 from edge_sdk.run.control import Control
 from edge_sdk.sizing.sizer import Sizer
 from edge_sdk.state.folder import Kept, PendingUpdate, SavedModel, StateFolder
@@ -30,7 +30,10 @@ from fedfit_core.messages.protocol import (
     Progress,
     Task,
     TaskReply,
+    UpdateReport,
 )
+from fedfit_core.methods import method_named
+from fedfit_core.methods.sums import sums_forms
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import (
     BudgetError,
@@ -60,6 +63,7 @@ class Participant:
         threads: int,
         read_profile: Callable[[], DeviceProfile],
         clock: Callable[[], float] = time.perf_counter,
+        lean: float = DEFAULT_LEAN,
     ) -> None:
         self._spec, self._token = enrolment.spec, enrolment.device_token
         self._state, self._transport, self._worker = state, transport, worker
@@ -75,7 +79,11 @@ class Participant:
             clock,
             on_measuring,
         )
-        self._serving_budget = serving_limits(budget)
+        self._serving_budget, self._threads, self._lean = serving_limits(budget), threads, lean
+        self.method, self._settings = (
+            method_named(self._spec.method),
+            device_half(self._spec).settings,
+        )
         self._download_limit = wire.size_limit(self._spec.layout, self._spec.layout.widths)
         self._had_fair_chance = False
         self._lease_ends_at = 0.0
@@ -143,21 +151,26 @@ class Participant:
         """Leave an update on disk. False if the round closed first, or a smaller size must try."""
         self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
         began, kept = self._clock(), self._state.saved.kept
+        if self.is_up_to_date(task.rung):
+            self._repeat_update(task, images, waited)
+            return True
         if (offer := self._download_offer(task)) is None:
             return False
+        smaller = self._download_for_sums(task)
         download_seconds = self._clock() - began
         try:
             limits = self.sizer.before_round(task.rung, self._lease_ends_at)
-            memory, remainder = self._read(kept.memory), self._read(kept.remainder)
             request = jobs.RoundRequest(
                 self._spec,
                 task,
                 offer,
                 images,
-                memory,
-                remainder,
-                limits.seconds,
-                limits.upload_bytes,
+                memory=self._read(kept.memory),
+                remainder=self._read(kept.remainder),
+                most_seconds=limits.seconds,
+                most_bytes=limits.upload_bytes,
+                smaller=smaller,
+                threads=self._threads,
             )
             trained = self._worker.run(jobs.train, request)
         except OutOfMemoryError:
@@ -169,20 +182,24 @@ class Participant:
             accepted=False,
             rung=task.rung,
             widths=self._spec.ladder[task.rung],
-            images=len(images.training.labelled()),
+            images=len(images.training.labelled()) if smaller is None else trained.images,
             steps=trained.effort.steps,
             loss=trained.effort.loss,
             waiting_seconds=waited,
             download_seconds=download_seconds,
             training_seconds=self._clock() - limits.starts_at,
             upload_seconds=0,
-            download_bytes=len(offer),
+            download_bytes=sum(map(len, (offer, *(smaller or ())))),
             upload_bytes=len(trained.update),
             worker_peak_bytes=trained.peak_bytes,
         )
         self._hold_for_upload(task, trained, report)
         self.sizer.after_round(task.rung, trained, report.training_seconds)
         return True
+
+    def is_up_to_date(self, rung: int) -> bool:
+        """Whether the coordinator keeps an update that these images would only give again."""
+        return self.method.keeps_updates and self._state.saved.kept.source == self._source(rung)
 
     def upload(self, pending: PendingUpdate) -> RoundReport:
         """The update stays on disk until the coordinator has answered for it."""
@@ -196,7 +213,8 @@ class Participant:
         except RefusedError as error:
             if error.code in (Refusal.UNAUTHORISED, Refusal.COPIED, Refusal.UPGRADE_REQUIRED):
                 raise
-            state.commit(pending=None)
+            # A restored coordinator may lack the update that this one repeats.
+            state.commit(pending=None, **({"kept": Kept()} if self._lost_by(error) else {}))
             if error.code in (Refusal.INVALID, Refusal.TOO_LARGE):
                 raise
             logger.warning("an update came too late: %s", error)
@@ -218,9 +236,20 @@ class Participant:
             plan, rung = self.sizer.serving_plan(has_images=bool(self.images))
             served = self._transport.download_model(self._token, rung, self._download_limit)
             tuned = self._fine_tuned(served, rung)
-            current = None if self.has_withdrawn_model() else state.read_model()
+            kept = state.saved.model
+            is_outdated = self.has_withdrawn_model() or (
+                self.images and kept and kept.lean != self._lean
+            )
             request = PersonalRequest(
-                self._spec, served, self._memory(), self.images, plan, current, tuned
+                self._spec,
+                served,
+                self._memory(),
+                self.images,
+                plan,
+                current=None if is_outdated else state.read_model(),
+                fine_tuned=tuned,
+                lean=self._lean,
+                has_trained=bool(state.saved.rounds_trained or state.saved.pending),
             )
             try:
                 result, peak_bytes = self._worker.run(jobs.personalise, request)
@@ -230,9 +259,19 @@ class Participant:
                     raise
         if result.replacement:
             file = state.write_blob(result.replacement, ".onnx")
-            state.commit(model=SavedModel(file=file, info=result.info, fits=self._serving_budget))
-        elif (kept := state.saved.model) and kept.fits != self._serving_budget:
-            state.commit(model=kept.model_copy(update={"fits": self._serving_budget}))
+            saved = SavedModel(
+                file=file,
+                info=result.info,
+                fits=self._serving_budget,
+                lean=self._lean,
+                accuracy=result.hold_out_accuracy,
+                images=result.hold_out_images,
+            )
+            state.commit(model=saved)
+        elif kept:
+            result = replace(result, hold_out_accuracy=kept.accuracy)
+            if kept.fits != self._serving_budget:
+                state.commit(model=kept.model_copy(update={"fits": self._serving_budget}))
         self.sizer.after_personalising(rung, peak_bytes, plan, result.info, state.model_bytes())
         self._report(result, len(served))
         return replace(result, replacement=None)
@@ -256,7 +295,7 @@ class Participant:
     def _fine_tuned(self, served: bytes, rung: int) -> bytes | None:
         """No larger than this device can train. None where it cannot train at all."""
         examples = self.examples
-        if not (device_half(self._spec).settings.fine_tuning_epochs and examples):
+        if not (self._settings.fine_tuning_epochs and examples):
             return None
         if not has_extra("train"):
             return None
@@ -271,6 +310,45 @@ class Participant:
         tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
         self.sizer.before_light_work()
         return tuned
+
+    def _lost_by(self, refusal: RefusedError) -> bool:
+        return self.method.keeps_updates and refusal.code == Refusal.CONFLICT
+
+    def _source(self, rung: int) -> str:
+        return f"{rung}/{self.images.fingerprint if self.images else ''}"
+
+    def _repeat_update(self, task: Task, images: LocalImages, waited: float) -> None:
+        kept, widths, count = (
+            self._state.saved.kept,
+            self._spec.ladder[task.rung],
+            len(images.labelled()),
+        )
+        facts = UpdateReport(images=count, steps=0, loss=0, seconds=0, repeats=kept.digest)
+        update = wire.encode(wire.Payload(widths), facts)
+        report = RoundReport(
+            task.round, False, task.rung, widths, count, 0, 0, waited, 0, 0, 0, 0, len(update), 0
+        )
+        file = self._state.write_blob(update, ".safetensors")
+        self._state.commit(
+            pending=PendingUpdate(
+                task_id=task.id, file=file, kept=kept, report=report, seconds_to_spare=None
+            )
+        )
+
+    def _download_for_sums(self, task: Task) -> list[bytes] | None:
+        """The smaller rungs, or None if this is a round of steps."""
+        if not self._settings.sends_sums(task.round, task.last_round):
+            return None
+        forms = sums_forms(self._spec, self._spec.ladder[task.rung])
+        # Only steps were measured against the budget of a method that takes any.
+        if self.method.needs_engine and wire.size_of(forms) > (
+            self.sizer.limits.upload_bytes or math.inf
+        ):
+            return None
+        rungs = range(task.rung + 1, len(self._spec.ladder))
+        return [
+            self._transport.download_model(self._token, one, self._download_limit) for one in rungs
+        ]
 
     def _download_offer(self, task: Task) -> bytes | None:
         try:
@@ -295,7 +373,12 @@ class Participant:
         pending = PendingUpdate(
             task_id=task.id,
             file=state.write_blob(trained.update, ".safetensors"),
-            kept=Kept(memory=memory, remainder=remainder),
+            kept=Kept(
+                memory=memory,
+                remainder=remainder,
+                source=self._source(task.rung),
+                digest=wire.digest_of(trained.update),
+            ),
             report=report,
             seconds_to_spare=self._lease_ends_at - self._clock() if self._had_fair_chance else None,
         )

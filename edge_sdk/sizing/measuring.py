@@ -14,6 +14,7 @@ from edge_sdk.sizing.measurements import (
 from edge_sdk.worker.link import Worker
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import DeviceProfile
+from fedfit_core.methods import method_named
 from fedfit_core.support.errors import BudgetError
 
 # The libraries that any two of the app, training and personalising have in common.
@@ -26,8 +27,8 @@ _EXTRAPOLATION_MARGIN = 1.04
 class WorkerMemory:
     """What earlier jobs left in the worker, whose memory does not shrink until it ends."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, *, needs_engine: bool) -> None:
+        self._worker, self._needs_engine = worker, needs_engine
         self._largest_rung: int | None = None
         self._did_light_work = False
 
@@ -49,7 +50,8 @@ class WorkerMemory:
         if alone and self.inflates(rung):
             self.clear()
         self._largest_rung = rung if self._largest_rung is None else min(rung, self._largest_rung)
-        self._worker.run(jobs.start_engine)
+        if self._needs_engine:
+            self._worker.run(jobs.start_engine)
 
     def prepare_light_work(self, *, alone: bool) -> None:
         """Before decoding, planning or personalising, none of which needs torch."""
@@ -74,7 +76,9 @@ class Measurer:
         self.spec, self.budget, self.threads, self.worker = spec, budget, threads, worker
         self._cache, self._on_measuring = cache, on_measuring
         self._memory = MemoryAllowance.of(budget, profile, spec.layout)
-        self.worker_memory = WorkerMemory(worker)
+        self.worker_memory = WorkerMemory(
+            worker, needs_engine=method_named(spec.method).needs_engine
+        )
         self.smallest = len(spec.ladder) - 1
         self.training_rung = self.serving_rung = self.smallest
         """What the sizers last chose to train, and to personalise from."""
@@ -104,7 +108,9 @@ class Measurer:
         if rung not in self.known.training:
             self._on_measuring(f"timing training steps at rung {rung}")
             self.worker_memory.prepare_training(rung, alone=True)
-            self.known.training[rung] = self.worker.run(jobs.measure_training, self.spec, rung)
+            self.known.training[rung] = self.worker.run(
+                jobs.measure_training, self.spec, rung, self.threads
+            )
             self.save()
         return self.known.training[rung]
 
@@ -121,7 +127,7 @@ class Measurer:
     def personalising_bound(self, rung: int) -> float:
         """Generous, so that a device with memory to spare need not measure it."""
         layout, widths = self.spec.layout, self.spec.ladder[rung]
-        values = 24 * layout.parameters(widths) + 8 * layout.activations(widths)
+        values = 24 * layout.parameters(widths) + 8 * self.spec.activations(widths)
         return 110 * MEGABYTE + 4 * values
 
     def expected_peak(self, peaks: Mapping[int, int], rung: int, batch_size: int) -> float:
@@ -129,7 +135,7 @@ class Measurer:
 
         def values(index: int) -> int:
             layout, widths = self.spec.layout, self.spec.ladder[index]
-            return batch_size * layout.activations(widths) + 4 * layout.parameters(widths)
+            return batch_size * self.spec.activations(widths) + 4 * layout.parameters(widths)
 
         below, smallest = rung + 1, self.smallest
         if rung in peaks:

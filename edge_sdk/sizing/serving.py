@@ -6,7 +6,6 @@ from edge_sdk import jobs
 from edge_sdk.personal.plan import ServingLimits, ServingPlan
 from edge_sdk.sizing.measurements import MEMORY_MARGIN
 from edge_sdk.sizing.measuring import Measurer
-from fedfit_core.model.ladder import is_inside
 from fedfit_core.support.errors import OutOfMemoryError
 
 logger = logging.getLogger(__name__)
@@ -37,10 +36,7 @@ class ServingSizer:
             # With nothing to repair on, only the coordinator's own sizes are any good.
             plan = plan.on_the_ladder(spec.ladder)
         # The next size up is the best to cut from, and the cheapest to download.
-        ladder = enumerate(spec.ladder)
-        measurer.serving_rung = max(
-            rung for rung, widths in ladder if is_inside(plan.largest, widths)
-        )
+        measurer.serving_rung = spec.rung_around(plan.largest)
         return plan, measurer.serving_rung
 
     def learn_from_personalising(self, rung: int, peak_bytes: int) -> None:

@@ -48,8 +48,9 @@ class TrainingSizer:
     def learn_from_round(self, rung: int, effort: Effort, peak_bytes: int) -> None:
         measurer, cost = self._measurer, self._measurer.training_cost(rung)
         self._has_trained = True
-        pace = effort.seconds / effort.steps / cost.step_seconds
-        measurer.known.paces = [*measurer.known.paces, pace][-_PACES_KEPT:]
+        if effort.steps:
+            pace = effort.seconds / effort.steps / cost.step_seconds
+            measurer.known.paces = [*measurer.known.paces, pace][-_PACES_KEPT:]
         if measurer.worker_memory.inflates(rung):
             measurer.learn_from_sharing(peak_bytes, rung)
         elif peak_bytes > MEMORY_MARGIN * cost.peak_bytes:
@@ -98,7 +99,7 @@ class TrainingSizer:
 
     def _breach(self, rung: int, steps: int) -> BudgetError | None:
         measurer, budget, spec = self._measurer, self._budget, self._measurer.spec
-        if breach := macs_breach(spec.layout, spec.ladder[rung], budget.macs_fraction):
+        if breach := macs_breach(spec, spec.ladder[rung], budget.macs_fraction):
             return breach
         peaks = {known: cost.peak_bytes for known, cost in measurer.known.training.items()}
         expected = measurer.expected_peak(peaks, rung, self._settings.batch_size)

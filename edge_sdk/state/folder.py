@@ -25,6 +25,10 @@ class SavedModel(OpenRecord):
     info: ModelInfo
     fits: dict[str, float]
     """The serving limits that it was last found to meet."""
+    lean: float | None = None
+    accuracy: float | None = None
+    images: int = 0
+    """That accuracy was measured on so many, before the head was fitted to them."""
 
 
 class Kept(OpenRecord):
@@ -34,6 +38,9 @@ class Kept(OpenRecord):
     """The method's own."""
     remainder: str | None = None
     """What compression left out of the update."""
+    source: str | None = None
+    digest: str | None = None
+    """Of an update that the coordinator keeps: what it was made from, and how to name it."""
 
 
 class PendingUpdate(OpenRecord):
@@ -62,9 +69,9 @@ class Saved(OpenRecord):
     """The last rollback that it has followed."""
 
     def files(self) -> set[str | None]:
-        names = {*self.kept.model_dump().values(), self.model.file if self.model else None}
+        names = {self.kept.memory, self.kept.remainder, self.model.file if self.model else None}
         if self.pending:
-            names |= {self.pending.file, *self.pending.kept.model_dump().values()}
+            names |= {self.pending.file, self.pending.kept.memory, self.pending.kept.remainder}
         return names
 
 

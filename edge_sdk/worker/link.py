@@ -22,6 +22,9 @@ class Link:
     def checkpoint(self) -> None:
         """Blocks while the app holds training still."""
 
+    def spend(self, images: int, macs: int) -> None:
+        """Forward passes outside an engine, which a simulated clock would otherwise miss."""
+
     def now(self) -> float:
         """Seconds on a clock that stands still during a hold."""
         return time.perf_counter()

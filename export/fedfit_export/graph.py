@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model import operations as ops
-from fedfit_core.model.blueprint import Blueprint, Node
+from fedfit_core.model.blueprint import Node
 from fedfit_core.model.folding import fold
 from fedfit_core.model.layers import BatchNorm, Conv, Linear
 from fedfit_core.model.layout import Model, initial_model
 from fedfit_core.model.operations import IMAGE
-from fedfit_core.model.slicing import resize_blueprint
 from fedfit_export import protos
 from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo, Provenance
 
@@ -116,6 +116,12 @@ class GraphBuilder:
                 self.emit("AveragePool", inputs, output, count_include_pad=1, **self._window(node))
             case ops.GlobalPool():
                 self.emit("GlobalAveragePool", inputs, output)
+            case ops.Resize():
+                # Some runtimes round a scale down to one pixel fewer, so the size is spelled out.
+                lead = self.emit("Shape", inputs, f"{node.name}/lead", end=2)
+                sides = self.constant(f"{node.name}/sides", node.size, np.int64)
+                size = self.emit("Concat", [lead, sides], f"{node.name}/size", axis=0)
+                self.emit("Resize", [*inputs, "", "", size], output, mode="linear")
             case ops.Flatten():
                 self.emit("Flatten", inputs, output)
             case ops.Unflatten():
@@ -175,12 +181,12 @@ class GraphBuilder:
         return [self.constant(name, self.model.weights[name]) for name in names]
 
 
-def model_in(onnx_file: bytes, blueprint: Blueprint) -> Model:
-    """The folded model, in float. `blueprint` is the federation's."""
+def model_in(onnx_file: bytes, spec: FederationSpec) -> Model:
+    """The folded model, in float."""
     file = protos.messages.ModelProto.FromString(onnx_file)
     info = ModelInfo.from_properties({entry.key: entry.value for entry in file.metadata_props})
     stored = {tensor.name: protos.read_tensor(tensor) for tensor in file.graph.initializer}
-    empty = fold(initial_model(resize_blueprint(blueprint, info.widths), seed=0))
+    empty = fold(initial_model(spec.blueprint_at(info.widths), seed=0))
 
     def in_float(name: str) -> NDArray[Any]:
         scales = stored.get(f"{name}/scale", np.float32(1))

@@ -63,12 +63,18 @@ def add_batched_value(values: Any, name: str, dtype: str, shape: Sequence[int]) 
 
 
 def add_operation(
-    graph: Any, op: str, inputs: Sequence[str], output: str, **attributes: float | Sequence[int]
+    graph: Any,
+    op: str,
+    inputs: Sequence[str],
+    output: str,
+    **attributes: float | str | Sequence[int],
 ) -> None:
     node, kinds = graph.node.add(op_type=op, input=inputs, output=[output]), messages.AttributeProto
     for name, value in attributes.items():
         if isinstance(value, int):
             node.attribute.add(name=name, type=kinds.INT, i=value)
+        elif isinstance(value, str):
+            node.attribute.add(name=name, type=kinds.STRING, s=value.encode())
         elif isinstance(value, float):
             node.attribute.add(name=name, type=kinds.FLOAT, f=value)
         else:

@@ -1,7 +1,9 @@
 """Read a model's inner values with ONNX Runtime, which is how a device adapts it without torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
+
+import numpy as np
 
 from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Array
@@ -22,11 +24,20 @@ def batch_size(model: Model) -> int:
     return max(1, min(32, _VALUES_PER_BATCH // model.layout.activations()))
 
 
+def open_taps(folded: Model, nodes: Sequence[str], threads: int) -> Callable[[Pixels], list[Array]]:
+    """A function from a batch to the outputs of `nodes`."""
+    session = open_session(GraphBuilder(folded).build(taps=nodes), threads)
+    # Copied, as results that a caller keeps would pin the runtime's memory around them.
+    return lambda batch: [values.copy() for values in session.run(None, {INPUT: batch})]
+
+
 def read_taps(
     folded: Model, nodes: Sequence[str], images: Images, threads: int
 ) -> Iterator[list[Array]]:
-    """For each batch, the outputs of `nodes`."""
-    session = open_session(GraphBuilder(folded).build(taps=nodes), threads)
-    for batch in images.batches(batch_size(folded)):
-        # Copied, as results that a caller keeps would pin the runtime's memory around them.
-        yield [values.copy() for values in session.run(None, {INPUT: batch})]
+    return map(open_taps(folded, nodes, threads), images.batches(batch_size(folded)))
+
+
+def read_features(folded: Model, images: Images, threads: int) -> Array:
+    """What the head reads, with a row for each image."""
+    taps = read_taps(folded, folded.blueprint.head.inputs, images, threads)
+    return np.concatenate([values for (values,) in taps])

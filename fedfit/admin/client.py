@@ -57,6 +57,7 @@ class Admin:
         name: str,
         *,
         classes: Sequence[str],
+        preset: str | None = None,
         model: "str | nn.Module | None" = None,
         weights: str | os.PathLike[str] | None = None,
         calibration: "DataLike | None" = None,
@@ -73,12 +74,14 @@ class Admin:
         """
         from edge_sdk.resources.profile import read_profile
         from fedfit.models.calibration import load_calibration
-        from fedfit.models.choice import ModelChoice
+        from fedfit.models.choice import ModelChoice, with_preset
         from fedfit.models.preparing import prepare
         from fedfit_core.creation import encode_creation
 
         if not (model is None or isinstance(model, str) or hasattr(model, "state_dict")):
             raise InputError(f"model is a name or a torch.nn.Module, not a {type(model).__name__}")
+        fields = with_preset(preset, fields | {"model": model, "weights": weights})
+        model, weights = fields.pop("model"), fields.pop("weights")
         with validating("cannot create the federation"):
             request = NewFederation.model_validate({"name": name, "classes": classes, **fields})
             options = {"pretrained": pretrained, "batch_norm": batch_norm, "mean": mean, "std": std}

@@ -68,6 +68,7 @@ def create(parser: Parser) -> None:
     add("name", nargs="?", metavar="NAME")
     _config(parser)
     add("--classes", type=listed, metavar="a,b,c", help="or a folder that has a folder for each")
+    add("--preset", choices=("photos",), help="a pre-trained network and settings for a few photos")
     image_format(parser, "; or your own, as package.module:factory")
     add(
         "--sizes",
@@ -75,7 +76,7 @@ def create(parser: Parser) -> None:
         metavar="1,1/2,...",
         help="shares of the MACs to offer (halving to 1/32)",
     )
-    add("--method", help="how devices learn together (fedfit)")
+    add("--method", help="how devices learn together (fedfit); head needs no torch")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a method's setting")
     add("--seed", type=whole(0), metavar="S", help="for initial weights and batches (0)")
     add("--join-token-days", type=float, metavar="D", help="until it expires; 0: never (30)")

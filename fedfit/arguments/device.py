@@ -31,6 +31,13 @@ def join(parser: Parser) -> None:
     add("--rounds", type=whole(0), metavar="N", help="0 only fetches and personalises (all)")
     add("--timeout", type=positive, metavar="SECONDS", help="give up after this long")
     add("--out", type=Path, metavar="MODEL.onnx", help="export the personal model; or .safetensors")
+    add(
+        "--lean",
+        type=float,
+        default=0.5,
+        metavar="L",
+        help="to its own classes, 0 to 1 (%(default)s)",
+    )
     add = parser.add_argument_group("budget").add_argument
     add("--max-macs-fraction", type=share, metavar="F", help="share of the full model")
     add("--max-memory-mb", type=positive, metavar="M", help="for the SDK and its worker")

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from fedfit.commands._admin import connect, report
 from fedfit.commands._federation_file import read_federation_file
 from fedfit.settings import parse_settings
-from fedfit.terminal import format_classes, live_line
+from fedfit.terminal import format_classes, live_line, note
 from fedfit_core.messages.admin import CreatedFederation
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.files import expanded
@@ -31,6 +31,8 @@ def run_create(arguments: argparse.Namespace) -> None:
         created = connect(arguments).create(**given)
     authority = arguments.ca_file or os.environ.get("FEDFIT_CA_FILE")
     report(arguments, created, _instructions(created, authority))
+    if not (arguments.json or given.keys() & {"preset", "weights", "model"}):
+        note("\nThis model starts from nothing. With few photos, --preset photos does far better.")
 
 
 def _classes(given: list[str]) -> list[str]:

@@ -1,7 +1,15 @@
 import argparse
 
 from fedfit.commands._admin import confirm, connect, report
-from fedfit.terminal import format_share, format_time, note, say, say_facts, say_table
+from fedfit.terminal import (
+    format_estimate,
+    format_share,
+    format_time,
+    note,
+    say,
+    say_facts,
+    say_table,
+)
 from fedfit_core.messages.admin import DeviceStatus
 
 
@@ -35,7 +43,7 @@ def _show_all(devices: list[DeviceStatus]) -> None:
             device.state,
             format_time(device.last_seen_at),
             "" if device.rung is None else device.rung,
-            format_share(device.hold_out_in_use),
+            format_estimate(device.hold_out),
             device.reason or "",
         )
         for device in devices
@@ -52,7 +60,7 @@ def _show_one(device: DeviceStatus) -> None:
         "last seen": format_time(device.last_seen_at),
         "trains rung": device.rung,
         "predicts with version": device.version,
-        "hold-out accuracy": format_share(device.hold_out_in_use),
+        "hold-out accuracy": format_estimate(device.hold_out),
         "before personalising": format_share(device.hold_out_before),
         **{key.replace("_", " "): value for key, value in (device.profile or {}).items()},
     }

@@ -21,12 +21,14 @@ from edge_sdk.state.served_model import require_known_format
 from fedfit.commands._status_line import StatusLine
 from fedfit.terminal import (
     format_bytes,
+    format_estimate,
     format_widths,
     live_line,
     note,
     say_facts,
     say_json,
 )
+from fedfit_core.messages.admin import Estimate
 
 # A run may never end.
 _ROUNDS_REPORTED = 1000
@@ -73,6 +75,7 @@ def run_join(arguments: argparse.Namespace) -> None:
             ca_file=arguments.ca_file,
             max_celsius=arguments.max_celsius,
             min_battery_percent=arguments.min_battery_percent,
+            lean=arguments.lean,
             on_status=on_status,
             on_round=on_round,
         ) as device,
@@ -107,8 +110,11 @@ def run_join(arguments: argparse.Namespace) -> None:
 
 
 def _describe_round(report: RoundReport) -> str:
+    work = f"loss {report.loss:.3f}" if report.steps else f"summed {report.images:,} images"
+    if not report.download_bytes:
+        work = "no new images"
     return (
-        f"round {report.round}: widths {format_widths(report.widths)}, loss {report.loss:.3f}, "
+        f"round {report.round}: widths {format_widths(report.widths)}, {work}, "
         f"{report.training_seconds:.1f} s, sent {format_bytes(report.upload_bytes)}"
         + ("" if report.accepted else " (too late)")
     )
@@ -122,6 +128,8 @@ def _as_json(
         "rounds_trained_total": total,
         "federation_finished": result.federation_finished,
         "hold_out_accuracy": result.hold_out_accuracy,
+        "hold_out_images": result.hold_out_images,
+        "hold_out_interval": result.hold_out_interval,
         "images": result.images,
         "images_skipped": len(result.skipped),
         "skipped": result.skipped,
@@ -139,8 +147,8 @@ def _show(result: TrainingResult, total: int, out: Path | None) -> None:
         "model": f"widths {format_widths(model.widths)}, {model.parameters:,} parameters, "
         f"{model.macs:,} MACs, {model.precision}",
     }
-    if result.hold_out_accuracy is not None:
-        facts["hold-out accuracy"] = f"{result.hold_out_accuracy:.1%}"
+    if estimate := Estimate.of(result.hold_out_accuracy, result.hold_out_images):
+        facts["hold-out accuracy"] = format_estimate(estimate)
     if out:
         facts["exported"] = f"{out} ({format_bytes(out.stat().st_size)})"
     say_facts(facts)

@@ -111,6 +111,7 @@ def _show_one(status: FederationStatus) -> None:
         (
             index,
             format_widths(rung.widths),
+            rung.pixels,
             f"{rung.parameters:,}",
             f"{rung.macs:,}",
             rung.devices,
@@ -118,4 +119,8 @@ def _show_one(status: FederationStatus) -> None:
         )
         for index, rung in enumerate(status.ladder)
     )
-    say_table(("rung", "widths", "parameters", "MACs", "devices", "rounds trained"), rows, left=2)
+    say_table(
+        ("rung", "widths", "pixels", "parameters", "MACs", "devices", "rounds trained"),
+        rows,
+        left=2,
+    )

@@ -1,10 +1,17 @@
 """The commands that list, score, keep and fetch versions."""
 
 import argparse
-from collections.abc import Iterable
 
 from fedfit.commands._admin import confirm, connect, report
-from fedfit.terminal import format_bytes, format_share, live_line, say, say_json, say_table
+from fedfit.terminal import (
+    format_bytes,
+    format_estimate,
+    format_share,
+    live_line,
+    say,
+    say_json,
+    say_table,
+)
 from fedfit_core.messages.admin import ModelRequest, VersionStatus
 from fedfit_export import Predictor
 
@@ -25,8 +32,8 @@ def _show_versions(versions: list[VersionStatus]) -> None:
             version.number,
             "pinned" if version.pinned else "kept" if version.kept else "",
             version.round,
-            _pooled((one.hold_out_before, one.images_before) for one in version.accuracy),
-            _pooled((one.hold_out_after, one.images_after) for one in version.accuracy),
+            format_estimate(version.shared),
+            format_estimate(version.personal),
             *(format_share(scores.get(rung)) for rung in rungs),
             "" if version.rollback_of is None else f"rollback to {version.rollback_of}",
         )
@@ -34,15 +41,12 @@ def _show_versions(versions: list[VersionStatus]) -> None:
     headings = ("version", "weights", "round", "shared", "personal")
     by_rung = (f"rung {rung}" for rung in rungs)
     say_table((*headings, *by_rung, ""), map(row, versions), left=2, remark=True)
-    say("\n'shared' and 'personal' are on devices' hold-outs, before and after personalising.")
+    say(
+        "\n'shared' and 'personal' are before and after personalising, on devices' own images that"
+        "\nthe model was not fitted to. In brackets is the 95% interval for so many images."
+    )
     if rungs:
         say("The rungs are on the validation set.")
-
-
-def _pooled(sizes: Iterable[tuple[float | None, int]]) -> str:
-    known = [(share, images) for share, images in sizes if share is not None]
-    total = sum(images for _, images in known)
-    return format_share(sum(share * images for share, images in known) / total if total else None)
 
 
 def run_validation(arguments: argparse.Namespace) -> None:

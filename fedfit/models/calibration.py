@@ -56,6 +56,20 @@ def load_calibration(data: DataLike, shape: ImageShape) -> Examples:
     return Examples.of(np.stack(images), np.full(len(images), UNLABELLED))
 
 
+def with_views(images: Examples, count: int) -> Examples:
+    """Topped up with mirrored crops. Late layers see each image only once, and need hundreds."""
+    rng, pixels = np.random.default_rng(0), images.sample(count).pixels()
+    views, shape = list(pixels), pixels.shape[1:]
+    for image in itertools.islice(itertools.cycle(pixels), count - len(pixels)):
+        height, width = np.ceil(rng.uniform(0.45, 1) * np.array(shape[:2])).astype(int)
+        top, left = rng.integers(0, (shape[0] - height + 1, shape[1] - width + 1))
+        crop = image[top : top + height, left : left + width][:, :: rng.choice((1, -1))]
+        views.append(
+            decode_image(Image.fromarray(crop.squeeze(2) if shape[2] == 1 else crop), shape)
+        )
+    return Examples.of(np.stack(views), np.full(count, UNLABELLED))
+
+
 def synthetic_images(shape: ImageShape) -> Examples:
     """Overlapping shapes of all sizes, whose edges and flat areas resemble those of photos."""
     rng, side = np.random.default_rng(0), 2 * max(shape[:2])

@@ -1,7 +1,9 @@
 """What an admin says about the model to start from."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
+from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord
 
 
@@ -17,3 +19,30 @@ class ModelChoice(StrictRecord):
     """By default fixed in a pre-trained model."""
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+
+
+_PUBLISHED = {
+    "mobilenet-v3-small": "timm/mobilenetv3_small_100.lamb_in1k",
+    "mobilenet-v3-large": "timm/mobilenetv3_large_100.ra_in1k",
+    "resnet18": "timm/resnet18.a1_in1k",
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "photos": {
+        "weights": _PUBLISHED["mobilenet-v3-small"],
+        "image_size": 192,
+        "sizes": (1, 1 / 2, 1 / 4, 1 / 8),
+        "method": "head",
+    }
+}
+
+
+def with_preset(preset: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Whatever is given wins. Another model gets its own published weights, if any are known."""
+    if preset is not None and preset not in PRESETS:
+        raise InputError(f"unknown preset {preset!r}; choose among: {', '.join(PRESETS)}")
+    if preset is None:
+        return dict(given)
+    usual = dict(PRESETS[preset])
+    if (model := given.get("model")) is not None:
+        usual["weights"] = _PUBLISHED.get(model) if isinstance(model, str) else None
+    return {**given, **{key: value for key, value in usual.items() if given.get(key) is None}}

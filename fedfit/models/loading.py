@@ -34,6 +34,8 @@ _IMAGENET: Normalisation = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _TELLTALE_TENSORS = {
     "layer4.1.conv2.weight": "resnet18",
     "features.18.0.weight": "mobilenet-v2",
+    "blocks.0.0.se.conv_reduce.weight": "mobilenet-v3-small",
+    "blocks.5.2.se.conv_reduce.weight": "mobilenet-v3-large",
     "conv_stem.weight": "mobilenet-v2",
 }
 
@@ -98,11 +100,14 @@ def _from_weights(request: NewFederation, choice: ModelChoice, published: Publis
         blueprint = thawed(description.blueprint).model_copy(update={"image": image})
     else:
         sides = {"image_size": image.height, "channels": image.channels}
-        blueprint = builtin_blueprint(
-            choice.model or _recognise(tensors), classes=len(request.classes), **sides
-        )
+        name = choice.model or _recognise(tensors)
+        blueprint = builtin_blueprint(name, classes=len(request.classes), **sides)
         blueprint = blueprint.model_copy(update={"image": image})
-        tensors = _in_torchvision_names(tensors) if "conv_stem.weight" in tensors else tensors
+        tensors = (
+            _in_torchvision_names(tensors)
+            if name == "mobilenet-v2" and "conv_stem.weight" in tensors
+            else tensors
+        )
     try:
         model = model_from(
             blueprint, for_grey_images(blueprint, tensors), with_head=bool(description)

@@ -37,6 +37,10 @@ def prepare(
     loaded = load_model(request, choice, module)
     if loaded is None:
         _refuse_idle_options(choice, calibration)
+        if not method_named(request.method).needs_engine:
+            logger.warning(
+                "this method never trains the body, which is random: add --preset photos"
+            )
         return request.model_copy(update={"model": choice.model}), None
     model, pretrained = loaded.model, choice.pretrained
     if pretrained is None:
@@ -56,15 +60,18 @@ def prepare(
         repaired=repaired,
     )
     request = request.model_copy(update={"model": None, "blueprint": blueprint, "origin": origin})
-    ladder = request.to_spec().ladder
+    even_ladder = request.to_spec().ladder
     _advise(request, blueprint.image.height, has_calibration=calibration is not None)
     if not repaired:
         return request, Start(model.weights)
     from fedfit.models.calibration import synthetic_images
-    from fedfit.models.ranking import ranked_start
+    from fedfit.models.searching import rank_and_search
 
     images = (calibration or synthetic_images)(blueprint.image.shape)
-    return request, ranked_start(model, ladder, images, threads)
+    shares = request.sizes if method_named(request.method).keeps_rungs else None
+    ranked, ladder = rank_and_search(model, shares, images, threads, are_real=bool(calibration))
+    start = ranked.start([rung.widths for rung in ladder] or even_ladder)
+    return request.model_copy(update={"ladder": tuple(ladder) or None}), start
 
 
 def _refuse_idle_options(choice: ModelChoice, calibration: object) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fedfit_core.formats.model_file import Description, read_weights
 from fedfit_core.model.tensors import Arrays
-from fedfit_core.support.errors import InputError, UnreachableError
+from fedfit_core.support.errors import InputError, MissingExtraError, UnreachableError
 from fedfit_core.support.extras import require_extra
 from fedfit_core.support.files import expanded
 
@@ -56,7 +56,12 @@ def normalisation_in(config: object) -> Normalisation | None:
 
 
 def _download(name: str) -> Path:
-    require_extra("hub", f"fetching {name} from Hugging Face")
+    address = f"https://huggingface.co/{name}/resolve/main/{_WEIGHTS}"
+    by_hand = f"Or download {address} elsewhere, and give that file as --weights"
+    try:
+        require_extra("hub", f"fetching {name} from Hugging Face")
+    except MissingExtraError as error:
+        raise MissingExtraError(f"{error}. {by_hand}") from None
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import errors, hf_hub_download
 
@@ -66,10 +71,13 @@ def _download(name: str) -> Path:
             hf_hub_download(name, _CONFIG)
     except errors.LocalEntryNotFoundError as error:
         cause = next(iter(str(error.__cause__ or error).splitlines()), "")
-        raise UnreachableError(f"cannot fetch {name} from Hugging Face: {cause}") from error
+        raise UnreachableError(
+            f"cannot fetch {name} from Hugging Face: {cause}. {by_hand}"
+        ) from error
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(
-            f"{name} is neither a file here nor a Hugging Face model with {_WEIGHTS}: {cause}"
+            f"{name} is neither a file here nor a Hugging Face model with {_WEIGHTS}: {cause}. "
+            "A file on this machine can be given as --weights"
         ) from error
     return path

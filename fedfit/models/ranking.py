@@ -1,4 +1,4 @@
-"""Put a pre-trained model's channels in order of use, and work out each size's repair."""
+"""Put a pre-trained model's channels in order of use, and work out any size's repair."""
 
 from collections.abc import Sequence
 
@@ -10,39 +10,60 @@ from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
 from fedfit_core.model.repairs import repair_name
 from fedfit_core.model.slicing import slice_model
-from fedfit_core.model.tensors import Widths
-from fedfit_core.model.topology import readers_of
+from fedfit_core.model.tensors import Array, Widths
+from fedfit_core.model.topology import Reader, readers_of
 from fedfit_export.taps import Images
 
 
-def ranked_start(model: Model, ladder: Sequence[Widths], images: Images, threads: int) -> Start:
-    """The full size computes exactly what it did: only its channels' order changes."""
-    folded = fold(model)
-    readers = readers_of(folded.blueprint)
-    moments = dict(zip(readers, second_moments(folded, readers, images, threads), strict=True))
-    order = {}
-    for group, width in model.layout.widths.items():
-        own = [reader for reader in readers if reader.group == group]
-        gains = [_relative(outgoing_gains(folded, reader), moments[reader]) for reader in own]
-        order[group] = rank_channels([moments[reader] for reader in own], gains, width)
-    for reader in readers:
-        moments[reader] = moments[reader][np.ix_(order[reader.group], order[reader.group])]
-    repairs = {
-        repair_name(rung): np.concatenate(
-            [_stand_ins(moments[reader], widths[reader.group]).ravel() for reader in readers],
+class RankedModel:
+    """Its full size computes exactly what the given model does: only the order changes."""
+
+    def __init__(self, model: Model, images: Images, threads: int) -> None:
+        folded = fold(model)
+        readers = readers_of(folded.blueprint)
+        moments = dict(zip(readers, second_moments(folded, readers, images, threads), strict=True))
+        gains = {one: _relative(outgoing_gains(folded, one), moments[one]) for one in readers}
+        order = {}
+        for group, width in model.layout.widths.items():
+            own = [reader for reader in readers if reader.group == group]
+            order[group] = rank_channels([moments[r] for r in own], [gains[r] for r in own], width)
+        self.model = slice_model(model, order)
+        self._moments = {r: moments[r][np.ix_(order[r.group], order[r.group])] for r in readers}
+        self._gains = {reader: gains[reader][order[reader.group]] for reader in readers}
+        self._stand_ins: dict[Reader, Array] = {}
+
+    def repair(self, widths: Widths) -> Array:
+        return np.concatenate(
+            [np.empty(0), *(self._matrix(one, widths[one.group]).ravel() for one in self._moments)],
             dtype=np.float32,
         )
-        for rung, widths in enumerate(ladder)
-        if rung
-    }
-    return Start(slice_model(model, order).weights, repairs)
+
+    def unexplained(self, group: str) -> Matrix:
+        """For each width from 0 up, how much of what the group's readers need is then missing."""
+        added = sum(
+            self._gains[reader] @ np.square(np.linalg.cholesky(moment))
+            for reader, moment in self._moments.items()
+            if reader.group == group
+        )
+        return np.append(np.cumsum(np.flip(added))[::-1], 0)
+
+    def start(self, ladder: Sequence[Widths]) -> Start:
+        repairs = {repair_name(rung): self.repair(own) for rung, own in enumerate(ladder) if rung}
+        return Start(self.model.weights, repairs)
+
+    def _matrix(self, reader: Reader, kept: int) -> Array:
+        """A search asks for the same width again and again, so the last answer is kept."""
+        if len(self._stand_ins.get(reader, ())) != kept:
+            moment = self._moments[reader]
+            self._stand_ins[reader] = (
+                np.linalg.solve(moment[:kept, :kept], moment[:kept, kept:]).astype(np.float32)
+                if kept < reader.width
+                else np.empty((kept, 0), np.float32)
+            )
+        return self._stand_ins[reader]
 
 
 def _relative(gains: Matrix, moment: Matrix) -> Matrix:
     """Each reader of a group gets an equal say. A new head, all zeros, needs all alike."""
     gains = gains if gains.any() else np.ones_like(gains)
     return gains / float(moment.diagonal() @ gains)
-
-
-def _stand_ins(moment: Matrix, kept: int) -> Matrix:
-    return np.asarray(np.linalg.solve(moment[:kept, :kept], moment[:kept, kept:]), np.float64)

@@ -176,10 +176,15 @@ class _SimulatedLine(DirectTransport):
         )
 
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
-        offer = super().download_task_model(token, task_id, limit)
-        self._account.now += _seconds_for(len(offer), self._tier.download_mbps)
-        self._account.download_bytes += len(offer)
-        return offer
+        return self._downloaded(super().download_task_model(token, task_id, limit))
+
+    def download_model(self, token: str, rung: int, limit: int) -> bytes:
+        return self._downloaded(super().download_model(token, rung, limit))
+
+    def _downloaded(self, model: bytes) -> bytes:
+        self._account.now += _seconds_for(len(model), self._tier.download_mbps)
+        self._account.download_bytes += len(model)
+        return model
 
 
 class _MeteredWorker:
@@ -198,7 +203,7 @@ class _MeteredWorker:
             metered = Metered(None, 0, 0)
         elif call is jobs.measure_training:
             # Devices measure themselves before the clock starts, and equal ones only once.
-            rehearsals, key = self._world.rehearsals, (speed, args[-1])
+            rehearsals, key = self._world.rehearsals, (speed, args[1])
             metered = rehearsals[key] = rehearsals.get(key) or backend.run(
                 run_metered, speed, call, *args
             )

@@ -79,7 +79,7 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
     experiment = Experiment(name, fleet, federation, start, variant.ignore_budgets, variant.attack)
     for index, tier in enumerate(scenario.tiers):
         limit = experiment.budget_of(tier).macs_fraction
-        if breach := macs_breach(spec.layout, spec.ladder[-1], limit):
+        if breach := macs_breach(spec, spec.ladder[-1], limit):
             raise InputError(
                 f"tiers.{index}.macs_fraction: the smallest size of {name} is {breach.smallest:g}; "
                 "raise it, or add a smaller one to sizes"

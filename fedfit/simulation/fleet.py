@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from edge_sdk.data.examples import Examples, Indices, LocalImages
+from edge_sdk.data.near_copies import thumbnail
 from fedfit.simulation.datasets import Dataset, load_dataset
 from fedfit.simulation.scenario import Scenario, Tier
 from fedfit.simulation.speed import Speed, speed_of
-from fedfit.simulation.splits import Share, deal
+from fedfit.simulation.splits import Share, deal, with_drawn_test_set
 from fedfit_core.support.errors import InputError
 
 
@@ -37,11 +38,14 @@ class Fleet:
     def images_of(self, member: Member) -> LocalImages | None:
         examples = self.dataset.examples(member.share.training)
         checksums = [zlib.crc32(image.data) for image in examples.pixels()]
-        return LocalImages.split(examples, checksums) if checksums else None
+        thumbnails = list(map(thumbnail, examples.pixels()))
+        return LocalImages.split(examples, checksums, thumbnails) if checksums else None
 
     def sample(self, count: int) -> Examples:
-        """Of the training images of the devices that are there from the start."""
-        rows = np.concatenate([member.share.training for member in self.devices])
+        """Of the images that no device has, or if those are too few, of the first devices' own."""
+        dealt = [rows for member in self.devices + self.latecomers for rows in member.share]
+        if len(rows := np.setdiff1d(self.dataset.training, np.concatenate(dealt))) < count:
+            rows = np.concatenate([member.share.training for member in self.devices])
         rng = np.random.default_rng([self.scenario.seed, 2])
         return self.dataset.examples(rng.permutation(rows)[:count])
 
@@ -64,6 +68,8 @@ def build_fleet(scenario: Scenario, data_root: Path) -> Fleet:
     dataset = load_dataset(scenario.data, data_root, by_folder=scenario.split.kind == "folder")
     places = list(_places(scenario))
     rng = np.random.default_rng(scenario.seed)
+    if each := scenario.data.test_images_a_class:
+        dataset = with_drawn_test_set(dataset, each, rng)
     shares = deal(dataset, scenario.data, scenario.split, [name for name, *_ in places], rng)
     members = [
         Member(number, name, tier, speeds[tier.name], is_late, share)

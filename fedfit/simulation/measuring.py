@@ -11,17 +11,27 @@ from edge_sdk.worker.link import Link
 from fedfit.simulation.device import SimulatedDevice, World
 from fedfit.simulation.fleet import Member
 from fedfit.simulation.results import DeviceScore
-from fedfit_core.model.layout import Layout
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_export import Predictor
 
 
 def score_device(
-    world: World, full: Layout, member: Member, ending: Mapping[str, JsonValue] | None
+    world: World,
+    spec: FederationSpec,
+    member: Member,
+    ending: Mapping[str, JsonValue] | None,
+    *,
+    on_absent: bool,
 ) -> DeviceScore:
     dataset, share = world.experiment.fleet.dataset, member.share
     file = SimulatedDevice(world, member, ending).personal_model()
     test = dataset.examples(share.test)
     accuracy, widths = world.backend.run(_test, file, test)
+    everything, full = world.experiment.fleet.onlookers[0].share.test, spec.layout
+    absent = everything[~np.isin(dataset.labels[everything], dataset.labels[share.training])]
+    absent_accuracy = None
+    if on_absent and len(absent) and len(share.training):
+        absent_accuracy, _ = world.backend.run(_test, file, dataset.examples(absent))
     commonest = np.bincount(dataset.labels[share.training], minlength=1).argmax()
     return DeviceScore(
         name=member.name,
@@ -30,9 +40,10 @@ def score_device(
         images=len(share.training),
         test_images=len(test),
         accuracy=accuracy,
+        absent_accuracy=absent_accuracy,
         guess_accuracy=float(np.mean(test.labels == commonest)),
         widths=widths,
-        macs_share=full.macs(widths) / full.macs(),
+        macs_share=spec.macs(widths) / full.macs(),
         parameter_share=full.parameters(widths) / full.parameters(),
     )
 

@@ -18,6 +18,8 @@ class DeviceScore(OpenRecord):
     images: int
     test_images: int
     accuracy: float
+    absent_accuracy: float | None = None
+    """On the classes that it has no image of."""
     guess_accuracy: float
     """Of always answering the commonest class among its training images."""
     widths: dict[str, int]
@@ -32,6 +34,7 @@ class Figures(OpenRecord):
     personal_accuracy: float | None
     generic_accuracy: float | None
     latecomer_accuracy: float | None
+    absent_accuracy: float | None = None
     worst_tenth_accuracy: float | None
     latecomer_worst_tenth_accuracy: float | None
     weighted_accuracy: float | None
@@ -99,6 +102,7 @@ def _figures(
         personal_accuracy=_mean(personal),
         generic_accuracy=_mean([score.accuracy for score in generic]),
         latecomer_accuracy=_mean(late),
+        absent_accuracy=_mean([s.absent_accuracy for s in own if s.absent_accuracy is not None]),
         worst_tenth_accuracy=_worst_tenth(personal),
         latecomer_worst_tenth_accuracy=_worst_tenth(late),
         weighted_accuracy=fmean(personal, [score.test_images for score in own]) if own else None,

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
@@ -91,7 +92,8 @@ class Simulation:
     def measure(self, ending: Mapping[str, JsonValue] | None = None) -> RunResult:
         """Latecomers join now. `ending` tries other personalising settings on the same rounds."""
         fleet, method = self._fleet, method_named(self._spec.method)
-        scores = self._scores(fleet.devices + fleet.latecomers, ending)
+        scores = self._scores(fleet.devices, ending, on_absent=True)
+        scores += self._scores(fleet.latecomers, ending)
         generic = self._scores(fleet.onlookers if method.has_whole_model else [], ending)
         settings = {**self._spec.settings, **(ending or {})}
         return summarise(self._experiment, settings, self.history, scores, generic)
@@ -165,10 +167,14 @@ class Simulation:
         history.curve.append(point)
 
     def _scores(
-        self, members: Sequence[Member], ending: Mapping[str, JsonValue] | None
+        self,
+        members: Sequence[Member],
+        ending: Mapping[str, JsonValue] | None,
+        *,
+        on_absent: bool = False,
     ) -> list[DeviceScore]:
-        layout = self._spec.layout
-        return self._for_each(members, lambda one: score_device(self._world, layout, one, ending))
+        score = partial(score_device, self._world, self._spec, ending=ending, on_absent=on_absent)
+        return self._for_each(members, score)
 
     def _for_each(
         self, members: Iterable[Member], step: Callable[[Member], Result]

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, model_validator
 
-from fedfit.models.choice import ModelChoice
+from fedfit.models.choice import ModelChoice, with_preset
 from fedfit.settings import read_toml
 from fedfit_core.creation import MacsShare
 from fedfit_core.messages.federation import FederationName, Label
-from fedfit_core.model.blueprint import MAX_IMAGE_SIDE
 from fedfit_core.model.ladder import HALVING
+from fedfit_core.model.operations import MAX_IMAGE_SIDE
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.files import expanded
 from fedfit_core.support.records import StrictRecord, validating
@@ -22,6 +22,7 @@ _SPLIT_KEYS = {
     "dirichlet": {"alpha", "images", "test_images"},
     "shards": {"shards", "shard_size"},
     "folder": set(),
+    "classes": {"classes", "images_a_class"},
 }
 
 
@@ -46,12 +47,14 @@ class Data(StrictRecord):
     channels: Literal[1, 3] | None = None
     pool: bool = False
     """Mix the test set back in, and let each device set test images aside."""
+    test_images_a_class: int | None = Field(default=None, ge=1, le=10**9)
+    """Draw a test set of this size, in place of the data's own."""
     test_one_in: int = Field(default=4, ge=2, le=1000)
 
 
 class Split(StrictRecord):
     kind: Annotated[
-        Literal["iid", "dirichlet", "shards", "folder"],
+        Literal["iid", "dirichlet", "shards", "folder", "classes"],
         BeforeValidator(lambda text: str(text).lower()),
     ] = "iid"
     alpha: float = Field(default=0.3, ge=1e-3, le=1e6)
@@ -60,6 +63,10 @@ class Split(StrictRecord):
     test_images: int | None = Field(default=None, ge=1, le=10**9)
     shards: int = Field(default=2, ge=1, le=10**6)
     shard_size: int | None = Field(default=None, ge=1, le=10**9)
+    classes: int = Field(default=3, ge=1, le=10_000)
+    """Device d has this many, from class d on."""
+    images_a_class: tuple[PositiveInt, PositiveInt] = (8, 24)
+    """The fewest and the most."""
 
     @model_validator(mode="after")
     def _has_only_its_own_keys(self) -> Self:
@@ -102,7 +109,7 @@ class Attack(StrictRecord):
 
 class _ModelKeys(ModelChoice):
     calibration_images: int = Field(default=0, ge=0, le=10**6)
-    """Drawn from the devices' training images, without their labels."""
+    """Used without their labels, and never a test image."""
 
 
 class Variant(_ModelKeys):
@@ -126,6 +133,7 @@ class Scenario(_ModelKeys):
     deadline_seconds: float = Field(default=300, gt=0, le=30 * 86_400)
     target_accuracy: float | None = Field(default=None, gt=0, le=1)
     curve_points: int = Field(default=10, ge=0)
+    preset: str | None = None
     method: str = "fedfit"
     sizes: tuple[MacsShare, ...] = Field(default=HALVING, max_length=16)
     settings: dict[str, JsonValue] = Field(default={})
@@ -178,7 +186,11 @@ def load_scenario(path: Path, **overrides: object) -> Scenario:
     """An override of None leaves the file's value. Bench files lie beside the scenario."""
     given = {key: value for key, value in overrides.items() if value is not None}
     with validating(str(path)):
-        scenario = Scenario.model_validate(read_toml(path) | given)
+        written = read_toml(path) | given
+        filled = with_preset(written.get("preset"), written)
+        if "preset" in written and isinstance(data := filled.get("data"), dict):
+            filled["data"] = {"image_size": filled.pop("image_size"), **data}
+        scenario = Scenario.model_validate(filled)
     tiers = tuple(
         tier.model_copy(update={"bench": str(path.parent / expanded(tier.bench))})
         if tier.bench

@@ -78,6 +78,9 @@ class _Meter(Link):
     def now(self) -> float:
         return self._seconds
 
+    def spend(self, images: int, macs: int) -> None:
+        self._seconds += images * self._speed.seconds_an_image(macs) / PASSES_A_STEP
+
     def observe(self, module: Any, arguments: tuple[Any, ...], output: Any) -> None:
         node = getattr(module, "node", None)
         if isinstance(node, Layer):

@@ -1,6 +1,7 @@
 """Deal a data set's images out to devices. No training image goes to two of them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,8 @@ def deal(
     dealer = _Dealer(dataset, rng.permutation(training), rng.permutation(test), len(names), rng)
     if split.kind == "folder":
         shares = [Share(_folder_rows(dataset, name), test) for name in names]
+    elif split.kind == "classes":
+        shares = dealer.by_classes(split.classes, *sorted(split.images_a_class))
     elif split.kind == "shards":
         shares = dealer.by_shards(split.shards, split.shard_size)
     elif split.images:
@@ -49,6 +52,14 @@ def deal(
         if not (len(share.training) and len(share.test)):
             raise InputError(f"split: there are too few images to train and test device {name!r}")
     return shares
+
+
+def with_drawn_test_set(dataset: Dataset, each: int, rng: np.random.Generator) -> Dataset:
+    order = rng.permutation(len(dataset.labels))
+    test = np.concatenate(
+        [order[dataset.labels[order] == c][:each] for c in range(len(dataset.classes))]
+    )
+    return replace(dataset, training=np.setdiff1d(order, test), test=test)
 
 
 def _set_tests_aside(rows: Indices, one_in: int) -> Share:
@@ -115,6 +126,22 @@ class _Dealer:
             drawn = zip(self._test_by_class, test_counts, strict=True)
             test = np.concatenate([self._rng.choice(rows, n, replace=False) for rows, n in drawn])
             shares.append(Share(self._rng.permutation(training), test))
+        return shares
+
+    def by_classes(self, each: int, fewest: int, most: int) -> list[Share]:
+        """A device is tested on its classes, in the proportions that it has them."""
+        piles, shares = [list(rows) for rows in self._training_by_class], []
+        for device in range(self._devices):
+            own = np.unique((device + np.arange(each)) % len(piles))
+            counts = self._rng.integers(fewest, most + 1, len(own))
+            if any(len(piles[label]) < count for label, count in zip(own, counts, strict=True)):
+                raise InputError("split.images_a_class: a class has too few images for its devices")
+            training = [piles[label].pop() for label in np.repeat(own, counts)]
+            tests = (self._test_by_class[label] for label in own)
+            test = [
+                rows[: len(rows) * n // counts.max()] for rows, n in zip(tests, counts, strict=True)
+            ]
+            shares.append(Share(self._rng.permutation(training), np.concatenate(test)))
         return shares
 
     def by_class_shares(self, alpha: float) -> list[Share]:

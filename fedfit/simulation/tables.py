@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from fedfit.simulation.results import Figures, RunResult
 from fedfit.terminal import format_bytes, say, say_table
 
-_HEADINGS = ("Personal", "Worst\ntenth", "Late-\ncomers", "Generic", "MACs", "Down", "Up", "CPU s")
+_HEADINGS = (
+    "Personal",
+    "Absent\nclasses",
+    "Worst\ntenth",
+    "Late-\ncomers",
+    "Generic",
+    "MACs",
+    "Down",
+    "Up",
+    "CPU s",
+)
 
 
 def show(runs: Sequence[RunResult]) -> None:
@@ -31,6 +41,7 @@ def show(runs: Sequence[RunResult]) -> None:
 def _cells(figures: Figures) -> list[str]:
     shares = (
         figures.personal_accuracy,
+        figures.absent_accuracy,
         figures.worst_tenth_accuracy,
         figures.latecomer_accuracy,
         figures.generic_accuracy,

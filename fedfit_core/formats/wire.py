@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
@@ -181,6 +182,11 @@ def size_limit(layout: Layout, widths: Widths) -> int:
     return 2 * 4 * values + MAX_HEADER_BYTES
 
 
+def size_of(forms: Mapping[str, TensorForm]) -> int:
+    """At most, in bytes, of a payload of these exact tensors."""
+    return 4096 + sum(4 * math.prod(form.shape) + 256 for form in forms.values())
+
+
 def check_variances(layout: Layout, weights: Arrays) -> None:
     for name, array in weights.items():
         if layout.tensors[name].role == "variance" and array.min() < 0:
@@ -245,3 +251,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(mapping := dict(pairs)) < len(pairs):
         raise ValueError("a name appears twice")
     return mapping
+
+
+def digest_of(body: bytes) -> str:
+    """It only tells one of a device's updates from another, so a CRC will do.
+
+    Without SHA instructions, SHA-256 took a quarter of the server's time.
+    """
+    return f"{len(body)}-{zlib.crc32(body):08x}"

@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from fedfit_core.messages.federation import JOIN_TOKEN_DAYS, FederationName, Label
 from fedfit_core.messages.protocol import Costs
+from fedfit_core.support.evidence import wilson_interval
 from fedfit_core.support.records import OpenRecord, StrictRecord
 
 Item = TypeVar("Item")
@@ -21,6 +22,7 @@ class Page(OpenRecord, Generic[Item]):
 
 class RungStatus(OpenRecord):
     widths: dict[str, int]
+    pixels: int | None = Field(default=None, description="The rows that it scales an image to")
     parameters: int
     macs: int
     rounds_trained: int
@@ -137,6 +139,22 @@ class RungAccuracy(OpenRecord):
     devices: int
 
 
+class Estimate(OpenRecord):
+    """An accuracy, with the 95% interval that so many images allow."""
+
+    accuracy: float
+    images: int
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, accuracy: float | None, images: int) -> "Estimate | None":
+        if accuracy is None or not images:
+            return None
+        low, high = wilson_interval(accuracy, images)
+        return cls(accuracy=accuracy, images=images, low=low, high=high)
+
+
 class VersionStatus(OpenRecord):
     number: int
     round: int = Field(description="Rounds completed when it was published")
@@ -146,6 +164,8 @@ class VersionStatus(OpenRecord):
     rollback_of: int | None = Field(description="The version whose weights it brought back")
     rounds_trained: list[int] = Field(description="For each rung")
     accuracy: list[RungAccuracy] = Field(description="For the sizes that have any figure")
+    shared: Estimate | None = Field(default=None, description="On devices' images, at all sizes")
+    personal: Estimate | None = Field(default=None, description="The same after personalising")
 
 
 class ModelRequest(StrictRecord):
@@ -220,6 +240,7 @@ class DeviceStatus(OpenRecord):
     version: int | None = Field(description="Of that model")
     hold_out_before: float | None = Field(description="Of the last version that it fetched")
     hold_out_in_use: float | None = Field(description="Of the model that it predicts with")
+    hold_out: Estimate | None = Field(default=None, description="That figure, with its interval")
     enrolled_at: float
     last_seen_at: float
     revoked_at: float | None

@@ -12,8 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.blueprint import Blueprint, scaled_down
+from fedfit_core.model.ladder import is_inside
 from fedfit_core.model.layout import Layout, layout_of
+from fedfit_core.model.slicing import resize_blueprint
+from fedfit_core.model.tensors import Widths
 from fedfit_core.support.records import OpenRecord, StrictRecord
 
 JOIN_TOKEN_DAYS = 30
@@ -65,10 +68,31 @@ class FederationSpec(OpenRecord):
     settings: dict[str, JsonValue]
     seed: int
     origin: Origin = Origin()
+    sides: tuple[int, ...] = ()
+    """If the ladder was searched, the rows of pixels that each rung works on."""
 
     @property
     def layout(self) -> Layout:
         return layout_of(self.blueprint)
+
+    def rung_around(self, widths: Widths) -> int:
+        """The smallest that contains these widths."""
+        return max(rung for rung, own in enumerate(self.ladder) if is_inside(widths, own))
+
+    def side_at(self, widths: Widths) -> int:
+        return self.sides[self.rung_around(widths)] if self.sides else self.blueprint.image.height
+
+    def blueprint_at(self, widths: Widths) -> Blueprint:
+        return resize_blueprint(scaled_down(self.blueprint, self.side_at(widths)), widths)
+
+    def macs(self, widths: Widths) -> int:
+        return self._layout_around(widths).macs(widths)
+
+    def activations(self, widths: Widths) -> int:
+        return self._layout_around(widths).activations(widths)
+
+    def _layout_around(self, widths: Widths) -> Layout:
+        return layout_of(scaled_down(self.blueprint, self.side_at(widths)))
 
 
 class PolicyChange(StrictRecord):

@@ -11,7 +11,7 @@ from fedfit_core.support.records import OpenRecord
 PROTOCOLS = (1,)
 """The protocol versions that this release speaks."""
 
-FEATURES: tuple[str, ...] = ()
+FEATURES: tuple[str, ...] = ("the head method",)
 """What this release's SDK understands and format 1's does not. An SDK ignores settings that it
 does not know, so a federation names those of these that a device must not ignore."""
 LONGEST_WAIT_SECONDS = 30.0
@@ -173,3 +173,6 @@ class UpdateReport(OpenRecord):
     seconds: float = Field(ge=0)
     base_version: int = Field(default=0, description="That of the model which it was trained from")
     download_bytes: int = Field(default=0, ge=0, le=2**32, description="Of that model")
+    repeats: str | None = Field(
+        default=None, max_length=64, description="In place of tensors: the last update's digest"
+    )

@@ -42,6 +42,9 @@ class TrainingSettings(StrictRecord):
         le=1,
         description="Replaces the learning rate below the head: a step, over the tensor's own norm",
     )
+    target_loss: float | None = Field(
+        default=None, ge=0, description="Size each such step to bring its batch's loss down to this"
+    )
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: float = Field(default=5e-4, ge=0, le=1)
     max_gradient_norm: float = Field(default=2.0, gt=0)
@@ -87,6 +90,14 @@ class TrainingSettings(StrictRecord):
     def check_model(self, blueprint: Blueprint) -> None:
         """Raise `InputError` if the method cannot run on this model with these settings."""
 
+    @property
+    def has_sums(self) -> bool:
+        return self.sends_sums(1, None)
+
+    def sends_sums(self, round_number: int, last_round: int | None) -> bool:
+        """Whether devices send their features' sums in this round, and take no step."""
+        return False
+
     def steps_for(self, image_count: int) -> int:
         return max(self.min_steps, self.epochs * math.ceil(image_count / self.batch_size))
 
@@ -106,6 +117,12 @@ class Method:
     can_freeze: bool = True
     allows_stale_updates: bool = False
     """Whether an update still makes sense on a later version than it was trained from."""
+    keeps_rungs: bool = True
+    """Whether a device always holds one whole rung, so that a searched ladder suits it."""
+    needs_engine: bool = True
+    """False if devices compute no gradient."""
+    keeps_updates: bool = False
+    """Whether each version is made from every device's latest update, and not from its round's."""
     required_features: tuple[str, ...] = ()
     """An SDK without one of these is refused."""
 

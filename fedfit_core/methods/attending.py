@@ -20,4 +20,4 @@ class AttendingSettings(TrainingSettings):
         blocks_of(blueprint)
 
 
-METHOD = Method(AttendingSettings, can_freeze=False)
+METHOD = Method(AttendingSettings, can_freeze=False, keeps_rungs=False)

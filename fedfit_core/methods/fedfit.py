@@ -3,6 +3,19 @@
 from pydantic import Field, JsonValue
 
 from fedfit_core.methods import Bits, Method, Schedule, TrainingSettings
+from fedfit_core.methods.sums import require_solvable
+from fedfit_core.model.blueprint import Blueprint
+
+FROM_SOLVED_HEAD: dict[str, JsonValue] = {
+    "solved_head": True,
+    "batch_size": 16,
+    "target_loss": 0.05,
+    "label_smoothing": 0,
+    "server_momentum": 0.6,
+    "rare_channel_floor": 1,
+    "upload_bits": 4,
+}
+"""The defaults where a pre-trained body gets a new head."""
 
 
 class FedfitSettings(TrainingSettings):
@@ -25,6 +38,19 @@ class FedfitSettings(TrainingSettings):
         default=0.5, gt=0, le=1, description="Of the mean change, in channels that few devices hold"
     )
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
+    blend_rare_sizes: bool = Field(
+        default=True, description="Serve a size that few devices train closer to a smaller one"
+    )
+    solved_head: bool = Field(
+        default=False, description="Solve the head from sums in the first and the last round"
+    )
+
+    def check_model(self, blueprint: Blueprint) -> None:
+        if self.solved_head:
+            require_solvable(blueprint)
+
+    def sends_sums(self, round_number: int, last_round: int | None) -> bool:
+        return self.solved_head and round_number in (1, last_round)
 
     @classmethod
     def defaults_for(cls, *, pretrained: bool, asynchronous: bool) -> dict[str, JsonValue]:

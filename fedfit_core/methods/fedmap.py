@@ -23,4 +23,4 @@ class FedMapSettings(TrainingSettings):
     noise_fading: float = Field(default=0.9, ge=0, le=1, description="Its factor for each round")
 
 
-METHOD = Method(FedMapSettings)
+METHOD = Method(FedMapSettings, keeps_rungs=False)

@@ -30,5 +30,9 @@ class SubFedAvgSettings(TrainingSettings):
 
 
 METHOD = Method(
-    SubFedAvgSettings, default_model="cnn-bn", shares_statistics=False, can_freeze=False
+    SubFedAvgSettings,
+    default_model="cnn-bn",
+    shares_statistics=False,
+    can_freeze=False,
+    keeps_rungs=False,
 )

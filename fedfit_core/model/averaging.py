@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedfit_core.model.layout import Layout
 from fedfit_core.model.slicing import Selection, tensor_index
-from fedfit_core.model.tensors import Array, Arrays, Masks, Shape
+from fedfit_core.model.tensors import Array, Arrays, Masks, Shape, Widths
 
 _VALUES_IN_CACHE = 2**16
 
@@ -60,6 +60,12 @@ class PartialAverage:
         for shape, weight in self._prefix_weights.pop(name, {}).items():
             self._totals[name][tuple(map(slice, shape))] += weight
         return self._totals[name]
+
+    def weight_holding(self, widths: Widths) -> float:
+        """Of the updates that held all of this size."""
+        full, specs = self._layout.widths, self._layout.tensors.items()
+        held = (self.weight_of(n)[tensor_index(s, widths, full)] for n, s in specs if not s.frozen)
+        return float(min(weights.min() for weights in held))
 
     def take_mean(self, name: str) -> Array:
         """Zero where no update held the coordinate. It uses up the sum, so call it once."""

@@ -1,5 +1,6 @@
 """A model as data: a validated graph over a closed set of operations."""
 
+from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -16,18 +17,18 @@ from fedfit_core.model.operations import (
     GlobalPool,
     MaxPool,
     Multiply,
+    Resize,
+    Side,
     Unflatten,
 )
 from fedfit_core.support.records import StrictRecord
-
-MAX_IMAGE_SIDE = 1024
 
 
 class ImageFormat(StrictRecord):
     """What the model takes. `mean` and `std` are per channel, for pixels scaled to 0..1."""
 
-    height: int = Field(ge=1, le=MAX_IMAGE_SIDE)
-    width: int = Field(ge=1, le=MAX_IMAGE_SIDE)
+    height: Side
+    width: Side
     channels: Literal[1, 3]
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(ge=1e-6)], ...]
@@ -51,6 +52,7 @@ Node = (
     | MaxPool
     | AveragePool
     | GlobalPool
+    | Resize
     | Flatten
     | Unflatten
     | Dropout
@@ -102,19 +104,39 @@ class Blueprint(StrictRecord):
         return last
 
 
+@lru_cache(maxsize=64)
+def scaled_down(blueprint: Blueprint, height: int) -> Blueprint:
+    """It takes the same images, and works on this many rows of pixels."""
+    image, builder = blueprint.image, BlueprintBuilder()
+    if height == image.height:
+        return blueprint
+    # Bilinear scaling alone would skip pixels, and turn fine patterns into noise.
+    if (factor := min(image.height // height, image.width, 64)) > 1:
+        builder.add("average_pool", "_fewer_pixels", kernel=(factor,) * 2, stride=(factor,) * 2)
+    if factor * height != image.height:
+        width = max(1, round(image.width * height / image.height))
+        builder.add("resize", "_resized", size=(height, width))
+    nodes = [
+        node.model_dump()
+        | {"inputs": [builder.last if one == IMAGE else one for one in node.inputs]}
+        for node in blueprint.nodes
+    ]
+    return Blueprint.model_validate({"image": image, "nodes": builder.nodes + nodes})
+
+
 class BlueprintBuilder:
     """Collects nodes. Each reads the one before it, unless it is given `inputs`."""
 
     def __init__(self) -> None:
-        self._nodes: list[dict[str, object]] = []
+        self.nodes: list[dict[str, object]] = []
         self.last = IMAGE
 
     def add(self, op: str, name: str, **fields: object) -> None:
-        self._nodes.append({"op": op, "name": name, "inputs": (self.last,), **fields})
+        self.nodes.append({"op": op, "name": name, "inputs": (self.last,), **fields})
         self.last = name
 
     def finish(
         self, image: ImageFormat, classes: int, *, bias: bool = True, head: str = "head"
     ) -> Blueprint:
         self.add("linear", head, channels=classes, bias=bias)
-        return Blueprint.model_validate({"image": image, "nodes": self._nodes})
+        return Blueprint.model_validate({"image": image, "nodes": self.nodes})

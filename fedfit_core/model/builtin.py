@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fedfit_core.model.blueprint import Blueprint, BlueprintBuilder, ImageFormat
-from fedfit_core.model.imagenet import mobilenet_v2, resnet18
+from fedfit_core.model.imagenet import mobilenet_v2, mobilenet_v3, resnet18
 from fedfit_core.support.errors import InputError
 
 
@@ -57,6 +57,8 @@ _BUILDERS: dict[str, Callable[[ImageFormat, int], Blueprint]] = {
     "mnist-cnn": partial(_lenet, convolutions=(10, 20), dense=(50,), batch_norm=True),
     "resnet18": resnet18,
     "mobilenet-v2": mobilenet_v2,
+    "mobilenet-v3-small": partial(mobilenet_v3, size="small", hidden_features=1024),
+    "mobilenet-v3-large": partial(mobilenet_v3, size="large", hidden_features=1280),
 }
 BUILT_IN = tuple(_BUILDERS)
 

@@ -3,8 +3,13 @@
 from collections import Counter
 from functools import lru_cache
 
+import numpy as np
+
 from fedfit_core.model.blueprint import Blueprint, Node
+from fedfit_core.model.layers import STANDARDISE_EPSILON
 from fedfit_core.model.layout import Layout, Model, initial_model
+from fedfit_core.model.slicing import axis_index, tensor_index
+from fedfit_core.model.tensors import Arrays
 
 
 def fold(model: Model) -> Model:
@@ -40,3 +45,23 @@ def unstandardised(model: Model) -> Model:
 def exported_layout(blueprint: Blueprint) -> Layout:
     """The tensors that are left after folding, under the same channel groups."""
     return fold(initial_model(blueprint, seed=0)).layout
+
+
+def blended(model: Model, smaller: Model, share: float) -> Arrays:
+    """`model`'s weights, moved to this share of the way from those that act as `smaller` does.
+
+    There the smaller size's channels ignore the others. Neither model may have batch norm.
+    """
+    own, other, layout = unstandardised(model), unstandardised(smaller), model.layout
+    kept = {group: smaller.layout.widths.get(group, 1) for group in layout.widths}
+    weights = {}
+    for name, spec in own.layout.tensors.items():
+        target = own.weights[name].copy()
+        target[axis_index(spec.axes[0], kept, layout.widths)] = 0
+        target[tensor_index(spec, kept, layout.widths)] = other.weights[name]
+        weights[name] = target + np.float32(share) * (own.weights[name] - target)
+    for layer in layout.standardised_layers:
+        # Both sets of filters have a mean of zero, so standardising only has to restore the norm.
+        squares = np.square(weights[f"{layer}.weight"]).sum(axis=(1, 2, 3))
+        weights[f"{layer}.gain"] = np.sqrt(squares + np.float32(STANDARDISE_EPSILON))
+    return {name: weights[name] for name in layout.tensors}

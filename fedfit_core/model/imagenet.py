@@ -1,4 +1,4 @@
-"""Networks for which pre-trained weights are published. Layers have torchvision's names."""
+"""Networks for which pre-trained weights are published. Most layers have torchvision's names."""
 
 from collections.abc import Iterator
 
@@ -104,3 +104,70 @@ def _mobilenet_blocks() -> Iterator[tuple[int, int, int, int]]:
     for stage, (channels, blocks, stride) in enumerate(_MOBILENET_STAGES):
         for block in range(blocks):
             yield stage, block, channels, 1 if block else stride
+
+
+# Kernel side, hidden and output channels, those of the gate, activation and stride of each block,
+# by stage (Howard et al., 2019).
+_MOBILENET_V3 = {
+    "small": (
+        [(3, 16, 16, 8, "relu", 2)],
+        [(3, 72, 24, 0, "relu", 2), (3, 88, 24, 0, "relu", 1)],
+        [(5, 96, 40, 24, "hardswish", 2), *[(5, 240, 40, 64, "hardswish", 1)] * 2],
+        [(5, 120, 48, 32, "hardswish", 1), (5, 144, 48, 40, "hardswish", 1)],
+        [(5, 288, 96, 72, "hardswish", 2), *[(5, 576, 96, 144, "hardswish", 1)] * 2],
+    ),
+    "large": (
+        [(3, 16, 16, 0, "relu", 1)],
+        [(3, 64, 24, 0, "relu", 2), (3, 72, 24, 0, "relu", 1)],
+        [(5, 72, 40, 24, "relu", 2), *[(5, 120, 40, 32, "relu", 1)] * 2],
+        [
+            (3, 240, 80, 0, "hardswish", 2),
+            *[(3, n, 80, 0, "hardswish", 1) for n in (200, 184, 184)],
+        ],
+        [(3, 480, 112, 120, "hardswish", 1), (3, 672, 112, 168, "hardswish", 1)],
+        [(5, 672, 160, 168, "hardswish", 2), *[(5, 960, 160, 240, "hardswish", 1)] * 2],
+    ),
+}
+
+
+def mobilenet_v3(image: ImageFormat, classes: int, *, size: str, hidden_features: int) -> Blueprint:
+    """Its layers have timm's names."""
+    builder, stages = BlueprintBuilder(), _MOBILENET_V3[size]
+
+    def unit(conv: str, norm: str, function: str, *shape: int) -> None:
+        _conv_norm(builder, conv, norm, *shape)
+        builder.add("activation", f"{norm}.act", function=function)
+
+    unit("conv_stem", "bn1", "hardswish", width := 16, 3, 2)
+    for stage, blocks in enumerate(stages):
+        for block, (side, hidden, channels, gate, function, stride) in enumerate(blocks):
+            name, entry, expands = f"blocks.{stage}.{block}", builder.last, stage > 0
+            if expands:
+                unit(f"{name}.conv_pw", f"{name}.bn1", function, hidden, 1)
+            unit(
+                f"{name}.conv_dw", f"{name}.bn{1 + expands}", function, hidden, side, stride, hidden
+            )
+            if gate:
+                _squeeze_and_excite(builder, f"{name}.se", gate, hidden)
+            projection = "conv_pwl" if expands else "conv_pw"
+            _conv_norm(builder, f"{name}.{projection}", f"{name}.bn{2 + expands}", channels, side=1)
+            if channels == width and stride == 1:
+                builder.add("add", f"{name}.add", inputs=(builder.last, entry))
+            width = channels
+    last = f"blocks.{len(stages)}.0"
+    unit(f"{last}.conv", f"{last}.bn1", "hardswish", _MOBILENET_EXPANSION * width, 1)
+    builder.add("global_pool", "global_pool")
+    builder.add("conv", "conv_head", channels=hidden_features, kernel=(1, 1))
+    builder.add("activation", "act2", function="hardswish")
+    builder.add("flatten", "flatten")
+    return builder.finish(image, classes, head="classifier")
+
+
+def _squeeze_and_excite(builder: BlueprintBuilder, name: str, narrow: int, channels: int) -> None:
+    entry = builder.last
+    builder.add("global_pool", f"{name}.pool")
+    builder.add("conv", f"{name}.conv_reduce", channels=narrow, kernel=(1, 1))
+    builder.add("activation", f"{name}.act")
+    builder.add("conv", f"{name}.conv_expand", channels=channels, kernel=(1, 1))
+    builder.add("activation", f"{name}.gate", function="hardsigmoid")
+    builder.add("multiply", f"{name}.scale", inputs=(entry, builder.last))

@@ -4,10 +4,18 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 from fedfit_core.model.layout import Layout
+from fedfit_core.model.operations import Side
 from fedfit_core.model.tensors import Widths
+from fedfit_core.support.records import StrictRecord
 
 HALVING = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32)
 """The usual ladder, in shares of the full model's MACs."""
+
+
+class Rung(StrictRecord):
+    widths: dict[str, int]
+    side: Side
+    """The rows of pixels that it works on."""
 
 
 def allowed_widths(full: int) -> list[int]:

@@ -15,6 +15,8 @@ IMAGE = "image"
 """The name by which nodes refer to the input."""
 
 NodeName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]{0,149}$")]
+MAX_IMAGE_SIDE = 1024
+Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)]
 Extent = Annotated[int, Field(ge=1, le=64)]
 Margin = Annotated[int, Field(ge=0, le=64)]
 ActivationName = Literal[
@@ -122,6 +124,17 @@ class GlobalPool(Unary):
     def output_shape(self, inputs: list[Shape]) -> Shape:
         _require_image(inputs[0])
         return (inputs[0][0], 1, 1)
+
+
+class Resize(Unary):
+    """Bilinear, between the centres of pixels."""
+
+    op: Literal["resize"] = "resize"
+    size: tuple[Side, Side]
+
+    def output_shape(self, inputs: list[Shape]) -> Shape:
+        _require_image(inputs[0])
+        return (inputs[0][0], *self.size)
 
 
 class Flatten(Unary):

@@ -11,8 +11,8 @@ import numpy as np
 from fedfit_core.model.blueprint import Blueprint
 from fedfit_core.model.layout import layout_of
 from fedfit_core.model.slicing import axis_index, slice_weights
-from fedfit_core.model.tensors import Array, Arrays, Widths
-from fedfit_core.model.topology import readers_of
+from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length
+from fedfit_core.model.topology import Reader, readers_of
 
 REPAIR = "repair"
 """The kind of tensor that holds one size's matrices, end to end in the order of the readers."""
@@ -25,18 +25,41 @@ def repair_name(rung: int) -> str:
 def repaired_slice(blueprint: Blueprint, weights: Arrays, widths: Widths, repair: Array) -> Arrays:
     layout = layout_of(blueprint)
     sliced = slice_weights(layout, weights, widths)
-    matrices = np.split(repair, np.cumsum(_matrix_sizes(blueprint, widths))[:-1])
-    readers = zip(readers_of(blueprint), readers_of(blueprint, widths), matrices, strict=True)
-    for whole, kept, matrix in readers:
-        if matrix.size:
-            name = f"{whole.layer}.weight"
-            rows = axis_index(layout.tensors[name].axes[0], widths, layout.widths)
-            cut = whole.by_channel(weights[name])[rows, kept.width :]
-            carried = np.tensordot(cut, matrix.reshape(kept.width, -1), (1, 1)).swapaxes(1, 2)
-            kept.write(sliced[name], kept.by_channel(sliced[name]) + carried)
+    for whole, kept, matrix in _matrices(blueprint, widths, repair):
+        name = f"{whole.layer}.weight"
+        rows = axis_index(layout.tensors[name].axes[0], widths, layout.widths)
+        _carry(weights[name][rows], sliced[name], whole, kept, matrix)
     return sliced
 
 
-def _matrix_sizes(blueprint: Blueprint, widths: Widths) -> list[int]:
+def matrix_sizes(blueprint: Blueprint, widths: Widths) -> list[int]:
     readers = readers_of(blueprint)
     return [widths[one.group] * (one.width - widths[one.group]) for one in readers]
+
+
+def feature_lift(blueprint: Blueprint, widths: Widths, repair: Array | None) -> Array:
+    """The matrix that turns a size's features into a guess at the full model's."""
+    layout, head = layout_of(blueprint), blueprint.head
+    axis = layout.channels[head.inputs[0]]
+    whole = np.eye(axis_length(axis, layout.widths), dtype=np.float32)
+    lift = whole[:, axis_index(axis, widths, layout.widths)].copy()
+    if repair is not None:
+        for reader, kept, matrix in _matrices(blueprint, widths, repair):
+            if reader.layer == head.name:
+                _carry(whole, lift, reader, kept, matrix)
+    return lift.T
+
+
+def _matrices(
+    blueprint: Blueprint, widths: Widths, repair: Array
+) -> list[tuple[Reader, Reader, Array]]:
+    """For each reader that loses channels: itself at full width, at these, and its matrix."""
+    matrices = np.split(repair, np.cumsum(matrix_sizes(blueprint, widths), dtype=int))[:-1]
+    readers = zip(readers_of(blueprint), readers_of(blueprint, widths), matrices, strict=True)
+    return [(whole, kept, one.reshape(kept.width, -1)) for whole, kept, one in readers if one.size]
+
+
+def _carry(weight: Array, sliced: Array, whole: Reader, kept: Reader, matrix: Array) -> None:
+    cut = whole.by_channel(weight)[:, kept.width :]
+    carried = np.tensordot(cut, matrix, (1, 1)).swapaxes(1, 2)
+    kept.write(sliced, kept.by_channel(sliced) + carried)

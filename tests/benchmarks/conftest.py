@@ -18,6 +18,7 @@ def data(tmp_path_factory):
         write_folder(root / name / "train", 210), write_folder(root / name / "test", 90, seed=1)
     for seed, office in enumerate(("amazon", "caltech", "dslr", "webcam")):
         write_folder(root / "office-caltech10" / office, 12, seed)
+    write_folder(root / "flowers", 240)
     return root
 
 

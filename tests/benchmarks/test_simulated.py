@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.scenarios import write_scenario
-from tests.support.weights import stand_in_for
+from tests.support.weights import stand_in_for, stand_in_for_the_preset
 
 pytestmark = pytest.mark.slow
 
@@ -15,11 +15,18 @@ pytestmark = pytest.mark.slow
         ("papers", "LG-Mix"),
         ("resilience", "Slow devices"),
         ("pretrained", "as a latecomer"),
+        ("few_photos", "Fine-tuned"),
     ],
 )
 def test_it_prints_its_tables(smoke_run, data, name, last_table):
     stand_in_for("timm/resnet18.a1_in1k", "resnet18")
+    stand_in_for_the_preset()
     assert last_table in smoke_run(name, "--data", data, "--workers", 1)
+
+
+def test_a_devices_costs_are_read(smoke_run, data):
+    stand_in_for_the_preset()
+    assert "MB of traffic" in smoke_run("joining", data / "flowers")
 
 
 def test_the_simulators_memory_is_read(smoke_run):

@@ -1,4 +1,4 @@
-"""The README's commands and its snippet, run as they stand but for the port and the rounds."""
+"""The README's commands and its snippet, run as they stand but for the port and the weights."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from PIL import Image
 from edge_sdk import Predictor
 from tests.support.images import patterns
 from tests.support.server import eventually
-from tests.support.weights import stand_in_for
+from tests.support.weights import stand_in_for_the_preset
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
@@ -62,27 +62,20 @@ def url(monkeypatch, photos):
 
 
 def test_the_walk_through_and_the_snippet_work(url):
-    outputs, token = {}, ""
+    stand_in_for_the_preset()
+    outputs, tokens = {}, []
     for command in commands("fedfit")[1:]:
-        if "--weights" not in command:
-            typed = command.replace(USUAL_URL, url).replace("JOIN_TOKEN", token)
-            outputs[command.split()[1]] = output = run(typed.replace("--rounds 20", "--rounds 1"))
-            token = token or re.search(r"--token (\S+)", output)[1]
-    assert "has finished" in outputs["status"] and "(all)" in outputs["evaluate"]
-    assert re.match(r"cat.jpg: (cat|dog) ", outputs["predict"])
+        typed = command.replace(USUAL_URL, url).replace("JOIN_TOKEN", "".join(tokens[:1]))
+        outputs.setdefault(command.split()[1], output := run(typed))
+        tokens += re.findall(r"--token (\S+)", output)[:1]
+    assert "in 4 sizes, for 2 classes: cat, dog" in outputs["create"]
+    assert "hold-out accuracy" in outputs["join"] and "head" in outputs["status"]
+    assert "(all)" in outputs["evaluate"] and re.match(r"cat.jpg: (cat|dog) ", outputs["predict"])
 
-    run("fedfit extend pets 1")
     (snippet,) = blocks("python")
-    answer = run([sys.executable, "-c", f"url, join_token = {url!r}, {token!r}\n{snippet}"])
+    answer = run([sys.executable, "-c", f"url, join_token = {url!r}, {tokens[0]!r}\n{snippet}"])
     assert answer.strip() in ("cat", "dog") and Predictor("model.onnx").info.trained
-    assert re.search(r"rounds +2 of 2", run("fedfit status pets"))
-
-
-@pytest.mark.slow
-def test_the_pretrained_start_works(url):
-    stand_in_for("timm/resnet18.a1_in1k", "resnet18")
-    (command,) = (one for one in commands("fedfit") if "--weights" in one)
-    assert "in 6 sizes, for 2 classes: cat, dog" in run(command)
+    assert re.search(r"rounds +2\b", run("fedfit status pets"))
 
 
 def test_make_has_the_targets():

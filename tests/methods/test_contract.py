@@ -61,7 +61,8 @@ def test_it_learns_within_budgets_and_serves_a_latecomer(method, settings):
 
 @each_variant
 def test_it_resumes_after_a_restart_to_the_same_result(method, settings):
-    fields = {"method": method, "settings": settings | {"min_steps": 4}, "rounds": 3}
+    short = {"min_steps": 4} if method_named(method).needs_engine else {}
+    fields = {"method": method, "settings": settings | short, "rounds": 3}
     straight, restarted = (
         Fleet(Path(name), DEVICES, **fields) for name in ("straight", "restarted")
     )

@@ -17,7 +17,7 @@ from edge_sdk.engines.torch.standalone import standalone_module
 from edge_sdk.personal.pruning import rank_channels
 from fedfit.models.choice import ModelChoice
 from fedfit.models.preparing import prepare
-from fedfit.models.ranking import ranked_start
+from fedfit.models.ranking import RankedModel
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats.model_file import encode_model
 from fedfit_core.model.builtin import builtin_blueprint
@@ -49,7 +49,7 @@ def size_of(model, start, rung, weights=None):
 def test_ranking_keeps_the_full_model_and_a_repair_brings_a_slice_closer_to_it(name):
     model = random_model(PLAIN[name])
     ladder, expected = build_ladder(model.layout), logits(model)
-    start = ranked_start(model, ladder, IMAGES, threads=1)
+    start = RankedModel(model, IMAGES, threads=1).start(ladder)
     ranked = Model(model.blueprint, start.weights)
     np.testing.assert_allclose(logits(ranked), expected, atol=1e-4)
     plain, repaired = slice_model(ranked, ladder[1]), size_of(model, start, 1)
@@ -64,7 +64,7 @@ def test_a_channel_that_repeats_another_is_cut_for_free_and_its_later_changes_st
     model = random_model(blueprint(*layers, *pooled_head("relu")))
     for role in ("weight", "bias"):
         model.weights[f"first.{role}"][4:] = 2 * model.weights[f"first.{role}"][:4]
-    start = ranked_start(model, build_ladder(model.layout), IMAGES, threads=1)
+    start = RankedModel(model, IMAGES, threads=1).start(build_ladder(model.layout))
     learnt = start.weights | {"head.weight": start.weights["head.weight"][::-1] + 0.5}
     for weights in (start.weights, learnt):
         small, full = size_of(model, start, 1, weights), Model(model.blueprint, weights)
@@ -88,7 +88,12 @@ def test_the_quick_ranking_takes_the_channels_that_the_plain_rule_does():
 
 @pytest.mark.parametrize(
     ("name", "parameters", "macs"),
-    [("resnet18", 11_689_512, 1.814e9), ("mobilenet-v2", 3_504_872, 3.008e8)],
+    [
+        ("resnet18", 11_689_512, 1.814e9),
+        ("mobilenet-v2", 3_504_872, 3.008e8),
+        ("mobilenet-v3-small", 2_542_856, 5.651e7),
+        ("mobilenet-v3-large", 5_483_032, 2.166e8),
+    ],
 )
 def test_the_imagenet_models_have_their_published_sizes_and_take_any_input(name, parameters, macs):
     layout = layout_of(builtin_blueprint(name, classes=1000, image_size=224, channels=3))

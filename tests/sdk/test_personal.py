@@ -118,12 +118,14 @@ def test_a_cut_between_rungs_keeps_to_its_limit():
     assert is_inside(result.info.widths, between) and score(result) > 0.9
 
 
-def test_a_new_model_replaces_the_current_one_only_if_it_does_no_worse():
+def test_a_new_model_replaces_the_current_one_unless_it_is_worse_beyond_noise():
     images = split(patterns(150))
     good = run(images).replacement
     scrambled = replace(images.training, labels=(images.training.labels + 1) % 3)
     worse = run(replace(images, training=scrambled), current=good)
-    assert worse.replacement is None and worse.hold_out_accuracy > 0.9
+    assert worse.replacement is None
+    handful = replace(images, training=scrambled, hold_out=images.hold_out[:4])
+    assert run(handful, current=good).replacement is not None
     assert run(images, current=good).replacement is not None
 
 
@@ -154,7 +156,7 @@ def test_int8_is_dropped_when_it_loses_more_than_a_point(monkeypatch):
     spec, state = trained_federation()
     source, images = slice_model(Model(spec.blueprint, state.weights), spec.ladder[2]), patterns(60)
     provenance = Provenance(classes=spec.classes)
-    material = Material(source, provenance, images, np.zeros(3, "f4"), images, images)
+    material = Material(source, provenance, None, images, images)
     plan = ServingPlan(
         limits=ServingLimits(threads=1, rung=0),
         float32=Size(widths=spec.ladder[5]),
@@ -162,7 +164,7 @@ def test_int8_is_dropped_when_it_loses_more_than_a_point(monkeypatch):
     )
 
     def precisions():
-        return {Predictor(file).info.precision for file in candidates(spec, material, plan)}
+        return {Predictor(one.file).info.precision for one in candidates(spec, material, plan)}
 
     assert precisions() == {"float32", "int8"}
     # Ranges a thousand times too wide leave no resolution.

@@ -85,7 +85,7 @@ def test_only_what_changes_a_result_changes_the_fingerprint():
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_each_shipped_scenario_describes_federations_that_can_be_created(path):
     scenario = load_scenario(path)
-    assert scenario.rounds > 1
+    assert scenario.rounds > 1 or scenario.preset
     for name, variant in scenario.methods.items():
         request = NewFederation(
             name="f",

@@ -9,7 +9,6 @@ from sqlalchemy import select
 
 from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport
-from fedfit_coordinator.aggregation.checks import digest_of
 from fedfit_coordinator.aggregation.stages import aggregate
 from fedfit_coordinator.store import federations, rounds, tables, versions
 from fedfit_coordinator.store.database import Database
@@ -51,7 +50,7 @@ class Uploader(threading.Thread):
                 offer.arrays[name] = self._rng.normal(0, 1e-3, array.shape).astype(np.float32)
             body = encoded(offer, version=facts["version"])
             self._call("upload_update", token, task.id, body)
-            self.acknowledged.append(digest_of(body))
+            self.acknowledged.append(wire.digest_of(body))
         except RefusedError as error:
             if error.code not in self.expected_refusals:
                 raise

@@ -7,6 +7,7 @@ from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import FEATURES
 from tests.support.protocol import constant_changes, encoded, enrolment_request
 
 ADMIN = Actor("a test")
@@ -30,7 +31,9 @@ class Harness:
 
     def enrol(self, token=None, request=None):
         found = self.coordinator.access.recognise(token or self.join_token, ("join",))
-        return self.coordinator.registry.enrol(found.id, request or enrolment_request())
+        return self.coordinator.registry.enrol(
+            found.id, request or enrolment_request(features=FEATURES)
+        )
 
     def task(self, device, rung=5):
         reply = self.coordinator.leasing.request_task(device, rung)

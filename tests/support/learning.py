@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import numpy as np
+
 from edge_sdk.learning.assignment import Assignment
 from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
@@ -29,7 +31,7 @@ def federate(spec, fleet, rounds, steps=12, state=None):
     for number in range(1, rounds + 1):
         updates = []
         for rung, examples in fleet:
-            offer = server.serve(state, spec.ladder[rung])
+            offer = server.offer(state, spec.ladder[rung], None, np.random.default_rng(0))
             outcome = device.train(
                 Assignment(task(number, rounds), offer, None, examples, steps, Link())
             )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
+from fedfit.models.choice import PRESETS
 from fedfit_core.formats.model_file import torch_name
 from fedfit_core.model.builtin import builtin_blueprint
 from fedfit_core.model.layout import initial_model
@@ -21,3 +22,7 @@ def stand_in_for(name, model):
     """A folder of that name here is taken before the hub is asked."""
     Path(name).mkdir(parents=True)
     Path(name, "model.safetensors").write_bytes(published_file(model))
+
+
+def stand_in_for_the_preset():
+    stand_in_for(PRESETS["photos"]["weights"], "mobilenet-v3-small")

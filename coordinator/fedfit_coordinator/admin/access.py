@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from sqlalchemy import Connection
 
 from fedfit_coordinator.fleet.tokens import hash_token, issue, require_valid
-from fedfit_coordinator.rounds.progress import withdraw_update
+from fedfit_coordinator.rounds.progress import publish_without_withdrawn, withdraw_update
 from fedfit_coordinator.store import (
     audit,
     device_listings,
@@ -13,10 +13,13 @@ from fedfit_coordinator.store import (
     federations,
     leases,
     tokens,
+    updates,
 )
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.federations import Federation
 from fedfit_core.messages.admin import CreatedToken, DeviceStatus, NewToken, TokenStatus
+from fedfit_core.methods import method_named
 from fedfit_core.support.errors import Refusal, RefusedError
 
 
@@ -53,9 +56,7 @@ class Access:
         with self._database.write() as connection:
             federation, now = federations.named(connection, name, lock=True), self._clock()
             if device_listings.one(connection, federation, now, device_id).revoked_at is None:
-                devices.revoke(connection, device_id, now)
-                leases.release(connection, device_id)
-                withdraw_update(connection, federation, device_id)
+                _shut_out(connection, federation, device_id, now)
                 audit.record(connection, by, now, "revoke device", name, device=device_id)
             return device_listings.one(connection, federation, now, device_id)
 
@@ -64,13 +65,23 @@ class Access:
         with self._database.write() as connection:
             federation, now = federations.named(connection, name, lock=True), self._clock()
             device_listings.one(connection, federation, now, device_id)
-            withdraw_update(connection, federation, device_id)
+            _shut_out(connection, federation, device_id, now)
             devices.remove(connection, device_id)
             audit.record(connection, by, now, "erase device", name, device=device_id)
 
     def _record(self, connection: Connection, by: Actor, action: str, token: TokenStatus) -> None:
         now = self._clock()
         audit.record(connection, by, now, action, token.federation, token=token.id, role=token.role)
+
+
+def _shut_out(connection: Connection, federation: Federation, device_id: int, now: float) -> None:
+    is_kept = method_named(federation.spec.method).keeps_updates
+    stood = is_kept and updates.standing_digest(connection, federation.id, device_id)
+    devices.revoke(connection, device_id, now)
+    leases.release(connection, device_id)
+    withdraw_update(connection, federation, device_id)
+    if stood:
+        publish_without_withdrawn(connection, federation, now)
 
 
 def _why_unknown(token: str, roles: Collection[str]) -> str:

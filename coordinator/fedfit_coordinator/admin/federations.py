@@ -94,6 +94,10 @@ class Administration:
             policy = Policy.model_validate(old.policy.model_dump() | values)
         if policy.rounds is not None and policy.rounds < old.rounds_completed:
             raise InputError(f"rounds: {old.name!r} has completed {old.rounds_completed} already")
+        if policy.average != "mean" and method_named(old.spec.method).keeps_updates:
+            raise InputError(
+                f"method {old.spec.method!r} adds its updates up, so it takes no average"
+            )
         if policy == old.policy:
             return
         new = federations.change(connection, old.id, policy=policy.model_dump_json())

@@ -32,6 +32,7 @@ from fedfit_core.messages.admin import (
     AuditEntry,
     ChannelUse,
     DeviceStatus,
+    Estimate,
     FederationStatus,
     FederationSummary,
     Holding,
@@ -196,7 +197,8 @@ def _ladder(
         RungStatus(
             widths=widths,
             parameters=exported.parameters(widths),
-            macs=spec.layout.macs(widths),
+            pixels=spec.side_at(widths),
+            macs=spec.macs(widths),
             rounds_trained=trained[rung],
             devices=devices_at.get(rung, 0),
         )
@@ -215,9 +217,19 @@ def version_statuses(
             _accuracy(rung, scores.get(rung), sums.get(rung, reports.Sums()))
             for rung in sorted(scores.keys() | sums.keys())
         ]
-        return VersionStatus.model_validate(asdict(version) | {"accuracy": accuracy})
+        total = reports.Sums(*map(sum, zip(*sums.values(), strict=True)))
+        figures = {
+            "accuracy": accuracy,
+            "shared": _pooled(total.correct_before, total.images_before),
+            "personal": _pooled(total.correct_after, total.images_after),
+        }
+        return VersionStatus.model_validate(asdict(version) | figures)
 
     return [status(version) for version in found]
+
+
+def _pooled(correct: float, images: int) -> Estimate | None:
+    return Estimate.of(min(1, correct / max(1, images)), images)
 
 
 def _accuracy(rung: int, score: float | None, sums: reports.Sums) -> RungAccuracy:

@@ -31,11 +31,12 @@ class Bounds:
         recent: Sequence[UpdateSummary],
         count: int,
         base: Arrays,
+        largest_usual: float = _LARGEST_USUAL_CHANGE,
     ) -> None:
         """The first `count` of `recent` are the round's own."""
         self._layout, self._policy, self._base = layout, policy, base
         usual_size = median_low([one.size for one in recent if one.size] or [0])
-        self._usual_size = min(usual_size, _LARGEST_USUAL_CHANGE)
+        self._usual_size = min(usual_size, largest_usual)
         # All of a round can grow at once, as when more rounds raise the learning rate again.
         self._agreed_size = max(self._usual_size, median_low(one.size for one in recent[:count]))
         self._most_images = policy.max_weight * median_low(one.images for one in recent) or math.inf
@@ -57,9 +58,8 @@ class Bounds:
     def applied_to(self, update: Update) -> Update:
         """Clipped, and then discounted for the rounds that it has missed."""
         payload, report = update.payload, update.report
-        scale = np.float32(
-            self.share_kept(update.size, report.steps) / math.sqrt(1 + update.staleness)
-        )
+        share = self.share_kept(update.size, report.steps)
+        scale = np.float32(share / math.sqrt(1 + update.staleness))
         arrays = dict(payload.arrays)
         for name in arrays.keys() & self._layout.tensors.keys():
             if self._layout.tensors[name].kind == STATISTIC and self._policy.clip:
@@ -67,7 +67,11 @@ class Bounds:
             if scale != 1:
                 arrays[name] = scale * arrays[name]
         report = report.model_copy(update={"images": int(min(report.images, self._most_images))})
-        return replace(update, payload=replace(payload, arrays=arrays), report=report)
+        # Second moments grow with the square of the features.
+        weight = share**2 * report.images / update.report.images
+        return replace(
+            update, payload=replace(payload, arrays=arrays), report=report, weight=weight
+        )
 
     def _bounded_statistic(self, name: str, change: Array) -> Array:
         """Statistics are on the scale of their layer's outputs, not on that of the weights."""

@@ -1,18 +1,20 @@
 """The first stage, which checks an update on checked, and the check of a round's result."""
 
 import math
-import zlib
 from dataclasses import replace
 
 import numpy as np
 
 from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.methods.solving import check_sums
 from fedfit_coordinator.store.records import SharedState
 from fedfit_coordinator.store.updates import CheckedUpdate
 from fedfit_core.formats import wire
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import UpdateReport
+from fedfit_core.methods import method_named
+from fedfit_core.methods.sums import SUMS
 from fedfit_core.model.layout import Layout
 from fedfit_core.model.tensors import MAX_MAGNITUDE, WEIGHT
 from fedfit_core.support.errors import FormatError
@@ -20,24 +22,31 @@ from fedfit_core.support.records import validating
 
 
 def check_update(spec: FederationSpec, rung: int, base_version: int, body: bytes) -> CheckedUpdate:
-    packed_payload, facts = wire.read(body, wire.size_limit(spec.layout, spec.ladder[rung]))
-    wire.check_values(payload := packed_payload.opened())
+    half, widths = server_half(spec), spec.ladder[rung]
+    packed, facts = wire.read(body, half.size_limit(widths))
+    wire.check_values(payload := packed.opened())
     with validating("its report", FormatError):
         report = UpdateReport.model_validate(facts)
-    if report.base_version != base_version:
+    # Such a method's updates do not depend on the version.
+    is_kept, size = method_named(spec.method).keeps_updates, 0.0
+    if report.base_version != base_version and not is_kept:
         raise FormatError(f"it was trained from version {report.base_version}, not {base_version}")
-    server_half(spec).check(payload, spec.ladder[rung])
-    return CheckedUpdate(
-        packed_payload, report, change_size(spec.layout, payload), digest_of(body), len(body)
-    )
-
-
-def digest_of(body: bytes) -> str:
-    """It only tells a retry from a device's second update, and either way the first one stays.
-
-    So a CRC will do. Without SHA instructions, SHA-256 took a quarter of the server's time.
-    """
-    return f"{len(body)}-{zlib.crc32(body):08x}"
+    if report.repeats is not None:
+        if payload.arrays or payload.selection != widths or not is_kept:
+            raise FormatError(
+                "only an empty update can repeat one, and only where updates are kept"
+            )
+    else:
+        half.check(payload, widths)
+        is_sums = SUMS in payload.kinds.values()
+        if half.settings.has_sums and is_sums == bool(report.steps):
+            raise FormatError("sums take no steps, and changes take at least one")
+        size = (
+            check_sums(spec, payload, report.images)
+            if is_sums
+            else change_size(spec.layout, payload)
+        )
+    return CheckedUpdate(packed, report, size, wire.digest_of(body), len(body))
 
 
 def change_size(layout: Layout, payload: Payload) -> float:

@@ -1,7 +1,9 @@
 """From a sealed round's stored updates to the next version. It gives the same result each time."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +14,9 @@ from fedfit_coordinator.aggregation.checks import flaw_in, with_positive_varianc
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.store import updates
 from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.records import SharedState, Update
+from fedfit_coordinator.store.records import SharedState, Update, UpdateSummary
 from fedfit_coordinator.store.rounds import Round
+from fedfit_core.methods import method_named
 
 # A round with fewer updates than this borrows earlier ones to learn what is usual.
 _LEAST_FOR_A_MEDIAN = 20
@@ -31,18 +34,55 @@ class Aggregate(NamedTuple):
 def aggregate(
     connection: Connection, federation: Federation, round_: Round, base: SharedState
 ) -> Aggregate:
-    """Each update was checked on checked. It is bounded here, and the method sums and steps."""
-    layout, policy = federation.spec.layout, federation.policy
-    count = updates.count_in(connection, round_.id)
-    recent = updates.recent(connection, round_, max(count, _LEAST_FOR_A_MEDIAN))
-    bounds = Bounds(layout, policy, recent, count, base.weights)
-    shares = [bounds.share_kept(one.size, one.steps) for one in recent[:count]]
+    """Each update was checked on arrival. It is bounded here, and the method sums and steps."""
+    if method_named(federation.spec.method).keeps_updates:
+        return aggregate_standing(connection, federation, base)
+    ids = updates.ids_in(connection, round_.id)
+    recent = updates.recent(connection, round_, max(len(ids), _LEAST_FOR_A_MEDIAN))
+    return _combine(connection, federation, base, ids, recent)
+
+
+def aggregate_standing(
+    connection: Connection, federation: Federation, base: SharedState
+) -> Aggregate:
+    """From every device's latest update. Nothing else enters, so removing one is exact."""
+    standing = updates.standing(connection, federation.id)
+    return _combine(connection, federation, base, standing.keys(), list(standing.values()))
+
+
+def _combine(
+    connection: Connection,
+    federation: Federation,
+    base: SharedState,
+    ids: Collection[int],
+    recent: Sequence[UpdateSummary],
+) -> Aggregate:
+    """`recent` begins with the updates of `ids`."""
+    layout, policy, own = federation.spec.layout, federation.policy, recent[: len(ids)]
+    has_sums = server_half(federation.spec).settings.has_sums
+
+    def is_sums(steps: int) -> bool:
+        return has_sums and not steps
+
+    @cache
+    def bounds(of_sums: bool) -> Bounds:
+        """Features and changes of weights are on different scales."""
+        alike = [one for one in own if is_sums(one.steps) == of_sums]
+        if of_sums:
+            return Bounds(layout, policy, alike, len(alike), base.weights, math.inf)
+        earlier = [one for one in recent[len(own) :] if not is_sums(one.steps)]
+        return Bounds(layout, policy, alike + earlier, len(alike), base.weights)
+
+    shares = [bounds(is_sums(one.steps)).share_kept(one.size, one.steps) for one in own]
     clipped = sum(share < 1 for share in shares)
-    rungs = [one.rung for one, share in zip(recent, shares, strict=False) if share]
+    rungs = [one.rung for one, share in zip(own, shares, strict=True) if share]
 
     def bounded(tensor: str | None = None) -> Iterator[Update]:
-        stored = updates.stream(connection, round_.id, tensor)
-        return map(bounds.applied_to, filter(bounds.admits, stored))
+        def within_bounds(update: Update) -> Update | None:
+            limits = bounds(is_sums(update.report.steps))
+            return limits.applied_to(update) if limits.admits(update) else None
+
+        return filter(None, map(within_bounds, updates.stream(connection, ids, tensor)))
 
     inputs = bounded()
     with np.errstate(all="ignore"):

@@ -1,14 +1,22 @@
 """A method's server half: what each device gets, and how updates combine. No SQL, no HTTP."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from fedfit_coordinator.store.records import SharedState, Update
-from fedfit_core.formats.wire import Payload, TensorForm, change_forms, check_tensors
+from fedfit_core.formats.wire import (
+    Payload,
+    TensorForm,
+    change_forms,
+    check_tensors,
+    size_limit,
+    size_of,
+)
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import TrainingSettings, load_part, method_named
+from fedfit_core.methods.sums import SUMS, sums_forms
 from fedfit_core.model.averaging import PartialAverage
 from fedfit_core.model.ladder import is_inside
 from fedfit_core.model.layout import initial_model
@@ -61,7 +69,15 @@ class ServerHalf(Generic[Settings]):
         check_selection(update.selection, within=widths if self.is_nested else self.layout.widths)
         if not is_inside(widths_of(update.selection), widths):
             raise InputError("the selection is wider than the task's size")
-        check_tensors(update, self.update_forms(update.selection))
+        # An earlier SDK sends changes even in a round of sums.
+        is_sums = SUMS in update.kinds.values() and self.settings.has_sums
+        forms = sums_forms(self.spec, widths) if is_sums else self.update_forms(update.selection)
+        check_tensors(update, forms)
+
+    def size_limit(self, widths: Widths) -> int:
+        """Of an update, in bytes."""
+        sums_bytes = size_of(sums_forms(self.spec, widths)) if self.settings.has_sums else 0
+        return size_limit(self.layout, widths) + sums_bytes
 
     def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
         return change_forms(self.layout, selection)
@@ -81,6 +97,13 @@ class ServerHalf(Generic[Settings]):
     def step(self, state: SharedState, total: PartialAverage) -> SharedState:
         """The next version, from the sum alone."""
         return SharedState(total.applied_to(state.weights), state.extras)
+
+    def rounds_trained(
+        self, state: SharedState, before: Sequence[int], rungs: Iterable[int]
+    ) -> list[int]:
+        """Add a round to the largest rung that an update came from, and to all inside it."""
+        largest = min(rungs)
+        return [rounds + (rung >= largest) for rung, rounds in enumerate(before)]
 
     def at_rest(self, state: SharedState) -> SharedState:
         """Without momentum, to start again from after a rollback."""

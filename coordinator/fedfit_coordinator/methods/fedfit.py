@@ -1,20 +1,70 @@
 """Server half of `fedfit`: Nesterov momentum on the partial average of the devices' changes."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.methods import ServerHalf, Update
+from fedfit_coordinator.methods.solving import HeadSolver
 from fedfit_coordinator.store.records import SharedState
+from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.fedfit import FedfitSettings
+from fedfit_core.methods.sums import SUMS
 from fedfit_core.model.averaging import PartialAverage
-from fedfit_core.model.tensors import WEIGHT, Array, Arrays
+from fedfit_core.model.folding import blended
+from fedfit_core.model.layout import Model
+from fedfit_core.model.slicing import Selection, widths_of
+from fedfit_core.model.tensors import WEIGHT, Array, Arrays, Widths
 
-_USUAL_IMAGES = "usual_images"
+_USUAL_IMAGES, _IMAGES_BY_RUNG, _SOLVED_FROM = "usual_images", "images_by_rung", "solved_from"
+# A size that this share of the images trains is served as it is.
+_TRUSTED_SHARE = 0.45
+_NOTABLY_MORE = 1.2
 _FULL_STEP_SHARE = 0.5
 _FADING = 0.98
 
 
 class FedfitServer(ServerHalf[FedfitSettings]):
+    offers_alike = True
+
+    def offer(
+        self,
+        state: SharedState,
+        widths: Widths,
+        previous: Selection | None,
+        rng: np.random.Generator,
+    ) -> Payload:
+        payload, rung = self.sliced(state, widths), self.spec.rung_around(widths)
+        for name in self._head_tensors():
+            payload.arrays[name] += state.extras.get(_own_head(rung, name), 0)
+        return payload
+
+    def serve(self, state: SharedState, widths: Widths) -> Payload:
+        """Channels that few devices train lean to their classes, and make a large size worse."""
+        payload = self.offer(state, widths, None, np.random.default_rng(0))
+        rung, held = self.spec.rung_around(widths), state.extras.get(_IMAGES_BY_RUNG)
+        if held is None or not held[rung] or (share := held[rung] / held[-1]) >= _TRUSTED_SHARE:
+            return payload
+        smaller = self.spec.ladder[int(np.argmax(held > _NOTABLY_MORE * held[rung]))]
+        own, other = (
+            Model(self.spec.blueprint_at(widths_of(one.selection)), one.arrays)
+            for one in (payload, self.serve(state, smaller))
+        )
+        return replace(payload, arrays=blended(own, other, (share / _TRUSTED_SHARE) ** 1.5))
+
+    def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
+        solver = HeadSolver(self.spec, state.repairs, is_trained=_USUAL_IMAGES in state.extras)
+
+        def is_changes(update: Update) -> bool:
+            solver.add(update)
+            return SUMS not in update.payload.kinds.values()
+
+        if (total := self.sum(filter(is_changes, updates))).weight:
+            state = replace(self.step(state, total), repairs=state.repairs)
+        return self._with_solved_heads(state, solver) if solver.counts.any() else state
+
     def step(self, state: SharedState, total: PartialAverage) -> SharedState:
         images = total.weight
         # A round of far fewer images than usual moves the model less, or one small device that
@@ -23,7 +73,12 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         reach = np.float32(min(1, images / (_FULL_STEP_SHARE * usual)))
         usual = max(images, _FADING * usual)
         weights: Arrays = dict(state.weights)
-        extras: Arrays = {_USUAL_IMAGES: np.array([usual], np.float32)}
+        extras = self.at_rest(state).extras | {_USUAL_IMAGES: np.array([usual], np.float32)}
+        if self._blends:
+            earlier = _FADING * extras.get(_IMAGES_BY_RUNG, 0)
+            extras[_IMAGES_BY_RUNG] = (
+                np.array(list(map(total.weight_holding, self.spec.ladder)), np.float32) + earlier
+            )
         momentum = np.float32(self.settings.server_momentum)
         for name, spec in self.layout.tensors.items():
             if spec.frozen:
@@ -49,8 +104,36 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         return SharedState(weights, extras)
 
     def at_rest(self, state: SharedState) -> SharedState:
-        rest = {name: value for name, value in state.extras.items() if name == _USUAL_IMAGES}
+        rest = {name: value for name, value in state.extras.items() if name not in state.weights}
         return SharedState(state.weights, rest)
+
+    @property
+    def _blends(self) -> bool:
+        """Batch-norm statistics and repairs would not suit the blend."""
+        spec = self.spec
+        return self.settings.blend_rare_sizes and not (spec.blueprint.norms or spec.origin.repaired)
+
+    def _head_tensors(self) -> list[str]:
+        head = self.spec.blueprint.head.name
+        return [name for name, spec in self.layout.tensors.items() if spec.node == head]
+
+    def _with_solved_heads(self, state: SharedState, solver: HeadSolver) -> SharedState:
+        """Each is kept as what it adds to its rung's slice, so changes still reach every size."""
+        counts, earlier = solver.counts, state.extras.get(_SOLVED_FROM, np.zeros(1))
+        # A last round that most devices miss must not undo what they taught.
+        usual = max(earlier.sum(), state.extras.get(_USUAL_IMAGES, np.zeros(1)).item())
+        if counts.sum() < _FULL_STEP_SHARE * usual or ((earlier > 0) & (counts == 0)).any():
+            return state
+        extras = state.extras | {_SOLVED_FROM: counts.astype(np.float32)}
+        for rung, (*solved, _) in solver.heads(untaught_handicap=1).items():
+            sliced = self.sliced(state, self.spec.ladder[rung]).arrays
+            for name, array in zip(self._head_tensors(), solved, strict=True):
+                extras[_own_head(rung, name)] = array - sliced[name]
+        return SharedState(state.weights, extras)
+
+
+def _own_head(rung: int, tensor: str) -> str:
+    return f"rung{rung}/{tensor}"
 
 
 def _norm_ratio(before: Array, after: Array, held: NDArray[np.bool_]) -> Array:

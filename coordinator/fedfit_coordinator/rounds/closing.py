@@ -7,9 +7,9 @@ from contextlib import suppress
 from sqlalchemy import Connection
 
 from fedfit_coordinator.aggregation.stages import aggregate
+from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.rounds.downloads import LatestVersions
 from fedfit_coordinator.rounds.progress import add_version, count_round
-from fedfit_coordinator.rounds.rules import count_trained
 from fedfit_coordinator.store import channel_use, federations, rounds, updates, versions
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.rounds import Round, RoundState
@@ -54,7 +54,7 @@ class Closing:
         with self._database.read() as connection:
             federation = federations.get(connection, round_.federation_id)
             spec = federation.spec
-            if rounds.get(connection, round_.id).state != RoundState.SEALED:
+            if (round_ := rounds.get(connection, round_.id)).state != RoundState.SEALED:
                 return
             version = versions.get(connection, federation.id, round_.base_version)
             base = self._latest.slicer(connection, federation, version).state
@@ -63,7 +63,7 @@ class Closing:
             totals = updates.totals(connection, round_.id)
             trained = version.rounds_trained
             if method_named(spec.method).shares_model and not flaw:
-                trained = count_trained(trained, rungs)
+                trained = server_half(spec).rounds_trained(state, trained, rungs)
             use = channel_use.load(connection, federation.id, spec.layout.widths)
             use = channel_use.counted_on(use, updates.selections(connection, round_.id))
         encoded, now = versions.EncodedState.of(spec.layout, state), self._clock()
@@ -71,8 +71,11 @@ class Closing:
         result = {"closed_at": now, "clipped": clipped, "flaw": flaw, **totals._asdict()}
         with self._database.write() as connection:
             federation = federations.get(connection, federation.id, lock=True)
-            # Erasing a device can have taken an update out of it meanwhile.
-            if updates.ids_in(connection, round_.id) != counted or not rounds.move(
+            # Erasing a device can have taken an update out meanwhile.
+            is_same = federation.version == version.number
+            if not (
+                is_same and updates.ids_in(connection, round_.id) == counted
+            ) or not rounds.move(
                 connection, round_.id, RoundState.SEALED, RoundState.CLOSED, **result
             ):
                 return

@@ -5,11 +5,22 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from fedfit_coordinator.aggregation.stages import aggregate_standing
+from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.rounds.rules import RoundCounts
-from fedfit_coordinator.store import devices, federations, leases, rounds, updates, versions
+from fedfit_coordinator.store import (
+    devices,
+    federations,
+    leases,
+    repairs,
+    rounds,
+    updates,
+    versions,
+)
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.messages.protocol import Progress
+from fedfit_core.methods import method_named
 
 KEPT_ROUNDS = 5
 """Older versions lose their weights unless pinned, and older updates their tensors."""
@@ -24,6 +35,7 @@ def count_round(
     connection: Connection, federation: Federation, round_: Round, now: float
 ) -> RoundCounts:
     policy = federation.policy
+    keeps_updates = method_named(federation.spec.method).keeps_updates
     earlier = policy.max_staleness if policy.asynchronous else 0
     working = leases.working_by_rung(connection, round_, earlier, now)
     counts = RoundCounts(
@@ -31,6 +43,7 @@ def count_round(
         working=sum(working.values()),
         expected=devices.count_expected(connection, federation.id, round_.id, now),
         policy=policy,
+        resting=updates.count_resting(connection, round_, now) if keeps_updates else 0,
         seconds_left=None if round_.deadline_at is None else round_.deadline_at - now,
     )
     if not (counts.complete and policy.over_selection) or policy.asynchronous:
@@ -85,7 +98,10 @@ def add_version(
     federation = federations.change(
         connection, federation.id, version=number, rounds_completed=round
     )
-    open_next_round(connection, federation, now)
+    if under_way := current_round(connection, federation):
+        rounds.rebase(connection, under_way.id, number)
+    else:
+        open_next_round(connection, federation, now)
     drop_old_payloads(connection, federation)
     return federation
 
@@ -112,7 +128,26 @@ def withdraw_update(connection: Connection, federation: Federation, device_id: i
         rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
 
 
+def publish_without_withdrawn(connection: Connection, federation: Federation, now: float) -> None:
+    """At once, as no round may close for a long time. The round under way carries on."""
+    spec, last = federation.spec, versions.get(connection, federation.id, federation.version)
+    base = replace(versions.load(connection, last), repairs=repairs.load(connection, federation.id))
+    result = aggregate_standing(connection, federation, base)
+    trained = server_half(spec).rounds_trained(result.state, last.rounds_trained, result.rungs)
+    state = versions.EncodedState.of(spec.layout, result.state)
+    add_version(
+        connection,
+        federation,
+        state,
+        now,
+        round=federation.rounds_completed,
+        rounds_trained=trained,
+    )
+
+
 def drop_old_payloads(connection: Connection, federation: Federation) -> None:
     versions.drop_states(connection, federation.id, before=federation.version - KEPT_ROUNDS)
-    if old := rounds.find(connection, federation.id, federation.rounds_completed - KEPT_ROUNDS):
+    if method_named(federation.spec.method).keeps_updates:
+        updates.drop_replaced_tensors(connection, federation.id)
+    elif old := rounds.find(connection, federation.id, federation.rounds_completed - KEPT_ROUNDS):
         updates.drop_tensors(connection, old.id)

@@ -1,7 +1,7 @@
 """When a round closes and which sizes count as trained, as pure functions."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
@@ -27,16 +27,20 @@ class RoundCounts:
     """None until the first lease starts the clock."""
     starves_a_size: bool = False
     """Closing now would leave out, for the second time running, a size that is at work."""
+    resting: int = 0
+    """Devices that stay away as their earlier update still stands. They count as having sent it."""
 
     @property
     def quorum(self) -> int:
-        return self.policy.quorum
+        return max(1, self.policy.quorum - self.resting)
 
     @property
     def target(self) -> int:
         """The number of updates that closes the round before its deadline."""
         everyone = self.updates + self.working + self.expected
-        return self.policy.updates_per_round or max(self.quorum, everyone)
+        if wanted := self.policy.updates_per_round:
+            return max(1, wanted - self.resting, min(wanted, everyone))
+        return max(self.quorum, everyone)
 
     @property
     def overdue(self) -> bool:
@@ -85,12 +89,6 @@ def pause_hint(fleet: int, luck: float) -> float | None:
 
 def _jittered(seconds: float, luck: float) -> float:
     return min(LONGEST_HINT_SECONDS, seconds) * (0.4 + 0.4 * luck)
-
-
-def count_trained(before: Sequence[int], rungs: Iterable[int]) -> list[int]:
-    """Add a round to the largest rung that an update came from, and to all inside it."""
-    largest = min(rungs)
-    return [rounds + (rung >= largest) for rung, rounds in enumerate(before)]
 
 
 def largest_trained(rounds_trained: Sequence[int], at_most: int) -> int | None:

@@ -18,9 +18,10 @@ from fedfit_core.formats import wire
 from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.protocol import ModelFacts
+from fedfit_core.methods.sums import FIT
 from fedfit_core.model.folding import exported_layout
 from fedfit_core.model.layout import Model
-from fedfit_core.model.slicing import Selection, resize_blueprint, widths_of
+from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.support.errors import InputError
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
@@ -88,14 +89,14 @@ class VersionSlicer:
 
     def model(self, rung: int) -> tuple[Model, Provenance]:
         spec, payload = self.federation.spec, self._payload(rung)
-        blueprint = resize_blueprint(spec.blueprint, widths_of(payload.selection))
+        blueprint = spec.blueprint_at(widths_of(payload.selection))
         provenance = Provenance(
             classes=spec.classes,
             federation=spec.name,
             version=self.version.number,
             trained=self._is_trained(rung),
         )
-        return Model(blueprint, payload.arrays), provenance
+        return Model(blueprint, payload.split_off(FIT)[0].arrays), provenance
 
     def _once(self, key: tuple[int, str], encode: Callable[[], bytes]) -> bytes:
         with self._encoding:
@@ -113,8 +114,8 @@ class VersionSlicer:
         elif not (rungs := rungs[request.rung : request.rung + 1]):
             raise InputError(f"the ladder has rungs 0 to {len(spec.ladder) - 1}")
         for limit, costs in (
-            ("max_macs_fraction", [layout.macs(widths) / layout.macs() for widths in spec.ladder]),
-            ("max_macs", [layout.macs(widths) for widths in spec.ladder]),
+            ("max_macs_fraction", [spec.macs(widths) / layout.macs() for widths in spec.ladder]),
+            ("max_macs", [spec.macs(widths) for widths in spec.ladder]),
             ("max_parameters", [exported.parameters(widths) for widths in spec.ladder]),
         ):
             last, most = rungs[-1], getattr(request, limit) or math.inf

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from sqlalchemy import Connection
 
 from fedfit_coordinator.aggregation.checks import check_update
+from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.rounds.leasing import own_lease, staleness_of
 from fedfit_coordinator.rounds.progress import count_round, current_round
 from fedfit_coordinator.store import devices, federations, leases, rounds, updates
@@ -14,7 +15,6 @@ from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_coordinator.store.updates import CheckedUpdate
-from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import GRACE_SECONDS
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 
@@ -37,7 +37,7 @@ class Uploads:
         with self._database.read() as connection:
             lease = own_lease(connection, device, task_id)
             spec = federations.get(connection, device.federation_id).spec
-        return wire.size_limit(spec.layout, spec.ladder[lease.rung])
+        return server_half(spec).size_limit(spec.ladder[lease.rung])
 
     def accept(self, device: Device, task_id: int, body: bytes) -> bool:
         """Returns once the update is durable, with whether it has completed its round.
@@ -76,6 +76,10 @@ class Uploads:
             if stored is not None:
                 raise RefusedError(Refusal.CONFLICT, f"task {lease.id} has another update already")
             staleness = staleness_of(federation, rounds.get(connection, lease.round_id))
+            if (repeated := checked.report.repeats) is not None and repeated != (
+                updates.standing_digest(connection, federation.id, device.id)
+            ):
+                raise RefusedError(Refusal.CONFLICT, "the update that it repeats is not here")
             round_ = _round_to_count_in(connection, federation, now)
             updates.add(connection, lease, round_.id, checked, staleness, now)
             leases.end(connection, lease.id, LeaseState.DONE)

@@ -10,7 +10,7 @@ from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import LeaseState
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.tables import devices, leases
-from fedfit_core.messages.admin import DeviceState, DeviceStatus, Holding, Page
+from fedfit_core.messages.admin import DeviceState, DeviceStatus, Estimate, Holding, Page
 from fedfit_core.support.errors import Refusal, RefusedError
 
 AnyRow = Row[*tuple[Any, ...]]
@@ -89,6 +89,7 @@ def _status(federation: Federation, row: AnyRow) -> DeviceStatus:
         "version": report.get("version_in_use"),
         "hold_out_before": report.get("accuracy_before"),
         "hold_out_in_use": report.get("accuracy_in_use"),
+        "hold_out": Estimate.of(report.get("accuracy_in_use"), report.get("hold_out_images", 0)),
     }
     return DeviceStatus.model_validate(row._asdict() | derived)
 

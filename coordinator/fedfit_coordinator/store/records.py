@@ -25,6 +25,8 @@ class Update:
     size: float = 0
     """The root mean square of its changes."""
     staleness: int = 0
+    weight: float = 1
+    """What its sums count for, once they are bounded."""
 
 
 class UpdateSummary(NamedTuple):

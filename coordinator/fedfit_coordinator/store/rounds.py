@@ -80,6 +80,10 @@ def set_deadline(connection: Connection, round_id: int, deadline_at: float) -> N
     connection.execute(_CHANGE, {"round": round_id, "deadline_at": deadline_at})
 
 
+def rebase(connection: Connection, round_id: int, version: int) -> None:
+    connection.execute(_CHANGE, {"round": round_id, "base_version": version})
+
+
 def start_clock(connection: Connection, round_id: int, now: float, seconds: float) -> float:
     """Returns the deadline."""
     connection.execute(

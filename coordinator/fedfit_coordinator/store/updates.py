@@ -1,14 +1,14 @@
 """The devices' sparse updates."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, true
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, true
 
 from fedfit_coordinator.store.leases import Lease
 from fedfit_coordinator.store.records import Update, UpdateSummary
 from fedfit_coordinator.store.rounds import Round
-from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
+from fedfit_coordinator.store.tables import devices, leases, rounds, update_tensors, updates
 from fedfit_core.formats.encodings import Packed
 from fedfit_core.formats.wire import PackedPayload
 from fedfit_core.messages.protocol import UpdateReport
@@ -16,6 +16,7 @@ from fedfit_core.model.slicing import Selection
 
 _IN_ROUND = updates.c.round_id == bindparam("round")
 _FROM_DEVICE = leases.c.device_id == bindparam("device")
+_BY_ID = select(updates).where(updates.c.id == bindparam("update"))
 _COUNT = select(func.count()).where(_IN_ROUND)
 _DIGEST = select(updates.c.digest).where(updates.c.lease_id == bindparam("lease"))
 _ADD = insert(updates).returning(updates.c.id)
@@ -30,6 +31,16 @@ _TOTALS = select(
 ).where(_IN_ROUND)
 _DROP_TENSORS = delete(update_tensors).where(update_tensors.c.update_id.in_(_IDS))
 _ONE_FROM = select(updates.c.id).join(leases).where(_FROM_DEVICE, _IN_ROUND).limit(1)
+# Each device's latest update that has tensors.
+_STANDING = (
+    select(func.max(updates.c.id))
+    .select_from(updates.join(leases).join(devices))
+    .where(updates.c.id.in_(select(update_tensors.c.update_id)))
+    .where(devices.c.federation_id == bindparam("federation"), devices.c.revoked_at.is_(None))
+    .group_by(leases.c.device_id)
+    .correlate(None)
+)
+_SUMMARIES = select(updates.c.change_size, updates.c.images, updates.c.steps, leases.c.rung)
 _LAST_SELECTION = (
     select(updates.c.selection, rounds.c.base_version)
     .select_from(updates.join(leases).join(rounds, rounds.c.id == leases.c.round_id))
@@ -74,7 +85,7 @@ def add(
         "selection": packed_payload.selection,
         "size_bytes": checked.size_bytes,
         "received_at": now,
-        **checked.report.model_dump(exclude={"base_version"}),
+        **checked.report.model_dump(exclude={"base_version", "repeats"}),
     }
     update_id = connection.execute(_ADD, row).scalar_one()
     tensors = [
@@ -110,19 +121,21 @@ def selections(connection: Connection, round_id: int) -> Iterator[Selection]:
     return iter(connection.scalars(_SELECTIONS, {"round": round_id}))
 
 
-def stream(connection: Connection, round_id: int, only: str | None = None) -> Iterator[Update]:
+def stream(
+    connection: Connection, ids: Collection[int], only: str | None = None
+) -> Iterator[Update]:
     """One update in memory at a time, in id order so that a round's result repeats.
 
     With `only`, each has just that tensor, and those without it are left out.
     """
-    query = select(updates).where(updates.c.round_id == round_id).order_by(updates.c.id)
     wanted = select(update_tensors).where(update_tensors.c.name == only if only else true())
     wanted = wanted.where(update_tensors.c.update_id == bindparam("update"))
 
-    def load(row: Row[*tuple[Any, ...]]) -> Update | None:
-        tensors = connection.execute(wanted, {"update": row.id}).all()
+    def load(update_id: int) -> Update | None:
+        tensors = connection.execute(wanted, {"update": update_id}).all()
         if only and not tensors:
             return None
+        row = connection.execute(_BY_ID, {"update": update_id}).one()
         packed = {one.name: Packed(one.encoding, one.shape, one.data) for one in tensors}
         payload = PackedPayload(
             row.selection, packed, {one.name: one.kind for one in tensors}
@@ -130,7 +143,7 @@ def stream(connection: Connection, round_id: int, only: str | None = None) -> It
         report = UpdateReport.model_validate(row._asdict())
         return Update(payload, report, row.change_size, row.staleness)
 
-    return filter(None, map(load, connection.execute(query).all()))
+    return filter(None, map(load, sorted(ids)))
 
 
 def count_in(connection: Connection, round_id: int) -> int:
@@ -148,8 +161,7 @@ def has_one_from(connection: Connection, round_id: int, device_id: int) -> bool:
 def recent(connection: Connection, round_: Round, most: int) -> list[UpdateSummary]:
     """The updates up to this round, the latest first."""
     query = (
-        select(updates.c.change_size, updates.c.images, updates.c.steps, leases.c.rung)
-        .select_from(updates.join(leases).join(rounds, rounds.c.id == updates.c.round_id))
+        _SUMMARIES.select_from(updates.join(leases).join(rounds, rounds.c.id == updates.c.round_id))
         .where(rounds.c.federation_id == round_.federation_id)
         .where(rounds.c.number.between(round_.number - most, round_.number))
     )
@@ -174,3 +186,37 @@ def remove(connection: Connection, round_id: int, device_id: int | None = None) 
 def drop_tensors(connection: Connection, round_id: int) -> None:
     """Free a round's payloads. Their reports and selections stay."""
     connection.execute(_DROP_TENSORS, {"round": round_id})
+
+
+def standing(connection: Connection, federation_id: int) -> dict[int, UpdateSummary]:
+    """By id, for a method that keeps each device's latest update."""
+    query = _SUMMARIES.add_columns(updates.c.id).join_from(updates, leases)
+    rows = connection.execute(
+        query.where(updates.c.id.in_(_STANDING)), {"federation": federation_id}
+    )
+    return {row.id: UpdateSummary(*row[:-1]) for row in rows}
+
+
+def standing_digest(connection: Connection, federation_id: int, device_id: int) -> str | None:
+    query = select(updates.c.digest).where(updates.c.id.in_(_STANDING.where(_FROM_DEVICE)))
+    digest: str | None = connection.scalar(
+        query, {"federation": federation_id, "device": device_id}
+    )
+    return digest
+
+
+def count_resting(connection: Connection, round_: Round, now: float) -> int:
+    """Devices whose update stands, and that are neither in this round nor about to be."""
+    in_round = select(leases.c.device_id).where(leases.c.round_id == round_.id).correlate(None)
+    query = _STANDING.where(
+        func.coalesce(devices.c.expected_until, 0) <= now, devices.c.id.not_in(in_round)
+    )
+    counted = select(func.count()).select_from(query.subquery())
+    return connection.execute(counted, {"federation": round_.federation_id}).scalar_one()
+
+
+def drop_replaced_tensors(connection: Connection, federation_id: int) -> None:
+    own = select(updates.c.id).join(rounds).where(rounds.c.federation_id == federation_id)
+    held = update_tensors.c.update_id
+    statement = delete(update_tensors).where(held.in_(own), held.not_in(_STANDING))
+    connection.execute(statement, {"federation": federation_id})

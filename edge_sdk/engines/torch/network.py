@@ -129,6 +129,8 @@ class NodeModule(nn.Module):
                 return functional.avg_pool2d(x, node.kernel, node.stride, node.padding)
             case ops.GlobalPool():
                 return x.mean((2, 3), keepdim=True)
+            case ops.Resize():
+                return functional.interpolate(x, node.size, mode="bilinear")
             case ops.Flatten():
                 return x.flatten(1)
             case ops.Unflatten():

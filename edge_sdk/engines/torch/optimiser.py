@@ -38,14 +38,12 @@ class TorchOptimiser:
         ]
 
     @torch.no_grad()
-    def step(self, pace: float) -> None:
+    def step(self, pace: float, loss: float) -> None:
         settings = self._settings
         torch.nn.utils.clip_grad_norm_(self._others, settings.max_gradient_norm, foreach=True)
         self._descend(self._others, self._velocities[0], pace * settings.learning_rate)
         if settings.body_rate and self._body:
-            for parameter in self._body:
-                if parameter.grad is not None:
-                    parameter.grad *= parameter.norm() / parameter.grad.norm().clamp(min=_FAINT)
+            self._scale_body_gradients(loss)
             self._descend(self._body, self._velocities[1], pace * settings.body_rate)
         for filters, velocity, norm in zip(
             self._filters, self._filter_velocities, self._filter_norms, strict=True
@@ -57,6 +55,21 @@ class TorchOptimiser:
             length = pace * settings.filter_rate * norm * min(1, velocity.norm().item() / _FAINT)
             _rows(filters).sub_(direction, alpha=length / max(direction.norm().item(), _FAINT))
             filters.grad = None
+
+    def _scale_body_gradients(self, loss: float) -> None:
+        by_filter, slope, gradients = self._settings.target_loss is not None, 0.0, []
+        for parameter in self._body:
+            if (gradient := parameter.grad) is not None:
+                axes = tuple(range(1, parameter.ndim)) if by_filter else ()
+                size, steepness = (
+                    torch.linalg.vector_norm(one, dim=axes or None, keepdim=True)
+                    for one in (parameter, gradient)
+                )
+                gradients.append(gradient.mul_(size / steepness.clamp(min=_FAINT)))
+                slope += (size * steepness).sum().item()
+        if (stretch := self._settings.body_stretch(loss, slope)) != 1:
+            for gradient in gradients:
+                gradient.mul_(stretch)
 
     def _descend(
         self, parameters: list[Tensor], velocities: list[Tensor | None], rate: float

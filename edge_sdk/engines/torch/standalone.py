@@ -52,6 +52,8 @@ def _layer(node: Node, source: Shape) -> nn.Module | None:
             return nn.MaxPool2d(node.kernel, node.stride, node.padding, ceil_mode=node.ceil_mode)
         case ops.AveragePool():
             return nn.AvgPool2d(node.kernel, node.stride, node.padding)
+        case ops.Resize():
+            return nn.Upsample(node.size, mode="bilinear")
         case ops.Dropout():
             return nn.Dropout(node.rate)
     return None

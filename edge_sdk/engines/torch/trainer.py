@@ -78,7 +78,7 @@ class TorchTrainer:
         for term in self._objective(self._network, *map(torch.from_numpy, (images, labels))):
             term.backward()  # type: ignore[no-untyped-call]
             losses.append(term.item())
-        self._optimiser.step(pace)
+        self._optimiser.step(pace, losses[0])
         self._after_step(next(self._steps))
         return losses[0]
 

@@ -1,6 +1,6 @@
 import { read } from "./api.js";
 import { h, svg } from "./dom.js";
-import { percent, plural, size } from "./format.js";
+import { certainty, percent, plural, size } from "./format.js";
 import { card, code, empty, hint, tabs } from "./parts.js";
 
 const VERSIONS = 200;
@@ -32,7 +32,7 @@ export class AccuracySection {
       "Accuracy",
       { tools: tabs("Accuracy shown", SOURCES, source, choose) },
       lines.length
-        ? [chart(lines, rollbacks), legend(lines, status), hint(meaning(status, source), cut)]
+        ? [chart(lines, rollbacks), legend(lines, status), hint(meaning(status, source), latest(versions.items, source), cut)]
         : lack(status, source),
     );
   }
@@ -53,6 +53,12 @@ function meaning(status, source) {
   if (source === "validation") return `The shared model on your ${plural(status.validation_images, "image")}.`;
   const when = source === "hold_out_before" ? "before" : "after";
   return `On the devices' own held-out images, ${when} personalising.`;
+}
+
+function latest(versions, source) {
+  const key = { hold_out_before: "shared", hold_out_after: "personal" }[source];
+  const estimate = versions.find((version) => version[key])?.[key];
+  return estimate && ` The latest, with its 95% interval: ${percent(estimate.accuracy)} ${certainty(estimate)}.`;
 }
 
 function lack(status, source) {

@@ -1,7 +1,7 @@
 import { act, ask } from "./actions.js";
 import { read } from "./api.js";
 import { h } from "./dom.js";
-import { ago, bytes, figure, percent, plural, size } from "./format.js";
+import { ago, bytes, certainty, figure, percent, plural, size } from "./format.js";
 import { Pager, badge, bar, button, card, code, empty, name, table, tabs } from "./parts.js";
 
 const TYPING_MS = 200;
@@ -96,6 +96,10 @@ function usage({ budget, used }) {
   return rows.length ? rows : "–";
 }
 
-function accuracy({ hold_out_before: before, hold_out_in_use: after }) {
-  return [percent(after), h("small", {}, before != null && `${percent(before)} shared`)];
+function accuracy({ hold_out_before: before, hold_out_in_use: after, hold_out: estimate }) {
+  return [
+    percent(after),
+    h("small", {}, estimate && certainty(estimate)),
+    h("small", {}, before != null && `${percent(before)} shared`),
+  ];
 }

@@ -6,6 +6,8 @@ export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "
 
 export const percent = (share, digits = 1) => (share == null ? "–" : `${(100 * share).toFixed(digits)}%`);
 
+export const certainty = ({ images, low, high }) => `of ${count(images)} (${Math.round(100 * low)} to ${Math.round(100 * high)})`;
+
 export const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);

@@ -1,0 +1,98 @@
+"""Solve each rung's head from the devices' sums."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedfit_coordinator.store.records import Update
+from fedfit_core.formats.wire import Payload
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.methods.sums import (
+    FeatureSums,
+    Fit,
+    Matrix,
+    solve_head,
+    summed_rungs,
+)
+from fedfit_core.model.repairs import feature_lift, repair_name
+from fedfit_core.model.tensors import Array, Arrays
+from fedfit_core.support.errors import FormatError
+
+# An image that only a smaller rung has seen counts this much: its features here are a guess.
+_GUESS_WEIGHT = 0.5
+# The guess comes from the repairs, which were fitted to the body as it began.
+_GUESS_WEIGHT_AFTER_TRAINING = 0.05
+
+
+def check_sums(spec: FederationSpec, update: Payload, images: int) -> float:
+    """Returns the root mean square of its features, at the rung where that is largest."""
+    sizes, counts = [], None
+    for rung in summed_rungs(update.arrays, len(spec.ladder)):
+        (sums := FeatureSums.unpack(update.arrays, rung)).check(images)
+        if counts is not None and not np.array_equal(counts, sums.counts):
+            raise FormatError("its rungs count different images")
+        counts = sums.counts
+        sizes.append(np.sqrt(max(0, sums.moments.diagonal().mean()) / sums.images))
+    return float(max(sizes))
+
+
+class HeadSolver:
+    """Running sums, so memory does not grow with the number of devices."""
+
+    def __init__(self, spec: FederationSpec, repairs: Arrays, *, is_trained: bool = False) -> None:
+        self._spec, self._repairs = spec, repairs
+        self._guess_weight = _GUESS_WEIGHT_AFTER_TRAINING if is_trained else _GUESS_WEIGHT
+        self._totals: dict[int, FeatureSums] = {}
+        self._largest: dict[int, FeatureSums] = {}
+        """Each device counts only under the largest rung that it ran."""
+        self._paired: dict[tuple[int, int], Matrix] = {}
+        """The sum of all features, by the devices' largest rung and the one that was run."""
+
+    @property
+    def counts(self) -> Matrix:
+        """Of each class, over all devices."""
+        return sum(
+            (one.counts for one in self._largest.values()), np.zeros(len(self._spec.classes))
+        )
+
+    def add(self, update: Update) -> None:
+        rungs = summed_rungs(update.payload.arrays, len(self._spec.ladder))
+        for rung in rungs:
+            sums = FeatureSums.unpack(update.payload.arrays, rung)
+            pair = (rungs[0], rung)
+            self._paired[pair] = self._paired.get(pair, 0) + update.weight * sums.sums.sum(axis=0)
+            for totals in (self._totals, self._largest)[: 1 + (rung == rungs[0])]:
+                totals.setdefault(rung, FeatureSums.empty(*sums.sums.shape)).add(
+                    sums, update.weight
+                )
+
+    def heads(self, untaught_handicap: float) -> Mapping[int, tuple[Array, Array, Fit]]:
+        """For each rung that a device has run. An untaught class starts so far behind."""
+        heads = {}
+        for rung in self._totals:
+            weight, bias, fit = solve_head(self._with_smaller_devices(rung))
+            taught = fit.counts > 0
+            bias[~taught] = bias[taught].mean() - untaught_handicap
+            heads[rung] = (weight.astype(np.float32), bias.astype(np.float32), fit)
+        return heads
+
+    def _with_smaller_devices(self, rung: int) -> FeatureSums:
+        """Or this rung would not know the classes that only they have."""
+        measured = self._totals[rung]
+        total = FeatureSums.empty(*measured.sums.shape)
+        total.add(measured)
+        for smaller in sorted(own for own in self._largest if own > rung):
+            # This rung's devices ran the smaller one too, which shows how the two differ.
+            paired = sum(
+                one for (own, at), one in self._paired.items() if own <= rung and at == smaller
+            )
+            lift = self._lift(smaller, rung)
+            shift = (measured.sums.sum(axis=0) - paired @ lift) / measured.images
+            total.add(self._largest[smaller].mapped(lift, shift), self._guess_weight)
+        return total
+
+    def _lift(self, smaller: int, rung: int) -> Matrix:
+        """From the smaller rung's features to a guess at this one's."""
+        blueprint, ladder = self._spec.blueprint, self._spec.ladder
+        to_full = feature_lift(blueprint, ladder[smaller], self._repairs.get(repair_name(smaller)))
+        return np.asarray(to_full @ feature_lift(blueprint, ladder[rung], None).T, np.float64)

@@ -1,0 +1,35 @@
+"""Settings of `head`, which solves the classifier from summed features and takes no gradient."""
+
+from pydantic import Field, JsonValue
+
+from fedfit_core.methods import Bits, Method, TrainingSettings
+from fedfit_core.methods.sums import require_solvable
+from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.support.errors import InputError
+
+
+class HeadSettings(TrainingSettings):
+    min_steps: int = Field(default=1, ge=1, le=1)
+    epochs: int = Field(default=1, ge=1, le=1)
+    download_bits: Bits = 8
+
+    @classmethod
+    def defaults_for(cls, *, pretrained: bool, asynchronous: bool) -> dict[str, JsonValue]:
+        return {}
+
+    def sends_sums(self, round_number: int, last_round: int | None) -> bool:
+        return True
+
+    def check_model(self, blueprint: Blueprint) -> None:
+        require_solvable(blueprint)
+        if self.download_bits < self.serving_bits:
+            raise InputError("sums must be of the weights that predict: give download_bits 8 or 32")
+
+
+METHOD = Method(
+    HeadSettings,
+    allows_stale_updates=True,
+    needs_engine=False,
+    keeps_updates=True,
+    required_features=("the head method",),
+)

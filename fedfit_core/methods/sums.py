@@ -1,0 +1,230 @@
+"""A head from sums: the linear discriminant that pooling every device's images would give.
+
+Features are what the head reads. Their counts, sums and second moments add up across devices,
+whatever the skew of the labels (Fanì et al., 2024).
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfit_core.formats.wire import TensorForm
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.layout import layout_of
+from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length
+from fedfit_core.support.errors import FormatError, InputError
+
+SUMS = "sums"
+"""The kind of tensor that holds a part of one rung's `FeatureSums`."""
+FIT = "fit"
+"""The kind of tensor that holds a part of a `Fit`."""
+MOST_FEATURES = 2048
+"""Their second moments then take 8 MiB."""
+SOLVED_HEAD_HANDICAP = 1.25
+"""A solved head's logits are calibrated. A class that a device lacks starts this far behind."""
+
+Matrix = NDArray[np.float64]
+
+# The covariance is shrunk as if this many more images had shown features that vary alike and
+# apart. From 300 to 1,500 did about equally well, on three kinds of images.
+_PRIOR_IMAGES = 700
+# Of the largest second moment, for float32's rounding.
+_TOLERANCE = 1e-3
+_CALIBRATION_CLASSES, _CALIBRATION_DRAWS = 48, 32
+
+
+def feature_count(blueprint: Blueprint, widths: Widths | None = None) -> int:
+    layout = layout_of(blueprint)
+    return axis_length(layout.channels[blueprint.head.inputs[0]], widths or layout.widths)
+
+
+def require_solvable(blueprint: Blueprint) -> None:
+    if not blueprint.head.bias:
+        raise InputError("its head has no bias")
+    if (count := feature_count(blueprint)) > MOST_FEATURES:
+        raise InputError(f"its head reads {count:,} features, more than {MOST_FEATURES:,}")
+
+
+@dataclass
+class FeatureSums:
+    counts: Matrix
+    sums: Matrix
+    """Both for each class."""
+    moments: Matrix
+    """The sum of every image's features times themselves."""
+
+    @classmethod
+    def empty(cls, classes: int, features: int) -> "FeatureSums":
+        return cls(np.zeros(classes), np.zeros((classes, features)), np.zeros((features,) * 2))
+
+    @staticmethod
+    def forms(rung: int, classes: int, features: int) -> dict[str, TensorForm]:
+        shapes = ((classes,), (classes, features), (features * (features + 1) // 2,))
+        return {
+            name: TensorForm(SUMS, shape) for name, shape in zip(_names(rung), shapes, strict=True)
+        }
+
+    @classmethod
+    def unpack(cls, arrays: Arrays, rung: int) -> "FeatureSums":
+        counts, sums, triangle = (arrays[name].astype(np.float64) for name in _names(rung))
+        moments = np.empty((sums.shape[1],) * 2)
+        lower = np.tri(len(moments), dtype=bool)
+        moments[lower] = moments.T[lower] = triangle
+        return cls(counts, sums, moments)
+
+    def pack(self, rung: int) -> Arrays:
+        parts = (self.counts, self.sums, self.moments[np.tri(len(self.moments), dtype=bool)])
+        return {
+            name: part.astype(np.float32) for name, part in zip(_names(rung), parts, strict=True)
+        }
+
+    def add_images(self, features: Array, labels: NDArray[np.int64], weights: Matrix) -> None:
+        weighted = features * weights[:, None]
+        np.add.at(self.counts, labels, weights)
+        np.add.at(self.sums, labels, weighted)
+        self.moments += weighted.T @ features
+
+    def add(self, other: "FeatureSums", weight: float = 1) -> None:
+        self.counts += weight * other.counts
+        self.sums += weight * other.sums
+        self.moments += weight * other.moments
+
+    def mapped(self, matrix: Matrix, shift: Matrix) -> "FeatureSums":
+        """The sums of the same images, had their features been `features @ matrix + shift`."""
+        sums, moments = self.sums @ matrix, matrix.T @ self.moments @ matrix
+        across = np.outer(sums.sum(axis=0), shift)
+        moments += across + across.T + self.images * np.outer(shift, shift)
+        return FeatureSums(self.counts, sums + np.outer(self.counts, shift), moments)
+
+    @property
+    def images(self) -> float:
+        return float(self.counts.sum())
+
+    @property
+    def means(self) -> Matrix:
+        return self.sums / np.where(self.counts > 0, self.counts, 1)[:, None]
+
+    @property
+    def scatter(self) -> Matrix:
+        """Of each image about its class's mean."""
+        return self.moments - self.sums.T @ self.means
+
+    def check(self, most_images: int) -> None:
+        """Raise `FormatError` unless some set of at most so many images could have these sums."""
+        counts = self.counts
+        if counts.min() < 0 or np.abs(counts - counts.round()).max() > _TOLERANCE:
+            raise FormatError("its counts of images are not whole numbers from 0 up")
+        if not 1 <= round(self.images) <= most_images:
+            raise FormatError(f"it counts {self.images:.0f} images, and reports {most_images}")
+        if self.sums[counts < 0.5].any():
+            raise FormatError("it has sums for a class with no images")
+        slack = _TOLERANCE * max(self.moments.diagonal().max(), 1e-9)
+        try:
+            np.linalg.cholesky(self.scatter + slack * np.eye(len(self.moments)))
+        except np.linalg.LinAlgError:
+            raise FormatError("no images could have these sums and second moments") from None
+
+
+def _names(rung: int) -> list[str]:
+    return [f"rung{rung}/{part}" for part in ("counts", "sums", "moments")]
+
+
+def summed_rungs(arrays: Arrays, rungs: int) -> list[int]:
+    return [rung for rung in range(rungs) if _names(rung)[0] in arrays]
+
+
+class Fit(NamedTuple):
+    """What it takes to tell how a head would answer an image, had that not been in its sums."""
+
+    means: Array
+    counts: Array
+    constants: Array
+    """The scale of the logits, and an image's leverage for each unit of its squared residual."""
+
+    def left_out(self, weight: Array, features: Array, labels: NDArray[np.int64]) -> Matrix:
+        """What leaving each image out would add to its logits.
+
+        This is exact by the Sherman-Morrison formula, but for the image's leverage. That needs
+        all the moments, so it is taken to be in proportion to the image's squared residual.
+        """
+        scale, leverage = self.constants.tolist()
+        residuals = features - self.means[labels]
+        leverages = leverage * np.square(residuals).sum(axis=1)
+        along = residuals @ weight.T / scale
+        return float(scale) * _left_out(along, leverages, labels, self.counts)
+
+
+def _left_out(
+    along: Matrix, leverages: Matrix, labels: NDArray[np.int64], counts: Array | Matrix
+) -> Matrix:
+    """`along` is each image's residual times each class's unscaled row."""
+    own, size = (np.arange(len(labels)), labels), counts[labels]
+    growth = size / np.maximum(size - 1, 1e-3)
+    leverages = np.minimum(leverages, 0.95 / growth)
+    room = 1 - growth * leverages
+    towards = leverages[:, None] + along[own][:, None] - along
+    change = -np.square(towards) * (growth / room)[:, None] / 2
+    change[own] = -(growth**2 * leverages / room - leverages) / 2
+    return np.asarray(change, np.float64)
+
+
+def solve_head(total: FeatureSums) -> tuple[Matrix, Matrix, Fit]:
+    """The weight and bias for classes that are equally likely. An untaught class's are zero."""
+    scatter, means, taught = total.scatter, total.means, total.counts > 0
+    # One image of each class has no scatter, and then only the distance to it counts.
+    floor = 1e-6 * total.moments.trace() + 1e-12
+    spread = max(scatter.trace(), floor)
+    ridge = _PRIOR_IMAGES * spread / (total.images * len(scatter))
+    inverse = np.linalg.inv(scatter + ridge * np.eye(len(scatter)))
+    # From the middle of the classes, or float32 would lose small differences of large logits.
+    centre = means[taught].mean(axis=0)
+    offsets = (means - centre) * taught[:, None]
+    weight = offsets @ inverse
+    leverage = max(0, len(scatter) - ridge * inverse.trace()) / total.images
+    scale = _calibrated_scale(total, scatter, weight, offsets, leverage)
+    bias = -((weight * offsets).sum(axis=1) / 2 + weight @ centre)
+    constants = np.array([scale, leverage * total.images / spread])
+    fit = Fit(*(part.astype(np.float32) for part in (means, total.counts, constants)))
+    return scale * weight, scale * bias, fit
+
+
+def _calibrated_scale(
+    total: FeatureSums, scatter: Matrix, weight: Matrix, offsets: Matrix, leverage: float
+) -> float:
+    """The factor on the logits that best suits images that were left out.
+
+    No image is at hand, so they are drawn from the normal distribution that the sums describe.
+    """
+    classes = np.argsort(-total.counts, kind="stable")[:_CALIBRATION_CLASSES]
+    classes = classes[total.counts[classes] > 0]
+    weight, offsets, rng = weight[classes], offsets[classes], np.random.default_rng(0)
+    labels = np.repeat(np.arange(len(classes)), _CALIBRATION_DRAWS * max(1, 20 // len(classes)))
+    variances, axes = np.linalg.eigh(weight @ scatter @ weight.T / total.images)
+    # A symmetric root, as the signs of the axes are arbitrary.
+    root = (axes * np.sqrt(variances.clip(0))) @ axes.T
+    along = rng.standard_normal((len(labels), len(classes))) @ root
+    logits = (offsets @ weight.T)[labels] - (weight * offsets).sum(axis=1) / 2 + along
+    unit = max(float(logits.std(axis=1).mean()), 1e-30)
+    left_out = _left_out(along, np.full(len(labels), leverage), labels, total.counts[classes])
+    logits += left_out * (total.counts[classes][labels] > 1)[:, None]
+    # So few images cannot show that the head is never wrong.
+    doubt = max(0.01, 1 / (total.images + 2))
+    targets = (1 - doubt) * np.eye(len(classes))[labels] + doubt / len(classes)
+
+    def loss(scale: float) -> float:
+        shifted = scale * (logits - logits.max(axis=1, keepdims=True))
+        return float(np.log(np.exp(shifted).sum(axis=1)).sum() - (targets * shifted).sum())
+
+    return float(min(np.geomspace(0.3, 30, 120) / max(unit, 1e-9), key=loss))
+
+
+def sums_forms(spec: FederationSpec, widths: Widths) -> dict[str, TensorForm]:
+    """A device sums at its own rung and at every smaller one."""
+    forms: dict[str, TensorForm] = {}
+    for rung in range(spec.rung_around(widths), len(spec.ladder)):
+        features = feature_count(spec.blueprint, spec.ladder[rung])
+        forms |= FeatureSums.forms(rung, len(spec.classes), features)
+    return forms
