@@ -14,8 +14,8 @@ from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 
 SEEDS = scaled((10, 11, 12), (10,))
-KINDS = ("personal_accuracy", "latecomer_accuracy", "generic_accuracy")
-HEADINGS = ["Personal", "Latecomers", "Generic"]
+KINDS = ("personal_accuracy", "absent_accuracy", "latecomer_accuracy", "generic_accuracy")
+HEADINGS = ["Personal", "Absent classes", "Latecomers", "Generic"]
 PUBLISHED = ("attending", "spafl", "fedmap", "subfedavg", "lgmix")
 BASELINES = ("heterofl", "heterofl-unmasked", "feddrop", "fedavg", "local", "fedavg-full")
 FINE_TUNED = {"fine_tuning_epochs": 3}
@@ -51,7 +51,7 @@ def rivals(simulate):
         return max(figures, key=lambda figure: 0 if figure == "-" else float(figure))
 
     rows = [[method, *(best(method, pick) for pick in (*KINDS, *tiers))] for method in endings]
-    rows.append(["Guess", percent(ours, "guess_accuracy"), *[""] * (2 + len(tiers))])
+    rows.append(["Guess", percent(ours, "guess_accuracy"), *[""] * (3 + len(tiers))])
     print_table(f"mixed-fleet, seeds {SEEDS}", ["Method", *HEADINGS, *ours[0].tiers], rows)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from fedfit.demo.federation import Row, running_demo
-from fedfit.terminal import format_widths, note, say, say_json, say_table
+from fedfit.terminal import format_share, format_widths, note, say, say_json, say_table
 from fedfit_core.support.extras import require_extra
 
 
@@ -34,9 +34,11 @@ def run_demo(arguments: argparse.Namespace) -> None:
 
 def _report(arguments: argparse.Namespace, rows: list[Row], seconds: float) -> None:
     together, alone = fmean(row.accuracy for row in rows), fmean(row.alone for row in rows)
+    lacking = [row.absent_accuracy for row in rows if row.absent_accuracy is not None]
+    absent = fmean(lacking) if lacking else None
     if arguments.json:
         summary = {"personal_accuracy": together, "alone_accuracy": alone, "seconds": seconds}
-        say_json(summary | {"devices": [asdict(row) for row in rows]})
+        say_json(summary | {"absent_accuracy": absent, "devices": [asdict(row) for row in rows]})
         return
     say()
     headings = (
@@ -49,13 +51,15 @@ def _report(arguments: argparse.Namespace, rows: list[Row], seconds: float) -> N
         "latency",
         "accuracy",
         "alone",
+        "absent",
     )
-    mean = ("mean", *[""] * 6, f"{together:.1%}", f"{alone:.1%}")
+    mean = ("mean", *[""] * 6, f"{together:.1%}", f"{alone:.1%}", format_share(absent))
     say_table(headings, [*map(_cells, rows), mean], left=3)
     model, samples = (shlex.quote(str(path)) for path in (rows[-1].file, arguments.out / "samples"))
     say(
         f"\nTook {seconds:.0f} s. Accuracy is on unseen images, weighted by the device's label mix."
         "\n'alone' is the same device, budget and number of steps without the federation."
+        "\n'absent' is the accuracy on the classes that the device has no image of."
         "\nThe latecomer joined after the last round, and trained in none."
         "\n\nTry next:"
         f"\n  {_program()} predict {model} {samples}/*.png"
@@ -86,4 +90,5 @@ def _cells(row: Row) -> tuple[str, ...]:
         f"{row.latency_ms:.3f} ms",
         f"{row.accuracy:.1%}",
         f"{row.alone:.1%}",
+        format_share(row.absent_accuracy),
     )

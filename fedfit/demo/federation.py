@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge_sdk.state.files import write_atomically
 from fedfit.demo.dataset import CLASSES, IMAGE_SIZE, Share, share_out
@@ -53,6 +54,8 @@ class Row:
     latency_ms: float
     accuracy: float
     alone: float
+    absent_accuracy: float | None
+    """On the classes that the device has no image of."""
 
 
 @contextmanager
@@ -150,12 +153,13 @@ class _Stage:
 
 
 def _measure(device: DemoDevice, share: Share, out: Path, scratch: Path) -> Row:
-    def accuracy(predictor: Predictor) -> float:
+    def by_class(predictor: Predictor) -> NDArray[np.float64]:
         result = evaluate(predictor, scratch / "test.npz")
-        return float(share.mix @ np.divide(result.correct, result.images))
+        return np.divide(result.correct, result.images, dtype=np.float64)
 
     file = out / f"{device.name}.onnx"
-    predictor = Predictor(file)
+    recalls = by_class(predictor := Predictor(file))
+    absent = np.delete(recalls, np.unique(share.training.labels))
     return Row(
         device=device.name,
         images=device.images,
@@ -165,6 +169,7 @@ def _measure(device: DemoDevice, share: Share, out: Path, scratch: Path) -> Row:
         file=str(file),
         file_bytes=file.stat().st_size,
         latency_ms=float(np.median(time_predictions(predictor, seconds=0.1))),
-        accuracy=accuracy(predictor),
-        alone=accuracy(Predictor(scratch / f"{device.name}-alone.onnx")),
+        accuracy=float(share.mix @ recalls),
+        alone=float(share.mix @ by_class(Predictor(scratch / f"{device.name}-alone.onnx"))),
+        absent_accuracy=float(absent.mean()) if len(absent) else None,
     )
