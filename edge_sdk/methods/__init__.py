@@ -38,6 +38,9 @@ __all__ = ["Assignment", "DeviceHalf", "Effort", "Loss", "Outcome", "device_half
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 
+# A solved head's logits are calibrated, so a class that a device lacks gets a third of the odds.
+_SOLVED_HEAD_HANDICAP, _SOLVED_HEAD_SMOOTHING = 1.1, 20
+
 
 class DeviceHalf(Generic[Settings]):
     def __init__(self, spec: FederationSpec, settings: Settings) -> None:
@@ -127,6 +130,14 @@ class DeviceHalf(Generic[Settings]):
     def bounded_prior(self, examples: Examples, largest_handicap: float) -> Array:
         prior = self.log_prior(examples, smoothing=1)
         return np.asarray(np.maximum(prior - prior.max(), -largest_handicap))
+
+    def solved_head_prior(self, examples: Examples) -> Array:
+        """Counts of a dozen say little of which class is commoner, so they are evened out."""
+        counts = np.bincount(examples.labels, minlength=len(self.spec.classes))
+        prior = self.log_prior(examples, smoothing=_SOLVED_HEAD_SMOOTHING)
+        is_lacking = (counts == 0) & counts.any()
+        leads = np.where(is_lacking, -np.inf, prior - prior.max())
+        return np.asarray(np.maximum(leads, -_SOLVED_HEAD_HANDICAP), np.float32)
 
     def stand_in(self, widths: Widths) -> Payload:
         """An offer to measure on, which costs what a real one of this size does."""

@@ -9,7 +9,6 @@ from edge_sdk.learning.recipe import Loss
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods.fedfit import FedfitSettings
-from fedfit_core.methods.sums import SOLVED_HEAD_HANDICAP
 from fedfit_core.model.ladder import is_inside, widths_for_macs
 from fedfit_core.model.tensors import Array, Widths
 
@@ -41,8 +40,9 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
         return Outcome(self.changes(work.offer.selection, model.weights, trained), effort)
 
     def logit_offset(self, examples: Examples) -> Array:
-        handicap = SOLVED_HEAD_HANDICAP if self.settings.solved_head else _LARGEST_HANDICAP
-        return self.bounded_prior(examples, handicap)
+        if self.settings.solved_head:
+            return self.solved_head_prior(examples)
+        return self.bounded_prior(examples, _LARGEST_HANDICAP)
 
     def steps_to_measure(self, widths: Widths) -> int:
         return max(4, len(self._sizes_inside(widths)))

@@ -8,7 +8,7 @@ from edge_sdk.data.examples import Examples
 from edge_sdk.methods import Assignment, DeviceHalf, Outcome
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.methods.head import HeadSettings
-from fedfit_core.methods.sums import FIT, SOLVED_HEAD_HANDICAP, Fit, feature_count
+from fedfit_core.methods.sums import FIT, Fit, feature_count
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import widths_of
 from fedfit_core.model.tensors import Array
@@ -44,4 +44,4 @@ class HeadDevice(DeviceHalf[HeadSettings]):
         return Fit(**parts)
 
     def logit_offset(self, examples: Examples) -> Array:
-        return self.bounded_prior(examples, SOLVED_HEAD_HANDICAP)
+        return self.solved_head_prior(examples)

@@ -16,6 +16,8 @@ from fedfit_export.taps import read_features
 PENALTY = 30.0
 # A correction also moves images of the classes that the device lacks, and nothing here shows it.
 _PENALTY_WITH_LACKING_CLASSES = 100.0
+# With fewer, that harm outweighs what a whole correction gains.
+_ENOUGH_IMAGES = 300
 _ITERATIONS = 100
 _MOST_IMAGES = 4096
 # Keeps the fit near 10 MB, however wide the head is.
@@ -84,7 +86,8 @@ def _personal_change(
     if len(seen) > 1 and strength:
         penalty = _PENALTY_WITH_LACKING_CLASSES if len(lacking) else PENALTY
         correction = fit_correction(features, (logits + bias)[:, seen], own_labels, penalty)
-        weight[seen], shift = (min(1, strength) * part for part in correction)
+        trust = min(1, len(labels) / _ENOUGH_IMAGES) if len(lacking) else 1
+        weight[seen], shift = (min(1, strength) * trust * part for part in correction)
         bias[seen] += shift
         # It lifts the likeliest seen class on any image, so the others are lifted as much.
         lift = (features @ weight[seen].T + shift).max(axis=1).mean()

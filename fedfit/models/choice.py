@@ -36,12 +36,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def with_preset(preset: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+def with_preset(preset: object, given: Mapping[str, Any]) -> dict[str, Any]:
     """Whatever is given wins. Another model gets its own published weights, if any are known."""
-    if preset is not None and preset not in PRESETS:
-        raise InputError(f"unknown preset {preset!r}; choose among: {', '.join(PRESETS)}")
     if preset is None:
         return dict(given)
+    if not isinstance(preset, str) or preset not in PRESETS:
+        raise InputError(f"unknown preset {preset!r}; choose among: {', '.join(PRESETS)}")
     usual = dict(PRESETS[preset])
     if (model := given.get("model")) is not None:
         usual["weights"] = _PUBLISHED.get(model) if isinstance(model, str) else None

@@ -23,8 +23,6 @@ FIT = "fit"
 """The kind of tensor that holds a part of a `Fit`."""
 MOST_FEATURES = 2048
 """Their second moments then take 8 MiB."""
-SOLVED_HEAD_HANDICAP = 1.25
-"""A solved head's logits are calibrated. A class that a device lacks starts this far behind."""
 
 Matrix = NDArray[np.float64]
 
@@ -108,6 +106,13 @@ class FeatureSums:
         return self.sums / np.where(self.counts > 0, self.counts, 1)[:, None]
 
     @property
+    def spread(self) -> float:
+        """The root mean square distance of an image from its class's mean."""
+        return float(
+            np.sqrt(max(0, self.moments.trace() - (self.sums * self.means).sum()) / self.images)
+        )
+
+    @property
     def scatter(self) -> Matrix:
         """Of each image about its class's mean."""
         return self.moments - self.sums.T @ self.means
@@ -142,17 +147,17 @@ class Fit(NamedTuple):
     means: Array
     counts: Array
     constants: Array
-    """The scale of the logits, and an image's leverage for each unit of its squared residual."""
+    """The scale of the logits, and the images' mean leverage."""
 
     def left_out(self, weight: Array, features: Array, labels: NDArray[np.int64]) -> Matrix:
         """What leaving each image out would add to its logits.
 
         This is exact by the Sherman-Morrison formula, but for the image's leverage. That needs
-        all the moments, so it is taken to be in proportion to the image's squared residual.
+        all the moments, so the mean stands in for it.
         """
         scale, leverage = self.constants.tolist()
         residuals = features - self.means[labels]
-        leverages = leverage * np.square(residuals).sum(axis=1)
+        leverages = np.full(len(labels), leverage)
         along = residuals @ weight.T / scale
         return float(scale) * _left_out(along, leverages, labels, self.counts)
 
@@ -186,7 +191,7 @@ def solve_head(total: FeatureSums) -> tuple[Matrix, Matrix, Fit]:
     leverage = max(0, len(scatter) - ridge * inverse.trace()) / total.images
     scale = _calibrated_scale(total, scatter, weight, offsets, leverage)
     bias = -((weight * offsets).sum(axis=1) / 2 + weight @ centre)
-    constants = np.array([scale, leverage * total.images / spread])
+    constants = np.array([scale, leverage])
     fit = Fit(*(part.astype(np.float32) for part in (means, total.counts, constants)))
     return scale * weight, scale * bias, fit
 

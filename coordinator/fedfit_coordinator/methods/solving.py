@@ -22,6 +22,7 @@ from fedfit_core.support.errors import FormatError
 _GUESS_WEIGHT = 0.5
 # The guess comes from the repairs, which were fitted to the body as it began.
 _GUESS_WEIGHT_AFTER_TRAINING = 0.05
+_NO_SPREAD = 1e-3
 
 
 def check_sums(spec: FederationSpec, update: Payload, images: int) -> float:
@@ -87,6 +88,10 @@ class HeadSolver:
                 one for (own, at), one in self._paired.items() if own <= rung and at == smaller
             )
             lift = self._lift(smaller, rung)
+            # Features of fewer pixels vary more.
+            spread = self._totals[smaller].mapped(lift, np.zeros(lift.shape[1])).spread
+            if measured.spread > _NO_SPREAD < spread:
+                lift = lift * np.clip(measured.spread / spread, 0.5, 2)
             shift = (measured.sums.sum(axis=0) - paired @ lift) / measured.images
             total.add(self._largest[smaller].mapped(lift, shift), self._guess_weight)
         return total
