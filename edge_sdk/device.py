@@ -4,7 +4,6 @@ import logging
 import os
 import platform
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
@@ -13,14 +12,15 @@ from typing import Self, TypeVar
 from edge_sdk.budget import Budget
 from edge_sdk.connection.http import HttpClient, clean_token
 from edge_sdk.connection.transport import HttpTransport
+from edge_sdk.data.added import save_added
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.given import DataLike, as_path
-from edge_sdk.data.sources import save_added
+from edge_sdk.data.given import DataLike, GivenData
 from edge_sdk.personal.plan import DEFAULT_LEAN
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.resources.sensors import TrainingConditions
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, with_retries
-from edge_sdk.run.enrolment import enrol, forget_identity, start_run
+from edge_sdk.run.endurance import Record, endure
+from edge_sdk.run.enrolment import Membership, with_way_back
 from edge_sdk.run.loop import Run
 from edge_sdk.run.participant import Participant
 from edge_sdk.run.thread import RunThread
@@ -33,7 +33,7 @@ from edge_sdk.worker.process import ChildWorker
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Enrolment
 from fedfit_core.support.classes import ClassIndex
-from fedfit_core.support.errors import DataError, InputError, Refusal, RefusedError, StateError
+from fedfit_core.support.errors import DataError, InputError, Refusal, RefusedError
 from fedfit_core.support.files import expanded
 from fedfit_export import Prediction
 from fedfit_export.images import decode_image
@@ -74,8 +74,7 @@ class Device:
         on_round: Callable[[RoundReport], None] | None = None,
     ) -> None:
         self._lean = _checked_lean(lean)
-        self._join_token = clean_token(token) if token else None
-        self._name = name or platform.node() or "device"
+        join_token, name = clean_token(token) if token else None, name or platform.node()
         self._budget = budget or Budget()
         self._threads = thread_allowance(self._budget, read_profile())
         self._on_status, self._on_round = on_status, on_round
@@ -88,6 +87,7 @@ class Device:
             )
         self._transport = HttpTransport(self._client)
         self._state = StateFolder(Path(state_dir))
+        self._membership = Membership(self._transport, self._state, join_token, name or "device")
         self._model = ServedModel(self._state, self._budget, self._threads)
         self._thread = RunThread(self._control, self._release)
 
@@ -116,14 +116,21 @@ class Device:
         return self._thread.run(partial(self._take_part, data, rounds, follows=False), timeout)
 
     def start(self, data: DataLike | None = None, *, rounds: int | None = None) -> None:
-        """Like `train`, in a background thread. It picks up images that are added meanwhile."""
+        """Like `train`, in a background thread. It picks up images that are added meanwhile.
+
+        It outlasts any trouble that can pass. Without `rounds`, it rests once the federation has
+        finished, and goes on if that is extended.
+        """
         _check_run(rounds, None)
         if isinstance(data, str | os.PathLike) and not expanded(data).exists():
             raise DataError(f"there is no folder or file {data}")
         self._thread.start(partial(self._take_part, data, rounds, follows=True))
 
     def wait(self, timeout: float | None = None) -> TrainingResult | None:
-        """Wait for background training to end, and raise what ended it. None if it was stopped."""
+        """Wait until background training ends or the federation finishes.
+
+        Raises what ended it, and returns None if it was stopped.
+        """
         return self._thread.wait(timeout)
 
     def pause(self) -> None:
@@ -186,14 +193,24 @@ class Device:
         spec = self._spec()
         index = UNLABELLED if label is None else ClassIndex(spec.classes)(label)
         save_added(self._state.added_images, decode_image(image, spec.blueprint.image.shape), index)
+        self._control.has_new_images = True
+
+    def rejoin(self) -> None:
+        """Enrol as a new device with the join token, after a revocation or in another federation.
+
+        Added images stay, with their labels matched by the class's name.
+        """
+        self._thread.run(
+            partial(with_retries, self._membership.rejoin, self._control, QUICK_ATTEMPTS), None
+        )
+        self._model.forget()
 
     def _spec(self) -> FederationSpec:
         return self._thread.obtain(lambda: self._state.saved.enrolment, self._enrol).spec
 
     def _enrol(self, attempts: int | None = QUICK_ATTEMPTS) -> Enrolment:
         self._control.report(Phase.JOINING, self._client.label)
-        step = partial(enrol, self._transport, self._state, self._join_token, self._name)
-        return with_retries(step, self._control, attempts)
+        return with_retries(self._membership.enrol, self._control, attempts)
 
     def _fetch_model(self) -> TrainingResult:
         return self._take_part(None, 0, follows=False)
@@ -201,46 +218,36 @@ class Device:
     def _take_part(
         self, data: DataLike | None, rounds: int | None, follows: bool
     ) -> TrainingResult:
-        attempts = None if follows else QUICK_ATTEMPTS
-        spec, path = self._enrol(attempts).spec, None
+        control, attempts = self._control, None if follows else QUICK_ATTEMPTS
+        record = Record(data=self._state.saved.rounds_trained > 0)
+        given = None
         if data is not None:
-            shape, report = spec.blueprint.image.shape, self._control.report_loading
-            path = as_path(data, self._state.given_images, shape, ClassIndex(spec.classes), report)
-        before = self._state.saved.rounds_trained
-        while True:
-            enrolment = self._start_run(None if rounds != 0 else attempts)
-            done = self._state.saved.rounds_trained - before
-            try:
-                result = self._run(enrolment, path, rounds and max(0, rounds - done), follows)
-                return replace(result, rounds_trained=done + result.rounds_trained)
-            except RefusedError as error:
-                # A copy has taken this device's place, and a new run gives it another.
-                if error.code != Refusal.COPIED:
-                    raise
+            given = GivenData(data, self._state.given_images, control.report_loading)
 
-    def _start_run(self, attempts: int | None) -> Enrolment:
-        def start() -> Enrolment:
-            return start_run(self._transport, self._state, self._enrol(attempts))
+        def attempt() -> TrainingResult:
+            spec, record.token = self._enrol(attempts).spec, True
+            shape, classes = spec.blueprint.image.shape, ClassIndex(spec.classes)
+            path = given.path(shape, classes) if given else None
+            while True:
+                tries, done = None if rounds != 0 else attempts, record.rounds
+                enrolment = with_retries(self._membership.start_run, control, tries)
+                left = rounds and max(0, rounds - done)
+                try:
+                    return self._run(enrolment, path, left, follows, record)
+                except RefusedError as error:
+                    # A copy has taken this device's place, and a new run gives it another.
+                    if error.code != Refusal.COPIED:
+                        raise with_way_back(error) from None
 
-        try:
-            return with_retries(start, self._control, attempts)
-        except RefusedError as error:
-            if self._join_token and error.code == Refusal.UNAUTHORISED:
-                # A restored backup may be from before this device enrolled.
-                self._state.commit(join_token_hash=None)
-            elif error.code != Refusal.COPIED:
-                raise
-            elif self._join_token:
-                forget_identity(self._state)
-            else:
-                raise StateError(
-                    f"{self._state.path} is a copy of another device's state, and {error}: "
-                    "give this device a join token"
-                ) from error
-        return with_retries(start, self._control, attempts)
+        return endure(attempt, control, record) if follows else attempt()
 
     def _run(
-        self, enrolment: Enrolment, path: Path | None, rounds: int | None, follows: bool
+        self,
+        enrolment: Enrolment,
+        path: Path | None,
+        rounds: int | None,
+        follows: bool,
+        record: Record,
     ) -> TrainingResult:
         state, control = self._state, self._control
         worker = ChildWorker(
@@ -266,6 +273,8 @@ class Device:
             follows=follows,
             on_round=partial(_call_safely, self._on_round),
             on_model=self._model.follow_state,
+            on_rest=self._thread.set_resting,
+            record=record,
         )
         try:
             return run.run()

@@ -80,9 +80,10 @@ class TrainedRound:
 
 
 def load_images(
-    link: Link, spec: FederationSpec, cache: Path, sources: Sequence[Source]
+    link: Link, spec: FederationSpec, cache: Path, sources: Sequence[Source], verify: bool
 ) -> LocalImages:
-    return ImageCache(cache, spec.blueprint.image.shape, spec.classes).load(sources, link.progress)
+    images = ImageCache(cache, spec.blueprint.image.shape, spec.classes)
+    return images.load(sources, link.progress, verify=verify)
 
 
 def start_engine(link: Link) -> None:

@@ -6,13 +6,13 @@ import sys
 from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport
 from fedfit_core.formats import wire
-from fedfit_core.messages.protocol import EnrolmentRequest, UpdateReport
+from fedfit_core.messages.protocol import EnrolmentRequest, TaskRequest, UpdateReport
 
 url, join_token = sys.argv[1:]
 line = HttpTransport(HttpClient(url))
 request = EnrolmentRequest(protocols=(1,), key=secrets.token_hex(16), name="idle")
 token = line.enrol(join_token, request).device_token
-while not (reply := line.request_task(token, rung=0)).progress.finished:
+while not (reply := line.request_task(token, TaskRequest(rung=0))).progress.finished:
     if task := reply.task:
         model, facts = wire.decode(line.download_task_model(token, task.id, wire.MAX_BYTES))
         for array in model.arrays.values():

@@ -1,6 +1,5 @@
 """The coordinator without its HTTP: a database, a clock and the operations on them."""
 
-import time
 from collections.abc import Callable
 
 from fedfit_coordinator.admin.access import Access
@@ -9,6 +8,7 @@ from fedfit_coordinator.admin.inspection import Inspection
 from fedfit_coordinator.admin.validation import Validation
 from fedfit_coordinator.fleet.registry import Registry, Reports
 from fedfit_coordinator.rounds.closing import Closing
+from fedfit_coordinator.rounds.deadlines import SteadyClock
 from fedfit_coordinator.rounds.downloads import Downloads, LatestVersions
 from fedfit_coordinator.rounds.leasing import Leasing
 from fedfit_coordinator.rounds.uploads import Uploads
@@ -16,8 +16,8 @@ from fedfit_coordinator.store.database import Database
 
 
 class Coordinator:
-    def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
-        latest = LatestVersions()
+    def __init__(self, database: Database, clock: Callable[[], float] | None = None) -> None:
+        clock, latest = clock or SteadyClock(), LatestVersions()
         self.administration = Administration(database, clock)
         self.versioning = Versioning(database, clock)
         self.inspection = Inspection(database, clock)

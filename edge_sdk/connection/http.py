@@ -7,9 +7,9 @@ import os
 import re
 import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -18,8 +18,10 @@ from pydantic import BaseModel
 from fedfit_core.formats.wire import in_pieces
 from fedfit_core.messages.protocol import LONGEST_WAIT_SECONDS
 from fedfit_core.support.errors import (
+    Cause,
     FormatError,
     InputError,
+    NotCoordinatorError,
     Refusal,
     RefusedError,
     UnreachableError,
@@ -29,6 +31,7 @@ from fedfit_core.support.records import validating
 Reply = TypeVar("Reply", bound=BaseModel)
 
 _TIMEOUT = httpx.Timeout(60 + LONGEST_WAIT_SECONDS, connect=10)
+_SHORT_TIMEOUT = httpx.Timeout(15, connect=10)
 _LARGEST_JSON_BYTES = 16 * 2**20
 _WORTH_RETRYING = (408, 425, 429)
 
@@ -49,6 +52,10 @@ def clean_token(token: str) -> str:
     return token
 
 
+class _TooMuchError(NotCoordinatorError, FormatError):
+    pass
+
+
 class HttpClient:
     """`interrupt` is called while a request is under way, and raises to abandon it."""
 
@@ -62,6 +69,7 @@ class HttpClient:
         self._url, self._interrupt = parse_url(url), interrupt
         self.label = str(self._url.copy_with(userinfo=b"")).rstrip("/")
         self._has_answered = False
+        self._hurried = set[str]()
         self.is_exposed = self._url.scheme == "http" and not _is_loopback(self._url.host)
         try:
             self._client = httpx.Client(
@@ -85,6 +93,10 @@ class HttpClient:
     def close(self) -> None:
         self._client.close()
 
+    def hurry(self, path: str) -> None:
+        """Give up on this path's answers early, as a late one is of no use."""
+        self._hurried.add(path)
+
     def fetch(
         self,
         reply: type[Reply],
@@ -95,8 +107,23 @@ class HttpClient:
         **query: float,
     ) -> Reply:
         content = self.send(method, path, token, body, _LARGEST_JSON_BYTES, **query)
-        with validating(f"{self.label} did not answer as a fedfit coordinator does"):
+        with self.believing(content):
             return reply.model_validate_json(content)
+
+    @contextmanager
+    def believing(self, content: bytes) -> Iterator[None]:
+        """Around reading an answer, as only one that can be read is surely the coordinator's."""
+        try:
+            with validating("it"):
+                yield
+        except InputError as error:
+            is_page = content.lstrip().startswith(b"<")
+            cause = f"{len(content):,} bytes that may have been cut short or replaced ({error})"
+            if is_page:
+                cause = "a web page, as a network's sign-in page would"
+            raise NotCoordinatorError(
+                f"{self.label} did not answer as a fedfit coordinator does: it sent {cause}"
+            ) from error
 
     def send(
         self,
@@ -119,6 +146,8 @@ class HttpClient:
         request = self._client.build_request(
             method, path, content=body and in_pieces(body), params=query, headers=headers
         )
+        if path in self._hurried:
+            request.extensions["timeout"] = _SHORT_TIMEOUT.as_dict()
         try:
             response, content = self._exchange(request, limit)
         except httpx.RequestError as error:
@@ -127,7 +156,7 @@ class HttpClient:
                 f"cannot reach the coordinator at {self.label}: {reason}"
             ) from error
         if not response.is_success:
-            raise self._failure(response, content)
+            raise self._failure(response, content, len(body or b""))
         self._has_answered = True
         return content
 
@@ -155,7 +184,7 @@ class HttpClient:
                     content = io.BytesIO()
                     for chunk in response.iter_raw():
                         if content.tell() + len(chunk) > limit:
-                            raise FormatError(f"{self.label} sent more than {limit:,} bytes")
+                            raise _TooMuchError(f"{self.label} sent more than {limit:,} bytes")
                         content.write(chunk)
                 outcome.set_result((response, content.getvalue()))
             except Exception as error:
@@ -167,28 +196,37 @@ class HttpClient:
             self._interrupt()
         return outcome.result()
 
-    def _failure(self, response: httpx.Response, content: bytes) -> Exception:
+    def _failure(self, response: httpx.Response, content: bytes, sent: int) -> Exception:
         status = f"HTTP {response.status_code} {response.reason_phrase}"
         problem: Any = None
         with suppress(ValueError, RecursionError):
             problem = json.loads(content)
         is_ours = isinstance(problem, dict) and {"code", "detail"} <= problem.keys()
-        # Some proxies answer 404 while the coordinator behind them restarts.
-        is_away = (
-            self._has_answered and not is_ours and response.status_code == httpx.codes.NOT_FOUND
-        )
-        if is_away or response.is_server_error or response.status_code in _WORTH_RETRYING:
+        if response.is_server_error or response.status_code in _WORTH_RETRYING:
             hint = response.headers.get("Retry-After", "")
             reason = problem["detail"] if is_ours else status
             return UnreachableError(
                 f"the coordinator at {self.label} answered: {reason}",
                 retry_after=float(hint) if hint.isdecimal() else None,
             )
+        if is_ours and problem.get("cause") == Cause.NO_TOKEN:
+            return NotCoordinatorError(
+                f"the token did not reach {self.label}: a proxy drops the Authorization header"
+            )
         if is_ours:
-            return RefusedError(str(problem["code"]), str(problem["detail"]))
+            return RefusedError(str(problem["code"]), str(problem["detail"]), problem.get("cause"))
         if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
-            return RefusedError(Refusal.TOO_LARGE, f"{self.label} refused the request as too large")
-        return InputError(f"{self.label} answered {status}: is that a fedfit coordinator's URL?")
+            message = f"a proxy before {self.label} refused {sent:,} bytes as too large"
+            return RefusedError(Refusal.TOO_LARGE, f"{message}: raise its limit", Cause.PROXY)
+        if response.is_redirect:
+            # Not followed, or the token would go wherever a portal points.
+            target = ascii(response.headers.get("Location", "another address")[:200])[1:-1]
+            advice = f"it points to {target}. That is a sign-in page, or the coordinator's new URL"
+        elif self._has_answered:
+            advice = "a proxy or the network's sign-in page is in the way"
+        else:
+            advice = "is that a fedfit coordinator's URL?"
+        return NotCoordinatorError(f"{self.label} answered {status}: {advice}")
 
 
 def _trust(url: httpx.URL, ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | bool:

@@ -53,8 +53,13 @@ class ImageCache:
         self._index_path = folder / "index.json"
         self._signature = [_FORMAT, list(shape), list(classes)]
 
-    def load(self, sources: Sequence[Source], progress: OnProgress) -> LocalImages:
+    def load(
+        self, sources: Sequence[Source], progress: OnProgress, *, verify: bool = True
+    ) -> LocalImages:
+        """To `verify` reads every cached image once. Later reads are always checked."""
         index = self._read_index()
+        if verify and index.entries:
+            self._drop_damaged(index)
         stamps = {source.path: source.stamp for source in sources}
         index.entries = {
             path: entry
@@ -78,6 +83,14 @@ class ImageCache:
                         saved_at = time.monotonic()
                 self._save(file, index)
         return self._split(index, sources)
+
+    def _drop_damaged(self, index: _Index) -> None:
+        size = math.prod(self._shape)
+        with (self._folder / index.pixel_file).open("rb") as file:
+            for path, entry in list(index.entries.items()):
+                file.seek(entry.first_row * size)
+                if any(zlib.crc32(file.read(size)) != one for one in entry.checksums):
+                    del index.entries[path]
 
     def _append(self, file: BinaryIO, source: Source, index: _Index) -> _Entry:
         entry = _Entry(source.stamp, index.rows, [], [], [], None)
@@ -104,6 +117,8 @@ class ImageCache:
         checksums: list[int] = []
         thumbnails: list[bytes] = []
         skipped: list[str] = []
+        # Damaged images from `add` are no sign of a wrong folder.
+        lost: list[str] = []
         for source in sources:
             entry = index.entries[source.path]
             for offset, checksum in enumerate(entry.checksums):
@@ -114,13 +129,15 @@ class ImageCache:
                     checksums.append(checksum)
                     thumbnails.append(bytes.fromhex(entry.thumbnails[offset]))
             if entry.problem:
-                skipped.append(entry.problem)
+                (lost if source.is_added else skipped).append(entry.problem)
         refuse_if_mostly_broken(len(rows), skipped)
-        store = PixelFile(self._folder / index.pixel_file, self._shape)
+        by_row = np.zeros(index.rows, np.int64)
+        by_row[rows] = checksums
+        store = PixelFile(self._folder / index.pixel_file, self._shape, by_row)
         examples = Examples(
             store, np.array(rows, np.int64), np.array(labels, np.int64), np.arange(len(rows))
         )
-        return LocalImages.split(examples, checksums, thumbnails, tuple(skipped))
+        return LocalImages.split(examples, checksums, thumbnails, (*skipped, *lost))
 
     def _read_index(self) -> _Index:
         try:

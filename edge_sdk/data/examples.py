@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,14 +38,18 @@ class PixelFile:
 
     path: Path
     image_shape: ImageShape
+    checksums: Indices | None = None
+    """For each row."""
 
     def __getitem__(self, rows: Indices) -> Pixels:
         batch = np.empty((len(rows), math.prod(self.image_shape)), np.uint8)
         with self.path.open("rb", buffering=0) as file:
             for row, target in zip(rows.tolist(), batch, strict=True):
                 file.seek(row * target.size)
-                if file.readinto(target.data) != target.size:
-                    raise StateError(f"the image cache {self.path} was cut short")
+                if file.readinto(target.data) != target.size or (
+                    self.checksums is not None and zlib.crc32(target.data) != self.checksums[row]
+                ):
+                    raise StateError(f"the image cache {self.path} is damaged")
         return batch.reshape(-1, *self.image_shape)
 
 

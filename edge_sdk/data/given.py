@@ -14,6 +14,7 @@ import numpy as np
 
 from edge_sdk.data.archives import decode_arrays, plain_labels
 from edge_sdk.data.examples import UNLABELLED, OnProgress, report_decoding
+from edge_sdk.data.sources import Source
 from edge_sdk.data.tables import IMAGE_NAME
 from edge_sdk.state.files import PARTIAL_SUFFIX, writing
 from fedfit_core.support.classes import Labeller
@@ -160,3 +161,19 @@ def _write_archive(path: Path, raw: IO[bytes], shape: ImageShape, labels: list[i
             shutil.copyfileobj(raw, member)
         with archive.open("y.npy", "w") as member:
             np.lib.format.write_array(member, np.array(labels, np.int64))
+
+
+class GivenData:
+    """Writes the archive again if it is lost or damaged, unless the data can be read only once."""
+
+    def __init__(self, data: DataLike, archive: Path, progress: OnProgress) -> None:
+        self._data, self._archive, self._progress = data, archive, progress
+        self._written: Source | None = None
+
+    def path(self, shape: ImageShape, class_index: Labeller) -> Path:
+        is_whole = self._written == Source.of(str(self._archive), None)
+        if is_whole or (self._written and isinstance(self._data, Iterator)):
+            return self._archive
+        path = as_path(self._data, self._archive, shape, class_index, self._progress)
+        self._written = Source.of(str(path), None) if path == self._archive else None
+        return path

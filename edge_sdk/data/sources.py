@@ -1,6 +1,5 @@
 """List and read the files of a user's data path, and those that the app has added."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,6 @@ from typing import NamedTuple
 from edge_sdk.data.archives import read_archive
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
-from edge_sdk.state.files import write_atomically
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
 from fedfit_export.images import decode_image
@@ -36,7 +34,11 @@ class Source(NamedTuple):
     stamp: str
     """Changes when the file does."""
     label: int | None
-    corrects: bool = False
+    is_added: bool = False
+
+    @property
+    def corrects(self) -> bool:
+        return self.is_added and self.label != UNLABELLED
 
     @classmethod
     def of(cls, path: str, label: int | None) -> "Source":
@@ -47,8 +49,13 @@ class Source(NamedTuple):
         return cls(path, f"{status.st_size}/{status.st_mtime_ns}", label)
 
 
-def list_sources(path: Path, class_index: Labeller) -> list[Source]:
-    """Class folders, a table or an `.npz`. Images outside a class folder have no label."""
+def list_sources(
+    path: Path, class_index: Labeller, strays: list[str] | None = None
+) -> list[Source]:
+    """Class folders, a table or an `.npz`. Images outside a class folder have no label.
+
+    A folder that is no class is an error, unless there are `strays` to note it in.
+    """
     if path.is_file() and path.suffix.lower() == ".npz":
         return [Source.of(str(path), None)]
     if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
@@ -65,7 +72,10 @@ def list_sources(path: Path, class_index: Labeller) -> list[Source]:
             try:
                 label = class_index(entry.name)
             except DataError as error:
-                raise _misnamed(Path(entry.path), error, class_index) from None
+                if strays is None:
+                    raise _misnamed(Path(entry.path), error, class_index) from None
+                strays.append(f"all of {entry.path}: {error}")
+                continue
             sources += [Source.of(file, label) for file in files]
     return sources
 
@@ -149,22 +159,3 @@ def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:
 def warn_of_skipped(problems: Iterable[str]) -> None:
     for problem in problems:
         logger.warning("skipped an image: %s", problem)
-
-
-def save_added(folder: Path, pixels: Pixels, label: int) -> None:
-    """Adding the same image again replaces its label."""
-    from fedfit_export.decoding import encode_png
-
-    identity = hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
-    # Subfolders keep the search for an earlier label short.
-    path = folder / identity[:2] / f"{identity}.{label}.png"
-    write_atomically(path, encode_png(pixels))
-    for earlier in path.parent.glob(f"{identity}.*.png"):
-        if earlier != path:
-            earlier.unlink(missing_ok=True)
-
-
-def list_added(folder: Path) -> list[Source]:
-    files = sorted(folder.glob("*/[0-9a-f]*.*.png"))
-    sources = (Source.of(str(file), int(file.name.split(".")[1])) for file in files)
-    return [source._replace(corrects=source.label != UNLABELLED) for source in sources]

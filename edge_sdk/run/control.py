@@ -4,7 +4,8 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from edge_sdk.status import Phase
@@ -31,6 +32,10 @@ class HeldTooLong(Exception):
     """Training was held for so long that its round is better given back."""
 
 
+class _NewImages(Exception):
+    pass
+
+
 class Control:
     """`obstacle` returns why the device should not train now, if there is a reason."""
 
@@ -40,6 +45,9 @@ class Control:
         self._timeout: float | None = None
         self._began = time.monotonic()
         self._hold: tuple[float, Phase, str] | None = None
+        self._farewell_until: float | None = None
+        self._is_idling = False
+        self.has_new_images = False
         self.paused = False
         self.activity = (Phase.IDLE, "not running")
         self.fraction: float | None = None
@@ -50,6 +58,25 @@ class Control:
 
     def stop(self) -> None:
         self._stop.set()
+
+    @contextmanager
+    def farewell(self, seconds: float) -> Iterator[None]:
+        """A moment in which even a run that was stopped may speak."""
+        self._farewell_until = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._farewell_until = None
+
+    @contextmanager
+    def idling(self) -> Iterator[None]:
+        """A wait that ends early when the app adds an image."""
+        self._is_idling = True
+        try:
+            with suppress(_NewImages):
+                yield
+        finally:
+            self._is_idling = False
 
     def report(self, phase: Phase, detail: str, fraction: float | None = None) -> None:
         if (phase, detail) != self.activity:
@@ -67,8 +94,14 @@ class Control:
 
     def check(self) -> None:
         """Raise if the run should end."""
+        if self._farewell_until is not None:
+            if time.monotonic() > self._farewell_until:
+                raise StoppedError("training was stopped")
+            return
         if self._stop.is_set():
             raise StoppedError("training was stopped")
+        if self._is_idling and self.has_new_images:
+            raise _NewImages
         if self._timeout is not None and time.monotonic() - self._began > self._timeout:
             phase, detail = self.activity
             raise WaitTimeoutError(f"timed out after {self._timeout:g} s while {phase}: {detail}")
@@ -76,7 +109,7 @@ class Control:
     def sleep(self, seconds: float) -> None:
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
-            self._stop.wait(min(left, 0.1))
+            self._stop.wait(min(left, 0.25))
             self.check()
 
     def reason_to_wait(self) -> str | None:
@@ -100,9 +133,11 @@ class Control:
         return self.activity[0] in (Phase.TRAINING, Phase.MEASURING, Phase.PAUSED)
 
 
-def retry_delay(failures: int, hint: float | None, rng: random.Random) -> float:
+def retry_delay(
+    failures: int, hint: float | None, rng: random.Random, longest: float = _LONGEST_DELAY_SECONDS
+) -> float:
     """Doubling, never before the hint, and jittered so that a fleet does not return at once."""
-    backoff = min(_LONGEST_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 2.0 ** min(failures - 1, 20))
+    backoff = min(longest, _FIRST_DELAY_SECONDS * 2.0 ** min(failures - 1, 20))
     return min(hint or 0, LONGEST_HINT_SECONDS) + rng.uniform(backoff / 2, backoff)
 
 

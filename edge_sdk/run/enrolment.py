@@ -1,82 +1,164 @@
-"""Enrol once, and start each run under a new key, which tells copies of a state folder apart."""
+"""Enrol once, and start each run under a new key, which tells copies of a state folder apart.
+
+A credential is never given up before its replacement is on disk.
+"""
 
 import hashlib
 import logging
 import secrets
+import shutil
+from typing import Any
 
 from edge_sdk.connection.transport import Transport
+from edge_sdk.data.added import copy_added
 from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.saved import Saved
 from fedfit_core.messages.protocol import FEATURES, PROTOCOLS, Enrolment, EnrolmentRequest, NewRun
-from fedfit_core.support.errors import InputError, Refusal, RefusedError, StateError
+from fedfit_core.support.errors import Cause, ForeignStateError, InputError, Refusal, RefusedError
 from fedfit_core.support.records import validating
 
 logger = logging.getLogger(__name__)
 
+_WAY_BACK = (
+    "To join as a new device and keep the added images, give a valid join token and call "
+    "Device.rejoin(), or add --rejoin to fedfit join"
+)
 
-def enrol(transport: Transport, state: StateFolder, join_token: str | None, name: str) -> Enrolment:
-    """Uses the network only the first time, or to check a join token that it has not seen."""
-    saved = state.saved
-    token_hash = join_token and hashlib.sha256(join_token.encode()).hexdigest()
-    if saved.enrolment and token_hash in (None, saved.join_token_hash):
-        return saved.enrolment
-    if join_token is None:
-        raise InputError(f"a join token is needed: {state.path} holds no enrolment yet")
-    federation_id = saved.enrolment.federation_id if saved.enrolment else None
-    with validating("this device"):
-        request = EnrolmentRequest(
-            protocols=PROTOCOLS,
-            features=FEATURES,
-            key=saved.key,
-            name=name,
-            federation_id=federation_id,
-        )
-    # The key goes to disk first, so that a lost reply cannot leave a second device behind.
-    state.commit()
-    try:
-        enrolment = transport.enrol(join_token, request)
-    except RefusedError as error:
-        if error.code == Refusal.CONFLICT and saved.enrolment:
-            raise StateError(
-                f"{state.path} belongs to federation {saved.enrolment.spec.name!r}, but {error}; "
-                "use a new state folder"
+
+class Membership:
+    def __init__(
+        self, transport: Transport, state: StateFolder, join_token: str | None, name: str
+    ) -> None:
+        self._transport, self._state, self._token, self._name = transport, state, join_token, name
+        self._token_hash = join_token and hashlib.sha256(join_token.encode()).hexdigest()
+
+    def enrol(self) -> Enrolment:
+        """Uses the network only the first time, or to check a join token that it has not seen."""
+        saved = self._state.saved
+        if saved.enrolment and self._token_hash in (None, saved.join_token_hash):
+            return saved.enrolment
+        try:
+            return self._enrol_again()
+        except RefusedError as error:
+            # Format 1 dropped the hash after a 401, and the token may have expired since.
+            if saved.enrolment and not saved.join_token_hash and not error.cause:
+                return saved.enrolment
+            raise with_way_back(error) from None
+
+    def start_run(self) -> Enrolment:
+        """Returns the enrolment to use in this run, whose token ends in the run's key."""
+        enrolment = self.enrol()
+        try:
+            return self._start(enrolment)
+        except RefusedError as error:
+            if error.code == Refusal.COPIED:
+                return self._start(self._stop_being_a_copy(error))
+            if error.code != Refusal.UNAUTHORISED or error.cause:
+                raise with_way_back(error) from None
+            return self._start(self._after_being_forgotten(error))
+
+    def rejoin(self) -> Enrolment:
+        """As a new device, of whichever federation the join token is for."""
+        state, before = self._state, self._state.saved
+        enrolment = self._request(key := secrets.token_urlsafe(32), None)
+        fresh = Saved(key=key, enrolment=enrolment, join_token_hash=self._token_hash)
+        changes: dict[str, Any] = dict(fresh) | {"added_folder": before.added_folder}
+        old = before.enrolment.spec.classes if before.enrolment else enrolment.spec.classes
+        if old == enrolment.spec.classes:
+            changes["model"] = before.model and before.model.model_copy(
+                update={"is_withdrawn": True}
+            )
+        else:
+            changes["added_folder"] = folder = f"added-images-{secrets.token_hex(4)}"
+            copy_added(state.added_images, state.path / folder, old, enrolment.spec.classes)
+        state.commit(**changes)
+        if state.saved.added_folder != before.added_folder:
+            shutil.rmtree(state.path / before.added_folder, ignore_errors=True)
+        return enrolment
+
+    def _after_being_forgotten(self, refusal: RefusedError) -> Enrolment:
+        """The coordinator was restored from before this device enrolled, or has the wrong data."""
+        if self._token:
+            try:
+                return self._enrol_again()
+            except RefusedError as error:
+                if error.cause or error.code == Refusal.UPGRADE_REQUIRED:
+                    raise with_way_back(error) from None
+        advice = "It may be on the wrong database. If it was restored, give a valid join token"
+        raise RefusedError(refusal.code, f"{refusal}. {advice}")
+
+    def _stop_being_a_copy(self, refusal: RefusedError) -> Enrolment:
+        if not self._token:
+            raise ForeignStateError(
+                f"{self._state.path} is a copy of another device's state, and {refusal}: "
+                "give this device a join token"
+            ) from refusal
+        enrolment = self._request(key := secrets.token_urlsafe(32), self._state.saved.enrolment)
+        identity = {"key": key, "enrolment": enrolment, "join_token_hash": self._token_hash}
+        self._state.commit(**identity, run=None, pending=None)
+        return enrolment
+
+    def _enrol_again(self) -> Enrolment:
+        """Under the same key, which makes it the same device wherever that is still known."""
+        state = self._state
+        if self._token and not state.saved.enrolment:
+            # The key goes to disk first, so that a lost reply cannot leave a second device behind.
+            state.commit(key=state.saved.key)
+        enrolment = self._request(state.saved.key, state.saved.enrolment)
+        state.commit(enrolment=enrolment, join_token_hash=self._token_hash)
+        return enrolment
+
+    def _request(self, key: str, earlier: Enrolment | None) -> Enrolment:
+        path = self._state.path
+        if self._token is None:
+            raise InputError(f"a join token is needed: {path} holds no enrolment yet")
+        with validating("this device"):
+            request = EnrolmentRequest(
+                protocols=PROTOCOLS,
+                features=FEATURES,
+                key=key,
+                name=self._name,
+                federation_id=earlier.federation_id if earlier else None,
+            )
+        try:
+            return self._transport.enrol(self._token, request)
+        except RefusedError as error:
+            if error.code != Refusal.CONFLICT or not earlier:
+                raise
+            raise ForeignStateError(
+                f"{path} belongs to federation {earlier.spec.name!r}, but {error}, or one that was "
+                f"created again. {_WAY_BACK}. To be in both, use a new state folder"
             ) from error
-        raise
-    state.commit(enrolment=enrolment, join_token_hash=token_hash)
-    return enrolment
 
-
-def start_run(transport: Transport, state: StateFolder, enrolment: Enrolment) -> Enrolment:
-    """Returns the enrolment to use in this run, whose token ends in the run's key."""
-    last = state.saved.run
-    if last and not state.saved.run_confirmed:
-        # Only to settle it. A copy of this folder could hold the same key.
-        enrolment = _announce(transport, state, enrolment, last)
-    run = NewRun(
-        number=last.number + 1 if last else 1,
-        key=secrets.token_urlsafe(32),
-        previous=last.key if last else None,
-    )
-    # On disk first, so that a lost reply does not make this device look like a copy.
-    state.commit(run=run, run_confirmed=False)
-    enrolment = _announce(transport, state, enrolment, run)
-    return enrolment.model_copy(update={"device_token": f"{enrolment.device_token}.{run.key}"})
-
-
-def _announce(
-    transport: Transport, state: StateFolder, enrolment: Enrolment, run: NewRun
-) -> Enrolment:
-    # This release's, even for a run that an earlier one began.
-    run = run.model_copy(update={"features": FEATURES})
-    if own := transport.start_run(enrolment.device_token, run).enrolment:
-        logger.warning(
-            "%s is a copy of another device's state, and now a device itself", state.path
+    def _start(self, enrolment: Enrolment) -> Enrolment:
+        state, last = self._state, self._state.saved.run
+        if last and not state.saved.run_confirmed:
+            # Only to settle it. A copy of this folder could hold the same key.
+            enrolment = self._announce(enrolment, last)
+        run = NewRun(
+            number=last.number + 1 if last else 1,
+            key=secrets.token_urlsafe(32),
+            previous=last.key if last else None,
         )
-        state.commit(enrolment=own, key=run.key, pending=None)
-    state.commit(run_confirmed=True)
-    return own or enrolment
+        # On disk first, so that a lost reply does not make this device look like a copy.
+        state.commit(run=run, run_confirmed=False)
+        enrolment = self._announce(enrolment, run)
+        token = f"{enrolment.device_token}.{run.key}"
+        return enrolment.model_copy(update={"device_token": token})
+
+    def _announce(self, enrolment: Enrolment, run: NewRun) -> Enrolment:
+        # This release's, even for a run that an earlier one began.
+        state, run = self._state, run.model_copy(update={"features": FEATURES})
+        if own := self._transport.start_run(enrolment.device_token, run).enrolment:
+            logger.warning(
+                "%s is a copy of another device's state, and now a device itself", state.path
+            )
+            state.commit(enrolment=own, key=run.key, pending=None)
+        state.commit(run_confirmed=True)
+        return own or enrolment
 
 
-def forget_identity(state: StateFolder) -> None:
-    """So that the next enrolment makes a new device. The model and the images stay."""
-    identity = {"key": secrets.token_urlsafe(32), "join_token_hash": None}
-    state.commit(**identity, run=None, pending=None)
+def with_way_back(error: RefusedError) -> RefusedError:
+    if error.cause != Cause.SHUT_OUT or _WAY_BACK in error.detail:
+        return error
+    return RefusedError(error.code, f"{error.detail.partition(';')[0]}. {_WAY_BACK}", error.cause)

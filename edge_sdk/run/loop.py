@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from edge_sdk.run.control import (
     HeldTooLong,
     with_retries,
 )
+from edge_sdk.run.endurance import Record
 from edge_sdk.run.participant import Participant
 from edge_sdk.run.presence import Presence
 from edge_sdk.state.folder import StateFolder
@@ -31,12 +33,16 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 10.0
 _IDLE_POLL_SECONDS = 2.0
+_RESTING_POLL_SECONDS = (10.0, 25.0)
 
 # How long a finished device waits for a round that lacks devices, before it settles.
 _LINGER_SECONDS = 15.0
 
 # Between rounds, personalising may take up to this share of the time.
 _PERSONALISING_SHARE = 0.1
+# While there is no training to do, listing the files may take this share. So may personalising,
+# if the device is held.
+_IDLE_SHARE = 0.0015
 
 
 class Run:
@@ -54,19 +60,23 @@ class Run:
         follows: bool,
         on_round: Callable[[RoundReport], None],
         on_model: Callable[[], None],
+        on_rest: Callable[[TrainingResult | None], None],
+        record: Record,
     ) -> None:
+        """`on_rest` gets the result when the federation finishes, and None when it goes on."""
+        self._on_rest, self._record = on_rest, record
         self._participant, self._state, self._control = participant, state, control
         self._data, self._rounds, self._follows = data, rounds, follows
         self._on_round, self._on_model = on_round, on_model
         self._can_train = has_extra("train") or not participant.method.needs_engine
         self._presence = Presence(participant.check_in, control)
-        self._next_look = 0.0
+        self._next_look = self._listed_at = 0.0
         self._accepted = 0
         self._last_round = 0
         self._last_task: Task | None = None
         self._idle_since = time.perf_counter()
         self._personalised_from: tuple[int, int | None] | None = None
-        self._next_personalising = 0.0
+        self._personalised_at = self._personalising_seconds = 0.0
         self._progress: Progress
         self._personal: PersonalResult
 
@@ -78,16 +88,35 @@ class Run:
             self._check_in(reason if takes_part else "it only fetches a model")
             self._upload()
             self._personalise()
-            while takes_part and not self._is_done():
-                with suppress(HeldTooLong):
-                    self._take_turn()
-            if takes_part:
-                self._leave("its run has ended")
+            while True:
+                result = self._take_part() if takes_part else self._result()
+                if not self._follows or self._rounds is not None:
+                    return result
+                self._rest_until_extended(result)
+
+    def _take_part(self) -> TrainingResult:
+        while not self._is_done():
+            self._on_rest(None)
+            with suppress(HeldTooLong):
+                self._take_turn()
+        self._leave("its run has ended")
+        return self._result()
+
+    def _rest_until_extended(self, result: TrainingResult) -> None:
+        detail = "the federation has finished; this device goes on if it is extended"
+        while self._progress.finished:
+            self._control.report(Phase.IDLE, detail)
+            self._on_rest(result)
+            self._rest(Phase.IDLE, detail)
+            if not self._control.paused:
+                self._keep_up(least_gap=_RESTING_POLL_SECONDS[0])
+
+    def _result(self) -> TrainingResult:
         self._await_last_round()
         self._personalise()
         images = self._participant.images
         return TrainingResult(
-            rounds_trained=self._accepted,
+            rounds_trained=self._record.rounds,
             federation_finished=self._progress.finished,
             model=self._personal.info,
             hold_out_accuracy=self._personal.hold_out_accuracy,
@@ -130,34 +159,42 @@ class Run:
         return self._progress.finished or self._accepted >= (self._rounds or float("inf"))
 
     def _load_images(self) -> None:
+        self._control.has_new_images, self._listed_at = False, time.monotonic()
         try:
-            self._participant.load_images(self._data)
+            # A stray folder is a mistake at first. Later it must not stop all the other images.
+            skip_strays = self._follows and self._record.data
+            self._participant.load_images(self._data, skip_strays=skip_strays)
         except MostlyUnreadableError as error:
             # In a watched folder, the first photos may still be on their way.
             if not self._follows:
                 raise
             logger.warning("not training for now: %s", error)
+        self._record.data = True
 
     def _take_turn(self) -> None:
         participant = self._participant
         if reason := self._control.reason_to_wait():
             self._sit_out(reason)
             return
-        self._keep_up()
+        is_idle = not self._presence.expected
+        self._keep_up(least_gap=_IDLE_POLL_SECONDS / 2 if is_idle else 0)
         images, examples = participant.images, self._examples()
         if images is None or examples is None:
             self._leave(self._lack())
             lack = "labelled images to train on" if self._can_train else "a new version"
             self._wait(f"for {lack}", _IDLE_POLL_SECONDS)
             return
-        if self._has_nothing_new():
+        may_rest = not (self._rounds or participant.has_new_images())
+        if self._has_nothing_new() or (may_rest and self._progress.resting):
             self._leave("its images have not changed")
-            self._wait("for new images, or a new version", _IDLE_POLL_SECONDS)
+            detail = self._progress.waiting_for if self._progress.resting else "for new images"
+            self._rest(Phase.WAITING, detail)
             return
         self._presence.assume(expected=True)
         deadline = self._progress.deadline_seconds
-        reply = self._retrying(lambda: participant.request_task(len(examples), deadline))
-        self._progress = reply.progress
+        request = partial(participant.request_task, len(examples), deadline)
+        reply = self._retrying(partial(request, heartbeats=True, may_rest=may_rest))
+        self._progress, self._record.training = reply.progress, True
         if task := reply.task:
             self._last_task = task
             waited = time.perf_counter() - self._idle_since
@@ -171,7 +208,7 @@ class Run:
             self._presence.assume(expected=False)
             self._control.report(Phase.WAITING, f"for its turn; {self._progress.waiting_for}")
             self._control.sleep(min(reply.retry_after, LONGEST_HINT_SECONDS))
-        elif not self._progress.finished:
+        elif not self._progress.is_idle:
             self._wait(self._progress.waiting_for, _POLL_SECONDS)
 
     def _has_nothing_new(self) -> bool:
@@ -184,25 +221,46 @@ class Run:
         """A device that may not train still follows the federation, unless the app paused it."""
         self._control.report(Phase.PAUSED, reason)
         self._leave(reason)
-        self._control.sleep(0.2)
+        self._control.sleep(0.25)
         if time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + _IDLE_POLL_SECONDS
+            held_for, longest = time.perf_counter() - self._idle_since, _RESTING_POLL_SECONDS[0]
+            self._next_look = time.monotonic() + min(longest, _IDLE_POLL_SECONDS + held_for / 4)
             self._progress = self._retrying(lambda: self._participant.await_version(-1, 0))
             if not self._control.paused:
-                self._keep_up()
+                self._keep_up(_RESTING_POLL_SECONDS[0], _IDLE_SHARE)
+            if held_for > longest:
+                self._participant.let_worker_go()
 
-    def _keep_up(self) -> None:
-        self._load_images()
-        self._participant.follow_rollback(self._progress)
-        if time.monotonic() >= self._next_personalising or self._participant.has_withdrawn_model():
+    def _rest(self, phase: Phase, detail: str) -> None:
+        """Until the files are worth listing again, the app adds an image, or there is news."""
+        self._participant.let_worker_go()
+        shortest, longest = _RESTING_POLL_SECONDS
+        seconds = min(longest, max(shortest, self._participant.listing_seconds / _IDLE_SHARE))
+        before = self._progress.version
+        with nullcontext() if self._control.paused else self._control.idling():
+            self._wait(detail, seconds, phase)
+        if self._progress.version < before:
+            # A coordinator that was restored may lack this device's last update.
+            self._last_task = None
+
+    def _keep_up(self, least_gap: float, personalising_share: float = _PERSONALISING_SHARE) -> None:
+        participant, now = self._participant, time.monotonic()
+        gap = least_gap and max(least_gap, participant.listing_seconds / _IDLE_SHARE)
+        if self._control.has_new_images or now >= self._listed_at + gap:
+            self._load_images()
+        participant.follow_rollback(self._progress)
+        is_due = now >= self._personalised_at + self._personalising_seconds / personalising_share
+        if is_due or participant.lacks_valid_model():
             self._personalise()
 
     def _upload(self) -> None:
         if pending := self._state.saved.pending:
-            report = self._retrying(lambda: self._participant.upload(pending))
+            state, upload = self._state, self._participant.upload
+            report = self._retrying(lambda: upload(state.saved.pending or pending))
             self._idle_since = time.perf_counter()
             if report.accepted:
                 self._accepted += 1
+                self._record.rounds += 1
                 self._last_round = report.round
                 logger.info("trained round %d at rung %d", report.round, report.rung)
             self._on_round(report)
@@ -210,7 +268,10 @@ class Run:
     def _personalise(self) -> None:
         self._participant.follow_rollback(self._progress)
         source = (self._progress.version, self._participant.images_stamp)
-        if source == self._personalised_from:
+        owes = self._participant.owes_fine_tuning and not self._control.reason_to_wait()
+        if source == self._personalised_from and not (
+            owes or self._participant.lacks_valid_model()
+        ):
             return
         try:
             self._retrying(self._personalise_once)
@@ -229,7 +290,7 @@ class Run:
         self._personal = self._participant.personalise()
         # While the model is untrained, the next version is worth having at once.
         if self._personal.info.trained:
-            self._next_personalising = began + (time.monotonic() - began) / _PERSONALISING_SHARE
+            self._personalised_at, self._personalising_seconds = began, time.monotonic() - began
 
     def _await_last_round(self) -> None:
         """So that the final model includes this device's last update."""
@@ -240,8 +301,8 @@ class Run:
                 return
             self._wait(self._progress.waiting_for, _IDLE_POLL_SECONDS)
 
-    def _wait(self, reason: str, seconds: float) -> None:
-        self._control.report(Phase.WAITING, reason)
+    def _wait(self, reason: str, seconds: float, phase: Phase = Phase.WAITING) -> None:
+        self._control.report(phase, reason)
         version = self._progress.version
         self._progress = self._retrying(lambda: self._participant.await_version(version, seconds))
 

@@ -12,13 +12,16 @@ from pathlib import Path
 from edge_sdk import jobs
 from edge_sdk.budget import Budget, serving_limits
 from edge_sdk.connection.transport import Transport
+from edge_sdk.data.added import list_added
 from edge_sdk.data.examples import Examples, LocalImages
-from edge_sdk.data.sources import list_added, list_sources, warn_of_skipped
+from edge_sdk.data.sources import list_sources, warn_of_skipped
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalRequest, PersonalResult
-from edge_sdk.run.control import Control
+from edge_sdk.run.control import QUICK_ATTEMPTS, Control, HeldTooLong
 from edge_sdk.sizing.sizer import Sizer
-from edge_sdk.state.folder import Kept, PendingUpdate, SavedModel, StateFolder
+from edge_sdk.state.blobs import MODEL_SUFFIX
+from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.saved import Kept, PendingUpdate, SavedModel
 from edge_sdk.status import Phase, RoundReport
 from edge_sdk.worker.link import Worker
 from fedfit_core.formats import wire
@@ -30,6 +33,7 @@ from fedfit_core.messages.protocol import (
     Progress,
     Task,
     TaskReply,
+    TaskRequest,
     UpdateReport,
 )
 from fedfit_core.methods import method_named
@@ -37,6 +41,7 @@ from fedfit_core.methods.sums import sums_forms
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import (
     BudgetError,
+    Cause,
     DataError,
     FormatError,
     OutOfMemoryError,
@@ -89,19 +94,24 @@ class Participant:
         self._lease_ends_at = 0.0
         self.images: LocalImages | None = None
         self.images_stamp: int | None = None
+        self.listing_seconds = 0.0
+        self.owes_fine_tuning = False
 
     @property
     def examples(self) -> Examples | None:
         """What there is to train on."""
         return (self.images.training.labelled() or None) if self.images else None
 
-    def load_images(self, path: Path | None) -> None:
-        """Cheap unless a file has been added, changed or removed."""
+    def load_images(self, path: Path | None, *, skip_strays: bool = False) -> None:
+        """It only lists the files, unless one has been added, changed or removed."""
         if path and path.is_dir() and self._state.path.is_relative_to(path):
             raise DataError(f"the state folder must lie outside the data folder {path}")
-        sources = list_sources(path, ClassIndex(self._spec.classes)) if path else []
+        began, strays, classes = time.thread_time(), list[str](), ClassIndex(self._spec.classes)
+        sources = list_sources(path, classes, strays if skip_strays else None) if path else []
         sources += list_added(self._state.added_images)
-        if (stamp := hash(tuple(sources))) == self.images_stamp:
+        stamp, is_first = hash((*sources, *strays)), self.images_stamp is None
+        self.listing_seconds = time.thread_time() - began
+        if stamp == self.images_stamp:
             return
         known = self.images.skipped if self.images else ()
         self.images, self.images_stamp = None, stamp
@@ -109,8 +119,12 @@ class Participant:
             self._control.report(Phase.LOADING, f"{len(sources)} files")
             self.sizer.before_light_work()
             cache = self._state.image_cache
-            self.images = self._worker.run(jobs.load_images, self._spec, cache, sources)
-            warn_of_skipped(sorted(set(self.images.skipped) - set(known)))
+            images = self._worker.run(jobs.load_images, self._spec, cache, sources, is_first)
+            self.images = replace(images, skipped=(*images.skipped, *strays))
+        warn_of_skipped(sorted(set(self.images.skipped if self.images else strays) - set(known)))
+
+    def let_worker_go(self) -> None:
+        self._worker.stop()
 
     def check_in(self, will_train: bool, reason: str | None = None) -> Progress:
         profile = self._read_profile()
@@ -124,21 +138,32 @@ class Participant:
 
     def follow_rollback(self, progress: Progress) -> None:
         """What a method keeps on the device was learnt from withdrawn versions too, so it goes."""
-        if progress.rollback_version != self._state.saved.rollback_version:
-            if self._state.saved.model:
-                logger.warning(
-                    "an admin has rolled back: version %d is the new start",
-                    progress.rollback_version,
-                )
-            self._state.commit(rollback_version=progress.rollback_version, kept=Kept())
+        saved, model = self._state.saved, self._state.saved.model
+        latest = {
+            "rollback_version": progress.rollback_version,
+            "rollback_id": progress.rollback_id,
+        }
+        if latest != saved.model_dump(include=set(latest)):
+            if model:
+                logger.warning("an admin has gone back to an earlier version")
+                model = model.model_copy(update={"is_withdrawn": True})
+            self._state.commit(**latest, kept=Kept(), model=model)
 
-    def has_withdrawn_model(self) -> bool:
+    def lacks_valid_model(self) -> bool:
         saved = self._state.saved
-        return saved.model is not None and saved.model.info.version < saved.rollback_version
+        if saved.model is None:
+            return True
+        return saved.model.is_withdrawn or saved.model.info.version < saved.rollback_version
 
-    def request_task(self, image_count: int, deadline_seconds: float) -> TaskReply:
+    def has_new_images(self) -> bool:
+        """Since its last update that was accepted."""
+        trained_on = (self._state.saved.kept.source or "").partition("/")[2]
+        return self.images is not None and self.images.fingerprint != trained_on
+
+    def request_task(self, image_count: int, deadline_seconds: float, **terms: bool) -> TaskReply:
+        """`terms` are fields of the `TaskRequest`."""
         rung = self.sizer.training_rung(image_count, deadline_seconds)
-        reply = self._transport.request_task(self._token, rung)
+        reply = self._transport.request_task(self._token, TaskRequest(rung=rung, **terms))
         self.follow_rollback(reply.progress)
         if reply.task and reply.task.rung != rung:
             raise FormatError(f"the coordinator gave a task at rung {reply.task.rung}, not {rung}")
@@ -165,8 +190,8 @@ class Participant:
                 task,
                 offer,
                 images,
-                memory=self._read(kept.memory),
-                remainder=self._read(kept.remainder),
+                memory=self._state.read_blob(kept.memory),
+                remainder=self._state.read_blob(kept.remainder),
                 most_seconds=limits.seconds,
                 most_bytes=limits.upload_bytes,
                 smaller=smaller,
@@ -206,11 +231,17 @@ class Participant:
         state, report = self._state, pending.report
         self._control.report(Phase.UPLOADING, f"round {report.round}")
         began = self._clock()
+        if (update := state.read_blob(pending.file)) is None:
+            state.commit(pending=None)
+            return report
         try:
-            self._transport.upload_update(
-                self._token, pending.task_id, state.read_blob(pending.file)
-            )
+            self._transport.upload_update(self._token, pending.task_id, update)
         except RefusedError as error:
+            # A proxy's limit may be a passing one. If not, this update must not block all others.
+            if error.cause == Cause.PROXY and pending.times_too_large < QUICK_ATTEMPTS:
+                again = {"times_too_large": pending.times_too_large + 1}
+                state.commit(pending=pending.model_copy(update=again))
+                raise UnreachableError(str(error)) from error
             if error.code in (Refusal.UNAUTHORISED, Refusal.COPIED, Refusal.UPGRADE_REQUIRED):
                 raise
             # A restored coordinator may lack the update that this one repeats.
@@ -235,9 +266,13 @@ class Participant:
         while True:
             plan, rung = self.sizer.serving_plan(has_images=bool(self.images))
             served = self._transport.download_model(self._token, rung, self._download_limit)
-            tuned = self._fine_tuned(served, rung)
+            try:
+                tuned, self.owes_fine_tuning = self._fine_tuned(served, rung), False
+            except HeldTooLong:
+                tuned, self.owes_fine_tuning = None, True
+            self._control.report(Phase.PERSONALISING, "fitting a model to this device")
             kept = state.saved.model
-            is_outdated = self.has_withdrawn_model() or (
+            is_outdated = self.lacks_valid_model() or (
                 self.images and kept and kept.lean != self._lean
             )
             request = PersonalRequest(
@@ -258,7 +293,7 @@ class Participant:
                 if not self.sizer.can_personalise_smaller(rung):
                     raise
         if result.replacement:
-            file = state.write_blob(result.replacement, ".onnx")
+            file = state.write_blob(result.replacement, MODEL_SUFFIX)
             saved = SavedModel(
                 file=file,
                 info=result.info,
@@ -299,6 +334,8 @@ class Participant:
             return None
         if not has_extra("train"):
             return None
+        if self._control.reason_to_wait():
+            raise HeldTooLong
         try:
             trainable = self.sizer.training_rung(len(examples), math.inf)
         except BudgetError:
@@ -307,6 +344,8 @@ class Participant:
             rung = trainable
             served = self._transport.download_model(self._token, rung, self._download_limit)
         self.sizer.before_training(rung)
+        # In this phase heat, the battery and a pause hold the worker still.
+        self._control.report(Phase.TRAINING, "fine-tuning the personal model")
         tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
         self.sizer.before_light_work()
         return tuned
@@ -359,10 +398,7 @@ class Participant:
             return None
 
     def _memory(self) -> bytes | None:
-        return self._read(self._state.saved.kept.memory)
-
-    def _read(self, file: str | None) -> bytes | None:
-        return self._state.read_blob(file) if file else None
+        return self._state.read_blob(self._state.saved.kept.memory)
 
     def _hold_for_upload(self, task: Task, trained: jobs.TrainedRound, report: RoundReport) -> None:
         state = self._state

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Self
 
 from edge_sdk.run.control import Control
-from fedfit_core.messages.protocol import GRACE_SECONDS, Progress
+from fedfit_core.messages.protocol import HEARTBEAT_SECONDS, Progress
 from fedfit_core.support.errors import BudgetError, FedfitError, StoppedError, WaitTimeoutError
 
 _GOODBYE_SECONDS = 3.0
@@ -17,13 +17,13 @@ _IDLE_RENEWAL_SECONDS = 300.0
 
 
 class Presence:
-    """While `expected`, it renews that in the background: measuring can take a Pi minutes."""
+    """While `expected`, it sends heartbeats in the background: one step can take a Pi minutes."""
 
     def __init__(
         self,
         check_in: Callable[[bool, str | None], Progress],
         control: Control,
-        interval_seconds: float = GRACE_SECONDS / 2,
+        interval_seconds: float = HEARTBEAT_SECONDS,
     ) -> None:
         self._check_in, self._control, self._interval = check_in, control, interval_seconds
         self._ended = threading.Event()
@@ -41,8 +41,7 @@ class Presence:
         """After a stop or an error: one quick try, so that no round waits for this device."""
         self._ended.set()
         if self.expected or (error and self._announced_at):
-            self._control.begin(_GOODBYE_SECONDS)
-            with suppress(FedfitError), self._speaking:
+            with suppress(FedfitError), self._control.farewell(_GOODBYE_SECONDS), self._speaking:
                 self._check_in(False, reason_for_ending(error))
 
     def announce(self, reason: str | None) -> Progress:

@@ -1,6 +1,7 @@
 """Run one piece of a device's work at a time, in the caller's thread or in the background."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -25,7 +26,8 @@ class RunThread:
         self._changed = threading.Condition()
         self._owner: threading.Thread | None = None
         self._is_fetching = False
-        self._closed = False
+        self._closed = self._is_resting = False
+        self._process = os.getpid()
         self._background_result: TrainingResult | None = None
         self.error: Exception | None = None
 
@@ -45,6 +47,12 @@ class RunThread:
         self._claim(thread, None)
         thread.start()
 
+    def set_resting(self, result: TrainingResult | None) -> None:
+        """With a result, the run counts as over: `wait` returns, and other work may replace it."""
+        with self._changed:
+            self._background_result, self._is_resting = result, result is not None
+            self._changed.notify_all()
+
     def obtain(self, read: Callable[[], Result | None], make: Callable[[], object]) -> Result:
         """What `read` gives, once it exists. A run under way will make it; else `make` runs now."""
         give_up_at = time.monotonic() + _FIRST_MODEL_SECONDS
@@ -63,7 +71,7 @@ class RunThread:
 
     def wait(self, timeout: float | None) -> TrainingResult | None:
         with self._changed:
-            if not self._changed.wait_for(lambda: self._owner is None, timeout):
+            if not self._changed.wait_for(lambda: self._owner is None or self._is_resting, timeout):
                 phase, detail = self._control.activity
                 raise WaitTimeoutError(f"still {phase} after {timeout:g} s: {detail}")
             if self.error:
@@ -71,6 +79,8 @@ class RunThread:
             return self._background_result
 
     def stop(self) -> None:
+        if self._is_inherited():
+            return
         with self._changed:
             owner = self._owner
             self._control.stop()
@@ -79,6 +89,8 @@ class RunThread:
                 self._changed.wait_for(lambda: self._owner is not owner)
 
     def close(self) -> None:
+        if self._is_inherited():
+            return
         with self._changed:
             self._closed = True
             if self._owner:
@@ -86,10 +98,19 @@ class RunThread:
             else:
                 self._release()
 
+    def _is_inherited(self) -> bool:
+        """In a forked child, the run's thread is missing, and the folder's lock is the parent's."""
+        return os.getpid() != self._process
+
     def _claim(
         self, thread: threading.Thread, timeout: float | None, *, is_fetching: bool = False
     ) -> None:
+        if self._owner and self._is_inherited():
+            raise StateError("this device is training in the parent process")
+        self._process = os.getpid()
         with self._changed:
+            if self._is_resting:
+                self.stop()
             self._changed.wait_for(lambda: not self._is_fetching or self._owner is thread)
             if self._closed:
                 raise StateError("this device has been closed")
@@ -124,7 +145,7 @@ class RunThread:
 
     def _let_go(self) -> None:
         with self._changed:
-            self._owner, self._is_fetching = None, False
+            self._owner, self._is_fetching, self._is_resting = None, False, False
             self._changed.notify_all()
             if self._closed:
                 self._release()

@@ -51,6 +51,10 @@ class ServedModel:
                 self.loaded, self._file = Predictor(content, threads=self._threads), saved.file
             return self.loaded
 
+    def forget(self) -> None:
+        with self._loading:
+            self.loaded = self._file = None
+
     def follow_state(self) -> None:
         with self._loading:
             in_use = self.loaded is not None

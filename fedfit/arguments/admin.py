@@ -48,6 +48,8 @@ def _policy(parser: Parser) -> None:
     add("--deadline-seconds", type=positive, metavar="S", help="a round's longest wait (300)")
     add("--over-selection", type=float, metavar="F", help="spare places, as a share of K (0)")
     add("--max-staleness", type=whole(1), metavar="N", help="in asynchronous rounds (10)")
+    add("--patience", type=whole(0), metavar="N", help="rest after N rounds with no gain (20)")
+    add("--keep-rounds", type=whole(0), metavar="N", help="delete older tasks; 0: never (1000)")
     add = parser.add_argument_group("protection from bad updates").add_argument
     add("--clip", type=float, metavar="F", help="largest change, in times the median; 0: off (5)")
     add(

@@ -31,6 +31,7 @@ def join(parser: Parser) -> None:
     add("--rounds", type=whole(0), metavar="N", help="0 only fetches and personalises (all)")
     add("--timeout", type=positive, metavar="SECONDS", help="give up after this long")
     add("--out", type=Path, metavar="MODEL.onnx", help="export the personal model; or .safetensors")
+    add("--rejoin", action="store_true", help="enrol as a new device, and keep the added images")
     add(
         "--lean",
         type=float,

@@ -81,6 +81,8 @@ def run_join(arguments: argparse.Namespace) -> None:
         ) as device,
     ):
         print_status = StatusLine(show)
+        if arguments.rejoin:
+            device.rejoin()
         try:
             result = device.train(
                 arguments.data, rounds=arguments.rounds, timeout=arguments.timeout

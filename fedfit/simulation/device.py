@@ -13,7 +13,7 @@ from pydantic import JsonValue
 
 from edge_sdk import jobs
 from edge_sdk.run.control import Control
-from edge_sdk.run.enrolment import enrol
+from edge_sdk.run.enrolment import Membership
 from edge_sdk.run.participant import Participant
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.worker.link import Arguments, Link, Result
@@ -97,7 +97,9 @@ class SimulatedDevice:
         self._transport = _SimulatedLine(world, member, self._account)
         # The run's own lock covers the folder, and a lock each would use up file handles.
         with closing(StateFolder(world.folder / str(member.number))) as self._state:
-            self._enrolment = enrol(self._transport, self._state, world.join_token, member.name)
+            self._enrolment = Membership(
+                self._transport, self._state, world.join_token, member.name
+            ).enrol()
         spec = self._enrolment.spec
         spec = spec.model_copy(update={"settings": {**spec.settings, **(ending or {})}})
         self._participant = Participant(

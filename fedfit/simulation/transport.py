@@ -10,6 +10,7 @@ from fedfit_core.messages.protocol import (
     Progress,
     RunReply,
     TaskReply,
+    TaskRequest,
 )
 
 
@@ -31,8 +32,8 @@ class DirectTransport:
         """Never waits: the caller moves the clock."""
         return self._coordinator.leasing.progress(self._device(token).federation_id)
 
-    def request_task(self, token: str, rung: int) -> TaskReply:
-        return self._coordinator.leasing.request_task(self._device(token), rung)
+    def request_task(self, token: str, request: TaskRequest) -> TaskReply:
+        return self._coordinator.leasing.request_task(self._device(token), **dict(request))
 
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
         return self._coordinator.downloads.for_task(self._device(token), task_id)

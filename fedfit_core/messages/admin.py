@@ -89,13 +89,15 @@ class FederationSummary(OpenRecord):
     method: str
     finished: bool
     paused: bool
+    resting: bool = Field(default=False, description="Until photos or devices change")
     rounds_completed: int
     rounds: int | None
     devices: int
 
     @property
     def state(self) -> str:
-        return "finished" if self.finished else "paused" if self.paused else "running"
+        states = {"finished": self.finished, "paused": self.paused, "resting": self.resting}
+        return next((state for state, holds in states.items() if holds), "running")
 
 
 class FederationStatus(FederationSummary):

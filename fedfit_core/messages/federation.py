@@ -108,6 +108,15 @@ class PolicyChange(StrictRecord):
         default=0, ge=0, le=100, description="Spare places, as a share of updates_per_round"
     )
     max_staleness: int = Field(default=10, ge=1, le=1000, description="In asynchronous rounds")
+    patience: int = Field(
+        default=20,
+        ge=0,
+        le=10_000,
+        description="With no last round, rest when so many have not lowered the loss; 0 is never",
+    )
+    keep_rounds: int = Field(
+        default=1000, ge=0, le=10**9, description="Delete older rounds' tasks; 0 keeps them all"
+    )
     clip: float = Field(
         default=5, ge=0, description="Largest change, in times the median one; 0 is no limit"
     )

@@ -20,6 +20,10 @@ GRACE_SECONDS = 30.0
 """How long after its last contact a device is still counted on. Without this, the fastest
 device would close every round alone."""
 
+HEARTBEAT_SECONDS = 10.0
+SILENCE_SECONDS = 40.0
+"""A device that promised heartbeats loses its place in a round after this long without one."""
+
 
 Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{32,128}$")]
 Features = Annotated[
@@ -79,6 +83,13 @@ class RunReply(OpenRecord):
     enrolment: Enrolment | None = Field(
         description="Only for a copy, which must use it from now on"
     )
+    gives_receipts: bool = Field(default=False, description="For uploads that ask for one")
+
+
+class Receipt(OpenRecord):
+    """An empty answer could be anybody's. This one shows that the coordinator has the update."""
+
+    digest: str
 
 
 Amount = Annotated[float, Field(ge=0, le=1e18)]
@@ -131,10 +142,22 @@ class Progress(OpenRecord):
     rollback_version: int = Field(
         default=0, description="An admin has withdrawn the versions before this one"
     )
+    rollback_id: str | None = Field(
+        default=None, description="New for each rollback, as a restore uses numbers again"
+    )
+    resting: bool = Field(default=False, description="The model has stopped improving")
+
+    @property
+    def is_idle(self) -> bool:
+        return self.finished or self.resting
 
 
 class TaskRequest(OpenRecord):
     rung: int = Field(ge=0)
+    heartbeats: bool = Field(default=False, description="It will check in while it works")
+    may_rest: bool = Field(
+        default=False, description="It has nothing new, and needs no rounds. False ends a rest"
+    )
 
 
 class Task(OpenRecord):

@@ -69,12 +69,22 @@ class Refusal(StrEnum):
     UPGRADE_REQUIRED = "upgrade_required"
 
 
+class Cause(StrEnum):
+    """Tells refusals of one code apart, where a device has to treat them differently."""
+
+    NO_TOKEN = "no_token"
+    SHUT_OUT = "shut_out"
+    """An admin has revoked or erased the device, or deleted its federation."""
+    PROXY = "proxy"
+    """Something on the way refused it. No coordinator says this."""
+
+
 class RefusedError(FedfitError):
     """`code` is a `Refusal`, or another string from a later coordinator."""
 
-    def __init__(self, code: str, detail: str) -> None:
-        super().__init__(code, detail)
-        self.code, self.detail = code, detail
+    def __init__(self, code: str, detail: str, cause: str | None = None) -> None:
+        super().__init__(code, detail, cause)
+        self.code, self.detail, self.cause = code, detail, cause
 
     def __str__(self) -> str:
         return self.detail
@@ -88,8 +98,16 @@ class UnreachableError(FedfitError):
         self.retry_after = retry_after
 
 
+class NotCoordinatorError(UnreachableError, InputError):
+    """Something else answered: either the URL is wrong, or a portal or a proxy is in the way."""
+
+
 class StateError(FedfitError):
     pass
+
+
+class ForeignStateError(StateError):
+    """The state folder is another device's, or another federation's."""
 
 
 class WorkerError(FedfitError):

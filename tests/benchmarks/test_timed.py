@@ -25,6 +25,7 @@ RUNS = {
     "load": (("--devices", 16, "--waiting", 8, "--updates", 4, "--rounds", 2), "stored 8"),
     "photos": ((), "with alpha"),
     "pruning": ((), "unseen classes"),
+    "soak": (("--faults", 24, "--devices", 2, "--rounds", 6, "--no-calm-run"), "No run ended"),
     "speed": (("training", "prediction", "start_up"), "Seconds to start"),
 }
 
@@ -50,6 +51,6 @@ def test_both_races_with_flower_run(smoke_run, data):
 
 def test_no_benchmark_is_left_out():
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
-    helpers = {"app", "harness", "measuring", "simulated"}
+    helpers = {"app", "soak_app", "harness", "measuring", "simulated"}
     names = {file.stem for file in (ROOT / "benchmarks").glob("*.py")} - helpers
     assert {name for name in names if f'"{name}"' not in tests} == set()

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from edge_sdk import FormatError, InputError, Phase
+from edge_sdk import InputError, Phase
 from edge_sdk.run.control import Control, retry_delay
 from edge_sdk.run.presence import Presence
 from tests.support.proxy import LOSE_REPLY, LOSE_REQUEST, FlakyProxy
@@ -119,7 +119,7 @@ def test_a_device_rides_out_a_killed_coordinator(tmp_path, open_device, photos):
     ("path", "error", "message"),
     [
         ("enrolment", InputError, "did not answer as a fedfit coordinator"),
-        ("model", FormatError, "not safetensors"),
+        ("model", InputError, "a web page, as a network's sign-in page"),
     ],
 )
 def test_a_captive_portal_is_not_taken_for_an_answer(server, open_device, path, error, message):

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from edge_sdk.data import sources
+from edge_sdk.data.added import list_added, save_added
 from edge_sdk.data.cache import ImageCache
-from edge_sdk.data.sources import list_added, list_sources, save_added
+from edge_sdk.data.sources import list_sources
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import DataError
 from tests.support.images import CLASSES, SIDE, patterns, write_folder

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import FormatError, StateError
-from edge_sdk.state.folder import Kept, StateFolder
+from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.saved import Kept
 
 STATE = Path("state")
 

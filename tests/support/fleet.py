@@ -6,7 +6,7 @@ from edge_sdk import Budget, jobs
 from edge_sdk.jobs import TrainingCost
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.run.control import Control
-from edge_sdk.run.enrolment import enrol
+from edge_sdk.run.enrolment import Membership
 from edge_sdk.run.participant import Participant
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.worker.link import Link
@@ -70,7 +70,7 @@ class Fleet:
     def _open(self, coordinator, name, fraction, images):
         state, transport = StateFolder(self.folder / name), DirectTransport(coordinator)
         member = Participant(
-            enrol(transport, state, self._token, name),
+            Membership(transport, state, self._token, name).enrol(),
             state,
             transport,
             InlineWorker(),

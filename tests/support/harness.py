@@ -35,8 +35,8 @@ class Harness:
             found.id, request or enrolment_request(features=FEATURES)
         )
 
-    def task(self, device, rung=5):
-        reply = self.coordinator.leasing.request_task(device, rung)
+    def task(self, device, rung=5, **terms):
+        reply = self.coordinator.leasing.request_task(device, rung, **terms)
         if reply.task:
             self._bases[reply.task.id] = reply.progress.version
         return reply.task

@@ -5,10 +5,20 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 LOSE_REQUEST, LOSE_REPLY = "lose request", "lose reply"
+CUT_REPLY, STRIP_TOKEN = "cut reply", "strip token"
+_PAGE = b"<html>Please sign in to the Wi-Fi</html>"
+IMPOSTORS = {
+    "a portal": (200, {}, _PAGE),
+    "an empty success": (204, {}, b""),
+    "other JSON": (200, {}, b'{"status": "ok"}'),
+    "a redirect": (302, {"Location": "http://portal.invalid/login"}, b""),
+    **{f"a proxy's {status}": (status, {}, _PAGE) for status in (401, 403, 404, 413, 502)},
+}
+FAULTS = {name: name for name in (LOSE_REQUEST, LOSE_REPLY, CUT_REPLY, STRIP_TOKEN)} | IMPOSTORS
 
 
 class FlakyProxy:
-    """`fault(method, path)` returns None, one of the two losses, or (status, headers, body)."""
+    """`fault(method, path)` returns None, a named fault, or (status, headers, body)."""
 
     def __init__(self, server, fault):
         self.seen = seen = []
@@ -18,13 +28,15 @@ class FlakyProxy:
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 seen.append((self.command, self.path, time.monotonic()))
                 action = fault(self.command, self.path)
-                if action in (None, LOSE_REPLY):
-                    kept = ("Authorization", "Content-Type")
+                if action in (None, LOSE_REPLY, CUT_REPLY, STRIP_TOKEN):
+                    kept = ("Content-Type", action != STRIP_TOKEN and "Authorization")
                     headers = {name: value for name, value in self.headers.items() if name in kept}
                     reply = server.request(
                         self.command, self.path, None, content=body, headers=headers
                     )
-                    action = action or (reply.status_code, {}, reply.content)
+                    length = len(reply.content) // (2 if action == CUT_REPLY else 1)
+                    if action != LOSE_REPLY:
+                        action = (reply.status_code, {}, reply.content[:length])
                 if isinstance(action, tuple):
                     status, headers, content = action
                     self.send_response(status)

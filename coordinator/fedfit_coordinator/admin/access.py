@@ -78,6 +78,7 @@ def _shut_out(connection: Connection, federation: Federation, device_id: int, no
     is_kept = method_named(federation.spec.method).keeps_updates
     stood = is_kept and updates.standing_digest(connection, federation.id, device_id)
     devices.revoke(connection, device_id, now)
+    federations.wake(connection, federation)
     leases.release(connection, device_id)
     withdraw_update(connection, federation, device_id)
     if stood:

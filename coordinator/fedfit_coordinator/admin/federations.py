@@ -1,5 +1,6 @@
 """A federation's life: create, change, pause, extend and delete it, pin a version or go back."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,13 +9,14 @@ from sqlalchemy.exc import IntegrityError
 
 from fedfit_coordinator.fleet.tokens import issue
 from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.progress import (
     add_version,
     call_off_round,
     drop_old_payloads,
     open_next_round,
 )
-from fedfit_coordinator.store import audit, federations, repairs, rounds, versions
+from fedfit_coordinator.store import audit, devices, federations, repairs, rounds, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import Federation
@@ -74,16 +76,22 @@ class Administration:
             self._change(connection, by, "extend", federation, change)
 
     def set_paused(self, by: Actor, name: str, paused: bool) -> None:
-        """A paused federation gives out no work. Work under way still counts."""
+        """A paused federation gives out no work, and its deadline waits for work under way."""
         with self._database.write() as connection:
             federation = federations.named(connection, name, lock=True)
             if federation.paused != paused:
-                federations.change(connection, federation.id, paused=paused)
-                audit.record(connection, by, self._clock(), "pause" if paused else "resume", name)
+                now = self._clock()
+                if not paused:
+                    deadlines.resume(connection, federation, now)
+                paused_at = now if paused else None
+                federations.change(connection, federation.id, paused=paused, paused_at=paused_at)
+                audit.record(connection, by, now, "pause" if paused else "resume", name)
 
     def delete(self, by: Actor, name: str) -> None:
         with self._database.write() as connection:
-            federations.remove(connection, federations.named(connection, name, lock=True).id)
+            federation = federations.named(connection, name, lock=True)
+            devices.end_tokens_of(connection, federation.id, federations.DELETED)
+            federations.remove(connection, federation.id)
             audit.record(connection, by, self._clock(), "delete", name)
 
     def _change(
@@ -100,6 +108,7 @@ class Administration:
             )
         if policy == old.policy:
             return
+        federations.wake(connection, old)
         new = federations.change(connection, old.id, policy=policy.model_dump_json())
         if new.finished and not old.finished:
             call_off_round(connection, new, "an admin ended the federation")
@@ -143,6 +152,8 @@ class Versioning:
                 rounds_trained=target.rounds_trained,
                 rollback_of=number,
             ).version
-            federations.change(connection, federation.id, rollback_version=published)
+            federations.wake(connection, federation)
+            rollback = {"rollback_version": published, "rollback_id": secrets.token_hex(8)}
+            federations.change(connection, federation.id, **rollback)
             audit.record(connection, by, now, "rollback", name, to=number, published=published)
         return published

@@ -139,6 +139,7 @@ def _summary(federation: Federation, devices_at: dict[int | None, int]) -> Feder
         method=federation.spec.method,
         finished=federation.finished,
         paused=federation.paused,
+        resting=federation.resting,
         rounds_completed=federation.rounds_completed,
         rounds=federation.policy.rounds,
         devices=sum(devices_at.values()),

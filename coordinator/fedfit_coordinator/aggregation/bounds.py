@@ -81,11 +81,14 @@ class Bounds:
         return change.clip(-limit, limit)
 
 
-def robust_changes(layout: Layout, trim: float, read: Callable[[str], Iterable[Payload]]) -> Arrays:
+def robust_changes(
+    layout: Layout, trim: float, read: Callable[[str], Iterable[Payload]], *, sparse: bool = False
+) -> Arrays:
     """Each coordinate's trimmed mean over its holders. A `trim` of a half gives their median.
 
     `read` gives one tensor of each update. They wait in a file, and values are taken from it a few
-    at a time, so memory does not grow with their number.
+    at a time, so memory does not grow with their number. In `sparse` updates a zero is a change
+    that was held back, and not a vote for none.
     """
     result: Arrays = {}
     for name, spec in layout.tensors.items():
@@ -93,8 +96,10 @@ def robust_changes(layout: Layout, trim: float, read: Callable[[str], Iterable[P
             continue
         whole = result[name] = np.zeros(spec.shape(layout.widths), np.float32)
         with tempfile.SpooledTemporaryFile(4 * _VALUES_AT_ONCE) as file:
+            largest = []
             for payload in read(name):
                 file.write(_spread(layout, name, payload).data)
+                largest.append(float(np.abs(payload.arrays[name]).max()))
             count, values = file.tell() // whole.nbytes, whole.reshape(-1)
             step = max(1, _VALUES_AT_ONCE // max(1, count))
             for start in range(0, values.size if count else 0, step):
@@ -102,7 +107,11 @@ def robust_changes(layout: Layout, trim: float, read: Callable[[str], Iterable[P
                 for index in range(count):
                     file.seek(index * whole.nbytes + 4 * start)
                     held.append(np.frombuffer(file.read(part.nbytes), np.float32))
-                part[:] = _trimmed_mean(np.stack(held, axis=-1), trim)
+                stacked = np.stack(held, axis=-1)
+                if sparse:
+                    part[:] = _trimmed_over_senders(stacked, trim, median_low(largest))
+                else:
+                    part[:] = _trimmed_mean(stacked, trim)
     return result
 
 
@@ -123,6 +132,15 @@ def _trimmed_mean(values: Array, trim: float) -> Array:
     kept = (dropped <= ranks) & (ranks < holders - dropped) & (holders > 0)
     total = np.where(kept, values, 0).sum(axis=-1)
     return np.asarray(total / np.maximum(1, kept.sum(axis=-1)), np.float32)
+
+
+def _trimmed_over_senders(values: Array, trim: float, limit: float) -> Array:
+    """A lone sender cannot be trimmed, so no value may exceed the usual update's largest."""
+    is_held = np.isfinite(values)
+    is_sent = is_held & (values != 0)
+    share = is_sent.sum(axis=-1) / np.maximum(1, is_held.sum(axis=-1))
+    sent = np.where(is_sent, values.clip(-limit, limit), np.inf)
+    return np.asarray(share * _trimmed_mean(sent, trim), np.float32)
 
 
 def agreeing_on(layout: Layout, changes: Arrays, updates: Iterable[Update]) -> Iterator[Update]:

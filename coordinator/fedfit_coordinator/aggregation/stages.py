@@ -59,7 +59,7 @@ def _combine(
 ) -> Aggregate:
     """`recent` begins with the updates of `ids`."""
     layout, policy, own = federation.spec.layout, federation.policy, recent[: len(ids)]
-    has_sums = server_half(federation.spec).settings.has_sums
+    has_sums = (settings := server_half(federation.spec).settings).has_sums
 
     def is_sums(steps: int) -> bool:
         return has_sums and not steps
@@ -89,7 +89,10 @@ def _combine(
         if policy.average != "mean":
             trim = policy.trim if policy.average == "trimmed" else 0.5
             changes = robust_changes(
-                layout, trim, lambda name: (update.payload for update in bounded(name))
+                layout,
+                trim,
+                lambda name: (update.payload for update in bounded(name)),
+                sparse=settings.upload_fraction < 1,
             )
             inputs = agreeing_on(layout, changes, inputs)
         state = _as_stored(server_half(federation.spec).aggregate(base, inputs))

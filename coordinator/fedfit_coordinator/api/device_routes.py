@@ -1,8 +1,10 @@
 """Routes for devices. The token says which device calls, so no path names one."""
 
+from functools import partial
 from typing import IO, Annotated
 
 from fastapi import Path, Query, Request, Response
+from fastapi.responses import JSONResponse
 
 from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.bodies import (
@@ -24,6 +26,7 @@ from fedfit_core.messages.protocol import (
     ModelReport,
     NewRun,
     Progress,
+    Receipt,
     RunReply,
     TaskReply,
     TaskRequest,
@@ -66,22 +69,23 @@ async def read_progress(
     after: Annotated[int, Query(description="Wait for a version above this one")] = -1,
     wait: Annotated[float, Query(ge=0, le=LONGEST_WAIT_SECONDS, description="In seconds")] = 0,
 ) -> Progress:
-    """A long poll. It changes nothing, so a device may abandon it."""
+    """A long poll, which also ends when a rest does. A device may abandon it."""
     read, federation_id = service.coordinator.leasing.progress, device.federation_id
     with service.sweeper.watching(federation_id):
         progress = await service.for_whole_fleet(read, federation_id)
         if progress.version > after or not wait:
             return progress
-        later = await service.sweeper.await_version(federation_id, after, wait)
+        later = await service.sweeper.await_version(
+            federation_id, after, wait, or_until_active=progress.is_idle
+        )
     return later or await service.for_whole_fleet(read, federation_id)
 
 
 @router.post("/tasks", max_body_size=_SMALL_BYTES)
 async def request_task(service: Running, device: Caller, body: TaskRequest) -> TaskReply:
     """Take a lease on the open round, or learn why there is none."""
-    return await service.for_whole_fleet(
-        service.coordinator.leasing.request_task, device, body.rung
-    )
+    request = partial(service.coordinator.leasing.request_task, device, **dict(body))
+    return await service.for_whole_fleet(request)
 
 
 @router.get("/tasks/{task_id}/model", response_class=BinaryResponse)
@@ -95,27 +99,31 @@ async def download_task_model(service: Running, device: Caller, task_id: TaskId)
     status_code=204,
     max_body_size=wire.MAX_BYTES,
     openapi_extra=BINARY_BODY,
+    responses={200: {"model": Receipt, "description": "If a receipt was asked for"}},
 )
 async def upload_update(
-    service: Running, device: Caller, task_id: TaskId, request: Request
-) -> None:
+    service: Running, device: Caller, task_id: TaskId, request: Request, receipt: bool = False
+) -> Response:
     """Store an update. Sending the same bytes again is harmless."""
     uploads = service.coordinator.uploads
     limit = await service.for_device(uploads.size_limit, device, task_id)
     try:
         async with service.bodies.of(request, limit, "an update of this size") as body:
             try:
-                await _accept(service, device, task_id, body)
+                digest = await _accept(service, device, task_id, body)
             except RoundSealedError as sealed:
                 # The next round is moments away, and the device need not send everything again.
                 await service.sweeper.await_version(
                     device.federation_id, sealed.version, LONGEST_WAIT_SECONDS
                 )
-                await _accept(service, device, task_id, body)
+                digest = await _accept(service, device, task_id, body)
     except RefusedError as error:
         if error.code == Refusal.TOO_LARGE:
             await service.for_device(uploads.note_refusal, task_id, error.detail)
         raise
+    if receipt:
+        return JSONResponse(Receipt(digest=digest).model_dump())
+    return Response(status_code=204)
 
 
 @router.get("/model", **FILE_REPLY)
@@ -133,14 +141,20 @@ async def report_model(service: Running, device: Caller, body: ModelReport) -> N
     await service.for_whole_fleet(service.coordinator.reporting.accept, device, body)
 
 
-async def _accept(service: Service, device: Device, task_id: int, body: IO[bytes]) -> None:
-    body.seek(0)
+async def _accept(service: Service, device: Device, task_id: int, body: IO[bytes]) -> str:
+    """Returns its digest."""
+
+    def accept() -> tuple[bool, str]:
+        body.seek(0)
+        content = body.read()
+        return service.coordinator.uploads.accept(device, task_id, content), wire.digest_of(content)
+
     # A refusal too can be the last thing that the round waited for.
     may_close = True
     try:
         async with service.update_turns:
-            accept = service.coordinator.uploads.accept
-            may_close = await service.for_device(lambda: accept(device, task_id, body.read()))
+            may_close, digest = await service.for_device(accept)
+        return digest
     finally:
         if may_close:
             service.sweeper.nudge()

@@ -14,7 +14,7 @@ from fedfit_coordinator.fleet.tokens import hash_token
 from fedfit_coordinator.logs import request_id
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.devices import Device
-from fedfit_core.support.errors import Refusal, RefusedError
+from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 Guard = Callable[[Service, Request, str], Awaitable[object]]
 """Returns the caller that a token stands for, or raises."""
@@ -32,7 +32,7 @@ def guarded_router(guard: Guard, prefix: str, tag: str) -> APIRouter:
             async def guard_and_handle(request: Request) -> Response:
                 if (bearer := await _BEARER(request)) is None:
                     message = "send a token as 'Authorization: Bearer TOKEN'"
-                    raise RefusedError(Refusal.UNAUTHORISED, message)
+                    raise RefusedError(Refusal.UNAUTHORISED, message, Cause.NO_TOKEN)
                 service: Service = request.app.state.service
                 service.rates.spend(hash_token(bearer.credentials.partition(".")[0]))
                 request.state.caller = await guard(service, request, bearer.credentials)

@@ -43,6 +43,7 @@ class Problem(BaseModel):
     title: str
     status: int
     code: str = Field(description=f"For programs: {', '.join(Refusal)}")
+    cause: str | None = Field(default=None, description="Of some 401s: no_token, or shut_out")
     detail: str = Field(description="For people")
     request_id: str | None = Field(description="As in the coordinator's log")
 
@@ -79,7 +80,7 @@ def _too_large(scope: Scope) -> JSONResponse:
 def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(RefusedError)
     def refused(_: Request, error: RefusedError) -> JSONResponse:
-        return _problem(_STATUS[error.code], error.code, error.detail)
+        return _problem(_STATUS[error.code], error.code, error.detail, error.cause)
 
     @app.exception_handler(InputError)
     def invalid(_: Request, error: InputError) -> JSONResponse:
@@ -125,7 +126,7 @@ def install_handlers(app: FastAPI) -> None:
         app.add_exception_handler(outage, unavailable)
 
 
-def _problem(status: int, code: str, detail: str) -> JSONResponse:
+def _problem(status: int, code: str, detail: str, cause: str | None = None) -> JSONResponse:
     headers = {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else {}
     if code in (Refusal.TOO_OFTEN, Refusal.UNAVAILABLE):
         # At random, so that a fleet does not come back in step.
@@ -136,6 +137,7 @@ def _problem(status: int, code: str, detail: str) -> JSONResponse:
         title=HTTPStatus(status).phrase,
         status=status,
         code=code,
+        cause=cause,
         detail=detail,
         request_id=request_id.get(),
     )

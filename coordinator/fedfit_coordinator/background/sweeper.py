@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from fedfit_coordinator.admin.metrics import Metrics
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import OUTAGES, first_line
 from fedfit_coordinator.store.federations import FederationGoneError
-from fedfit_core.messages.protocol import Progress
+from fedfit_core.messages.protocol import GRACE_SECONDS, Progress
 
 TICK_SECONDS = 0.5
 """How soon a deadline, or another replica's work, is noticed."""
@@ -36,7 +37,7 @@ class Sweeper:
         self._nudged, self._changed = asyncio.Event(), asyncio.Event()
         self._watchers = Counter[int]()
         self._latest: dict[int, Progress] = {}
-        self._next_answer_at = 0.0
+        self._next_answer_at, self._swept_at = 0.0, time.monotonic()
         self.stopping = self._in_outage = False
 
     def nudge(self) -> None:
@@ -48,7 +49,7 @@ class Sweeper:
         self._changed.set()
 
     async def await_version(
-        self, federation_id: int, after: int, seconds: float
+        self, federation_id: int, after: int, seconds: float, *, or_until_active: bool = False
     ) -> Progress | None:
         """None if there is no later version in time, or the coordinator is stopping."""
         with (
@@ -59,7 +60,10 @@ class Sweeper:
             async with asyncio.timeout(seconds):
                 while not self.stopping:
                     latest = self._latest.get(federation_id)
-                    if latest and latest.version > after:
+                    if latest and (
+                        latest.version > after
+                        or (or_until_active and latest.version == after and not latest.is_idle)
+                    ):
                         await self._take_turn()
                         return self._latest.get(federation_id, latest)
                     await self._changed.wait()
@@ -80,9 +84,9 @@ class Sweeper:
         while not self.stopping:
             self._nudged.clear()
             has_closed_one = await asyncio.to_thread(self._close_rounds)
-            before = {key: progress.version for key, progress in self._latest.items()}
+            before = self._news()
             self._latest = await asyncio.to_thread(self._read_progress, list(self._watchers))
-            if any(before.get(key) != progress.version for key, progress in self._latest.items()):
+            if self._news() - before:
                 changed, self._changed = self._changed, asyncio.Event()
                 changed.set()
             if has_closed_one:
@@ -90,6 +94,9 @@ class Sweeper:
             await asyncio.sleep(_REST_SECONDS)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._nudged.wait(), TICK_SECONDS)
+
+    def _news(self) -> set[tuple[int, int, bool]]:
+        return {(key, one.version, one.is_idle) for key, one in self._latest.items()}
 
     async def _take_turn(self) -> None:
         now = asyncio.get_running_loop().time()
@@ -101,8 +108,11 @@ class Sweeper:
         """No failure may end the sweeping, or hold up another federation. The next tick retries."""
         closing, due = self._coordinator.closing, []
         with self._surviving("look for rounds to close"):
-            if self._in_outage:
+            closing.follow_clock()
+            # A process that was frozen has missed its devices just as one that was down.
+            if self._in_outage or time.monotonic() - self._swept_at > GRACE_SECONDS:
                 closing.allow_for_outage()
+                self._in_outage = False
             due = closing.due_rounds()
         for round_ in due:
             with (
@@ -110,6 +120,7 @@ class Sweeper:
                 self._metrics.aggregation_seconds.time(),
             ):
                 closing.publish(round_)
+        self._swept_at = time.monotonic()
         return bool(due)
 
     def _catch_up(self) -> None:
@@ -136,5 +147,3 @@ class Sweeper:
             pass
         except Exception:
             logger.exception("could not %s", task)
-        else:
-            self._in_outage = False

@@ -19,7 +19,7 @@ from fedfit_core.messages.protocol import (
     NewRun,
     RunReply,
 )
-from fedfit_core.support.errors import Refusal, RefusedError
+from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 
 class Registry:
@@ -37,6 +37,8 @@ class Registry:
         token, _, run_key = credential.partition(".")
         with self._database.read() as connection:
             device = devices.find_by_token(connection, hash_token(token))
+            if device is None and (reason := devices.why_ended(connection, hash_token(token))):
+                raise RefusedError(Refusal.UNAUTHORISED, reason, Cause.SHUT_OUT)
         if device is None:
             raise RefusedError(Refusal.UNAUTHORISED, "this coordinator does not know this device")
         _require_not_revoked(device)
@@ -55,7 +57,7 @@ class Registry:
         with self._database.write() as connection:
             federation = federations.of_token(connection, join_token_id)
             if request.federation_id not in (None, federation.public_id):
-                message = f"the join token is for another federation, {federation.name!r}"
+                message = f"the join token is for a different federation, named {federation.name!r}"
                 raise RefusedError(Refusal.CONFLICT, message)
             _require_features(request.features, federation.required_features)
             fields = {"name": request.name, "protocol": protocol, "join_token_id": join_token_id}
@@ -80,12 +82,12 @@ class Registry:
             follows = _is_run(device, run.previous) or run.number > device.run_number + 1
             if follows or _is_run(device, run.key) or device.run_hash is None:
                 devices.record_contact(connection, device, self._clock(), **fields)
-                return RunReply(enrolment=None)
+                return RunReply(enrolment=None, gives_receipts=True)
             inherited = {key: getattr(device, key) for key in ("name", "protocol", "join_token_id")}
             copy = self._admit(
                 connection, federation, run.key, Refusal.COPIED, **inherited | fields
             )
-            return RunReply(enrolment=copy)
+            return RunReply(enrolment=copy, gives_receipts=True)
 
     def _admit(
         self, connection: Connection, federation: Federation, key: str, code: Refusal, **fields: Any
@@ -97,8 +99,8 @@ class Registry:
             _require_not_revoked(known)
             devices.record_contact(connection, known, now, **fields)
         elif devices.was_erased(connection, federation.id, hash_token(key)):
-            message = "an admin has erased this device; to join again, use a new state folder"
-            raise RefusedError(Refusal.UNAUTHORISED, message)
+            message = f"{devices.ERASED}; to join again, use a new state folder"
+            raise RefusedError(Refusal.UNAUTHORISED, message, Cause.SHUT_OUT)
         else:
             _use_join_token(connection, fields["join_token_id"], now, code)
             devices.add(connection, federation.id, hash_token(key), now, **fields)
@@ -134,7 +136,7 @@ def _is_run(device: Device, key: str | None) -> bool:
 
 def _require_not_revoked(device: Device) -> None:
     if device.revoked_at is not None:
-        raise RefusedError(Refusal.UNAUTHORISED, "an admin has revoked this device")
+        raise RefusedError(Refusal.UNAUTHORISED, "an admin has revoked this device", Cause.SHUT_OUT)
 
 
 class Reports:

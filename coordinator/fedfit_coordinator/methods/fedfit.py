@@ -91,9 +91,13 @@ class FedfitServer(ServerHalf[FedfitSettings]):
                 )
             # Momentum would overshoot a statistic, and could make a variance negative.
             if spec.kind == WEIGHT and momentum:
-                extras[name] = step + momentum * state.extras.get(name, 0)
+                before = state.extras.get(name, np.zeros(1, np.float32))
+                extras[name] = velocity = step + momentum * before
+                if reach < 1:
+                    # Or later rounds would carry all of a small one's change after all.
+                    extras[name] = np.asarray(before + reach * (velocity - before), np.float32)
                 # Nesterov's form: devices train from where the momentum is about to lead.
-                step += momentum * extras[name]
+                step += momentum * velocity
             step *= reach * total.held(name)
             weights[name] = np.add(step, state.weights[name], out=step)
             if spec.scale_free and self.settings.filter_rate:

@@ -1,22 +1,21 @@
 """Close rounds: seal in a short transaction, aggregate outside any, publish by compare-and-swap."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from sqlalchemy import Connection
 
 from fedfit_coordinator.aggregation.stages import aggregate
 from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.downloads import LatestVersions
-from fedfit_coordinator.rounds.progress import add_version, count_round
+from fedfit_coordinator.rounds.progress import add_version, count_round, rest_if_learnt
 from fedfit_coordinator.store import channel_use, federations, rounds, updates, versions
 from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.methods import method_named
-
-# Above the longest wait between a device's tries.
-_RETURN_SECONDS = 45
 
 logger = logging.getLogger(__name__)
 
@@ -30,24 +29,43 @@ class Closing:
     def due_rounds(self) -> list[Round]:
         """Seal what is complete, and return every round that waits to be published."""
         with self._database.read() as connection:
+            under_way = rounds.list_under_way(connection)
             due = [
                 round_
-                for round_ in rounds.list_under_way(connection)
+                for round_ in under_way
                 if round_.state == RoundState.SEALED or self._is_complete(connection, round_)
             ]
+        # The clock may have gone back while no coordinator ran.
+        latest = (now := self._clock()) + deadlines.JUMP_SECONDS
+        ahead = [one.federation_id for one in under_way if (one.started_at or 0) > latest]
+        self._for_each_federation(deadlines.restart, now, ahead)
         return [round_ for round_ in due if round_.state == RoundState.SEALED or self._seal(round_)]
 
     def allow_for_outage(self) -> None:
-        """Devices that could not upload are backing off, and no deadline must beat them to it."""
-        now = self._clock()
-        with self._database.read() as connection:
-            under_way = rounds.list_under_way(connection)
-        for round_ in under_way:
+        self._for_each_federation(deadlines.allow_for_outage, self._clock())
+
+    def follow_clock(self) -> None:
+        """Before a sweep. A jump of the system's clock starts every deadline again."""
+        if isinstance(clock := self._clock, deadlines.SteadyClock):
+            if abs(lag := clock.lag()) > deadlines.JUMP_SECONDS:
+                logger.warning("the clock has jumped by %+.0f s; deadlines start again", lag)
+                # In this order, no deadline has passed at any moment.
+                clock.move(min(0, lag))
+                self._for_each_federation(deadlines.restart, clock() + (lag := max(0, lag)))
+            clock.move(lag)
+
+    def _for_each_federation(
+        self,
+        change: Callable[[Connection, Federation, float], None],
+        now: float,
+        only: Iterable[int] | None = None,
+    ) -> None:
+        if only is None:
+            with self._database.read() as connection:
+                only = federations.all_ids(connection)
+        for federation_id in only:
             with suppress(federations.FederationGoneError), self._database.write() as connection:
-                policy = federations.get(connection, round_.federation_id, lock=True).policy
-                earliest = now + min(_RETURN_SECONDS, policy.deadline_seconds)
-                if (rounds.get(connection, round_.id).deadline_at or earliest) < earliest:
-                    rounds.set_deadline(connection, round_.id, earliest)
+                change(connection, federations.get(connection, federation_id, lock=True), now)
 
     def publish(self, round_: Round) -> None:
         """Safe to run twice, or in two processes at once: only one result is kept."""
@@ -82,6 +100,7 @@ class Closing:
             federation = add_version(
                 connection, federation, encoded, now, round=round_.number, rounds_trained=trained
             )
+            rest_if_learnt(connection, federation)
             version = versions.get(connection, federation.id, federation.version)
             channel_use.save(connection, federation.id, use)
             federations.count_on(

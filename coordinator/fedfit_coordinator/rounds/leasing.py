@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from sqlalchemy import Connection
 
+from fedfit_coordinator.rounds.deadlines import hear_from
 from fedfit_coordinator.rounds.progress import count_round, current_round, read_progress
 from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
 from fedfit_coordinator.store import devices, federations, leases, rounds, updates
@@ -39,6 +40,8 @@ class Leasing:
         now = self._clock()
         with self._database.write(durable=False) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
+            if request.will_train:
+                hear_from(connection, federation, device.id, now)
             devices.record_contact(
                 connection,
                 device,
@@ -53,7 +56,9 @@ class Leasing:
                 leases.release(connection, device.id)
             return read_progress(connection, federation, now)
 
-    def request_task(self, device: Device, rung: int) -> TaskReply:
+    def request_task(
+        self, device: Device, rung: int, *, heartbeats: bool = False, may_rest: bool = False
+    ) -> TaskReply:
         """It does not wait for the disk: a lease that a power cut undoes costs only one round."""
         now = self._clock()
         with self._database.write(durable=False) as connection:
@@ -62,16 +67,20 @@ class Leasing:
             devices.record_contact(
                 connection, device, now, rung=rung, reason=None, expected_until=now + GRACE_SECONDS
             )
-            task = None
-            round_ = None if federation.paused else current_round(connection, federation)
-            if round_ and (lease := _lease_for(connection, federation, round_, device, rung, now)):
+            federation = federation if may_rest else federations.wake(connection, federation)
+            task, is_held = None, federation.paused or federation.resting
+            round_ = None if is_held else current_round(connection, federation)
+            if round_ and (due_at := _take_place(connection, federation, round_, device, now)):
+                lease = leases.grant(
+                    connection, round_.id, device.id, rung, now, due_at, heartbeats=heartbeats
+                )
                 task = Task(
                     id=lease.id,
                     round=round_.number,
                     last_round=federation.policy.rounds,
                     rung=lease.rung,
                     seed=task_seed(federation, round_, device),
-                    seconds_left=lease.expires_at - now,
+                    seconds_left=due_at - now,
                 )
             hint = _hint_for(connection, federation, device, now) if not task else None
             if hint:
@@ -82,7 +91,8 @@ class Leasing:
 
 def task_seed(federation: Federation, round_: Round, device: Device) -> int:
     """By name, not by id, so that a run repeats whatever the order of enrolment."""
-    return zlib.crc32(f"{federation.spec.seed}/{round_.number}/{device.name}".encode())
+    name = f"{device.name}\n{device.namesake}" if device.namesake else device.name
+    return zlib.crc32(f"{federation.spec.seed}/{round_.number}/{name}".encode())
 
 
 def own_lease(connection: Connection, device: Device, task_id: int) -> Lease:
@@ -108,7 +118,7 @@ def staleness_of(federation: Federation, leased_in: Round) -> int:
 def _hint_for(
     connection: Connection, federation: Federation, device: Device, now: float
 ) -> float | None:
-    if federation.finished:
+    if federation.finished or federation.resting:
         return None
     if federation.paused:
         fleet = sum(devices.count_by_rung(connection, federation.id).values())
@@ -122,14 +132,10 @@ def _hint_for(
     return retry_hint(ahead / places, last.closed_at - last.started_at, random.random())
 
 
-def _lease_for(
-    connection: Connection,
-    federation: Federation,
-    round_: Round,
-    device: Device,
-    rung: int,
-    now: float,
-) -> Lease | None:
+def _take_place(
+    connection: Connection, federation: Federation, round_: Round, device: Device, now: float
+) -> float | None:
+    """When its update is due. None if there is no place, and then it joins the queue."""
     held = leases.find_in_round(connection, device.id, round_.id)
     if updates.has_one_from(connection, round_.id, device.id):
         return None
@@ -148,5 +154,4 @@ def _lease_for(
         # A round that missed its quorum, or that all have left, starts its clock again.
         deadline_at = rounds.start_clock(connection, round_.id, now, policy.deadline_seconds)
     devices.record_contact(connection, device, now, waiting_since=None)
-    expires_at = now + policy.deadline_seconds if policy.asynchronous else deadline_at
-    return leases.grant(connection, round_.id, device.id, rung, now, expires_at)
+    return now + policy.deadline_seconds if policy.asynchronous else deadline_at

@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.aggregation.stages import aggregate_standing
 from fedfit_coordinator.methods import server_half
-from fedfit_coordinator.rounds.rules import RoundCounts
+from fedfit_coordinator.rounds.rules import RoundCounts, has_improved
 from fedfit_coordinator.store import (
     devices,
     federations,
@@ -24,6 +24,8 @@ from fedfit_core.methods import method_named
 
 KEPT_ROUNDS = 5
 """Older versions lose their weights unless pinned, and older updates their tensors."""
+RESTING = "the model has stopped improving, so the federation rests until photos or devices change"
+_PRUNING_INTERVAL = 10
 
 
 def current_round(connection: Connection, federation: Federation) -> Round | None:
@@ -36,15 +38,16 @@ def count_round(
 ) -> RoundCounts:
     policy = federation.policy
     keeps_updates = method_named(federation.spec.method).keeps_updates
+    round_time = federation.round_time(now)
     earlier = policy.max_staleness if policy.asynchronous else 0
-    working = leases.working_by_rung(connection, round_, earlier, now)
+    working = leases.working_by_rung(connection, round_, earlier, round_time)
     counts = RoundCounts(
         updates=updates.count_in(connection, round_.id),
         working=sum(working.values()),
         expected=devices.count_expected(connection, federation.id, round_.id, now),
         policy=policy,
         resting=updates.count_resting(connection, round_, now) if keeps_updates else 0,
-        seconds_left=None if round_.deadline_at is None else round_.deadline_at - now,
+        seconds_left=None if round_.deadline_at is None else round_.deadline_at - round_time,
     )
     if not (counts.complete and policy.over_selection) or policy.asynchronous:
         return counts
@@ -70,6 +73,8 @@ def progress_of(
         closing_soon = counts.closing_soon
         if federation.paused and not counts.complete:
             waiting_for, closing_soon = "an admin has paused the federation", False
+        elif federation.resting:
+            waiting_for, closing_soon = RESTING, False
     else:
         waiting_for, closing_soon = f"round {round_.number} is being aggregated", True
     return Progress(
@@ -80,6 +85,8 @@ def progress_of(
         waiting_for=waiting_for,
         closing_soon=closing_soon,
         rollback_version=federation.rollback_version,
+        rollback_id=federation.rollback_id,
+        resting=federation.resting,
     )
 
 
@@ -103,7 +110,19 @@ def add_version(
     else:
         open_next_round(connection, federation, now)
     drop_old_payloads(connection, federation)
+    if (policy := federation.policy).keep_rounds and round % _PRUNING_INTERVAL == 0:
+        # A late update has to find its lease.
+        kept = max(policy.keep_rounds, policy.max_staleness + 1)
+        leases.remove_before(connection, federation.id, round + 1 - kept)
     return federation
+
+
+def rest_if_learnt(connection: Connection, federation: Federation) -> None:
+    policy = federation.policy
+    if policy.rounds is None and (patience := policy.patience):
+        losses = rounds.last_losses(connection, federation.id, federation.awake_from, 2 * patience)
+        if len(losses) == 2 * patience and not has_improved(losses[patience:], losses[:patience]):
+            federations.change(connection, federation.id, resting=True)
 
 
 def open_next_round(connection: Connection, federation: Federation, now: float) -> None:

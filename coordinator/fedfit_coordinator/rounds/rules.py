@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
 from fedfit_core.messages.federation import Policy
@@ -73,6 +74,12 @@ class RoundCounts:
         if self.seconds_left > 0 and self.updates >= self.quorum:
             text += f"; it closes anyway in {math.ceil(self.seconds_left)} s"
         return text
+
+
+def has_improved(earlier_losses: Sequence[float], later_losses: Sequence[float]) -> bool:
+    """By a hundredth. A loss that only creeps towards zero does not count."""
+    earlier, later = fmean(earlier_losses), fmean(later_losses)
+    return earlier - later > max(0.01 * abs(earlier), 0.002)
 
 
 def retry_hint(rounds_ahead: float, round_seconds: float, luck: float) -> float | None:

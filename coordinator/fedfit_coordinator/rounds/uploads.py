@@ -1,4 +1,4 @@
-"""Check each update on checked, and store it exactly once."""
+"""Check each update on arrival, and store it exactly once."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.aggregation.checks import check_update
 from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.rounds.deadlines import hear_from
 from fedfit_coordinator.rounds.leasing import own_lease, staleness_of
 from fedfit_coordinator.rounds.progress import count_round, current_round
 from fedfit_coordinator.store import devices, federations, leases, rounds, updates
@@ -70,6 +71,7 @@ class Uploads:
         now = self._clock()
         with self._database.write() as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
+            hear_from(connection, federation, device.id, now)
             devices.record_contact(connection, device, now, expected_until=now + GRACE_SECONDS)
             if (stored := updates.digest_for_lease(connection, lease.id)) == checked.digest:
                 return False
@@ -81,6 +83,9 @@ class Uploads:
             ):
                 raise RefusedError(Refusal.CONFLICT, "the update that it repeats is not here")
             round_ = _round_to_count_in(connection, federation, now)
+            # In asynchronous rounds it can hold the leases of several.
+            if updates.has_one_from(connection, round_.id, device.id):
+                raise RefusedError(Refusal.ROUND_CLOSED, "a device counts once in a round")
             updates.add(connection, lease, round_.id, checked, staleness, now)
             leases.end(connection, lease.id, LeaseState.DONE)
             if complete := count_round(connection, federation, round_, now).complete:

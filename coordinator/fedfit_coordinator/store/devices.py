@@ -3,12 +3,24 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Select,
+    bindparam,
+    delete,
+    func,
+    insert,
+    literal,
+    select,
+    update,
+)
 
-from fedfit_coordinator.store.tables import devices, erased_keys, federations, leases
-from fedfit_core.support.errors import Refusal, RefusedError
+from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys, federations, leases
+from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 LONGEST_HINT_SECONDS = 600
+ERASED = "an admin has erased this device"
 
 
 @dataclass(frozen=True)
@@ -16,6 +28,7 @@ class Device:
     id: int
     federation_id: int
     name: str
+    namesake: int
     protocol: int
     features: list[str]
     join_token_id: int
@@ -27,7 +40,7 @@ class Device:
     """Its federation's."""
 
 
-_DEVICE = select(
+_DEVICE: Select[*tuple[Any, ...]] = select(
     *(devices.c[field.name] for field in fields(Device)[:-1]), federations.c.required_features
 ).join_from(devices, federations)
 _THIS = devices.c.id == bindparam("device")
@@ -61,7 +74,10 @@ def add(
 ) -> None:
     times = {"enrolled_at": now, "last_seen_at": now}
     identity = {"federation_id": federation_id, "key_hash": key_hash, "run_number": 0}
-    connection.execute(insert(devices), identity | times | values)
+    last = select(func.max(devices.c.namesake)).where(_MEMBER, devices.c.name == values["name"])
+    earlier = connection.scalar(last, {"federation": federation_id})
+    namesake = 0 if earlier is None else earlier + 1
+    connection.execute(insert(devices), identity | times | values | {"namesake": namesake})
 
 
 def get(connection: Connection, device_id: int) -> Device:
@@ -87,9 +103,35 @@ def revoke(connection: Connection, device_id: int, now: float) -> None:
 
 def remove(connection: Connection, device_id: int) -> None:
     """With its leases and updates."""
+    _end_tokens(connection, devices.c.id == device_id, ERASED)
     statement = delete(devices).where(devices.c.id == device_id)
     row = connection.execute(statement.returning(devices.c.federation_id, devices.c.key_hash)).one()
     connection.execute(insert(erased_keys), row._asdict())
+
+
+def end_tokens_of(connection: Connection, federation_id: int, reason: str) -> None:
+    _end_tokens(connection, devices.c.federation_id == federation_id, reason)
+
+
+def _end_tokens(connection: Connection, which: ColumnElement[bool], reason: str) -> None:
+    rows = select(devices.c.token_hash, literal(reason)).where(which)
+    connection.execute(insert(ended_tokens).from_select(["token_hash", "reason"], rows))
+
+
+def why_ended(connection: Connection, token_hash: str) -> str | None:
+    query = select(ended_tokens.c.reason).where(ended_tokens.c.token_hash == token_hash)
+    reason: str | None = connection.scalar(query)
+    return reason
+
+
+def expect_again(connection: Connection, federation_id: int, now: float, until: float) -> None:
+    """Those that were still expected when a device was last heard. None was seen after now."""
+    own = devices.c.federation_id == federation_id
+    heard_at = connection.scalar(select(func.max(devices.c.last_seen_at)).where(own))
+    statement = update(devices).where(own, devices.c.expected_until > min(heard_at or 0, now))
+    connection.execute(statement.values(expected_until=until))
+    for column in (devices.c.last_seen_at, devices.c.waiting_since):
+        connection.execute(update(devices).where(own, column > now).values({column: now}))
 
 
 def was_erased(connection: Connection, federation_id: int, key_hash: str) -> bool:
@@ -138,4 +180,6 @@ def count_by_rung(connection: Connection, federation_id: int) -> dict[int | None
 
 
 def _shut_out() -> RefusedError:
-    return RefusedError(Refusal.UNAUTHORISED, "an admin has revoked or erased this device")
+    return RefusedError(
+        Refusal.UNAUTHORISED, "an admin has revoked or erased this device", Cause.SHUT_OUT
+    )

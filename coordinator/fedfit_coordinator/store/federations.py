@@ -12,7 +12,9 @@ from fedfit_coordinator.store.tables import federations, tokens
 from fedfit_core.creation import NewFederation
 from fedfit_core.messages.admin import Page
 from fedfit_core.messages.federation import FederationSpec, Policy
-from fedfit_core.support.errors import Refusal, RefusedError
+from fedfit_core.support.errors import Cause, Refusal, RefusedError
+
+DELETED = "an admin has deleted the federation"
 
 _BY_ID = select(federations).where(federations.c.id == bindparam("federation"))
 _LOCKED = _BY_ID.with_for_update()
@@ -34,6 +36,10 @@ class Federation:
     created_at: float
     required_features: list[str]
     paused: bool
+    paused_at: float | None
+    resting: bool
+    awake_from: int
+    rollback_id: str | None
     rollback_version: int
     updates: int
     uploaded_bytes: int
@@ -43,6 +49,10 @@ class Federation:
     @property
     def finished(self) -> bool:
         return self.policy.rounds is not None and self.rounds_completed >= self.policy.rounds
+
+    def round_time(self, now: float) -> float:
+        """For deadlines, whose clock a pause stops."""
+        return now if self.paused_at is None else min(now, self.paused_at)
 
 
 @lru_cache(maxsize=64)
@@ -81,7 +91,7 @@ def get(connection: Connection, federation_id: int, *, lock: bool = False) -> Fe
     """`lock` makes writers to one federation take turns, where the database has row locks."""
     row = connection.execute(_LOCKED if lock else _BY_ID, {"federation": federation_id}).first()
     if row is None:
-        raise FederationGoneError(Refusal.UNAUTHORISED, "an admin has deleted the federation")
+        raise FederationGoneError(Refusal.UNAUTHORISED, DELETED, Cause.SHUT_OUT)
     return _from_row(row)
 
 
@@ -100,6 +110,16 @@ def page(connection: Connection, window: Window) -> Page[Federation]:
 def change(connection: Connection, federation_id: int, **values: Any) -> Federation:
     statement = update(federations).where(federations.c.id == federation_id).values(values)
     return _from_row(connection.execute(statement.returning(federations)).one())
+
+
+def wake(connection: Connection, federation: Federation) -> Federation:
+    if not federation.resting and federation.awake_from == federation.rounds_completed:
+        return federation
+    return change(connection, federation.id, resting=False, awake_from=federation.rounds_completed)
+
+
+def all_ids(connection: Connection) -> list[int]:
+    return list(connection.scalars(select(federations.c.id)))
 
 
 def count_on(connection: Connection, federation_id: int, **amounts: int) -> None:

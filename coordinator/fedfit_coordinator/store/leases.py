@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, func, insert, select, update
+from sqlalchemy import Connection, Executable, bindparam, delete, func, insert, select, update
 
 from fedfit_coordinator.store.rounds import Round
-from fedfit_coordinator.store.tables import leases, rounds
+from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
+from fedfit_core.messages.protocol import SILENCE_SECONDS
 
 
 class LeaseState(StrEnum):
@@ -27,7 +28,12 @@ class Lease:
     state: str
     granted_at: float
     expires_at: float
+    due_at: float | None
     refusal: str | None
+
+    @property
+    def deadline_at(self) -> float:
+        return self.due_at or self.expires_at
 
 
 _OWN = leases.c.device_id == bindparam("device")
@@ -35,6 +41,7 @@ _IN_ROUND = leases.c.round_id == bindparam("round")
 _WORKING = leases.c.state == LeaseState.WORKING
 _BY_ID = select(leases).where(_OWN, leases.c.id == bindparam("lease"))
 _BY_ROUND = select(leases).where(_OWN, _IN_ROUND)
+_BEATING = select(leases).where(_OWN, _WORKING, leases.c.due_at.is_not(None))
 _RENEW = update(leases).where(_OWN, _IN_ROUND).returning(leases)
 _ADD = insert(leases).returning(leases)
 _END = update(leases).where(leases.c.id == bindparam("lease"), leases.c.state != LeaseState.DONE)
@@ -51,10 +58,19 @@ _WORKING_BY_RUNG = (
 
 
 def grant(
-    connection: Connection, round_id: int, device_id: int, rung: int, now: float, expires_at: float
+    connection: Connection,
+    round_id: int,
+    device_id: int,
+    rung: int,
+    now: float,
+    due_at: float,
+    *,
+    heartbeats: bool,
 ) -> Lease:
     """A device has at most one lease a round: asking again renews it."""
-    terms = {"rung": rung, "state": LeaseState.WORKING, "granted_at": now, "expires_at": expires_at}
+    terms = {"rung": rung, "state": LeaseState.WORKING, "granted_at": now}
+    terms["expires_at"] = min(due_at, now + SILENCE_SECONDS) if heartbeats else due_at
+    terms["due_at"] = due_at if heartbeats else None
     if renewed := _first(connection, _RENEW, round=round_id, device=device_id, **terms):
         return renewed
     row = connection.execute(_ADD, {"round_id": round_id, "device_id": device_id, **terms}).one()
@@ -79,6 +95,39 @@ def end(
 
 def release(connection: Connection, device_id: int, *, but_in_round: int = 0) -> None:
     connection.execute(_RELEASE, {"device": device_id, "round": but_in_round})
+
+
+def working_with_heartbeats(connection: Connection, device_id: int) -> Lease | None:
+    return _first(connection, _BEATING, device=device_id)
+
+
+def working_in(connection: Connection, federation_id: int, from_round: int) -> list[Lease]:
+    """Whether or not they have time left."""
+    query = select(leases).join(rounds).where(_WORKING, rounds.c.federation_id == federation_id)
+    rows = connection.execute(query.where(rounds.c.number >= from_round))
+    return [Lease(**row._asdict()) for row in rows]
+
+
+def move(connection: Connection, lease: Lease, due_at: float, heard_until: float) -> None:
+    """A lease with heartbeats ends at the earlier of the two."""
+    times = {"expires_at": due_at}
+    if lease.due_at is not None:
+        times = {"expires_at": min(due_at, heard_until), "due_at": due_at}
+    connection.execute(_END, {"lease": lease.id, **times})
+
+
+def remove_before(connection: Connection, federation_id: int, round_number: int) -> None:
+    """With their updates. Those that still have tensors stay, and so does each device's last."""
+    old = select(rounds.c.id).where(rounds.c.federation_id == federation_id)
+    other = leases.alias()
+    latest = select(func.max(other.c.id)).join(updates, updates.c.lease_id == other.c.id)
+    connection.execute(
+        delete(leases).where(
+            leases.c.round_id.in_(old.where(rounds.c.number < round_number)),
+            leases.c.id.not_in(latest.where(other.c.round_id.in_(old)).group_by(other.c.device_id)),
+            leases.c.id.not_in(select(updates.c.lease_id).join(update_tensors)),
+        )
+    )
 
 
 def refuse_working(connection: Connection, federation_id: int, reason: str) -> None:

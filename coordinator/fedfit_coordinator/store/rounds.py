@@ -76,6 +76,13 @@ def list_under_way(connection: Connection) -> list[Round]:
     return [Round(**row._asdict()) for row in connection.execute(_UNDER_WAY)]
 
 
+def last_losses(connection: Connection, federation_id: int, after: int, most: int) -> list[float]:
+    """Of the rounds after that one, the latest first."""
+    query = select(rounds.c.loss).where(rounds.c.federation_id == federation_id)
+    query = query.where(rounds.c.number > after, rounds.c.loss.is_not(None))
+    return list(connection.scalars(query.order_by(rounds.c.number.desc()).limit(most)))
+
+
 def set_deadline(connection: Connection, round_id: int, deadline_at: float) -> None:
     connection.execute(_CHANGE, {"round": round_id, "deadline_at": deadline_at})
 

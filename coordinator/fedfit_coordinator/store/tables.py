@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
 # Migrations on SQLite rebuild tables, and keep only constraints that have names.
@@ -55,6 +56,11 @@ federations = _table(
     Column("created_at", Double, nullable=False),
     Column("required_features", JSON, nullable=False, server_default="[]"),
     Column("paused", Boolean, nullable=False, default=False),
+    Column("paused_at", Double),
+    Column("resting", Boolean, nullable=False, server_default=false()),
+    # The rounds that were complete when something last changed. Only later ones can bring a rest.
+    Column("awake_from", Integer, nullable=False, server_default="0"),
+    Column("rollback_id", Text),
     # The version that the last rollback published.
     Column("rollback_version", Integer, nullable=False, default=0),
     # Running totals, so that a status costs the same at any age.
@@ -119,6 +125,8 @@ devices = _table(
     Column("protocol", Integer, nullable=False),
     # What its SDK understood when it last enrolled or started a run.
     Column("features", JSON, nullable=False, server_default="[]"),
+    # Gives devices of one name different random seeds.
+    Column("namesake", BigInteger, nullable=False, server_default="0"),
     Column("profile", JSON),
     Column("budget", JSON),
     Column("report", JSON),
@@ -148,6 +156,13 @@ erased_keys = _table(
     _owner("federation_id", "federations"),
     Column("key_hash", Text, nullable=False),
     UniqueConstraint("federation_id", "key_hash"),
+)
+
+# Of erased devices and deleted federations. A token that is merely unknown may work again.
+ended_tokens = _table(
+    "ended_tokens",
+    Column("token_hash", Text, nullable=False, index=True),
+    Column("reason", Text, nullable=False),
 )
 
 versions = _table(
@@ -218,6 +233,8 @@ leases = _table(
     Column("state", Text, nullable=False),
     Column("granted_at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),
+    # Only where heartbeats keep `expires_at` moving: how far they can take it.
+    Column("due_at", Double),
     # Of its last refused update. It stays if the device tries again.
     Column("refusal", Text),
     Index(None, "device_id", "id"),

@@ -29,7 +29,7 @@ export const rounds = (federation) =>
   count(federation.rounds_completed) + (federation.rounds ? ` of ${count(federation.rounds)}` : "");
 
 export const state = (federation) =>
-  federation.finished ? "finished" : federation.paused ? "paused" : "running";
+  ["finished", "paused", "resting"].find((state) => federation[state]) ?? "running";
 
 export const size = (ladder, rung) =>
   rung === 0 ? "Full size" : `${figure(+((100 * ladder[rung].macs) / ladder[0].macs).toPrecision(2))}% size`;

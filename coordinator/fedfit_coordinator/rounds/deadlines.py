@@ -1,0 +1,76 @@
+"""Move deadlines, so that no device pays for an outage, a pause or a jump of the clock."""
+
+import time
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.rounds.progress import current_round
+from fedfit_coordinator.store import devices, leases, rounds
+from fedfit_coordinator.store.federations import Federation
+from fedfit_core.messages.protocol import GRACE_SECONDS, SILENCE_SECONDS
+
+RETURN_SECONDS = 45
+"""Above the longest wait between a device's tries."""
+JUMP_SECONDS = 5
+"""More than replicas' clocks should differ by."""
+
+
+class SteadyClock:
+    """The time of day, but it takes a jump only when told to, once deadlines are ready for it."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - time.monotonic()
+
+    def __call__(self) -> float:
+        return time.monotonic() + self._offset
+
+    def lag(self) -> float:
+        return time.time() - self()
+
+    def move(self, seconds: float) -> None:
+        self._offset += seconds
+
+
+def allow_for_outage(connection: Connection, federation: Federation, now: float) -> None:
+    """Devices that could not get through are backing off, and nothing must beat them to it."""
+    seconds = min(RETURN_SECONDS, federation.policy.deadline_seconds)
+    earliest = federation.round_time(now) + seconds
+    _move(connection, federation, now, lambda deadline: max(deadline, earliest))
+    devices.expect_again(connection, federation.id, now, now + seconds)
+
+
+def restart(connection: Connection, federation: Federation, now: float) -> None:
+    """After the clock has jumped. It does not add the jump, so every replica may do this."""
+    seconds = federation.policy.deadline_seconds
+    if (round_ := current_round(connection, federation)) and round_.deadline_at is not None:
+        rounds.start_clock(connection, round_.id, now, seconds)
+    _move(connection, federation, now, lambda _: federation.round_time(now) + seconds)
+    devices.expect_again(connection, federation.id, now, now + GRACE_SECONDS)
+
+
+def resume(connection: Connection, federation: Federation, now: float) -> None:
+    paused_for = now - federation.round_time(now)
+    _move(connection, federation, now, lambda deadline: deadline + paused_for)
+
+
+def hear_from(connection: Connection, federation: Federation, device_id: int, now: float) -> None:
+    """A device that was given up and is still at work shows that the network was down."""
+    if lease := leases.working_with_heartbeats(connection, device_id):
+        # One that merely ran past its deadline was heard to the end.
+        if lease.expires_at <= min(now, lease.deadline_at - 1e-3):
+            allow_for_outage(connection, federation, now)
+        else:
+            leases.move(connection, lease, lease.deadline_at, now + SILENCE_SECONDS)
+
+
+def _move(
+    connection: Connection, federation: Federation, now: float, moved: Callable[[float], float]
+) -> None:
+    if (round_ := current_round(connection, federation)) is None:
+        return
+    if round_.deadline_at is not None:
+        rounds.set_deadline(connection, round_.id, moved(round_.deadline_at))
+    earlier = federation.policy.max_staleness if federation.policy.asynchronous else 0
+    for lease in leases.working_in(connection, federation.id, round_.number - earlier):
+        leases.move(connection, lease, moved(lease.deadline_at), now + RETURN_SECONDS)

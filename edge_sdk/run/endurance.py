@@ -1,0 +1,79 @@
+"""The rule by which a background run outlasts trouble: it reports it, waits, and starts again."""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from edge_sdk.run.control import QUICK_ATTEMPTS, Control, retry_delay
+from edge_sdk.status import Phase
+from fedfit_core.support.errors import (
+    BudgetError,
+    Cause,
+    DataError,
+    FedfitError,
+    ForeignStateError,
+    InputError,
+    MissingExtraError,
+    Refusal,
+    RefusedError,
+    StateError,
+    StoppedError,
+)
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger(__name__)
+
+# Starting again can cost a worker and a download, so this is longer than for the network.
+_LONGEST_DELAY_SECONDS = 300.0
+
+
+@dataclass
+class Record:
+    """What has worked so far. Trouble with any of that is no mistake of the app's."""
+
+    token: bool = False
+    data: bool = False
+    training: bool = False
+    rounds: int = 0
+
+
+def ends_run(error: Exception, record: Record, failures: int) -> bool:
+    """Only a stop, an admin, or a mistake that waiting cannot mend."""
+    match error:
+        case StoppedError() | ForeignStateError() | MissingExtraError():
+            return True
+        case RefusedError(cause=Cause.SHUT_OUT) | RefusedError(code=Refusal.UPGRADE_REQUIRED):
+            return True
+        case RefusedError():
+            return not record.token
+        case DataError():
+            return not record.data
+        case BudgetError():
+            return not record.training
+        case StateError() | OSError():
+            return False
+        case InputError() if not record.token:
+            return True
+    return not record.training and failures >= QUICK_ATTEMPTS
+
+
+def endure(attempt: Callable[[], Result], control: Control, record: Record) -> Result:
+    rng, failures, told = random.Random(), 0, ""
+    while True:
+        rounds, began = record.rounds, time.monotonic()
+        try:
+            return attempt()
+        except Exception as error:
+            has_recovered = record.rounds > rounds or time.monotonic() - began > 3600
+            failures = 1 if has_recovered else failures + 1
+            if ends_run(error, record, failures):
+                raise
+            if has_recovered or told != str(error):
+                is_bug = not isinstance(error, FedfitError | OSError)
+                logger.warning("%s; trying again", told := str(error), exc_info=is_bug)
+        control.report(Phase.WAITING, f"{told}; trying again")
+        control.sleep(retry_delay(failures, None, rng, _LONGEST_DELAY_SECONDS))

@@ -1,0 +1,49 @@
+"""Files that are written once, and whose names let a reader check them."""
+
+import logging
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from edge_sdk.state.files import write_atomically
+from fedfit_core.formats import wire
+from fedfit_core.support.errors import FormatError
+from fedfit_export import Predictor
+
+MODEL_SUFFIX = ".onnx"
+
+logger = logging.getLogger(__name__)
+
+
+class Blobs:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def write(self, data: bytes, suffix: str) -> str:
+        name = f"{secrets.token_hex(8)}-{wire.digest_of(data)}{suffix}"
+        write_atomically(self.folder / name, data)
+        return name
+
+    def read(self, name: str) -> bytes | None:
+        """None if it is gone or damaged."""
+        path = self.folder / name
+        with suppress(OSError, FormatError):
+            data, digest = path.read_bytes(), path.stem.partition("-")[2]
+            # Format 1 wrote no digest, so such a file can only be tried.
+            if not digest:
+                (Predictor if path.suffix == MODEL_SUFFIX else wire.decode)(data)
+            if digest in ("", wire.digest_of(data)):
+                return data
+        logger.warning("%s is missing or damaged, and will be made again", path)
+        return None
+
+    def models(self) -> list[str]:
+        """The newest first."""
+        files = self.folder.glob(f"*{MODEL_SUFFIX}")
+        return [file.name for file in sorted(files, key=lambda one: -one.stat().st_mtime)]
+
+    def keep_only(self, names: set[str | None]) -> None:
+        for file in self.folder.glob("*"):
+            if file.name not in names:
+                with suppress(OSError):
+                    file.unlink()
