@@ -17,6 +17,7 @@ from edge_sdk.data.examples import Examples, LocalImages
 from edge_sdk.data.sources import list_sources, warn_of_skipped
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalRequest, PersonalResult
+from edge_sdk.run import outbox
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, HeldTooLong
 from edge_sdk.sizing.sizer import Sizer
 from edge_sdk.state.blobs import MODEL_SUFFIX
@@ -34,7 +35,6 @@ from fedfit_core.messages.protocol import (
     Task,
     TaskReply,
     TaskRequest,
-    UpdateReport,
 )
 from fedfit_core.methods import method_named
 from fedfit_core.methods.sums import sums_forms
@@ -177,7 +177,8 @@ class Participant:
         self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
         began, kept = self._clock(), self._state.saved.kept
         if self.is_up_to_date(task.rung):
-            self._repeat_update(task, images, waited)
+            widths, count = self._spec.ladder[task.rung], len(images.labelled())
+            outbox.put_repeat(self._state, task, widths, count, waited)
             return True
         if (offer := self._download_offer(task)) is None:
             return False
@@ -218,7 +219,8 @@ class Participant:
             upload_bytes=len(trained.update),
             worker_peak_bytes=trained.peak_bytes,
         )
-        self._hold_for_upload(task, trained, report)
+        to_spare = self._lease_ends_at - self._clock() if self._had_fair_chance else None
+        outbox.put(self._state, task, trained, report, self._source(task.rung), to_spare)
         self.sizer.after_round(task.rung, trained, report.training_seconds)
         return True
 
@@ -356,24 +358,6 @@ class Participant:
     def _source(self, rung: int) -> str:
         return f"{rung}/{self.images.fingerprint if self.images else ''}"
 
-    def _repeat_update(self, task: Task, images: LocalImages, waited: float) -> None:
-        kept, widths, count = (
-            self._state.saved.kept,
-            self._spec.ladder[task.rung],
-            len(images.labelled()),
-        )
-        facts = UpdateReport(images=count, steps=0, loss=0, seconds=0, repeats=kept.digest)
-        update = wire.encode(wire.Payload(widths), facts)
-        report = RoundReport(
-            task.round, False, task.rung, widths, count, 0, 0, waited, 0, 0, 0, 0, len(update), 0
-        )
-        file = self._state.write_blob(update, ".safetensors")
-        self._state.commit(
-            pending=PendingUpdate(
-                task_id=task.id, file=file, kept=kept, report=report, seconds_to_spare=None
-            )
-        )
-
     def _download_for_sums(self, task: Task) -> list[bytes] | None:
         """The smaller rungs, or None if this is a round of steps."""
         if not self._settings.sends_sums(task.round, task.last_round):
@@ -399,23 +383,3 @@ class Participant:
 
     def _memory(self) -> bytes | None:
         return self._state.read_blob(self._state.saved.kept.memory)
-
-    def _hold_for_upload(self, task: Task, trained: jobs.TrainedRound, report: RoundReport) -> None:
-        state = self._state
-        memory, remainder = (
-            state.write_blob(data, ".safetensors") if data else None
-            for data in (trained.memory, trained.remainder)
-        )
-        pending = PendingUpdate(
-            task_id=task.id,
-            file=state.write_blob(trained.update, ".safetensors"),
-            kept=Kept(
-                memory=memory,
-                remainder=remainder,
-                source=self._source(task.rung),
-                digest=wire.digest_of(trained.update),
-            ),
-            report=report,
-            seconds_to_spare=self._lease_ends_at - self._clock() if self._had_fair_chance else None,
-        )
-        state.commit(pending=pending)

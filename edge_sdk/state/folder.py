@@ -49,6 +49,7 @@ class StateFolder:
         self._blobs = Blobs(self.path / "blobs")
         self._swap = threading.Lock()
         self._lock = FileLock(self.path / "lock", blocking=False, thread_local=False)
+        self._has_had_lock = False
         try:
             self._take_lock()
         except StateError as error:
@@ -102,7 +103,7 @@ class StateFolder:
         self._lock.release()
 
     def _take_lock(self) -> None:
-        if not self._lock.is_locked:
+        if not self._has_had_lock:
             with writing(self.path):
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 try:
@@ -111,6 +112,7 @@ class StateFolder:
                     raise StateError(
                         f"the state folder {self.path} is in use; each device needs one of its own"
                     ) from error
+            self._has_had_lock = True
 
     def _sweep(self) -> None:
         with self._swap:

@@ -25,6 +25,7 @@ RUNS = {
     "load": (("--devices", 16, "--waiting", 8, "--updates", 4, "--rounds", 2), "stored 8"),
     "photos": ((), "with alpha"),
     "pruning": ((), "unseen classes"),
+    "resting": ((), "Resting"),
     "soak": (("--faults", 24, "--devices", 2, "--rounds", 6, "--no-calm-run"), "No run ended"),
     "speed": (("training", "prediction", "start_up"), "Seconds to start"),
 }
