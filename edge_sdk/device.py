@@ -219,15 +219,18 @@ class Device:
         self, data: DataLike | None, rounds: int | None, follows: bool
     ) -> TrainingResult:
         control, attempts = self._control, None if follows else QUICK_ATTEMPTS
-        record = Record(data=self._state.saved.rounds_trained > 0)
+        fresh, record = Record(), Record(token=True, training=self._state.saved.rounds_trained > 0)
         given = None
         if data is not None:
             given = GivenData(data, self._state.given_images, control.report_loading)
 
-        def attempt() -> TrainingResult:
-            spec, record.token = self._enrol(attempts).spec, True
+        def prepare() -> Path | None:
+            spec, fresh.token = self._enrol(attempts).spec, True
             shape, classes = spec.blueprint.image.shape, ClassIndex(spec.classes)
-            path = given.path(shape, classes) if given else None
+            return given.path(shape, classes) if given else None
+
+        def attempt() -> TrainingResult:
+            path = prepare()
             while True:
                 tries, done = None if rounds != 0 else attempts, record.rounds
                 enrolment = with_retries(self._membership.start_run, control, tries)
@@ -239,7 +242,11 @@ class Device:
                     if error.code != Refusal.COPIED:
                         raise with_way_back(error) from None
 
-        return endure(attempt, control, record) if follows else attempt()
+        if not follows:
+            return attempt()
+        # Whatever has worked before, the token and the data of this call may be mistakes.
+        endure(prepare, control, fresh)
+        return endure(attempt, control, record)
 
     def _run(
         self,

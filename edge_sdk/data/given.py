@@ -169,11 +169,18 @@ class GivenData:
     def __init__(self, data: DataLike, archive: Path, progress: OnProgress) -> None:
         self._data, self._archive, self._progress = data, archive, progress
         self._written: Source | None = None
+        self._failure: Exception | None = None
 
     def path(self, shape: ImageShape, class_index: Labeller) -> Path:
         is_whole = self._written == Source.of(str(self._archive), None)
         if is_whole or (self._written and isinstance(self._data, Iterator)):
             return self._archive
-        path = as_path(self._data, self._archive, shape, class_index, self._progress)
+        if self._failure and isinstance(self._data, Iterator):
+            raise DataError(f"{self._failure}, and an iterator cannot be read again")
+        try:
+            path = as_path(self._data, self._archive, shape, class_index, self._progress)
+        except Exception as error:
+            self._failure = error
+            raise
         self._written = Source.of(str(path), None) if path == self._archive else None
         return path

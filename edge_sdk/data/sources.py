@@ -11,7 +11,7 @@ from edge_sdk.data.archives import read_archive
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
 from fedfit_core.support.classes import Labeller
-from fedfit_core.support.errors import DataError
+from fedfit_core.support.errors import DataError, MissingDataError
 from fedfit_export.images import decode_image
 from fedfit_export.pixels import ImageShape, Pixels
 
@@ -61,7 +61,7 @@ def list_sources(
     if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
         return [Source.of(file, label) for file, label in read_table(path, class_index)]
     if not path.exists():
-        raise DataError(f"there is no folder or file {path}")
+        raise MissingDataError(f"there is no folder or file {path}")
     if not path.is_dir():
         raise DataError(f"{path} is not a folder of class folders, a .csv or an .npz file")
     sources = []
@@ -123,7 +123,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
             return sorted(filter(_may_hold_images, entries), key=lambda entry: entry.name)
     except OSError as error:
-        raise DataError(f"cannot read the folder {folder}: {error.strerror}") from error
+        raise MissingDataError(f"cannot read the folder {folder}: {error.strerror}") from error
 
 
 def _may_hold_images(entry: os.DirEntry[str]) -> bool:

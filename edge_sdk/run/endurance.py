@@ -16,6 +16,7 @@ from fedfit_core.support.errors import (
     FedfitError,
     ForeignStateError,
     InputError,
+    MissingDataError,
     MissingExtraError,
     Refusal,
     RefusedError,
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # Starting again can cost a worker and a download, so this is longer than for the network.
 _LONGEST_DELAY_SECONDS = 300.0
+_SETTLED_SECONDS = 1800.0
 
 
 @dataclass
@@ -37,42 +39,52 @@ class Record:
 
     token: bool = False
     data: bool = False
+    budget: bool = False
     training: bool = False
+    """In this run or an earlier one."""
     rounds: int = 0
+    """Accepted in this run."""
 
 
-def ends_run(error: Exception, record: Record, failures: int) -> bool:
+def ends_run(error: Exception, record: Record, repeats: int) -> bool:
     """Only a stop, an admin, or a mistake that waiting cannot mend."""
     match error:
         case StoppedError() | ForeignStateError() | MissingExtraError():
             return True
         case RefusedError(cause=Cause.SHUT_OUT) | RefusedError(code=Refusal.UPGRADE_REQUIRED):
             return True
-        case RefusedError():
+        case RefusedError(code=Refusal.UNAUTHORISED) | RefusedError(cause=Cause.PROXY):
             return not record.token
+        case MissingDataError():
+            return not (record.data or record.training)
         case DataError():
             return not record.data
         case BudgetError():
-            return not record.training
+            return not record.budget
         case StateError() | OSError():
             return False
-        case InputError() if not record.token:
+        case InputError() | RefusedError() if not record.token:
             return True
-    return not record.training and failures >= QUICK_ATTEMPTS
+    # Such as a crash of the worker, or a learning rate that diverges.
+    return not record.training and repeats >= QUICK_ATTEMPTS
 
 
 def endure(attempt: Callable[[], Result], control: Control, record: Record) -> Result:
     rng, failures, told = random.Random(), 0, ""
+    repeats = 0
     while True:
         rounds, began = record.rounds, time.monotonic()
         try:
             return attempt()
         except Exception as error:
-            has_recovered = record.rounds > rounds or time.monotonic() - began > 3600
+            has_lasted = time.monotonic() - began > _SETTLED_SECONDS
+            has_recovered = has_lasted or record.rounds > rounds
+            record.budget |= has_lasted
             failures = 1 if has_recovered else failures + 1
-            if ends_run(error, record, failures):
+            repeats = 1 if has_recovered or told != str(error) else repeats + 1
+            if ends_run(error, record, repeats):
                 raise
-            if has_recovered or told != str(error):
+            if repeats == 1:
                 is_bug = not isinstance(error, FedfitError | OSError)
                 logger.warning("%s; trying again", told := str(error), exc_info=is_bug)
         control.report(Phase.WAITING, f"{told}; trying again")

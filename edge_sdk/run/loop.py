@@ -23,7 +23,7 @@ from edge_sdk.run.participant import Participant
 from edge_sdk.run.presence import Presence
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.status import Phase, RoundReport, TrainingResult
-from fedfit_core.messages.protocol import Progress, Task
+from fedfit_core.messages.protocol import RESTING_REASON, Progress, Task
 from fedfit_core.support.errors import BudgetError, DataError
 from fedfit_core.support.extras import has_extra, install_command, require_extra
 
@@ -67,15 +67,16 @@ class Run:
         self._on_rest, self._record = on_rest, record
         self._participant, self._state, self._control = participant, state, control
         self._data, self._rounds, self._follows = data, rounds, follows
+        self._outlives_federation = follows and rounds is None
         self._on_round, self._on_model = on_round, on_model
         self._can_train = has_extra("train") or not participant.method.needs_engine
         self._presence = Presence(participant.check_in, control)
-        self._next_look = self._listed_at = 0.0
+        self._next_look = self._listed_at = self._worked_at = 0.0
         self._accepted = 0
         self._last_round = 0
         self._last_task: Task | None = None
         self._idle_since = time.perf_counter()
-        self._personalised_from: tuple[int, int | None] | None = None
+        self._personalised_from: tuple[int, int | None, int] | None = None
         self._personalised_at = self._personalising_seconds = 0.0
         self._progress: Progress
         self._personal: PersonalResult
@@ -90,7 +91,7 @@ class Run:
             self._personalise()
             while True:
                 result = self._take_part() if takes_part else self._result()
-                if not self._follows or self._rounds is not None:
+                if not self._outlives_federation:
                     return result
                 self._rest_until_extended(result)
 
@@ -99,12 +100,13 @@ class Run:
             self._on_rest(None)
             with suppress(HeldTooLong):
                 self._take_turn()
-        self._leave("its run has ended")
+        self._leave(RESTING_REASON if self._outlives_federation else "its run has ended")
         return self._result()
 
     def _rest_until_extended(self, result: TrainingResult) -> None:
         detail = "the federation has finished; this device goes on if it is extended"
         while self._progress.finished:
+            self._leave(RESTING_REASON)
             self._control.report(Phase.IDLE, detail)
             self._on_rest(result)
             self._rest(Phase.IDLE, detail)
@@ -162,7 +164,7 @@ class Run:
         self._control.has_new_images, self._listed_at = False, time.monotonic()
         try:
             # A stray folder is a mistake at first. Later it must not stop all the other images.
-            skip_strays = self._follows and self._record.data
+            skip_strays = self._follows and (self._record.data or self._record.training)
             self._participant.load_images(self._data, skip_strays=skip_strays)
         except MostlyUnreadableError as error:
             # In a watched folder, the first photos may still be on their way.
@@ -176,8 +178,8 @@ class Run:
         if reason := self._control.reason_to_wait():
             self._sit_out(reason)
             return
-        is_idle = not self._presence.expected
-        self._keep_up(least_gap=_IDLE_POLL_SECONDS / 2 if is_idle else 0)
+        has_worked = self._worked_at > self._listed_at
+        self._keep_up(least_gap=0 if has_worked else _IDLE_POLL_SECONDS / 2)
         images, examples = participant.images, self._examples()
         if images is None or examples is None:
             self._leave(self._lack())
@@ -186,7 +188,9 @@ class Run:
             return
         may_rest = not (self._rounds or participant.has_new_images())
         if self._has_nothing_new() or (may_rest and self._progress.resting):
-            self._leave("its images have not changed")
+            self._leave(
+                "its images have not changed" if self._has_nothing_new() else RESTING_REASON
+            )
             detail = self._progress.waiting_for if self._progress.resting else "for new images"
             self._rest(Phase.WAITING, detail)
             return
@@ -194,9 +198,9 @@ class Run:
         deadline = self._progress.deadline_seconds
         request = partial(participant.request_task, len(examples), deadline)
         reply = self._retrying(partial(request, heartbeats=True, may_rest=may_rest))
-        self._progress, self._record.training = reply.progress, True
+        self._progress, self._record.budget = reply.progress, True
         if task := reply.task:
-            self._last_task = task
+            self._last_task, self._worked_at = task, time.monotonic()
             waited = time.perf_counter() - self._idle_since
             if self._retrying(lambda: participant.train(task, images, waited)):
                 self._upload()
@@ -213,7 +217,8 @@ class Run:
 
     def _has_nothing_new(self) -> bool:
         """Only a run with no end rests. One that counts rounds repeats its update instead."""
-        if not (task := self._last_task) or task.last_round or self._rounds or not self._accepted:
+        has_end = self._progress.last_round or self._rounds
+        if has_end or not (task := self._last_task) or not self._accepted:
             return False
         return self._participant.is_up_to_date(task.rung)
 
@@ -240,7 +245,7 @@ class Run:
         with nullcontext() if self._control.paused else self._control.idling():
             self._wait(detail, seconds, phase)
         if self._progress.version < before:
-            # A coordinator that was restored may lack this device's last update.
+            # It was restored, so a repeat finds out at once whether it has the last update.
             self._last_task = None
 
     def _keep_up(self, least_gap: float, personalising_share: float = _PERSONALISING_SHARE) -> None:
@@ -260,14 +265,15 @@ class Run:
             self._idle_since = time.perf_counter()
             if report.accepted:
                 self._accepted += 1
-                self._record.rounds += 1
+                self._record.rounds, self._record.training = self._record.rounds + 1, True
                 self._last_round = report.round
                 logger.info("trained round %d at rung %d", report.round, report.rung)
             self._on_round(report)
 
     def _personalise(self) -> None:
         self._participant.follow_rollback(self._progress)
-        source = (self._progress.version, self._participant.images_stamp)
+        images = self._participant.images
+        source = (self._progress.version, self._participant.images_stamp, len(images or ()))
         owes = self._participant.owes_fine_tuning and not self._control.reason_to_wait()
         if source == self._personalised_from and not (
             owes or self._participant.lacks_valid_model()
@@ -308,6 +314,7 @@ class Run:
 
     def _check_in(self, reason: str | None) -> None:
         self._progress = self._retrying(lambda: self._presence.announce(reason))
+        self._participant.confirm_standing_update(self._progress)
 
     def _leave(self, reason: str) -> None:
         if not self._presence.has_told(reason):

@@ -51,6 +51,8 @@ from fedfit_core.support.errors import (
 )
 from fedfit_core.support.extras import has_extra
 
+_FIRST_RELOAD_SECONDS = 30.0
+
 logger = logging.getLogger(__name__)
 
 
@@ -94,7 +96,7 @@ class Participant:
         self._lease_ends_at = 0.0
         self.images: LocalImages | None = None
         self.images_stamp: int | None = None
-        self.listing_seconds = 0.0
+        self.listing_seconds = self._loaded_at = self._reload_seconds = 0.0
         self.owes_fine_tuning = False
 
     @property
@@ -111,8 +113,15 @@ class Participant:
         sources += list_added(self._state.added_images)
         stamp, is_first = hash((*sources, *strays)), self.images_stamp is None
         self.listing_seconds = time.thread_time() - began
-        if stamp == self.images_stamp:
+        # A file that could not be read may have been away only for a moment.
+        is_whole = len(self.images or ()) >= len(sources)
+        if stamp != self.images_stamp:
+            self._reload_seconds = _FIRST_RELOAD_SECONDS
+        elif is_whole or time.monotonic() < self._loaded_at + self._reload_seconds:
             return
+        else:
+            self._reload_seconds *= 4
+        self._loaded_at = time.monotonic()
         known = self.images.skipped if self.images else ()
         self.images, self.images_stamp = None, stamp
         if sources:
@@ -148,6 +157,13 @@ class Participant:
                 logger.warning("an admin has gone back to an earlier version")
                 model = model.model_copy(update={"is_withdrawn": True})
             self._state.commit(**latest, kept=Kept(), model=model)
+
+    def confirm_standing_update(self, checked_in: Progress) -> None:
+        """A coordinator that was restored may lack it."""
+        saved = self._state.saved
+        is_lost = self.method.keeps_updates and saved.kept.digest != checked_in.standing_update
+        if is_lost and saved.kept.digest and not saved.pending:
+            self._state.commit(kept=Kept())
 
     def lacks_valid_model(self) -> bool:
         saved = self._state.saved

@@ -7,13 +7,10 @@ from contextlib import suppress
 from typing import Self
 
 from edge_sdk.run.control import Control
-from fedfit_core.messages.protocol import HEARTBEAT_SECONDS, Progress
+from fedfit_core.messages.protocol import HEARTBEAT_SECONDS, IDLE_CHECK_IN_SECONDS, Progress
 from fedfit_core.support.errors import BudgetError, FedfitError, StoppedError, WaitTimeoutError
 
 _GOODBYE_SECONDS = 3.0
-
-# A device that sits out only has to show that it is still there.
-_IDLE_RENEWAL_SECONDS = 300.0
 
 
 class Presence:
@@ -54,7 +51,7 @@ class Presence:
         return progress
 
     def has_told(self, reason: str) -> bool:
-        is_recent = time.monotonic() - self._announced_at < _IDLE_RENEWAL_SECONDS
+        is_recent = time.monotonic() - self._announced_at < IDLE_CHECK_IN_SECONDS
         return not self.expected and reason == self._reason and is_recent
 
     def assume(self, *, expected: bool) -> None:

@@ -26,7 +26,7 @@ class RunThread:
         self._changed = threading.Condition()
         self._owner: threading.Thread | None = None
         self._is_fetching = False
-        self._closed = self._is_resting = False
+        self._closed = self._is_resting = self._has_rested = False
         self._process = os.getpid()
         self._background_result: TrainingResult | None = None
         self.error: Exception | None = None
@@ -51,6 +51,7 @@ class RunThread:
         """With a result, the run counts as over: `wait` returns, and other work may replace it."""
         with self._changed:
             self._background_result, self._is_resting = result, result is not None
+            self._has_rested |= self._is_resting
             self._changed.notify_all()
 
     def obtain(self, read: Callable[[], Result | None], make: Callable[[], object]) -> Result:
@@ -109,7 +110,8 @@ class RunThread:
             raise StateError("this device is training in the parent process")
         self._process = os.getpid()
         with self._changed:
-            if self._is_resting:
+            # It may have woken by now, but the app has been told that it is over.
+            if self._has_rested:
                 self.stop()
             self._changed.wait_for(lambda: not self._is_fetching or self._owner is thread)
             if self._closed:
@@ -145,7 +147,8 @@ class RunThread:
 
     def _let_go(self) -> None:
         with self._changed:
-            self._owner, self._is_fetching, self._is_resting = None, False, False
+            self._owner = None
+            self._is_fetching = self._is_resting = self._has_rested = False
             self._changed.notify_all()
             if self._closed:
                 self._release()

@@ -1,5 +1,6 @@
 """Files that are written once, and whose names let a reader check them."""
 
+import errno
 import logging
 import secrets
 from contextlib import suppress
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from edge_sdk.state.files import write_atomically
 from fedfit_core.formats import wire
-from fedfit_core.support.errors import FormatError
+from fedfit_core.support.errors import FormatError, StateError
 from fedfit_export import Predictor
 
 MODEL_SUFFIX = ".onnx"
@@ -27,13 +28,19 @@ class Blobs:
     def read(self, name: str) -> bytes | None:
         """None if it is gone or damaged."""
         path = self.folder / name
-        with suppress(OSError, FormatError):
+        try:
             data, digest = path.read_bytes(), path.stem.partition("-")[2]
             # Format 1 wrote no digest, so such a file can only be tried.
             if not digest:
                 (Predictor if path.suffix == MODEL_SUFFIX else wire.decode)(data)
             if digest in ("", wire.digest_of(data)):
                 return data
+        except FormatError:
+            pass
+        except OSError as error:
+            # Any other cause can pass, and must not cost an intact file.
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise StateError(f"cannot read {path}: {error.strerror}") from error
         logger.warning("%s is missing or damaged, and will be made again", path)
         return None
 

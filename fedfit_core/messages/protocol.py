@@ -24,6 +24,10 @@ HEARTBEAT_SECONDS = 10.0
 SILENCE_SECONDS = 40.0
 """A device that promised heartbeats loses its place in a round after this long without one."""
 
+RESTING_REASON = "it rests until the federation goes on"
+"""A device that gives this reason is counted on as soon as that happens."""
+IDLE_CHECK_IN_SECONDS = 300.0
+
 
 Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{32,128}$")]
 Features = Annotated[
@@ -146,6 +150,10 @@ class Progress(OpenRecord):
         default=None, description="New for each rollback, as a restore uses numbers again"
     )
     resting: bool = Field(default=False, description="The model has stopped improving")
+    last_round: int | None = None
+    standing_update: str | None = Field(
+        default=None, description="After a check-in: the digest of the update kept for this device"
+    )
 
     @property
     def is_idle(self) -> bool:

@@ -30,6 +30,10 @@ class DataError(InputError):
     pass
 
 
+class MissingDataError(DataError):
+    """A folder or file that is not there or cannot be read, and may come back."""
+
+
 class FormatError(InputError):
     pass
 

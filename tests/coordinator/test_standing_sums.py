@@ -138,3 +138,22 @@ def test_bad_sums_are_refused_and_leave_nothing(run, spoil, report, message):
     with pytest.raises((InputError, RefusedError), match=message):
         send(run, device, payload, **report)
     assert run.scalar("SELECT count(*) FROM updates") == 0
+
+
+def test_a_rollback_is_refused_as_it_would_bring_erased_photos_back(run):
+    run.create(0, method="head")
+    with pytest.raises(InputError, match="revoke or erase"):
+        run.coordinator.versioning.roll_back(ADMIN, "f", 0)
+    assert not run.status().can_roll_back
+
+
+def test_a_device_that_dies_with_a_lease_still_counts_by_its_standing_sums(run):
+    dies, works = run.create(2, method="head", quorum=2)
+    digests = [send(run, device, sums_of(run.spec, 0)) for device in (dies, works)]
+    run.sweep()
+    assert run.coordinator.leasing.check_in(dies, check_in(True)).standing_update == digests[0]
+    run.task(dies, RUNG, heartbeats=True)
+    send(run, works, sums_of(run.spec, 1))
+    assert run.sweep() == 1
+    run.now += 41
+    assert run.sweep() == 2

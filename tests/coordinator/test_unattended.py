@@ -14,6 +14,7 @@ from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.device_listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_core.messages.federation import PolicyChange
+from fedfit_core.messages.protocol import RESTING_REASON
 from fedfit_core.support.errors import Cause, RefusedError
 from tests.support.harness import ADMIN
 from tests.support.learning import spec_for
@@ -226,3 +227,25 @@ def test_only_an_admins_act_is_told_as_final(run):
         with pytest.raises(RefusedError, match=message) as refusal:
             identify(token)
         assert refusal.value.cause == cause
+
+
+def test_a_straggler_of_a_closed_round_does_not_keep_a_dead_device_alive(run):
+    alive, straggler, dead = run.create(3)
+    run.task(straggler, heartbeats=True)
+    run.train(alive)
+    pass_time(run, 40, alive)
+    assert run.sweep() == 1
+    run.task(dead, heartbeats=True)
+    run.train(alive)
+    pass_time(run, 40, straggler)
+    run.coordinator.leasing.check_in(straggler, check_in(will_train=False))
+    assert run.sweep() == 2
+
+
+def test_the_first_round_after_an_extension_waits_for_the_devices_that_rest(run):
+    quick, slow = run.create(2, rounds=1)
+    run.train(quick)
+    run.coordinator.leasing.check_in(slow, check_in(will_train=False, reason=RESTING_REASON))
+    run.now += 200
+    run.coordinator.administration.extend(ADMIN, "f", 1)
+    assert [run.train(quick), run.train(slow)] == [1, 2]

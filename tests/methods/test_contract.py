@@ -124,7 +124,10 @@ def test_the_papers_models_are_pruned_by_channel_and_by_neuron(model, method, wi
     assert predictor.info.widths["dense1"] < widths[2] and accuracy(predictor.predict, TEST) > 0.8
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if method_named(name).shares_model])
+SHARING = [name for name in METHODS if method_named(name).shares_model and name != "head"]
+
+
+@pytest.mark.parametrize("method", SHARING)
 def test_a_rollback_to_the_start_leaves_nothing_of_what_was_learnt(method):
     # A constant rate, and full batches without shifts: a round's number then changes nothing.
     plain = {"min_steps": 1, "batch_size": 96, "shift": 0, "schedule": "constant"}

@@ -44,6 +44,8 @@ def test_a_device_that_follows_rests_until_it_has_a_new_image(server, open_devic
     assert server.status(federation)["updates"] == 1
     device.add(TEST.pixels()[0], "rows")
     eventually(lambda: server.status(federation)["rounds_completed"] == 2)
+    server.request("PATCH", f"/v1/federations/{federation['name']}", json={"rounds": 3})
+    assert device.wait(90).federation_finished
 
 
 def test_with_no_lean_the_model_answers_as_the_shared_one(server, open_device):

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from edge_sdk import BudgetError, DataError, Phase, RefusedError, StateError
+from edge_sdk import BudgetError, DataError, Phase, RefusedError, StateError, WorkerError
 from edge_sdk.data.added import list_added
+from edge_sdk.data.given import GivenData
+from edge_sdk.run.endurance import Record, ends_run
 from edge_sdk.state import folder
 from fedfit import Admin
 from tests.support.images import patterns, write_folder
@@ -137,7 +139,13 @@ def test_it_rests_when_the_federation_finishes_and_wakes_when_that_is_extended(
     admin.extend(federation["name"], 1)
     goes_on(device, 1)
     assert device.wait(90).model.version == 2
-    assert device.train(photos).federation_finished
+    device.pause()
+    admin.extend(federation["name"], 1)
+    eventually(lambda: device.status.phase == Phase.PAUSED)
+    assert device.train(photos, rounds=0).model.version == 2
+    device.start((patterns(3).pixels(), [0, 1]))
+    with pytest.raises(DataError, match="2 labels"):
+        device.wait(90)
 
 
 @pytest.mark.slow
@@ -200,3 +208,32 @@ def test_closing_in_a_forked_child_returns_and_leaves_the_parent_alone(server, o
     assert child.exitcode == 0 and device.status.phase == Phase.PAUSED
     with pytest.raises(StateError, match="in use"):
         open_device()
+
+
+@pytest.mark.parametrize(
+    ("error", "ends_at_first", "ends_later"),
+    [
+        (WorkerError("it crashed"), True, False),
+        (RefusedError("invalid", "the update was refused"), True, False),
+        (RefusedError("unauthorised", "it does not know this device"), False, False),
+        (StateError("the disk is full"), False, False),
+        (RefusedError("upgrade_required", "upgrade"), True, True),
+    ],
+    ids=str,
+)
+def test_repeated_failures_end_only_a_device_that_has_never_trained(
+    error, ends_at_first, ends_later
+):
+    assert ends_run(error, Record(token=True), repeats=5) == ends_at_first
+    assert ends_run(error, Record(token=True, training=True), repeats=500) == ends_later
+
+
+def test_an_iterator_that_failed_halfway_is_not_read_on():
+    def items():
+        yield patterns(1).pixels()[0]
+        raise OSError("the camera is unplugged")
+
+    given = GivenData(items(), Path("given.npz"), lambda *_: None)
+    for error in (StateError, DataError):
+        with pytest.raises(error, match="unplugged"):
+            given.path((16, 16, 3), int)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from sqlalchemy import Connection
 
 from fedfit_coordinator.fleet.tokens import hash_token, issue, require_valid
-from fedfit_coordinator.rounds.progress import publish_without_withdrawn, withdraw_update
+from fedfit_coordinator.rounds.progress import publish_without_withdrawn, wake, withdraw_update
 from fedfit_coordinator.store import (
     audit,
     device_listings,
@@ -78,7 +78,7 @@ def _shut_out(connection: Connection, federation: Federation, device_id: int, no
     is_kept = method_named(federation.spec.method).keeps_updates
     stood = is_kept and updates.standing_digest(connection, federation.id, device_id)
     devices.revoke(connection, device_id, now)
-    federations.wake(connection, federation)
+    wake(connection, federation, now)
     leases.release(connection, device_id)
     withdraw_update(connection, federation, device_id)
     if stood:

@@ -15,6 +15,7 @@ from fedfit_coordinator.rounds.progress import (
     call_off_round,
     drop_old_payloads,
     open_next_round,
+    wake,
 )
 from fedfit_coordinator.store import audit, devices, federations, repairs, rounds, versions
 from fedfit_coordinator.store.audit import Actor
@@ -108,7 +109,7 @@ class Administration:
             )
         if policy == old.policy:
             return
-        federations.wake(connection, old)
+        wake(connection, old, now)
         new = federations.change(connection, old.id, policy=policy.model_dump_json())
         if new.finished and not old.finished:
             call_off_round(connection, new, "an admin ended the federation")
@@ -140,6 +141,11 @@ class Versioning:
             federation, now = federations.named(connection, name, lock=True), self._clock()
             if not method_named((spec := federation.spec).method).shares_model:
                 raise InputError(f"method {spec.method!r} has no shared model to roll back")
+            if method_named(spec.method).keeps_updates:
+                raise InputError(
+                    f"method {spec.method!r} makes each version afresh, so a rollback would not "
+                    "last: revoke or erase the device whose photos should not count"
+                )
             target = versions.get_kept(connection, federation.id, number)
             state = server_half(spec).at_rest(versions.load(connection, target))
             call_off_round(connection, federation, f"an admin rolled back to version {number}")
@@ -152,7 +158,7 @@ class Versioning:
                 rounds_trained=target.rounds_trained,
                 rollback_of=number,
             ).version
-            federations.wake(connection, federation)
+            wake(connection, federation, now)
             rollback = {"rollback_version": published, "rollback_id": secrets.token_hex(8)}
             federations.change(connection, federation.id, **rollback)
             audit.record(connection, by, now, "rollback", name, to=number, published=published)

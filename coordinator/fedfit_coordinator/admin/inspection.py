@@ -152,6 +152,7 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
     current = current_round(connection, federation)
     counts = count_round(connection, federation, current, now) if current else None
     live = _live_round(connection, current, counts, now) if current and counts else None
+    method = method_named(spec.method)
     values = sum(math.prod(one.shape(spec.layout.widths)) for one in spec.layout.tensors.values())
     return FederationStatus(
         **_summary(federation, devices_at).model_dump(),
@@ -167,8 +168,8 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
             dense_bytes=2 * 4 * values * federation.updates,
         ),
         validation_images=validation.count_images(connection, federation.id),
-        has_shared_model=method_named(spec.method).has_whole_model,
-        can_roll_back=method_named(spec.method).shares_model,
+        has_shared_model=method.has_whole_model,
+        can_roll_back=method.shares_model and not method.keeps_updates,
         required_features=tuple(federation.required_features),
         classes=spec.classes,
         image_shape=spec.blueprint.image.shape,

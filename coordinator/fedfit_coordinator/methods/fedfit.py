@@ -61,9 +61,11 @@ class FedfitServer(ServerHalf[FedfitSettings]):
             solver.add(update)
             return SUMS not in update.payload.kinds.values()
 
-        if (total := self.sum(filter(is_changes, updates))).weight:
-            state = replace(self.step(state, total), repairs=state.repairs)
-        return self._with_solved_heads(state, solver) if solver.counts.any() else state
+        total = self.sum(filter(is_changes, updates))
+        # A head suits only the body that its sums came from, so no step goes with it.
+        if solver.counts.any() and (solved := self._with_solved_heads(state, solver)):
+            return solved
+        return self.step(state, total) if total.weight else state
 
     def step(self, state: SharedState, total: PartialAverage) -> SharedState:
         images = total.weight
@@ -121,13 +123,13 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         head = self.spec.blueprint.head.name
         return [name for name, spec in self.layout.tensors.items() if spec.node == head]
 
-    def _with_solved_heads(self, state: SharedState, solver: HeadSolver) -> SharedState:
+    def _with_solved_heads(self, state: SharedState, solver: HeadSolver) -> SharedState | None:
         """Each is kept as what it adds to its rung's slice, so changes still reach every size."""
         counts, earlier = solver.counts, state.extras.get(_SOLVED_FROM, np.zeros(1))
         # A last round that most devices miss must not undo what they taught.
         usual = max(earlier.sum(), state.extras.get(_USUAL_IMAGES, np.zeros(1)).item())
         if counts.sum() < _FULL_STEP_SHARE * usual or ((earlier > 0) & (counts == 0)).any():
-            return state
+            return None
         extras = state.extras | {_SOLVED_FROM: counts.astype(np.float32)}
         for rung, (*solved, _) in solver.heads(untaught_handicap=1).items():
             sliced = self.sliced(state, self.spec.ladder[rung]).arrays

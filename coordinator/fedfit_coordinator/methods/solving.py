@@ -20,8 +20,9 @@ from fedfit_core.support.errors import FormatError
 
 # An image that only a smaller rung has seen counts this much: its features here are a guess.
 _GUESS_WEIGHT = 0.5
-# The guess comes from the repairs, which were fitted to the body as it began.
-_GUESS_WEIGHT_AFTER_TRAINING = 0.05
+# The guess comes from repairs that were fitted to the body as it began. Once that is trained, a
+# rung with more images of its own than this is better off trusting those.
+_FEW_IMAGES = 120
 _NO_SPREAD = 1e-3
 
 
@@ -42,7 +43,7 @@ class HeadSolver:
 
     def __init__(self, spec: FederationSpec, repairs: Arrays, *, is_trained: bool = False) -> None:
         self._spec, self._repairs = spec, repairs
-        self._guess_weight = _GUESS_WEIGHT_AFTER_TRAINING if is_trained else _GUESS_WEIGHT
+        self._is_trained = is_trained
         self._totals: dict[int, FeatureSums] = {}
         self._largest: dict[int, FeatureSums] = {}
         """Each device counts only under the largest rung that it ran."""
@@ -82,6 +83,9 @@ class HeadSolver:
         measured = self._totals[rung]
         total = FeatureSums.empty(*measured.sums.shape)
         total.add(measured)
+        weight = _GUESS_WEIGHT
+        if self._is_trained:
+            weight *= min(1, _FEW_IMAGES / measured.images) ** 2
         for smaller in sorted(own for own in self._largest if own > rung):
             # This rung's devices ran the smaller one too, which shows how the two differ.
             paired = sum(
@@ -93,7 +97,7 @@ class HeadSolver:
             if measured.spread > _NO_SPREAD < spread:
                 lift = lift * np.clip(measured.spread / spread, 0.5, 2)
             shift = (measured.sums.sum(axis=0) - paired @ lift) / measured.images
-            total.add(self._largest[smaller].mapped(lift, shift), self._guess_weight)
+            total.add(self._largest[smaller].mapped(lift, shift), weight)
         return total
 
     def _lift(self, smaller: int, rung: int) -> Matrix:

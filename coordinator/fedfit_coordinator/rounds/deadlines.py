@@ -6,8 +6,9 @@ from collections.abc import Callable
 from sqlalchemy import Connection
 
 from fedfit_coordinator.rounds.progress import current_round
-from fedfit_coordinator.store import devices, leases, rounds
+from fedfit_coordinator.store import devices, federations, leases, rounds
 from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.leases import LeaseState
 from fedfit_core.messages.protocol import GRACE_SECONDS, SILENCE_SECONDS
 
 RETURN_SECONDS = 45
@@ -43,6 +44,8 @@ def allow_for_outage(connection: Connection, federation: Federation, now: float)
 def restart(connection: Connection, federation: Federation, now: float) -> None:
     """After the clock has jumped. It does not add the jump, so every replica may do this."""
     seconds = federation.policy.deadline_seconds
+    if (federation.paused_at or 0) > now:
+        federation = federations.change(connection, federation.id, paused_at=now)
     if (round_ := current_round(connection, federation)) and round_.deadline_at is not None:
         rounds.start_clock(connection, round_.id, now, seconds)
     _move(connection, federation, now, lambda _: federation.round_time(now) + seconds)
@@ -57,11 +60,19 @@ def resume(connection: Connection, federation: Federation, now: float) -> None:
 def hear_from(connection: Connection, federation: Federation, device_id: int, now: float) -> None:
     """A device that was given up and is still at work shows that the network was down."""
     if lease := leases.working_with_heartbeats(connection, device_id):
+        if rounds.get(connection, lease.round_id).number < _earliest_round(federation):
+            leases.end(connection, lease.id, LeaseState.RELEASED)
         # One that merely ran past its deadline was heard to the end.
-        if lease.expires_at <= min(now, lease.deadline_at - 1e-3):
+        elif lease.expires_at <= min(now, lease.deadline_at - 1e-3):
             allow_for_outage(connection, federation, now)
         else:
             leases.move(connection, lease, lease.deadline_at, now + SILENCE_SECONDS)
+
+
+def _earliest_round(federation: Federation) -> int:
+    """Whose updates can still count."""
+    policy = federation.policy
+    return federation.rounds_completed + 1 - policy.max_staleness * policy.asynchronous
 
 
 def _move(
@@ -71,6 +82,5 @@ def _move(
         return
     if round_.deadline_at is not None:
         rounds.set_deadline(connection, round_.id, moved(round_.deadline_at))
-    earlier = federation.policy.max_staleness if federation.policy.asynchronous else 0
-    for lease in leases.working_in(connection, federation.id, round_.number - earlier):
+    for lease in leases.working_in(connection, federation.id, _earliest_round(federation)):
         leases.move(connection, lease, moved(lease.deadline_at), now + RETURN_SECONDS)

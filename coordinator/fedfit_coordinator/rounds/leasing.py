@@ -7,7 +7,7 @@ from collections.abc import Callable
 from sqlalchemy import Connection
 
 from fedfit_coordinator.rounds.deadlines import hear_from
-from fedfit_coordinator.rounds.progress import count_round, current_round, read_progress
+from fedfit_coordinator.rounds.progress import count_round, current_round, read_progress, wake
 from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
 from fedfit_coordinator.store import devices, federations, leases, rounds, updates
 from fedfit_coordinator.store.database import Database
@@ -16,6 +16,7 @@ from fedfit_coordinator.store.federations import Federation, check_rung
 from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.messages.protocol import GRACE_SECONDS, CheckIn, Progress, Task, TaskReply
+from fedfit_core.methods import method_named
 from fedfit_core.support.errors import Refusal, RefusedError
 
 _MOST_ROUNDS_AHEAD = 50
@@ -54,7 +55,11 @@ class Leasing:
             if not request.will_train:
                 devices.record_contact(connection, device, now, waiting_since=None)
                 leases.release(connection, device.id)
-            return read_progress(connection, federation, now)
+            progress = read_progress(connection, federation, now)
+            if not method_named(federation.spec.method).keeps_updates:
+                return progress
+            digest = updates.standing_digest(connection, federation.id, device.id)
+            return progress.model_copy(update={"standing_update": digest})
 
     def request_task(
         self, device: Device, rung: int, *, heartbeats: bool = False, may_rest: bool = False
@@ -67,7 +72,8 @@ class Leasing:
             devices.record_contact(
                 connection, device, now, rung=rung, reason=None, expected_until=now + GRACE_SECONDS
             )
-            federation = federation if may_rest else federations.wake(connection, federation)
+            if not (may_rest or federation.finished):
+                federation = wake(connection, federation, now)
             task, is_held = None, federation.paused or federation.resting
             round_ = None if is_held else current_round(connection, federation)
             if round_ and (due_at := _take_place(connection, federation, round_, device, now)):

@@ -87,6 +87,7 @@ def progress_of(
         rollback_version=federation.rollback_version,
         rollback_id=federation.rollback_id,
         resting=federation.resting,
+        last_round=federation.policy.rounds,
     )
 
 
@@ -123,6 +124,16 @@ def rest_if_learnt(connection: Connection, federation: Federation) -> None:
         losses = rounds.last_losses(connection, federation.id, federation.awake_from, 2 * patience)
         if len(losses) == 2 * patience and not has_improved(losses[patience:], losses[:patience]):
             federations.change(connection, federation.id, resting=True)
+
+
+def wake(connection: Connection, federation: Federation, now: float) -> Federation:
+    """Something has changed. The devices that rest must not miss the first round after it."""
+    if federation.resting or federation.finished:
+        devices.expect_resting(connection, federation.id, now)
+    if not federation.resting and federation.awake_from == federation.rounds_completed:
+        return federation
+    awake = {"resting": False, "awake_from": federation.rounds_completed}
+    return federations.change(connection, federation.id, **awake)
 
 
 def open_next_round(connection: Connection, federation: Federation, now: float) -> None:

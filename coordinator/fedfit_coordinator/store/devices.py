@@ -17,6 +17,7 @@ from sqlalchemy import (
 )
 
 from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys, federations, leases
+from fedfit_core.messages.protocol import GRACE_SECONDS, IDLE_CHECK_IN_SECONDS, RESTING_REASON
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 LONGEST_HINT_SECONDS = 600
@@ -132,6 +133,13 @@ def expect_again(connection: Connection, federation_id: int, now: float, until: 
     connection.execute(statement.values(expected_until=until))
     for column in (devices.c.last_seen_at, devices.c.waiting_since):
         connection.execute(update(devices).where(own, column > now).values({column: now}))
+
+
+def expect_resting(connection: Connection, federation_id: int, now: float) -> None:
+    own = (devices.c.federation_id == federation_id) & devices.c.revoked_at.is_(None)
+    is_there = devices.c.last_seen_at > now - IDLE_CHECK_IN_SECONDS - GRACE_SECONDS
+    statement = update(devices).where(own, is_there, devices.c.reason == RESTING_REASON)
+    connection.execute(statement.values(expected_until=now + GRACE_SECONDS))
 
 
 def was_erased(connection: Connection, federation_id: int, key_hash: str) -> bool:

@@ -112,12 +112,6 @@ def change(connection: Connection, federation_id: int, **values: Any) -> Federat
     return _from_row(connection.execute(statement.returning(federations)).one())
 
 
-def wake(connection: Connection, federation: Federation) -> Federation:
-    if not federation.resting and federation.awake_from == federation.rounds_completed:
-        return federation
-    return change(connection, federation.id, resting=False, awake_from=federation.rounds_completed)
-
-
 def all_ids(connection: Connection) -> list[int]:
     return list(connection.scalars(select(federations.c.id)))
 

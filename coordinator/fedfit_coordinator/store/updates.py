@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, true
 
-from fedfit_coordinator.store.leases import Lease
+from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.records import Update, UpdateSummary
 from fedfit_coordinator.store.rounds import Round
 from fedfit_coordinator.store.tables import devices, leases, rounds, update_tensors, updates
@@ -207,7 +207,9 @@ def standing_digest(connection: Connection, federation_id: int, device_id: int) 
 
 def count_resting(connection: Connection, round_: Round, now: float) -> int:
     """Devices whose update stands, and that are neither in this round nor about to be."""
+    at_work = (leases.c.state == LeaseState.WORKING) & (leases.c.expires_at > now)
     in_round = select(leases.c.device_id).where(leases.c.round_id == round_.id).correlate(None)
+    in_round = in_round.where(at_work | (leases.c.state == LeaseState.DONE))
     query = _STANDING.where(
         func.coalesce(devices.c.expected_until, 0) <= now, devices.c.id.not_in(in_round)
     )
