@@ -39,7 +39,7 @@ def put_repeat(
     """An update that only says that the last one still stands."""
     kept = state.saved.kept
     facts = UpdateReport(images=images, steps=0, loss=0, seconds=0, repeats=kept.digest)
-    update = wire.encode(wire.Payload(widths), facts)
+    update = wire.encode(wire.Payload(), facts)
     report = RoundReport(
         round=task.round,
         accepted=False,

@@ -78,11 +78,11 @@ def test_a_repeat_closes_a_round_and_outlasts_the_time_for_which_updates_are_kep
     run.sweep()
     first = head(run, device)
     for number in range(2, 10):
-        send(run, device, wire.Payload(run.spec.ladder[RUNG]), repeats=digest)
+        send(run, device, wire.Payload(), repeats=digest)
         assert run.sweep() == number
     assert np.array_equal(head(run, device), first)
     with pytest.raises(RefusedError, match="it repeats is not here"):
-        send(run, device, wire.Payload(run.spec.ladder[RUNG]), repeats="1-00000000")
+        send(run, device, wire.Payload(), repeats="1-00000000")
 
 
 def test_a_resting_device_counts_towards_the_quorum(run):

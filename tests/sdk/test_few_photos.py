@@ -28,7 +28,7 @@ def test_a_device_with_one_class_learns_the_others_and_then_says_little(server, 
     own, shared = (accuracy(one.predict, TEST[TEST.labels > 0]) for one in (device, onlooker))
     assert own > 0.7 * shared > 0.5
     assert [report.accepted for report in reports] == [True, True]
-    assert reports[1].upload_bytes < 600 < reports[0].upload_bytes and not reports[1].download_bytes
+    assert reports[1].upload_bytes < 300 < reports[0].upload_bytes and not reports[1].download_bytes
     low, high = result.hold_out_interval
     assert low < result.hold_out_accuracy <= high and result.hold_out_images > 10
     shown = fedfit("versions", federation["name"], env=server.env).stdout

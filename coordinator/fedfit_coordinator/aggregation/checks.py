@@ -32,10 +32,11 @@ def check_update(spec: FederationSpec, rung: int, base_version: int, body: bytes
     if report.base_version != base_version and not is_kept:
         raise FormatError(f"it was trained from version {report.base_version}, not {base_version}")
     if report.repeats is not None:
-        if payload.arrays or payload.selection != widths or not is_kept:
+        if payload.arrays or not is_kept:
             raise FormatError(
                 "only an empty update can repeat one, and only where updates are kept"
             )
+        packed = replace(packed, selection=widths)
     else:
         half.check(payload, widths)
         is_sums = SUMS in payload.kinds.values()
