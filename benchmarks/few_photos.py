@@ -81,8 +81,11 @@ def flowers(simulate):
 
 
 def fine_tuned_flowers(simulate):
-    runs = [simulate("few-flowers", "fine-tuned", one, rounds=FINE_TUNING_ROUNDS) for one in SEEDS]
-    _print(f"few-flowers, seeds {SEEDS}, {FINE_TUNING_ROUNDS} rounds", {"fine-tuned": runs})
+    runs = {
+        name: [simulate("few-flowers", "fine-tuned", seed, rounds=rounds) for seed in SEEDS]
+        for name, rounds in (("The solved head", 1), ("Fine-tuned", FINE_TUNING_ROUNDS))
+    }
+    _print(f"few-flowers, seeds {SEEDS}, {FINE_TUNING_ROUNDS} rounds", runs)
 
 
 def offices(simulate):
