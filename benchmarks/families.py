@@ -73,7 +73,8 @@ def built_in_row(name, module):
         request = NewFederation(name="f", classes=CLASSES, image_size=64)
         model = load_model(request, choice, None).model
     head = model.blueprint.head.name
-    weight, bias = sorted(list(module.state_dict().values())[-2:], key=torch.Tensor.dim)[::-1]
+    (linear,) = (one for one in module.modules() if isinstance(one, torch.nn.Linear))
+    weight, bias = linear.weight.detach(), linear.bias.detach()
     weights = model.weights | {f"{head}.weight": weight.numpy(), f"{head}.bias": bias.numpy()}
     full_gap = gap(Model(model.blueprint, weights), module(FLOATS.permute(0, 3, 1, 2)))
     return [f"Built in, from {name}", "", full_gap, ""]

@@ -80,7 +80,7 @@ class TrainedRound:
 
 
 def load_images(
-    link: Link, spec: FederationSpec, cache: Path, sources: Sequence[Source], verify: bool
+    link: Link, spec: FederationSpec, cache: Path, sources: Sequence[Source], verify: bool = True
 ) -> LocalImages:
     images = ImageCache(cache, spec.blueprint.image.shape, spec.classes)
     return images.load(sources, link.progress, verify=verify)

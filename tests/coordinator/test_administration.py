@@ -63,13 +63,14 @@ def test_a_change_keeps_what_it_does_not_name_and_is_checked_as_a_whole(run):
         change(run, rounds=1)
 
 
-def test_deleting_leaves_only_the_audit_log_and_frees_the_name(run):
+def test_deleting_leaves_only_the_audit_log_and_ended_tokens_and_frees_the_name(run):
     (device,) = run.create(1)
     run.train(device)
     run.coordinator.reporting.accept(device, model_report())
     run.coordinator.administration.delete(ADMIN, "f")
     assert [t for t in metadata.tables if run.scalar(f"SELECT count(*) FROM {t}")] == [
-        "audit_entries"
+        "audit_entries",
+        "ended_tokens",
     ]
     with pytest.raises(RefusedError, match="deleted the federation"):
         run.task(device)

@@ -13,6 +13,7 @@ from fedfit_coordinator.aggregation.stages import aggregate
 from fedfit_coordinator.store import federations, rounds, tables, versions
 from fedfit_coordinator.store.database import Database
 from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import TaskRequest
 from fedfit_core.support.errors import Refusal, RefusedError, UnreachableError
 from tests.support.protocol import encoded, enrolment_request
 
@@ -40,7 +41,7 @@ class Uploader(threading.Thread):
                 client.close()
 
     def _take_turn(self, token):
-        reply = self._call("request_task", token, self._rung)
+        reply = self._call("request_task", token, TaskRequest(rung=self._rung))
         if not (task := reply.task):
             self._call("await_version", token, reply.progress.version, 0.2)
             return
