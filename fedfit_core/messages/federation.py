@@ -145,6 +145,11 @@ class Policy(PolicyChange):
         return self
 
     @property
+    def allowed_staleness(self) -> int:
+        """How many rounds an update may miss and still count."""
+        return self.max_staleness if self.asynchronous else 0
+
+    @property
     def places(self) -> int | None:
         """How many devices may work at once."""
         wanted = self.updates_per_round

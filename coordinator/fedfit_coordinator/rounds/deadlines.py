@@ -71,8 +71,7 @@ def hear_from(connection: Connection, federation: Federation, device_id: int, no
 
 def _earliest_round(federation: Federation) -> int:
     """Whose updates can still count."""
-    policy = federation.policy
-    return federation.rounds_completed + 1 - policy.max_staleness * policy.asynchronous
+    return federation.rounds_completed + 1 - federation.policy.allowed_staleness
 
 
 def _move(

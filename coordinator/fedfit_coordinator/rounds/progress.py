@@ -39,8 +39,7 @@ def count_round(
     policy = federation.policy
     keeps_updates = method_named(federation.spec.method).keeps_updates
     round_time = federation.round_time(now)
-    earlier = policy.max_staleness if policy.asynchronous else 0
-    working = leases.working_by_rung(connection, round_, earlier, round_time)
+    working = leases.working_by_rung(connection, round_, policy.allowed_staleness, round_time)
     counts = RoundCounts(
         updates=updates.count_in(connection, round_.id),
         working=sum(working.values()),
