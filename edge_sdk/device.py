@@ -12,28 +12,26 @@ from typing import Self, TypeVar
 from edge_sdk.budget import Budget
 from edge_sdk.connection.http import HttpClient, clean_token
 from edge_sdk.connection.transport import HttpTransport
-from edge_sdk.data.added import save_added
+from edge_sdk.data.added import AddedImage, describe_added, remove_added, save_added
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.given import DataLike, GivenData
+from edge_sdk.data.given import DataLike
 from edge_sdk.personal.plan import DEFAULT_LEAN
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.resources.sensors import TrainingConditions
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, with_retries
-from edge_sdk.run.endurance import Record, endure
-from edge_sdk.run.enrolment import Membership, with_way_back
-from edge_sdk.run.loop import Run
-from edge_sdk.run.participant import Participant
+from edge_sdk.run.corrector import Corrector
+from edge_sdk.run.enrolment import Membership
+from edge_sdk.run.labelling import Labelling
+from edge_sdk.run.session import Session
 from edge_sdk.run.thread import RunThread
 from edge_sdk.sizing.measurements import thread_allowance
+from edge_sdk.state.class_changes import own_label
 from edge_sdk.state.files import write_atomically
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.served_model import ServedModel, require_known_format
-from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
-from edge_sdk.worker.process import ChildWorker
-from fedfit_core.messages.federation import FederationSpec
+from edge_sdk.status import RoundReport, Status, TrainingResult
 from fedfit_core.messages.protocol import Enrolment
-from fedfit_core.support.classes import ClassIndex
-from fedfit_core.support.errors import DataError, InputError, Refusal, RefusedError
+from fedfit_core.support.errors import DataError, InputError
 from fedfit_core.support.files import expanded
 from fedfit_export import Prediction
 from fedfit_export.images import decode_image
@@ -73,11 +71,11 @@ class Device:
         on_status: Callable[[Status], None] | None = None,
         on_round: Callable[[RoundReport], None] | None = None,
     ) -> None:
-        self._lean = _checked_lean(lean)
+        lean = _checked_lean(lean)
         join_token, name = clean_token(token) if token else None, name or platform.node()
         self._budget = budget or Budget()
-        self._threads = thread_allowance(self._budget, read_profile())
-        self._on_status, self._on_round = on_status, on_round
+        threads = thread_allowance(self._budget, read_profile())
+        self._on_status = on_status
         guard = TrainingConditions(max_celsius, min_battery_percent, may_train)
         self._control = Control(guard.obstacle, self._announce)
         self._client = HttpClient(url, interrupt=self._control.check, ca_file=ca_file)
@@ -85,11 +83,27 @@ class Device:
             logger.warning(
                 "%s is plain HTTP: others on the network can read it", self._client.label
             )
-        self._transport = HttpTransport(self._client)
+        transport = HttpTransport(self._client)
         self._state = StateFolder(Path(state_dir))
-        self._membership = Membership(self._transport, self._state, join_token, name or "device")
-        self._model = ServedModel(self._state, self._budget, self._threads)
+        self._membership = Membership(transport, self._state, join_token, name or "device")
+        self._model = ServedModel(self._state, self._budget, threads)
+        self._corrector = Corrector(self._state, self._budget.file_bytes, self._model.follow_state)
         self._thread = RunThread(self._control, self._release)
+        self._labelling = Labelling(self._enrolment, partial(HttpClient, url, ca_file=ca_file))
+        self._session = Session(
+            self._state,
+            transport,
+            self._membership,
+            self._control,
+            self._thread,
+            self._budget,
+            threads,
+            lean,
+            coordinator=self._client.label,
+            class_number=self._labelling.number,
+            on_round=partial(_call_safely, on_round),
+            on_model=self._corrector.follow,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +127,9 @@ class Device:
         Raises `StoppedError` if `stop` is called meanwhile.
         """
         _check_run(rounds, timeout)
-        return self._thread.run(partial(self._take_part, data, rounds, follows=False), timeout)
+        return self._thread.run(
+            partial(self._session.take_part, data, rounds, follows=False), timeout
+        )
 
     def start(self, data: DataLike | None = None, *, rounds: int | None = None) -> None:
         """Like `train`, in a background thread. It picks up images that are added meanwhile.
@@ -124,7 +140,7 @@ class Device:
         _check_run(rounds, None)
         if isinstance(data, str | os.PathLike) and not expanded(data).exists():
             raise DataError(f"there is no folder or file {data}")
-        self._thread.start(partial(self._take_part, data, rounds, follows=True))
+        self._thread.start(partial(self._session.take_part, data, rounds, follows=True))
 
     def wait(self, timeout: float | None = None) -> TrainingResult | None:
         """Wait until background training ends or the federation finishes.
@@ -175,25 +191,59 @@ class Device:
         A path that ends in `.safetensors` gets that format instead, for `load_module`.
         """
         require_known_format(target := expanded(path))
+        self._corrector.apply()
         content = self._thread.obtain(self._model.read, self._fetch_model)
         if target.suffix.lower() == ".safetensors":
             from fedfit_core.formats.model_file import encode_model
             from fedfit_export.graph import model_in
 
-            spec = self._spec()
-            content = encode_model(model_in(content, spec), spec.classes)
+            model, info = model_in(content, self._enrolment().spec)
+            content = encode_model(model, info.classes)
         write_atomically(target, content)
         return target
 
     def add(self, image: ImageLike, label: str | int | None = None) -> None:
-        """Keep an image for training, with a class name or index. Safe while training runs.
+        """Keep an image for training, with a class name or number. Safe while training runs.
 
-        Adding the same image again corrects its label.
+        The model in use follows within seconds. Adding the same image again corrects its label.
         """
-        spec = self._spec()
-        index = UNLABELLED if label is None else ClassIndex(spec.classes)(label)
-        save_added(self._state.added_images, decode_image(image, spec.blueprint.image.shape), index)
+        state, shape = self._state, self._enrolment().spec.blueprint.image.shape
+        own = (
+            UNLABELLED if label is None else own_label(state, self._labelling.current_class(label))
+        )
+        file = save_added(state.added_images, decode_image(image, shape), own)
         self._control.has_new_images = True
+        if label is not None:
+            self._corrector.note(file)
+
+    def added(self) -> list[AddedImage]:
+        """What `add` has kept, the latest last. Each is a pair of a file and its label."""
+        state, saved = self._state, self._state.saved
+        if saved.enrolment is None:
+            return []
+        return describe_added(state.added_images, saved.labels, saved.enrolment.spec.class_index)
+
+    def remove(self, image: ImageLike) -> None:
+        """Take back an added image, and wait until the personal model is rebuilt without it."""
+        state = self._state
+        spec = state.saved.enrolment and state.saved.enrolment.spec
+        if not (
+            spec
+            and remove_added(state.added_images, decode_image(image, spec.blueprint.image.shape))
+        ):
+            raise DataError(
+                "this image was not added. To forget one of the data, take it out of the data"
+            )
+        with state.changing:
+            state.commit(model=state.saved.withdrawn_model)
+        self._thread.interject(partial(self._session.rebuild, forgetting=True))
+
+    def refresh(self) -> None:
+        """Rebuild the personal model from the images as they are now, and wait for it.
+
+        It needs no coordinator, once the device has a model. A round's unfinished work is redone.
+        """
+        self._thread.interject(self._session.rebuild)
 
     def rejoin(self) -> None:
         """Enrol as a new device with the join token, after a revocation or in another federation.
@@ -205,90 +255,14 @@ class Device:
         )
         self._model.forget()
 
-    def _spec(self) -> FederationSpec:
-        return self._thread.obtain(lambda: self._state.saved.enrolment, self._enrol).spec
-
-    def _enrol(self, attempts: int | None = QUICK_ATTEMPTS) -> Enrolment:
-        self._control.report(Phase.JOINING, self._client.label)
-        return with_retries(self._membership.enrol, self._control, attempts)
+    def _enrolment(self) -> Enrolment:
+        return self._thread.obtain(lambda: self._state.saved.enrolment, self._session.enrol)
 
     def _fetch_model(self) -> TrainingResult:
-        return self._take_part(None, 0, follows=False)
-
-    def _take_part(
-        self, data: DataLike | None, rounds: int | None, follows: bool
-    ) -> TrainingResult:
-        control, attempts = self._control, None if follows else QUICK_ATTEMPTS
-        fresh, record = Record(), Record(token=True, training=self._state.saved.rounds_trained > 0)
-        given = None
-        if data is not None:
-            given = GivenData(data, self._state.given_images, control.report_loading)
-
-        def prepare() -> Path | None:
-            spec, fresh.token = self._enrol(attempts).spec, True
-            shape, classes = spec.blueprint.image.shape, ClassIndex(spec.classes)
-            return given.path(shape, classes) if given else None
-
-        def attempt() -> TrainingResult:
-            path = prepare()
-            while True:
-                tries, done = None if rounds != 0 else attempts, record.rounds
-                enrolment = with_retries(self._membership.start_run, control, tries)
-                left = rounds and max(0, rounds - done)
-                try:
-                    return self._run(enrolment, path, left, follows, record)
-                except RefusedError as error:
-                    # A copy has taken this device's place, and a new run gives it another.
-                    if error.code != Refusal.COPIED:
-                        raise with_way_back(error) from None
-
-        if not follows:
-            return attempt()
-        # Whatever has worked before, the token and the data of this call may be mistakes.
-        endure(prepare, control, fresh)
-        return endure(attempt, control, record)
-
-    def _run(
-        self,
-        enrolment: Enrolment,
-        path: Path | None,
-        rounds: int | None,
-        follows: bool,
-        record: Record,
-    ) -> TrainingResult:
-        state, control = self._state, self._control
-        worker = ChildWorker(
-            self._threads, state.worker_log, control.supervise, control.report_detail
-        )
-        participant = Participant(
-            enrolment,
-            state,
-            self._transport,
-            worker,
-            control,
-            self._budget,
-            self._threads,
-            partial(read_profile, state.path),
-            lean=self._lean,
-        )
-        run = Run(
-            participant,
-            state,
-            control,
-            data=path,
-            rounds=rounds,
-            follows=follows,
-            on_round=partial(_call_safely, self._on_round),
-            on_model=self._model.follow_state,
-            on_rest=self._thread.set_resting,
-            record=record,
-        )
-        try:
-            return run.run()
-        finally:
-            worker.stop()
+        return self._session.take_part(None, 0, follows=False)
 
     def _release(self) -> None:
+        self._corrector.apply()
         self._client.close()
         self._state.close()
 

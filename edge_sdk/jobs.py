@@ -80,10 +80,15 @@ class TrainedRound:
 
 
 def load_images(
-    link: Link, spec: FederationSpec, cache: Path, sources: Sequence[Source], verify: bool = True
+    link: Link,
+    spec: FederationSpec,
+    cache: Path,
+    sources: Sequence[Source],
+    verify: bool = True,
+    is_complete: bool = True,
 ) -> LocalImages:
-    images = ImageCache(cache, spec.blueprint.image.shape, spec.classes)
-    return images.load(sources, link.progress, verify=verify)
+    images = ImageCache(cache, spec.blueprint.image.shape, spec.class_index)
+    return images.load(sources, link.progress, verify=verify, is_complete=is_complete)
 
 
 def start_engine(link: Link) -> None:
@@ -118,6 +123,7 @@ def train(link: Link, request: RoundRequest) -> TrainedRound:
         loss=effort.loss,
         seconds=effort.seconds,
         base_version=facts.version,
+        roster_id=facts.roster_id,
         download_bytes=sum(map(len, (request.offer, *(request.smaller or ())))),
     )
     kept = wire.encode(outcome.memory) if outcome.memory else None

@@ -16,6 +16,7 @@ from fedfit_core.formats import wire
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.messages.federation import (
     JOIN_TOKEN_DAYS,
+    MOST_CLASSES,
     FederationName,
     FederationSpec,
     Label,
@@ -61,7 +62,7 @@ MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
 
 class NewFederation(Policy):
     name: FederationName
-    classes: tuple[Label, ...] = Field(min_length=2, max_length=10_000)
+    classes: tuple[Label, ...] = Field(min_length=2, max_length=MOST_CLASSES)
     model: str | None = Field(default=None, description="A built-in model; by default the method's")
     blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
     origin: Origin = Field(default=Origin(), description="Only for a request that has weights")
@@ -128,7 +129,7 @@ class NewFederation(Policy):
             raise InputError(f"method {self.method!r} cannot run on this model: {error}") from None
         if blueprint.head.frozen:
             raise InputError("the head cannot be frozen")
-        _check_cost(layout)
+        check_cost(layout)
         if self.asynchronous and not method.allows_stale_updates:
             raise InputError(f"method {self.method!r} cannot run asynchronously")
         if method.keeps_updates and self.average != "mean":
@@ -178,7 +179,7 @@ def _check_ladder(blueprint: Blueprint, ladder: Sequence[Rung]) -> None:
                 raise InputError("ladder: this model's weights depend on the size of its input")
 
 
-def _check_cost(layout: Layout) -> None:
+def check_cost(layout: Layout) -> None:
     for what, count, most in (
         ("parameters", layout.parameters(), MAX_PARAMETERS),
         ("multiply-accumulates", layout.macs(), MAX_MACS),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from fedfit_coordinator.admin.access import Access
+from fedfit_coordinator.admin.classes import Classes
 from fedfit_coordinator.admin.federations import Administration, Versioning
 from fedfit_coordinator.admin.inspection import Inspection
 from fedfit_coordinator.admin.validation import Validation
@@ -19,6 +20,7 @@ class Coordinator:
     def __init__(self, database: Database, clock: Callable[[], float] | None = None) -> None:
         clock, latest = clock or SteadyClock(), LatestVersions()
         self.administration = Administration(database, clock)
+        self.classes = Classes(database, clock)
         self.versioning = Versioning(database, clock)
         self.inspection = Inspection(database, clock)
         self.access = Access(database, clock)

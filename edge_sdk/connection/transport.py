@@ -4,6 +4,7 @@ from typing import Protocol
 
 from edge_sdk.connection.http import HttpClient
 from fedfit_core.formats import wire
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
     CheckIn,
     Enrolment,
@@ -26,6 +27,7 @@ class Transport(Protocol):
 
     def enrol(self, join_token: str, request: EnrolmentRequest) -> Enrolment: ...
     def start_run(self, token: str, run: NewRun) -> RunReply: ...
+    def read_spec(self, token: str) -> FederationSpec: ...
     def check_in(self, token: str, request: CheckIn) -> Progress: ...
     def await_version(self, token: str, after: int, seconds: float) -> Progress: ...
     def request_task(self, token: str, request: TaskRequest) -> TaskReply: ...
@@ -48,6 +50,9 @@ class HttpTransport:
         reply = self._client.fetch(RunReply, "POST", "v1/device/runs", token, run)
         self._gets_receipts = reply.gives_receipts
         return reply
+
+    def read_spec(self, token: str) -> FederationSpec:
+        return self._client.fetch(FederationSpec, "GET", "v1/device/federation", token)
 
     def check_in(self, token: str, request: CheckIn) -> Progress:
         return self._client.fetch(Progress, "POST", _CHECK_IN, token, request)

@@ -1,57 +1,96 @@
-"""The images that the app has added. A file's name holds its content's hash and its label."""
+"""The images that the app has added. A file's name holds its content's hash and its label.
+
+That label is a place in the device's own list of class names, which only ever grows. So no change
+of the federation's classes has to touch the files.
+"""
 
 import hashlib
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.sources import Source
-from edge_sdk.state.files import write_atomically
-from fedfit_core.support.classes import ClassIndex
-from fedfit_core.support.errors import DataError
+from edge_sdk.state.files import write_atomically, writing
+from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_export.pixels import Pixels
 
-_NAME = re.compile(r"([0-9a-f]+)\.(-?\d+)\.png")
+_NAME = re.compile(r"[0-9a-f]+\.(-?\d+)\.png")
 
-logger = logging.getLogger(__name__)
+Labels = Sequence[Sequence[str]]
+"""For each of the device's labels, the names that its class is known by."""
 
 
-def save_added(folder: Path, pixels: Pixels, label: int) -> None:
+class AddedImage(NamedTuple):
+    image: Path
+    """A PNG file in the state folder, at the model's input size."""
+    label: str | None
+
+
+def save_added(folder: Path, pixels: Pixels, label: int) -> Path:
     """Adding the same image again replaces its label."""
     from fedfit_export.decoding import encode_png
 
+    earlier = _copies(stem := _stem(folder, pixels))
+    write_atomically(path := stem.with_suffix(f".{label}.png"), encode_png(pixels))
+    _delete([file for file in earlier if file != path])
+    return path
+
+
+def remove_added(folder: Path, pixels: Pixels) -> bool:
+    """False if it is not there."""
+    _delete(found := _copies(_stem(folder, pixels)))
+    return bool(found)
+
+
+def list_added(folder: Path, labels: Labels, classes: ClassIndex) -> list[Source]:
+    return [
+        Source.of(str(file), index_of(file, labels, classes))._replace(is_added=True)
+        for file in _files(folder)
+    ]
+
+
+def describe_added(folder: Path, labels: Labels, classes: ClassIndex) -> list[AddedImage]:
+    """The latest last, under the names that their classes have now."""
+
+    def described(source: Source) -> AddedImage:
+        names = _names_of(file := Path(source.path), labels)
+        if (number := classes.find(*names)) is not None:
+            names = classes.roster[number].names
+        return AddedImage(file, names[0] if names else None)
+
+    sources = sorted(list_added(folder, labels, classes), key=lambda one: one.modified_at)
+    return [described(source) for source in sources]
+
+
+def index_of(file: Path, labels: Labels, classes: ClassIndex) -> int:
+    if not (names := _names_of(file, labels)):
+        return UNLABELLED
+    number = classes.find(*names)
+    return REMOVED if number is None else classes(number)
+
+
+def _names_of(file: Path, labels: Labels) -> Sequence[str]:
+    label = int(file.name.split(".")[1])
+    return labels[label] if 0 <= label < len(labels) else ()
+
+
+def _stem(folder: Path, pixels: Pixels) -> Path:
     identity = hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
-    write_atomically(path := _path(folder, identity, label), encode_png(pixels))
-    for earlier in path.parent.glob(f"{identity}.*.png"):
-        if earlier != path:
-            earlier.unlink(missing_ok=True)
-
-
-def list_added(folder: Path) -> list[Source]:
-    found = _files(folder)
-    return [Source.of(str(file), label)._replace(is_added=True) for file, _, label in found]
-
-
-def copy_added(source: Path, target: Path, old: Sequence[str], new: Sequence[str]) -> None:
-    """With the labels of other classes. An image whose class is not among them has none."""
-    labels, index = {UNLABELLED: UNLABELLED}, ClassIndex(new)
-    for file, identity, label in _files(source):
-        if label not in labels:
-            try:
-                labels[label] = index(old[label])
-            except DataError:
-                logger.warning("there is no class %r now: its images lose their label", old[label])
-                labels[label] = UNLABELLED
-        write_atomically(_path(target, identity, labels[label]), file.read_bytes())
-
-
-def _path(folder: Path, identity: str, label: int) -> Path:
     # Subfolders keep the search for an earlier label short.
-    return folder / identity[:2] / f"{identity}.{label}.png"
+    return folder / identity[:2] / identity
 
 
-def _files(folder: Path) -> list[tuple[Path, str, int]]:
-    named = ((file, _NAME.fullmatch(file.name)) for file in sorted(folder.glob("*/*.png")))
-    return [(file, name[1], int(name[2])) for file, name in named if name]
+def _copies(stem: Path) -> list[Path]:
+    return list(stem.parent.glob(f"{stem.name}.*.png"))
+
+
+def _delete(files: Sequence[Path]) -> None:
+    for file in files:
+        with writing(file):
+            file.unlink(missing_ok=True)
+
+
+def _files(folder: Path) -> list[Path]:
+    return [file for file in sorted(folder.glob("*/*.png")) if _NAME.fullmatch(file.name)]

@@ -7,7 +7,7 @@ import secrets
 import time
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -15,13 +15,19 @@ import numpy as np
 
 from edge_sdk.data.examples import Examples, LocalImages, OnProgress, PixelFile, report_decoding
 from edge_sdk.data.near_copies import thumbnail
-from edge_sdk.data.sources import MISSING, Source, read_source, refuse_if_mostly_broken
+from edge_sdk.data.sources import (
+    MISSING,
+    Source,
+    left_out_notice,
+    read_source,
+    refuse_if_mostly_broken,
+)
 from edge_sdk.state.files import write_atomically, writing
-from fedfit_core.support.classes import ClassIndex
+from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_core.support.errors import DataError
 from fedfit_export.pixels import ImageShape
 
-_FORMAT = 2
+_FORMAT = 3
 
 # So that a long first pass, if it is interrupted, need not start again.
 _SAVE_EVERY_SECONDS = 30
@@ -48,24 +54,28 @@ class _Index:
 class ImageCache:
     """Only a cache: if it is damaged, deleted or of another format, it is built again."""
 
-    def __init__(self, folder: Path, shape: ImageShape, classes: Sequence[str]) -> None:
-        self._folder, self._shape, self._class_index = folder, shape, ClassIndex(classes)
+    def __init__(self, folder: Path, shape: ImageShape, classes: ClassIndex) -> None:
+        self._folder, self._shape, self._classes = folder, shape, classes
         self._index_path = folder / "index.json"
-        self._signature = [_FORMAT, list(shape), list(classes)]
+        self._signature = [_FORMAT, list(shape)]
+        self._classes_stamp = zlib.crc32(repr(classes.roster).encode())
 
     def load(
-        self, sources: Sequence[Source], progress: OnProgress, *, verify: bool = True
+        self,
+        sources: Sequence[Source],
+        progress: OnProgress,
+        *,
+        verify: bool = True,
+        is_complete: bool = True,
     ) -> LocalImages:
-        """To `verify` reads every cached image once. Later reads are always checked."""
+        """To `verify` reads every cached image once. Later reads are always checked.
+
+        Unless the sources are complete, an image counts as forgotten only if its file has gone.
+        """
         index = self._read_index()
-        if verify and index.entries:
-            self._drop_damaged(index)
-        stamps = {source.path: source.stamp for source in sources}
-        index.entries = {
-            path: entry
-            for path, entry in index.entries.items()
-            if stamps.get(path) == entry.stamp and entry.checksums
-        }
+        left_out = sum(source.label == REMOVED for source in sources)
+        sources = [source for source in sources if source.label != REMOVED]
+        dropped = self._drop_outdated(index, sources, verify)
         # Removed images leave dead rows. Start afresh when they are most of the file.
         if index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values()):
             index = _Index()
@@ -82,20 +92,41 @@ class ImageCache:
                         self._save(file, index)
                         saved_at = time.monotonic()
                 self._save(file, index)
-        return self._split(index, sources)
+        kept = {checksum for entry in index.entries.values() for checksum in entry.checksums}
+        has_forgotten = any(
+            not kept.issuperset(entry.checksums) and (is_complete or not os.path.lexists(path))
+            for path, entry in dropped.items()
+        )
+        return replace(self._split(index, sources, left_out), has_forgotten=has_forgotten)
 
-    def _drop_damaged(self, index: _Index) -> None:
-        size = math.prod(self._shape)
-        with (self._folder / index.pixel_file).open("rb") as file:
+    def _drop_outdated(
+        self, index: _Index, sources: Sequence[Source], verify: bool
+    ) -> dict[str, _Entry]:
+        """Their pixels are overwritten, as the user may have deleted a photo to be rid of it."""
+        stamps, size = {one.path: self._stamp(one) for one in sources}, math.prod(self._shape)
+        dropped: dict[str, _Entry] = {}
+        if not index.entries:
+            return dropped
+        with writing(self._folder), (self._folder / index.pixel_file).open("r+b") as file:
             for path, entry in list(index.entries.items()):
                 file.seek(entry.first_row * size)
-                if any(zlib.crc32(file.read(size)) != one for one in entry.checksums):
-                    del index.entries[path]
+                is_current = stamps.get(path) == entry.stamp and entry.checksums
+                if not is_current or (
+                    verify and any(zlib.crc32(file.read(size)) != one for one in entry.checksums)
+                ):
+                    dropped[path] = index.entries.pop(path)
+                    file.seek(entry.first_row * size)
+                    file.writelines(bytes(size) for _ in entry.checksums)
+        return dropped
+
+    def _stamp(self, source: Source) -> str:
+        """An archive's labels are cached too, and they follow the classes."""
+        return f"{source.stamp}/{self._classes_stamp}" if source.label is None else source.stamp
 
     def _append(self, file: BinaryIO, source: Source, index: _Index) -> _Entry:
-        entry = _Entry(source.stamp, index.rows, [], [], [], None)
+        entry = _Entry(self._stamp(source), index.rows, [], [], [], None)
         try:
-            for pixels, label in read_source(source, self._shape, self._class_index):
+            for pixels, label in read_source(source, self._shape, self._classes):
                 file.write(data := pixels.tobytes())
                 entry.checksums.append(zlib.crc32(data))
                 entry.thumbnails.append(thumbnail(pixels).hex())
@@ -109,7 +140,7 @@ class ImageCache:
             return entry._replace(problem=None if went else str(error))
         return entry
 
-    def _split(self, index: _Index, sources: Sequence[Source]) -> LocalImages:
+    def _split(self, index: _Index, sources: Sequence[Source], left_out: int) -> LocalImages:
         # A correction replaces the same picture, under whatever label, in the user's own data.
         corrected = {c for s in sources if s.corrects for c in index.entries[s.path].checksums}
         rows: list[int] = []
@@ -117,15 +148,20 @@ class ImageCache:
         checksums: list[int] = []
         thumbnails: list[bytes] = []
         skipped: list[str] = []
+        added_at: dict[int, int] = {}
         # Damaged images from `add` are no sign of a wrong folder.
         lost: list[str] = []
         for source in sources:
             entry = index.entries[source.path]
             for offset, checksum in enumerate(entry.checksums):
-                if source.corrects or checksum not in corrected:
+                # A table may relabel a file that has not changed.
+                label = entry.labels[offset] if source.label is None else source.label
+                left_out += label == REMOVED
+                if label != REMOVED and (source.corrects or checksum not in corrected):
+                    if source.corrects:
+                        added_at[len(rows)] = source.modified_at
                     rows.append(entry.first_row + offset)
-                    # A table may relabel a file that has not changed.
-                    labels.append(entry.labels[offset] if source.label is None else source.label)
+                    labels.append(label)
                     checksums.append(checksum)
                     thumbnails.append(bytes.fromhex(entry.thumbnails[offset]))
             if entry.problem:
@@ -137,7 +173,9 @@ class ImageCache:
         examples = Examples(
             store, np.array(rows, np.int64), np.array(labels, np.int64), np.arange(len(rows))
         )
-        return LocalImages.split(examples, checksums, thumbnails, (*skipped, *lost))
+        notes = (*skipped, *lost, *left_out_notice(left_out, self._classes))
+        corrections = sorted(added_at, key=added_at.__getitem__)
+        return LocalImages.split(examples, checksums, thumbnails, notes, corrections)
 
     def _read_index(self) -> _Index:
         try:

@@ -119,6 +119,10 @@ class LocalImages:
     skipped: tuple[str, ...] = ()
     fingerprint: str = ""
     """Changes with any labelled image or its label."""
+    corrections: Examples | None = None
+    """The labelled ones that the app has added, the latest last. None is held out."""
+    has_forgotten: bool = False
+    """An image that the last load had is gone for good."""
 
     @classmethod
     def split(
@@ -127,17 +131,23 @@ class LocalImages:
         checksums: Sequence[int],
         thumbnails: list[bytes],
         skipped: tuple[str, ...] = (),
+        corrected: Sequence[int] = (),
     ) -> "LocalImages":
-        """By content, so that an image keeps its side as the folder grows. A scene has one side."""
+        """By content, so that an image keeps its side as the folder grows. A scene has one side.
+
+        `corrected` are the positions of the corrections.
+        """
         examples = replace(examples, scenes=first_of_scene(thumbnails, examples.labels))
         contents = np.array(checksums, np.int64)
         held_out = contents[examples.scenes] % _HOLD_OUT_ONE_IN == 0
+        corrections = examples[np.array(corrected, np.int64)]
+        held_out &= ~np.isin(examples.scenes, corrections.scenes)
         labelled = examples.labels != UNLABELLED
         # A class of one burst is worth more as something to learn from.
         held_out &= np.isin(examples.labels, examples.labels[~held_out])
         pairs = np.sort((examples.labels << 32 | contents)[labelled])
         fingerprint = hashlib.sha256(pairs.tobytes()).hexdigest()[:16]
-        return cls(examples[~held_out], examples[held_out], skipped, fingerprint)
+        return cls(examples[~held_out], examples[held_out], skipped, fingerprint, corrections)
 
     def labelled(self) -> Examples:
         return (self.training + self.hold_out).labelled()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from edge_sdk.data.archives import read_archive
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
-from fedfit_core.support.classes import Labeller
+from fedfit_core.support.classes import ClassIndex, Labeller
 from fedfit_core.support.errors import DataError, MissingDataError
 from fedfit_export.images import decode_image
 from fedfit_export.pixels import ImageShape, Pixels
@@ -39,6 +39,10 @@ class Source(NamedTuple):
     @property
     def corrects(self) -> bool:
         return self.is_added and self.label != UNLABELLED
+
+    @property
+    def modified_at(self) -> int:
+        return int(self.stamp.partition("/")[2] or 0)
 
     @classmethod
     def of(cls, path: str, label: int | None) -> "Source":
@@ -156,6 +160,12 @@ def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:
         )
 
 
+def left_out_notice(count: int, classes: ClassIndex) -> list[str]:
+    names = ", ".join(repr(one.name) for one in classes.roster if one.removed)
+    notice = f"{count} image{'s' * (count != 1)} of classes that the federation no longer has"
+    return [f"{notice} ({names})" if names else notice] if count else []
+
+
 def warn_of_skipped(problems: Iterable[str]) -> None:
     for problem in problems:
-        logger.warning("skipped an image: %s", problem)
+        logger.warning("skipped: %s", problem)

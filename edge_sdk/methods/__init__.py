@@ -87,11 +87,13 @@ class DeviceHalf(Generic[Settings]):
     def summed_examples(self, work: Assignment) -> Examples:
         return work.examples
 
-    def fit_with_own_images(
-        self, served: Payload, version: int, memory: Payload | None
-    ) -> Fit | None:
-        """If the served head was solved from this device's sums too, how to take an image out."""
+    def fit_in(self, served: Payload) -> Fit | None:
+        """What a head that was solved from sums comes with."""
         return None
+
+    def has_summed_into(self, version: int, memory: Payload | None) -> bool:
+        """Whether that version's head was solved from this device's sums too."""
+        return False
 
     def changes(self, selection: Selection, before: Arrays, after: Arrays) -> Payload:
         tensors = self.layout.tensors

@@ -14,7 +14,8 @@ from fedfit_core.model.folding import fold
 from fedfit_core.model.ladder import is_inside, overlap
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import slice_model
-from fedfit_core.model.tensors import Widths
+from fedfit_core.model.tensors import Array, Widths
+from fedfit_export.familiarity import Familiarity
 from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance
@@ -32,11 +33,15 @@ class Material:
     calibration: Examples
     hold_out: Examples
     """In these last two, an image without a label carries the uncut model's answer."""
+    features: Array | None = None
+    familiarity: Familiarity | None = None
+    """Both suit only the uncut model. The features are of the head's images."""
 
 
 class Candidate(NamedTuple):
     file: bytes
     score: Score
+    is_whole: bool = False
 
 
 class _Cut(NamedTuple):
@@ -44,10 +49,11 @@ class _Cut(NamedTuple):
     provenance: Provenance
     score: Score | None
     """Cross-validated, where there are labels to judge by."""
+    is_whole: bool
 
     def exported(self, material: Material, threads: int) -> Candidate:
         file = export_onnx(self.model, self.provenance)
-        return Candidate(file, self.score or score(file, material.hold_out, threads))
+        return Candidate(file, self.score or score(file, material.hold_out, threads), self.is_whole)
 
 
 def candidates(spec: FederationSpec, material: Material, plan: ServingPlan) -> Iterator[Candidate]:
@@ -67,12 +73,14 @@ def candidates(spec: FederationSpec, material: Material, plan: ServingPlan) -> I
 def _cuts(spec: FederationSpec, material: Material, widths: Widths, threads: int) -> Iterator[_Cut]:
     def personalised(folded: Model, *, repaired: bool = False) -> _Cut:
         is_personal, judged = material.provenance.personalised, None
+        is_whole = widths == source.layout.widths
         if material.head:
-            folded, judged = with_personal_head(folded, material.head, threads)
+            features = material.features if is_whole else None
+            folded, judged = with_personal_head(folded, material.head, threads, features)
             is_personal |= material.head.lean > 0
         facts = {"personalised": is_personal, "repaired": repaired}
         provenance = material.provenance.model_copy(update=facts)
-        return _Cut(folded, provenance, judged if judged and judged.images else None)
+        return _Cut(folded, provenance, judged if judged and judged.images else None, is_whole)
 
     source = material.source
     if widths == source.layout.widths:
@@ -104,4 +112,4 @@ def _quantised(cut: _Cut, material: Material, plan: ServingPlan) -> Candidate | 
     # The head has seen these images, so they tell only what rounding changes.
     accuracy = min(1, max(0, exact.score.accuracy + after.accuracy - before.accuracy))
     loss = exact.score.loss + after.loss - before.loss
-    return Candidate(quantised, exact.score._replace(accuracy=accuracy, loss=loss))
+    return Candidate(quantised, exact.score._replace(accuracy=accuracy, loss=loss), cut.is_whole)

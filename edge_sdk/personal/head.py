@@ -41,18 +41,24 @@ class HeadRecipe:
     judged: NDArray[np.bool_]
     """The images whose logits owe nothing to themselves, once `left_out` is added."""
     left_out: Array | float = 0
+    fitted: NDArray[np.bool_] | bool = True
     lean: float = DEFAULT_LEAN
-    knows_other_classes: bool = True
+    taught: NDArray[np.bool_] | bool = True
+    """The classes that the shared model knows."""
 
 
-def with_personal_head(folded: Model, recipe: HeadRecipe, threads: int) -> tuple[Model, Score]:
+def with_personal_head(
+    folded: Model, recipe: HeadRecipe, threads: int, features: Array | None = None
+) -> tuple[Model, Score]:
     """The head is fitted on all images. Its score is from heads that each left some out."""
     examples, name = recipe.examples, folded.blueprint.head.name
     weight, bias = folded.weights[f"{name}.weight"], folded.weights[f"{name}.bias"]
-    features = read_features(folded, examples, threads)
+    if features is None:
+        features = read_features(folded, examples, threads)
     logits = np.asarray(features @ weight.T + bias + recipe.left_out, np.float32)
 
-    def change(kept: NDArray[np.bool_] | slice) -> tuple[Array, Array]:
+    def change(kept: NDArray[np.bool_]) -> tuple[Array, Array]:
+        kept = kept & recipe.fitted
         return _personal_change(features[kept], logits[kept], examples.labels[kept], recipe)
 
     unseen = logits.copy()
@@ -62,7 +68,7 @@ def with_personal_head(folded: Model, recipe: HeadRecipe, threads: int) -> tuple
     for fold in np.unique(folds[recipe.judged]):
         weight_change, bias_change = change(folds != fold)
         unseen[folds == fold] += features[folds == fold] @ weight_change.T + bias_change
-    weight_change, bias_change = change(slice(None))
+    weight_change, bias_change = change(np.ones(len(examples), bool))
     changed = {f"{name}.weight": weight + weight_change, f"{name}.bias": bias + bias_change}
     judges = examples[recipe.judged]
     return Model(folded.blueprint, folded.weights | changed), score_logits(
@@ -79,7 +85,7 @@ def _personal_change(
         strength * recipe.logit_offset,
     )
     seen, own_labels = np.unique(labels, return_inverse=True)
-    lacking = np.setdiff1d(np.arange(len(bias)), seen) if recipe.knows_other_classes else seen[:0]
+    lacking = np.setdiff1d(np.flatnonzero(np.broadcast_to(recipe.taught, len(bias))), seen)
     if len(lacking):
         bias = _affordable(bias, logits, labels, 1 - _MOST_GIVEN_UP * recipe.lean)
     # Only the classes seen here are corrected, and only against each other.

@@ -21,6 +21,8 @@ from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
 from fedfit_core.support.errors import FormatError
 from fedfit_export import ModelInfo, Predictor
+from fedfit_export.corrections import MOST_CHECKED, with_corrections
+from fedfit_export.familiarity import Familiarity, with_familiarity
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from fedfit_export.taps import read_features
@@ -39,17 +41,26 @@ def personalise(request: PersonalRequest) -> PersonalResult:
         key=lambda candidate: (candidate.score.accuracy, -candidate.score.loss),
     )
     info = Predictor(best.file).info
-    result = PersonalResult(best.file, info, facts)
+    file = with_familiarity(best.file, material.familiarity if best.is_whole else None)
+    result = PersonalResult(_corrected(file, request), info, facts)
     if shared_score.images:
         before = shared_score.accuracy if facts.trained and not request.fine_tuned else None
         accuracy = best.score.accuracy
         result = PersonalResult(
-            best.file, info, facts, best.score.images, accuracy, before, accuracy
+            result.replacement, info, facts, best.score.images, accuracy, before, accuracy
         )
     if (kept := _better_current(request, material, best.file, info)) is None:
         return result
     # Its head has seen these images, so it has no fair figure on them.
     return replace(result, replacement=None, info=kept, hold_out_accuracy=None)
+
+
+def _corrected(file: bytes, request: PersonalRequest) -> bytes:
+    if not (request.images and request.images.corrections):
+        return file
+    latest, limits = request.images.corrections[-MOST_CHECKED:], request.plan.limits
+    pairs = zip((batch[0] for batch in latest.batches(1)), latest.labels.tolist(), strict=True)
+    return with_corrections(file, pairs, most_bytes=limits.file_bytes, threads=limits.threads)
 
 
 def _better_current(
@@ -66,7 +77,9 @@ def _better_current(
     if method_named(request.spec.method).keeps_updates:
         return None
     threads = request.plan.limits.threads
-    return info if is_surely_better(request.current, rival, material.hold_out, threads) else None
+    if not is_surely_better(request.current, rival, material.hold_out, threads):
+        return None
+    return info if _corrected(request.current, request) == request.current else None
 
 
 def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
@@ -109,6 +122,7 @@ def _gather(
     source = own or half.shared_model(served)
     provenance = Provenance(
         classes=spec.classes,
+        roster=spec.roster,
         federation=spec.name,
         version=facts.version,
         trained=facts.trained or own is not None,
@@ -126,10 +140,12 @@ def _gather(
     if UNLABELLED in calibration.labels or UNLABELLED in hold_out.labels:
         teacher = Predictor(export_onnx(source, provenance))
         calibration, hold_out = _completed(calibration, teacher), _completed(hold_out, teacher)
+    fit = half.fit_in(served)
+    familiarity = Familiarity.of(fit, source.layout.macs() / spec.layout.macs())
+    material = Material(source, provenance, None, calibration, hold_out, familiarity=familiarity)
     if not images.labelled():
-        return Material(source, provenance, None, calibration, hold_out), Score(0, 0)
+        return material, Score(0, 0)
 
-    fit = half.fit_with_own_images(served, facts.version, memory)
     has_seen = method.needs_engine and (request.has_trained or request.fine_tuned is not None)
     examples, judged = _for_the_head(images, source, has_seen)
     folded = fold(source)
@@ -138,24 +154,27 @@ def _gather(
         folded.weights[f"{folded.blueprint.head.name}.{role}"] for role in ("weight", "bias")
     )
     left_out = np.zeros((len(examples), len(bias)), np.float32)
-    if fit:
+    if fit and half.has_summed_into(facts.version, memory):
         # Without its only image, a class is unknown.
         judged &= (has_others := fit.counts[examples.labels] > 1.5)
         left_out[has_others] = fit.left_out(
             weight, features[has_others], examples.labels[has_others]
         )
+    # Fine-tuning has learnt the label mix already.
+    offset = half.logit_offset(examples[:0] if request.fine_tuned else examples)
+    if fit:
+        offset[fit.is_scarce] = offset.max()
     recipe = HeadRecipe(
         examples,
-        # Fine-tuning has learnt the label mix already.
-        half.logit_offset(examples[:0] if request.fine_tuned else examples),
+        offset,
         judged,
         left_out,
+        fitted=_teaches_the_head(examples, images.corrections),
         lean=request.lean if half.settings.personal_head else 0,
-        knows_other_classes=method.shares_model and facts.trained,
+        taught=fit.counts > 0 if fit else method.shares_model and facts.trained,
     )
     logits = (features @ weight.T + bias + left_out)[judged]
-    material = Material(source, provenance, recipe, calibration, hold_out)
-    return material, score_logits(logits, examples[judged])
+    return replace(material, head=recipe, features=features), score_logits(logits, examples[judged])
 
 
 def _for_the_head(
@@ -167,6 +186,16 @@ def _for_the_head(
     training = images.training.labelled().sample(most - len(held_out))
     judged = np.repeat([not has_seen_training, True], [len(training), len(held_out)])
     return training + held_out, judged & _is_judged_by_labels(images)
+
+
+def _teaches_the_head(examples: Examples, corrections: Examples | None) -> NDArray[np.bool_]:
+    """A few corrections are a class's hardest cases. Alone, they would teach a head its outliers."""
+    is_correction = np.isin(examples.rows, corrections.rows if corrections else ())
+    counts, usual = (np.bincount(one) for one in (examples.labels, examples.labels[~is_correction]))
+    if not usual.any():
+        return np.ones(len(examples), bool)
+    is_enough = counts[examples.labels] >= usual[usual > 0].mean() / 2
+    return np.isin(examples.labels, np.flatnonzero(usual)) | is_enough
 
 
 def _is_judged_by_labels(images: LocalImages) -> bool:

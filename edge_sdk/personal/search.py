@@ -15,17 +15,22 @@ from edge_sdk.personal.plan import (
     round_up,
 )
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.methods import method_named
+from fedfit_core.methods.sums import feature_count
 from fedfit_core.model.folding import fold
 from fedfit_core.model.ladder import is_inside, largest_fitting, nested_sizes
 from fedfit_core.model.layout import initial_model
 from fedfit_core.model.tensors import Widths
 from fedfit_core.support.errors import BudgetError
+from fedfit_export.corrections import with_stand_ins
+from fedfit_export.familiarity import Familiarity, with_familiarity
 from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance
 from fedfit_export.predictor import Predictor, time_predictions
 
 _TIMING_SECONDS = 0.1
+_ROOM_FOR_CORRECTIONS = 4
 
 # Less than this above a rung is not worth leaving the size that every round trained.
 _WORTHWHILE_GAIN = 1.1
@@ -42,13 +47,20 @@ class _Cost(NamedTuple):
 def sample_file(spec: FederationSpec, widths: Widths, limits: ServingLimits, int8: bool) -> bytes:
     """Random weights cost what trained ones do, and this metadata is as long as any."""
     folded = fold(initial_model(spec.blueprint_at(widths), seed=0))
-    provenance = Provenance(classes=spec.classes, federation=spec.name, version=10**9)
-    if not int8:
-        return export_onnx(folded, provenance)
-    noise = Examples.noise(2, spec.blueprint.image.shape, len(spec.classes))
-    return export_int8(
-        folded, provenance, noise, cpu_features=limits.cpu_features, threads=limits.threads
+    provenance = Provenance(
+        classes=spec.classes, roster=spec.roster, federation=spec.name, version=10**9
     )
+    classes, features = len(spec.classes), feature_count(spec.blueprint, widths)
+    if int8:
+        noise = Examples.noise(2, spec.blueprint.image.shape, classes)
+        file = export_int8(
+            folded, provenance, noise, cpu_features=limits.cpu_features, threads=limits.threads
+        )
+    else:
+        file = export_onnx(folded, provenance)
+    if method_named(spec.method).keeps_updates:
+        file = with_familiarity(file, Familiarity(np.eye(classes, features, dtype=np.float32), 1))
+    return with_stand_ins(file, _ROOM_FOR_CORRECTIONS, features, classes)
 
 
 def plan_serving(

@@ -32,6 +32,10 @@ class HeldTooLong(Exception):
     """Training was held for so long that its round is better given back."""
 
 
+class Restart(Exception):
+    """The run begins again, as the classes have changed or other work has to come first."""
+
+
 class _NewImages(Exception):
     pass
 
@@ -46,7 +50,10 @@ class Control:
         self._began = time.monotonic()
         self._hold: tuple[float, Phase, str] | None = None
         self._farewell_until: float | None = None
-        self._is_idling = False
+        self._is_idling = self._may_restart = False
+        self.wants_restart = False
+        self.on_trouble: Callable[[], None] = lambda: None
+        """Called before each wait for trouble to pass."""
         self.has_new_images = False
         self.paused = False
         self.activity = (Phase.IDLE, "not running")
@@ -78,6 +85,14 @@ class Control:
         finally:
             self._is_idling = False
 
+    @contextmanager
+    def restartable(self, allowed: bool = True) -> Iterator[None]:
+        before, self._may_restart = self._may_restart, allowed
+        try:
+            yield
+        finally:
+            self._may_restart = before
+
     def report(self, phase: Phase, detail: str, fraction: float | None = None) -> None:
         if (phase, detail) != self.activity:
             self.activity, self.fraction = (phase, detail), fraction
@@ -100,6 +115,8 @@ class Control:
             return
         if self._stop.is_set():
             raise StoppedError("training was stopped")
+        if self._may_restart and self.wants_restart:
+            raise Restart
         if self._is_idling and self.has_new_images:
             raise _NewImages
         if self._timeout is not None and time.monotonic() - self._began > self._timeout:
@@ -156,6 +173,7 @@ def with_retries(
             if failures == 1 and attempts is None:
                 logger.warning("%s; trying again", error)
             control.report(Phase.WAITING, str(error))
+            control.on_trouble()
             control.sleep(retry_delay(failures, error.retry_after, rng))
         else:
             if failures:

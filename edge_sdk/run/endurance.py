@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from edge_sdk.run.control import QUICK_ATTEMPTS, Control, retry_delay
+from edge_sdk.run.control import QUICK_ATTEMPTS, Control, Restart, retry_delay
 from edge_sdk.status import Phase
 from fedfit_core.support.errors import (
     BudgetError,
@@ -49,7 +49,7 @@ class Record:
 def ends_run(error: Exception, record: Record, repeats: int) -> bool:
     """Only a stop, an admin, or a mistake that waiting cannot mend."""
     match error:
-        case StoppedError() | ForeignStateError() | MissingExtraError():
+        case StoppedError() | Restart() | ForeignStateError() | MissingExtraError():
             return True
         case RefusedError(cause=Cause.SHUT_OUT) | RefusedError(code=Refusal.UPGRADE_REQUIRED):
             return True
@@ -88,4 +88,5 @@ def endure(attempt: Callable[[], Result], control: Control, record: Record) -> R
                 is_bug = not isinstance(error, FedfitError | OSError)
                 logger.warning("%s; trying again", told := str(error), exc_info=is_bug)
         control.report(Phase.WAITING, f"{told}; trying again")
+        control.on_trouble()
         control.sleep(retry_delay(failures, None, rng, _LONGEST_DELAY_SECONDS))

@@ -6,11 +6,9 @@ A credential is never given up before its replacement is on disk.
 import hashlib
 import logging
 import secrets
-import shutil
-from typing import Any
 
 from edge_sdk.connection.transport import Transport
-from edge_sdk.data.added import copy_added
+from edge_sdk.state.class_changes import adopt, labels_with_all_names
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.saved import Saved
 from fedfit_core.messages.protocol import FEATURES, PROTOCOLS, Enrolment, EnrolmentRequest, NewRun
@@ -59,21 +57,20 @@ class Membership:
 
     def rejoin(self) -> Enrolment:
         """As a new device, of whichever federation the join token is for."""
-        state, before = self._state, self._state.saved
+        state = self._state
         enrolment = self._request(key := secrets.token_urlsafe(32), None)
-        fresh = Saved(key=key, enrolment=enrolment, join_token_hash=self._token_hash)
-        changes: dict[str, Any] = dict(fresh) | {"added_folder": before.added_folder}
-        old = before.enrolment.spec.classes if before.enrolment else enrolment.spec.classes
-        if old == enrolment.spec.classes:
-            changes["model"] = before.model and before.model.model_copy(
-                update={"is_withdrawn": True}
+        with state.changing:
+            before, spec = state.saved, enrolment.spec
+            is_alike = before.model and before.model.info.classes == spec.classes
+            fresh = Saved(
+                key=key,
+                enrolment=enrolment,
+                join_token_hash=self._token_hash,
+                added_labels=labels_with_all_names(before),
+                data_path=before.data_path,
+                model=before.withdrawn_model if is_alike else None,
             )
-        else:
-            changes["added_folder"] = folder = f"added-images-{secrets.token_hex(4)}"
-            copy_added(state.added_images, state.path / folder, old, enrolment.spec.classes)
-        state.commit(**changes)
-        if state.saved.added_folder != before.added_folder:
-            shutil.rmtree(state.path / before.added_folder, ignore_errors=True)
+            state.commit(**dict(fresh))
         return enrolment
 
     def _after_being_forgotten(self, refusal: RefusedError) -> Enrolment:
@@ -94,8 +91,14 @@ class Membership:
                 "give this device a join token"
             ) from refusal
         enrolment = self._request(key := secrets.token_urlsafe(32), self._state.saved.enrolment)
-        identity = {"key": key, "enrolment": enrolment, "join_token_hash": self._token_hash}
-        self._state.commit(**identity, run=None, pending=None)
+        adopt(
+            self._state,
+            enrolment,
+            key=key,
+            join_token_hash=self._token_hash,
+            run=None,
+            pending=None,
+        )
         return enrolment
 
     def _enrol_again(self) -> Enrolment:
@@ -105,7 +108,7 @@ class Membership:
             # The key goes to disk first, so that a lost reply cannot leave a second device behind.
             state.commit(key=state.saved.key)
         enrolment = self._request(state.saved.key, state.saved.enrolment)
-        state.commit(enrolment=enrolment, join_token_hash=self._token_hash)
+        adopt(state, enrolment, join_token_hash=self._token_hash)
         return enrolment
 
     def _request(self, key: str, earlier: Enrolment | None) -> Enrolment:
@@ -149,13 +152,18 @@ class Membership:
     def _announce(self, enrolment: Enrolment, run: NewRun) -> Enrolment:
         # This release's, even for a run that an earlier one began.
         state, run = self._state, run.model_copy(update={"features": FEATURES})
-        if own := self._transport.start_run(enrolment.device_token, run).enrolment:
+        reply = self._transport.start_run(enrolment.device_token, run)
+        if own := reply.enrolment:
             logger.warning(
                 "%s is a copy of another device's state, and now a device itself", state.path
             )
-            state.commit(enrolment=own, key=run.key, pending=None)
+            adopt(state, enrolment := own, key=run.key, pending=None)
         state.commit(run_confirmed=True)
-        return own or enrolment
+        if reply.roster_id != enrolment.spec.roster_id:
+            spec = self._transport.read_spec(enrolment.device_token)
+            logger.info("an admin has changed the classes")
+            adopt(state, enrolment := enrolment.model_copy(update={"spec": spec}))
+        return enrolment
 
 
 def with_way_back(error: RefusedError) -> RefusedError:

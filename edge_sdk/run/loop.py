@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -59,13 +59,14 @@ class Run:
         rounds: int | None,
         follows: bool,
         on_round: Callable[[RoundReport], None],
-        on_model: Callable[[], None],
+        on_model: Callable[[Collection[str]], None],
         on_rest: Callable[[TrainingResult | None], None],
         record: Record,
     ) -> None:
         """`on_rest` gets the result when the federation finishes, and None when it goes on."""
         self._on_rest, self._record = on_rest, record
         self._participant, self._state, self._control = participant, state, control
+        self._library, self._personaliser = participant.library, participant.personaliser
         self._data, self._rounds, self._follows = data, rounds, follows
         self._outlives_federation = follows and rounds is None
         self._on_round, self._on_model = on_round, on_model
@@ -76,10 +77,19 @@ class Run:
         self._last_round = 0
         self._last_task: Task | None = None
         self._idle_since = time.perf_counter()
-        self._personalised_from: tuple[int, int | None, int] | None = None
+        self._personalised_from: tuple[int, str | None, int] | None = None
         self._personalised_at = self._personalising_seconds = 0.0
-        self._progress: Progress
+        self._latest: Progress
         self._personal: PersonalResult
+
+    @property
+    def _progress(self) -> Progress:
+        return self._latest
+
+    @_progress.setter
+    def _progress(self, progress: Progress) -> None:
+        self._participant.require_same_classes(progress.roster_id)
+        self._latest = progress
 
     def run(self) -> TrainingResult:
         self._load_images()
@@ -116,7 +126,7 @@ class Run:
     def _result(self) -> TrainingResult:
         self._await_last_round()
         self._personalise()
-        images = self._participant.images
+        images = self._library.images
         return TrainingResult(
             rounds_trained=self._record.rounds,
             federation_finished=self._progress.finished,
@@ -128,7 +138,7 @@ class Run:
         )
 
     def _decide_to_take_part(self) -> bool:
-        images = self._participant.images
+        images = self._library.images
         if self._data and not images and not self._follows:
             raise DataError(f"there are no images in {self._data}")
         if self._rounds == 0:
@@ -139,7 +149,7 @@ class Run:
                     "following new versions only; to train: %s", install_command("train")
                 )
             return True
-        if self._participant.examples is None:
+        if self._library.examples is None:
             lack = (
                 "no image has a label (put each in its class's folder)" if images else "no images"
             )
@@ -152,7 +162,7 @@ class Run:
         return True
 
     def _examples(self) -> Examples | None:
-        return self._participant.examples if self._can_train else None
+        return self._library.examples if self._can_train else None
 
     def _lack(self) -> str:
         return "it has no labelled images" if self._can_train else "torch is not installed"
@@ -165,7 +175,7 @@ class Run:
         try:
             # A stray folder is a mistake at first. Later it must not stop all the other images.
             skip_strays = self._follows and (self._record.data or self._record.training)
-            self._participant.load_images(self._data, skip_strays=skip_strays)
+            self._library.load(self._data, skip_strays=skip_strays)
         except MostlyUnreadableError as error:
             # In a watched folder, the first photos may still be on their way.
             if not self._follows:
@@ -180,7 +190,7 @@ class Run:
             return
         has_worked = self._worked_at > self._listed_at
         self._keep_up(least_gap=0 if has_worked else _IDLE_POLL_SECONDS / 2)
-        images, examples = participant.images, self._examples()
+        images, examples = self._library.images, self._examples()
         if images is None or examples is None:
             self._leave(self._lack())
             lack = "labelled images to train on" if self._can_train else "a new version"
@@ -240,7 +250,7 @@ class Run:
         """Until the files are worth listing again, the app adds an image, or there is news."""
         self._participant.let_worker_go()
         shortest, longest = _RESTING_POLL_SECONDS
-        seconds = min(longest, max(shortest, self._participant.listing_seconds / _IDLE_SHARE))
+        seconds = min(longest, max(shortest, self._library.listing_seconds / _IDLE_SHARE))
         before = self._progress.version
         with nullcontext() if self._control.paused else self._control.idling():
             self._wait(detail, seconds, phase)
@@ -250,12 +260,14 @@ class Run:
 
     def _keep_up(self, least_gap: float, personalising_share: float = _PERSONALISING_SHARE) -> None:
         participant, now = self._participant, time.monotonic()
-        gap = least_gap and max(least_gap, participant.listing_seconds / _IDLE_SHARE)
+        gap = least_gap and max(least_gap, self._library.listing_seconds / _IDLE_SHARE)
         if self._control.has_new_images or now >= self._listed_at + gap:
             self._load_images()
+        if self._state.saved.kept.is_retracted:
+            self._check_in(self._lack())
         participant.follow_rollback(self._progress)
         is_due = now >= self._personalised_at + self._personalising_seconds / personalising_share
-        if is_due or participant.lacks_valid_model():
+        if is_due or self._personaliser.lacks_valid_model():
             self._personalise()
 
     def _upload(self) -> None:
@@ -272,11 +284,11 @@ class Run:
 
     def _personalise(self) -> None:
         self._participant.follow_rollback(self._progress)
-        images = self._participant.images
-        source = (self._progress.version, self._participant.images_stamp, len(images or ()))
-        owes = self._participant.owes_fine_tuning and not self._control.reason_to_wait()
+        images = self._library.images
+        source = (self._progress.version, self._library.stamp, len(images or ()))
+        owes = self._personaliser.owes_fine_tuning and not self._control.reason_to_wait()
         if source == self._personalised_from and not (
-            owes or self._participant.lacks_valid_model()
+            owes or self._personaliser.lacks_valid_model()
         ):
             return
         try:
@@ -289,11 +301,12 @@ class Run:
                     self._participant.sizer.training_rung(len(examples), deadline)
             raise
         self._personalised_from = source
-        self._on_model()
+        self._on_model(self._library.added_files)
 
     def _personalise_once(self) -> None:
         began = time.monotonic()
-        self._personal = self._participant.personalise()
+        has_latest = (self._personalised_from or (None,))[0] == self._progress.version
+        self._personal = self._participant.personalise(has_latest=has_latest)
         # While the model is untrained, the next version is worth having at once.
         if self._personal.info.trained:
             self._personalised_at, self._personalising_seconds = began, time.monotonic() - began

@@ -7,22 +7,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from edge_sdk import jobs
 from edge_sdk.budget import Budget, serving_limits
 from edge_sdk.connection.transport import Transport
-from edge_sdk.data.added import list_added
-from edge_sdk.data.examples import Examples, LocalImages
-from edge_sdk.data.sources import list_sources, warn_of_skipped
+from edge_sdk.data.examples import LocalImages
 from edge_sdk.methods import device_half
-from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalRequest, PersonalResult
+from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalResult
 from edge_sdk.run import outbox
-from edge_sdk.run.control import QUICK_ATTEMPTS, Control, HeldTooLong
+from edge_sdk.run.control import QUICK_ATTEMPTS, Control, Restart
+from edge_sdk.run.library import Library
+from edge_sdk.run.personaliser import Personaliser
 from edge_sdk.sizing.sizer import Sizer
-from edge_sdk.state.blobs import MODEL_SUFFIX
 from edge_sdk.state.folder import StateFolder
-from edge_sdk.state.saved import Kept, PendingUpdate, SavedModel
+from edge_sdk.state.saved import Kept, PendingUpdate
 from edge_sdk.status import Phase, RoundReport
 from edge_sdk.worker.link import Worker
 from fedfit_core.formats import wire
@@ -38,20 +36,14 @@ from fedfit_core.messages.protocol import (
 )
 from fedfit_core.methods import method_named
 from fedfit_core.methods.sums import sums_forms
-from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import (
-    BudgetError,
     Cause,
-    DataError,
     FormatError,
     OutOfMemoryError,
     Refusal,
     RefusedError,
     UnreachableError,
 )
-from fedfit_core.support.extras import has_extra
-
-_FIRST_RELOAD_SECONDS = 30.0
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +78,11 @@ class Participant:
             clock,
             on_measuring,
         )
-        self._serving_budget, self._threads, self._lean = serving_limits(budget), threads, lean
+        self.library = library = Library(self._spec, state, worker, self.sizer, control)
+        self.personaliser = Personaliser(
+            self._spec, state, worker, control, self.sizer, library, serving_limits(budget), lean
+        )
+        self._threads = threads
         self.method, self._settings = (
             method_named(self._spec.method),
             device_half(self._spec).settings,
@@ -94,69 +90,44 @@ class Participant:
         self._download_limit = wire.size_limit(self._spec.layout, self._spec.layout.widths)
         self._had_fair_chance = False
         self._lease_ends_at = 0.0
-        self.images: LocalImages | None = None
-        self.images_stamp: int | None = None
-        self.listing_seconds = self._loaded_at = self._reload_seconds = 0.0
-        self.owes_fine_tuning = False
-
-    @property
-    def examples(self) -> Examples | None:
-        """What there is to train on."""
-        return (self.images.training.labelled() or None) if self.images else None
-
-    def load_images(self, path: Path | None, *, skip_strays: bool = False) -> None:
-        """It only lists the files, unless one has been added, changed or removed."""
-        if path and path.is_dir() and self._state.path.is_relative_to(path):
-            raise DataError(f"the state folder must lie outside the data folder {path}")
-        began, strays, classes = time.thread_time(), list[str](), ClassIndex(self._spec.classes)
-        sources = list_sources(path, classes, strays if skip_strays else None) if path else []
-        sources += list_added(self._state.added_images)
-        stamp, is_first = hash((*sources, *strays)), self.images_stamp is None
-        self.listing_seconds = time.thread_time() - began
-        # A file that could not be read may have been away only for a moment.
-        is_whole = len(self.images or ()) >= len(sources)
-        if stamp != self.images_stamp:
-            self._reload_seconds = _FIRST_RELOAD_SECONDS
-        elif is_whole or time.monotonic() < self._loaded_at + self._reload_seconds:
-            return
-        else:
-            self._reload_seconds *= 4
-        self._loaded_at = time.monotonic()
-        known = self.images.skipped if self.images else ()
-        self.images, self.images_stamp = None, stamp
-        if sources:
-            self._control.report(Phase.LOADING, f"{len(sources)} files")
-            self.sizer.before_light_work()
-            cache = self._state.image_cache
-            images = self._worker.run(jobs.load_images, self._spec, cache, sources, is_first)
-            self.images = replace(images, skipped=(*images.skipped, *strays))
-        warn_of_skipped(sorted(set(self.images.skipped if self.images else strays) - set(known)))
 
     def let_worker_go(self) -> None:
         self._worker.stop()
 
     def check_in(self, will_train: bool, reason: str | None = None) -> Progress:
         profile = self._read_profile()
+        is_retracted = self._state.saved.kept.is_retracted
         request = CheckIn(
-            profile=profile, will_train=will_train, reason=reason, budget=self.sizer.limits
+            profile=profile,
+            will_train=will_train,
+            reason=reason,
+            budget=self.sizer.limits,
+            withdraws_update=is_retracted,
         )
-        return self._transport.check_in(self._token, request)
+        progress = self._transport.check_in(self._token, request)
+        if is_retracted:
+            self._state.commit(kept=Kept())
+        return progress
+
+    def require_same_classes(self, roster_id: object) -> None:
+        if roster_id != self._spec.roster_id:
+            raise Restart
 
     def await_version(self, after: int, seconds: float) -> Progress:
         return self._transport.await_version(self._token, after, seconds)
 
     def follow_rollback(self, progress: Progress) -> None:
         """What a method keeps on the device was learnt from withdrawn versions too, so it goes."""
-        saved, model = self._state.saved, self._state.saved.model
+        state = self._state
         latest = {
             "rollback_version": progress.rollback_version,
             "rollback_id": progress.rollback_id,
         }
-        if latest != saved.model_dump(include=set(latest)):
-            if model:
-                logger.warning("an admin has gone back to an earlier version")
-                model = model.model_copy(update={"is_withdrawn": True})
-            self._state.commit(**latest, kept=Kept(), model=model)
+        with state.changing:
+            if latest != state.saved.model_dump(include=set(latest)):
+                if model := state.saved.withdrawn_model:
+                    logger.warning("an admin has gone back to an earlier version")
+                state.commit(**latest, kept=Kept(), model=model, shared=None)
 
     def confirm_standing_update(self, checked_in: Progress) -> None:
         """A coordinator that was restored may lack it."""
@@ -165,16 +136,10 @@ class Participant:
         if is_lost and saved.kept.digest and not saved.pending:
             self._state.commit(kept=Kept())
 
-    def lacks_valid_model(self) -> bool:
-        saved = self._state.saved
-        if saved.model is None:
-            return True
-        return saved.model.is_withdrawn or saved.model.info.version < saved.rollback_version
-
     def has_new_images(self) -> bool:
         """Since its last update that was accepted."""
         trained_on = (self._state.saved.kept.source or "").partition("/")[2]
-        return self.images is not None and self.images.fingerprint != trained_on
+        return (images := self.library.images) is not None and images.fingerprint != trained_on
 
     def request_task(self, image_count: int, deadline_seconds: float, **terms: bool) -> TaskReply:
         """`terms` are fields of the `TaskRequest`."""
@@ -193,8 +158,7 @@ class Participant:
         self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
         began, kept = self._clock(), self._state.saved.kept
         if self.is_up_to_date(task.rung):
-            widths, count = self._spec.ladder[task.rung], len(images.labelled())
-            outbox.put_repeat(self._state, task, widths, count, waited)
+            outbox.put_repeat(self._state, self._spec, task, len(images.labelled()), waited)
             return True
         if (offer := self._download_offer(task)) is None:
             return False
@@ -277,57 +241,21 @@ class Participant:
             self.sizer.after_upload(report.rung, missed_deadline=not report.accepted)
         return replace(report, upload_seconds=seconds)
 
-    def personalise(self) -> PersonalResult:
-        """Fetch the latest version, make it this device's own, and keep it if it is no worse."""
-        state = self._state
-        self._control.report(Phase.PERSONALISING, "fitting a model to this device")
-        while True:
-            plan, rung = self.sizer.serving_plan(has_images=bool(self.images))
-            served = self._transport.download_model(self._token, rung, self._download_limit)
-            try:
-                tuned, self.owes_fine_tuning = self._fine_tuned(served, rung), False
-            except HeldTooLong:
-                tuned, self.owes_fine_tuning = None, True
-            self._control.report(Phase.PERSONALISING, "fitting a model to this device")
-            kept = state.saved.model
-            is_outdated = self.lacks_valid_model() or (
-                self.images and kept and kept.lean != self._lean
-            )
-            request = PersonalRequest(
-                self._spec,
-                served,
-                self._memory(),
-                self.images,
-                plan,
-                current=None if is_outdated else state.read_model(),
-                fine_tuned=tuned,
-                lean=self._lean,
-                has_trained=bool(state.saved.rounds_trained or state.saved.pending),
-            )
-            try:
-                result, peak_bytes = self._worker.run(jobs.personalise, request)
-                break
-            except OutOfMemoryError:
-                if not self.sizer.can_personalise_smaller(rung):
-                    raise
-        if result.replacement:
-            file = state.write_blob(result.replacement, MODEL_SUFFIX)
-            saved = SavedModel(
-                file=file,
-                info=result.info,
-                fits=self._serving_budget,
-                lean=self._lean,
-                accuracy=result.hold_out_accuracy,
-                images=result.hold_out_images,
-            )
-            state.commit(model=saved)
-        elif kept:
-            result = replace(result, hold_out_accuracy=kept.accuracy)
-            if kept.fits != self._serving_budget:
-                state.commit(model=kept.model_copy(update={"fits": self._serving_budget}))
-        self.sizer.after_personalising(rung, peak_bytes, plan, result.info, state.model_bytes())
-        self._report(result, len(served))
-        return replace(result, replacement=None)
+    def personalise(self, *, has_latest: bool = False) -> PersonalResult:
+        """From the latest version. With `has_latest`, that is the one which was fetched last."""
+        downloaded = 0
+
+        def fetch(rung: int) -> bytes:
+            nonlocal downloaded
+            shared = self._state.saved.shared
+            is_kept = has_latest and shared and shared.rung == rung
+            if not (served := shared and is_kept and self._state.read_blob(shared.file)):
+                downloaded += len(served := self._download_model(rung))
+            return served
+
+        result = self.personaliser.personalise(fetch)
+        self._report(result, downloaded)
+        return result
 
     def _report(self, result: PersonalResult, download_bytes: int) -> None:
         """Only admins miss a report that is lost, so nothing waits for one or fails with it."""
@@ -345,34 +273,12 @@ class Participant:
         with suppress(RefusedError, UnreachableError):
             self._transport.report_model(self._token, report)
 
-    def _fine_tuned(self, served: bytes, rung: int) -> bytes | None:
-        """No larger than this device can train. None where it cannot train at all."""
-        examples = self.examples
-        if not (self._settings.fine_tuning_epochs and examples):
-            return None
-        if not has_extra("train"):
-            return None
-        if self._control.reason_to_wait():
-            raise HeldTooLong
-        try:
-            trainable = self.sizer.training_rung(len(examples), math.inf)
-        except BudgetError:
-            return None
-        if trainable > rung:
-            rung = trainable
-            served = self._transport.download_model(self._token, rung, self._download_limit)
-        self.sizer.before_training(rung)
-        # In this phase heat, the battery and a pause hold the worker still.
-        self._control.report(Phase.TRAINING, "fine-tuning the personal model")
-        tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
-        self.sizer.before_light_work()
-        return tuned
-
     def _lost_by(self, refusal: RefusedError) -> bool:
         return self.method.keeps_updates and refusal.code == Refusal.CONFLICT
 
     def _source(self, rung: int) -> str:
-        return f"{rung}/{self.images.fingerprint if self.images else ''}"
+        images = self.library.images
+        return f"{rung}/{images.fingerprint if images else ''}"
 
     def _download_for_sums(self, task: Task) -> list[bytes] | None:
         """The smaller rungs, or None if this is a round of steps."""
@@ -385,17 +291,23 @@ class Participant:
         ):
             return None
         rungs = range(task.rung + 1, len(self._spec.ladder))
-        return [
-            self._transport.download_model(self._token, one, self._download_limit) for one in rungs
-        ]
+        return [self._download_model(rung) for rung in rungs]
+
+    def _download_model(self, rung: int) -> bytes:
+        return self._checked(
+            self._transport.download_model(self._token, rung, self._download_limit)
+        )
 
     def _download_offer(self, task: Task) -> bytes | None:
         try:
-            return self._transport.download_task_model(self._token, task.id, self._download_limit)
+            return self._checked(
+                self._transport.download_task_model(self._token, task.id, self._download_limit)
+            )
         except RefusedError as error:
             if error.code not in (Refusal.ROUND_CLOSED, Refusal.NOT_FOUND):
                 raise
             return None
 
-    def _memory(self) -> bytes | None:
-        return self._state.read_blob(self._state.saved.kept.memory)
+    def _checked(self, model: bytes) -> bytes:
+        self.require_same_classes(wire.facts_in(model).get("roster_id", ""))
+        return model

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-from edge_sdk.run.control import Control
+from edge_sdk.run.control import Control, Restart
 from fedfit_core.messages.protocol import HEARTBEAT_SECONDS, IDLE_CHECK_IN_SECONDS, Progress
 from fedfit_core.support.errors import BudgetError, FedfitError, StoppedError, WaitTimeoutError
 
@@ -37,6 +37,8 @@ class Presence:
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         """After a stop or an error: one quick try, so that no round waits for this device."""
         self._ended.set()
+        if isinstance(error, Restart):
+            return
         if self.expected or (error and self._announced_at):
             with suppress(FedfitError), self._control.farewell(_GOODBYE_SECONDS), self._speaking:
                 self._check_in(False, reason_for_ending(error))

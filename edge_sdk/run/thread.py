@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
 
@@ -29,6 +30,7 @@ class RunThread:
         self._closed = self._is_resting = self._has_rested = False
         self._process = os.getpid()
         self._background_result: TrainingResult | None = None
+        self._errands: list[tuple[Callable[[], None], Future[None]]] = []
         self.error: Exception | None = None
 
     def run(self, work: Callable[[], Result], timeout: float | None) -> Result:
@@ -69,6 +71,45 @@ class RunThread:
                 self._claim(threading.current_thread(), _FIRST_MODEL_SECONDS, is_fetching=True)
             self._perform(make)
         return value
+
+    def interject(self, work: Callable[[], None]) -> None:
+        """Do it now. A run under way steps aside for it, and then begins again.
+
+        On the run's own thread, as in a callback, this cannot wait for it.
+        """
+        done, thread = Future[None](), threading.current_thread()
+        with self._changed:
+            if self._owner and not self._is_inherited():
+                self._errands.append((work, done))
+                self._control.wants_restart = True
+                if self._owner is thread:
+                    done.add_done_callback(_log_failure)
+                    return
+                self._changed.wait_for(lambda: done.done() or self._owner is None)
+            if not done.done():
+                self._errands = [errand for errand in self._errands if errand[1] is not done]
+                self._claim(thread, None, is_fetching=True)
+        if done.done():
+            done.result()
+        else:
+            self._perform(work)
+
+    def run_errands(self) -> None:
+        """On the run's thread, once it has stepped aside."""
+        with self._changed:
+            errands, self._control.wants_restart = list(self._errands), False
+        for work, done in errands:
+            try:
+                work()
+            except (StoppedError, WaitTimeoutError):
+                raise
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+            with self._changed:
+                self._errands.remove((work, done))
+                self._changed.notify_all()
 
     def wait(self, timeout: float | None) -> TrainingResult | None:
         with self._changed:
@@ -119,7 +160,9 @@ class RunThread:
             if self._owner:
                 raise StateError("this device is training already; stop() it first")
             self._owner, self._is_fetching = thread, is_fetching
-            self.error = self._background_result = None
+            self.error = None
+            if not is_fetching:
+                self._background_result = None
             self._control.begin(timeout)
 
     def _perform(
@@ -152,6 +195,11 @@ class RunThread:
             self._changed.notify_all()
             if self._closed:
                 self._release()
+
+
+def _log_failure(done: Future[None]) -> None:
+    if error := done.exception():
+        logger.warning("could not rebuild the model: %s", error)
 
 
 def _log_ending(error: Exception) -> None:

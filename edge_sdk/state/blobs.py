@@ -12,6 +12,7 @@ from fedfit_core.support.errors import FormatError, StateError
 from fedfit_export import Predictor
 
 MODEL_SUFFIX = ".onnx"
+PAYLOAD_SUFFIX = ".safetensors"
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ _IDENTITY = {
     "enrolment",
     "run",
     "run_confirmed",
-    "added_folder",
+    "added_labels",
 }
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class StateFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = expanded(path).absolute()
+        self.added_images = self.path / "added-images"
         self.given_images = self.path / "given-images.npz"
         self.image_cache = self.path / "image-cache"
         self.measurements = self.path / "measurements.json"
@@ -48,6 +49,8 @@ class StateFolder:
         self._index, self._spare = self.path / "state.json", self.path / "identity.json"
         self._blobs = Blobs(self.path / "blobs")
         self._swap = threading.Lock()
+        self.changing = threading.RLock()
+        """Held from writing a blob, or reading `saved`, to the commit that rests on it."""
         self._lock = FileLock(self.path / "lock", blocking=False, thread_local=False)
         self._has_had_lock = False
         try:
@@ -61,23 +64,22 @@ class StateFolder:
             self.close()
             raise
 
-    @property
-    def added_images(self) -> Path:
-        return self.path / self.saved.added_folder
-
     def commit(self, **changes: Any) -> None:
         """Save changes to `saved`, and delete the files that it no longer names."""
-        self._take_lock()
-        saved = self.saved.model_copy(update=changes)
-        try:
-            if changes.keys() & _IDENTITY or not self._spare.exists():
-                identity = saved.model_dump_json(include=_IDENTITY | {"rounds_trained"})
-                write_atomically(self._spare, identity.encode(), private=True)
-            write_atomically(self._index, saved.model_dump_json(indent=1).encode(), private=True)
-            with self._swap:
-                self.saved = saved
-        finally:
-            self._sweep()
+        with self.changing:
+            self._take_lock()
+            saved = self.saved.model_copy(update=changes)
+            try:
+                if changes.keys() & _IDENTITY or not self._spare.exists():
+                    identity = saved.model_dump_json(include=_IDENTITY | {"rounds_trained"})
+                    write_atomically(self._spare, identity.encode(), private=True)
+                content = saved.model_dump_json(indent=1).encode()
+                write_atomically(self._index, content, private=True)
+                with self._swap:
+                    self.saved = saved
+            finally:
+                with self._swap:
+                    self._blobs.keep_only(self.saved.files())
 
     def write_blob(self, data: bytes, suffix: str) -> str:
         """The file stays only if the next commit names it."""
@@ -91,13 +93,14 @@ class StateFolder:
         """Safe while another thread commits a new model. A damaged one is forgotten."""
         with self._swap:
             model = self.saved.model
-            if (content := self.read_blob(model.file if model else None)) is None:
+            if (content := self.read_blob(model.file if model else None)) is None and model:
                 self.saved = self.saved.model_copy(update={"model": None})
             return content
 
     def model_bytes(self) -> int:
-        model = self.saved.model
-        return (self._blobs.folder / model.file).stat().st_size if model else 0
+        with self._swap:
+            model = self.saved.model
+            return (self._blobs.folder / model.file).stat().st_size if model else 0
 
     def close(self) -> None:
         self._lock.release()
@@ -113,13 +116,11 @@ class StateFolder:
                         f"the state folder {self.path} is in use; each device needs one of its own"
                     ) from error
             self._has_had_lock = True
-
-    def _sweep(self) -> None:
-        with self._swap:
-            self._blobs.keep_only(self.saved.files())
-            for file in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-                with suppress(OSError):
-                    file.unlink()
+            # What a crash left. One from `add` holds a photo that nothing else would ever remove.
+            for pattern in (".*", f"{self.added_images.name}/*/.*"):
+                for file in self.path.glob(pattern + PARTIAL_SUFFIX):
+                    with suppress(OSError):
+                        file.unlink()
 
     def _load(self) -> Saved:
         try:

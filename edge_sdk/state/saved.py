@@ -19,6 +19,15 @@ class SavedModel(OpenRecord):
     accuracy: float | None = None
     images: int = 0
     """That accuracy was measured on so many, before the head was fitted to them."""
+    made_from: str | None = None
+    """The stamp of the files that it was last personalised on."""
+
+
+class SharedModel(OpenRecord):
+    """The last download, from which the personal model can be rebuilt offline."""
+
+    file: str
+    rung: int
 
 
 class Kept(OpenRecord):
@@ -31,6 +40,8 @@ class Kept(OpenRecord):
     source: str | None = None
     digest: str | None = None
     """Of an update that the coordinator keeps: what it was made from, and how to name it."""
+    is_retracted: bool = False
+    """The images are gone, and the coordinator has yet to be told."""
 
 
 class PendingUpdate(OpenRecord):
@@ -54,15 +65,29 @@ class Saved(OpenRecord):
     run_confirmed: bool = False
     rounds_trained: int = 0
     model: SavedModel | None = None
+    shared: SharedModel | None = None
     kept: Kept = Kept()
     pending: PendingUpdate | None = None
     rollback_version: int = 0
     rollback_id: str | None = None
     """Both of the last rollback that it has followed."""
-    added_folder: str = "added-images"
+    added_labels: tuple[tuple[str, ...], ...] = ()
+    data_path: str | None = None
+    """Of the last run."""
+
+    @property
+    def labels(self) -> tuple[tuple[str, ...], ...]:
+        """Those of the added images. They begin as the classes that the device joined with."""
+        classes = self.enrolment.spec.classes if self.enrolment else ()
+        return self.added_labels or tuple((name,) for name in classes)
+
+    @property
+    def withdrawn_model(self) -> SavedModel | None:
+        return self.model and self.model.model_copy(update={"is_withdrawn": True})
 
     def files(self) -> set[str | None]:
-        names = {self.kept.memory, self.kept.remainder, self.model.file if self.model else None}
+        names = {self.kept.memory, self.kept.remainder}
+        names |= {model.file for model in (self.model, self.shared) if model}
         if self.pending:
             names |= {self.pending.file, self.pending.kept.memory, self.pending.kept.remainder}
         return names

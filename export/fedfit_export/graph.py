@@ -181,15 +181,16 @@ class GraphBuilder:
         return [self.constant(name, self.model.weights[name]) for name in names]
 
 
-def model_in(onnx_file: bytes, spec: FederationSpec) -> Model:
-    """The folded model, in float."""
+def model_in(onnx_file: bytes, spec: FederationSpec) -> tuple[Model, ModelInfo]:
+    """The folded model, in float. It may be from before a change of the classes."""
     file = protos.messages.ModelProto.FromString(onnx_file)
     info = ModelInfo.from_properties({entry.key: entry.value for entry in file.metadata_props})
     stored = {tensor.name: protos.read_tensor(tensor) for tensor in file.graph.initializer}
-    empty = fold(initial_model(spec.blueprint_at(info.widths), seed=0))
+    blueprint = spec.blueprint_at(info.widths).with_classes(len(info.classes))
+    empty = fold(initial_model(blueprint, seed=0))
 
     def in_float(name: str) -> NDArray[Any]:
         scales = stored.get(f"{name}/scale", np.float32(1))
         return np.asarray((stored[name].T * scales).T, np.float32)
 
-    return Model(empty.blueprint, {name: in_float(name) for name in empty.weights})
+    return Model(empty.blueprint, {name: in_float(name) for name in empty.weights}), info

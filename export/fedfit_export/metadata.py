@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Literal
 
 from fedfit_core.model.layout import Model
+from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import OpenRecord, validating
 
 FORMAT = 1
 INPUT = "image"
 OUTPUT = "probabilities"
+FAMILIARITY = "familiarity"
 RESIZE_RULE = "center_crop_bilinear"
 
 _FORMAT_KEY = "fedfit_format"
@@ -19,6 +21,8 @@ _PLAIN_TEXT_KEYS = ("federation", "resize", "precision")
 
 class Provenance(OpenRecord):
     classes: tuple[str, ...]
+    roster: Roster = ()
+    """If the federation's classes have changed, all that it has had."""
     federation: str = ""
     version: int = 0
     """The federation's version that the weights come from."""
@@ -50,7 +54,12 @@ class ModelInfo(Provenance):
         return {_FORMAT_KEY: str(FORMAT)} | {
             key: value if key in _PLAIN_TEXT_KEYS else json.dumps(value)
             for key, value in self.model_dump(mode="json").items()
+            if key != "roster" or value
         }
+
+    @property
+    def class_index(self) -> ClassIndex:
+        return ClassIndex(self.classes, self.roster)
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, str]) -> "ModelInfo":

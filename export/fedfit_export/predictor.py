@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedfit_core.support.errors import DataError, FormatError
 from fedfit_core.support.files import expanded
 from fedfit_export.images import decode_image
-from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo
+from fedfit_export.metadata import FAMILIARITY, INPUT, OUTPUT, ModelInfo
 from fedfit_export.pixels import ImageLike, Pixels
 from fedfit_export.runtime import open_session, useful_threads
 
@@ -22,6 +22,8 @@ class Prediction:
     confidence: float
     probabilities: list[float]
     """In the order of the model's classes."""
+    familiar: bool | None = None
+    """False for an input that is unlike every class. None if the model cannot tell."""
 
 
 class Predictor:
@@ -42,14 +44,18 @@ class Predictor:
             raise FormatError(f"cannot load {name}: {error}") from error
         if (useful := useful_threads(self.info.macs, threads)) > 1:
             self._session = open_session(data, useful)
+        has_familiarity = any(one.name == FAMILIARITY for one in self._session.get_outputs())
+        self._outputs = [OUTPUT, FAMILIARITY] if has_familiarity else [OUTPUT]
 
     def predict(self, image: ImageLike) -> Prediction:
         """Classify a file, encoded bytes, a PIL image or an array, of any size."""
         pixels = decode_image(image, self.info.image_shape)
-        probabilities = self._session.run([OUTPUT], {INPUT: pixels[None]})[0][0].tolist()
+        outputs = self._session.run(self._outputs, {INPUT: pixels[None]})
+        probabilities = outputs[0][0].tolist()
+        familiar = outputs[1].item() >= 1 if len(outputs) > 1 else None
         confidence = max(probabilities)
         label = self.info.classes[probabilities.index(confidence)]
-        return Prediction(label, confidence, probabilities)
+        return Prediction(label, confidence, probabilities, familiar)
 
     def probabilities(self, batch: Pixels) -> NDArray[np.float32]:
         """N x classes, for a uint8 batch that already has the model's image shape."""

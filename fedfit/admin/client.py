@@ -1,7 +1,7 @@
 """Run a coordinator from Python. The admin commands are thin layers over this."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,9 +9,11 @@ from urllib.parse import quote
 
 from edge_sdk.state.files import write_atomically
 from fedfit.admin.connection import AdminConnection
+from fedfit_core.class_changes import ClassChange
 from fedfit_core.creation import NewFederation
 from fedfit_core.messages.admin import (
     AuditEntry,
+    ChangedClasses,
     CreatedFederation,
     CreatedToken,
     DeviceState,
@@ -27,6 +29,7 @@ from fedfit_core.messages.admin import (
     VersionStatus,
 )
 from fedfit_core.messages.federation import PolicyChange
+from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_core.support.files import expanded
 from fedfit_core.support.records import validating
@@ -117,6 +120,21 @@ class Admin:
             values = PolicyChange.model_validate(policy).model_dump(exclude_unset=True)
         return self._line.fetch(FederationStatus, "PATCH", _path_of(name), values)
 
+    def change_classes(
+        self,
+        name: str,
+        *,
+        add: Sequence[str] = (),
+        rename: Mapping[str, str] | None = None,
+        remove: Sequence[str] = (),
+        dry_run: bool = False,
+    ) -> ChangedClasses:
+        """A `dry_run` only checks the change, and counts the devices that could not follow it."""
+        given = {"add": add, "rename": rename or {}, "remove": remove, "dry_run": dry_run}
+        with validating(f"cannot change the classes of {name!r}"):
+            change = ClassChange.model_validate(given)
+        return self._line.fetch(ChangedClasses, "POST", _path_of(name, "classes"), change)
+
     def pause(self, name: str) -> FederationStatus:
         return self._line.fetch(FederationStatus, "POST", _path_of(name, "pause"))
 
@@ -161,7 +179,8 @@ class Admin:
         status = self.status(name)
         if not status.has_shared_model:
             raise InputError(f"method {status.method!r} has no whole shared model to score")
-        body = load_validation_set(data, status.classes, status.image_shape).encode()
+        classes = ClassIndex(status.classes, status.roster)
+        body = load_validation_set(data, classes, status.image_shape).encode()
         return self._line.fetch(FederationStatus, "PUT", path, body)
 
     def download(self, name: str, path: str | os.PathLike[str], **wanted: float | None) -> Path:

@@ -21,6 +21,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "unpin": ("let a pinned version go", admin.final_for_version),
     "rollback": ("publish an earlier version again", admin.final_for_version),
     "set": ("change how a federation's rounds run", admin.change),
+    "classes": ("list, add, rename or remove a federation's classes", admin.classes),
     "pause": ("stop giving out work", admin.federation),
     "resume": ("give out work again", admin.federation),
     "extend": ("add rounds to a federation", admin.extend),

@@ -1,6 +1,7 @@
 """The flags of the admin commands."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from fedfit.arguments.common import (
@@ -102,6 +103,15 @@ def change(parser: Parser) -> None:
     parser.add_argument("--no-end", action="store_true", help="remove --rounds")
     parser.add_argument("--every-device", action="store_true", help="remove --updates-per-round")
     _policy(parser)
+
+
+def classes(parser: Parser) -> None:
+    federation(parser)
+    add = partial(parser.add_argument, type=listed, action="extend", default=[])
+    add("--add", metavar="a,b", help="new classes, or removed ones to bring back")
+    add("--rename", metavar="old=new", help="folders under the old name still count")
+    add("--remove", metavar="c,d", help="devices keep their photos, and leave them out")
+    _consent(parser)
 
 
 def extend(parser: Parser) -> None:

@@ -24,10 +24,16 @@ def run_predict(arguments: argparse.Namespace) -> int:
             note(f"fedfit: {error}")
             continue
         answers.append(
-            {"file": file, "label": prediction.label, "probabilities": prediction.probabilities}
+            {
+                "file": file,
+                "label": prediction.label,
+                "probabilities": prediction.probabilities,
+                "familiar": prediction.familiar,
+            }
         )
         if not arguments.json:
-            say(f"{file}: {prediction.label} ({prediction.confidence:.1%})")
+            doubt = ", but unlike every class" if prediction.familiar is False else ""
+            say(f"{file}: {prediction.label} ({prediction.confidence:.1%}){doubt}")
     if arguments.json:
         say_json(answers)
     return int(len(answers) < len(files))

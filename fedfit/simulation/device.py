@@ -153,10 +153,10 @@ class SimulatedDevice:
 
     def personal_model(self) -> bytes:
         """From the latest version. An earlier model never stands in for it."""
-        self._participant.images = self._world.experiment.fleet.images_of(self._member)
+        self._participant.library.images = self._world.experiment.fleet.images_of(self._member)
         self._participant.personalise()
         file = self._state.read_model() or b""
-        self._state.commit(model=None)
+        self._state.commit(model=None, shared=None)
         return file
 
 

@@ -1,6 +1,7 @@
 """A device's line to a coordinator in the same process."""
 
 from fedfit_coordinator.coordinator import Coordinator
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
     CheckIn,
     Enrolment,
@@ -24,6 +25,9 @@ class DirectTransport:
 
     def start_run(self, token: str, run: NewRun) -> RunReply:
         return self._coordinator.registry.start_run(self._device(token), run)
+
+    def read_spec(self, token: str) -> FederationSpec:
+        return self._coordinator.registry.spec_for(self._device(token))
 
     def check_in(self, token: str, request: CheckIn) -> Progress:
         return self._coordinator.leasing.check_in(self._device(token), request)

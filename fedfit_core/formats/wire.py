@@ -161,6 +161,10 @@ def read(data: bytes, limit: int = MAX_BYTES) -> tuple[PackedPayload, dict[str, 
     return PackedPayload(manifest.selection, tensors, kinds), manifest.facts
 
 
+def facts_in(data: bytes) -> dict[str, JsonValue]:
+    return _read_manifest(data).facts
+
+
 def in_pieces(data: bytes | memoryview) -> Iterator[bytes]:
     """For sending. The HTTP libraries copy all that a socket does not take at once."""
     return (bytes(data[at : at + _PIECE_BYTES]) for at in range(0, len(data), _PIECE_BYTES))

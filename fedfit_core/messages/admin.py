@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from fedfit_core.messages.federation import JOIN_TOKEN_DAYS, FederationName, Label
 from fedfit_core.messages.protocol import Costs
+from fedfit_core.support.classes import Roster
 from fedfit_core.support.evidence import wilson_interval
 from fedfit_core.support.records import OpenRecord, StrictRecord
 
@@ -114,6 +115,7 @@ class FederationStatus(FederationSummary):
         default=(), description="A device whose SDK lacks one is told to upgrade"
     )
     classes: tuple[str, ...]
+    roster: Roster = Field(default=(), description="Once they have changed, all that it has had")
     image_shape: tuple[int, int, int]
     settings: dict[str, JsonValue]
     policy: dict[str, JsonValue]
@@ -127,6 +129,12 @@ class CreatedFederation(FederationStatus):
 
 class Extension(StrictRecord):
     rounds: int = Field(ge=1, le=10**6, description="How many to add")
+
+
+class ChangedClasses(OpenRecord):
+    classes: tuple[str, ...]
+    outdated_devices: int = Field(description="Their SDK cannot follow. They go on predicting")
+    version: int | None = Field(description="The first with these classes; null in a dry run")
 
 
 class RungAccuracy(OpenRecord):

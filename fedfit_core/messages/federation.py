@@ -17,9 +17,11 @@ from fedfit_core.model.ladder import is_inside
 from fedfit_core.model.layout import Layout, layout_of
 from fedfit_core.model.slicing import resize_blueprint
 from fedfit_core.model.tensors import Widths
+from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.records import OpenRecord, StrictRecord
 
 JOIN_TOKEN_DAYS = 30
+MOST_CLASSES = 10_000
 
 
 def _printable(text: str) -> str:
@@ -57,7 +59,7 @@ class Origin(OpenRecord):
 
 
 class FederationSpec(OpenRecord):
-    """Everything that a device needs to train. It never changes after creation."""
+    """Everything that a device needs to train. After creation, only its classes change."""
 
     format: Literal[1] = 1
     name: str
@@ -70,6 +72,13 @@ class FederationSpec(OpenRecord):
     origin: Origin = Origin()
     sides: tuple[int, ...] = ()
     """If the ladder was searched, the rows of pixels that each rung works on."""
+    roster: Roster = ()
+    roster_id: str = ""
+    """New with each change of the classes. Both are empty until the first."""
+
+    @property
+    def class_index(self) -> ClassIndex:
+        return ClassIndex(self.classes, self.roster)
 
     @property
     def layout(self) -> Layout:

@@ -11,7 +11,8 @@ from fedfit_core.support.records import OpenRecord
 PROTOCOLS = (1,)
 """The protocol versions that this release speaks."""
 
-FEATURES: tuple[str, ...] = ("the head method",)
+CHANGING_CLASSES = "changing classes"
+FEATURES: tuple[str, ...] = ("the head method", CHANGING_CLASSES)
 """What this release's SDK understands and format 1's does not. An SDK ignores settings that it
 does not know, so a federation names those of these that a device must not ignore."""
 LONGEST_WAIT_SECONDS = 30.0
@@ -88,6 +89,7 @@ class RunReply(OpenRecord):
         description="Only for a copy, which must use it from now on"
     )
     gives_receipts: bool = Field(default=False, description="For uploads that ask for one")
+    roster_id: str = Field(default="", description="If it is not the device's, classes changed")
 
 
 class Receipt(OpenRecord):
@@ -118,6 +120,9 @@ class CheckIn(OpenRecord):
     )
     reason: Label | None = Field(default=None, description="Why it will not train")
     budget: Costs = Costs()
+    withdraws_update: bool = Field(
+        default=False, description="Its images are gone, so the update kept for it must go too"
+    )
 
 
 class ModelReport(OpenRecord):
@@ -151,6 +156,7 @@ class Progress(OpenRecord):
     )
     resting: bool = Field(default=False, description="The model has stopped improving")
     last_round: int | None = None
+    roster_id: str = Field(default="", description="New with each change of the classes")
     standing_update: str | None = Field(
         default=None, description="After a check-in: the digest of the update kept for this device"
     )
@@ -193,6 +199,7 @@ class ModelFacts(OpenRecord):
     version: int
     trained: bool
     rung: int = 0
+    roster_id: str = ""
 
 
 class UpdateReport(OpenRecord):
@@ -204,6 +211,7 @@ class UpdateReport(OpenRecord):
     seconds: float = Field(ge=0)
     base_version: int = Field(default=0, description="That of the model which it was trained from")
     download_bytes: int = Field(default=0, ge=0, le=2**32, description="Of that model")
+    roster_id: str = Field(default="", max_length=64, description="Of that model's classes")
     repeats: str | None = Field(
         default=None, max_length=64, description="In place of tensors: the last update's digest"
     )

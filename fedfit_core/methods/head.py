@@ -7,6 +7,9 @@ from fedfit_core.methods.sums import require_solvable
 from fedfit_core.model.blueprint import Blueprint
 from fedfit_core.support.errors import InputError
 
+CAUTION = 0.75
+"""A factor on the solved logits. Their scale suits normal features, and real ones have outliers."""
+
 
 class HeadSettings(TrainingSettings):
     min_steps: int = Field(default=1, ge=1, le=1)

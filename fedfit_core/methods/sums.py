@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.class_rows import ClassRows
 from fedfit_core.model.layout import layout_of
-from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length
+from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length, rung_tensor
 from fedfit_core.support.errors import FormatError, InputError
 
 SUMS = "sums"
@@ -32,6 +33,7 @@ _PRIOR_IMAGES = 700
 # Of the largest second moment, for float32's rounding.
 _TOLERANCE = 1e-3
 _CALIBRATION_CLASSES, _CALIBRATION_DRAWS = 48, 32
+_LEAST_SPARE_IMAGES = 3
 
 
 def feature_count(blueprint: Blueprint, widths: Widths | None = None) -> int:
@@ -97,6 +99,13 @@ class FeatureSums:
         moments += across + across.T + self.images * np.outer(shift, shift)
         return FeatureSums(self.counts, sums + np.outer(self.counts, shift), moments)
 
+    def carried(self, rows: ClassRows) -> "FeatureSums":
+        """The moments cannot be split by class, so a dropped one takes its share of the scatter."""
+        kept = FeatureSums(rows.with_zeros(self.counts), rows.with_zeros(self.sums), self.moments)
+        if rows.is_dropped.any():
+            kept.moments = kept.sums.T @ kept.means + self.scatter * kept.images / self.images
+        return kept
+
     @property
     def images(self) -> float:
         return float(self.counts.sum())
@@ -117,6 +126,19 @@ class FeatureSums:
         """Of each image about its class's mean."""
         return self.moments - self.sums.T @ self.means
 
+    @property
+    def usual_likeness(self) -> float:
+        """How a new image's features correlate with its class's mean. 0 if there is no telling."""
+        taught = self.counts > 0
+        if (spare_images := self.images - taught.sum()) < _LEAST_SPARE_IMAGES:
+            return 0
+        scatter = self.scatter
+        variance = max(0, scatter.trace() - scatter.sum() / len(scatter)) / spare_images
+        squares = self.means[taught].var(axis=1) * len(scatter) + 1e-12
+        # A mean of few images is longer than the true one, by their noise.
+        true = np.maximum(squares - variance / self.counts[taught], 0.05 * squares)
+        return float(np.mean(true / np.sqrt(squares * (true + variance))))
+
     def check(self, most_images: int) -> None:
         """Raise `FormatError` unless some set of at most so many images could have these sums."""
         counts = self.counts
@@ -134,7 +156,7 @@ class FeatureSums:
 
 
 def _names(rung: int) -> list[str]:
-    return [f"rung{rung}/{part}" for part in ("counts", "sums", "moments")]
+    return [rung_tensor(rung, part) for part in ("counts", "sums", "moments")]
 
 
 def summed_rungs(arrays: Arrays, rungs: int) -> list[int]:
@@ -147,7 +169,13 @@ class Fit(NamedTuple):
     means: Array
     counts: Array
     constants: Array
-    """The scale of the logits, and the images' mean leverage."""
+    """The scale of the logits, the images' mean leverage, and `FeatureSums.usual_likeness`."""
+
+    @property
+    def is_scarce(self) -> NDArray[np.bool_]:
+        """As a class is that has just been added. That a device lacks it then says nothing."""
+        taught = self.counts > 0
+        return taught & (self.counts < np.median(self.counts[taught]) / 2)
 
     def left_out(self, weight: Array, features: Array, labels: NDArray[np.int64]) -> Matrix:
         """What leaving each image out would add to its logits.
@@ -155,7 +183,7 @@ class Fit(NamedTuple):
         This is exact by the Sherman-Morrison formula, but for the image's leverage. That needs
         all the moments, so the mean stands in for it.
         """
-        scale, leverage = self.constants.tolist()
+        scale, leverage, _ = self.constants.tolist()
         residuals = features - self.means[labels]
         leverages = np.full(len(labels), leverage)
         along = residuals @ weight.T / scale
@@ -168,7 +196,8 @@ def _left_out(
     """`along` is each image's residual times each class's unscaled row."""
     own, size = (np.arange(len(labels)), labels), counts[labels]
     growth = size / np.maximum(size - 1, 1e-3)
-    leverages = np.minimum(leverages, 0.95 / growth)
+    # An image lies the closer to its class's mean, the fewer others share in that.
+    leverages = leverages / growth
     room = 1 - growth * leverages
     towards = leverages[:, None] + along[own][:, None] - along
     change = -np.square(towards) * (growth / room)[:, None] / 2
@@ -176,8 +205,12 @@ def _left_out(
     return np.asarray(change, np.float64)
 
 
-def solve_head(total: FeatureSums) -> tuple[Matrix, Matrix, Fit]:
-    """The weight and bias for classes that are equally likely. An untaught class's are zero."""
+def solve_head(total: FeatureSums, counts: Matrix | None = None) -> tuple[Matrix, Matrix, Fit]:
+    """The weight and bias for classes that are equally likely. An untaught class's are zero.
+
+    `counts` are each class's images, if some count for less than one in `total`.
+    """
+    counts = total.counts if counts is None else counts
     scatter, means, taught = total.scatter, total.means, total.counts > 0
     # One image of each class has no scatter, and then only the distance to it counts.
     floor = 1e-6 * total.moments.trace() + 1e-12
@@ -188,16 +221,25 @@ def solve_head(total: FeatureSums) -> tuple[Matrix, Matrix, Fit]:
     centre = means[taught].mean(axis=0)
     offsets = (means - centre) * taught[:, None]
     weight = offsets @ inverse
-    leverage = max(0, len(scatter) - ridge * inverse.trace()) / total.images
-    scale = _calibrated_scale(total, scatter, weight, offsets, leverage)
-    bias = -((weight * offsets).sum(axis=1) / 2 + weight @ centre)
-    constants = np.array([scale, leverage])
-    fit = Fit(*(part.astype(np.float32) for part in (means, total.counts, constants)))
+    spare_images = max(1, counts.sum() - taught.sum())
+    leverage = float(np.clip((len(scatter) - ridge * inverse.trace()) / spare_images, 0, 0.95))
+    # The mean of a few images is noisy, so it lies further from any new image than the true one.
+    noise = leverage / (1 - leverage) * taught / counts.clip(1)
+    bias = (noise - (weight * offsets).sum(axis=1)) / 2
+    scale = _calibrated_scale(total, counts, weight, bias, offsets, leverage)
+    bias -= weight @ centre
+    constants = np.array([scale, leverage, total.usual_likeness])
+    fit = Fit(*(part.astype(np.float32) for part in (means, counts, constants)))
     return scale * weight, scale * bias, fit
 
 
 def _calibrated_scale(
-    total: FeatureSums, scatter: Matrix, weight: Matrix, offsets: Matrix, leverage: float
+    total: FeatureSums,
+    counts: Matrix,
+    weight: Matrix,
+    bias: Matrix,
+    offsets: Matrix,
+    leverage: float,
 ) -> float:
     """The factor on the logits that best suits images that were left out.
 
@@ -207,14 +249,14 @@ def _calibrated_scale(
     classes = classes[total.counts[classes] > 0]
     weight, offsets, rng = weight[classes], offsets[classes], np.random.default_rng(0)
     labels = np.repeat(np.arange(len(classes)), _CALIBRATION_DRAWS * max(1, 20 // len(classes)))
-    variances, axes = np.linalg.eigh(weight @ scatter @ weight.T / total.images)
+    variances, axes = np.linalg.eigh(weight @ total.scatter @ weight.T / total.images)
     # A symmetric root, as the signs of the axes are arbitrary.
     root = (axes * np.sqrt(variances.clip(0))) @ axes.T
     along = rng.standard_normal((len(labels), len(classes))) @ root
-    logits = (offsets @ weight.T)[labels] - (weight * offsets).sum(axis=1) / 2 + along
+    logits = (offsets @ weight.T)[labels] + bias[classes] + along
     unit = max(float(logits.std(axis=1).mean()), 1e-30)
-    left_out = _left_out(along, np.full(len(labels), leverage), labels, total.counts[classes])
-    logits += left_out * (total.counts[classes][labels] > 1)[:, None]
+    left_out = _left_out(along, np.full(len(labels), leverage), labels, counts[classes])
+    logits += left_out * (counts[classes][labels] > 1)[:, None]
     # So few images cannot show that the head is never wrong.
     doubt = max(0.01, 1 / (total.images + 2))
     targets = (1 - doubt) * np.eye(len(classes))[labels] + doubt / len(classes)

@@ -103,6 +103,9 @@ class Blueprint(StrictRecord):
             raise ValueError("the last node must be a linear layer")
         return last
 
+    def with_classes(self, count: int) -> Self:
+        return self.model_copy(update={"nodes": (*self.nodes[:-1], self.head.resized(count))})
+
 
 @lru_cache(maxsize=64)
 def scaled_down(blueprint: Blueprint, height: int) -> Blueprint:

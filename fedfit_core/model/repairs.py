@@ -11,7 +11,7 @@ import numpy as np
 from fedfit_core.model.blueprint import Blueprint
 from fedfit_core.model.layout import layout_of
 from fedfit_core.model.slicing import axis_index, slice_weights
-from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length
+from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length, rung_tensor
 from fedfit_core.model.topology import Reader, readers_of
 
 REPAIR = "repair"
@@ -19,7 +19,7 @@ REPAIR = "repair"
 
 
 def repair_name(rung: int) -> str:
-    return f"rung{rung}"
+    return rung_tensor(rung)
 
 
 def repaired_slice(blueprint: Blueprint, weights: Arrays, widths: Widths, repair: Array) -> Arrays:

@@ -66,3 +66,8 @@ class TensorSpec:
 
     def shape(self, widths: Widths) -> Shape:
         return (*(axis_length(axis, widths) for axis in self.axes), *self.kernel)
+
+
+def rung_tensor(rung: int, *parts: str) -> str:
+    """The name of a tensor that belongs to one rung alone."""
+    return "/".join((f"rung{rung}", *parts))

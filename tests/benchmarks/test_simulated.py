@@ -29,5 +29,10 @@ def test_a_devices_costs_are_read(smoke_run, data):
     assert "MB of traffic" in smoke_run("joining", data / "flowers")
 
 
+def test_a_federation_lives(smoke_run, data):
+    stand_in_for_the_preset()
+    assert "1 of 1 corrections" in smoke_run("living", data / "flowers", data / "office-caltech10")
+
+
 def test_the_simulators_memory_is_read(smoke_run):
     assert "Peak: " in smoke_run("simulator_memory", write_scenario("rounds = 1"), "--workers", 1)

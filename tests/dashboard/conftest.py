@@ -7,6 +7,7 @@ from tests.support.server import ADMIN_TOKEN
 
 # The browser reaches nothing but loopback, whatever it would look up by itself.
 QUIET = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +16,7 @@ def browser():
         pytest.skip("Chromium is not installed; on Debian: apt install chromium")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=program, args=QUIET)
+        launched = playwright.chromium.launch(executable_path=program, args=QUIET + CAMERA)
         yield launched
         launched.close()
 

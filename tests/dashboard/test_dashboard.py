@@ -134,3 +134,16 @@ def test_the_apis_page_works_without_the_internet(page, server):
     page.goto(f"{server.url}/docs#/")
     page.get_by_text("Extend Federation").click()
     expect(page.get_by_text('"rounds": 10')).to_be_visible()
+
+
+def test_an_admin_changes_the_classes_after_hearing_who_cannot_follow(page, server, visit):
+    created, _ = one_round(server)
+    visit(created["name"])
+    page.get_by_role("button", name="Change classes").click()
+    page.get_by_label("Classes to add").fill(f"dots, {MARKUP}")
+    page.get_by_label("What to do with it").select_option("remove")
+    page.get_by_role("button", name="Continue").click()
+    expect(page.get_by_text("Too old to follow: 2 devices")).to_be_visible()
+    assert server.status(created)["classes"] == created["classes"]
+    page.get_by_role("button", name="Change", exact=True).click()
+    expect(page.get_by_text(f"columns, checks, dots, {MARKUP}")).to_be_visible()

@@ -75,6 +75,7 @@ def _as_an_admin(run, server, created):
     run("download", "bench", "--out", "shared.onnx")
     run("pause", "bench"), run("resume", "bench"), run("pin", "bench", 1)
     run("unpin", "bench", 1, "--yes"), run("rollback", "bench", 1, "--yes")
+    run("classes", "bench", "--add", "dots", "--yes"), run("classes", "bench")
     joined = run("devices", "bench")[1]["id"]
     run("devices", "bench", "--show", joined)
     run("devices", "bench", "--revoke", joined, "--yes")

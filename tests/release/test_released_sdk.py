@@ -65,12 +65,15 @@ def test_it_is_refused_in_the_middle_of_a_run_and_keeps_predicting(server, relea
     command = ["-m", "fedfit", *join(server, federation, "--data", photos)]
     with run_released(released, *command, stderr=subprocess.PIPE) as device:
         eventually(lambda: server.status(federation)["rounds_completed"])
-        require(server, federation, "time travel")
+        changed = fedfit("classes", federation["name"], "--add", "dots", "--yes", env=server.env)
+        assert "too old to follow: 1 of 1" in changed.stderr
         assert "upgrade fedfit" in device.communicate(timeout=90)[1].splitlines()[-1]
     assert "upgrade fedfit" in fedfit(*join(server, federation), env=released, check=False).stderr
     photo = next(photos.rglob("*.png"))
     with run_released(released, "-c", PREDICT, server.url, photo, stdout=subprocess.PIPE) as app:
         assert app.communicate()[0].strip() in CLASSES
+    with Device(server.url) as upgraded:
+        assert upgraded.train(photos, rounds=1).model.classes == (*CLASSES, "dots")
 
 
 def test_an_upgraded_device_carries_on_and_a_downgraded_one_is_refused(

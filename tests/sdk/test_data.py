@@ -17,7 +17,9 @@ PHOTOS = Path("photos")
 
 def load(path=PHOTOS, extra=()):
     sources = [*list_sources(Path(path), ClassIndex(CLASSES)), *extra]
-    return ImageCache(Path("cache"), (SIDE, SIDE, 3), CLASSES).load(sources, lambda *_: None)
+    return ImageCache(Path("cache"), (SIDE, SIDE, 3), ClassIndex(CLASSES)).load(
+        sources, lambda *_: None
+    )
 
 
 def contents(*parts):
@@ -145,14 +147,16 @@ def test_adding_an_image_again_corrects_its_label():
     (pixels,) = patterns(1).pixels()
     for label in (-1, 0, 2):
         save_added(Path("added"), pixels, label)
-    assert everything(load(extra=list_added(Path("added")))) == [(pixels.tobytes(), 2)]
+    assert everything(
+        load(extra=list_added(Path("added"), [[name] for name in CLASSES], ClassIndex(CLASSES)))
+    ) == [(pixels.tobytes(), 2)]
 
 
 def test_an_image_relabelled_after_the_scan_is_not_counted_as_broken():
     PHOTOS.mkdir()
     (pixels,) = patterns(1).pixels()
     save_added(Path("added"), pixels, 0)
-    stale = list_added(Path("added"))
+    stale = list_added(Path("added"), [[name] for name in CLASSES], ClassIndex(CLASSES))
     save_added(Path("added"), pixels, 1)
     assert (len(images := load(extra=stale)), images.skipped) == (0, ())
 
@@ -161,4 +165,6 @@ def test_a_correction_replaces_the_same_picture_in_the_folder():
     write_folder(PHOTOS, 1)
     (pixels,) = patterns(1).pixels()
     save_added(Path("added"), pixels, 2)
-    assert everything(load(extra=list_added(Path("added")))) == [(pixels.tobytes(), 2)]
+    assert everything(
+        load(extra=list_added(Path("added"), [[name] for name in CLASSES], ClassIndex(CLASSES)))
+    ) == [(pixels.tobytes(), 2)]

@@ -102,3 +102,12 @@ def test_intervals_and_the_sign_test_give_their_textbook_values():
     assert wilson_interval(1, 12) == pytest.approx((0.7575, 1), abs=1e-4)
     lopsided = [(0, 0), (4, 0), (5, 0), (8, 2), (9, 1), (1, 9)]
     assert [is_beyond_noise(*one) for one in lopsided] == [False, False, True, False, True, False]
+
+
+def test_no_correction_is_held_out():
+    examples = patterns(64)
+    thumbnails = list(map(thumbnail, examples.pixels()))
+    plain, corrected = (
+        LocalImages.split(examples, range(64), thumbnails, (), added) for added in ((), range(32))
+    )
+    assert plain.hold_out.rows.min() < 32 <= corrected.hold_out.rows.min()

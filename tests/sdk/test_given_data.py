@@ -29,7 +29,7 @@ EXPECTED = sorted((pixels.tobytes(), label) for pixels, label in zip(X, Y.tolist
 def load(data, classes=CLASSES):
     path = as_path(data, Path("given.npz").absolute(), SHAPE, ClassIndex(classes), lambda *_: None)
     sources = list_sources(path, ClassIndex(classes))
-    images = ImageCache(Path("cache"), SHAPE, classes).load(sources, lambda *_: None)
+    images = ImageCache(Path("cache"), SHAPE, ClassIndex(classes)).load(sources, lambda *_: None)
     parts = (images.training, images.hold_out)
     pairs = (zip(part.pixels(), part.labels.tolist(), strict=True) for part in parts)
     return sorted((pixels.tobytes(), label) for each in pairs for pixels, label in each)

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import BudgetError, DataError, Phase, RefusedError, StateError, WorkerError
-from edge_sdk.data.added import list_added
 from edge_sdk.data.given import GivenData
 from edge_sdk.run.endurance import Record, ends_run
 from edge_sdk.state import folder
@@ -184,9 +183,10 @@ def test_an_admin_ends_it_and_rejoining_keeps_the_added_images(server, admin, op
     with pytest.raises(StateError, match=r"created again.*--rejoin"):
         again.train(rounds=0)
     again.rejoin()
-    assert again.train(rounds=0).model.classes == ("checks", "dots")
-    (added,) = Path("fedfit-state").glob("added-images*")
-    assert sorted(source.label for source in list_added(added)) == [-1, 0]
+    result = again.train(rounds=0)
+    assert result.model.classes == ("checks", "dots") and result.images == 1
+    assert result.skipped == ("1 image of classes that the federation no longer has",)
+    assert {label for _, label in again.added()} == {"rows", "checks"}
 
 
 def test_fine_tuning_waits_for_consent_too(server, open_device):

@@ -50,7 +50,7 @@ class Fleet:
             for _ in range(rounds):
                 tasks = [member.request_task(1, 10**6).task for member, _ in members.values()]
                 for task, (member, state) in zip(tasks, members.values(), strict=True):
-                    member.train(task, member.images, waited=0)
+                    member.train(task, member.library.images, waited=0)
                     self.reports.append(member.upload(state.saved.pending))
                 for round_ in coordinator.closing.due_rounds():
                     coordinator.closing.publish(round_)
@@ -70,7 +70,7 @@ class Fleet:
     def _open(self, coordinator, name, fraction, images):
         state, transport = StateFolder(self.folder / name), DirectTransport(coordinator)
         member = Participant(
-            Membership(transport, state, self._token, name).enrol(),
+            Membership(transport, state, self._token, name).start_run(),
             state,
             transport,
             InlineWorker(),
@@ -79,5 +79,5 @@ class Fleet:
             1,
             read_profile,
         )
-        member.images = images
+        member.library.images = images
         return member, state

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from sqlalchemy import Connection
 
 from fedfit_coordinator.fleet.tokens import hash_token, issue, require_valid
-from fedfit_coordinator.rounds.progress import publish_without_withdrawn, wake, withdraw_update
+from fedfit_coordinator.rounds.progress import wake, withdraw_standing_update, withdraw_update
 from fedfit_coordinator.store import (
     audit,
     device_listings,
@@ -13,13 +13,11 @@ from fedfit_coordinator.store import (
     federations,
     leases,
     tokens,
-    updates,
 )
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import Federation
 from fedfit_core.messages.admin import CreatedToken, DeviceStatus, NewToken, TokenStatus
-from fedfit_core.methods import method_named
 from fedfit_core.support.errors import Refusal, RefusedError
 
 
@@ -75,14 +73,11 @@ class Access:
 
 
 def _shut_out(connection: Connection, federation: Federation, device_id: int, now: float) -> None:
-    is_kept = method_named(federation.spec.method).keeps_updates
-    stood = is_kept and updates.standing_digest(connection, federation.id, device_id)
+    withdraw_standing_update(connection, federation, device_id, now)
     devices.revoke(connection, device_id, now)
     wake(connection, federation, now)
     leases.release(connection, device_id)
     withdraw_update(connection, federation, device_id)
-    if stood:
-        publish_without_withdrawn(connection, federation, now)
 
 
 def _why_unknown(token: str, roles: Collection[str]) -> str:

@@ -147,7 +147,10 @@ class Versioning:
                     "last: revoke or erase the device whose photos should not count"
                 )
             target = versions.get_kept(connection, federation.id, number)
-            state = server_half(spec).at_rest(versions.load(connection, target))
+            half, state = server_half(spec), versions.load(connection, target)
+            if earlier := versions.earlier_spec(connection, target):
+                state = half.state_from(earlier, state)
+            state = half.at_rest(state)
             call_off_round(connection, federation, f"an admin rolled back to version {number}")
             published = add_version(
                 connection,

@@ -172,6 +172,7 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
         can_roll_back=method.shares_model and not method.keeps_updates,
         required_features=tuple(federation.required_features),
         classes=spec.classes,
+        roster=spec.roster,
         image_shape=spec.blueprint.image.shape,
         settings=spec.settings,
         policy=federation.policy.model_dump(),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from sqlalchemy import Connection
 
 from fedfit_coordinator.rounds.downloads import LatestVersions, require_whole_model
 from fedfit_coordinator.store import audit, federations, validation, versions
@@ -15,7 +16,6 @@ from fedfit_core.formats.validation_set import ValidationSet
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.support.errors import Refusal, RefusedError
 from fedfit_export import Predictor
-from fedfit_export.graph import export_onnx
 
 _PART_BYTES = 2**20
 _PIXELS_A_BATCH = 16 * 32 * 32
@@ -41,12 +41,15 @@ class Validation:
         parts = []
         if body is not None:
             require_whole_model(federation.spec)
-            whole = _decode(federation.spec, body)
+            spec = federation.spec
+            given = ValidationSet.decode(body, spec.blueprint.image.shape, len(spec.classes))
+            # Stored by number, which a change of the classes leaves as it is.
+            whole = given._replace(labels=np.array(spec.class_index.numbers)[given.labels])
             size = max(1, _PART_BYTES // math.prod(whole.images.shape[1:]))
             parts = list(_split(whole, size))
         with self._database.write() as connection:
-            if federations.named(connection, name, lock=True).id != federation.id:
-                raise RefusedError(Refusal.CONFLICT, f"{name!r} has been created anew meanwhile")
+            if _identity(federations.named(connection, name, lock=True)) != _identity(federation):
+                raise RefusedError(Refusal.CONFLICT, f"{name!r} has changed meanwhile")
             validation.replace(connection, federation.id, parts)
             images = sum(len(part.labels) for part in parts)
             audit.record(connection, by, self._clock(), "validation set", name, images=images)
@@ -63,8 +66,9 @@ class Validation:
             except _Abandoned:
                 result = {}
             with self._database.write() as connection:
-                federations.get(connection, federation.id, lock=True)
-                if validation.part_ids(connection, federation.id) == part_ids:
+                now = federations.get(connection, federation.id, lock=True)
+                is_same = _identity(now) == _identity(federation)
+                if is_same and validation.part_ids(connection, federation.id) == part_ids:
                     versions.change(connection, version, scoring_until=None, **result)
         return True
 
@@ -94,24 +98,44 @@ class Validation:
             slicer = self._latest.slicer(connection, federation, version)
         height, width, _ = federation.spec.blueprint.image.shape
         batch_size = max(1, _PIXELS_A_BATCH // (height * width))
+        numbers = np.array(slicer.federation.spec.class_index.numbers)
         for rung in range(len(federation.spec.ladder)):
-            predictor, right = Predictor(export_onnx(*slicer.model(rung))), []
+            predictor, right = Predictor(slicer.onnx(rung)), []
             for part_id in part_ids:
                 for images, labels in _split(self._part(federation.spec, part_id), batch_size):
                     if should_stop():
                         raise _Abandoned
-                    right.append(predictor.probabilities(images).argmax(axis=1) == labels)
-            yield float(np.concatenate(right).mean())
+                    answers = predictor.probabilities(images).argmax(axis=1)
+                    right.append(numbers[answers] == labels)
+            if right:
+                yield float(np.concatenate(right).mean())
 
     def _part(self, spec: FederationSpec, part_id: int) -> ValidationSet:
         with self._database.read() as connection:
             if (payload := validation.load_part(connection, part_id)) is None:
                 raise _Abandoned
-        return _decode(spec, payload)
+        return _scored_part(spec, payload)
 
 
-def _decode(spec: FederationSpec, data: bytes) -> ValidationSet:
-    return ValidationSet.decode(data, spec.blueprint.image.shape, len(spec.classes))
+def follow_classes(connection: Connection, federation: Federation) -> None:
+    """A removed class's images stay, but no longer count. Scores with them would not compare."""
+    before = validation.count_images(connection, federation.id)
+    for part_id in validation.part_ids(connection, federation.id):
+        part = _scored_part(federation.spec, validation.load_part(connection, part_id) or b"")
+        validation.set_count(connection, part_id, len(part.labels))
+    if validation.count_images(connection, federation.id) != before:
+        validation.forget_scores(connection, federation.id)
+
+
+def _identity(federation: Federation) -> tuple[int, str]:
+    return federation.id, federation.spec.roster_id
+
+
+def _scored_part(spec: FederationSpec, data: bytes) -> ValidationSet:
+    classes = spec.class_index
+    images, labels = ValidationSet.decode(data, spec.blueprint.image.shape, len(classes.roster))
+    counts = np.isin(labels, classes.numbers)
+    return ValidationSet(images[counts], labels[counts])
 
 
 def _split(whole: ValidationSet, size: int) -> Iterator[ValidationSet]:

@@ -1,4 +1,4 @@
-"""The first stage, which checks an update on checked, and the check of a round's result."""
+"""The first stage, which checks an update on arrival, and the check of a round's result."""
 
 import math
 from dataclasses import replace
@@ -17,7 +17,7 @@ from fedfit_core.methods import method_named
 from fedfit_core.methods.sums import SUMS
 from fedfit_core.model.layout import Layout
 from fedfit_core.model.tensors import MAX_MAGNITUDE, WEIGHT
-from fedfit_core.support.errors import FormatError
+from fedfit_core.support.errors import FormatError, Refusal, RefusedError
 from fedfit_core.support.records import validating
 
 
@@ -27,6 +27,7 @@ def check_update(spec: FederationSpec, rung: int, base_version: int, body: bytes
     wire.check_values(payload := packed.opened())
     with validating("its report", FormatError):
         report = UpdateReport.model_validate(facts)
+    require_roster(spec, report)
     # Such a method's updates do not depend on the version.
     is_kept, size = method_named(spec.method).keeps_updates, 0.0
     if report.base_version != base_version and not is_kept:
@@ -48,6 +49,11 @@ def check_update(spec: FederationSpec, rung: int, base_version: int, body: bytes
             else change_size(spec.layout, payload)
         )
     return CheckedUpdate(packed, report, size, wire.digest_of(body), len(body))
+
+
+def require_roster(spec: FederationSpec, report: UpdateReport) -> None:
+    if report.roster_id != spec.roster_id:
+        raise RefusedError(Refusal.ROUND_CLOSED, "an admin changed the classes")
 
 
 def change_size(layout: Layout, payload: Payload) -> float:

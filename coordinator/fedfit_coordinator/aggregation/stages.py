@@ -59,7 +59,8 @@ def _combine(
 ) -> Aggregate:
     """`recent` begins with the updates of `ids`."""
     layout, policy, own = federation.spec.layout, federation.policy, recent[: len(ids)]
-    has_sums = (settings := server_half(federation.spec).settings).has_sums
+    half = server_half(federation.spec)
+    has_sums = (settings := half.settings).has_sums
 
     def is_sums(steps: int) -> bool:
         return has_sums and not steps
@@ -82,7 +83,8 @@ def _combine(
             limits = bounds(is_sums(update.report.steps))
             return limits.applied_to(update) if limits.admits(update) else None
 
-        return filter(None, map(within_bounds, updates.stream(connection, ids, tensor)))
+        carried = filter(None, map(half.carried_update, updates.stream(connection, ids, tensor)))
+        return filter(None, map(within_bounds, carried))
 
     inputs = bounded()
     with np.errstate(all="ignore"):
@@ -95,7 +97,7 @@ def _combine(
                 sparse=settings.upload_fraction < 1,
             )
             inputs = agreeing_on(layout, changes, inputs)
-        state = _as_stored(server_half(federation.spec).aggregate(base, inputs))
+        state = _as_stored(half.aggregate(base, inputs))
     state = with_positive_variances(layout, state, base)
     flaw = flaw_in(state)
     return Aggregate(base if flaw else replace(state, repairs=base.repairs), clipped, rungs, flaw)

@@ -18,6 +18,7 @@ from fedfit_coordinator.api.guards import Caller, JoinTokenId, guarded_router
 from fedfit_coordinator.rounds.uploads import RoundSealedError
 from fedfit_coordinator.store.devices import Device
 from fedfit_core.formats import wire
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
     LONGEST_WAIT_SECONDS,
     CheckIn,
@@ -52,6 +53,12 @@ async def enrol(service: Running, token_id: JoinTokenId, body: EnrolmentRequest)
 async def start_run(service: Running, device: Caller, body: NewRun) -> RunReply:
     """Begin a run. A device that turns out to be a copy of another gets an enrolment of its own."""
     return await service.for_whole_fleet(service.coordinator.registry.start_run, device, body)
+
+
+@router.get("/federation")
+async def read_spec(service: Running, device: Caller) -> FederationSpec:
+    """The federation as it is now, for a device whose `roster_id` is out of date."""
+    return await service.for_whole_fleet(service.coordinator.registry.spec_for, device)
 
 
 @router.post("/check-in", max_body_size=_SMALL_BYTES)

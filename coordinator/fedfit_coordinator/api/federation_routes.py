@@ -8,9 +8,11 @@ from fedfit_coordinator.api.bodies import BINARY_BODY
 from fedfit_coordinator.api.context import Name, Number, Paging, Running, Service
 from fedfit_coordinator.api.guards import By
 from fedfit_coordinator.store.audit import Actor
+from fedfit_core.class_changes import ClassChange
 from fedfit_core.creation import NewFederation, Start, decode_creation
 from fedfit_core.formats import wire
 from fedfit_core.messages.admin import (
+    ChangedClasses,
     CreatedFederation,
     Extension,
     FederationStatus,
@@ -87,6 +89,12 @@ def extend_federation(service: Running, by: By, name: Name, body: Extension) -> 
     """Add rounds, even after it has finished."""
     service.coordinator.administration.extend(by, name, body.rounds)
     return service.coordinator.inspection.status(name)
+
+
+@router.post("/{name}/classes")
+def change_classes(service: Running, by: By, name: Name, body: ClassChange) -> ChangedClasses:
+    """Add, rename or remove classes. Devices whose SDK is too old to follow stop training."""
+    return service.coordinator.classes.change(by, name, body)
 
 
 @router.get("/{name}/rounds")

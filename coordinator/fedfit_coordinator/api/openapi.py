@@ -35,6 +35,7 @@ _SUMMARY = {
 }
 
 EXAMPLES: dict[str, dict[str, Any]] = {
+    "ClassChange": {"add": ["bird"], "rename": {"cat": "kitten"}},
     "NewFederation": {"name": "pets", "classes": ["cat", "dog"], "image_size": 64, "rounds": 20},
     "PolicyChange": {"deadline_seconds": 600, "updates_per_round": 10},
     "Extension": {"rounds": 10},

@@ -11,6 +11,7 @@ from fedfit_coordinator.store import devices, federations, reports, tokens
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation, check_rung
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
     PROTOCOLS,
     Enrolment,
@@ -71,7 +72,7 @@ class Registry:
         """
         with self._database.write() as connection:
             federation = federations.get(connection, caller.federation_id, lock=True)
-            device = devices.get(connection, caller.id)
+            device, roster_id = devices.get(connection, caller.id), federation.spec.roster_id
             _require_features(run.features, federation.required_features)
             fields = {
                 "run_number": run.number,
@@ -82,12 +83,16 @@ class Registry:
             follows = _is_run(device, run.previous) or run.number > device.run_number + 1
             if follows or _is_run(device, run.key) or device.run_hash is None:
                 devices.record_contact(connection, device, self._clock(), **fields)
-                return RunReply(enrolment=None, gives_receipts=True)
+                return RunReply(enrolment=None, gives_receipts=True, roster_id=roster_id)
             inherited = {key: getattr(device, key) for key in ("name", "protocol", "join_token_id")}
             copy = self._admit(
                 connection, federation, run.key, Refusal.COPIED, **inherited | fields
             )
-            return RunReply(enrolment=copy, gives_receipts=True)
+            return RunReply(enrolment=copy, gives_receipts=True, roster_id=roster_id)
+
+    def spec_for(self, device: Device) -> FederationSpec:
+        with self._database.read() as connection:
+            return federations.get(connection, device.federation_id).spec
 
     def _admit(
         self, connection: Connection, federation: Federation, key: str, code: Refusal, **fields: Any

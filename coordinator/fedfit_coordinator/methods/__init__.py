@@ -1,6 +1,7 @@
 """A method's server half: what each device gets, and how updates combine. No SQL, no HTTP."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -16,13 +17,14 @@ from fedfit_core.formats.wire import (
 )
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import TrainingSettings, load_part, method_named
-from fedfit_core.methods.sums import SUMS, sums_forms
+from fedfit_core.methods.sums import SUMS, FeatureSums, summed_rungs, sums_forms
 from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.class_rows import ClassRows, head_tensors
 from fedfit_core.model.ladder import is_inside
 from fedfit_core.model.layout import initial_model
 from fedfit_core.model.repairs import repair_name, repaired_slice
 from fedfit_core.model.slicing import Selection, check_selection, slice_weights, widths_of
-from fedfit_core.model.tensors import Widths
+from fedfit_core.model.tensors import Arrays, Widths
 from fedfit_core.support.errors import InputError
 
 __all__ = ["ServerHalf", "SharedState", "Update", "server_half"]
@@ -108,6 +110,34 @@ class ServerHalf(Generic[Settings]):
     def at_rest(self, state: SharedState) -> SharedState:
         """Without momentum, to start again from after a rollback."""
         return state
+
+    def state_from(self, earlier: FederationSpec, state: SharedState) -> SharedState:
+        """A version from before a change of the classes, for the classes of today."""
+        rows = ClassRows(earlier.class_index.numbers, self.spec.class_index.numbers)
+        weights = rows.carried_model(state.weights, self.spec.blueprint)
+        return SharedState(weights, self.carried_extras(state.extras, rows))
+
+    def carried_extras(self, extras: Arrays, rows: ClassRows) -> Arrays:
+        """By default, those that are named after a tensor of the head have a row for each class."""
+        head = head_tensors(self.spec.blueprint)
+        return rows.carried(extras, [name for name in extras if name.rpartition("/")[2] in head])
+
+    def carried_update(self, update: Update) -> Update | None:
+        """For the classes of today. None if it holds only sums of classes that are gone."""
+        if update.class_numbers is None:
+            return update
+        rows = ClassRows(update.class_numbers, self.spec.class_index.numbers)
+        payload, head = update.payload, head_tensors(self.spec.blueprint)
+        arrays = rows.carried(payload.arrays, head)
+        for rung in summed_rungs(arrays, len(self.spec.ladder)):
+            if not (sums := FeatureSums.unpack(arrays, rung).carried(rows)).images:
+                return None
+            arrays |= sums.pack(rung)
+        masks = dict(payload.masks)
+        for name in masks.keys() & head:
+            masks[name] = rows.with_zeros(masks[name])
+            arrays[name] *= masks[name]
+        return replace(update, payload=replace(payload, arrays=arrays, masks=masks))
 
     def sliced(self, state: SharedState, selection: Selection) -> Payload:
         ladder = self.spec.ladder

@@ -13,10 +13,11 @@ from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.fedfit import FedfitSettings
 from fedfit_core.methods.sums import SUMS
 from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.class_rows import ClassRows
 from fedfit_core.model.folding import blended
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import Selection, widths_of
-from fedfit_core.model.tensors import WEIGHT, Array, Arrays, Widths
+from fedfit_core.model.tensors import WEIGHT, Array, Arrays, Widths, rung_tensor
 
 _USUAL_IMAGES, _IMAGES_BY_RUNG, _SOLVED_FROM = "usual_images", "images_by_rung", "solved_from"
 # A size that this share of the images trains is served as it is.
@@ -38,7 +39,7 @@ class FedfitServer(ServerHalf[FedfitSettings]):
     ) -> Payload:
         payload, rung = self.sliced(state, widths), self.spec.rung_around(widths)
         for name in self._head_tensors():
-            payload.arrays[name] += state.extras.get(_own_head(rung, name), 0)
+            payload.arrays[name] += state.extras.get(rung_tensor(rung, name), 0)
         return payload
 
     def serve(self, state: SharedState, widths: Widths) -> Payload:
@@ -113,6 +114,12 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         rest = {name: value for name, value in state.extras.items() if name not in state.weights}
         return SharedState(state.weights, rest)
 
+    def carried_extras(self, extras: Arrays, rows: ClassRows) -> Arrays:
+        carried = super().carried_extras(extras, rows)
+        if _SOLVED_FROM in extras:
+            carried[_SOLVED_FROM] = rows.with_zeros(extras[_SOLVED_FROM])
+        return carried
+
     @property
     def _blends(self) -> bool:
         """Batch-norm statistics and repairs would not suit the blend."""
@@ -134,12 +141,8 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         for rung, (*solved, _) in solver.heads(untaught_handicap=1).items():
             sliced = self.sliced(state, self.spec.ladder[rung]).arrays
             for name, array in zip(self._head_tensors(), solved, strict=True):
-                extras[_own_head(rung, name)] = array - sliced[name]
+                extras[rung_tensor(rung, name)] = array - sliced[name]
         return SharedState(state.weights, extras)
-
-
-def _own_head(rung: int, tensor: str) -> str:
-    return f"rung{rung}/{tensor}"
 
 
 def _norm_ratio(before: Array, after: Array, held: NDArray[np.bool_]) -> Array:

@@ -1,17 +1,21 @@
 """Server half of `head`: the body never changes, and each rung's head is solved afresh."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 
 from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_coordinator.methods.solving import HeadSolver
+from fedfit_coordinator.methods.solving import HeadSolver, SolvedHead
 from fedfit_core.formats.wire import Payload, TensorForm
-from fedfit_core.methods.head import HeadSettings
+from fedfit_core.methods.head import CAUTION, HeadSettings
 from fedfit_core.methods.sums import FIT, Fit, sums_forms
+from fedfit_core.model.class_rows import ClassRows, head_tensors
 from fedfit_core.model.slicing import Selection, widths_of
-from fedfit_core.model.tensors import Arrays, Widths
+from fedfit_core.model.tensors import Arrays, Widths, rung_tensor
 
 # Such a class is never the answer, whatever a device adds for its own mix.
 _UNTAUGHT_HANDICAP = 12
+_PARTS = ("weight", "bias", *Fit._fields)
 
 
 class HeadServer(ServerHalf[HeadSettings]):
@@ -20,29 +24,52 @@ class HeadServer(ServerHalf[HeadSettings]):
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
         solver = HeadSolver(self.spec, state.repairs)
-        extras: Arrays = {}
         for update in updates:
             solver.add(update)
-        for rung, (weight, bias, fit) in solver.heads(_UNTAUGHT_HANDICAP).items():
-            parts = {"weight": weight, "bias": bias, **fit._asdict()}
-            extras |= {f"rung{rung}/{name}": array for name, array in parts.items()}
-        return SharedState(state.weights, extras)
+        heads = {rung: _cautious(head) for rung, head in solver.heads(_UNTAUGHT_HANDICAP).items()}
+        return SharedState(state.weights, _as_extras(heads))
 
     def serve(self, state: SharedState, widths: Widths) -> Payload:
-        payload, rung = self.sliced(state, widths), f"rung{self.spec.rung_around(widths)}"
-        if f"{rung}/weight" not in state.extras:
+        payload = self.sliced(state, widths)
+        if (head := _head_in(state.extras, self.spec.rung_around(widths))) is None:
             return payload
-        for role in ("weight", "bias"):
-            payload.arrays[f"{self.spec.blueprint.head.name}.{role}"] = state.extras[
-                f"{rung}/{role}"
-            ]
-        return payload.with_extras(
-            {name: state.extras[f"{rung}/{name}"] for name in Fit._fields}, FIT
-        )
+        payload.arrays.update(zip(head_tensors(self.spec.blueprint), head[:2], strict=True))
+        return payload.with_extras(head.fit._asdict(), FIT)
+
+    def carried_extras(self, extras: Arrays, rows: ClassRows) -> Arrays:
+        heads = {}
+        for rung in range(len(self.spec.ladder)):
+            if head := _head_in(extras, rung):
+                weight, bias, means, counts = map(rows.with_zeros, (*head[:2], *head.fit[:2]))
+                if counts.any():
+                    fit = head.fit._replace(means=means, counts=counts)
+                    heads[rung] = SolvedHead.of(weight, bias, fit, _UNTAUGHT_HANDICAP)
+        return _as_extras(heads)
 
     def rounds_trained(
         self, state: SharedState, before: Sequence[int], rungs: Iterable[int]
     ) -> list[int]:
         """A rung is as good as any other for as long as some device's sums stand for it."""
-        solved = (f"rung{rung}/weight" in state.extras for rung in range(len(before)))
+        solved = (_head_in(state.extras, rung) is not None for rung in range(len(before)))
         return [(max(before) + 1) * is_solved for is_solved in solved]
+
+
+def _cautious(head: SolvedHead) -> SolvedHead:
+    scale, *others = head.fit.constants
+    fit = head.fit._replace(constants=np.array([CAUTION * scale, *others], np.float32))
+    return SolvedHead.of(CAUTION * head.weight, CAUTION * head.bias, fit, _UNTAUGHT_HANDICAP)
+
+
+def _as_extras(heads: Mapping[int, SolvedHead]) -> Arrays:
+    return {
+        rung_tensor(rung, name): array
+        for rung, (weight, bias, fit) in heads.items()
+        for name, array in zip(_PARTS, (weight, bias, *fit), strict=True)
+    }
+
+
+def _head_in(extras: Arrays, rung: int) -> SolvedHead | None:
+    if rung_tensor(rung, _PARTS[0]) not in extras:
+        return None
+    weight, bias, *fit = (extras[rung_tensor(rung, name)] for name in _PARTS)
+    return SolvedHead(weight, bias, Fit(*fit))

@@ -1,8 +1,10 @@
 """Solve each rung's head from the devices' sums."""
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedfit_coordinator.store.records import Update
 from fedfit_core.formats.wire import Payload
@@ -38,6 +40,22 @@ def check_sums(spec: FederationSpec, update: Payload, images: int) -> float:
     return float(max(sizes))
 
 
+class SolvedHead(NamedTuple):
+    weight: Array
+    bias: Array
+    fit: Fit
+
+    @classmethod
+    def of(
+        cls, weight: NDArray[Any], bias: NDArray[Any], fit: Fit, untaught_handicap: float
+    ) -> "SolvedHead":
+        """An untaught class's logit stays so far behind the mean of the others'."""
+        taught = fit.counts > 0
+        weight[~taught] = weight[taught].mean(axis=0)
+        bias[~taught] = bias[taught].mean() - untaught_handicap
+        return cls(weight.astype(np.float32), bias.astype(np.float32), fit)
+
+
 class HeadSolver:
     """Running sums, so memory does not grow with the number of devices."""
 
@@ -68,15 +86,12 @@ class HeadSolver:
                     sums, update.weight
                 )
 
-    def heads(self, untaught_handicap: float) -> Mapping[int, tuple[Array, Array, Fit]]:
-        """For each rung that a device has run. An untaught class starts so far behind."""
-        heads = {}
-        for rung in self._totals:
-            weight, bias, fit = solve_head(self._with_smaller_devices(rung))
-            taught = fit.counts > 0
-            bias[~taught] = bias[taught].mean() - untaught_handicap
-            heads[rung] = (weight.astype(np.float32), bias.astype(np.float32), fit)
-        return heads
+    def heads(self, untaught_handicap: float) -> Mapping[int, SolvedHead]:
+        """For each rung that a device has run."""
+        solved = {
+            rung: solve_head(self._with_smaller_devices(rung), self.counts) for rung in self._totals
+        }
+        return {rung: SolvedHead.of(*head, untaught_handicap) for rung, head in solved.items()}
 
     def _with_smaller_devices(self, rung: int) -> FeatureSums:
         """Or this rung would not know the classes that only they have."""

@@ -32,7 +32,9 @@ class LatestVersions:
     ) -> VersionSlicer:
         """Of any version. Only the latest is kept."""
         if version.number != federation.version:
-            return VersionSlicer(federation, version, _load(connection, version))
+            spec = versions.earlier_spec(connection, version) or federation.spec
+            then = replace(federation, spec=spec)
+            return VersionSlicer(then, version, _load(connection, version))
         with self._lock:
             held = self._held.get(federation.id)
             if held and identity_of(held.federation, held.version) == identity_of(

@@ -7,7 +7,13 @@ from collections.abc import Callable
 from sqlalchemy import Connection
 
 from fedfit_coordinator.rounds.deadlines import hear_from
-from fedfit_coordinator.rounds.progress import count_round, current_round, read_progress, wake
+from fedfit_coordinator.rounds.progress import (
+    count_round,
+    current_round,
+    read_progress,
+    wake,
+    withdraw_standing_update,
+)
 from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
 from fedfit_coordinator.store import devices, federations, leases, rounds, updates
 from fedfit_coordinator.store.database import Database
@@ -39,8 +45,10 @@ class Leasing:
 
     def check_in(self, device: Device, request: CheckIn) -> Progress:
         now = self._clock()
-        with self._database.write(durable=False) as connection:
+        with self._database.write(durable=request.withdraws_update) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
+            if request.withdraws_update:
+                federation = withdraw_standing_update(connection, federation, device.id, now)
             if request.will_train:
                 hear_from(connection, federation, device.id, now)
             devices.record_contact(

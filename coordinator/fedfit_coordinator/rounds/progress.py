@@ -87,6 +87,7 @@ def progress_of(
         rollback_id=federation.rollback_id,
         resting=federation.resting,
         last_round=federation.policy.rounds,
+        roster_id=federation.spec.roster_id,
     )
 
 
@@ -157,14 +158,20 @@ def withdraw_update(connection: Connection, federation: Federation, device_id: i
         rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
 
 
-def publish_without_withdrawn(connection: Connection, federation: Federation, now: float) -> None:
-    """At once, as no round may close for a long time. The round under way carries on."""
-    spec, last = federation.spec, versions.get(connection, federation.id, federation.version)
+def withdraw_standing_update(
+    connection: Connection, federation: Federation, device_id: int, now: float
+) -> Federation:
+    """Publishes at once, as no round may close for a long time. The round under way carries on."""
+    is_kept = method_named((spec := federation.spec).method).keeps_updates
+    if not (is_kept and updates.standing_digest(connection, federation.id, device_id)):
+        return federation
+    updates.drop_tensors_of(connection, device_id)
+    last = versions.get(connection, federation.id, federation.version)
     base = replace(versions.load(connection, last), repairs=repairs.load(connection, federation.id))
     result = aggregate_standing(connection, federation, base)
     trained = server_half(spec).rounds_trained(result.state, last.rounds_trained, result.rungs)
     state = versions.EncodedState.of(spec.layout, result.state)
-    add_version(
+    return add_version(
         connection,
         federation,
         state,

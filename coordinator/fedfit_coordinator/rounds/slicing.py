@@ -18,11 +18,12 @@ from fedfit_core.formats import wire
 from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.protocol import ModelFacts
-from fedfit_core.methods.sums import FIT
+from fedfit_core.methods.sums import FIT, Fit
 from fedfit_core.model.folding import exported_layout
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.support.errors import InputError
+from fedfit_export.familiarity import Familiarity, with_familiarity
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 
@@ -52,8 +53,7 @@ class VersionSlicer:
     def offer(self, rung: int, previous: Selection | None, seed: int) -> bytes:
         """What a device trains from."""
         half, widths = server_half(self.federation.spec), self.federation.spec.ladder[rung]
-        is_trained = self.version.rounds_trained[rung] > 0
-        facts = ModelFacts(version=self.version.number, trained=is_trained, rung=rung)
+        facts = self._facts(rung, trained=self.version.rounds_trained[rung] > 0)
 
         def encode() -> bytes:
             payload = half.offer(self.state, widths, previous, np.random.default_rng(seed))
@@ -64,7 +64,7 @@ class VersionSlicer:
     def served(self, at_most: int) -> Download:
         """The largest trained size from that rung down; the rung itself while none is trained."""
         rung = self._trained_rung(at_most)
-        facts = ModelFacts(version=self.version.number, trained=self._is_trained(rung), rung=rung)
+        facts = self._facts(rung, trained=self._is_trained(rung))
         bits = server_half(self.federation.spec).settings.serving_bits
         content = self._once(
             (rung, "served"), lambda: wire.encode(self._payload(rung), facts, bits)
@@ -78,25 +78,34 @@ class VersionSlicer:
             empty = self._download(b"", rung, kind)
             if empty.tag in known and not request.max_file_bytes:
                 return empty
-            model, provenance = self.model(rung)
             is_onnx = kind == "onnx"
             content = (
-                export_onnx(model, provenance) if is_onnx else encode_model(model, spec.classes)
+                self.onnx(rung) if is_onnx else encode_model(self._model(rung)[0], spec.classes)
             )
             if len(content) <= (request.max_file_bytes or math.inf):
                 return self._download(content, rung, kind)
         raise InputError(f"no size is within max_file_bytes: rung {rung} has {len(content):,}")
 
-    def model(self, rung: int) -> tuple[Model, Provenance]:
-        spec, payload = self.federation.spec, self._payload(rung)
-        blueprint = spec.blueprint_at(widths_of(payload.selection))
+    def onnx(self, rung: int) -> bytes:
+        spec, (model, fit) = self.federation.spec, self._model(rung)
         provenance = Provenance(
             classes=spec.classes,
+            roster=spec.roster,
             federation=spec.name,
             version=self.version.number,
             trained=self._is_trained(rung),
         )
-        return Model(blueprint, payload.split_off(FIT)[0].arrays), provenance
+        familiarity = Familiarity.of(fit, model.layout.macs() / spec.layout.macs())
+        return with_familiarity(export_onnx(model, provenance), familiarity)
+
+    def _model(self, rung: int) -> tuple[Model, Fit | None]:
+        weights, fit = self._payload(rung).split_off(FIT)
+        blueprint = self.federation.spec.blueprint_at(widths_of(weights.selection))
+        return Model(blueprint, weights.arrays), Fit(**fit) if fit else None
+
+    def _facts(self, rung: int, *, trained: bool) -> ModelFacts:
+        number, roster_id = self.version.number, self.federation.spec.roster_id
+        return ModelFacts(version=number, trained=trained, rung=rung, roster_id=roster_id)
 
     def _once(self, key: tuple[int, str], encode: Callable[[], bytes]) -> bytes:
         with self._encoding:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation.checks import check_update
+from fedfit_coordinator.aggregation.checks import check_update, require_roster
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.rounds.deadlines import hear_from
 from fedfit_coordinator.rounds.leasing import own_lease, staleness_of
@@ -77,6 +77,7 @@ class Uploads:
                 return False
             if stored is not None:
                 raise RefusedError(Refusal.CONFLICT, f"task {lease.id} has another update already")
+            require_roster(federation.spec, checked.report)
             staleness = staleness_of(federation, rounds.get(connection, lease.round_id))
             if (repeated := checked.report.repeats) is not None and repeated != (
                 updates.standing_digest(connection, federation.id, device.id)

@@ -187,6 +187,12 @@ def count_by_rung(connection: Connection, federation_id: int) -> dict[int | None
     return dict(connection.execute(query.group_by(devices.c.rung)).all())
 
 
+def lacking(connection: Connection, federation_id: int, feature: str) -> list[int]:
+    query = select(devices.c.id, devices.c.features).where(_MEMBER, devices.c.revoked_at.is_(None))
+    found = connection.execute(query, {"federation": federation_id})
+    return [row.id for row in found if feature not in row.features]
+
+
 def _shut_out() -> RefusedError:
     return RefusedError(
         Refusal.UNAUTHORISED, "an admin has revoked or erased this device", Cause.SHUT_OUT

@@ -56,7 +56,7 @@ class Federation:
 
 
 @lru_cache(maxsize=64)
-def _parse_spec(text: str) -> FederationSpec:
+def parse_spec(text: str) -> FederationSpec:
     return FederationSpec.model_validate_json(text)
 
 
@@ -68,7 +68,7 @@ def _parse_policy(text: str) -> Policy:
 def _from_row(row: Row[*tuple[Any, ...]]) -> Federation:
     fields = row._asdict()
     policy = _parse_policy(fields.pop("policy"))
-    return Federation(spec=_parse_spec(fields.pop("spec")), policy=policy, **fields)
+    return Federation(spec=parse_spec(fields.pop("spec")), policy=policy, **fields)
 
 
 def add(

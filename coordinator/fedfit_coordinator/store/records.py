@@ -27,6 +27,8 @@ class Update:
     staleness: int = 0
     weight: float = 1
     """What its sums count for, once they are bounded."""
+    class_numbers: list[int] | None = None
+    """Of the classes that it has rows for, if they have changed since."""
 
 
 class UpdateSummary(NamedTuple):

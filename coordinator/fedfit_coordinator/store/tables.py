@@ -187,6 +187,8 @@ version_states = _table(
     _owner("version_id", "versions", unique=True),
     Column("weights", LargeBinary, nullable=False),
     Column("method_state", LargeBinary, nullable=False),
+    # The federation as it then was, if its classes have changed since.
+    Column("spec", Text),
 )
 
 # Sums over the devices that personalised one size of one version.
@@ -258,6 +260,8 @@ updates = _table(
     Column("size_bytes", BigInteger, nullable=False),
     Column("download_bytes", BigInteger, nullable=False),
     Column("received_at", Double, nullable=False),
+    # Of the classes that it has rows for, if they have changed since.
+    Column("class_numbers", JSON(none_as_null=True)),
 )
 
 # A row for each tensor, so that a part of an update can be read alone.

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, true
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, true, update
 
 from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.records import Update, UpdateSummary
@@ -85,7 +85,7 @@ def add(
         "selection": packed_payload.selection,
         "size_bytes": checked.size_bytes,
         "received_at": now,
-        **checked.report.model_dump(exclude={"base_version", "repeats"}),
+        **checked.report.model_dump(exclude={"base_version", "roster_id", "repeats"}),
     }
     update_id = connection.execute(_ADD, row).scalar_one()
     tensors = [
@@ -141,7 +141,9 @@ def stream(
             row.selection, packed, {one.name: one.kind for one in tensors}
         ).opened()
         report = UpdateReport.model_validate(row._asdict())
-        return Update(payload, report, row.change_size, row.staleness)
+        return Update(
+            payload, report, row.change_size, row.staleness, class_numbers=row.class_numbers
+        )
 
     return filter(None, map(load, sorted(ids)))
 
@@ -186,6 +188,22 @@ def remove(connection: Connection, round_id: int, device_id: int | None = None) 
 def drop_tensors(connection: Connection, round_id: int) -> None:
     """Free a round's payloads. Their reports and selections stay."""
     connection.execute(_DROP_TENSORS, {"round": round_id})
+
+
+def drop_tensors_of(connection: Connection, device_id: int) -> None:
+    own = select(updates.c.id).join(leases).where(leases.c.device_id == device_id)
+    connection.execute(delete(update_tensors).where(update_tensors.c.update_id.in_(own)))
+
+
+def record_classes(connection: Connection, federation_id: int, numbers: list[int]) -> None:
+    """Before they change. Rewriting every device's tensors instead could take minutes."""
+    own = select(rounds.c.id).where(rounds.c.federation_id == federation_id)
+    statement = update(updates).where(
+        updates.c.round_id.in_(own),
+        updates.c.class_numbers.is_(None),
+        updates.c.id.in_(select(update_tensors.c.update_id)),
+    )
+    connection.execute(statement.values(class_numbers=numbers))
 
 
 def standing(connection: Connection, federation_id: int) -> dict[int, UpdateSummary]:

@@ -12,11 +12,21 @@ def replace(connection: Connection, federation_id: int, parts: Iterable[Validati
     """Scores from another set would not compare, so they go with it."""
     own = validation_parts.c.federation_id == federation_id
     connection.execute(delete(validation_parts).where(own))
-    scored = update(versions).where(versions.c.federation_id == federation_id)
-    connection.execute(scored.values(scores=None, scoring_until=None))
+    forget_scores(connection, federation_id)
     for part in parts:
         row = {"federation_id": federation_id, "images": len(part.labels), "payload": part.encode()}
         connection.execute(insert(validation_parts), row)
+
+
+def forget_scores(connection: Connection, federation_id: int) -> None:
+    scored = update(versions).where(versions.c.federation_id == federation_id)
+    connection.execute(scored.values(scores=None, scoring_until=None))
+
+
+def set_count(connection: Connection, part_id: int, images: int) -> None:
+    """Of its images, those that are scored."""
+    part = update(validation_parts).where(validation_parts.c.id == part_id)
+    connection.execute(part.values(images=images))
 
 
 def part_ids(connection: Connection, federation_id: int) -> list[int]:

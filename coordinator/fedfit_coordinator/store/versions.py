@@ -5,11 +5,13 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, Row, bindparam, delete, insert, select, update
 
+from fedfit_coordinator.store.federations import parse_spec
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.records import SharedState
 from fedfit_coordinator.store.tables import version_states, versions
 from fedfit_core.formats import wire
 from fedfit_core.messages.admin import Page
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.layout import Layout
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import Refusal, RefusedError
@@ -86,6 +88,21 @@ def load(connection: Connection, version: Version) -> SharedState:
         return wire.decode(connection.execute(query).scalar_one())[0].arrays
 
     return SharedState(part(version_states.c.weights), part(version_states.c.method_state))
+
+
+def earlier_spec(connection: Connection, version: Version) -> FederationSpec | None:
+    """The federation as it then was, if its classes have changed since."""
+    query = select(version_states.c.spec).where(version_states.c.version_id == version.id)
+    return parse_spec(text) if (text := connection.scalar(query)) else None
+
+
+def record_spec(connection: Connection, federation_id: int, spec: FederationSpec) -> None:
+    """Before its classes change."""
+    own = select(versions.c.id).where(versions.c.federation_id == federation_id)
+    statement = update(version_states).where(
+        version_states.c.version_id.in_(own), version_states.c.spec.is_(None)
+    )
+    connection.execute(statement.values(spec=spec.model_dump_json()))
 
 
 def change(connection: Connection, version: Version, **values: Any) -> None:

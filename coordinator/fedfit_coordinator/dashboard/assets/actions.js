@@ -17,10 +17,9 @@ function notify(text, isBad = false) {
   noticeTimer = setTimeout(() => (notice.textContent = ""), (isBad ? 4 : 1) * NOTICE_MS);
 }
 
-async function attempt(work, done) {
+export async function attempt(work, done) {
   try {
-    await work();
-    notify(done);
+    if ((await work()) !== false) notify(done);
   } catch (error) {
     notify(`${sentence(error.message)}.`, true);
   }

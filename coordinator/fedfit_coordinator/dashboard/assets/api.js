@@ -24,13 +24,14 @@ export const now = () => Date.now() / 1000 + clockOffset;
 
 export const federationPath = (name) => `federations/${encodeURIComponent(name)}`;
 
-export async function send(method, path, query = {}) {
+export async function send(method, path, query = {}, body = undefined) {
   if (!/^[!-~]+$/.test(token.get())) throw new Problem(401, "a token has no spaces or accents");
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
   // For the answer's head only: a model may take far longer to arrive.
   const patience = new AbortController();
   const timer = setTimeout(() => patience.abort(), PATIENCE_MS);
-  const options = { method, headers: { Authorization: `Bearer ${token.get()}` }, signal: patience.signal };
+  const headers = { Authorization: `Bearer ${token.get()}`, ...(body && { "Content-Type": "application/json" }) };
+  const options = { method, headers, body: JSON.stringify(body), signal: patience.signal };
   const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, options)
     .catch(() => Promise.reject(new Problem(0, "the coordinator does not answer")))
     .finally(() => clearTimeout(timer));

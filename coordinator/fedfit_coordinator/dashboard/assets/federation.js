@@ -2,6 +2,7 @@ import { AccuracySection } from "./accuracy.js";
 import { act, download } from "./actions.js";
 import { federationPath, read } from "./api.js";
 import { ChannelsSection } from "./channels.js";
+import { changeClasses } from "./classes.js";
 import { DevicesSection } from "./devices.js";
 import { h } from "./dom.js";
 import { count, rounds, state } from "./format.js";
@@ -61,6 +62,7 @@ export class FederationPage {
         { class: "tools" },
         (status.paused || !status.finished) &&
           button(verb, () => act("POST", `${this.path}/${step}`, done).then(this.refresh), { class: "for-admins", "data-key": "pause" }),
+        button("Change classes", () => changeClasses(this.path, status).then(this.refresh), { class: "for-admins", "data-key": "classes" }),
         status.has_shared_model &&
           button("Download model", () => download(this.path, status, latest), { class: "primary" }),
       ),

@@ -15,6 +15,8 @@ def upgrade() -> None:
     op.add_column("federations", sa.Column("paused_at", sa.Double()))
     op.add_column("federations", sa.Column("rollback_id", sa.Text()))
     op.add_column("leases", sa.Column("due_at", sa.Double()))
+    op.add_column("version_states", sa.Column("spec", sa.Text()))
+    op.add_column("updates", sa.Column("class_numbers", sa.JSON(none_as_null=True)))
     for table, required in (
         ("federations", sa.Column("resting", sa.Boolean(), server_default=sa.false())),
         ("federations", sa.Column("awake_from", sa.Integer(), server_default="0")),

@@ -1,0 +1,112 @@
+"""The device's images, kept in step with its files."""
+
+import hashlib
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from edge_sdk import jobs
+from edge_sdk.data.added import list_added
+from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.data.sources import Source, list_sources, warn_of_skipped
+from edge_sdk.run.control import Control
+from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.saved import Kept
+from edge_sdk.status import Phase
+from edge_sdk.worker.link import Worker
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.methods import method_named
+from fedfit_core.support.classes import REMOVED
+from fedfit_core.support.errors import DataError
+
+_FIRST_RELOAD_SECONDS = 30.0
+
+
+class Listing(NamedTuple):
+    sources: list[Source]
+    strays: list[str]
+    stamp: str
+    """Changes when a file is added, changed or removed."""
+
+    @classmethod
+    def of(
+        cls, path: Path | None, state: StateFolder, spec: FederationSpec, *, skip_strays: bool
+    ) -> "Listing":
+        if path and path.is_dir() and state.path.is_relative_to(path):
+            raise DataError(f"the state folder must lie outside the data folder {path}")
+        strays, classes = list[str](), spec.class_index
+        sources = list_sources(path, classes, strays if skip_strays else None) if path else []
+        sources += list_added(state.added_images, state.saved.labels, classes)
+        return cls(sources, strays, hashlib.sha256(ascii((sources, strays)).encode()).hexdigest())
+
+
+class Library:
+    def __init__(
+        self,
+        spec: FederationSpec,
+        state: StateFolder,
+        worker: Worker,
+        sizer: Sizer,
+        control: Control,
+    ) -> None:
+        self._spec, self._state, self._worker = spec, state, worker
+        self._sizer, self._control = sizer, control
+        self.images: LocalImages | None = None
+        self.stamp: str | None = None
+        self.added_files = frozenset[str]()
+        self.listing_seconds = self._loaded_at = self._reload_seconds = 0.0
+        self._notices: tuple[str, ...] = ()
+
+    @property
+    def examples(self) -> Examples | None:
+        """What there is to train on."""
+        return (self.images.training.labelled() or None) if self.images else None
+
+    def load(self, path: Path | None, *, skip_strays: bool = False) -> None:
+        """It only lists the files, unless one has been added, changed or removed."""
+        began, state = time.thread_time(), self._state
+        sources, strays, stamp = Listing.of(path, state, self._spec, skip_strays=skip_strays)
+        self.listing_seconds, is_first = time.thread_time() - began, self.stamp is None
+        # A file that could not be read may have been away only for a moment.
+        is_whole = len(self.images or ()) >= sum(one.label != REMOVED for one in sources)
+        if stamp != self.stamp:
+            self._reload_seconds = _FIRST_RELOAD_SECONDS
+        elif is_whole or time.monotonic() < self._loaded_at + self._reload_seconds:
+            return
+        else:
+            self._reload_seconds *= 4
+        self._loaded_at, self.images, self.stamp = time.monotonic(), None, stamp
+        self.added_files = frozenset(source.path for source in sources if source.is_added)
+        notices = tuple(strays)
+        if sources or state.image_cache.exists():
+            self._control.report(Phase.LOADING, f"{len(sources)} files")
+            self._sizer.before_light_work()
+            # A restart now would lose the news that an image has gone.
+            with self._control.restartable(False):
+                images = self._worker.run(
+                    jobs.load_images, self._spec, state.image_cache, sources, is_first, bool(path)
+                )
+            notices = (*images.skipped, *strays)
+            self.images = replace(images, skipped=notices) if sources else None
+            if not sources:
+                shutil.rmtree(state.image_cache, ignore_errors=True)
+            if images.has_forgotten:
+                self.forget()
+        if self.examples and state.saved.kept.is_retracted:
+            state.commit(kept=Kept())
+        warn_of_skipped(sorted(set(notices) - set(self._notices)))
+        self._notices = notices
+
+    def forget(self) -> None:
+        """Give up what was made from an image that has gone, and can be made again without it."""
+        state = self._state
+        with state.changing:
+            changes: dict[str, object] = {"model": state.saved.withdrawn_model}
+            if method_named(self._spec.method).keeps_updates:
+                changes["pending"] = None
+                if not self.examples:
+                    changes["kept"] = Kept(is_retracted=True)
+            state.commit(**changes)

@@ -1,0 +1,131 @@
+"""Make the latest version this device's own, and keep it if it is no worse."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from edge_sdk import jobs
+from edge_sdk.methods import device_half
+from edge_sdk.personal.plan import PersonalRequest, PersonalResult
+from edge_sdk.run.control import Control, HeldTooLong
+from edge_sdk.run.library import Library
+from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.state.blobs import MODEL_SUFFIX, PAYLOAD_SUFFIX
+from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.saved import SavedModel, SharedModel
+from edge_sdk.status import Phase
+from edge_sdk.worker.link import Worker
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.support.errors import BudgetError, OutOfMemoryError
+from fedfit_core.support.extras import has_extra
+
+Fetch = Callable[[int], bytes]
+"""From a rung to the shared model at that size."""
+
+_DETAIL = "fitting a model to this device"
+
+
+class Personaliser:
+    def __init__(
+        self,
+        spec: FederationSpec,
+        state: StateFolder,
+        worker: Worker,
+        control: Control,
+        sizer: Sizer,
+        library: Library,
+        serving_budget: dict[str, float],
+        lean: float,
+    ) -> None:
+        self._spec, self._state, self._worker, self._control = spec, state, worker, control
+        self._sizer, self._library = sizer, library
+        self._serving_budget, self._lean = serving_budget, lean
+        self.owes_fine_tuning = False
+
+    def lacks_valid_model(self) -> bool:
+        saved = self._state.saved
+        if saved.model is None:
+            return True
+        return saved.model.is_withdrawn or saved.model.info.version < saved.rollback_version
+
+    def personalise(self, fetch: Fetch) -> PersonalResult:
+        state, sizer, images = self._state, self._sizer, self._library.images
+        self._control.report(Phase.PERSONALISING, _DETAIL)
+        while True:
+            plan, rung = sizer.serving_plan(has_images=bool(images))
+            served = fetch(rung)
+            try:
+                tuned, self.owes_fine_tuning = self._fine_tuned(served, rung, fetch), False
+            except HeldTooLong:
+                tuned, self.owes_fine_tuning = None, True
+            self._control.report(Phase.PERSONALISING, _DETAIL)
+            kept = state.saved.model
+            is_outdated = self.lacks_valid_model() or (images and kept and kept.lean != self._lean)
+            request = PersonalRequest(
+                self._spec,
+                served,
+                self._memory(),
+                images,
+                plan,
+                current=None if is_outdated else state.read_model(),
+                fine_tuned=tuned,
+                lean=self._lean,
+                has_trained=bool(state.saved.rounds_trained or state.saved.pending),
+            )
+            try:
+                result, peak_bytes = self._worker.run(jobs.personalise, request)
+                break
+            except OutOfMemoryError:
+                if not sizer.can_personalise_smaller(rung):
+                    raise
+        with state.changing:
+            result = self._keep(result, served, rung)
+        sizer.after_personalising(rung, peak_bytes, plan, result.info, state.model_bytes())
+        return replace(result, replacement=None)
+
+    def _keep(self, result: PersonalResult, served: bytes, rung: int) -> PersonalResult:
+        state = self._state
+        model, shared = state.saved.model, state.saved.shared
+        facts = {"fits": self._serving_budget, "made_from": self._library.stamp}
+        if result.replacement:
+            model = SavedModel(
+                file=state.write_blob(result.replacement, MODEL_SUFFIX),
+                info=result.info,
+                fits={},
+                lean=self._lean,
+                accuracy=result.hold_out_accuracy,
+                images=result.hold_out_images,
+            )
+        elif model:
+            result = replace(result, hold_out_accuracy=model.accuracy)
+        if shared is None or state.read_blob(shared.file) != served:
+            shared = SharedModel(file=state.write_blob(served, PAYLOAD_SUFFIX), rung=rung)
+        model = model and model.model_copy(update=facts)
+        if (model, shared) != (state.saved.model, state.saved.shared):
+            state.commit(model=model, shared=shared)
+        return result
+
+    def _fine_tuned(self, served: bytes, rung: int, fetch: Fetch) -> bytes | None:
+        """No larger than this device can train. None where it cannot train at all."""
+        examples, sizer = self._library.examples, self._sizer
+        if not (device_half(self._spec).settings.fine_tuning_epochs and examples):
+            return None
+        if not has_extra("train"):
+            return None
+        if self._control.reason_to_wait():
+            raise HeldTooLong
+        try:
+            trainable = sizer.training_rung(len(examples), math.inf)
+        except BudgetError:
+            return None
+        if trainable > rung:
+            served = fetch(rung := trainable)
+        sizer.before_training(rung)
+        # In this phase heat, the battery and a pause hold the worker still.
+        self._control.report(Phase.TRAINING, "fine-tuning the personal model")
+        tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
+        sizer.before_light_work()
+        return tuned
+
+    def _memory(self) -> bytes | None:
+        return self._state.read_blob(self._state.saved.kept.memory)

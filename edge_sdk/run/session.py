@@ -1,0 +1,184 @@
+"""Put a run together from its parts, and begin it again when it has to step aside."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from edge_sdk.budget import Budget
+from edge_sdk.connection.transport import Transport
+from edge_sdk.data.given import DataLike, GivenData
+from edge_sdk.resources.profile import read_profile
+from edge_sdk.run.control import QUICK_ATTEMPTS, Control, Restart, with_retries
+from edge_sdk.run.endurance import Record, endure
+from edge_sdk.run.enrolment import Membership, with_way_back
+from edge_sdk.run.library import Listing
+from edge_sdk.run.loop import Run
+from edge_sdk.run.participant import Participant
+from edge_sdk.run.thread import RunThread
+from edge_sdk.state.folder import StateFolder
+from edge_sdk.status import Phase, RoundReport, TrainingResult
+from edge_sdk.worker.process import ChildWorker
+from fedfit_core.messages.protocol import Enrolment
+from fedfit_core.support.classes import Labeller
+from fedfit_core.support.errors import FedfitError, Refusal, RefusedError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Session:
+    """Its methods run on whichever thread holds the `RunThread`."""
+
+    state: StateFolder
+    transport: Transport
+    membership: Membership
+    control: Control
+    thread: RunThread
+    budget: Budget
+    threads: int
+    lean: float
+    coordinator: str
+    class_number: Labeller
+    on_round: Callable[[RoundReport], None]
+    on_model: Callable[[Collection[str]], None]
+    """Takes the added files that the model was made from."""
+    _last_noticed: str | None = None
+
+    def enrol(self, attempts: int | None = QUICK_ATTEMPTS) -> Enrolment:
+        self.control.report(Phase.JOINING, self.coordinator)
+        return with_retries(self.membership.enrol, self.control, attempts)
+
+    def take_part(self, data: DataLike | None, rounds: int | None, follows: bool) -> TrainingResult:
+        state, control, attempts = self.state, self.control, None if follows else QUICK_ATTEMPTS
+        fresh, record = Record(), Record(token=True, training=state.saved.rounds_trained > 0)
+        given = (
+            None if data is None else GivenData(data, state.given_images, control.report_loading)
+        )
+
+        def prepare() -> Path | None:
+            spec, fresh.token = self.enrol(attempts).spec, True
+            # An iterator cannot be read again.
+            with control.restartable(False):
+                path = given.path(spec.blueprint.image.shape, self.class_number) if given else None
+            if path or rounds != 0:
+                self._remember(path)
+            return path
+
+        def attempt() -> TrainingResult:
+            path, tries = prepare(), None if rounds != 0 else attempts
+            enrolment = with_retries(self.membership.start_run, control, tries)
+            left = rounds and max(0, rounds - record.rounds)
+            try:
+                return self._run(enrolment, path, left, follows, record)
+            except RefusedError as error:
+                # A copy has taken this device's place, and a new run gives it another.
+                raise (Restart if error.code == Refusal.COPIED else with_way_back(error)) from None
+
+        while True:
+            with suppress(Restart), control.restartable(), self._watching_files(follows):
+                if not follows:
+                    return attempt()
+                # Whatever has worked before, the token and the data of this call may be mistakes.
+                endure(prepare, control, fresh)
+                return endure(attempt, control, record)
+            self.thread.run_errands()
+
+    def rebuild(self, *, forgetting: bool = False) -> None:
+        """From the last download. Only a device that has none asks the coordinator."""
+        state, saved = self.state, self.state.saved
+        path = Path(saved.data_path) if saved.data_path else None
+        if path and not path.exists():
+            logger.warning("%s has gone, so the model is rebuilt without it", path)
+            path = None
+        with self._participant(saved.enrolment or self.enrol()) as participant:
+            participant.library.load(path, skip_strays=True)
+            if forgetting and not state.saved.model:
+                return
+            if served := saved.shared and state.read_blob(saved.shared.file):
+                participant.personaliser.personalise(lambda _: served)
+                self.on_model(participant.library.added_files)
+                return
+        while True:
+            enrolment = with_retries(self.membership.start_run, self.control, QUICK_ATTEMPTS)
+            with suppress(Restart), self._participant(enrolment) as participant:
+                participant.library.load(path, skip_strays=True)
+                with_retries(participant.personalise, self.control, QUICK_ATTEMPTS)
+                self.on_model(participant.library.added_files)
+                return
+
+    def _run(
+        self,
+        enrolment: Enrolment,
+        path: Path | None,
+        rounds: int | None,
+        follows: bool,
+        record: Record,
+    ) -> TrainingResult:
+        with self._participant(enrolment) as participant:
+            return Run(
+                participant,
+                self.state,
+                self.control,
+                data=path,
+                rounds=rounds,
+                follows=follows,
+                on_round=self.on_round,
+                on_model=self.on_model,
+                on_rest=self.thread.set_resting,
+                record=record,
+            ).run()
+
+    @contextmanager
+    def _participant(self, enrolment: Enrolment) -> Iterator[Participant]:
+        state, control = self.state, self.control
+        worker = ChildWorker(
+            self.threads, state.worker_log, control.supervise, control.report_detail
+        )
+        try:
+            yield Participant(
+                enrolment,
+                state,
+                self.transport,
+                worker,
+                control,
+                self.budget,
+                self.threads,
+                partial(read_profile, state.path),
+                lean=self.lean,
+            )
+        finally:
+            worker.stop()
+
+    def _remember(self, path: Path | None) -> None:
+        state, text = self.state, path and str(path)
+        if text != state.saved.data_path:
+            state.commit(data_path=text)
+        if path != state.given_images:
+            with suppress(OSError):
+                state.given_images.unlink()
+
+    @contextmanager
+    def _watching_files(self, follows: bool) -> Iterator[None]:
+        before = self.control.on_trouble
+        if follows:
+            self.control.on_trouble = self._rebuild_if_files_changed
+        try:
+            yield
+        finally:
+            self.control.on_trouble = before
+
+    def _rebuild_if_files_changed(self) -> None:
+        """So that the model follows them while the coordinator is away, too."""
+        saved = self.state.saved
+        if not (saved.enrolment and saved.model and saved.shared):
+            return
+        path = Path(saved.data_path) if saved.data_path else None
+        with suppress(FedfitError):
+            stamp = Listing.of(path, self.state, saved.enrolment.spec, skip_strays=True).stamp
+            # Once for each change, or a rebuild that fails would be tried without a pause.
+            if stamp not in (saved.model.made_from, self._last_noticed):
+                self._last_noticed = stamp
+                self.thread.interject(self.rebuild)

@@ -1,0 +1,62 @@
+"""Open an exported file, to add operations after its head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from fedfit_export import protos
+from fedfit_export.metadata import OUTPUT
+
+
+class Ending:
+    """All that it adds has a name with this prefix, and can be taken out again."""
+
+    def __init__(self, onnx_file: bytes, prefix: str) -> None:
+        self._file, self._prefix = protos.messages.ModelProto.FromString(onnx_file), prefix
+        self.graph = self._file.graph
+        self._head = next(
+            node for node in reversed(self.graph.node[: self._place()]) if node.op_type == "Gemm"
+        )
+        self.features: str = self._head.input[0]
+        self.logits: str = self._head.output[0]
+
+    def maker_of(self, output: str) -> Any:
+        return next((node for node in self.graph.node if node.output[0] == output), None)
+
+    def emit(self, op: str, inputs: Sequence[str], name: str, **attributes: Any) -> str:
+        """It runs before the softmax."""
+        place = self._place()
+        protos.add_operation(self.graph, op, inputs, output := self._prefix + name, **attributes)
+        self.graph.node.insert(place, self.graph.node.pop())
+        return output
+
+    def constant(self, name: str, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
+        protos.add_tensor(self.graph, self._prefix + name, np.asarray(values, dtype))
+        return self._prefix + name
+
+    def take_out(self) -> dict[str, NDArray[Any]]:
+        """Returns its constants."""
+        constants = {
+            tensor.name.removeprefix(self._prefix): protos.read_tensor(tensor).copy()
+            for tensor in self.graph.initializer
+            if tensor.name.startswith(self._prefix)
+        }
+        for items, names in (
+            (self.graph.initializer, [tensor.name for tensor in self.graph.initializer]),
+            (self.graph.node, [node.output[0] for node in self.graph.node]),
+        ):
+            for index, name in reversed(list(enumerate(names))):
+                if name.startswith(self._prefix):
+                    del items[index]
+        for node in self.graph.node:
+            node.input[:] = [name for name in node.input if not name.startswith(self._prefix)]
+        self.maker_of(OUTPUT).input[:] = [self.logits]
+        return constants
+
+    def content(self) -> bytes:
+        return bytes(self._file.SerializeToString())
+
+    def _place(self) -> int:
+        return next(at for at, node in enumerate(self.graph.node) if node.output[0] == OUTPUT)
