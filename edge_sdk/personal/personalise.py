@@ -189,7 +189,7 @@ def _for_the_head(
 
 
 def _teaches_the_head(examples: Examples, corrections: Examples | None) -> NDArray[np.bool_]:
-    """A few corrections are a class's hardest cases. Alone, they would teach a head its outliers."""
+    """A few corrections are a class's hardest cases, and alone they would mislead a head."""
     is_correction = np.isin(examples.rows, corrections.rows if corrections else ())
     counts, usual = (np.bincount(one) for one in (examples.labels, examples.labels[~is_correction]))
     if not usual.any():
