@@ -38,7 +38,7 @@ def true_training_costs(spec, data, folder):
     images = worker.run(jobs.load_images, spec, folder / spec.name, [Source.of(str(data), None)])
     for rung, widths in enumerate(spec.ladder):
         worker.stop()
-        worker.run(jobs.start_engine)
+        worker.run(jobs.start_engine, jobs.Engine.ONNX)
         offer = wire.encode(device_half(spec).stand_in(widths), ModelFacts(version=0, trained=True))
         task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
         job = (jobs.train, jobs.RoundRequest(spec, task, offer, images))

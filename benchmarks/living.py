@@ -110,11 +110,14 @@ class Run:
         self.hand_out([self.new])
 
     def tell_unknown_inputs(self, others):
-        def confidence_error(device, own_only):
-            own = self.held[self.devices.index(device)] if own_only else self.names
-            answers = [(device.predict(photo), name) for photo, name in self.test if name in own]
-            pairs = [(answer.confidence, answer.label == name) for answer, name in answers]
-            return calibration_error(*np.array(pairs).T)
+        def note_confidence(device):
+            number = self.devices.index(device)
+            for photo, name in self.test:
+                answer = device.predict(photo)
+                for kind in ("all", "its own")[: 1 + (name in self.held[number])]:
+                    confidences[kind][SHARES[number]].append(
+                        (answer.confidence, answer.label == name)
+                    )
 
         def flagged_of_absent(device):
             own = self.held[self.devices.index(device)]
@@ -126,11 +129,11 @@ class Run:
                 "Flagged: other photos": partial(share_flagged, photos=others),
                 "Flagged: unseen photos": partial(share_flagged, photos=[p for p, _ in self.test]),
                 "Flagged: classes that only others have": flagged_of_absent,
-                "Calibration error, own classes": partial(confidence_error, own_only=True),
-                "Calibration error, all classes": partial(confidence_error, own_only=False),
                 "Added latency of `familiar`": partial(added_latency, photo=others[0]),
             }
         )
+        for device in self.devices:
+            note_confidence(device)
 
     def correct(self):
         """In a background run of a federation that has finished."""
@@ -174,7 +177,7 @@ def added_latency(device, photo):
     return seconds["with"] / seconds["without"] - 1
 
 
-waits = []
+waits, confidences = [], defaultdict(lambda: defaultdict(list))
 with coordinator_and_folder() as (coordinator, folder):
     others = decoded(sorted(file for file in flags.others.rglob("*") if file.is_file())[::5])
     for seed in range(flags.first_seed, flags.first_seed + flags.runs):
@@ -183,6 +186,11 @@ with coordinator_and_folder() as (coordinator, folder):
             run.learn_a_class()
             run.tell_unknown_inputs(others)
             run.correct()
+for kind, by_size in confidences.items():
+    for size, pairs in by_size.items():
+        figures[f"Calibration error on {kind} classes"][size] = [
+            calibration_error(*np.array(pairs).T)
+        ]
 sizes = sorted(set(SHARES), reverse=True)
 rows = [
     [title, *(f"{100 * np.mean(values):.1f}" if values else "-" for values in columns)]

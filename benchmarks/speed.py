@@ -22,10 +22,10 @@ from edge_sdk.data.examples import Examples
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.standalone import standalone_module
 from edge_sdk.engines.torch.trainer import fit
-from edge_sdk.learning.assignment import Assignment
+from edge_sdk.learning.assignment import Assignment, Engine
 from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
-from fedfit.bench.training_jobs import masked_network
+from fedfit.bench.masked import masked_network
 from fedfit_core.creation import NewFederation
 from fedfit_core.messages.protocol import Task
 from fedfit_core.methods import TrainingSettings
@@ -87,7 +87,9 @@ def training():
     half, plain, rows = device_half(SPEC), TrainingSettings(), []
     task = Task(id=0, round=1, last_round=None, rung=0, seed=0, seconds_left=0)
     for label, widths in SIZES.items():
-        work = Assignment(task, half.stand_in(widths), None, NOISE, STEPS, Link())
+        work = Assignment(
+            task, half.stand_in(widths), None, NOISE, STEPS, Link(), engine=Engine.TORCH
+        )
         runs = {
             "pruned": partial(fit, Network(slice_model(FULL, widths)), work, plain),
             "masked": partial(fit, masked_network(SPEC, widths), work, plain),
@@ -180,7 +182,7 @@ def _against_first(seconds, unit):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    jobs.start_engine(Link())
+    jobs.start_engine(Link(), Engine.TORCH)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     tables = {table.__name__: table for table in (training, prediction, export, start_up)}
     for name in sys.argv[1:] or tables:

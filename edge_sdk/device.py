@@ -15,6 +15,7 @@ from edge_sdk.connection.transport import HttpTransport
 from edge_sdk.data.added import AddedImage, describe_added, remove_added, save_added
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import DataLike
+from edge_sdk.engines import AUTO, checked_choice
 from edge_sdk.personal.plan import DEFAULT_LEAN
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.resources.sensors import TrainingConditions
@@ -52,7 +53,8 @@ class Device:
     that trains.
 
     `lean` is how far the personal model favours this device's own mix of classes, from 0, which
-    serves the shared model as it is, to 1.
+    serves the shared model as it is, to 1. `engine` is `onnx`, `torch` or `torch-gpu`; by default
+    it is the better of the first two, as measured.
     """
 
     def __init__(
@@ -68,10 +70,11 @@ class Device:
         min_battery_percent: float | None = 30.0,
         may_train: Callable[[], bool] | None = None,
         lean: float = DEFAULT_LEAN,
+        engine: str = AUTO,
         on_status: Callable[[Status], None] | None = None,
         on_round: Callable[[RoundReport], None] | None = None,
     ) -> None:
-        lean = _checked_lean(lean)
+        lean, engine = _checked_lean(lean), checked_choice(engine)
         join_token, name = clean_token(token) if token else None, name or platform.node()
         self._budget = budget or Budget()
         threads = thread_allowance(self._budget, read_profile())
@@ -99,8 +102,9 @@ class Device:
             self._budget,
             threads,
             lean,
+            engine,
             coordinator=self._client.label,
-            class_number=self._labelling.number,
+            labelling=self._labelling,
             on_round=partial(_call_safely, on_round),
             on_model=self._corrector.follow,
         )
@@ -122,7 +126,7 @@ class Device:
 
         `data` is a folder of class folders, a `.csv` of paths and labels, an `.npz`, a pair of
         images and labels, or a torch `Dataset`. Images from `add` count too.
-        With `rounds=0` this only fetches and personalises a model, which needs no torch.
+        With `rounds=0` this only fetches and personalises a model.
         Raises `WaitTimeoutError` after `timeout` seconds; nothing done by then is lost.
         Raises `StoppedError` if `stop` is called meanwhile.
         """
@@ -234,8 +238,7 @@ class Device:
             raise DataError(
                 "this image was not added. To forget one of the data, take it out of the data"
             )
-        with state.changing:
-            state.commit(model=state.saved.withdrawn_model)
+        self._corrector.start_over([added.image for added in self.added()])
         self._thread.interject(partial(self._session.rebuild, forgetting=True))
 
     def refresh(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from edge_sdk.data.cache import ImageCache
 from edge_sdk.data.examples import Examples, LocalImages
 from edge_sdk.engines import load_engine
-from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.learning.assignment import Assignment, Effort, Engine
 from edge_sdk.learning.compression import compress
 from edge_sdk.methods import DeviceHalf, device_half
 from edge_sdk.personal.plan import (
@@ -67,6 +67,7 @@ class RoundRequest:
     smaller: Sequence[bytes] | None = None
     """Only in a round of sums: each smaller rung, as it is served."""
     threads: int = 1
+    engine: Engine = Engine.ONNX
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,8 @@ def load_images(
     return images.load(sources, link.progress, verify=verify, is_complete=is_complete)
 
 
-def start_engine(link: Link) -> None:
-    load_engine()
+def start_engine(link: Link, engine: Engine) -> None:
+    load_engine(engine)
 
 
 def train(link: Link, request: RoundRequest) -> TrainedRound:
@@ -111,6 +112,7 @@ def train(link: Link, request: RoundRequest) -> TrainedRound:
         smaller=[half.open_download(served)[0] for served in request.smaller or ()],
         version=facts.version,
         threads=request.threads,
+        engine=request.engine,
     )
     outcome = half.train(work) if request.smaller is None else half.sum_features(work)
     effort = outcome.effort
@@ -140,6 +142,8 @@ def fine_tune(
     served: bytes,
     memory: bytes | None,
     examples: Examples,
+    threads: int,
+    engine: Engine,
 ) -> bytes:
     """The model that this device would personalise, cut to the rung and trained on its images."""
     half = device_half(spec)
@@ -151,7 +155,8 @@ def fine_tune(
     changes = {"epochs": usual.fine_tuning_epochs, "learning_rate": usual.fine_tuning_rate}
     settings = usual.model_copy(update=changes | {"schedule": "cosine"})
     task = Task(id=0, round=1, last_round=1, rung=rung, seed=spec.seed, seconds_left=0)
-    work = Assignment(task, payload, None, examples, settings.steps_for(len(examples)), link)
+    steps = settings.steps_for(len(examples))
+    work = Assignment(task, payload, None, examples, steps, link, threads=threads, engine=engine)
     trained, _ = DeviceHalf(spec, settings).fit_plainly(slice_model(source, widths), work)
     _require_finite(trained.values())
     return wire.encode(wire.Payload.of(spec.layout, widths, trained))
@@ -162,7 +167,9 @@ def _require_finite(values: Iterable[Array | float]) -> None:
         raise WorkerError("training diverged: the federation's learning rate may be too high")
 
 
-def measure_training(link: Link, spec: FederationSpec, rung: int, threads: int = 1) -> TrainingCost:
+def measure_training(
+    link: Link, spec: FederationSpec, rung: int, threads: int = 1, engine: Engine = Engine.ONNX
+) -> TrainingCost:
     """Rehearse a short round with the method's real code, on noise."""
     half, widths = device_half(spec), spec.ladder[rung]
     facts = ModelFacts(version=0, trained=False)
@@ -184,7 +191,9 @@ def measure_training(link: Link, spec: FederationSpec, rung: int, threads: int =
 
     def rehearse(steps: int) -> TrainingCost:
         nonlocal remainder
-        request = RoundRequest(spec, task, offer, images, None, remainder, steps=steps)
+        request = RoundRequest(
+            spec, task, offer, images, None, remainder, steps=steps, threads=threads, engine=engine
+        )
         cost, remainder = _rehearse(link, request)
         return cost
 

@@ -66,6 +66,8 @@ class TrainingResult:
     """For each file that could not be read, its name and the cause."""
     hold_out_images: int = 0
     """How many that accuracy is on. Near-copies count as one."""
+    engine: str | None = None
+    """What this device trains with. None if it has no engine for the federation's method."""
 
     @property
     def hold_out_interval(self) -> tuple[float, float] | None:

@@ -52,19 +52,21 @@ _CHECKS = (
     _Check(
         "onnxruntime",
         _SPEC + "from edge_sdk.personal.personalise import rehearse; rehearse(spec, 4, int8=True)\n"
-        "import onnxruntime; print(onnxruntime.__version__ + ', personalises and predicts')",
+        "from edge_sdk import jobs; from edge_sdk.worker import link\n"
+        "jobs.measure_training(link.Link(), spec, 5)\n"
+        "import onnxruntime; print(onnxruntime.__version__ + ', trains and predicts')",
         "onnxruntime",
         on_old_processors="1.21.0 is reported to fail on a Raspberry Pi 4: try another release",
     ),
     _Check(
         "torch",
         _SPEC + "import torch; from edge_sdk import jobs; from edge_sdk.worker import link\n"
-        "jobs.measure_training(link.Link(), spec, 5)\n"
+        "jobs.measure_training(link.Link(), spec, 5, 1, jobs.Engine.TORCH)\n"
         "print(torch.__version__ + ', trains' + (', CUDA build' if torch.version.cuda else ''))",
         CPU_TORCH if sys.platform == "linux" else "torch",
         extra="train",
         on_old_processors="2.4.0 and 2.10.0 are reported to fail on a Raspberry Pi 3 or 4: try "
-        "another release, or join with --rounds 0, which needs no torch",
+        "another release, or uninstall it, as the default method needs no torch",
     ),
     _Check(
         "coordinator",
@@ -108,5 +110,10 @@ def _run(check: _Check) -> Finding:
         detail = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
         return Finding(check.name, "failed", detail, reinstall)
     if "CUDA" in (found := result.stdout.strip()):
-        return Finding(check.name, "warning", f"{found}: the CPU build is far smaller", reinstall)
+        return Finding(
+            check.name,
+            "warning",
+            f"{found}: without --engine torch-gpu, the CPU build is enough and far smaller",
+            reinstall,
+        )
     return Finding(check.name, "ok", found)

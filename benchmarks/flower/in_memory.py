@@ -53,7 +53,7 @@ class Training(flwr.client.NumPyClient):
         from edge_sdk.worker.link import Link
 
         self._link = Link()
-        jobs.start_engine(self._link)
+        jobs.start_engine(self._link, jobs.Engine.ONNX)
         self._half, self._widths, self._examples, self._seed = pickle.loads(Path(job).read_bytes())
 
     def fit(self, parameters, config):

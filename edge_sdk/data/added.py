@@ -65,8 +65,11 @@ def describe_added(folder: Path, labels: Labels, classes: ClassIndex) -> list[Ad
 
 
 def index_of(file: Path, labels: Labels, classes: ClassIndex) -> int:
-    if not (names := _names_of(file, labels)):
-        return UNLABELLED
+    names = _names_of(file, labels)
+    return index_named(names, classes) if names else UNLABELLED
+
+
+def index_named(names: Sequence[str], classes: ClassIndex) -> int:
     number = classes.find(*names)
     return REMOVED if number is None else classes(number)
 

@@ -7,7 +7,7 @@ import secrets
 import time
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -28,6 +28,8 @@ from fedfit_core.support.errors import DataError
 from fedfit_export.pixels import ImageShape
 
 _FORMAT = 3
+FORGOTTEN = "forgotten"
+"""This file says that an image has gone for good, until the app has acted on that."""
 
 # So that a long first pass, if it is interrupted, need not start again.
 _SAVE_EVERY_SECONDS = 30
@@ -58,7 +60,6 @@ class ImageCache:
         self._folder, self._shape, self._classes = folder, shape, classes
         self._index_path = folder / "index.json"
         self._signature = [_FORMAT, list(shape)]
-        self._classes_stamp = zlib.crc32(repr(classes.roster).encode())
 
     def load(
         self,
@@ -70,12 +71,12 @@ class ImageCache:
     ) -> LocalImages:
         """To `verify` reads every cached image once. Later reads are always checked.
 
-        Unless the sources are complete, an image counts as forgotten only if its file has gone.
+        Unless the sources are complete, the images of other files stay for as long as those do.
         """
         index = self._read_index()
         left_out = sum(source.label == REMOVED for source in sources)
         sources = [source for source in sources if source.label != REMOVED]
-        dropped = self._drop_outdated(index, sources, verify)
+        dropped = self._drop_outdated(index, sources, verify, is_complete)
         # Removed images leave dead rows. Start afresh when they are most of the file.
         if index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values()):
             index = _Index()
@@ -91,16 +92,14 @@ class ImageCache:
                     if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
                         self._save(file, index)
                         saved_at = time.monotonic()
+                kept = {one for entry in index.entries.values() for one in entry.checksums}
+                if not all(kept.issuperset(entry.checksums) for entry in dropped.values()):
+                    (self._folder / FORGOTTEN).touch()
                 self._save(file, index)
-        kept = {checksum for entry in index.entries.values() for checksum in entry.checksums}
-        has_forgotten = any(
-            not kept.issuperset(entry.checksums) and (is_complete or not os.path.lexists(path))
-            for path, entry in dropped.items()
-        )
-        return replace(self._split(index, sources, left_out), has_forgotten=has_forgotten)
+        return self._split(index, sources, left_out)
 
     def _drop_outdated(
-        self, index: _Index, sources: Sequence[Source], verify: bool
+        self, index: _Index, sources: Sequence[Source], verify: bool, is_complete: bool
     ) -> dict[str, _Entry]:
         """Their pixels are overwritten, as the user may have deleted a photo to be rid of it."""
         stamps, size = {one.path: self._stamp(one) for one in sources}, math.prod(self._shape)
@@ -110,7 +109,10 @@ class ImageCache:
         with writing(self._folder), (self._folder / index.pixel_file).open("r+b") as file:
             for path, entry in list(index.entries.items()):
                 file.seek(entry.first_row * size)
-                is_current = stamps.get(path) == entry.stamp and entry.checksums
+                if not (is_complete or path in stamps):
+                    is_current = entry.stamp.partition("|")[0] == Source.of(path, None).stamp
+                else:
+                    is_current = stamps.get(path) == entry.stamp and bool(entry.checksums)
                 if not is_current or (
                     verify and any(zlib.crc32(file.read(size)) != one for one in entry.checksums)
                 ):
@@ -121,7 +123,9 @@ class ImageCache:
 
     def _stamp(self, source: Source) -> str:
         """An archive's labels are cached too, and they follow the classes."""
-        return f"{source.stamp}/{self._classes_stamp}" if source.label is None else source.stamp
+        if source.label is not None:
+            return source.stamp
+        return f"{source.stamp}|{zlib.crc32(repr(source.indices or self._classes.roster).encode())}"
 
     def _append(self, file: BinaryIO, source: Source, index: _Index) -> _Entry:
         entry = _Entry(self._stamp(source), index.rows, [], [], [], None)
@@ -193,5 +197,5 @@ class ImageCache:
         content = [self._signature, index.pixel_file, index.rows, index.entries]
         write_atomically(self._index_path, json.dumps(content).encode())
         for file in self._folder.iterdir():
-            if file.name not in (self._index_path.name, index.pixel_file):
+            if file.name not in (self._index_path.name, index.pixel_file, FORGOTTEN):
                 file.unlink()

@@ -121,8 +121,6 @@ class LocalImages:
     """Changes with any labelled image or its label."""
     corrections: Examples | None = None
     """The labelled ones that the app has added, the latest last. None is held out."""
-    has_forgotten: bool = False
-    """An image that the last load had is gone for good."""
 
     @classmethod
     def split(

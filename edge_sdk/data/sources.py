@@ -35,6 +35,8 @@ class Source(NamedTuple):
     """Changes when the file does."""
     label: int | None
     is_added: bool = False
+    indices: tuple[int, ...] | None = None
+    """For an archive that holds the device's own labels, the class index of each."""
 
     @property
     def corrects(self) -> bool:
@@ -147,7 +149,10 @@ def read_source(
     source: Source, shape: ImageShape, class_index: Labeller
 ) -> Iterator[tuple[Pixels, int]]:
     if source.label is None:
-        yield from read_archive(source.path, shape, class_index)
+        indices = source.indices
+        yield from read_archive(
+            source.path, shape, (lambda own: indices[int(own)]) if indices else class_index
+        )
     else:
         yield decode_image(source.path, shape), source.label
 

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from enum import StrEnum
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.worker.link import Link
-from fedfit_core.formats.wire import (
-    Payload,
-)
+from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.protocol import Task
 
-if TYPE_CHECKING:
-    pass
+
+class Engine(StrEnum):
+    ONNX = "onnx"
+    TORCH = "torch"
+    TORCH_GPU = "torch-gpu"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Assignment:
     """In a round of sums, each smaller rung."""
     version: int = 0
     threads: int = 1
+    engine: Engine = Engine.ONNX
 
     def opening(self, steps: int) -> "Assignment":
         """A stage before the main training, which may take up to half of the time."""

@@ -9,6 +9,13 @@ from numpy.typing import NDArray
 from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.tensors import Array, Widths
 
+FAINT = 1e-6
+"""A gradient below this is rounding noise, and is not scaled up to a full step."""
+DAMPING = 0.01
+"""Of the mean squared filter. Without it, one that only repeats the others would amplify noise."""
+FILTERS_AT_ONCE = 128
+"""Orthogonalising costs three times this many operations for each weight."""
+
 _LONGEST_STRETCH = 5
 
 

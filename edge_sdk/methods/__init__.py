@@ -56,7 +56,7 @@ class DeviceHalf(Generic[Settings]):
         self, model: Model, work: Assignment, loss: Loss, filter_rate: float = 0
     ) -> tuple[Arrays, Effort]:
         optimiser = Optimiser.of(self.settings, filter_rate)
-        trainer = open_trainer(model, loss, optimiser, work.task.seed)
+        trainer = open_trainer(model, loss, optimiser, work)
         effort = take_steps(trainer, work, self.settings)
         return trainer.arrays(), effort
 

@@ -20,7 +20,7 @@ from fedfit_core.model.tensors import STATISTIC
 
 class HeteroFlDevice(DeviceHalf[HeteroFlSettings]):
     def train(self, work: Assignment) -> Outcome:
-        from edge_sdk.engines.torch.inspection import collect_statistics
+        from edge_sdk.engines.onnx.inspection import collect_statistics
 
         model = self.model_from(work.offer)
         present = np.bincount(work.examples.labels, minlength=len(self.spec.classes)) > 0
@@ -44,7 +44,7 @@ class HeteroFlDevice(DeviceHalf[HeteroFlSettings]):
         for name, size in sizes_to_collect(
             self.layout, self.spec.ladder, model.layout.widths
         ).items():
-            found = collect_statistics(slice_model(trained, size), work.examples)
+            found = collect_statistics(slice_model(trained, size), work)
             statistics[name] = np.concatenate([found[s.name] for s in statistics_of(self.layout)])
         return Outcome(
             replace(update, masks=masks).with_extras(statistics, SIZE_STATISTICS), effort

@@ -22,7 +22,7 @@ class LgMixDevice(DeviceHalf[LgMixSettings]):
     then gives the personal model, however many rounds the device has missed."""
 
     def train(self, work: Assignment) -> Outcome:
-        from edge_sdk.engines.torch.inspection import feature_spread
+        from edge_sdk.engines.onnx.inspection import feature_spread
 
         shared = self.model_from(work.offer)
         personal = self.own_model(work.offer, work.memory) or shared
@@ -31,7 +31,7 @@ class LgMixDevice(DeviceHalf[LgMixSettings]):
 
         share, rounds = work.memory.arrays[_MIXING].tolist() if work.memory else (0, 0)
         if self.settings.fixed_lambda is None:
-            spreads = [feature_spread(model, work.examples) for model in (personal, shared)]
+            spreads = [feature_spread(model, work) for model in (personal, shared)]
             share += (spread_ratio(*spreads) - share) / (rounds + 1)
         else:
             share = self.settings.fixed_lambda

@@ -160,8 +160,9 @@ def _gather(
         left_out[has_others] = fit.left_out(
             weight, features[has_others], examples.labels[has_others]
         )
+    fitted = _teaches_the_head(examples, images.corrections)
     # Fine-tuning has learnt the label mix already.
-    offset = half.logit_offset(examples[:0] if request.fine_tuned else examples)
+    offset = half.logit_offset(examples[:0] if request.fine_tuned else examples[fitted])
     if fit:
         offset[fit.is_scarce] = offset.max()
     recipe = HeadRecipe(
@@ -169,7 +170,7 @@ def _gather(
         offset,
         judged,
         left_out,
-        fitted=_teaches_the_head(examples, images.corrections),
+        fitted=fitted,
         lean=request.lean if half.settings.personal_head else 0,
         taught=fit.counts > 0 if fit else method.shares_model and facts.trained,
     )

@@ -52,6 +52,14 @@ class Corrector:
             self.apply()
             self._on_model()
 
+    def start_over(self, files: list[Path]) -> None:
+        """Keep only these corrections, in a model that is to be replaced as soon as it can be."""
+        with self._applying:
+            with self._state.changing:
+                self._state.commit(model=self._state.saved.withdrawn_model)
+            if self._correct(files, keeps_earlier=False):
+                self._on_model()
+
     def apply(self) -> None:
         with self._applying:
             with self._noting:
@@ -65,16 +73,17 @@ class Corrector:
             except FedfitError as error:
                 logger.warning("a correction has to wait for the next model: %s", error)
 
-    def _correct(self, files: list[Path]) -> bool:
+    def _correct(self, files: list[Path], *, keeps_earlier: bool = True) -> bool:
         state = self._state
         with state.changing:
             model, content = state.saved.model, state.read_model()
         if not (model and content):
             return False
-        from fedfit_export.corrections import MOST_CHECKED, with_corrections
+        from fedfit_export.corrections import MOST_CHECKED, with_corrections, without_corrections
 
         corrections = self._labelled(files[-MOST_CHECKED:], model.info)
-        corrected = with_corrections(content, corrections, most_bytes=self._most_bytes)
+        base = content if keeps_earlier else without_corrections(content)
+        corrected = with_corrections(base, corrections, most_bytes=self._most_bytes)
         with state.changing:
             now = state.saved.model
             if corrected == content or now is None or now.file != model.file:

@@ -44,6 +44,8 @@ class Record:
     """In this run or an earlier one."""
     rounds: int = 0
     """Accepted in this run."""
+    last_round: int = 0
+    """In which it was accepted last."""
 
 
 def ends_run(error: Exception, record: Record, repeats: int) -> bool:

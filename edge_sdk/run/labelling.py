@@ -25,21 +25,26 @@ class Labelling:
         self._made_for: Enrolment | None = None
         self._classes = ClassIndex(())
 
-    def number(self, label: str | int) -> int:
-        """Of a class that may have been removed."""
+    def known_class(self, label: str | int) -> KnownClass:
+        """It may have been removed."""
         try:
-            return self._known().number(label)
+            number = self._known().number(label)
         except DataError:
             self._ask()
-        return self._classes.number(label)
+            number = self._classes.number(label)
+        return self._classes.roster[number]
 
     def current_class(self, label: str | int) -> KnownClass:
-        number = self.number(label)
-        if self._classes.roster[number].removed:
+        if self.known_class(label).removed:
             self._ask()
-        if (known := self._classes.roster[self._classes.number(label)]).removed:
+        if (known := self.known_class(label)).removed:
             raise DataError(f"an admin has removed the class {known.name!r}")
         return known
+
+    @property
+    def has_seen_a_change(self) -> bool:
+        """One that no run has followed yet."""
+        return self._known().roster != self._enrolment().spec.class_index.roster
 
     def _known(self) -> ClassIndex:
         if (enrolment := self._enrolment()) is not self._made_for:

@@ -1,18 +1,19 @@
 """The device's images, kept in step with its files."""
 
 import hashlib
-import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from edge_sdk import jobs
-from edge_sdk.data.added import list_added
+from edge_sdk.data.added import index_named, list_added
+from edge_sdk.data.cache import FORGOTTEN
 from edge_sdk.data.examples import Examples, LocalImages
 from edge_sdk.data.sources import Source, list_sources, warn_of_skipped
 from edge_sdk.run.control import Control
 from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.state.files import writing
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.saved import Kept
 from edge_sdk.status import Phase
@@ -39,6 +40,9 @@ class Listing(NamedTuple):
             raise DataError(f"the state folder must lie outside the data folder {path}")
         strays, classes = list[str](), spec.class_index
         sources = list_sources(path, classes, strays if skip_strays else None) if path else []
+        if path == state.given_images:
+            indices = tuple(index_named(names, classes) for names in state.saved.labels)
+            sources = [source._replace(indices=indices) for source in sources]
         sources += list_added(state.added_images, state.saved.labels, classes)
         return cls(sources, strays, hashlib.sha256(ascii((sources, strays)).encode()).hexdigest())
 
@@ -84,23 +88,29 @@ class Library:
         if sources or state.image_cache.exists():
             self._control.report(Phase.LOADING, f"{len(sources)} files")
             self._sizer.before_light_work()
-            # A restart now would lose the news that an image has gone.
-            with self._control.restartable(False):
+            try:
                 images = self._worker.run(
                     jobs.load_images, self._spec, state.image_cache, sources, is_first, bool(path)
                 )
-            notices = (*images.skipped, *strays)
-            self.images = replace(images, skipped=notices) if sources else None
-            if not sources:
-                shutil.rmtree(state.image_cache, ignore_errors=True)
-            if images.has_forgotten:
-                self.forget()
+                notices = (*images.skipped, *strays)
+                self.images = replace(images, skipped=notices) if sources else None
+            finally:
+                self._follow_forgetting()
+        keeps_updates = method_named(self._spec.method).keeps_updates
+        if keeps_updates and path and not self.examples and state.saved.kept.digest:
+            self._forget()
         if self.examples and state.saved.kept.is_retracted:
             state.commit(kept=Kept())
         warn_of_skipped(sorted(set(notices) - set(self._notices)))
         self._notices = notices
 
-    def forget(self) -> None:
+    def _follow_forgetting(self) -> None:
+        if (marker := self._state.image_cache / FORGOTTEN).exists():
+            self._forget()
+            with writing(marker):
+                marker.unlink()
+
+    def _forget(self) -> None:
         """Give up what was made from an image that has gone, and can be made again without it."""
         state = self._state
         with state.changing:

@@ -25,7 +25,6 @@ from edge_sdk.state.folder import StateFolder
 from edge_sdk.status import Phase, RoundReport, TrainingResult
 from fedfit_core.messages.protocol import RESTING_REASON, Progress, Task
 from fedfit_core.support.errors import BudgetError, DataError
-from fedfit_core.support.extras import has_extra, install_command, require_extra
 
 Result = TypeVar("Result")
 
@@ -47,7 +46,7 @@ _IDLE_SHARE = 0.0015
 
 class Run:
     """A run that `follows` is one in the background: it waits for images instead of failing,
-    and without torch it still keeps up with new versions."""
+    and without an engine it still keeps up with new versions."""
 
     def __init__(
         self,
@@ -70,11 +69,10 @@ class Run:
         self._data, self._rounds, self._follows = data, rounds, follows
         self._outlives_federation = follows and rounds is None
         self._on_round, self._on_model = on_round, on_model
-        self._can_train = has_extra("train") or not participant.method.needs_engine
+        self._can_train = participant.sizer.engine is not None
         self._presence = Presence(participant.check_in, control)
         self._next_look = self._listed_at = self._worked_at = 0.0
         self._accepted = 0
-        self._last_round = 0
         self._last_task: Task | None = None
         self._idle_since = time.perf_counter()
         self._personalised_from: tuple[int, str | None, int] | None = None
@@ -93,6 +91,9 @@ class Run:
 
     def run(self) -> TrainingResult:
         self._load_images()
+        if self._state.saved.kept.is_retracted:
+            # Before a lack of images can end the run.
+            self._check_in(self._lack())
         takes_part = self._decide_to_take_part()
         with self._presence:
             reason = self._lack() if self._examples() is None else None
@@ -135,6 +136,7 @@ class Run:
             hold_out_images=saved.images if (saved := self._state.saved.model) else 0,
             images=len(images) if images else 0,
             skipped=images.skipped if images else (),
+            engine=self._participant.sizer.engine,
         )
 
     def _decide_to_take_part(self) -> bool:
@@ -145,9 +147,7 @@ class Run:
             return False
         if self._follows:
             if not self._can_train:
-                logger.warning(
-                    "following new versions only; to train: %s", install_command("train")
-                )
+                logger.warning("following new versions only: %s", self._participant.why_unable())
             return True
         if self._library.examples is None:
             lack = (
@@ -158,14 +158,14 @@ class Run:
             logger.warning("only fetching a model: %s", lack)
             return False
         if not self._can_train:
-            require_extra("train", "training (any number of rounds but 0)")
+            raise self._participant.why_unable()
         return True
 
     def _examples(self) -> Examples | None:
         return self._library.examples if self._can_train else None
 
     def _lack(self) -> str:
-        return "it has no labelled images" if self._can_train else "torch is not installed"
+        return "it has no labelled images" if self._can_train else "its method needs torch"
 
     def _is_done(self) -> bool:
         return self._progress.finished or self._accepted >= (self._rounds or float("inf"))
@@ -214,7 +214,7 @@ class Run:
             waited = time.perf_counter() - self._idle_since
             if self._retrying(lambda: participant.train(task, images, waited)):
                 self._upload()
-                if self._last_round == task.round and not self._is_done():
+                if self._record.last_round == task.round and not self._is_done():
                     # Asking for work is pointless before then, and a fleet would do it at once.
                     self._wait(f"for round {task.round} to close", _IDLE_POLL_SECONDS)
         elif reply.retry_after:
@@ -278,7 +278,7 @@ class Run:
             if report.accepted:
                 self._accepted += 1
                 self._record.rounds, self._record.training = self._record.rounds + 1, True
-                self._last_round = report.round
+                self._record.last_round = report.round
                 logger.info("trained round %d at rung %d", report.round, report.rung)
             self._on_round(report)
 
@@ -301,12 +301,13 @@ class Run:
                     self._participant.sizer.training_rung(len(examples), deadline)
             raise
         self._personalised_from = source
-        self._on_model(self._library.added_files)
 
     def _personalise_once(self) -> None:
         began = time.monotonic()
         has_latest = (self._personalised_from or (None,))[0] == self._progress.version
-        self._personal = self._participant.personalise(has_latest=has_latest)
+        self._personal = self._participant.personalise(
+            has_latest=has_latest, on_model=self._on_model
+        )
         # While the model is untrained, the next version is worth having at once.
         if self._personal.info.trained:
             self._personalised_at, self._personalising_seconds = began, time.monotonic() - began
@@ -314,7 +315,7 @@ class Run:
     def _await_last_round(self) -> None:
         """So that the final model includes this device's last update."""
         give_up_at = time.monotonic() + _LINGER_SECONDS
-        while self._progress.rounds_completed < self._last_round:
+        while self._progress.rounds_completed < self._record.last_round:
             if not self._progress.closing_soon and time.monotonic() > give_up_at:
                 logger.warning("not waiting any longer: %s", self._progress.waiting_for)
                 return

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,8 @@ from edge_sdk import jobs
 from edge_sdk.budget import Budget, serving_limits
 from edge_sdk.connection.transport import Transport
 from edge_sdk.data.examples import LocalImages
+from edge_sdk.engines import AUTO, usable_engines, why_unusable
+from edge_sdk.learning.assignment import Engine
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalResult
 from edge_sdk.run import outbox
@@ -63,6 +65,7 @@ class Participant:
         read_profile: Callable[[], DeviceProfile],
         clock: Callable[[], float] = time.perf_counter,
         lean: float = DEFAULT_LEAN,
+        engine: str = AUTO,
     ) -> None:
         self._spec, self._token = enrolment.spec, enrolment.device_token
         self._state, self._transport, self._worker = state, transport, worker
@@ -77,10 +80,20 @@ class Participant:
             read_profile,
             clock,
             on_measuring,
+            usable_engines(self._spec.method, engine),
         )
+        self.why_unable = partial(why_unusable, self._spec.method, engine)
         self.library = library = Library(self._spec, state, worker, self.sizer, control)
         self.personaliser = Personaliser(
-            self._spec, state, worker, control, self.sizer, library, serving_limits(budget), lean
+            self._spec,
+            state,
+            worker,
+            control,
+            self.sizer,
+            library,
+            serving_limits(budget),
+            lean,
+            threads,
         )
         self._threads = threads
         self.method, self._settings = (
@@ -177,6 +190,7 @@ class Participant:
                 most_bytes=limits.upload_bytes,
                 smaller=smaller,
                 threads=self._threads,
+                engine=self.sizer.engine or Engine.ONNX,
             )
             trained = self._worker.run(jobs.train, request)
         except OutOfMemoryError:
@@ -241,7 +255,12 @@ class Participant:
             self.sizer.after_upload(report.rung, missed_deadline=not report.accepted)
         return replace(report, upload_seconds=seconds)
 
-    def personalise(self, *, has_latest: bool = False) -> PersonalResult:
+    def personalise(
+        self,
+        *,
+        has_latest: bool = False,
+        on_model: Callable[[Collection[str]], None] = lambda _: None,
+    ) -> PersonalResult:
         """From the latest version. With `has_latest`, that is the one which was fetched last."""
         downloaded = 0
 
@@ -254,6 +273,7 @@ class Participant:
             return served
 
         result = self.personaliser.personalise(fetch)
+        on_model(self.library.added_files)
         self._report(result, downloaded)
         return result
 

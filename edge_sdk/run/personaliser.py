@@ -17,7 +17,6 @@ from edge_sdk.status import Phase
 from edge_sdk.worker.link import Worker
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.support.errors import BudgetError, OutOfMemoryError
-from fedfit_core.support.extras import has_extra
 
 Fetch = Callable[[int], bytes]
 """From a rung to the shared model at that size."""
@@ -36,10 +35,11 @@ class Personaliser:
         library: Library,
         serving_budget: dict[str, float],
         lean: float,
+        threads: int,
     ) -> None:
         self._spec, self._state, self._worker, self._control = spec, state, worker, control
         self._sizer, self._library = sizer, library
-        self._serving_budget, self._lean = serving_budget, lean
+        self._serving_budget, self._lean, self._threads = serving_budget, lean, threads
         self.owes_fine_tuning = False
 
     def lacks_valid_model(self) -> bool:
@@ -110,7 +110,7 @@ class Personaliser:
         examples, sizer = self._library.examples, self._sizer
         if not (device_half(self._spec).settings.fine_tuning_epochs and examples):
             return None
-        if not has_extra("train"):
+        if sizer.engine is None:
             return None
         if self._control.reason_to_wait():
             raise HeldTooLong
@@ -123,7 +123,16 @@ class Personaliser:
         sizer.before_training(rung)
         # In this phase heat, the battery and a pause hold the worker still.
         self._control.report(Phase.TRAINING, "fine-tuning the personal model")
-        tuned = self._worker.run(jobs.fine_tune, self._spec, rung, served, self._memory(), examples)
+        tuned = self._worker.run(
+            jobs.fine_tune,
+            self._spec,
+            rung,
+            served,
+            self._memory(),
+            examples,
+            self._threads,
+            sizer.engine,
+        )
         sizer.before_light_work()
         return tuned
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from edge_sdk.budget import Budget
@@ -14,16 +14,17 @@ from edge_sdk.resources.profile import read_profile
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, Restart, with_retries
 from edge_sdk.run.endurance import Record, endure
 from edge_sdk.run.enrolment import Membership, with_way_back
+from edge_sdk.run.labelling import Labelling
 from edge_sdk.run.library import Listing
 from edge_sdk.run.loop import Run
 from edge_sdk.run.participant import Participant
 from edge_sdk.run.thread import RunThread
+from edge_sdk.state.class_changes import own_label
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.status import Phase, RoundReport, TrainingResult
 from edge_sdk.worker.process import ChildWorker
 from fedfit_core.messages.protocol import Enrolment
-from fedfit_core.support.classes import Labeller
-from fedfit_core.support.errors import FedfitError, Refusal, RefusedError
+from fedfit_core.support.errors import FedfitError, Refusal, RefusedError, UnreachableError
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +41,13 @@ class Session:
     budget: Budget
     threads: int
     lean: float
+    engine: str
     coordinator: str
-    class_number: Labeller
+    labelling: Labelling
     on_round: Callable[[RoundReport], None]
     on_model: Callable[[Collection[str]], None]
     """Takes the added files that the model was made from."""
-    _last_noticed: str | None = None
+    _last_noticed: tuple[str | None, str] | None = None
 
     def enrol(self, attempts: int | None = QUICK_ATTEMPTS) -> Enrolment:
         self.control.report(Phase.JOINING, self.coordinator)
@@ -58,11 +60,15 @@ class Session:
             None if data is None else GivenData(data, state.given_images, control.report_loading)
         )
 
+        @cache
+        def label_of(label: str | int) -> int:
+            return own_label(state, self.labelling.known_class(label))
+
         def prepare() -> Path | None:
             spec, fresh.token = self.enrol(attempts).spec, True
             # An iterator cannot be read again.
             with control.restartable(False):
-                path = given.path(spec.blueprint.image.shape, self.class_number) if given else None
+                path = given.path(spec.blueprint.image.shape, label_of) if given else None
             if path or rounds != 0:
                 self._remember(path)
             return path
@@ -77,17 +83,18 @@ class Session:
                 # A copy has taken this device's place, and a new run gives it another.
                 raise (Restart if error.code == Refusal.COPIED else with_way_back(error)) from None
 
-        while True:
+        result = None
+        while result is None:
             with suppress(Restart), control.restartable(), self._watching_files(follows):
-                if not follows:
-                    return attempt()
-                # Whatever has worked before, the token and the data of this call may be mistakes.
-                endure(prepare, control, fresh)
-                return endure(attempt, control, record)
+                if follows:
+                    # Whatever has worked before, this call's token and data may be mistakes.
+                    endure(prepare, control, fresh)
+                result = endure(attempt, control, record) if follows else attempt()
             self.thread.run_errands()
+        return result
 
     def rebuild(self, *, forgetting: bool = False) -> None:
-        """From the last download. Only a device that has none asks the coordinator."""
+        """From the last download. It asks the coordinator only for one that it lacks."""
         state, saved = self.state, self.state.saved
         path = Path(saved.data_path) if saved.data_path else None
         if path and not path.exists():
@@ -95,18 +102,28 @@ class Session:
             path = None
         with self._participant(saved.enrolment or self.enrol()) as participant:
             participant.library.load(path, skip_strays=True)
-            if forgetting and not state.saved.model:
-                return
             if served := saved.shared and state.read_blob(saved.shared.file):
                 participant.personaliser.personalise(lambda _: served)
                 self.on_model(participant.library.added_files)
-                return
+            if state.saved.kept.is_retracted:
+                with suppress(FedfitError):
+                    participant.check_in(False, "it has no labelled images")
+        if (served and not self.labelling.has_seen_a_change) or (forgetting and not saved.model):
+            return
+        try:
+            self._rebuild_from_latest(path)
+        except UnreachableError as error:
+            if not (served or forgetting):
+                raise
+            logger.warning("the model will be rebuilt from the latest version later: %s", error)
+
+    def _rebuild_from_latest(self, path: Path | None) -> None:
         while True:
             enrolment = with_retries(self.membership.start_run, self.control, QUICK_ATTEMPTS)
             with suppress(Restart), self._participant(enrolment) as participant:
                 participant.library.load(path, skip_strays=True)
-                with_retries(participant.personalise, self.control, QUICK_ATTEMPTS)
-                self.on_model(participant.library.added_files)
+                personalise = partial(participant.personalise, on_model=self.on_model)
+                with_retries(personalise, self.control, QUICK_ATTEMPTS)
                 return
 
     def _run(
@@ -148,6 +165,7 @@ class Session:
                 self.threads,
                 partial(read_profile, state.path),
                 lean=self.lean,
+                engine=self.engine,
             )
         finally:
             worker.stop()
@@ -173,12 +191,13 @@ class Session:
     def _rebuild_if_files_changed(self) -> None:
         """So that the model follows them while the coordinator is away, too."""
         saved = self.state.saved
-        if not (saved.enrolment and saved.model and saved.shared):
+        if not (saved.enrolment and saved.model):
             return
         path = Path(saved.data_path) if saved.data_path else None
         with suppress(FedfitError):
             stamp = Listing.of(path, self.state, saved.enrolment.spec, skip_strays=True).stamp
             # Once for each change, or a rebuild that fails would be tried without a pause.
-            if stamp not in (saved.model.made_from, self._last_noticed):
-                self._last_noticed = stamp
+            change = (saved.model.made_from, stamp)
+            if stamp != saved.model.made_from and change != self._last_noticed:
+                self._last_noticed = change
                 self.thread.interject(self.rebuild)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 
 from edge_sdk.budget import MEGABYTE, Budget
 from edge_sdk.jobs import TrainingCost
+from edge_sdk.learning.assignment import Engine
 from edge_sdk.personal.plan import ServingPlan, round_up
 from edge_sdk.state.files import write_atomically
 from fedfit_core.messages.federation import FederationSpec
@@ -36,13 +38,15 @@ _APP_COPIES = 4
 # Real rounds peak a little above a rehearsal, as the heap fragments.
 MEMORY_MARGIN = 1.04
 
-# Torch alone needs most of this, so half of a smaller device would rule training out.
-_ENOUGH_TO_TRAIN = 512 * MEGABYTE
+# Half of a smaller device would rule training out.
+_ENOUGH_TO_TRAIN, _ENOUGH_FOR_TORCH = 256 * MEGABYTE, 512 * MEGABYTE
 
 
 class Measurements(BaseModel):
     taken_at: float
     training: dict[int, TrainingCost] = {}
+    engine: Engine | None = None
+    """That those costs are of, once it has been chosen."""
     personalising_bytes: dict[int, int] = {}
     serving: ServingPlan | None = None
     paces: list[float] = []
@@ -57,11 +61,13 @@ class _File(BaseModel):
     by_conditions: dict[str, Measurements] = {}
 
 
-def conditions_of(spec: FederationSpec, profile: DeviceProfile, threads: int) -> str:
+def conditions_of(
+    spec: FederationSpec, profile: DeviceProfile, threads: int, engines: Sequence[Engine]
+) -> str:
     """Changes with anything that makes old measurements wrong."""
     on_battery = profile.battery is not None and profile.battery.plugged_in is False
     hardware = [profile.board, profile.cpu, profile.cores, profile.memory_bytes]
-    facts = [spec.model_dump_json(), hardware, threads, on_battery, profile.throttling]
+    facts = [spec.model_dump_json(), hardware, threads, on_battery, profile.throttling, engines]
     return hashlib.sha256(json.dumps([facts, library_versions()]).encode()).hexdigest()[:16]
 
 
@@ -110,11 +116,14 @@ class MemoryAllowance:
     layout: Layout
 
     @classmethod
-    def of(cls, budget: Budget, profile: DeviceProfile, layout: Layout) -> "MemoryAllowance":
+    def of(
+        cls, budget: Budget, profile: DeviceProfile, layout: Layout, engines: Sequence[Engine]
+    ) -> "MemoryAllowance":
         if budget.memory_mb is not None:
             return cls(min(budget.memory_mb * MEGABYTE, profile.memory_bytes), layout)
         half = min(profile.memory_bytes / 2, profile.available_memory_bytes + SDK_BYTES)
-        return cls(max(half, min(_ENOUGH_TO_TRAIN, 0.9 * profile.memory_bytes)), layout)
+        enough = _ENOUGH_FOR_TORCH if engines and Engine.ONNX not in engines else _ENOUGH_TO_TRAIN
+        return cls(max(half, min(enough, 0.9 * profile.memory_bytes)), layout)
 
     def needed(self, worker_bytes: float, in_app: Widths) -> float:
         model_bytes = 4 * self.layout.parameters(in_app)

@@ -1,13 +1,16 @@
 """Measure this device in its worker, and hold the results against its memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from edge_sdk import jobs
 from edge_sdk.budget import MEGABYTE, Budget
 from edge_sdk.jobs import TrainingCost
+from edge_sdk.learning.assignment import Engine
 from edge_sdk.sizing.measurements import (
     MEMORY_MARGIN,
     MeasurementCache,
+    Measurements,
     MemoryAllowance,
     conditions_of,
 )
@@ -46,15 +49,15 @@ class WorkerMemory:
             self._largest_rung is not None and self._largest_rung < rung
         )
 
-    def prepare_training(self, rung: int, *, alone: bool) -> None:
+    def prepare_training(self, rung: int, engine: Engine, *, alone: bool) -> None:
         if alone and self.inflates(rung):
             self.clear()
         self._largest_rung = rung if self._largest_rung is None else min(rung, self._largest_rung)
         if self._needs_engine:
-            self._worker.run(jobs.start_engine)
+            self._worker.run(jobs.start_engine, engine)
 
     def prepare_light_work(self, *, alone: bool) -> None:
-        """Before decoding, planning or personalising, none of which needs torch."""
+        """Before decoding, planning or personalising, none of which needs an engine."""
         if alone and self.holds_engine:
             self.clear()
         self._did_light_work = True
@@ -72,10 +75,12 @@ class Measurer:
         cache: MeasurementCache,
         worker: Worker,
         on_measuring: Callable[[str], None],
+        engines: Sequence[Engine] = (Engine.ONNX,),
     ) -> None:
+        self.engines = engines
         self.spec, self.budget, self.threads, self.worker = spec, budget, threads, worker
         self._cache, self._on_measuring = cache, on_measuring
-        self._memory = MemoryAllowance.of(budget, profile, spec.layout)
+        self._memory = MemoryAllowance.of(budget, profile, spec.layout, engines)
         self.worker_memory = WorkerMemory(
             worker, needs_engine=method_named(spec.method).needs_engine
         )
@@ -88,13 +93,31 @@ class Measurer:
     def observe(self, profile: DeviceProfile) -> None:
         """Switch to the measurements that belong to the device's present conditions."""
         self.cpu_features = profile.cpu_features
-        self.known = self._cache.under(conditions_of(self.spec, profile, self.threads))
+        self.known = self._cache.under(
+            conditions_of(self.spec, profile, self.threads, self.engines)
+        )
+
+    @property
+    def engine(self) -> Engine:
+        return self.known.engine or next(iter(self.engines), Engine.ONNX)
 
     def save(self) -> None:
         self._cache.save()
 
+    @contextmanager
+    def trying(self, engine: Engine) -> Iterator[Measurements]:
+        """Measure another engine on a blank sheet, which is not saved."""
+        known = self.known
+        self.known = trial = Measurements(taken_at=known.taken_at, engine=engine)
+        self.worker_memory.clear()
+        try:
+            yield trial
+        finally:
+            self.known = known
+            self.worker_memory.clear()
+
     def prepare_training(self, rung: int) -> None:
-        self.worker_memory.prepare_training(rung, alone=not self._may_share())
+        self.worker_memory.prepare_training(rung, self.engine, alone=not self._may_share())
 
     def prepare_light_work(self) -> None:
         self.worker_memory.prepare_light_work(alone=not self._may_share())
@@ -106,10 +129,10 @@ class Measurer:
 
     def training_cost(self, rung: int) -> TrainingCost:
         if rung not in self.known.training:
-            self._on_measuring(f"timing training steps at rung {rung}")
-            self.worker_memory.prepare_training(rung, alone=True)
+            self._on_measuring(f"timing training steps at rung {rung}, with {self.engine}")
+            self.worker_memory.prepare_training(rung, self.engine, alone=True)
             self.known.training[rung] = self.worker.run(
-                jobs.measure_training, self.spec, rung, self.threads
+                jobs.measure_training, self.spec, rung, self.threads, self.engine
             )
             self.save()
         return self.known.training[rung]
@@ -161,7 +184,7 @@ class Measurer:
         return self._memory.needed(worker_bytes / MEMORY_MARGIN, self.spec.ladder[rung]) / MEGABYTE
 
     def _may_share(self) -> bool:
-        """Whether there is room for one worker to hold torch and ONNX Runtime at once."""
+        """Whether there is room for one worker to train and to personalise."""
         cost = self.known.training.get(self.training_rung)
         if cost is None or self._sharing_failed:
             return False

@@ -1,13 +1,14 @@
 """All that a run asks about sizes, and all that it tells of how they did. Each is one call."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
 from edge_sdk.budget import Budget
 from edge_sdk.jobs import TrainedRound
+from edge_sdk.learning.assignment import Engine
 from edge_sdk.personal.plan import ServingPlan
 from edge_sdk.sizing.measurements import MeasurementCache
 from edge_sdk.sizing.measuring import Measurer
@@ -37,6 +38,7 @@ class Sizer:
         read_profile: Callable[[], DeviceProfile],
         clock: Callable[[], float],
         on_measuring: Callable[[str], None],
+        engines: Sequence[Engine],
     ) -> None:
         self._read_profile, self._clock = read_profile, clock
         self._measurer = measurer = Measurer(
@@ -47,6 +49,7 @@ class Sizer:
             MeasurementCache(cache_file),
             worker,
             on_measuring,
+            engines,
         )
         self._training, self._serving = TrainingSizer(measurer), ServingSizer(measurer)
         limits = asdict(budget) | {"memory_mb": measurer.memory_limit_mb()}
@@ -55,6 +58,11 @@ class Sizer:
         )
         self.used = Costs()
         """By the last round, and by the model in use."""
+
+    @property
+    def engine(self) -> Engine | None:
+        """None if this device has none that can run the method."""
+        return self._measurer.engine if self._measurer.engines else None
 
     def training_rung(self, image_count: int, deadline_seconds: float) -> int:
         self._measurer.observe(self._read_profile())

@@ -4,12 +4,13 @@ import logging
 import math
 import statistics
 
+from edge_sdk.budget import MEGABYTE
 from edge_sdk.learning.assignment import Effort
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import SUGGESTION_ROOM, TIME_MARGIN, macs_breach, round_up
 from edge_sdk.sizing.measurements import MEMORY_MARGIN
 from edge_sdk.sizing.measuring import Measurer
-from fedfit_core.support.errors import BudgetError, OutOfMemoryError
+from fedfit_core.support.errors import BudgetError, OutOfMemoryError, WorkerError
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +18,11 @@ logger = logging.getLogger(__name__)
 _DEADLINE_SHARE = 0.8
 _MISSES_BEFORE_STEPPING_DOWN = 2
 _PACES_KEPT = 3
+
+# Torch is not even measured where it cannot fit, or where loading it takes longer than a round.
+_LEAST_TORCH_BYTES = 250 * MEGABYTE
+_SHORT_ROUND_SECONDS = 1.5
+_CLEARLY_FASTER = 0.85
 
 # An update's header also holds its report, whose digits vary.
 _REPORT_SLACK_BYTES = 40
@@ -29,15 +35,52 @@ class TrainingSizer:
         self._has_trained = False
 
     def rung(self, image_count: int, deadline_seconds: float) -> int:
-        """The largest that fits. It climbs, so that measuring itself keeps to the budget."""
+        """The largest that fits, with the engine that does best."""
         measurer, steps = self._measurer, self._settings.steps_for(image_count)
+        if measurer.known.engine is None and len(measurer.engines) > 1:
+            self._choose_engine(steps, deadline_seconds)
+        measurer.training_rung = self._largest(steps, deadline_seconds)
+        return measurer.training_rung
+
+    def _choose_engine(self, steps: int, deadline_seconds: float) -> None:
+        """The heavier one has to reach a larger size, or be clearly faster at the same."""
+        measurer, (light, heavy) = self._measurer, self._measurer.engines
+        rung, seconds = self._outcome(steps, deadline_seconds)
+        if measurer.training_breach(_LEAST_TORCH_BYTES, measurer.smallest):
+            return
+        # A larger size that was measured and not taken may be within the other engine's reach.
+        is_short_of_time = rung - 1 in measurer.known.training
+        if seconds < _SHORT_ROUND_SECONDS and not is_short_of_time:
+            return
+        with measurer.trying(heavy) as trial:
+            try:
+                rival = self._outcome(steps, deadline_seconds)
+            except WorkerError as error:
+                logger.warning("not training with %s: %s", heavy, error)
+                rival = (math.inf, math.inf)
+        measurer.known.engine = light
+        if rival < (rung, _CLEARLY_FASTER * seconds):
+            known = measurer.known
+            known.engine, known.training, known.paces = heavy, trial.training, []
+            known.training_ceiling = trial.training_ceiling
+        measurer.save()
+
+    def _outcome(self, steps: int, deadline_seconds: float) -> tuple[float, float]:
+        """The rung that the engine reaches, and a round's seconds there. Infinite if none fits."""
+        try:
+            rung = self._largest(steps, deadline_seconds)
+        except BudgetError:
+            return math.inf, math.inf
+        return rung, self._round_seconds(rung, steps)
+
+    def _largest(self, steps: int, deadline_seconds: float) -> int:
+        """It climbs, so that measuring itself keeps to the budget."""
         self._require_smallest(steps)
-        rung = measurer.smallest
+        measurer, rung = self._measurer, self._measurer.smallest
         while rung > measurer.known.training_ceiling and self._fits(
             rung - 1, steps, deadline_seconds
         ):
             rung -= 1
-        measurer.training_rung = rung
         return rung
 
     def time_limit(self, rung: int, seconds_left: float) -> float:

@@ -22,8 +22,8 @@ class Link:
     def checkpoint(self) -> None:
         """Blocks while the app holds training still."""
 
-    def spend(self, images: int, macs: int) -> None:
-        """Forward passes outside an engine, which a simulated clock would otherwise miss."""
+    def spend(self, images: int, macs: int, passes: float = 1) -> None:
+        """Arithmetic outside torch, for a simulated clock. A training step has up to 3 passes."""
 
     def now(self) -> float:
         """Seconds on a clock that stands still during a hold."""

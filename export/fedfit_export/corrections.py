@@ -86,6 +86,11 @@ def with_corrections(
         del exemplars[0]
 
 
+def without_corrections(onnx_file: bytes) -> bytes:
+    (ending := Ending(onnx_file, _PREFIX)).take_out()
+    return ending.content()
+
+
 def with_stand_ins(onnx_file: bytes, count: int, features: int, classes: int) -> bytes:
     """It costs what a file with so many corrections does."""
     ending = Ending(onnx_file, _PREFIX)

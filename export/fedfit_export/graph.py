@@ -17,10 +17,6 @@ from fedfit_core.model.operations import IMAGE
 from fedfit_export import protos
 from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo, Provenance
 
-# Old enough to load in ONNX Runtime from 1.14 on.
-_OPSET = 17
-_IR_VERSION = 8
-
 _PLAIN_ACTIVATIONS = {
     "relu": "Relu",
     "elu": "Elu",
@@ -47,10 +43,8 @@ class GraphBuilder:
     def __init__(self, folded: Model) -> None:
         self.model = folded
         self._shapes = folded.layout.shapes
-        self._file = protos.messages.ModelProto(producer_name="fedfit", ir_version=_IR_VERSION)
-        self._file.opset_import.add(domain="", version=_OPSET)
+        self._file = protos.new_model()
         self._graph = self._file.graph
-        self._graph.name = "fedfit"
 
     def build(self, taps: Sequence[str] = (), properties: Mapping[str, str] | None = None) -> bytes:
         """With `taps`, the graph ends at those nodes and returns their outputs, in that order."""

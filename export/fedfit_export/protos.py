@@ -26,6 +26,10 @@ def _load_messages() -> Any:
 
 messages = _load_messages()
 
+# Old enough to load in ONNX Runtime from 1.14 on.
+_OPSET = 17
+_IR_VERSION = 8
+
 _ELEMENT_TYPES = {
     "float32": "FLOAT",
     "uint8": "UINT8",
@@ -33,6 +37,13 @@ _ELEMENT_TYPES = {
     "int32": "INT32",
     "int64": "INT64",
 }
+
+
+def new_model() -> Any:
+    file = messages.ModelProto(producer_name="fedfit", ir_version=_IR_VERSION)
+    file.opset_import.add(domain="", version=_OPSET)
+    file.graph.name = "fedfit"
+    return file
 
 
 def element_type(dtype: str) -> int:
@@ -53,13 +64,16 @@ def read_tensor(tensor: Any) -> NDArray[Any]:
     return np.frombuffer(tensor.raw_data, np.dtype(dtype).newbyteorder("<")).reshape(tensor.dims)
 
 
-def add_batched_value(values: Any, name: str, dtype: str, shape: Sequence[int]) -> None:
-    """Declare a graph's input or output, with a free first dimension."""
+def add_value(values: Any, name: str, dtype: str, shape: Sequence[int | str]) -> None:
+    """Declare a graph's input or output. A length that is a name is free."""
     tensor = values.add(name=name).type.tensor_type
     tensor.elem_type = element_type(dtype)
-    tensor.shape.dim.add(dim_param="N")
     for length in shape:
-        tensor.shape.dim.add(dim_value=length)
+        tensor.shape.dim.add(**{"dim_param" if isinstance(length, str) else "dim_value": length})
+
+
+def add_batched_value(values: Any, name: str, dtype: str, shape: Sequence[int]) -> None:
+    add_value(values, name, dtype, ("N", *shape))
 
 
 def add_operation(

@@ -31,10 +31,32 @@ def onnxruntime() -> Any:
 
 
 def open_session(onnx_bytes: bytes, threads: int) -> Any:
+    return _open(onnx_bytes, _options(threads))
+
+
+def open_training_session(onnx_bytes: bytes, threads: int) -> Any:
+    """It runs the nodes as they are written, and frees each value after its last use.
+
+    The runtime's own planning would hold half as much memory again, in each of a ladder's sessions.
+    """
+    runtime, options = onnxruntime(), _options(threads)
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED
+    # Weight decay drives unused weights into denormals, which are many times slower.
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    return _open(onnx_bytes, options)
+
+
+def _options(threads: int) -> Any:
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 4
+    return options
+
+
+def _open(onnx_bytes: bytes, options: Any) -> Any:
     return onnxruntime().InferenceSession(onnx_bytes, options, providers=["CPUExecutionProvider"])
 
 

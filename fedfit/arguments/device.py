@@ -11,6 +11,8 @@ from fedfit.arguments.common import (
     whole,
 )
 
+_ENGINES = ("auto", "onnx", "torch", "torch-gpu")
+
 
 def demo(parser: Parser) -> None:
     add = parser.add_argument
@@ -39,6 +41,7 @@ def join(parser: Parser) -> None:
         metavar="L",
         help="to its own classes, 0 to 1 (%(default)s)",
     )
+    add("--engine", choices=_ENGINES, default="auto", help="what trains; auto measures (auto)")
     add = parser.add_argument_group("budget").add_argument
     add("--max-macs-fraction", type=share, metavar="F", help="share of the full model")
     add("--max-memory-mb", type=positive, metavar="M", help="for the SDK and its worker")
@@ -94,6 +97,7 @@ def simulate(parser: Parser) -> None:
     add("--out", type=Path, metavar="DIR", help="for results (fedfit-simulation/SCENARIO)")
     add("--fresh", action="store_true", help="start again, even if a run could be resumed")
     add("--workers", type=whole(1, 4096), metavar="N", help="devices computed at once (all cores)")
+    add("--engine", choices=_ENGINES, help="what trains (the scenario's; auto prefers onnx)")
     add("--backend", choices=("local", "ray"), default="local", help="(%(default)s)")
     add("--ray-address", metavar="ADDRESS", help="a Ray cluster (a Ray of its own on this machine)")
 

@@ -2,10 +2,12 @@
 
 import platform
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from edge_sdk import jobs
+from edge_sdk.engines import AUTO, usable_engines
+from edge_sdk.learning.assignment import Engine
 from edge_sdk.learning.compression import compress
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import ServingLimits
@@ -13,12 +15,19 @@ from edge_sdk.resources.profile import read_profile
 from edge_sdk.sizing.measurements import library_versions
 from edge_sdk.worker.link import Link, Worker
 from edge_sdk.worker.process import ChildWorker
-from fedfit.bench.results import DeviceResult, MaskedResult, Serving, SizeResult, Training, Workload
+from fedfit.bench.results import (
+    DeviceResult,
+    EngineTraining,
+    MaskedResult,
+    Serving,
+    SizeResult,
+    Training,
+    Workload,
+)
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.support.extras import has_extra
 
 _SERVING_SHARE = 0.25
 
@@ -33,21 +42,37 @@ def measure_device(
 ) -> DeviceResult:
     before, half = read_profile(), device_half(spec)
     limits = ServingLimits(threads=threads, rung=0, cpu_features=before.cpu_features)
-    training: list[Training] = []
-    masked_peak = None
+    engines = usable_engines(spec.method, AUTO)
     with tempfile.TemporaryDirectory() as folder:
         worker = ChildWorker(
             threads, Path(folder) / "worker.log", on_progress=lambda text, _: show(text)
         )
         try:
             serving = worker.run(_time_serving, spec, limits, _SERVING_SHARE * seconds)
-            if has_extra("train"):
-                show("measuring memory")
-                training, masked_peak = _measure_training(
-                    worker, spec, (1 - _SERVING_SHARE) * seconds
-                )
+            show("measuring memory")
+            peaks = {engine: _peaks(worker, spec, engine, threads) for engine in engines}
+            masked_peak = None
+            if Engine.TORCH in engines:
+                _restart(worker, Engine.TORCH)
+                masked_peak = worker.run(_masked_peak_bytes, spec)
+            rates = worker.run(
+                _time_training, spec, engines, threads, (1 - _SERVING_SHARE) * seconds
+            )
         finally:
             worker.stop()
+
+    def figures(engine: Engine, rung: int) -> EngineTraining:
+        return EngineTraining(
+            images_per_second=rates[rung][f"{engine} plain"],
+            method_images_per_second=rates[rung][f"{engine} method"],
+            peak_bytes=peaks[engine][rung],
+        )
+
+    def with_torch(rung: int) -> Training | None:
+        if (masked := rates[rung].get("masked")) is None:
+            return None
+        return Training(**dict(figures(Engine.TORCH, rung)), masked_images_per_second=masked)
+
     sizes = [
         SizeResult(
             widths=widths,
@@ -56,7 +81,8 @@ def measure_device(
             bytes_per_round=_traffic(half.stand_in(widths), half.settings),
             float32=serving[2 * rung],
             int8=serving[2 * rung + 1],
-            training=training[rung] if training else None,
+            training=with_torch(rung),
+            onnx_training=figures(Engine.ONNX, rung),
         )
         for rung, widths in enumerate(spec.ladder)
     ]
@@ -73,27 +99,18 @@ def measure_device(
     )
 
 
-def _measure_training(
-    worker: Worker, spec: FederationSpec, seconds: float
-) -> tuple[list[Training], int]:
-    # A process's peak only rises, so each series starts afresh and goes from small to large.
+def _peaks(worker: Worker, spec: FederationSpec, engine: Engine, threads: int) -> dict[int, int]:
+    """A process's peak only rises, so each series starts afresh and goes from small to large."""
+    _restart(worker, engine)
+    return {
+        rung: worker.run(jobs.measure_training, spec, rung, threads, engine).peak_bytes
+        for rung in reversed(range(len(spec.ladder)))
+    }
+
+
+def _restart(worker: Worker, engine: Engine) -> None:
     worker.stop()
-    worker.run(jobs.start_engine)
-    rungs = reversed(range(len(spec.ladder)))
-    peaks = {rung: worker.run(jobs.measure_training, spec, rung).peak_bytes for rung in rungs}
-    worker.stop()
-    worker.run(jobs.start_engine)
-    masked_peak = worker.run(_masked_peak_bytes, spec)
-    training = [
-        Training(
-            images_per_second=pruned,
-            masked_images_per_second=masked,
-            method_images_per_second=method,
-            peak_bytes=peaks[rung],
-        )
-        for rung, (pruned, masked, method) in enumerate(worker.run(_time_training, spec, seconds))
-    ]
-    return training, masked_peak
+    worker.run(jobs.start_engine, engine)
 
 
 # These run in the worker. Each loads only its own libraries, so that memory figures are its own.
@@ -111,10 +128,12 @@ def _masked_peak_bytes(link: Link, spec: FederationSpec) -> int:
     return masked_peak_bytes(spec)
 
 
-def _time_training(link: Link, spec: FederationSpec, seconds: float) -> list[list[float]]:
+def _time_training(
+    link: Link, spec: FederationSpec, engines: Sequence[Engine], threads: int, seconds: float
+) -> list[dict[str, float]]:
     from fedfit.bench.training_jobs import time_training
 
-    return time_training(link, spec, seconds)
+    return time_training(link, spec, engines, threads, seconds)
 
 
 def _traffic(offer: wire.Payload, settings: TrainingSettings) -> int:

@@ -42,8 +42,10 @@ def _draw_device(training: Axes, serving: Axes, device: DeviceResult, colour: st
     def line(axes: Axes, kind: str, style: str, values: list[float]) -> None:
         axes.plot(shares, values, style, color=colour, label=f"{kind}: {device.name}")
 
+    if light := [size.onnx_training for size in sizes if size.onnx_training]:
+        line(training, "pruned, ONNX", "o-", [rate.images_per_second for rate in light])
     if rates := [size.training for size in sizes if size.training]:
-        line(training, "pruned", "o-", [rate.images_per_second for rate in rates])
+        line(training, "pruned, torch", "s--", [rate.images_per_second for rate in rates])
         line(training, "masked", ":", [rate.masked_images_per_second for rate in rates])
     line(serving, "float", "o-", [size.float32.p50_ms for size in sizes])
     line(serving, "int8", "s--", [size.int8.p50_ms for size in sizes])

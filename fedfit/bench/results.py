@@ -18,15 +18,18 @@ class Serving(OpenRecord):
     file_bytes: int
 
 
-class Training(OpenRecord):
+class EngineTraining(OpenRecord):
     images_per_second: float
     """Plain steps on physically smaller tensors."""
-    masked_images_per_second: float
-    """The same steps on the full model, masked to this size by `torch.nn.utils.prune`."""
     method_images_per_second: float
     """The default method's steps, which also train a smaller size."""
     peak_bytes: int
     """Of the worker, with the default method."""
+
+
+class Training(EngineTraining):
+    masked_images_per_second: float
+    """Plain steps on the full model, masked to this size by `torch.nn.utils.prune`."""
 
 
 class SizeResult(OpenRecord):
@@ -38,7 +41,14 @@ class SizeResult(OpenRecord):
     float32: Serving
     int8: Serving
     training: Training | None
-    """None without torch."""
+    """With torch, if that is installed."""
+    onnx_training: EngineTraining | None = None
+
+    @property
+    def images_per_second(self) -> float:
+        """With the faster engine. Zero if none was timed."""
+        engines = (self.training, self.onnx_training)
+        return max((one.images_per_second for one in engines if one), default=0)
 
 
 class MaskedResult(OpenRecord):

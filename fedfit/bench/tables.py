@@ -48,8 +48,12 @@ def _show_device(device: DeviceResult) -> None:
         }
     )
     masked, full = device.masked, device.sizes[0]
+    if full.onnx_training:
+        say("\nTraining with the ONNX engine, in images a second")
+        headings: tuple[str, ...] = ("widths", "pruned", "method", "peak memory", "a round")
+        say_table(headings, map(_onnx_row, device.sizes))
     if full.training:
-        say("\nTraining, in images a second")
+        say("\nTraining with torch, in images a second")
         headings = ("widths", "pruned", "masked", "speed-up", "method", "peak memory", "a round")
         peak = format_bytes(masked.peak_bytes or 0)
         masked_row = ("masked", *[_ABSENT] * 4, peak, format_bytes(full.bytes_per_round))
@@ -75,8 +79,20 @@ def _show_comparison(results: Results) -> None:
 
 
 def _headline(size: SizeResult) -> str:
-    rate = f"{size.training.images_per_second:,.0f}" if size.training else _ABSENT
+    rate = f"{size.images_per_second:,.0f}" if size.images_per_second else _ABSENT
     return f"{rate} / {size.float32.p50_ms:.3f}"
+
+
+def _onnx_row(size: SizeResult) -> tuple[str, ...]:
+    if (training := size.onnx_training) is None:
+        return (format_widths(size.widths),)
+    return (
+        format_widths(size.widths),
+        f"{training.images_per_second:,.0f}",
+        f"{training.method_images_per_second:,.0f}",
+        format_bytes(training.peak_bytes),
+        format_bytes(size.bytes_per_round),
+    )
 
 
 def _training_row(size: SizeResult) -> tuple[str, ...]:

@@ -65,7 +65,7 @@ def _measure(arguments: argparse.Namespace, show: Callable[[str], None]) -> Resu
             StatusLine(show),
         )
     if not has_extra("train"):
-        note(f"Timing predictions only. To time training too: {install_command('train')}")
+        note(f"Timing the ONNX engine only. To time torch too: {install_command('train')}")
     note("Timing every size. Keep the device quiet meanwhile.")
     device = measure_device(spec, model, name, threads, arguments.seconds, show)
     return Results(devices=[device.model_copy(update={"rounds": rounds})])

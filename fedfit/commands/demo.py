@@ -15,7 +15,6 @@ from fedfit_core.support.extras import require_extra
 
 
 def run_demo(arguments: argparse.Namespace) -> None:
-    require_extra("train", "fedfit demo")
     require_extra("coordinator", "fedfit demo")
     began = time.monotonic()
     out, keep_open = arguments.out, arguments.keep_open

@@ -76,6 +76,7 @@ def run_join(arguments: argparse.Namespace) -> None:
             max_celsius=arguments.max_celsius,
             min_battery_percent=arguments.min_battery_percent,
             lean=arguments.lean,
+            engine=arguments.engine,
             on_status=on_status,
             on_round=on_round,
         ) as device,
@@ -132,6 +133,7 @@ def _as_json(
         "hold_out_accuracy": result.hold_out_accuracy,
         "hold_out_images": result.hold_out_images,
         "hold_out_interval": result.hold_out_interval,
+        "engine": result.engine,
         "images": result.images,
         "images_skipped": len(result.skipped),
         "skipped": result.skipped,
@@ -149,6 +151,8 @@ def _show(result: TrainingResult, total: int, out: Path | None) -> None:
         "model": f"widths {format_widths(model.widths)}, {model.parameters:,} parameters, "
         f"{model.macs:,} MACs, {model.precision}",
     }
+    if result.rounds_trained and result.engine:
+        facts["engine"] = result.engine
     if estimate := Estimate.of(result.hold_out_accuracy, result.hold_out_images):
         facts["hold-out accuracy"] = format_estimate(estimate)
     if out:

@@ -28,11 +28,12 @@ _WORKER_BYTES = 600 * 2**20
 
 
 def run_simulate(arguments: argparse.Namespace) -> None:
-    for extra in ("train", "coordinator"):
-        require_extra(extra, "fedfit simulate")
+    require_extra("coordinator", "fedfit simulate")
     from fedfit.simulation.run import open_simulation
 
-    scenario = load_scenario(arguments.scenario, seed=arguments.seed, rounds=arguments.rounds)
+    scenario = load_scenario(
+        arguments.scenario, seed=arguments.seed, rounds=arguments.rounds, engine=arguments.engine
+    )
     settings = parse_settings(arguments.set)
     with live_line() as show:
         show("loading the data")

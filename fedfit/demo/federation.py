@@ -143,7 +143,7 @@ class _Stage:
     def _join(self, federation: CreatedFederation, device: DemoDevice, *flags: object) -> None:
         name = f"{device.name}-{federation.name}"
         arguments: list[object] = ["join", federation.url, "--name", device.name, "--threads", 1]
-        arguments += ["--state", self._scratch / name, *device.flags, *flags]
+        arguments += ["--state", self._scratch / name, "--engine", "onnx", *device.flags, *flags]
         arguments += ["--data", self._scratch / f"{device.name}.npz"]
         self._children.start(name, arguments, {"FEDFIT_JOIN_TOKEN": federation.join_token})
 

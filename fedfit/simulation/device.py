@@ -112,6 +112,7 @@ class SimulatedDevice:
             threads=1,
             read_profile=lambda: _PROFILE,
             clock=lambda: self._account.now,
+            engine=world.experiment.engine,
         )
 
     def work(self, now: float, *, drops_out: bool) -> Trip:
@@ -200,17 +201,17 @@ class _MeteredWorker:
         **kwargs: Arguments.kwargs,
     ) -> Result:
         call: Any = job
-        backend, speed = self._world.backend, self._speed
+        backend, speed, engine = self._world.backend, self._speed, self._world.experiment.engine
         if call is jobs.start_engine:
             metered = Metered(None, 0, 0)
         elif call is jobs.measure_training:
             # Devices measure themselves before the clock starts, and equal ones only once.
             rehearsals, key = self._world.rehearsals, (speed, args[1])
             metered = rehearsals[key] = rehearsals.get(key) or backend.run(
-                run_metered, speed, call, *args
+                run_metered, speed, engine, call, *args
             )
         else:
-            metered = backend.run(run_metered, speed, partial(call, **kwargs), *args)
+            metered = backend.run(run_metered, speed, engine, partial(call, **kwargs), *args)
             self._account.now += metered.simulated_seconds
             self._account.cpu_seconds += metered.cpu_seconds
         result: Result = metered.value

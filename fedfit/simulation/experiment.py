@@ -12,6 +12,8 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from edge_sdk.budget import Budget
+from edge_sdk.engines import usable_engines, why_unusable
+from edge_sdk.learning.assignment import Engine
 from edge_sdk.personal.plan import macs_breach
 from fedfit.models.preparing import prepare
 from fedfit.simulation.fleet import Fleet
@@ -30,6 +32,7 @@ class Experiment:
     start: Start | None
     ignores_budgets: bool
     attack: Attack | None
+    engine: Engine
 
     def budget_of(self, tier: Tier) -> Budget:
         if self.ignores_budgets:
@@ -47,6 +50,7 @@ class Experiment:
             self.federation.to_spec().model_dump_json(),
             self.ignores_budgets,
             repr(self.attack),
+            self.engine,
             self.start and [zlib.crc32(array.tobytes()) for array in self.start.weights.values()],
         ]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]
@@ -76,7 +80,12 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
             spec = federation.to_spec()
     except InputError as error:
         raise InputError(f"methods.{name}: {error}") from error
-    experiment = Experiment(name, fleet, federation, start, variant.ignore_budgets, variant.attack)
+    # Not by measuring, as a run has to repeat.
+    if not (engines := usable_engines(spec.method, scenario.engine)):
+        raise why_unusable(spec.method, scenario.engine)
+    experiment = Experiment(
+        name, fleet, federation, start, variant.ignore_budgets, variant.attack, engines[0]
+    )
     for index, tier in enumerate(scenario.tiers):
         limit = experiment.budget_of(tier).macs_fraction
         if breach := macs_breach(spec, spec.ladder[-1], limit):

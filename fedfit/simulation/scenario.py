@@ -135,6 +135,7 @@ class Scenario(_ModelKeys):
     curve_points: int = Field(default=10, ge=0)
     preset: str | None = None
     method: str = "fedfit"
+    engine: Literal["auto", "onnx", "torch", "torch-gpu"] = "auto"
     sizes: tuple[MacsShare, ...] = Field(default=HALVING, max_length=16)
     settings: dict[str, JsonValue] = Field(default={})
     policy: dict[str, JsonValue] = Field(default={})

@@ -3,13 +3,16 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from edge_sdk import jobs
+from edge_sdk.learning.assignment import Engine
 from edge_sdk.worker.link import Link
 from fedfit.bench.results import merge
 from fedfit.simulation.scenario import Tier
@@ -41,12 +44,12 @@ def speed_of(tier: Tier) -> Speed:
         names = ", ".join(repr(device.name) for device in devices)
         raise InputError(f"bench_device must name one of the devices in {tier.bench}: {names}")
     timed = sorted(
-        (size.macs, 1 / size.training.images_per_second)
+        (size.macs, 1 / size.images_per_second)
         for size in chosen[0].sizes
-        if size.training and size.training.images_per_second > 0 and size.macs > 0
+        if size.images_per_second > 0 and size.macs > 0
     )
     if not timed:
-        raise InputError(f"{tier.bench} has no training times, as its device had no torch")
+        raise InputError(f"{tier.bench} has no training times")
     return Speed(*zip(*timed, strict=True))
 
 
@@ -56,12 +59,12 @@ class Metered(NamedTuple):
     cpu_seconds: float
 
 
-def run_metered(link: Link, speed: Speed, job: Callable[..., Any], *args: Any) -> Metered:
-    from torch.nn.modules.module import register_module_forward_hook
-
-    jobs.start_engine(link)
+def run_metered(
+    link: Link, speed: Speed, engine: Engine, job: Callable[..., Any], *args: Any
+) -> Metered:
+    jobs.start_engine(link, engine)
     meter, began = _Meter(speed), time.process_time()
-    with register_module_forward_hook(meter.observe):
+    with nullcontext() if engine == Engine.ONNX else meter.watching_torch():
         value = job(meter, *args)
     return Metered(value, meter.now(), time.process_time() - began)
 
@@ -70,18 +73,25 @@ class _Meter(Link):
     """Counts the convolutions and dense layers that really run, whatever the method."""
 
     def __init__(self, speed: Speed) -> None:
-        from edge_sdk.engines.torch.network import Network
-
-        self._speed, self._network_type = speed, Network
+        self._speed = speed
         self._seconds, self._forward_macs, self._all_macs = 0.0, 0, 0
 
     def now(self) -> float:
         return self._seconds
 
-    def spend(self, images: int, macs: int) -> None:
-        self._seconds += images * self._speed.seconds_an_image(macs) / PASSES_A_STEP
+    def spend(self, images: int, macs: int, passes: float = 1) -> None:
+        self._seconds += images * self._speed.seconds_an_image(macs) * passes / PASSES_A_STEP
 
-    def observe(self, module: Any, arguments: tuple[Any, ...], output: Any) -> None:
+    def watching_torch(self) -> AbstractContextManager[object]:
+        from torch.nn.modules.module import register_module_forward_hook
+
+        from edge_sdk.engines.torch.network import Network
+
+        return register_module_forward_hook(partial(self._observe, Network))
+
+    def _observe(
+        self, network_type: type, module: Any, arguments: tuple[Any, ...], output: Any
+    ) -> None:
         node = getattr(module, "node", None)
         if isinstance(node, Layer):
             # A slice's input is narrower than the weight, but a convolution group keeps its size.
@@ -90,7 +100,7 @@ class _Meter(Link):
             learns = output.requires_grad and next(module.parameters()).requires_grad
             self._forward_macs += output.numel() * fan_in
             self._all_macs += output.numel() * fan_in * (1 + output.requires_grad + learns)
-        elif isinstance(module, self._network_type):
+        elif isinstance(module, network_type):
             step = len(output) * self._speed.seconds_an_image(self._forward_macs / len(output))
             self._seconds += step * self._all_macs / (PASSES_A_STEP * self._forward_macs)
             self._forward_macs = self._all_macs = 0

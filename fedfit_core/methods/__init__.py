@@ -125,6 +125,8 @@ class Method:
     """Whether each version is made from every device's latest update, and not from its round's."""
     required_features: tuple[str, ...] = ()
     """An SDK without one of these is refused."""
+    needs_torch: bool = True
+    """False if its device half states its loss as data, so that any engine can run it."""
 
     @property
     def has_whole_model(self) -> bool:

@@ -2,4 +2,4 @@
 
 from fedfit_core.methods import Method, TrainingSettings
 
-METHOD = Method(TrainingSettings, allows_stale_updates=True, keeps_rungs=False)
+METHOD = Method(TrainingSettings, allows_stale_updates=True, keeps_rungs=False, needs_torch=False)

@@ -7,7 +7,7 @@ from fedfit_core.methods.sums import require_solvable
 from fedfit_core.model.blueprint import Blueprint
 from fedfit_core.support.errors import InputError
 
-CAUTION = 0.75
+CAUTION = 0.7
 """A factor on the solved logits. Their scale suits normal features, and real ones have outliers."""
 
 
@@ -35,4 +35,5 @@ METHOD = Method(
     needs_engine=False,
     keeps_updates=True,
     required_features=("the head method",),
+    needs_torch=False,
 )

@@ -7,7 +7,7 @@ from pydantic import Field
 from fedfit_core.methods import Method, TrainingSettings
 from fedfit_core.model.ladder import is_inside
 from fedfit_core.model.layout import Layout
-from fedfit_core.model.tensors import STATISTIC, TensorSpec, Widths
+from fedfit_core.model.tensors import STATISTIC, TensorSpec, Widths, rung_tensor
 
 SIZE_STATISTICS = "size_statistics"
 """The kind of tensor that holds all the batch-norm statistics of one size, end to end."""
@@ -19,7 +19,7 @@ def statistics_of(layout: Layout) -> list[TensorSpec]:
 
 def sizes_to_collect(layout: Layout, ladder: Sequence[Widths], own: Widths) -> dict[str, Widths]:
     """By tensor name. Smaller sizes count too, so that one which no device has gets statistics."""
-    inside = {f"rung{rung}": size for rung, size in enumerate(ladder) if is_inside(size, own)}
+    inside = {rung_tensor(rung): size for rung, size in enumerate(ladder) if is_inside(size, own)}
     return inside if statistics_of(layout) else {}
 
 
@@ -29,4 +29,6 @@ class HeteroFlSettings(TrainingSettings):
     )
 
 
-METHOD = Method(HeteroFlSettings, default_model="cnn-bn", allows_stale_updates=True)
+METHOD = Method(
+    HeteroFlSettings, default_model="cnn-bn", allows_stale_updates=True, needs_torch=False
+)

@@ -11,4 +11,4 @@ class LgMixSettings(TrainingSettings):
     )
 
 
-METHOD = Method(LgMixSettings)
+METHOD = Method(LgMixSettings, needs_torch=False)

@@ -2,4 +2,4 @@
 
 from fedfit_core.methods import Method, TrainingSettings
 
-METHOD = Method(TrainingSettings, shares_model=False)
+METHOD = Method(TrainingSettings, shares_model=False, needs_torch=False)

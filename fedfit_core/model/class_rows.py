@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from fedfit_core.model.blueprint import Blueprint
 from fedfit_core.model.tensors import Array, Arrays
 
-# Far enough behind to cost the others little confidence, and near enough to be learnt quickly.
-_NEW_CLASS_HANDICAP = 1
+# More than a personal head can make up for, and little enough to be learnt away quickly.
+_NEW_CLASS_HANDICAP = 2
 
 
 class ClassRows:

@@ -19,6 +19,7 @@ RUNS = {
     "budgets": ((), "of 3 held"),
     "crashes": (("--kills", 1), "all equal"),
     "dashboard": ((), "Next page of devices"),
+    "engines": ((), "Other networks"),
     "families": ((), "Built in, from"),
     "footprint": ((sys.executable,), "quantises"),
     "fuzz": (("wire", 3), " 0 finds"),
@@ -52,6 +53,6 @@ def test_both_races_with_flower_run(smoke_run, data):
 
 def test_no_benchmark_is_left_out():
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
-    helpers = {"app", "soak_app", "harness", "measuring", "simulated"}
+    helpers = {"app", "engine_jobs", "soak_app", "harness", "measuring", "simulated"}
     names = {file.stem for file in (ROOT / "benchmarks").glob("*.py")} - helpers
     assert {name for name in names if f'"{name}"' not in tests} == set()

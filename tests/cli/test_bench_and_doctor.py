@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from edge_sdk.engines.torch.network import Network
-from fedfit.bench.training_jobs import masked_network
+from fedfit.bench.masked import masked_network
 from tests.support.learning import spec_for
 from tests.support.server import fedfit, fedfit_json
 

@@ -46,7 +46,7 @@ def test_an_update_that_arrived_counts_and_one_under_way_is_redone(run):
     upload(late, run.task(late, 1), base_version=1, roster_id=roster_id)
     assert run.sweep() == 1
     biases = run.served(late, 1)[0].arrays["head.bias"]
-    assert biases == pytest.approx([0.04 / 2, -1 + (0.04 + 0.1) / 2])
+    assert biases == pytest.approx([0.04 / 2, -2 + (0.04 + 0.1) / 2])
 
 
 def test_a_pinned_version_stays_as_it_was_and_a_rollback_takes_todays_classes(run):

@@ -78,5 +78,5 @@ def test_the_default_method_moves_a_fraction_of_the_bytes_and_keeps_its_remainde
         fleet.run(rounds=2)
         sizes.append(sum(one.upload_bytes + one.download_bytes for one in fleet.reports))
         kept = list((tmp_path / name / "a" / "blobs").glob("*.safetensors"))
-        assert len(kept) == (name == "usual")
+        assert len(kept) == 1 + (name == "usual")  # The last download is there too.
     assert sizes[1] > 7 * sizes[0]

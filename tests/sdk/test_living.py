@@ -153,4 +153,40 @@ def test_the_shared_head_forgets_a_photo_exactly_and_a_whole_device_too(
         shutil.rmtree(folder)
     device.start(photos)
     eventually(lambda: not Predictor(admin.download(name, "shared.onnx")).info.trained)
-    assert not Path("fedfit-state/image-cache").exists()
+    assert not any(map(holds, patterns(60).pixels()))
+
+
+def test_data_from_python_keeps_its_classes_in_another_federation(server, open_device):
+    data = patterns(60).pixels(), np.array(CLASSES)[patterns(60).labels]
+    with open_device(server.create(method="head")) as device:
+        device.train(data, rounds=0)
+    other = server.create(method="head", classes=CLASSES[::-1])
+    open_device(other, state_dir="other").train(data, rounds=1)
+    (device := open_device(other, lean=1)).rejoin()
+    device.refresh()
+    assert accuracy(device.predict, TEST) > 0.6
+
+
+def test_without_a_run_a_new_class_is_taught_and_the_last_image_withdrawn(
+    server, admin, open_device
+):
+    name, device = (created := server.create(method="head"))["name"], open_device(created)
+    first, second = TEST.pixels()[:2]
+    device.add(first, "rows")
+    device.train(rounds=1)
+    admin.change_classes(name, add=["dots"])
+    device.add(second, "dots")
+    device.refresh()
+    assert device.predict(second).label == "dots"
+    device.remove(first), device.remove(second)
+    assert not Predictor(admin.download(name, "shared.onnx")).info.trained
+
+
+def test_a_run_without_the_data_does_not_hide_a_deleted_photo(server, open_device, photos):
+    device = open_device(server.create(method="head"))
+    device.train(photos, rounds=1), device.train(rounds=0)
+    assert device.status.model.personalised
+    for folder in photos.iterdir():
+        shutil.rmtree(folder)
+    device.refresh()
+    assert not device.status.model.personalised

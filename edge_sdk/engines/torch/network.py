@@ -52,11 +52,15 @@ class Network(nn.Module):
             else:
                 self.layers[spec.node].register_buffer(spec.role, tensor)
         image = model.blueprint.image
-        self._mean = 255 * torch.tensor(image.mean)
-        self._scale = 1 / (255 * torch.tensor(image.std))
+        self._mean = nn.Buffer(255 * torch.tensor(image.mean), persistent=False)
+        self._scale = nn.Buffer(1 / (255 * torch.tensor(image.std)), persistent=False)
         self._last_reader = {
             source: node.name for node in model.blueprint.nodes for source in node.inputs
         }
+
+    @property
+    def processor(self) -> torch.device:
+        return self._mean.device
 
     def slice_index(self, widths: Widths) -> SliceIndex:
         part: dict[str, dict[str, tuple[Any, ...]]] = {}
@@ -79,7 +83,7 @@ class Network(nn.Module):
 
     def arrays(self) -> Arrays:
         return {
-            name: getattr(self.layers[spec.node], spec.role).detach().numpy().copy(order="C")
+            name: getattr(self.layers[spec.node], spec.role).numpy(force=True).copy(order="C")
             for name, spec in self.layout.tensors.items()
         }
 

@@ -7,16 +7,7 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from edge_sdk.engines.torch.network import Network
-from edge_sdk.learning.recipe import Optimiser
-
-# A gradient below this is rounding noise, and is not scaled up to a full step.
-_FAINT = 1e-6
-
-# Of the mean squared row. Without it, a row that only repeats the others would amplify noise.
-_DAMPING = 0.01
-
-# Orthogonalising costs three times this many operations for each weight.
-_ROWS_AT_ONCE = 128
+from edge_sdk.learning.recipe import DAMPING, FAINT, FILTERS_AT_ONCE, Optimiser
 
 
 class TorchOptimiser:
@@ -52,8 +43,8 @@ class TorchOptimiser:
             if filters.grad is not None:
                 velocity.add_(_rows(filters.grad))
             direction = orthogonalised(velocity)
-            length = pace * settings.filter_rate * norm * min(1, velocity.norm().item() / _FAINT)
-            _rows(filters).sub_(direction, alpha=length / max(direction.norm().item(), _FAINT))
+            length = pace * settings.filter_rate * norm * min(1, velocity.norm().item() / FAINT)
+            _rows(filters).sub_(direction, alpha=length / max(direction.norm().item(), FAINT))
             filters.grad = None
 
     def _scale_body_gradients(self, loss: float) -> None:
@@ -65,7 +56,7 @@ class TorchOptimiser:
                     torch.linalg.vector_norm(one, dim=axes or None, keepdim=True)
                     for one in (parameter, gradient)
                 )
-                gradients.append(gradient.mul_(size / steepness.clamp(min=_FAINT)))
+                gradients.append(gradient.mul_(size / steepness.clamp(min=FAINT)))
                 slope += (size * steepness).sum().item()
         if (stretch := self._settings.body_stretch(loss, slope)) != 1:
             for gradient in gradients:
@@ -98,9 +89,9 @@ def orthogonalised(rows: Tensor) -> Tensor:
     """
     blocks = []
     # Rows with a mean of zero have room for one fewer than their length.
-    for block in torch.split(rows, max(1, min(_ROWS_AT_ONCE, rows.shape[1] - 1))):
+    for block in torch.split(rows, max(1, min(FILTERS_AT_ONCE, rows.shape[1] - 1))):
         overlaps = block @ block.T
-        overlaps.diagonal().add_(_DAMPING * overlaps.diagonal().mean() + _FAINT**2)
+        overlaps.diagonal().add_(DAMPING * overlaps.diagonal().mean() + FAINT**2)
         # A diverged gradient must not raise here: the check of the update says what happened.
         factor, _ = torch.linalg.cholesky_ex(overlaps)
         blocks.append(torch.linalg.solve_triangular(factor, block, upper=False))

@@ -10,11 +10,12 @@ from torch.nn import functional
 from edge_sdk.data.examples import Indices
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.optimiser import TorchOptimiser
-from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.learning.assignment import Assignment, Effort, Engine
 from edge_sdk.learning.loop import take_steps
 from edge_sdk.learning.recipe import Loss, Optimiser
 from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.tensors import Arrays
+from fedfit_core.support.errors import InputError
 from fedfit_export.pixels import Pixels
 
 Objective = Callable[[Network, Tensor, Tensor], Iterable[Tensor]]
@@ -24,9 +25,20 @@ Each is differentiated before the next is computed, so only one's activations ar
 """
 
 
-def tune_process() -> None:
+def prepare_process(engine: Engine) -> None:
     # Weight decay drives unused weights into denormals, which are many times slower.
     torch.set_flush_denormal(True)
+    torch.zeros(1, device=processor_for(engine))
+
+
+def processor_for(engine: Engine) -> torch.device:
+    if engine != Engine.TORCH_GPU:
+        return torch.device("cpu")
+    if gpu := torch.accelerator.current_accelerator(check_available=True):
+        return gpu
+    raise InputError(
+        f"torch {torch.__version__} finds no GPU: install a build for it, or use another engine"
+    )
 
 
 def cross_entropy(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
@@ -38,7 +50,7 @@ def objective_of(network: Network, loss: Loss, seed: int) -> Objective:
         network.layers[name].register_forward_hook(lambda _, __, out, scale=scale: out * scale)
     slices, turns = [network.slice_index(widths) for widths in loss.smaller_sizes], loss.turns(seed)
     prior, present = (
-        None if array is None else torch.from_numpy(array)
+        None if array is None else torch.from_numpy(array).to(network.processor)
         for array in (loss.log_prior, loss.present_classes)
     )
 
@@ -53,7 +65,7 @@ def objective_of(network: Network, loss: Loss, seed: int) -> Objective:
             targets += smoothing * prior.softmax(0)
         yield functional.cross_entropy(logits := adjusted(network(images)), targets)
         if slices:
-            targets = targets.lerp(logits.detach().softmax(1), loss.distillation)
+            targets = targets + loss.distillation * (logits.detach().softmax(1) - targets)
             yield functional.cross_entropy(adjusted(network(images, slices[next(turns)])), targets)
 
     return objective
@@ -75,7 +87,8 @@ class TorchTrainer:
 
     def step(self, images: Pixels, labels: Indices, pace: float) -> float:
         losses = []
-        for term in self._objective(self._network, *map(torch.from_numpy, (images, labels))):
+        batch = (torch.from_numpy(array).to(self._network.processor) for array in (images, labels))
+        for term in self._objective(self._network, *batch):
             term.backward()  # type: ignore[no-untyped-call]
             losses.append(term.item())
         self._optimiser.step(pace, losses[0])

@@ -1,0 +1,155 @@
+"""Convolutions as matrix products. The runtime's own are slow when their filters are inputs."""
+
+import math
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.engines.onnx.maps import Map, line_by_line, pooling_order
+from edge_sdk.engines.onnx.tape import NO_ROW, Table, Tape, Value, readers_of
+from fedfit_core.model.layers import STANDARDISE_EPSILON, Conv
+from fedfit_core.model.tensors import Shape
+
+# Of Winograd's interpolation. With -1/2 in place of the usual -2, rounding errors are smaller.
+_POINTS = (0, 1, -1, 2, -0.5)
+_TILES = (2, 3, 4)
+_FEW_PIXELS = 16
+_FEW_CHANNELS = 4
+
+
+def standardised(tape: Tape, filters: Value, gain: Value) -> Value:
+    columns = tape.reshape(filters, -1, gain.size)
+    centred = tape.add(columns, tape.scale(tape.sum(columns), -1 / columns.shape[0]))
+    squares = tape.raw("ReduceSumSquare", centred, shape=(1, gain.size), axes=[0])
+    tape.record(squares, (centred, lambda dy: tape.multiply(centred, tape.scale(dy, 2))))
+    factor = tape.multiply(
+        tape.inverse_root(squares, STANDARDISE_EPSILON), tape.reshape(gain, 1, -1)
+    )
+    return tape.reshape(tape.multiply(centred, factor), *filters.shape)
+
+
+def convolve(tape: Tape, node: Conv, x: Map, filters: Value, sides: Shape) -> Map:
+    """`filters` are height x width x inputs x outputs, and `sides` are those of the result."""
+    is_narrow = node.groups == 1 and x.channels <= _FEW_CHANNELS and not tape.learns(x.matrix)
+    form = (node.kernel, node.stride, node.dilation, node.groups)
+    if form == ((3, 3), (1, 1), (1, 1), 1) and not is_narrow:
+        return _by_winograd(tape, node, x, filters, sides)
+    taps = x.taps(node, sides)
+    order = np.argsort(taps[0], kind="stable") if len(taps) == 1 else pooling_order(sides)
+    if is_narrow:
+        y = _by_patches(tape, x, filters, taps[:, order])
+    elif node.groups == x.channels == node.channels:
+        y = _by_channel(tape, x, filters, taps[:, order])
+    else:
+        y = _by_tap(tape, x, filters, taps[:, order], node.groups)
+    return Map.in_order(tape.reshape(y, len(order), -1), order, sides, x.images)
+
+
+def _by_patches(tape: Tape, x: Map, filters: Value, taps: Table) -> Value:
+    """An image has too few channels for a product of their own, so all taps share one."""
+    pixels, channels = x.places.size, x.channels
+    planes = tape.transpose(tape.reshape(x.matrix, pixels, x.images, channels), 0, 2, 1)
+    taps = taps[:, None]
+    table = np.where(taps == NO_ROW, NO_ROW, channels * taps + np.arange(channels)[:, None])
+    patches = tape.rows(tape.reshape(planes, -1, x.images), table)
+    columns = tape.reshape(filters, -1, filters.shape[-1])
+    return tape.product(tape.reshape(patches, columns.shape[0], -1), columns, flip_a=True)
+
+
+def _by_tap(tape: Tape, x: Map, filters: Value, taps: Table, groups: int) -> Value:
+    count, (inputs, outputs) = len(taps), filters.shape[2:]
+    patches = tape.rows(x.matrix, taps)
+    if groups > 1:
+        patches = tape.transpose(tape.reshape(patches, count, -1, groups, inputs), 0, 2, 1, 3)
+        filters = tape.transpose(tape.reshape(filters, count, inputs, groups, -1), 0, 2, 1, 3)
+    stacks = count * groups
+    parts = tape.product(
+        tape.reshape(patches, stacks, -1, inputs), tape.reshape(filters, stacks, inputs, -1)
+    )
+    y = tape.sum(tape.reshape(parts, count, -1))
+    if groups > 1:
+        y = tape.transpose(tape.reshape(y, groups, -1, outputs // groups), 1, 0, 2)
+    return y
+
+
+def _by_channel(tape: Tape, x: Map, filters: Value, taps: Table) -> Value:
+    """A depthwise convolution, a tap at a time, so that no copy for each tap is kept."""
+    count, raw = len(taps), tape.raw
+    weights = tape.expand(tape.reshape(filters, count, 1, -1), count, x.images, x.channels)
+    weights = tape.reshape(weights, count, -1)
+    lines = [tape.gather(weights, np.array([tap])) for tap in range(count)]
+
+    def weighted_sum(matrix: Value, tables: list[Table]) -> Value:
+        padded = tape.with_zero_row(matrix)
+        terms = (
+            raw("Mul", tape.gather(padded, table), line)
+            for table, line in zip(tables, lines, strict=True)
+        )
+        return reduce(lambda total, term: raw("Add", total, term), terms)
+
+    def towards_weights(dy: Value) -> Value:
+        padded = tape.with_zero_row(x.matrix)
+        sums = [tape.sum(raw("Mul", tape.gather(padded, table), dy)) for table in taps]
+        return raw("Concat", *sums, shape=weights.shape, axis=0)
+
+    def towards_x(dy: Value) -> Value:
+        return weighted_sum(dy, [readers_of(table, x.places.size)[0] for table in taps])
+
+    y = weighted_sum(x.matrix, list(taps))
+    return tape.record(y, (weights, towards_weights), (x.matrix, towards_x))
+
+
+def _by_winograd(tape: Tape, node: Conv, x: Map, filters: Value, sides: Shape) -> Map:
+    """Tiles of 4 x 4 pixels take 36 products where 3 x 3 taps take 144 (Lavin and Gray, 2016)."""
+    tile = min(_TILES, key=lambda one: math.prod(-(-side // one) * (one + 2) for side in sides))
+    to_tile, from_filter, _ = _transforms(tile)
+    points, (inputs, outputs) = (tile + 2) ** 2, filters.shape[2:]
+    down, across = (-(-side // tile) for side in sides)
+    windows = _transformed_windows(tape, x, tile, (down, across), node.padding)
+    kernels = tape.mix(np.kron(from_filter, from_filter), tape.reshape(filters, 9, -1))
+    products = tape.product(
+        tape.reshape(windows, points, -1, inputs), tape.reshape(kernels, points, inputs, outputs)
+    )
+    order = pooling_order((tile, tile))
+    y = tape.mix(np.kron(to_tile, to_tile)[order], tape.reshape(products, points, -1))
+    within = np.argsort(order).reshape(1, tile, 1, tile)
+    places = within * down * across + line_by_line((down, across))[:, None, :, None]
+    whole = Map(tape.reshape(y, places.size, -1), places.reshape(down * tile, -1), x.images)
+    if whole.places.shape == sides:
+        return whole
+    order = pooling_order(sides)
+    kept = tape.rows(whole.matrix, whole.places[: sides[0], : sides[1]].ravel()[order])
+    return Map.in_order(kept, order, sides, x.images)
+
+
+def _transformed_windows(tape: Tape, x: Map, tile: int, tiles: Shape, padding: Shape) -> Value:
+    """Point by point, and within each point tile by tile."""
+    size = tile + 2
+
+    def along(side: int, count: int, margin: int) -> NDArray[Any]:
+        """Points x tiles x pixels. Leaving the margins' columns out pads with zeros."""
+        matrix = np.zeros((size, count, margin + side + count * tile + 2))
+        for index in range(count):
+            matrix[:, index, index * tile : index * tile + size] = _transforms(tile)[2]
+        return matrix[..., margin : margin + side]
+
+    down, across = map(along, x.places.shape, tiles, padding)
+    if x.places.size <= _FEW_PIXELS:
+        both = np.einsum("aty,bux->abtuyx", down, across).reshape(-1, x.places.size)
+        return tape.mix(both[:, np.argsort(x.places, axis=None)], x.matrix)
+    mixed = x.resampled(tape, *(one.reshape(-1, one.shape[-1]) for one in (down, across)))
+    return tape.rows(mixed.matrix, mixed.places.reshape(size, tiles[0], size, -1).swapaxes(1, 2))
+
+
+@cache
+def _transforms(tile: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """Along one axis: from the points to a tile, from a filter to them, and from a window."""
+
+    def evaluation(terms: int) -> NDArray[Any]:
+        """Of a polynomial at the points, and at infinity."""
+        finite = np.power.outer(np.array(_POINTS[: tile + 1], float), np.arange(terms))
+        return np.vstack([finite, np.arange(terms) == terms - 1])
+
+    return evaluation(tile).T, evaluation(3), np.linalg.inv(evaluation(tile + 2)).T

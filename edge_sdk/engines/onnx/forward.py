@@ -1,0 +1,192 @@
+"""A blueprint's forward pass in training, written on a tape."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.engines.onnx.activations import activate
+from edge_sdk.engines.onnx.convolutions import convolve, standardised
+from edge_sdk.engines.onnx.maps import Map, line_by_line
+from edge_sdk.engines.onnx.tape import Tape, Value
+from fedfit_core.model import operations as ops
+from fedfit_core.model.blueprint import Blueprint, Node
+from fedfit_core.model.layers import BatchNorm, Conv, Linear
+from fedfit_core.model.layout import layout_of
+from fedfit_core.model.operations import IMAGE
+from fedfit_core.model.tensors import WEIGHT, Shape
+from fedfit_export.graph import value_name
+
+FILTER_AXES = (2, 3, 1, 0)
+"""The engine holds filters as height x width x inputs x outputs."""
+
+
+class Forward:
+    """Its inputs are named after the tensors, and after the nodes whose outputs are `given`."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        blueprint: Blueprint,
+        images: int,
+        given: frozenset[str],
+        output_scales: Mapping[str, float],
+    ) -> None:
+        self._tape, self._blueprint, self._images = tape, blueprint, images
+        self._layout, self._output_scales = layout_of(blueprint), output_scales
+        self.tensors: dict[str, Value] = {}
+        self.dropouts: list[tuple[Value, float]] = []
+        """Each mask, which is an input too, and the share that it drops."""
+        self.statistics: dict[str, Value] = {}
+        """Of this batch, by the name of the running tensor."""
+        self._late_biases: dict[str, Value] = {}
+        readers = Counter(name for node in blueprint.nodes for name in node.inputs)
+        pools = (node.inputs[0] for node in blueprint.nodes if isinstance(node, ops.MaxPool))
+        self._only_pooled = {name for name in pools if readers[name] == 1}
+        maps: dict[str, Map] = {}
+        for node in blueprint.nodes:
+            if node.name not in given:
+                maps |= {name: self._input(name) for name in set(node.inputs) - maps.keys()}
+                maps[node.name] = self._run(node, [maps[name] for name in node.inputs])
+        self.logits = tape.reshape(maps[blueprint.head.name].matrix, images, -1)
+
+    def _input(self, name: str) -> Map:
+        tape, images, (channels, *sides) = self._tape, self._images, self._layout.shapes[name]
+        places = line_by_line(tuple(sides or (1, 1)))
+        if name != IMAGE:
+            given = tape.input(value_name(name), (images, channels, *sides))
+            return Map(tape.transpose(tape.reshape(given, -1, places.size), 1, 0), places, images)
+        image = self._blueprint.image
+        pixels = tape.reshape(
+            tape.input(IMAGE, (images, *image.shape), "uint8"), images, -1, channels
+        )
+        matrix = tape.raw(
+            "Cast", tape.reshape(tape.transpose(pixels, 1, 0, 2), places.size, -1), to=1
+        )
+        mean, deviation = (255 * np.tile(values, images) for values in (image.mean, image.std))
+        centred = tape.raw("Sub", matrix, tape.constant(mean))
+        return Map(tape.raw("Mul", centred, tape.constant(1 / deviation)), places, images)
+
+    def _run(self, node: Node, inputs: list[Map]) -> Map:
+        tape, x, sides = self._tape, inputs[0], self._layout.shapes[node.name][1:]
+        match node:
+            case Conv() | Linear():
+                return self._layer(node, x, sides)
+            case BatchNorm():
+                return self._norm(node, x)
+            case ops.Activation():
+                return x.holding(activate(tape, node, x.matrix))
+            case ops.MaxPool():
+                pooled, bias = (
+                    _max_pool(tape, node, x, sides),
+                    self._late_biases.get(node.inputs[0]),
+                )
+                return _plus(tape, pooled, bias) if bias else pooled
+            case ops.AveragePool():
+                window = (x.places.shape, sides, node.kernel, node.stride, node.padding)
+                return x.resampled(tape, *map(_averaging, *window))
+            case ops.Resize():
+                return x.resampled(tape, *map(_interpolating, x.places.shape, sides))
+            case ops.GlobalPool():
+                return Map.flat(tape, tape.scale(tape.sum(x.matrix), 1 / x.places.size), x.images)
+            case ops.Flatten() if x.places.size > 1:
+                return Map.flat(tape, tape.transpose(x.arranged(tape), 1, 0), x.images)
+            case ops.Dropout() if node.rate:
+                self.dropouts.append((tape.input(f"{node.name}/mask", x.matrix.shape), node.rate))
+                return x.holding(tape.multiply(x.matrix, self.dropouts[-1][0]))
+            case ops.Flatten() | ops.Unflatten() | ops.Dropout():
+                return x
+            case ops.Add() | ops.Multiply():
+                x, other = sorted(inputs, key=lambda one: -one.places.size)
+                matrix = other.arranged(tape, x.places) if other.places.size > 1 else other.matrix
+                combine = tape.add if isinstance(node, ops.Add) else tape.multiply
+                return x.holding(combine(x.matrix, matrix))
+            case ops.Concat():
+                parts = [
+                    tape.reshape(one.arranged(tape, x.places), -1, one.channels) for one in inputs
+                ]
+                return x.holding(tape.reshape(tape.join(parts), x.places.size, -1))
+
+    def _layer(self, node: Conv | Linear, x: Map, sides: Shape) -> Map:
+        tape, scale = self._tape, self._output_scales.get(node.name, 1)
+        weight = self._tensor(node, "weight")
+        if isinstance(node, Linear):
+            rows = tape.reshape(x.matrix, x.images, -1)
+            y = Map.flat(tape, tape.product(rows, tape.scale(weight, scale), flip_b=True), x.images)
+        else:
+            if node.standardised:
+                weight = standardised(tape, weight, self._tensor(node, "gain"))
+            y = convolve(tape, node, x, tape.scale(weight, scale), sides)
+        if not node.bias:
+            return y
+        bias = tape.scale(self._tensor(node, "bias"), scale)
+        if node.name not in self._only_pooled:
+            return _plus(tape, y, bias)
+        # It changes no maximum, and after the pool there are fewer pixels to add it to.
+        self._late_biases[node.name] = bias
+        return y
+
+    def _norm(self, node: BatchNorm, x: Map) -> Map:
+        tape = self._tape
+        gain, bias = (tape.reshape(self._tensor(node, role), 1, -1) for role in ("gain", "bias"))
+        if node.collects_statistics:
+            mean = x.channel_means(tape, x.matrix)
+            x = _plus(tape, x, tape.scale(mean, -1))
+            squares = tape.raw("ReduceSumSquare", x.matrix, shape=(1, x.matrix.shape[1]), axes=[0])
+            tape.record(squares, (x.matrix, lambda dy: tape.multiply(x.matrix, tape.scale(dy, 2))))
+            variance = tape.scale(x.channel_means(tape, squares), 1 / x.places.size)
+            count = x.places.size * x.images
+            self.statistics[f"{node.name}.mean"] = mean
+            self.statistics[f"{node.name}.variance"] = tape.raw(
+                "Mul", variance, count / (count - 1)
+            )
+        else:
+            mean, variance = (
+                tape.reshape(self._tensor(node, role), 1, -1) for role in ("mean", "variance")
+            )
+        factor = tape.multiply(gain, tape.inverse_root(variance, node.epsilon))
+        if not node.collects_statistics:
+            bias = tape.add(bias, tape.multiply(tape.scale(mean, -1), factor))
+        return _plus(tape, x.holding(tape.multiply(x.matrix, x.for_each_image(tape, factor))), bias)
+
+    def _tensor(self, node: Node, role: str) -> Value:
+        spec = self._layout.tensors[name := f"{node.name}.{role}"]
+        shape = spec.shape(self._layout.widths)
+        shape = tuple(shape[axis] for axis in FILTER_AXES) if spec.kernel else shape
+        learns = spec.kind == WEIGHT and not spec.frozen
+        self.tensors[name] = self._tape.input(name, shape, learns=learns)
+        return self.tensors[name]
+
+
+def _plus(tape: Tape, x: Map, by_channel: Value) -> Map:
+    return x.holding(tape.add(x.matrix, x.for_each_image(tape, by_channel)))
+
+
+def _max_pool(tape: Tape, node: ops.MaxPool, x: Map, sides: Shape) -> Map:
+    taps = x.taps(node, sides)
+    order = np.argsort(taps[0], kind="stable")
+    rivals = tape.reshape(tape.rows(x.matrix, taps[:, order]), len(taps), -1)
+    best = tape.raw("ReduceMax", rivals, shape=(1, rivals.shape[1]), axes=[0])
+    if tape.learns(rivals):
+        has_won = tape.raw("Equal", rivals, best)
+
+        def towards_rivals(dy: Value) -> Value:
+            """Winners share it. A flat background has ties everywhere."""
+            winners = tape.raw("Cast", has_won, to=1)
+            return tape.multiply(winners, tape.raw("Div", dy, tape.sum(winners)))
+
+        tape.record(best, (rivals, towards_rivals))
+    return Map.in_order(tape.reshape(best, math.prod(sides), -1), order, sides, x.images)
+
+
+def _averaging(side: int, count: int, kernel: int, stride: int, padding: int) -> NDArray[Any]:
+    offsets = np.arange(side) - (np.arange(count) * stride - padding)[:, None]
+    return ((offsets >= 0) & (offsets < kernel)) / kernel
+
+
+def _interpolating(side: int, count: int) -> NDArray[Any]:
+    centres = ((np.arange(count) + 0.5) * side / count - 0.5).clip(0, side - 1)
+    return np.asarray((1 - np.abs(np.arange(side) - centres[:, None])).clip(0))

@@ -1,0 +1,170 @@
+"""Run a batch through the whole model or a slice of it, in parts and on several threads."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from edge_sdk.engines.onnx.forward import FILTER_AXES
+from edge_sdk.engines.onnx.passes import (
+    FACTORS,
+    OFFSETS,
+    SHARE,
+    TARGETS,
+    Pass,
+    Result,
+    open_frozen,
+    open_pass,
+)
+from edge_sdk.learning.recipe import Loss
+from edge_sdk.worker.link import Link
+from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.layout import Model, layout_of
+from fedfit_core.model.operations import IMAGE, Dropout
+from fedfit_core.model.slicing import resize_blueprint, slice_model, tensor_index
+from fedfit_core.model.tensors import Array, Arrays, Widths
+from fedfit_export.pixels import Pixels
+
+# A batch runs in parts of about so many activations, which bounds memory at any image size.
+_VALUES_A_PART = 3_500_000
+# With fewer, a second thread costs more than it saves.
+_VALUES_A_THREAD = 150_000
+_USUAL_AXES = tuple(np.argsort(FILTER_AXES))
+
+
+class Size:
+    """The whole model, or one slice of it on the same weights."""
+
+    def __init__(
+        self, model: Model, widths: Widths | None, loss: Loss, threads: int, learns: bool = True
+    ) -> None:
+        self._model, self._widths, self._threads = model, widths, threads
+        self._learns = learns
+        self._scales, row = tuple(loss.output_scales.items()), (1, model.blueprint.head.channels)
+        present, prior = loss.present_classes, loss.log_prior
+        self._constants = {
+            FACTORS: np.full(row, 1 if present is None else present, np.float32),
+            OFFSETS: np.full(row, 0 if prior is None else prior, np.float32),
+        }
+        self._passes: dict[int, Pass] = {}
+        self._frozen: Callable[[Pixels], Arrays] | None = None
+
+    @cached_property
+    def parts(self) -> dict[str, tuple[Any, ...]]:
+        layout = self._model.layout
+        return {
+            name: tensor_index(spec, self._widths or layout.widths, layout.widths)
+            for name, spec in layout.tensors.items()
+        }
+
+    @cached_property
+    def _shape(self) -> "_Shape":
+        return _shape_of(self._model.blueprint, tuple((self._widths or {}).items()))
+
+    def run(
+        self, weights: Arrays, images: Pixels, targets: Array, rng: np.random.Generator, link: Link
+    ) -> Result:
+        if self._widths:
+            weights = {
+                name: np.ascontiguousarray(_held(usual(weights[name])[index]))
+                for name, index in self.parts.items()
+            }
+        shared = weights | self._constants | {SHARE: np.array([1 / len(images)], np.float32)}
+        size, threads = self._shape.division(len(images), self._threads)
+        parts = [slice(start, start + size) for start in range(0, len(images), size)]
+        passes = [self._pass(len(images[part]), self._threads // threads) for part in parts]
+
+        def run_part(part: slice, own: Pass, rng: np.random.Generator) -> Result:
+            given = self._frozen(images[part]) if self._frozen else {}
+            return own.run(shared | given | {IMAGE: images[part], TARGETS: targets[part]}, rng)
+
+        link.spend(len(images), self._shape.macs, self._shape.passes if self._learns else 1)
+        rngs = rng.spawn(len(parts)) if self._shape.has_dropout else [rng] * len(parts)
+        return _combined(_in_turns(run_part, list(zip(parts, passes, rngs, strict=True)), threads))
+
+    def _pass(self, images: int, threads: int) -> Pass:
+        if images not in self._passes:
+            own = self._passes[images] = open_pass(
+                self._shape.blueprint, images, self._scales, threads, self._learns
+            )
+            if own.frozen and not self._frozen:
+                model = slice_model(self._model, self._widths) if self._widths else self._model
+                self._frozen = open_frozen(model, own.frozen, threads)
+        return self._passes[images]
+
+
+class _Shape:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint, layout = blueprint, layout_of(blueprint)
+        self.macs, self.passes = layout.macs(), _training_macs(blueprint) / layout.macs()
+        self.has_dropout = any(isinstance(node, Dropout) for node in blueprint.nodes)
+        self._activations = layout.activations()
+        self._is_divisible = not any(node.collects_statistics for node in blueprint.norms)
+
+    def division(self, images: int, threads: int) -> tuple[int, int]:
+        """The images in a part, and how many parts run at once. Batch norm needs all together."""
+        if not self._is_divisible:
+            return images, 1
+        values = images * self._activations
+        threads = max(1, min(threads, images, values // _VALUES_A_THREAD))
+        parts = threads * -(-values // _VALUES_A_PART)
+        return -(-images // parts), threads
+
+
+@lru_cache(maxsize=32)
+def _shape_of(blueprint: Blueprint, widths: tuple[tuple[str, int], ...]) -> _Shape:
+    return _Shape(resize_blueprint(blueprint, dict(widths)) if widths else blueprint)
+
+
+def _training_macs(blueprint: Blueprint) -> int:
+    """A layer runs forward, passes a gradient back if anything before it learns, and learns."""
+    layout, total = layout_of(blueprint), 0
+    learning = {spec.node for spec in layout.tensors.values() if not spec.frozen}
+    has_gradient = set(learning)
+    for node in blueprint.nodes:
+        if has_gradient & set(node.inputs):
+            has_gradient.add(node.name)
+    for spec in layout.tensors.values():
+        passes = 1 + (spec.node in has_gradient) + (spec.node in learning)
+        total += passes * spec.uses * math.prod(spec.shape(layout.widths))
+    return total
+
+
+def _in_turns(run: Callable[..., Result], parts: list[Any], threads: int) -> Iterator[Result]:
+    """No more results wait than there are threads. The calling thread is one of them."""
+    for start in range(0, len(parts), threads):
+        first, *others = parts[start : start + threads]
+        running = [_pool(threads - 1).submit(run, *part) for part in others]
+        yield run(*first)
+        yield from (one.result() for one in running)
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads)
+
+
+def _combined(results: Iterable[Result]) -> Result:
+    first = next(results := iter(results))
+    logs = [first.log_probabilities]
+    for result in results:
+        logs.append(result.log_probabilities)
+        for name, gradient in result.gradients.items():
+            first.gradients[name] += gradient
+    return first._replace(log_probabilities=np.concatenate(logs))
+
+
+def _held(array: Array) -> Array:
+    return array.transpose(FILTER_AXES) if array.ndim == 4 else array
+
+
+def usual(array: Array) -> Array:
+    """A view of a tensor that the engine holds, with its axes as everywhere else."""
+    return array.transpose(_USUAL_AXES) if array.ndim == 4 else array
+
+
+def held_weights(model: Model) -> Arrays:
+    return {name: _held(array).copy() for name, array in model.weights.items()}
