@@ -2,24 +2,31 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick test-ray test-oldest coverage check pytest setup
+.PHONY: demo test test-quick test-ray test-oldest test-arm coverage check pytest install setup
 
 # Tests start hundreds of processes, which must be free to cache their bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile
+SET_UP = command -v $(PYTHON) >/dev/null || { echo "There is no $(PYTHON). fedfit needs Python 3.11 or later: make PYTHON=/path/to/python" >&2; exit 1; }; \
+	$(PYTHON) scripts/setup_venv.py $(VENV)
 
-demo: setup
-	@$(BIN)/fedfit demo
+demo: install
+	@PYTHONDONTWRITEBYTECODE= $(BIN)/fedfit demo
 
 test: setup
 	@$(MAKE) --no-print-directory -j2 check pytest
 
 test-quick: setup
-	$(PYTEST) -m "not slow and not ray"
+	$(PYTEST) -m "not slow and not ray and not arm"
 
 # Ray is large, and only this test needs it.
 test-ray: setup
 	$(BIN)/pip install --quiet ray==2.61.0
 	$(PYTEST) -m ray
+
+# It needs qemu-aarch64-static and micromamba, and downloads an aarch64 Python.
+test-arm: setup
+	scripts/make_arm_root.sh .arm
+	FEDFIT_ARM_PYTHON=$(CURDIR)/.arm/python $(BIN)/pytest -m arm
 
 coverage: setup
 	$(BIN)/coverage erase
@@ -42,9 +49,14 @@ check:
 pytest:
 	$(PYTEST)
 
+# `install` has all but torch and the development tools, which `setup` adds.
+install: $(VENV)/.installed
 setup: $(VENV)/.ready
 
-$(VENV)/.ready: pyproject.toml requirements-dev.txt scripts/setup_venv.py
-	@command -v $(PYTHON) >/dev/null || { echo "There is no $(PYTHON). fedfit needs Python 3.11 or later: make PYTHON=/path/to/python" >&2; exit 1; }
-	@$(PYTHON) scripts/setup_venv.py $(VENV)
+$(VENV)/.installed: pyproject.toml scripts/setup_venv.py
+	@$(SET_UP)
 	@touch $@
+
+$(VENV)/.ready: pyproject.toml requirements-dev.txt scripts/setup_venv.py
+	@$(SET_UP) --dev
+	@touch $@ $(VENV)/.installed

@@ -1,4 +1,4 @@
-"""The SDK's peak memory with the built-in CNN at 32 x 32 x 3, with torch and without.
+"""The SDK's peak memory with the built-in CNN at 32 x 32 x 3, in a base install and with torch.
 
 python -m benchmarks.footprint BASE_PYTHON, where BASE_PYTHON has only `pip install .`
 """
@@ -16,21 +16,28 @@ with coordinator_and_folder() as (coordinator, folder):
     data = write_images(folder / "images.npz", 2000)
     torch_free = {"python": base_python, "again": True}
     cases = [
-        ("Trains the full size for 10 rounds", scaled(10, 1), {}, {}),
+        ("Trains the full size for 10 rounds", scaled(10, 1), {}, {"python": base_python}),
         (
-            "No torch: joins, prunes to a latency, predicts",
+            "Trains within a budget of 220 MiB",
+            scaled(5, 1),
+            {"memory_mb": 220},
+            {"python": base_python},
+        ),
+        ("With torch: trains the full size", scaled(10, 1), {}, {"engine": "torch"}),
+        (
+            "Joins, prunes to a latency, predicts",
             0,
             {"latency_ms": scaled(0.12, 100)},
             {"python": base_python},
         ),
-        ("No torch: personalises the full size while serving", 0, {}, torch_free),
+        ("Personalises the full size while serving", 0, {}, torch_free),
         (
-            "No torch: prunes to 0.7 of the MACs while serving",
+            "Prunes to 0.7 of the MACs while serving",
             0,
             {"macs_fraction": 0.7},
             torch_free,
         ),
-        ("No torch: quantises to 200 kB while serving", 0, {"file_bytes": 200_000}, torch_free),
+        ("Quantises to 200 kB while serving", 0, {"file_bytes": 200_000}, torch_free),
     ]
     for index, (label, rounds, budget, options) in enumerate(cases):
         run = run_app(federation, folder / str(index), data, rounds, budget, **options)

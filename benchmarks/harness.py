@@ -35,10 +35,12 @@ def write_images(path, count):
     return path
 
 
-def run_app(federation, state, data, rounds, budget, python=sys.executable, again=False):
+def run_app(
+    federation, state, data, rounds, budget, python=sys.executable, again=False, engine="auto"
+):
     """Run app.py, and add to its report the peak resident memory of its processes, in MiB."""
     job = {"url": federation.url, "token": federation.join_token, "state": str(state)}
-    job |= {"data": str(data), "rounds": rounds, "budget": budget, "again": again}
+    job |= {"data": str(data), "rounds": rounds, "budget": budget, "again": again, "engine": engine}
     return run_watched([python, Path(__file__).with_name("app.py"), json.dumps(job)])
 
 

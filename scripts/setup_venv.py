@@ -1,4 +1,4 @@
-"""Make a virtual environment with fedfit, its development tools and the CPU build of torch.
+"""Make a virtual environment with fedfit. With --dev, also with its tools and torch's CPU build.
 
 This file must parse on any Python, so that an old one gets a message and not a SyntaxError.
 """
@@ -36,11 +36,12 @@ def torch_attempts(system):
     return [[TORCH + "+cpu"], [TORCH + "+cpu", "--index-url", CPU_INDEX]]
 
 
-def main(folder):
+def main(folder, for_development):
     problem = python_problem(sys.version_info, struct.calcsize("P"))
     if problem:
         sys.exit(problem)
-    print("Setting up " + folder + ". The first time takes a few minutes.")
+    wait = "a few minutes" if for_development else "about half a minute"
+    print("Setting up " + folder + ". The first time takes " + wait + ".")
     sys.stdout.flush()
     if subprocess.call([sys.executable, "-m", "venv", folder]):
         sys.exit("Could not make the environment. On Debian: sudo apt install python3-venv")
@@ -55,14 +56,19 @@ def main(folder):
             return error.output.decode(errors="replace") or "pip failed"
         return None
 
-    for attempt in torch_attempts(platform.system()):
-        failure = install(attempt)
-        if not failure:
-            break
-    failure = failure or install(["--editable", ".[all]", "--requirement", "requirements-dev.txt"])
+    if for_development:
+        for attempt in torch_attempts(platform.system()):
+            failure = install(attempt)
+            if not failure:
+                break
+        everything = ["--editable", ".[all]", "--requirement", "requirements-dev.txt"]
+        failure = failure or install(everything)
+    else:
+        # Compiling every module is half of pip's time, and most are never imported.
+        failure = install(["--no-compile", "--editable", ".[coordinator,hub]"])
     if failure:
         sys.exit(failure + "\nThe installation failed; pip's reasons are above.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], "--dev" in sys.argv[2:])

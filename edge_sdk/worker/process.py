@@ -21,7 +21,6 @@ IDLE_SECONDS = 60.0
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
 
@@ -152,6 +151,8 @@ class _Child:
 def worker_environment(threads: int) -> dict[str, str]:
     return {
         **dict.fromkeys(_THREAD_VARIABLES, str(threads)),
+        # NumPy's threads would spin between its small products, and slow the engine's.
+        "OPENBLAS_NUM_THREADS": "1",
         "ORT_DISABLE_TELEMETRY": "1",
         # Idle OpenMP threads otherwise spin for milliseconds, on cores that the app may want.
         "GOMP_SPINCOUNT": "10000",

@@ -21,7 +21,7 @@ RUNS = {
     "dashboard": ((), "Next page of devices"),
     "engines": ((), "Other networks"),
     "families": ((), "Built in, from"),
-    "footprint": ((sys.executable,), "quantises"),
+    "footprint": ((sys.executable,), "Quantises"),
     "fuzz": (("wire", 3), " 0 finds"),
     "load": (("--devices", 16, "--waiting", 8, "--updates", 4, "--rounds", 2), "stored 8"),
     "photos": ((), "with alpha"),

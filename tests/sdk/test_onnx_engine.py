@@ -113,8 +113,9 @@ def test_built_in_models_with_a_flat_background_whose_maxima_tie(name):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_batch_in_uneven_parts_has_the_whole_batchs_gradient(monkeypatch, threads):
     monkeypatch.setattr("edge_sdk.engines.onnx.sizes._VALUES_A_PART", 60_000)
-    monkeypatch.setattr("edge_sdk.engines.onnx.sizes._VALUES_A_THREAD", 1)
-    check_gradients(random_model(CNN), threads=threads)
+    for limit in ("_VALUES_A_THREAD", "_VALUES_A_WEIGHT"):
+        monkeypatch.setattr(f"edge_sdk.engines.onnx.sizes.{limit}", 1)
+    check_gradients(random_model(blueprint(*CNN.nodes, side=15, channels=3)), threads=threads)
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

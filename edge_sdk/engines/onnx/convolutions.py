@@ -39,8 +39,9 @@ def convolve(tape: Tape, node: Conv, x: Map, filters: Value, sides: Shape) -> Ma
     taps = x.taps(node, sides)
     order = np.argsort(taps[0], kind="stable") if len(taps) == 1 else pooling_order(sides)
     if is_narrow:
-        y = _by_patches(tape, x, filters, taps[:, order])
-    elif node.groups == x.channels == node.channels:
+        planes = _by_patches(tape, x, filters, taps[:, order])
+        return Map.of_planes(tape, planes, np.argsort(order).reshape(sides))
+    if node.groups == x.channels == node.channels:
         y = _by_channel(tape, x, filters, taps[:, order])
     else:
         y = _by_tap(tape, x, filters, taps[:, order], node.groups)
@@ -50,12 +51,13 @@ def convolve(tape: Tape, node: Conv, x: Map, filters: Value, sides: Shape) -> Ma
 def _by_patches(tape: Tape, x: Map, filters: Value, taps: Table) -> Value:
     """An image has too few channels for a product of their own, so all taps share one."""
     pixels, channels = x.places.size, x.channels
-    planes = tape.transpose(tape.reshape(x.matrix, pixels, x.images, channels), 0, 2, 1)
+    planes = x.planes or tape.transpose(tape.reshape(x.matrix, -1, channels), 1, 0)
     taps = taps[:, None]
-    table = np.where(taps == NO_ROW, NO_ROW, channels * taps + np.arange(channels)[:, None])
+    table = np.where(taps == NO_ROW, NO_ROW, taps + pixels * np.arange(channels)[:, None])
     patches = tape.rows(tape.reshape(planes, -1, x.images), table)
-    columns = tape.reshape(filters, -1, filters.shape[-1])
-    return tape.product(tape.reshape(patches, columns.shape[0], -1), columns, flip_a=True)
+    columns = tape.reshape(filters, -1, outputs := filters.shape[-1])
+    y = tape.product(columns, tape.reshape(patches, columns.shape[0], -1), flip_a=True)
+    return tape.reshape(y, outputs, -1, x.images)
 
 
 def _by_tap(tape: Tape, x: Map, filters: Value, taps: Table, groups: int) -> Value:

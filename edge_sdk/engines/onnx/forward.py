@@ -1,6 +1,5 @@
 """A blueprint's forward pass in training, written on a tape."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -60,15 +59,13 @@ class Forward:
             given = tape.input(value_name(name), (images, channels, *sides))
             return Map(tape.transpose(tape.reshape(given, -1, places.size), 1, 0), places, images)
         image = self._blueprint.image
-        pixels = tape.reshape(
-            tape.input(IMAGE, (images, *image.shape), "uint8"), images, -1, channels
-        )
-        matrix = tape.raw(
-            "Cast", tape.reshape(tape.transpose(pixels, 1, 0, 2), places.size, -1), to=1
-        )
-        mean, deviation = (255 * np.tile(values, images) for values in (image.mean, image.std))
-        centred = tape.raw("Sub", matrix, tape.constant(mean))
-        return Map(tape.raw("Mul", centred, tape.constant(1 / deviation)), places, images)
+        pixels = tape.reshape(tape.input(IMAGE, (images, *image.shape), "uint8"), images, -1)
+        by_channel = line_by_line((places.size, channels)).T
+        planes = tape.reshape(tape.rows(tape.transpose(pixels, 1, 0), by_channel), channels, -1)
+        mean, deviation = (255 * np.reshape(values, (-1, 1)) for values in (image.mean, image.std))
+        centred = tape.raw("Sub", tape.raw("Cast", planes, to=1), tape.constant(mean))
+        planes = tape.raw("Mul", centred, tape.constant(1 / deviation))
+        return Map.of_planes(tape, tape.reshape(planes, channels, -1, images), places)
 
     def _run(self, node: Node, inputs: list[Map]) -> Map:
         tape, x, sides = self._tape, inputs[0], self._layout.shapes[node.name][1:]
@@ -168,18 +165,25 @@ def _plus(tape: Tape, x: Map, by_channel: Value) -> Map:
 def _max_pool(tape: Tape, node: ops.MaxPool, x: Map, sides: Shape) -> Map:
     taps = x.taps(node, sides)
     order = np.argsort(taps[0], kind="stable")
-    rivals = tape.reshape(tape.rows(x.matrix, taps[:, order]), len(taps), -1)
-    best = tape.raw("ReduceMax", rivals, shape=(1, rivals.shape[1]), axes=[0])
-    if tape.learns(rivals):
-        has_won = tape.raw("Equal", rivals, best)
+    taps, places = taps[:, order], np.argsort(order).reshape(sides)
+    if x.planes and np.array_equal(taps.ravel(), np.arange(x.places.size)):
+        best = _largest(tape, tape.reshape(x.planes, x.channels, len(taps), -1))
+        return Map.of_planes(tape, tape.reshape(best, x.channels, -1, x.images), places)
+    best = _largest(tape, tape.reshape(tape.rows(x.matrix, taps), 1, len(taps), -1))
+    return Map(tape.reshape(best, places.size, -1), places, x.images)
 
-        def towards_rivals(dy: Value) -> Value:
-            """Winners share it. A flat background has ties everywhere."""
-            winners = tape.raw("Cast", has_won, to=1)
-            return tape.multiply(winners, tape.raw("Div", dy, tape.sum(winners)))
 
-        tape.record(best, (rivals, towards_rivals))
-    return Map.in_order(tape.reshape(best, math.prod(sides), -1), order, sides, x.images)
+def _largest(tape: Tape, rivals: Value) -> Value:
+    """Along the middle of three axes."""
+    best = tape.raw("ReduceMax", rivals, shape=(rivals.shape[0], 1, rivals.shape[2]), axes=[1])
+    has_won = tape.raw("Equal", rivals, best)
+
+    def towards_rivals(dy: Value) -> Value:
+        """Winners share it. A flat background has ties everywhere."""
+        winners = tape.raw("Cast", has_won, to=1)
+        return tape.multiply(winners, tape.raw("Div", dy, tape.sum(winners, axis=1)))
+
+    return tape.record(best, (rivals, towards_rivals))
 
 
 def _averaging(side: int, count: int, kernel: int, stride: int, padding: int) -> NDArray[Any]:

@@ -22,6 +22,15 @@ class Map:
     places: Table
     """Height x width: the row of each pixel."""
     images: int
+    planes: Value | None = None
+    """The same values as channels x pixels x images, where they were made so."""
+
+    @classmethod
+    def of_planes(cls, tape: Tape, planes: Value, places: Table) -> "Map":
+        """Its matrix costs nothing unless something reads it."""
+        channels, pixels, images = planes.shape
+        matrix = tape.transpose(tape.reshape(planes, channels, -1), 1, 0)
+        return cls(tape.reshape(matrix, pixels, -1), places, images, planes)
 
     @classmethod
     def in_order(cls, matrix: Value, order: Table, sides: Shape, images: int) -> "Map":

@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 
+from edge_sdk.engines.onnx.turns import in_turns
 from edge_sdk.learning.recipe import DAMPING, FAINT, FILTERS_AT_ONCE, Optimiser
 from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import WEIGHT, Array, Arrays
 
 _SMALL_MATRIX = 32
+_VALUES_A_THREAD = 50_000
 
 
 class ArrayOptimiser:
     """It changes `weights` in place, and uses the gradients up."""
 
-    def __init__(self, model: Model, weights: Arrays, settings: Optimiser) -> None:
-        self._weights, self._settings = weights, settings
+    def __init__(self, model: Model, weights: Arrays, settings: Optimiser, threads: int) -> None:
+        self._weights, self._settings, self._threads = weights, settings, threads
         self._filter_norms: dict[str, float] = {}
         self._body, self._others = list[str](), list[str]()
         self._velocities: Arrays = {}
@@ -40,14 +43,20 @@ class ArrayOptimiser:
             slope = sum(self._scale_to_own_size(name, gradients[name]) for name in self._body)
             stretch = settings.body_stretch(loss, slope)
             self._descend(self._body, gradients, stretch, pace * settings.body_rate)
-        for name, norm in self._filter_norms.items():
-            velocity = self._velocities[name]
-            velocity *= settings.momentum
-            velocity += gradients[name]
-            direction = orthogonalised(velocity.reshape(-1, velocity.shape[-1]))
-            length = pace * settings.filter_rate * norm * min(1, _norm(velocity) / FAINT)
-            direction *= length / max(_norm(direction), FAINT)
-            self._weights[name] -= direction.reshape(velocity.shape)
+        # The largest first, so that those which run together take about as long.
+        names = sorted(self._filter_norms, key=lambda name: -gradients[name].size)
+        is_large = names and gradients[names[0]].size > _VALUES_A_THREAD
+        tasks = [partial(self._turn_filters, name, gradients[name], pace) for name in names]
+        list(in_turns(tasks, self._threads if is_large else 1))
+
+    def _turn_filters(self, name: str, gradient: Array, pace: float) -> None:
+        velocity, settings = self._velocities[name], self._settings
+        velocity *= settings.momentum
+        velocity += gradient
+        direction = orthogonalised(velocity.reshape(-1, velocity.shape[-1]))
+        length = pace * settings.filter_rate * self._filter_norms[name]
+        direction *= length * min(1, _norm(velocity) / FAINT) / max(_norm(direction), FAINT)
+        self._weights[name] -= direction.reshape(velocity.shape)
 
     def _scale_to_own_size(self, name: str, gradient: Array) -> float:
         """Returns how fast the loss falls along the result."""

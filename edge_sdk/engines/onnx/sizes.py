@@ -1,9 +1,8 @@
 """Run a batch through the whole model or a slice of it, in parts and on several threads."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property, lru_cache
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from edge_sdk.engines.onnx.passes import (
     open_frozen,
     open_pass,
 )
+from edge_sdk.engines.onnx.turns import in_turns
 from edge_sdk.learning.recipe import Loss
 from edge_sdk.worker.link import Link
 from fedfit_core.model.blueprint import Blueprint
@@ -29,7 +29,9 @@ from fedfit_core.model.tensors import Array, Arrays, Widths
 from fedfit_export.pixels import Pixels
 
 # A batch runs in parts of about so many activations, which bounds memory at any image size.
-_VALUES_A_PART = 3_500_000
+_VALUES_A_PART = 7_000_000
+# Each part reads every weight and writes its gradient, so a large model takes larger parts.
+_VALUES_A_WEIGHT = 3
 # With fewer, a second thread costs more than it saves.
 _VALUES_A_THREAD = 150_000
 _USUAL_AXES = tuple(np.argsort(FILTER_AXES))
@@ -83,7 +85,8 @@ class Size:
 
         link.spend(len(images), self._shape.macs, self._shape.passes if self._learns else 1)
         rngs = rng.spawn(len(parts)) if self._shape.has_dropout else [rng] * len(parts)
-        return _combined(_in_turns(run_part, list(zip(parts, passes, rngs, strict=True)), threads))
+        tasks = [partial(run_part, *each) for each in zip(parts, passes, rngs, strict=True)]
+        return _combined(in_turns(tasks, threads))
 
     def _pass(self, images: int, threads: int) -> Pass:
         if images not in self._passes:
@@ -102,6 +105,7 @@ class _Shape:
         self.macs, self.passes = layout.macs(), _training_macs(blueprint) / layout.macs()
         self.has_dropout = any(isinstance(node, Dropout) for node in blueprint.nodes)
         self._activations = layout.activations()
+        self._most_values = max(_VALUES_A_PART, _VALUES_A_WEIGHT * layout.parameters())
         self._is_divisible = not any(node.collects_statistics for node in blueprint.norms)
 
     def division(self, images: int, threads: int) -> tuple[int, int]:
@@ -110,7 +114,7 @@ class _Shape:
             return images, 1
         values = images * self._activations
         threads = max(1, min(threads, images, values // _VALUES_A_THREAD))
-        parts = threads * -(-values // _VALUES_A_PART)
+        parts = threads * -(-values // self._most_values)
         return -(-images // parts), threads
 
 
@@ -131,20 +135,6 @@ def _training_macs(blueprint: Blueprint) -> int:
         passes = 1 + (spec.node in has_gradient) + (spec.node in learning)
         total += passes * spec.uses * math.prod(spec.shape(layout.widths))
     return total
-
-
-def _in_turns(run: Callable[..., Result], parts: list[Any], threads: int) -> Iterator[Result]:
-    """No more results wait than there are threads. The calling thread is one of them."""
-    for start in range(0, len(parts), threads):
-        first, *others = parts[start : start + threads]
-        running = [_pool(threads - 1).submit(run, *part) for part in others]
-        yield run(*first)
-        yield from (one.result() for one in running)
-
-
-@cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads)
 
 
 def _combined(results: Iterable[Result]) -> Result:

@@ -40,10 +40,18 @@ class Tape:
         self._file.opset_import.add(domain=_CONTRIB, version=1)
         self._graph = self._file.graph
         self._constants: dict[tuple[Shape, str, bytes], Value] = {}
+        self._reshaped_from: dict[Value, Value] = {}
         self._learning = set[Value]()
         self._records: list[tuple[Value, list[tuple[Value, Pullback]]]] = []
 
     def content(self) -> bytes:
+        """Without the operations that no output needs."""
+        nodes, needed = self._graph.node, {output.name for output in self._graph.output}
+        for index in reversed(range(len(nodes))):
+            if needed.isdisjoint(nodes[index].output):
+                del nodes[index]
+            else:
+                needed.update(nodes[index].input)
         return bytes(self._file.SerializeToString())
 
     def input(self, name: str, shape: Shape, dtype: str = "float32", learns: bool = False) -> Value:
@@ -106,7 +114,9 @@ class Tape:
         known = -math.prod(shape)
         if (shape := tuple(x.size // known if one < 0 else one for one in shape)) == x.shape:
             return x
-        y = self.raw("Reshape", x, self.integers(*shape), shape=shape)
+        source = self._reshaped_from.get(x, x)
+        y = self.raw("Reshape", source, self.integers(*shape), shape=shape)
+        self._reshaped_from[y] = source
         return self.record(y, (x, lambda dy: self.reshape(dy, *x.shape)))
 
     def transpose(self, x: Value, *axes: int) -> Value:
@@ -118,7 +128,11 @@ class Tape:
         if x.shape[axis] == 1:
             return x
         shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        y = self.raw("ReduceSum", x, self.integers(axis), shape=shape)
+        if axis == len(shape) - 2:
+            # The runtime multiplies by ones several times faster than it adds up.
+            y = self.raw("MatMul", self.constant(np.ones((1, x.shape[axis]))), x, shape=shape)
+        else:
+            y = self.raw("ReduceSum", x, self.integers(axis), shape=shape)
         return self.record(y, (x, lambda dy: self.expand(dy, *x.shape)))
 
     def expand(self, x: Value, *shape: int) -> Value:

@@ -21,7 +21,7 @@ class OnnxTrainer:
     ) -> None:
         self._model, self._loss, self._link = model, loss, link
         self._weights = held_weights(model)
-        self._optimiser = ArrayOptimiser(model, self._weights, optimiser)
+        self._optimiser = ArrayOptimiser(model, self._weights, optimiser, threads)
         self._whole, *self._smaller = (
             Size(model, widths, loss, threads) for widths in (None, *loss.smaller_sizes)
         )
