@@ -26,7 +26,7 @@ test-ray: setup
 # It needs qemu-aarch64-static and micromamba, and downloads an aarch64 Python.
 test-arm: setup
 	scripts/make_arm_root.sh .arm
-	FEDFIT_ARM_PYTHON=$(CURDIR)/.arm/python $(BIN)/pytest -m arm
+	ARM_PYTHON=$(CURDIR)/.arm/python $(BIN)/pytest -m arm
 
 coverage: setup
 	$(BIN)/coverage erase

@@ -118,5 +118,14 @@ def small_fleet(simulate):
     print_table(title, ["After round", *(point.round for point in runs[0].curve)], rows)
 
 
+def engines(simulate):
+    rows = []
+    for engine in ("onnx", "torch"):
+        runs = [simulate("mixed-fleet", "fedfit", seed, engine=engine) for seed in SEEDS]
+        each = ", ".join(percent([run], "personal_accuracy") for run in runs)
+        rows.append([engine, *(percent(runs, kind) for kind in KINDS), each])
+    print_table(f"mixed-fleet, seeds {SEEDS}", ["Engine", *HEADINGS, "Personal, by seed"], rows)
+
+
 if __name__ == "__main__":
-    print_tables(__doc__, rivals, compression, parts, widths, protocols, small_fleet)
+    print_tables(__doc__, engines, rivals, compression, parts, widths, protocols, small_fleet)

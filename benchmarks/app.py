@@ -17,6 +17,7 @@ with Device(
     token=job["token"],
     state_dir=job["state"],
     budget=Budget(threads=1, **job["budget"]),
+    engine=job["engine"],
     on_round=reports.append,
 ) as device:
     model = device.train(job["data"], rounds=0).model

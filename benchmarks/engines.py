@@ -1,6 +1,6 @@
 """The ONNX engine beside torch: steps, memory and start-up, all in one run.
 
-python -m benchmarks.engines [steps] [costs] [networks]
+python -m benchmarks.engines [steps] [costs] [networks] [gpu]. `gpu` runs only if it is named.
 """
 
 import statistics
@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.engine_jobs import ENGINES, first_step, time_steps
 from benchmarks.measuring import print_table, scaled
 from edge_sdk import jobs
+from edge_sdk.learning.assignment import Engine
 from edge_sdk.worker.process import ChildWorker
 from fedfit.models.adapting import with_frozen
 from fedfit_core.creation import NewFederation
@@ -100,6 +101,20 @@ def networks():
     print_table("Other networks: ONNX / torch", ["", "Pixels", "Step, ms", "Peak MiB"], rows)
 
 
-tables = {table.__name__: table for table in (steps, costs, networks)}
-for name in sys.argv[1:] or tables:
+def gpu():
+    rows = []
+    for model, pixels in (("cnn", 32), ("cnn", 96), ("resnet18", 96)):
+        seconds, spec = [], spec_of(pixels, model)
+        for engine in (Engine.TORCH_GPU, *ENGINES):
+            with worker(4) as child:
+                child.run(jobs.start_engine, engine)
+                # The first rehearsal waits for the GPU's kernels to load.
+                costs = [child.run(jobs.measure_training, spec, 0, 4, engine) for _ in range(2)]
+                seconds.append(costs[1].step_seconds)
+        rows.append([model, pixels, *(f"{1000 * one:.1f}" for one in seconds)])
+    print_table("Milliseconds a step, with 4 threads", ["", "Pixels", "GPU", *ENGINES], rows)
+
+
+tables = {table.__name__: table for table in (steps, costs, networks, gpu)}
+for name in sys.argv[1:] or ("steps", "costs", "networks"):
     tables[name]()

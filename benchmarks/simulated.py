@@ -108,8 +108,11 @@ class Simulator:
         rounds=None,
         with_curve=False,
         model=None,
+        engine=None,
     ):
         fleet = _fleet(scenario, self._data, seed, rounds, with_curve)
+        if engine:
+            fleet = replace(fleet, scenario=fleet.scenario.model_copy(update={"engine": engine}))
         if model:
             variant = fleet.scenario.methods.get(method, Variant()).model_dump(exclude_unset=True)
             methods = {method: Variant(**variant | {"model": model})}

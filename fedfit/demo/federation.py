@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.resources.profile import read_profile
 from edge_sdk.state.files import write_atomically
 from fedfit.demo.dataset import CLASSES, IMAGE_SIZE, Share, share_out
 from fedfit.demo.processes import Children, LocalCoordinator
@@ -40,6 +41,7 @@ EVERYONE = (*FLEET, LATECOMER)
 _STEPS_A_ROUND = 20
 _LEARNING_RATE = 0.1
 _VALIDATION_IMAGES = 400
+_ROOM_FOR_BOTH_BYTES = 3 * 2**30
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,14 @@ def running_demo(
         with Children(scratch) as children:
             with live_line() as show:
                 stage = _Stage(children, scratch, show, seed)
+                # Devices that train alone fill the moments in which a round waits.
+                is_roomy = read_profile().available_memory_bytes > _ROOM_FOR_BOTH_BYTES
+                if is_roomy:
+                    stage.start_alone(rounds)
                 stage.federate(rounds, out, watched=watched)
-                stage.train_alone(rounds)
+                if not is_roomy:
+                    stage.start_alone(rounds)
+                stage.await_devices()
             # Timed last, when no device is running.
             pairs = zip(EVERYONE, shares, strict=True)
             yield [_measure(d, share, out, scratch) for d, share in pairs], stage.dashboard
@@ -104,7 +112,7 @@ class _Stage:
         for device in FLEET:
             self._join(created, device, "--out", out / f"{device.name}.onnx")
         reported = 0
-        while self._devices_running():
+        while self._devices_running(f"-{created.name}"):
             status = self._admin.status(created.name)
             self._show(status.waiting_for)
             if status.rounds_completed > reported:
@@ -113,12 +121,14 @@ class _Stage:
         note("A fifth device joins after the last round, and gets a model of its size.")
         self._join(created, LATECOMER, "--rounds", 0, "--out", out / f"{LATECOMER.name}.onnx")
 
-    def train_alone(self, rounds: int) -> None:
+    def start_alone(self, rounds: int) -> None:
         """As many steps on the same schedule, in one long round of the `local` method."""
-        note("For comparison, each device now trains alone.")
+        note("For comparison, each device also trains alone.")
         created = self._create("alone", "local", 1, len(EVERYONE), repeats=rounds)
         for device in EVERYONE:
             self._join(created, device, "--out", self._scratch / f"{device.name}-alone.onnx")
+
+    def await_devices(self) -> None:
         while running := self._devices_running():
             self._show(f"{running} devices are at work")
 
@@ -147,9 +157,9 @@ class _Stage:
         arguments += ["--data", self._scratch / f"{device.name}.npz"]
         self._children.start(name, arguments, {"FEDFIT_JOIN_TOKEN": federation.join_token})
 
-    def _devices_running(self) -> int:
+    def _devices_running(self, ending: str = "") -> int:
         time.sleep(0.25)
-        return len(self._children.running() - {"coordinator"})
+        return sum(name.endswith(ending) for name in self._children.running() - {"coordinator"})
 
 
 def _measure(device: DemoDevice, share: Share, out: Path, scratch: Path) -> Row:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from edge_sdk import Budget, Device
 from tests.support.images import write_folder
 from tests.support.server import fedfit, fedfit_json
 
@@ -29,14 +28,12 @@ def base_install(tmp_path):
     return {"PYTHONPATH": str(tmp_path / "site")}
 
 
-def test_a_device_joins_personalises_prunes_and_predicts_without_torch(server, base_install):
+def test_a_device_trains_personalises_prunes_and_predicts_without_torch(server, base_install):
     token = server.create()["join_token"]
     photos, test = write_folder(Path("photos"), 120), write_folder(Path("test"), 30, seed=9)
-    with Device(
-        server.url, token=token, state_dir="trainer", budget=Budget(macs_fraction=1 / 8)
-    ) as trainer:
-        trainer.train(photos, rounds=6)
     join = ("join", server.url, "--token", token, "--data", photos, "--out", "model.onnx")
+    small = ("--state", "trainer", "--max-macs-fraction", "1/8")
+    assert fedfit_json(*join, *small, "--rounds", 6, env=base_install)["engine"] == "onnx"
     joined = fedfit_json(*join, "--rounds", 0, "--max-file-bytes", 9000, env=base_install)
     assert joined["personalised"] and joined["repaired"]
     assert Path("model.onnx").stat().st_size <= 9000
@@ -44,13 +41,28 @@ def test_a_device_joins_personalises_prunes_and_predicts_without_torch(server, b
     Path("photo.heic").write_bytes(b"\0\0\0\x18ftypheic")
     refusal = fedfit("predict", "model.onnx", "photo.heic", env=base_install, check=False).stderr
     assert "pillow-heif" in refusal and "fedfit[heic]" in refusal
-    refusal = fedfit(*join, "--rounds", 1, env=base_install, check=False).stderr
+    refusal = fedfit(*join, "--engine", "torch", env=base_install, check=False).stderr
     assert "needs the 'train' extra" in refusal and 'pip install "fedfit[train] @ file:' in refusal
+
+
+@pytest.mark.parametrize("method", ["fedavg", "feddrop", "heterofl", "lgmix", "local", "spafl"])
+def test_a_method_runs_without_torch_or_says_what_to_install(server, base_install, method):
+    token = server.create(method=method, settings={"min_steps": 2}, rounds=2)["join_token"]
+    join = ("join", server.url, "--token", token, "--max-macs-fraction", 0.04)
+    join += ("--data", write_folder(Path("photos"), 12))
+    if method != "spafl":
+        assert fedfit_json(*join, env=base_install)["rounds_trained"] == 2
+        return
+    assert "'spafl' needs the 'train' extra" in fedfit(*join, env=base_install, check=False).stderr
+    assert (
+        "choose the engine auto or torch" in fedfit(*join, "--engine", "onnx", check=False).stderr
+    )
 
 
 def test_bench_and_doctor_work_and_serve_names_its_extra(base_install):
     (device,) = fedfit_json("bench", "--seconds", 0.5, env=base_install)["devices"]
     assert device["sizes"][0]["training"] is None and device["sizes"][0]["float32"]["p50_ms"] > 0
+    assert device["sizes"][0]["onnx_training"]["images_per_second"] > 0
     states = {c["check"]: c["state"] for c in fedfit_json("doctor", env=base_install)["checks"]}
     assert (states["onnxruntime"], states["torch"]) == ("ok", "absent")
     assert "fedfit[coordinator] @" in fedfit("serve", env=base_install, check=False).stderr

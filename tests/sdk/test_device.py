@@ -22,7 +22,7 @@ from edge_sdk import (
     UnreachableError,
     WaitTimeoutError,
 )
-from tests.support.images import CLASSES, accuracy, patterns
+from tests.support.images import CLASSES, accuracy, patterns, write_folder
 from tests.support.server import eventually, workers_of
 
 TEST = patterns(60, seed=9)
@@ -248,3 +248,30 @@ def test_a_copied_state_folder_becomes_a_second_device_while_the_first_runs(serv
     for device in (first, second):
         device.train(rounds=0)
     assert server.status(federation)["devices"] == 2
+
+
+def test_devices_of_both_engines_share_rounds_and_a_device_can_change_its_own(server, open_device):
+    federation = server.create(rounds=6, quorum=2)
+    folders = [write_folder(Path(f"own{n}"), 40, n, (n, n + 1)) for n in range(2)]
+    for engines in (("onnx", "torch"), ("torch", "onnx")):
+        devices = [
+            open_device(federation, state_dir=f"state{n}", engine=engines[n]) for n in range(2)
+        ]
+        for device, folder in zip(devices, folders, strict=True):
+            device.start(folder, rounds=3)
+        assert tuple(device.wait(200).engine for device in devices) == engines
+        for device in devices:
+            device.close()
+    assert server.status(federation)["updates"] == 12
+    assert accuracy(devices[0].predict, patterns(60, seed=9)) > 0.8
+
+
+def test_an_engine_that_is_unknown_or_finds_no_gpu_is_named(
+    server, open_device, photos, monkeypatch
+):
+    with pytest.raises(InputError, match="engine must be one of auto, onnx, torch, torch-gpu"):
+        open_device(engine="cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    if sys.platform != "darwin":
+        with pytest.raises(InputError, match="finds no GPU"):
+            open_device(server.create(), engine="torch-gpu").train(photos, rounds=1)

@@ -6,7 +6,7 @@ import pytest
 
 from edge_sdk import Budget, BudgetError, InputError, OutOfMemoryError, jobs
 from edge_sdk.jobs import TrainingCost
-from edge_sdk.learning.assignment import Effort
+from edge_sdk.learning.assignment import Effort, Engine
 from edge_sdk.personal import search as serving
 from edge_sdk.personal.plan import ServingLimits
 from edge_sdk.resources.profile import read_profile
@@ -22,6 +22,7 @@ from edge_sdk.sizing.training import TrainingSizer
 from edge_sdk.worker.link import Link
 from fedfit_core.messages.protocol import Battery
 from fedfit_core.model.ladder import is_inside
+from fedfit_core.support.errors import WorkerError
 from tests.support.learning import spec_for
 
 MB = 2**20
@@ -172,12 +173,16 @@ def test_memory_also_limits_the_size_that_is_personalised():
         serving_sizer(memory_mb=100).plan(has_images=True)
 
 
-@pytest.mark.parametrize(("memory", "allowed"), [(8000, 4000), (906, 512), (430, 387)])
-def test_the_default_memory_is_considerate_yet_enough_to_train(memory, allowed):
+@pytest.mark.parametrize(
+    ("memory", "engine", "allowed"),
+    [(8000, "onnx", 4000), (430, "onnx", 256), (906, "torch", 512), (430, "torch", 387)],
+)
+def test_the_default_memory_is_considerate_yet_enough_to_train(memory, engine, allowed):
     profile = LAPTOP.model_copy(update={"memory_bytes": memory * MB})
-    assert MemoryAllowance.of(Budget(), profile, SPEC.layout).total_bytes == allowed * MB
+    assert MemoryAllowance.of(Budget(), profile, SPEC.layout, [engine]).total_bytes == allowed * MB
     assert (
-        MemoryAllowance.of(Budget(memory_mb=10**6), profile, SPEC.layout).total_bytes == memory * MB
+        MemoryAllowance.of(Budget(memory_mb=10**6), profile, SPEC.layout, [engine]).total_bytes
+        == memory * MB
     )
 
 
@@ -273,3 +278,47 @@ def test_one_slow_measurement_does_not_refuse_a_round_time():
             return cost.model_copy(update={"step_seconds": 9}) if is_first else cost
 
     assert sizer(SlowOnce(), round_seconds=1.5).rung(IMAGES, 300) == 5
+
+
+class TwoEngines(ScriptedWorker):
+    """Torch takes `ratio` times as long as the ONNX engine, and 200 MB more."""
+
+    def __init__(self, ratio):
+        super().__init__()
+        self.ratio, self.engines = ratio, set()
+
+    def run(self, job, *args):
+        cost = super().run(job, *args)
+        if job is not jobs.measure_training:
+            return cost
+        self.engines.add(args[3])
+        if args[3] == Engine.ONNX:
+            return cost.model_copy(update={"peak_bytes": 100 * MB})
+        if self.ratio is None:
+            raise WorkerError("the worker died of an illegal instruction")
+        return cost.model_copy(update={"step_seconds": self.ratio * cost.step_seconds})
+
+
+@pytest.mark.parametrize(
+    ("ratio", "budget", "images", "engine", "rung", "tries_torch"),
+    [
+        (1.5, {}, IMAGES, "onnx", 0, True),
+        (0.95, {}, IMAGES, "onnx", 0, True),
+        (0.5, {}, IMAGES, "torch", 0, True),
+        (None, {}, IMAGES, "onnx", 0, True),
+        (0.5, {"round_seconds": 10}, IMAGES, "torch", 1, True),
+        (0.5, {"round_seconds": 0.7}, IMAGES, "torch", 5, True),
+        (0.5, {"memory_mb": 300}, IMAGES, "onnx", 0, False),
+        (0.5, {"macs_fraction": 1 / 16}, 32, "onnx", 4, False),
+    ],
+)
+def test_auto_takes_torch_only_where_it_measures_better(
+    ratio, budget, images, engine, rung, tries_torch
+):
+    for is_first in (True, False):
+        worker, cache = TwoEngines(ratio), MeasurementCache(Path("measured.json"))
+        both = Measurer(
+            SPEC, Budget(**budget), 1, LAPTOP, cache, worker, print, (Engine.ONNX, Engine.TORCH)
+        )
+        assert (TrainingSizer(both).rung(images, 10**6), both.engine) == (rung, engine)
+        assert (Engine.TORCH in worker.engines) == (tries_torch and is_first)
