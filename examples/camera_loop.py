@@ -37,11 +37,12 @@ def folder_frames(folder):
 
 url, join_token, *folder = sys.argv[1:]
 PHOTOS.mkdir(exist_ok=True)
-budget = Budget(memory_mb=600, latency_ms=50, threads=1)
+budget = Budget(memory_mb=300, latency_ms=50, threads=1)
 with Device(url, token=join_token, state_dir="camera-state", budget=budget) as device:
     device.start(PHOTOS)
     for frame in folder_frames(*folder) if folder else camera_frames():
         prediction = device.predict(frame)
         print(f"{prediction.label} ({prediction.confidence:.0%})", flush=True)
-        if prediction.confidence < SURE and len(list(PHOTOS.glob("*.jpg"))) < MOST_UNSORTED:
+        is_doubtful = prediction.confidence < SURE or prediction.familiar is False
+        if is_doubtful and len(list(PHOTOS.glob("*.jpg"))) < MOST_UNSORTED:
             frame.convert("RGB").save(PHOTOS / f"{time.time_ns()}.jpg")

@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -78,7 +78,8 @@ class ImageCache:
         sources = [source for source in sources if source.label != REMOVED]
         dropped = self._drop_outdated(index, sources, verify, is_complete)
         # Removed images leave dead rows. Start afresh when they are most of the file.
-        if index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values()):
+        is_sparse = index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values())
+        if is_sparse and index.entries.keys() <= {source.path for source in sources}:
             index = _Index()
         missing = list({one.path: one for one in sources if one.path not in index.entries}.values())
         with writing(self._folder):
@@ -90,12 +91,9 @@ class ImageCache:
                     report_decoding(progress, done, len(missing))
                     index.entries[source.path] = self._append(file, source, index)
                     if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                        self._save(file, index)
+                        self._save(file, index, dropped.values())
                         saved_at = time.monotonic()
-                kept = {one for entry in index.entries.values() for one in entry.checksums}
-                if not all(kept.issuperset(entry.checksums) for entry in dropped.values()):
-                    (self._folder / FORGOTTEN).touch()
-                self._save(file, index)
+                self._save(file, index, dropped.values())
         return self._split(index, sources, left_out)
 
     def _drop_outdated(
@@ -191,7 +189,10 @@ class ImageCache:
             pass
         return _Index()
 
-    def _save(self, pixel_file: BinaryIO, index: _Index) -> None:
+    def _save(self, pixel_file: BinaryIO, index: _Index, dropped: Iterable[_Entry]) -> None:
+        kept = {checksum for entry in index.entries.values() for checksum in entry.checksums}
+        if not all(kept.issuperset(entry.checksums) for entry in dropped):
+            (self._folder / FORGOTTEN).touch()
         pixel_file.flush()
         os.fsync(pixel_file.fileno())
         content = [self._signature, index.pixel_file, index.rows, index.entries]

@@ -196,7 +196,7 @@ def _teaches_the_head(examples: Examples, corrections: Examples | None) -> NDArr
     if not usual.any():
         return np.ones(len(examples), bool)
     is_enough = counts[examples.labels] >= usual[usual > 0].mean() / 2
-    return np.isin(examples.labels, np.flatnonzero(usual)) | is_enough
+    return np.asarray(np.isin(examples.labels, np.flatnonzero(usual)) | is_enough)
 
 
 def _is_judged_by_labels(images: LocalImages) -> bool:

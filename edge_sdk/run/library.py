@@ -58,6 +58,7 @@ class Library:
     ) -> None:
         self._spec, self._state, self._worker = spec, state, worker
         self._sizer, self._control = sizer, control
+        self._keeps_updates = method_named(spec.method).keeps_updates
         self.images: LocalImages | None = None
         self.stamp: str | None = None
         self.added_files = frozenset[str]()
@@ -84,7 +85,7 @@ class Library:
             self._reload_seconds *= 4
         self._loaded_at, self.images, self.stamp = time.monotonic(), None, stamp
         self.added_files = frozenset(source.path for source in sources if source.is_added)
-        notices = tuple(strays)
+        notices, has_forgotten = tuple(strays), False
         if sources or state.image_cache.exists():
             self._control.report(Phase.LOADING, f"{len(sources)} files")
             self._sizer.before_light_work()
@@ -95,28 +96,22 @@ class Library:
                 notices = (*images.skipped, *strays)
                 self.images = replace(images, skipped=notices) if sources else None
             finally:
-                self._follow_forgetting()
-        keeps_updates = method_named(self._spec.method).keeps_updates
-        if keeps_updates and path and not self.examples and state.saved.kept.digest:
-            self._forget()
-        if self.examples and state.saved.kept.is_retracted:
+                has_forgotten = self._follow_forgetting()
+        kept, is_bare = state.saved.kept, self._keeps_updates and not self.examples
+        if is_bare and (has_forgotten or (path and kept.digest)):
+            state.commit(kept=Kept(is_retracted=True), pending=None)
+        elif self.examples and kept.is_retracted:
             state.commit(kept=Kept())
         warn_of_skipped(sorted(set(notices) - set(self._notices)))
         self._notices = notices
 
-    def _follow_forgetting(self) -> None:
-        if (marker := self._state.image_cache / FORGOTTEN).exists():
-            self._forget()
-            with writing(marker):
-                marker.unlink()
-
-    def _forget(self) -> None:
+    def _follow_forgetting(self) -> bool:
         """Give up what was made from an image that has gone, and can be made again without it."""
         state = self._state
-        with state.changing:
-            changes: dict[str, object] = {"model": state.saved.withdrawn_model}
-            if method_named(self._spec.method).keeps_updates:
-                changes["pending"] = None
-                if not self.examples:
-                    changes["kept"] = Kept(is_retracted=True)
-            state.commit(**changes)
+        if not (marker := state.image_cache / FORGOTTEN).exists():
+            return False
+        with state.changing, writing(marker):
+            pending = None if self._keeps_updates else state.saved.pending
+            state.commit(model=state.saved.withdrawn_model, pending=pending)
+            marker.unlink()
+        return True

@@ -47,6 +47,7 @@ class Measurements(BaseModel):
     training: dict[int, TrainingCost] = {}
     engine: Engine | None = None
     """That those costs are of, once it has been chosen."""
+    engine_budget: str = ""
     personalising_bytes: dict[int, int] = {}
     serving: ServingPlan | None = None
     paces: list[float] = []

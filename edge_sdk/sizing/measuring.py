@@ -108,7 +108,9 @@ class Measurer:
     def trying(self, engine: Engine) -> Iterator[Measurements]:
         """Measure another engine on a blank sheet, which is not saved."""
         known = self.known
-        self.known = trial = Measurements(taken_at=known.taken_at, engine=engine)
+        self.known = trial = Measurements(
+            taken_at=known.taken_at, engine=engine, training_ceiling=known.training_ceiling
+        )
         self.worker_memory.clear()
         try:
             yield trial

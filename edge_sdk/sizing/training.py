@@ -23,6 +23,7 @@ _PACES_KEPT = 3
 _LEAST_TORCH_BYTES = 250 * MEGABYTE
 _SHORT_ROUND_SECONDS = 1.5
 _CLEARLY_FASTER = 0.85
+_NOTHING_FITS = (math.inf, math.inf)
 
 # An update's header also holds its report, whose digits vary.
 _REPORT_SLACK_BYTES = 40
@@ -37,40 +38,58 @@ class TrainingSizer:
     def rung(self, image_count: int, deadline_seconds: float) -> int:
         """The largest that fits, with the engine that does best."""
         measurer, steps = self._measurer, self._settings.steps_for(image_count)
-        if measurer.known.engine is None and len(measurer.engines) > 1:
-            self._choose_engine(steps, deadline_seconds)
+        if len(measurer.engines) > 1:
+            self._reconsider_engine(steps, deadline_seconds)
         measurer.training_rung = self._largest(steps, deadline_seconds)
         return measurer.training_rung
 
+    def _reconsider_engine(self, steps: int, deadline_seconds: float) -> None:
+        """A choice holds for its budget, and for as long as some size fits."""
+        measurer, known = self._measurer, self._measurer.known
+        if known.engine and (
+            known.engine_budget != repr(self._budget)
+            or self._outcome(steps, deadline_seconds) == _NOTHING_FITS
+        ):
+            if known.engine != measurer.engines[0]:
+                measurer.worker_memory.clear()
+                known.training, known.paces = {}, []
+            known.engine = None
+        if known.engine is None:
+            self._choose_engine(steps, deadline_seconds)
+
     def _choose_engine(self, steps: int, deadline_seconds: float) -> None:
         """The heavier one has to reach a larger size, or be clearly faster at the same."""
-        measurer, (light, heavy) = self._measurer, self._measurer.engines
-        rung, seconds = self._outcome(steps, deadline_seconds)
+        measurer, known, (light, heavy) = (
+            self._measurer,
+            self._measurer.known,
+            self._measurer.engines,
+        )
         if measurer.training_breach(_LEAST_TORCH_BYTES, measurer.smallest):
             return
+        rung, seconds = self._outcome(steps, deadline_seconds)
         # A larger size that was measured and not taken may be within the other engine's reach.
-        is_short_of_time = rung - 1 in measurer.known.training
-        if seconds < _SHORT_ROUND_SECONDS and not is_short_of_time:
+        is_held_back = rung > known.training_ceiling and rung - 1 in known.training
+        if seconds < _SHORT_ROUND_SECONDS and not is_held_back:
             return
         with measurer.trying(heavy) as trial:
-            try:
-                rival = self._outcome(steps, deadline_seconds)
-            except WorkerError as error:
-                logger.warning("not training with %s: %s", heavy, error)
-                rival = (math.inf, math.inf)
-        measurer.known.engine = light
+            rival = self._outcome(steps, deadline_seconds)
         if rival < (rung, _CLEARLY_FASTER * seconds):
-            known = measurer.known
             known.engine, known.training, known.paces = heavy, trial.training, []
             known.training_ceiling = trial.training_ceiling
+        elif (rung, seconds) != _NOTHING_FITS:
+            known.engine = light
+        known.engine_budget = repr(self._budget)
         measurer.save()
 
     def _outcome(self, steps: int, deadline_seconds: float) -> tuple[float, float]:
-        """The rung that the engine reaches, and a round's seconds there. Infinite if none fits."""
+        """The rung that the engine reaches, and a round's seconds there."""
         try:
             rung = self._largest(steps, deadline_seconds)
         except BudgetError:
-            return math.inf, math.inf
+            return _NOTHING_FITS
+        except WorkerError as error:
+            logger.warning("cannot train with %s: %s", self._measurer.engine, error)
+            return _NOTHING_FITS
         return rung, self._round_seconds(rung, steps)
 
     def _largest(self, steps: int, deadline_seconds: float) -> int:

@@ -251,18 +251,19 @@ def test_a_copied_state_folder_becomes_a_second_device_while_the_first_runs(serv
 
 
 def test_devices_of_both_engines_share_rounds_and_a_device_can_change_its_own(server, open_device):
-    federation = server.create(rounds=6, quorum=2)
+    federation = server.create(rounds=8, quorum=2)
     folders = [write_folder(Path(f"own{n}"), 40, n, (n, n + 1)) for n in range(2)]
     for engines in (("onnx", "torch"), ("torch", "onnx")):
         devices = [
-            open_device(federation, state_dir=f"state{n}", engine=engines[n]) for n in range(2)
+            open_device(federation, state_dir=f"state{n}", engine=engines[n], lean=0)
+            for n in range(2)
         ]
         for device, folder in zip(devices, folders, strict=True):
-            device.start(folder, rounds=3)
+            device.start(folder, rounds=4)
         assert tuple(device.wait(200).engine for device in devices) == engines
         for device in devices:
             device.close()
-    assert server.status(federation)["updates"] == 12
+    assert server.status(federation)["updates"] == 16
     assert accuracy(devices[0].predict, patterns(60, seed=9)) > 0.8
 
 

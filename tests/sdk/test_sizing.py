@@ -322,3 +322,10 @@ def test_auto_takes_torch_only_where_it_measures_better(
         )
         assert (TrainingSizer(both).rung(images, 10**6), both.engine) == (rung, engine)
         assert (Engine.TORCH in worker.engines) == (tries_torch and is_first)
+
+
+def test_an_engine_is_chosen_again_for_another_budget():
+    for budget, engine in (({}, "torch"), ({"memory_mb": 300}, "onnx"), ({}, "torch")):
+        cache, engines = MeasurementCache(Path("measured.json")), (Engine.ONNX, Engine.TORCH)
+        both = Measurer(SPEC, Budget(**budget), 1, LAPTOP, cache, TwoEngines(0.5), print, engines)
+        assert (TrainingSizer(both).rung(IMAGES, 10**6), both.engine) == (0, engine)

@@ -79,7 +79,7 @@ class Map:
         if isinstance(node, Conv):
             is_inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
             rows = np.where(is_inside, rows, NO_ROW)
-        return rows.reshape(-1, sides[0] * sides[1])
+        return np.reshape(rows, (-1, sides[0] * sides[1]))
 
     def resampled(self, tape: Tape, down: NDArray[Any], across: NDArray[Any]) -> "Map":
         """Each matrix makes the new pixels along one axis from the old ones."""

@@ -74,6 +74,12 @@ class Pass:
 open_pass = lru_cache(maxsize=_PASSES_KEPT)(Pass)
 
 
+@lru_cache(maxsize=1)
+def expect_batches_of(images: int) -> None:
+    """Its body runs only when the length changes, as when a device with few images gains one."""
+    open_pass.cache_clear()
+
+
 def frozen_nodes(blueprint: Blueprint) -> frozenset[str]:
     """The early nodes that do in training just what they do in prediction, if any is a layer."""
     learning = {spec.node for spec in layout_of(blueprint).tensors.values() if not spec.frozen}

@@ -6,6 +6,7 @@ from edge_sdk.data.examples import Indices
 from edge_sdk.engines.onnx.optimiser import ArrayOptimiser
 from edge_sdk.engines.onnx.passes import (
     Result,
+    expect_batches_of,
 )
 from edge_sdk.engines.onnx.sizes import Size, held_weights, usual
 from edge_sdk.learning.recipe import Loss, Optimiser
@@ -29,6 +30,7 @@ class OnnxTrainer:
         self._momenta = {node.name: node.momentum for node in model.blueprint.norms}
 
     def step(self, images: Pixels, labels: Indices, pace: float) -> float:
+        expect_batches_of(len(images))
         # A diverged round must end with the check of its update, and not with warnings.
         with np.errstate(all="ignore"):
             loss, result = self.gradients(images, labels)
