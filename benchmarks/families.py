@@ -1,4 +1,4 @@
-"""Import torchvision's models, and check them pruned and as ONNX. It needs torchvision and timm."""
+"""Import torchvision's and timm's models, and check them pruned and as ONNX."""
 
 import tempfile
 from pathlib import Path
@@ -22,6 +22,7 @@ from fedfit_core.model.slicing import slice_model
 from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
+from tests.support.zoo import import_torchvision
 
 NAMES = [
     "resnet18",
@@ -36,6 +37,8 @@ NAMES = [
     "squeezenet1_0",
     "squeezenet1_1",
     "densenet121",
+    "convnext_tiny",
+    "shufflenet_v2_x1_0",
 ]
 CLASSES = tuple("abcde")
 IMAGE = image_format(64, 3, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -48,6 +51,9 @@ def with_statistics(module):
     for layer in module.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
+    for name, parameter in module.named_parameters():
+        if name.endswith(("gamma", "layer_scale")):
+            parameter.uniform_()
     module.train()(torch.randn(8, 3, 64, 64))
     return module.eval()
 
@@ -81,9 +87,11 @@ def built_in_row(name, module):
 
 
 def library_rows():
+    get_model = import_torchvision().models.get_model
     import timm
-    from torchvision.models import get_model
 
+    for name in ("tf_efficientnet_lite0", "convnext_atto", "regnety_002", "test_efficientnet_gn"):
+        yield imported_row(f"timm's {name}", timm.create_model(name, num_classes=len(CLASSES)))
     for name in NAMES:
         yield imported_row(name, get_model(name, num_classes=len(CLASSES)))
     for name in ("resnet18", "mobilenet_v2"):
@@ -93,7 +101,6 @@ def library_rows():
 
 
 def stand_in_rows():
-    """Torchvision does not load beside the CPU build of torch that the tests use."""
     blueprint = builtin_blueprint("resnet18", classes=len(CLASSES), image_size=64, channels=3)
     module = standalone_module(initial_model(blueprint, seed=0))
     return [imported_row("A stand-in", module), built_in_row("a stand-in", module)]

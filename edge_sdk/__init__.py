@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from edge_sdk.budget import Budget
+from edge_sdk.data.location import Table
 from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
 from edge_sdk.torch_module import load_module
 from fedfit_core.support.errors import (
@@ -44,6 +45,7 @@ __all__ = [
     "StateError",
     "Status",
     "StoppedError",
+    "Table",
     "TrainingResult",
     "UnreachableError",
     "WaitTimeoutError",

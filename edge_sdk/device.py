@@ -35,7 +35,7 @@ from fedfit_core.messages.protocol import Enrolment
 from fedfit_core.support.errors import DataError, InputError
 from fedfit_core.support.files import expanded
 from fedfit_export import Prediction
-from fedfit_export.images import decode_image
+from fedfit_export.images import Decoder, checked_order
 from fedfit_export.pixels import ImageLike
 
 Value = TypeVar("Value")
@@ -54,7 +54,8 @@ class Device:
 
     `lean` is how far the personal model favours this device's own mix of classes, from 0, which
     serves the shared model as it is, to 1. `engine` is `onnx`, `torch` or `torch-gpu`; by default
-    it is the better of the first two, as measured.
+    it is the better of the first two, as measured. `channel_order` is that of the app's arrays:
+    "bgr" for OpenCV's.
     """
 
     def __init__(
@@ -71,10 +72,12 @@ class Device:
         may_train: Callable[[], bool] | None = None,
         lean: float = DEFAULT_LEAN,
         engine: str = AUTO,
+        channel_order: str = "rgb",
         on_status: Callable[[Status], None] | None = None,
         on_round: Callable[[RoundReport], None] | None = None,
     ) -> None:
         lean, engine = _checked_lean(lean), checked_choice(engine)
+        self._channel_order = checked_order(channel_order)
         join_token, name = clean_token(token) if token else None, name or platform.node()
         self._budget = budget or Budget()
         threads = thread_allowance(self._budget, read_profile())
@@ -103,6 +106,7 @@ class Device:
             threads,
             lean,
             engine,
+            self._channel_order,
             coordinator=self._client.label,
             labelling=self._labelling,
             on_round=partial(_call_safely, on_round),
@@ -124,8 +128,8 @@ class Device:
     ) -> TrainingResult:
         """Take part in `rounds` rounds, or until the federation finishes, then personalise.
 
-        `data` is a folder of class folders, a `.csv` of paths and labels, an `.npz`, a pair of
-        images and labels, or a torch `Dataset`. Images from `add` count too.
+        `data` is a folder of class folders, a table of paths and labels, a zip, an `.npz`, a pair
+        of images and labels, or a data set. Images from `add` count too.
         With `rounds=0` this only fetches and personalises a model.
         Raises `WaitTimeoutError` after `timeout` seconds; nothing done by then is lost.
         Raises `StoppedError` if `stop` is called meanwhile.
@@ -142,7 +146,7 @@ class Device:
         finished, and goes on if that is extended.
         """
         _check_run(rounds, None)
-        if isinstance(data, str | os.PathLike) and not expanded(data).exists():
+        if isinstance(data, str | os.PathLike) and not os.path.exists(expanded(data)):  # noqa: PTH110
             raise DataError(f"there is no folder or file {data}")
         self._thread.start(partial(self._session.take_part, data, rounds, follows=True))
 
@@ -181,12 +185,14 @@ class Device:
         )
 
     def predict(self, image: ImageLike) -> Prediction:
-        """Classify a file, encoded bytes, a PIL image or an array. Safe from any thread.
+        """Classify a path, an open file, encoded bytes, a PIL image or an array.
 
-        It works offline and never waits for training. Only a device that has no model yet
-        fetches one first.
+        It is safe from any thread, works offline and never waits for training. Only a device that
+        has no model yet fetches one first.
         """
         predictor = self._model.loaded or self._thread.obtain(self._model.load, self._fetch_model)
+        if self._channel_order != "rgb":
+            image = predictor.info.decoder(self._channel_order)(image)
         return predictor.predict(image)
 
     def export(self, path: PathLike) -> Path:
@@ -211,11 +217,11 @@ class Device:
 
         The model in use follows within seconds. Adding the same image again corrects its label.
         """
-        state, shape = self._state, self._enrolment().spec.blueprint.image.shape
+        state, wanted = self._state, self._enrolment().spec.blueprint.image
         own = (
             UNLABELLED if label is None else own_label(state, self._labelling.current_class(label))
         )
-        file = save_added(state.added_images, decode_image(image, shape), own)
+        file = save_added(state.added_images, Decoder.of(wanted, self._channel_order)(image), own)
         self._control.has_new_images = True
         if label is not None:
             self._corrector.note(file)
@@ -231,10 +237,8 @@ class Device:
         """Take back an added image, and wait until the personal model is rebuilt without it."""
         state = self._state
         spec = state.saved.enrolment and state.saved.enrolment.spec
-        if not (
-            spec
-            and remove_added(state.added_images, decode_image(image, spec.blueprint.image.shape))
-        ):
+        decode = spec and Decoder.of(spec.blueprint.image, self._channel_order)
+        if not (decode and remove_added(state.added_images, decode(image))):
             raise DataError(
                 "this image was not added. To forget one of the data, take it out of the data"
             )

@@ -31,6 +31,7 @@ from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import MAX_MAGNITUDE, Array
 from fedfit_core.support.errors import WorkerError
 from fedfit_core.support.records import OpenRecord
+from fedfit_export.images import Decoder
 
 if TYPE_CHECKING:
     from edge_sdk.data.sources import Source
@@ -88,7 +89,7 @@ def load_images(
     verify: bool = True,
     is_complete: bool = True,
 ) -> LocalImages:
-    images = ImageCache(cache, spec.blueprint.image.shape, spec.class_index)
+    images = ImageCache(cache, Decoder.of(spec.blueprint.image), spec.class_index)
     return images.load(sources, link.progress, verify=verify, is_complete=is_complete)
 
 

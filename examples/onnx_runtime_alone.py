@@ -1,6 +1,8 @@
 """Predict from an exported file with ONNX Runtime and Pillow, and no fedfit.
 
 python onnx_runtime_alone.py MODEL.onnx PHOTO
+
+This is for a model that crops, as is the default.
 """
 
 import json

@@ -40,6 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has what it wanted. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        if error.filename is None:
+            raise
+        return _fail(f"cannot use {str(error.filename)[:300]}: {error.strerror}")
     return status
 
 

@@ -2,39 +2,42 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import DataLike, as_path
+from edge_sdk.data.layouts import FOR_TESTING, FOR_VALIDATION, Splits
+from edge_sdk.data.location import Location, Remarks
 from edge_sdk.data.sources import (
+    Source,
     left_out_notice,
     list_sources,
     read_source,
     refuse_if_mostly_broken,
-    warn_of_skipped,
 )
 from fedfit_core.formats.validation_set import ValidationSet, most_images
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_core.support.errors import DataError
 from fedfit_export import Predictor
-from fedfit_export.pixels import ImageShape, Pixels
+from fedfit_export.images import Decoder
+from fedfit_export.pixels import Pixels
 
 
 def read_labelled(
-    data: Path, classes: ClassIndex, shape: ImageShape, skipped: list[str]
+    data: Location, classes: ClassIndex, decode: Decoder, splits: Splits, remarks: Remarks
 ) -> Iterator[tuple[Pixels, int]]:
-    """Adds to `skipped` the files that it leaves out, each with the cause."""
-    count, left_out, broken = 0, 0, list[str]()
-    for source in list_sources(data, classes):
+    count, left_out, unlabelled, broken = 0, 0, 0, list[str]()
+    for source in _first_with_labels(data, classes, splits, remarks):
         if source.label == UNLABELLED:
-            skipped.append(f"{source.path} is in no class's folder")
+            remarks.skipped.append(f"{source.path} has no label")
             continue
         try:
-            for pixels, label in read_source(source, shape, classes):
+            for pixels, label in read_source(source, decode, classes):
                 left_out += label == REMOVED
+                unlabelled += label == UNLABELLED
                 if label not in (UNLABELLED, REMOVED):
                     count += 1
                     yield pixels, label
@@ -45,19 +48,34 @@ def read_labelled(
     refuse_if_mostly_broken(count, broken)
     if not count:
         raise DataError(f"there are no labelled images in {data}")
-    skipped.extend(broken + left_out_notice(left_out, classes))
+    remarks.skipped += broken + left_out_notice(left_out, classes)
+    remarks.skipped += [f"{unlabelled:,} images of {data} have no label"] * bool(unlabelled)
+    remarks.warnings += decode.cropping_warnings(count)
 
 
-def load_validation_set(data: DataLike, classes: ClassIndex, shape: ImageShape) -> ValidationSet:
-    found, skipped, most = list[tuple[Pixels, int]](), list[str](), most_images(shape)
+def _first_with_labels(
+    data: Location, classes: ClassIndex, splits: Splits, remarks: Remarks
+) -> list[Source]:
+    """A competition's test split has none."""
+    for order in (splits, splits[::-1]):
+        sources = list_sources(data, classes, own := Remarks(), splits=order)
+        if any(source.label != UNLABELLED for source in sources):
+            break
+    remarks.skipped += own.skipped
+    remarks.warnings += own.warnings
+    return sources
+
+
+def load_validation_set(data: DataLike, classes: ClassIndex, decode: Decoder) -> ValidationSet:
+    found, remarks, most = list[tuple[Pixels, int]](), Remarks(), most_images(decode.shape)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder) / "given.npz"
-        path = as_path(data, scratch, shape, classes.number, lambda *_: None)
-        for example in read_labelled(path, classes, shape, skipped):
+        path = as_path(data, scratch, replace(decode), classes.number, lambda *_: None)
+        for example in read_labelled(path, classes, decode, FOR_VALIDATION, remarks):
             if len(found) == most:
                 raise DataError(f"a validation set has at most {most:,} images of this size")
             found.append(example)
-    warn_of_skipped(skipped)
+    remarks.log()
     images, labels = zip(*found, strict=True)
     return ValidationSet(np.stack(images), np.array(labels, np.int64))
 
@@ -67,17 +85,18 @@ class Evaluation:
     images: list[int]
     correct: list[int]
     """Both for each class, in the model's order."""
-    skipped: list[str]
+    remarks: Remarks
 
     @property
     def accuracy(self) -> float:
         return sum(self.correct) / sum(self.images)
 
 
-def evaluate(predictor: Predictor, data: Path) -> Evaluation:
+def evaluate(predictor: Predictor, data: Location) -> Evaluation:
     info, classes = predictor.info, predictor.info.classes
-    result = Evaluation([0] * len(classes), [0] * len(classes), [])
-    for pixels, label in read_labelled(data, info.class_index, info.image_shape, result.skipped):
+    result = Evaluation([0] * len(classes), [0] * len(classes), Remarks())
+    images = read_labelled(data, info.class_index, info.decoder(), FOR_TESTING, result.remarks)
+    for pixels, label in images:
         result.images[label] += 1
         result.correct[label] += predictor.predict(pixels).label == classes[label]
     return result

@@ -23,14 +23,15 @@ from fedfit_core.messages.federation import (
     Origin,
     Policy,
 )
+from fedfit_core.messages.protocol import MORE_OPERATIONS, RESIZE_RULES
 from fedfit_core.methods import Method, TrainingSettings, method_named
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
 from fedfit_core.methods.sums import MOST_FEATURES, feature_count
-from fedfit_core.model.blueprint import Blueprint, scaled_down
+from fedfit_core.model.blueprint import Blueprint, OptionalResizeRule, scaled_down
 from fedfit_core.model.builtin import builtin_blueprint
 from fedfit_core.model.ladder import HALVING, Rung, build_ladder
 from fedfit_core.model.layout import Layout, layout_of
-from fedfit_core.model.operations import MAX_IMAGE_SIDE
+from fedfit_core.model.operations import MAX_IMAGE_SIDE, Side
 from fedfit_core.model.repairs import REPAIR, matrix_sizes, repair_name
 from fedfit_core.model.slicing import check_selection
 from fedfit_core.model.tensors import Arrays, Widths
@@ -56,6 +57,20 @@ def _from_fraction(value: object) -> object:
         raise ValueError("write a share like 0.25 or 1/4") from None
 
 
+def _from_sides(value: object) -> object:
+    """Checked here, as a union would report a mistake once for each of its forms."""
+    sides = value.lower().split("x") if isinstance(value, str) else value
+    sides = sides if isinstance(sides, list | tuple) else [sides]
+    texts = [str(side).strip().removesuffix(".0") for side in sides]
+    if len(texts) not in (1, 2) or not all(
+        text.isdecimal() and 1 <= int(text[:9]) <= MAX_IMAGE_SIDE for text in texts
+    ):
+        raise ValueError(
+            f"give a side from 1 to {MAX_IMAGE_SIDE}, or a height and width like 48x96"
+        )
+    return tuple(map(int, texts)) if len(texts) == 2 else int(texts[0])
+
+
 MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
 """Of the full model's multiply-accumulates."""
 
@@ -66,7 +81,10 @@ class NewFederation(Policy):
     model: str | None = Field(default=None, description="A built-in model; by default the method's")
     blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
     origin: Origin = Field(default=Origin(), description="Only for a request that has weights")
-    image_size: int = Field(default=32, ge=1, le=MAX_IMAGE_SIDE)
+    image_size: Annotated[Side | tuple[Side, Side], BeforeValidator(_from_sides)] = Field(
+        default=32, description="A side, or the height and the width"
+    )
+    resize: OptionalResizeRule = "crop"
     channels: Literal[1, 3] = 3
     sizes: tuple[MacsShare, ...] = Field(
         default=HALVING, max_length=16, description="The ladder. It always has the full model"
@@ -102,7 +120,12 @@ class NewFederation(Policy):
     @property
     def required_features(self) -> list[str]:
         """Empty for every federation that format 1 could make, so its SDK can still join those."""
-        return sorted(method_named(self.method).required_features)
+        features, blueprint = set(method_named(self.method).required_features), self.blueprint
+        if self.resize != "crop" or (blueprint and blueprint.image.resize != "crop"):
+            features.add(RESIZE_RULES)
+        if blueprint and any(node.first_format > 1 for node in blueprint.nodes):
+            features.add(MORE_OPERATIONS)
+        return sorted(features)
 
     def to_spec(self) -> FederationSpec:
         """Fill in the defaults, so that a later release cannot change them for this federation."""
@@ -113,6 +136,9 @@ class NewFederation(Policy):
             image_size=self.image_size,
             channels=self.channels,
         )
+        if self.resize != "crop":
+            image = blueprint.image.model_copy(update={"resize": self.resize})
+            blueprint = blueprint.model_copy(update={"image": image})
         settings = self._settings_for(method, blueprint)
         if blueprint.head.channels != len(self.classes):
             raise InputError(

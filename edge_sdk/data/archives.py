@@ -13,13 +13,11 @@ from numpy.typing import NDArray
 from edge_sdk.data.examples import UNLABELLED
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import decode_image
-from fedfit_export.pixels import MAX_PIXELS, ImageShape, Pixels
+from fedfit_export.images import Decoder
+from fedfit_export.pixels import MAX_PIXELS, Pixels
 
 
-def read_archive(
-    path: str, shape: ImageShape, class_index: Labeller
-) -> Iterator[tuple[Pixels, int]]:
+def read_archive(path: str, decode: Decoder, class_index: Labeller) -> Iterator[tuple[Pixels, int]]:
     with opened_archive(path) as archive:
         images = StoredImages(archive, "x")
         labels = labels_in(archive, "y", len(images))
@@ -28,7 +26,7 @@ def read_archive(
             if labels is None
             else [UNLABELLED if label == UNLABELLED else class_index(label) for label in labels]
         )
-        yield from zip(decode_arrays(images, images.dtype, shape), indices, strict=True)
+        yield from zip(decode_arrays(images, images.dtype, decode), indices, strict=True)
 
 
 @contextmanager
@@ -111,12 +109,12 @@ def plain_labels(labels: NDArray[Any], name: str) -> list[int | str]:
 
 
 def decode_arrays(
-    images: Iterable[NDArray[Any]], dtype: np.dtype[Any], shape: ImageShape
+    images: Iterable[NDArray[Any]], dtype: np.dtype[Any], decode: Decoder
 ) -> Iterator[Pixels]:
     """Goes through floats twice: alone, a dark image in 0..255 looks like one in 0..1."""
     is_float_bytes = dtype.kind == "f" and any(image.max(initial=0) > 1.001 for image in images)
     for image in images:
         if is_float_bytes and 0 <= image.min() <= image.max() <= 255:
-            yield decode_image(np.rint(image).astype(np.uint8), shape)
+            yield decode(np.rint(image).astype(np.uint8))
         else:
-            yield decode_image(image, shape)
+            yield decode(image)

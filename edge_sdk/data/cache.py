@@ -7,7 +7,7 @@ import secrets
 import time
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,12 +22,13 @@ from edge_sdk.data.sources import (
     read_source,
     refuse_if_mostly_broken,
 )
+from edge_sdk.data.zips import file_of
 from edge_sdk.state.files import write_atomically, writing
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_core.support.errors import DataError
-from fedfit_export.pixels import ImageShape
+from fedfit_export.images import Decoder
 
-_FORMAT = 3
+_FORMAT = 4
 FORGOTTEN = "forgotten"
 """This file says that an image has gone for good, until the app has acted on that."""
 
@@ -56,10 +57,11 @@ class _Index:
 class ImageCache:
     """Only a cache: if it is damaged, deleted or of another format, it is built again."""
 
-    def __init__(self, folder: Path, shape: ImageShape, classes: ClassIndex) -> None:
-        self._folder, self._shape, self._classes = folder, shape, classes
+    def __init__(self, folder: Path, decode: Decoder, classes: ClassIndex) -> None:
+        self._folder, self._shape, self._classes = folder, decode.shape, classes
+        self._decode = decode
         self._index_path = folder / "index.json"
-        self._signature = [_FORMAT, list(shape)]
+        self._signature = [_FORMAT, list(decode.shape), decode.resize]
 
     def load(
         self,
@@ -128,7 +130,7 @@ class ImageCache:
     def _append(self, file: BinaryIO, source: Source, index: _Index) -> _Entry:
         entry = _Entry(self._stamp(source), index.rows, [], [], [], None)
         try:
-            for pixels, label in read_source(source, self._shape, self._classes):
+            for pixels, label in read_source(source, self._decode, self._classes):
                 file.write(data := pixels.tobytes())
                 entry.checksums.append(zlib.crc32(data))
                 entry.thumbnails.append(thumbnail(pixels).hex())
@@ -138,7 +140,7 @@ class ImageCache:
             if source.label is None:
                 raise
             # One that went after the scan, as a relabelled image does, is not a broken one.
-            went = source.stamp != MISSING and not os.path.lexists(source.path)
+            went = source.stamp != MISSING and not os.path.lexists(file_of(source.path))
             return entry._replace(problem=None if went else str(error))
         return entry
 
@@ -177,7 +179,8 @@ class ImageCache:
         )
         notes = (*skipped, *lost, *left_out_notice(left_out, self._classes))
         corrections = sorted(added_at, key=added_at.__getitem__)
-        return LocalImages.split(examples, checksums, thumbnails, notes, corrections)
+        images = LocalImages.split(examples, checksums, thumbnails, notes, corrections)
+        return replace(images, warnings=tuple(self._decode.cropping_warnings(len(rows))))
 
     def _read_index(self) -> _Index:
         try:

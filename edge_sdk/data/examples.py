@@ -121,6 +121,7 @@ class LocalImages:
     """Changes with any labelled image or its label."""
     corrections: Examples | None = None
     """The labelled ones that the app has added, the latest last. None is held out."""
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def split(

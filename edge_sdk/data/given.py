@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 import zipfile
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -14,16 +13,15 @@ import numpy as np
 
 from edge_sdk.data.archives import decode_arrays, plain_labels
 from edge_sdk.data.examples import UNLABELLED, OnProgress, report_decoding
+from edge_sdk.data.folders import IMAGE_NAME
+from edge_sdk.data.items import IMAGE_KEYS, LABEL_KEYS, first_key, image_and_label, own_classes
+from edge_sdk.data.location import Location, absolute, log_warnings
 from edge_sdk.data.sources import Source
-from edge_sdk.data.tables import IMAGE_NAME
 from edge_sdk.state.files import PARTIAL_SUFFIX, writing
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
-from fedfit_core.support.files import expanded
-from fedfit_export.images import decode_image
+from fedfit_export.images import Decoder
 from fedfit_export.pixels import ImageShape, Pixels, as_array
-
-_LABEL_KEYS = ("label", "labels", "target")
 
 
 class Indexable(Protocol):
@@ -37,12 +35,12 @@ DataLike = str | os.PathLike[str] | Iterable[Any] | Indexable
 
 
 def as_path(
-    data: DataLike, archive: Path, shape: ImageShape, class_index: Labeller, progress: OnProgress
-) -> Path:
+    data: DataLike, archive: Path, decode: Decoder, class_index: Labeller, progress: OnProgress
+) -> Location:
     """A path stays as it is. Anything else is written to `archive`."""
     if isinstance(data, str | os.PathLike):
-        return expanded(data).absolute()
-    images, labels, total = _parts(data, shape)
+        return absolute(data)
+    images, labels, total = _parts(data, decode)
     indices, partial = list[int](), archive.with_name(f".{archive.name}{PARTIAL_SUFFIX}")
     with writing(archive), tempfile.TemporaryFile(dir=archive.parent) as raw:
         try:
@@ -52,21 +50,27 @@ def as_path(
                 raw.write(pixels.tobytes())
         except DataError as error:
             raise DataError(f"item {len(indices)} of the data: {error}") from error
-        _write_archive(partial, raw, shape, indices)
+        _write_archive(partial, raw, decode.shape, indices)
         partial.replace(archive)
+    log_warnings(decode.cropping_warnings(len(indices)))
     return archive
 
 
-def _parts(data: Any, shape: ImageShape) -> tuple[Iterator[Pixels], Iterable[Any], int | None]:
+def _parts(data: Any, decode: Decoder) -> tuple[Iterator[Pixels], Iterable[Any], int | None]:
+    if isinstance(data, Mapping) and "train" in data:
+        data = data["train"]
+    if isinstance(data, Mapping) and (key := first_key(data, IMAGE_KEYS)):
+        label_key = first_key(data, LABEL_KEYS)
+        data = (data[key], data[label_key]) if label_key else data[key]
     if isinstance(data, tuple | list) and len(data) == 2 and _is_column(data[1]):
         images, labels = data
         if not isinstance(images, Sized) or len(images) != len(labels):
             raise DataError(f"there are {len(labels)} labels, and not as many images")
         if hasattr(labels, "dtype") and labels.dtype != np.dtype(object):
             labels = plain_labels(np.asarray(labels), "the labels")
-        return _decoded(images, shape), labels, len(images)
+        return _decoded(images, decode), labels, len(images)
     if hasattr(data, "ndim"):
-        return _decoded(data, shape), itertools.repeat(None), len(data)
+        return _decoded(data, decode), itertools.repeat(None), len(data)
     if isinstance(data, Mapping | bytes) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):
@@ -78,9 +82,17 @@ def _parts(data: Any, shape: ImageShape) -> tuple[Iterator[Pixels], Iterable[Any
     total = len(data) if isinstance(data, Sized) else None
     is_indexed = total is not None and not isinstance(data, Iterable)
     items = map(data.__getitem__, range(total or 0)) if is_indexed else data
-    one, other = itertools.tee(map(_image_and_label, items))
-    labels = (_named(label, _own_classes(data, index)) for index, (_, label) in enumerate(other))
-    return (decode_image(image, shape) for image, _ in one), labels, total
+    one, other = itertools.tee(map(image_and_label, _with_known_keys(items)))
+    labels = (_named(label, own_classes(data, index)) for index, (_, label) in enumerate(other))
+    return (decode(image) for image, _ in one), labels, total
+
+
+def _with_known_keys(items: Iterable[Any]) -> Iterator[Any]:
+    for index, item in enumerate(items):
+        is_record = not index and isinstance(item, Mapping) and len(item) > 1
+        if is_record and first_key(item, LABEL_KEYS) is None:
+            log_warnings([f"the items have no key 'label', so they are unlabelled: {list(item)}"])
+        yield item
 
 
 def _is_column(value: Any) -> bool:
@@ -97,38 +109,15 @@ def _is_label(value: Any) -> bool:
     return value is None or isinstance(value, str | int | float) or getattr(value, "ndim", 1) == 0
 
 
-def _decoded(images: Any, shape: ImageShape) -> Iterator[Pixels]:
+def _decoded(images: Any, decode: Decoder) -> Iterator[Pixels]:
     if not hasattr(images, "ndim") or images.dtype == np.dtype(object):
-        return (decode_image(image, shape) for image in images)
+        return map(decode, images)
     array = as_array(images)
     if array.dtype.kind == "U":
-        return (decode_image(str(path), shape) for path in array)
+        return (decode(str(path)) for path in array)
     if array.ndim not in (3, 4):
         raise DataError(f"images are N x H x W, with or without channels, not {array.shape}")
-    return decode_arrays(array, array.dtype, shape)
-
-
-def _image_and_label(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, Mapping) and "image" in item:
-        return item["image"], next((item[key] for key in _LABEL_KEYS if key in item), None)
-    if isinstance(item, tuple | list) and len(item) in (1, 2):
-        return item[0], item[1] if len(item) == 2 else None
-    return item, None
-
-
-def _own_classes(dataset: Any, index: int) -> Sequence[object]:
-    """A data set such as `ImageFolder` numbers its own classes, and so may each part of one."""
-    while not hasattr(dataset, "classes"):
-        if hasattr(dataset, "cumulative_sizes"):
-            part = bisect_right(dataset.cumulative_sizes, index)
-            index -= dataset.cumulative_sizes[part - 1] if part else 0
-            dataset = dataset.datasets[part]
-        elif hasattr(dataset, "dataset"):
-            index = int(dataset.indices[index]) if hasattr(dataset, "indices") else index
-            dataset = dataset.dataset
-        else:
-            return ()
-    return dataset.classes if isinstance(dataset.classes, Sequence) else ()
+    return decode_arrays(array, array.dtype, decode)
 
 
 def _named(label: Any, names: Sequence[object]) -> Any:
@@ -171,14 +160,14 @@ class GivenData:
         self._written: Source | None = None
         self._failure: Exception | None = None
 
-    def path(self, shape: ImageShape, class_index: Labeller) -> Path:
+    def path(self, decode: Decoder, class_index: Labeller) -> Location:
         is_whole = self._written == Source.of(str(self._archive), None)
         if is_whole or (self._written and isinstance(self._data, Iterator)):
             return self._archive
         if self._failure and isinstance(self._data, Iterator):
             raise DataError(f"{self._failure}, and an iterator cannot be read again")
         try:
-            path = as_path(self._data, self._archive, shape, class_index, self._progress)
+            path = as_path(self._data, self._archive, decode, class_index, self._progress)
         except Exception as error:
             self._failure = error
             raise

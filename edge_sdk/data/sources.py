@@ -1,34 +1,33 @@
 """List and read the files of a user's data path, and those that the app has added."""
 
-import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from edge_sdk.data.archives import read_archive
 from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.data.folders import entries, image_files, is_class, may_be_an_image, subfolders
+from edge_sdk.data.layouts import FOR_TRAINING, Splits, find_data
+from edge_sdk.data.location import Location, Remarks, Table
+from edge_sdk.data.parquet import read_parquet
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
+from edge_sdk.data.zips import ZIP_SUFFIXES, class_of_zip, file_of, list_zip, read_member
 from fedfit_core.support.classes import ClassIndex, Labeller
 from fedfit_core.support.errors import DataError, MissingDataError
-from fedfit_export.images import decode_image
-from fedfit_export.pixels import ImageShape, Pixels
+from fedfit_export.images import Decoder
+from fedfit_export.pixels import Pixels
 
 MISSING = "missing"
 """The stamp of a file that a table or a link names, and that is not there."""
 
-_CLUTTER = {"__macosx", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
-_NOT_IMAGES = (
-    *(".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae"),
-    *(".mov", ".mp4", ".onnx", ".safetensors"),
-)
-
-logger = logging.getLogger(__name__)
+_ARCHIVE_SUFFIXES = (".npz", ".parquet")
 
 
 class Source(NamedTuple):
-    """An image file with its label, or an `.npz` archive, which has labels inside."""
+    """An image file with its label, or an archive, which has labels inside."""
 
     path: str
     stamp: str
@@ -49,96 +48,100 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, path: str, label: int | None) -> "Source":
         try:
-            status = os.stat(path)  # noqa: PTH116 - pathlib triples the time of a large scan.
+            status = os.stat(file_of(path))  # noqa: PTH116 - pathlib triples the time of a large scan.
         except OSError:
             return cls(path, MISSING, label)
         return cls(path, f"{status.st_size}/{status.st_mtime_ns}", label)
 
 
 def list_sources(
-    path: Path, class_index: Labeller, strays: list[str] | None = None
+    data: Location,
+    class_index: Labeller,
+    remarks: Remarks | None = None,
+    *,
+    splits: Splits = FOR_TRAINING,
+    skip_strays: bool = False,
 ) -> list[Source]:
-    """Class folders, a table or an `.npz`. Images outside a class folder have no label.
+    """Images outside a class folder have no label. Without `remarks` to add to, it logs them.
 
-    A folder that is no class is an error, unless there are `strays` to note it in.
+    A folder that is no class is an error, unless such strays are to be skipped.
     """
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return [Source.of(str(path), None)]
-    if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
-        return [Source.of(file, label) for file, label in read_table(path, class_index)]
-    if not path.exists():
-        raise MissingDataError(f"there is no folder or file {path}")
-    if not path.is_dir():
-        raise DataError(f"{path} is not a folder of class folders, a .csv or an .npz file")
-    sources = []
-    for entry in _entries(str(path)):
-        if not entry.is_dir():
-            sources.append(Source.of(entry.path, UNLABELLED))
-        elif files := list(_walk(entry.path, {path.resolve()})):
-            try:
-                label = class_index(entry.name)
-            except DataError as error:
-                if strays is None:
-                    raise _misnamed(Path(entry.path), error, class_index) from None
-                strays.append(f"all of {entry.path}: {error}")
-                continue
-            sources += [Source.of(file, label) for file in files]
+    table, own = data if isinstance(data, Table) else Table(data), remarks or Remarks()
+    if not os.path.exists(table):  # noqa: PTH110 - pathlib raises for an overlong name.
+        raise MissingDataError(f"there is no folder or file {table}")
+    paths = find_data(table, class_index, splits, own) if Path(table).is_dir() else [Path(table)]
+    lister = _Lister(class_index, splits, own, skip_strays)
+    sources = [source for path in paths for source in lister.sources(replace(table, path=path))]
+    if remarks is None:
+        own.log()
     return sources
 
 
-def subfolders(path: Path) -> list[Path]:
-    """In order of name, and without what operating systems leave behind."""
-    return [Path(entry.path) for entry in _entries(str(path)) if entry.is_dir()]
+class _Lister:
+    def __init__(
+        self, classes: Labeller, splits: Splits, remarks: Remarks, skip_strays: bool
+    ) -> None:
+        self._classes, self._splits = classes, splits
+        self._remarks, self._skip_strays = remarks, skip_strays
 
-
-def class_folders(path: Path) -> list[str]:
-    """The names of those that hold any image."""
-    found = [one for one in subfolders(path) if any(_walk(str(one), {path.resolve()}))]
-    inner = [{each.name for each in subfolders(one)} for one in found]
-    if len(inner) > 1 and len(set.intersection(*inner)) > 1:
-        logger.warning("taking the top folders as classes; if they are not, give %s", found[0])
-    return [one.name for one in found]
-
-
-def _misnamed(folder: Path, error: DataError, class_index: Labeller) -> DataError:
-    def holds_a_class(parent: Path) -> bool:
-        for inner in subfolders(parent):
-            with suppress(DataError):
-                class_index(inner.name)
-                return True
-        return False
-
-    if holds_a_class(folder) and not holds_a_class(folder.parent):
-        return DataError(f"the class folders lie one level down: give a path such as {folder}")
-    return DataError(f"in {folder.parent}: {error}")
-
-
-def _walk(folder: str, ancestors: set[Path]) -> Iterator[str]:
-    real = Path(folder).resolve()
-    if real in ancestors:  # A link back up would never end.
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _walk(entry.path, ancestors | {real})
+    def sources(self, table: Table) -> Iterator[Source]:
+        path = Path(table)
+        suffix = path.suffix.lower() if path.is_file() else None
+        if suffix in TABLE_SUFFIXES:
+            labels = read_table(table, self._classes, self._remarks)
+            yield from map(Source.of, labels, labels.values())
+        elif table.hints:
+            raise DataError(f"{min(table.hints)} is for a table of labels, and {path} has none")
+        elif suffix in _ARCHIVE_SUFFIXES:
+            yield Source.of(str(path), None)
+        elif suffix in ZIP_SUFFIXES:
+            yield from self._zip(path)
+        elif path.is_dir():
+            yield from self._folder(path)
         else:
-            yield entry.path
+            raise DataError(f"{path} is not a folder, a table, a zip, an .npz or a Parquet file")
 
+    def _folder(self, path: Path) -> Iterator[Source]:
+        found = entries(path)
+        folders = {class_of_zip(entry.name) for entry in found if entry.is_dir()}
+        for entry in found:
+            name = class_of_zip(entry.name)
+            if entry.is_dir():
+                files = [*image_files(entry.path, frozenset({path.resolve()}))]
+                is_exact = is_class(entry.name, self._classes)
+                yield from self._labelled(files, entry.name if is_exact else name, Path(entry.path))
+            elif name != entry.name and (is_class(name, self._classes) or "-samples" in entry.name):
+                if name in folders:
+                    self._remarks.skipped.append(f"{entry.path}: its class has a folder beside it")
+                else:
+                    yield from self._zip(Path(entry.path))
+            elif may_be_an_image(entry.name):
+                yield Source.of(entry.path, UNLABELLED)
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return sorted(filter(_may_hold_images, entries), key=lambda entry: entry.name)
-    except OSError as error:
-        raise MissingDataError(f"cannot read the folder {folder}: {error.strerror}") from error
+    def _zip(self, path: Path) -> Iterator[Source]:
+        members = list_zip(path, self._classes, self._splits, self._remarks.warnings)
+        for name, group in groupby(members, members.get):
+            yield from self._labelled([*group], name, path)
 
+    def _labelled(self, files: Sequence[str], name: str | None, place: Path) -> Iterator[Source]:
+        try:
+            label = self._classes(name) if files and name else UNLABELLED
+        except DataError as error:
+            if not self._skip_strays:
+                raise self._misnamed(place, error) from None
+            self._remarks.skipped.append(f"all of {place}: {error}")
+        else:
+            yield from (Source.of(file, label) for file in files)
 
-def _may_hold_images(entry: os.DirEntry[str]) -> bool:
-    name = entry.name.lower()
-    if name.startswith(".") or name in _CLUTTER:
-        return False
-    # A broken link is kept so that it gets reported. Opening a pipe would block for ever.
-    is_file = entry.is_file() or (entry.is_symlink() and not Path(entry.path).exists())
-    return entry.is_dir() or (is_file and not name.endswith(_NOT_IMAGES))
+    def _misnamed(self, place: Path, error: DataError) -> DataError:
+        def holds_a_class(parent: Path) -> bool:
+            return any(is_class(inner.name, self._classes) for inner in subfolders(parent))
+
+        if place.is_file():
+            return DataError(f"in {place}: {error}")
+        if holds_a_class(place) and not holds_a_class(place.parent):
+            return DataError(f"the class folders lie one level down: give a path such as {place}")
+        return DataError(f"in {place.parent}: {error}")
 
 
 class MostlyUnreadableError(DataError):
@@ -146,15 +149,20 @@ class MostlyUnreadableError(DataError):
 
 
 def read_source(
-    source: Source, shape: ImageShape, class_index: Labeller
+    source: Source, decode: Decoder, class_index: Labeller
 ) -> Iterator[tuple[Pixels, int]]:
+    path, indices = source.path, source.indices
     if source.label is None:
-        indices = source.indices
-        yield from read_archive(
-            source.path, shape, (lambda own: indices[int(own)]) if indices else class_index
-        )
+        read = read_parquet if path.lower().endswith(".parquet") else read_archive
+        yield from read(path, decode, (lambda own: indices[int(own)]) if indices else class_index)
+    elif file_of(path) == path:
+        yield decode(path), source.label
     else:
-        yield decode_image(source.path, shape), source.label
+        content = read_member(path)
+        try:
+            yield decode(content), source.label
+        except DataError as error:
+            raise DataError(f"in {path}: {error}") from error
 
 
 def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:
@@ -169,8 +177,3 @@ def left_out_notice(count: int, classes: ClassIndex) -> list[str]:
     names = ", ".join(repr(one.name) for one in classes.roster if one.removed)
     notice = f"{count} image{'s' * (count != 1)} of classes that the federation no longer has"
     return [f"{notice} ({names})" if names else notice] if count else []
-
-
-def warn_of_skipped(problems: Iterable[str]) -> None:
-    for problem in problems:
-        logger.warning("skipped: %s", problem)

@@ -68,6 +68,7 @@ class Membership:
                 join_token_hash=self._token_hash,
                 added_labels=labels_with_all_names(before),
                 data_path=before.data_path,
+                data_hints=before.data_hints,
                 model=before.withdrawn_model if is_alike else None,
             )
             state.commit(**dict(fresh))

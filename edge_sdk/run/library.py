@@ -3,14 +3,14 @@
 import hashlib
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from edge_sdk import jobs
 from edge_sdk.data.added import index_named, list_added
 from edge_sdk.data.cache import FORGOTTEN
 from edge_sdk.data.examples import Examples, LocalImages
-from edge_sdk.data.sources import Source, list_sources, warn_of_skipped
+from edge_sdk.data.location import Location, Remarks, log_warnings, warn_of_skipped
+from edge_sdk.data.sources import Source, list_sources
 from edge_sdk.run.control import Control
 from edge_sdk.sizing.sizer import Sizer
 from edge_sdk.state.files import writing
@@ -28,23 +28,24 @@ _FIRST_RELOAD_SECONDS = 30.0
 
 class Listing(NamedTuple):
     sources: list[Source]
-    strays: list[str]
+    remarks: Remarks
     stamp: str
     """Changes when a file is added, changed or removed."""
 
     @classmethod
     def of(
-        cls, path: Path | None, state: StateFolder, spec: FederationSpec, *, skip_strays: bool
+        cls, path: Location | None, state: StateFolder, spec: FederationSpec, *, skip_strays: bool
     ) -> "Listing":
-        if path and path.is_dir() and state.path.is_relative_to(path):
+        if path and state.path.is_relative_to(path):
             raise DataError(f"the state folder must lie outside the data folder {path}")
-        strays, classes = list[str](), spec.class_index
-        sources = list_sources(path, classes, strays if skip_strays else None) if path else []
+        remarks, classes = Remarks(), spec.class_index
+        sources = list_sources(path, classes, remarks, skip_strays=skip_strays) if path else []
         if path == state.given_images:
             indices = tuple(index_named(names, classes) for names in state.saved.labels)
             sources = [source._replace(indices=indices) for source in sources]
         sources += list_added(state.added_images, state.saved.labels, classes)
-        return cls(sources, strays, hashlib.sha256(ascii((sources, strays)).encode()).hexdigest())
+        stamp = hashlib.sha256(ascii((sources, remarks.skipped)).encode()).hexdigest()
+        return cls(sources, remarks, stamp)
 
 
 class Library:
@@ -70,10 +71,10 @@ class Library:
         """What there is to train on."""
         return (self.images.training.labelled() or None) if self.images else None
 
-    def load(self, path: Path | None, *, skip_strays: bool = False) -> None:
+    def load(self, path: Location | None, *, skip_strays: bool = False) -> None:
         """It only lists the files, unless one has been added, changed or removed."""
         began, state = time.thread_time(), self._state
-        sources, strays, stamp = Listing.of(path, state, self._spec, skip_strays=skip_strays)
+        sources, remarks, stamp = Listing.of(path, state, self._spec, skip_strays=skip_strays)
         self.listing_seconds, is_first = time.thread_time() - began, self.stamp is None
         # A file that could not be read may have been away only for a moment.
         is_whole = len(self.images or ()) >= sum(one.label != REMOVED for one in sources)
@@ -85,7 +86,7 @@ class Library:
             self._reload_seconds *= 4
         self._loaded_at, self.images, self.stamp = time.monotonic(), None, stamp
         self.added_files = frozenset(source.path for source in sources if source.is_added)
-        notices, has_forgotten = tuple(strays), False
+        notices, has_forgotten = tuple(remarks.skipped), False
         if sources or state.image_cache.exists():
             self._control.report(Phase.LOADING, f"{len(sources)} files")
             self._sizer.before_light_work()
@@ -93,7 +94,8 @@ class Library:
                 images = self._worker.run(
                     jobs.load_images, self._spec, state.image_cache, sources, is_first, bool(path)
                 )
-                notices = (*images.skipped, *strays)
+                notices = (*images.skipped, *remarks.skipped)
+                remarks.warnings += images.warnings
                 self.images = replace(images, skipped=notices) if sources else None
             finally:
                 has_forgotten = self._follow_forgetting()
@@ -103,7 +105,8 @@ class Library:
         elif self.examples and kept.is_retracted:
             state.commit(kept=Kept())
         warn_of_skipped(sorted(set(notices) - set(self._notices)))
-        self._notices = notices
+        log_warnings(one for one in remarks.warnings if one not in self._notices)
+        self._notices = (*notices, *remarks.warnings)
 
     def _follow_forgetting(self) -> bool:
         """Give up what was made from an image that has gone, and can be made again without it."""

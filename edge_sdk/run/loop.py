@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from edge_sdk.data.examples import Examples
+from edge_sdk.data.location import Location
 from edge_sdk.data.sources import MostlyUnreadableError
 from edge_sdk.personal.plan import PersonalResult
 from edge_sdk.run.control import (
@@ -54,7 +54,7 @@ class Run:
         state: StateFolder,
         control: Control,
         *,
-        data: Path | None,
+        data: Location | None,
         rounds: int | None,
         follows: bool,
         on_round: Callable[[RoundReport], None],

@@ -10,6 +10,7 @@ from pathlib import Path
 from edge_sdk.budget import Budget
 from edge_sdk.connection.transport import Transport
 from edge_sdk.data.given import DataLike, GivenData
+from edge_sdk.data.location import Location, Table, absolute
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, Restart, with_retries
 from edge_sdk.run.endurance import Record, endure
@@ -25,6 +26,8 @@ from edge_sdk.status import Phase, RoundReport, TrainingResult
 from edge_sdk.worker.process import ChildWorker
 from fedfit_core.messages.protocol import Enrolment
 from fedfit_core.support.errors import FedfitError, Refusal, RefusedError, UnreachableError
+from fedfit_export.images import Decoder
+from fedfit_export.pixels import ChannelOrder
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Session:
     threads: int
     lean: float
     engine: str
+    channel_order: ChannelOrder
     coordinator: str
     labelling: Labelling
     on_round: Callable[[RoundReport], None]
@@ -64,11 +68,12 @@ class Session:
         def label_of(label: str | int) -> int:
             return own_label(state, self.labelling.known_class(label))
 
-        def prepare() -> Path | None:
+        def prepare() -> Location | None:
             spec, fresh.token = self.enrol(attempts).spec, True
+            decode = Decoder.of(spec.blueprint.image, self.channel_order)
             # An iterator cannot be read again.
             with control.restartable(False):
-                path = given.path(spec.blueprint.image.shape, label_of) if given else None
+                path = given.path(decode, label_of) if given else None
             if path or rounds != 0:
                 self._remember(path)
             return path
@@ -96,8 +101,8 @@ class Session:
     def rebuild(self, *, forgetting: bool = False) -> None:
         """From the last download. It asks the coordinator only for one that it lacks."""
         state, saved = self.state, self.state.saved
-        path = Path(saved.data_path) if saved.data_path else None
-        if path and not path.exists():
+        path = self._last_data()
+        if path and not Path(path).exists():
             logger.warning("%s has gone, so the model is rebuilt without it", path)
             path = None
         with self._participant(saved.enrolment or self.enrol()) as participant:
@@ -117,7 +122,7 @@ class Session:
                 raise
             logger.warning("the model will be rebuilt from the latest version later: %s", error)
 
-    def _rebuild_from_latest(self, path: Path | None) -> None:
+    def _rebuild_from_latest(self, path: Location | None) -> None:
         while True:
             enrolment = with_retries(self.membership.start_run, self.control, QUICK_ATTEMPTS)
             with suppress(Restart), self._participant(enrolment) as participant:
@@ -129,7 +134,7 @@ class Session:
     def _run(
         self,
         enrolment: Enrolment,
-        path: Path | None,
+        path: Location | None,
         rounds: int | None,
         follows: bool,
         record: Record,
@@ -170,10 +175,15 @@ class Session:
         finally:
             worker.stop()
 
-    def _remember(self, path: Path | None) -> None:
+    def _last_data(self) -> Location | None:
+        saved = self.state.saved
+        return absolute(Table(saved.data_path, **saved.data_hints)) if saved.data_path else None
+
+    def _remember(self, path: Location | None) -> None:
         state, text = self.state, path and str(path)
-        if text != state.saved.data_path:
-            state.commit(data_path=text)
+        hints = path.hints if isinstance(path, Table) else {}
+        if (text, hints) != (state.saved.data_path, state.saved.data_hints):
+            state.commit(data_path=text, data_hints=hints)
         if path != state.given_images:
             with suppress(OSError):
                 state.given_images.unlink()
@@ -193,7 +203,7 @@ class Session:
         saved = self.state.saved
         if not (saved.enrolment and saved.model):
             return
-        path = Path(saved.data_path) if saved.data_path else None
+        path = self._last_data()
         with suppress(FedfitError):
             stamp = Listing.of(path, self.state, saved.enrolment.spec, skip_strays=True).stamp
             # Once for each change, or a rebuild that fails would be tried without a pause.

@@ -1,5 +1,7 @@
 """What `state.json` holds."""
 
+from pydantic import Field
+
 from edge_sdk.status import RoundReport
 from fedfit_core.messages.protocol import Enrolment, NewRun
 from fedfit_core.support.records import OpenRecord
@@ -73,7 +75,8 @@ class Saved(OpenRecord):
     """Both of the last rollback that it has followed."""
     added_labels: tuple[tuple[str, ...], ...] = ()
     data_path: str | None = None
-    """Of the last run."""
+    data_hints: dict[str, str] = Field(default={})
+    """Both of the last run."""
 
     @property
     def labels(self) -> tuple[tuple[str, ...], ...]:

@@ -11,15 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from fedfit_core.model.blueprint import ResizeRule
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.extras import has_extra, install_command
-from fedfit_export.pixels import MAX_PIXELS, ImageLike, ImageShape, Pixels, as_array
+from fedfit_export.depth import as_bytes, with_low_bytes
+from fedfit_export.pixels import (
+    MAX_PIXELS,
+    MAX_STREAM_BYTES,
+    ChannelOrder,
+    ImageLike,
+    ImageShape,
+    Pixels,
+    as_array,
+    is_tensor,
+)
 
 # Left to itself Pillow also tries decoders that run other programs, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _AVIF_BRANDS = (b"ftypavif", b"ftypavis")
 _CHANNEL_COUNTS = (1, 3, 4)
+_Encoded = bytes | bytearray | memoryview
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,31 +46,62 @@ _TURNS = {
 # Shrinking by whole factors stops at this many times the target, which is enough to filter from.
 _OVERSAMPLING = 4
 
-# Resizing in floats overshoots a little.
-_FLOAT_SLACK = 1e-3
+_PADDING_GREY = 114
 
 
-def decode(image: ImageLike, shape: ImageShape) -> Pixels:
-    if isinstance(image, np.ndarray) or hasattr(image, "detach"):
-        return _fit(_from_array(as_array(image)), shape)
-    if not isinstance(image, str | os.PathLike | bytes | Image.Image):
-        kind = type(image).__name__
-        raise DataError(f"an image is a path, bytes, a PIL image or an array, not a {kind}")
-    name = "the image" if isinstance(image, bytes | Image.Image) else os.fspath(image)
+def decode(
+    image: ImageLike, shape: ImageShape, resize: ResizeRule, order: ChannelOrder
+) -> tuple[Pixels, float]:
+    """With the share of the picture that they show."""
+    if isinstance(image, np.ndarray) or is_tensor(image):
+        return _fit(_from_array(as_array(image), order), shape, resize)
+    path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+    if not (
+        path is not None or isinstance(image, Image.Image | _Encoded) or hasattr(image, "read")
+    ):
+        raise DataError(
+            "an image is a path, bytes, an open file, a PIL image or an array, "
+            f"not a {type(image).__name__}"
+        )
     try:
         if isinstance(image, Image.Image):
-            return _fit(image, shape)
-        with io.BytesIO(image) if isinstance(image, bytes) else Path(image).open("rb") as file:
-            return _decode_file(file, shape)
+            return _fit(image, shape, resize)
+        with _opened(image) as file:
+            return _decode_file(file, shape, resize)
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders fail with many unrelated types.
-        raise DataError(
-            f"cannot read {name}: {getattr(error, 'strerror', None) or error}"
-        ) from error
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"cannot read {path or 'the image'}: {cause}") from error
 
 
-def _decode_file(file: IO[bytes], shape: ImageShape) -> Pixels:
+def _opened(image: Any) -> IO[bytes]:
+    if isinstance(image, str | os.PathLike):
+        return Path(image).open("rb")
+    return io.BytesIO(image if isinstance(image, _Encoded) else _whole_stream(image))
+
+
+def _whole_stream(stream: Any) -> bytes:
+    """It stays open. One that can seek is read from its start, and is left where it was."""
+    if isinstance(stream, io.TextIOBase):
+        raise DataError("open the file in binary mode")
+    position = stream.tell() if getattr(stream, "seekable", bool)() else None
+    content = bytearray()
+    try:
+        if position is not None:
+            stream.seek(0)
+        # A pipe or a socket may give less than it was asked for.
+        while piece := stream.read(2**16):
+            content += piece
+            if len(content) > MAX_STREAM_BYTES:
+                raise DataError(f"it is over the limit of {MAX_STREAM_BYTES // 2**20} MiB")
+    finally:
+        if position is not None:
+            stream.seek(position)
+    return bytes(content)
+
+
+def _decode_file(file: IO[bytes], shape: ImageShape, resize: ResizeRule) -> tuple[Pixels, float]:
     start = file.read(12)
     file.seek(0)
     if not start:
@@ -79,7 +122,7 @@ def _decode_file(file: IO[bytes], shape: ImageShape) -> Pixels:
         # JPEG decodes far faster, and in less memory, at a fraction of its size.
         side = _OVERSAMPLING * max(shape[:2])
         opened.draft(None, (side, side))
-        return _fit(opened, shape)
+        return _fit(with_low_bytes(opened, file), shape, resize)
 
 
 @cache
@@ -101,11 +144,12 @@ def _require_within_limit(sides: tuple[int, ...]) -> None:
         raise _too_large()
 
 
-def _fit(image: Image.Image, shape: ImageShape) -> Pixels:
+def _fit(image: Image.Image, shape: ImageShape, resize: ResizeRule) -> tuple[Pixels, float]:
     height, width, channels = shape
     _require_within_limit(image.size)
     image.load()
     turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    image = _whole_in_8_bits(image)
     image = _shrunk(image, max(1, min(image.size) // (_OVERSAMPLING * max(height, width))))
     if turn is not None:
         image = image.transpose(turn)
@@ -113,17 +157,43 @@ def _fit(image: Image.Image, shape: ImageShape) -> Pixels:
         image = image.convert("L")
     elif image.mode != "RGB":
         image = image.convert("RGB")
+    aspects = sorted((image.width * height, image.height * width))
+    share_kept = aspects[0] / aspects[1] if resize == "crop" else 1
     if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(shape)
+        image = _resized(image, (width, height), resize)
+    return np.asarray(image).reshape(shape), share_kept
+
+
+def _resized(image: Image.Image, size: tuple[int, int], rule: ResizeRule) -> Image.Image:
+    if rule == "crop":
+        return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    if rule == "stretch":
+        return image.resize(size, Image.Resampling.BILINEAR)
+    # Pillow's own `pad` fails where a thin strip rounds to no pixels.
+    scale = min(size[0] / image.width, size[1] / image.height)
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    canvas = Image.new(image.mode, size, (_PADDING_GREY,) * len(image.getbands()))
+    corner = ((size[0] - width) // 2, (size[1] - height) // 2)
+    canvas.paste(image.resize((width, height), Image.Resampling.BILINEAR), corner)
+    return canvas
+
+
+def _whole_in_8_bits(image: Image.Image) -> Image.Image:
+    """The conversions that have to see all of the image."""
+    if image.mode.startswith("I"):
+        return Image.fromarray(as_bytes(np.asarray(image).clip(0, 65_535).astype(np.uint16)))
+    if image.mode == "F":
+        return Image.fromarray(as_bytes(np.asarray(image)))
+    # Cameras leave a fourth channel at zero. Nobody means a picture that shows nothing.
+    if image.mode == "RGBA" and image.getchannel("A").getbbox() is None:
+        return image.convert("RGB")
+    return image
 
 
 def _shrunk(image: Image.Image, factor: int) -> Image.Image:
     """In 8-bit grey or colour. Strip by strip, as each conversion of the whole would copy it."""
     if factor == 1 or (image.mode in ("RGB", "L") and not image.has_transparency_data):
         return _plain(image).reduce(factor) if factor > 1 else _plain(image)
-    if image.mode in ("I", "F"):  # Its scale has to be decided for the whole image.
-        return _plain(image).reduce(factor)
     small = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
     rows = 16 * factor
     for top in range(0, image.height, rows):
@@ -133,17 +203,12 @@ def _shrunk(image: Image.Image, factor: int) -> Image.Image:
 
 
 def _plain(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
-        # Converting 16-bit grey would clip it at 255, not scale it.
-        return Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
-    if image.mode == "F":
-        return Image.fromarray(_as_bytes(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode in ("RGB", "L") else image.convert("RGB")
 
 
-def _from_array(array: NDArray[Any]) -> Image.Image:
+def _from_array(array: NDArray[Any], order: ChannelOrder) -> Image.Image:
     if array.ndim == 3 and array.shape[0] in _CHANNEL_COUNTS:
         if array.shape[2] in _CHANNEL_COUNTS:
             raise DataError(f"an array of {array.shape} could have its channels first or last")
@@ -153,23 +218,9 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
         array = array[:, :, 0]
     if not (array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4)))):
         raise DataError(f"an image array is H x W, or H x W x 1, 3 or 4; got {array.shape}")
-    return Image.fromarray(_as_bytes(array))
-
-
-def _as_bytes(array: NDArray[Any]) -> Pixels:
-    if array.dtype == np.uint8:
-        return array
-    if array.dtype.kind in "iuf" and array.min() >= -_FLOAT_SLACK:
-        if array.dtype.kind == "f" and array.max() <= 1 + _FLOAT_SLACK:
-            return np.asarray(np.rint(array.astype(np.float32) * 255).clip(0, 255), np.uint8)
-        if array.dtype.kind == "f" and array.max() < 8 and (array % 1).any():
-            raise DataError("these floats are too large for 0..1 and too small for 0..255")
-        if array.max() <= 255:
-            return np.asarray(np.rint(array).clip(0), np.uint8)
-    raise DataError(
-        f"pixels are 0..255, or floats in 0..1; these {array.dtype} values are neither. "
-        "Leave normalising to the model"
-    )
+    if order == "bgr" and array.ndim == 3:
+        array = array[:, :, [2, 1, 0, 3][: array.shape[2]]]
+    return Image.fromarray(as_bytes(array))
 
 
 def encode_png(pixels: Pixels) -> bytes:

@@ -11,7 +11,7 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model import operations as ops
 from fedfit_core.model.blueprint import Node
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layers import BatchNorm, Conv, Linear
+from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
 from fedfit_core.model.layout import Model, initial_model
 from fedfit_core.model.operations import IMAGE
 from fedfit_export import protos
@@ -102,6 +102,20 @@ class GraphBuilder:
             case BatchNorm():
                 inputs += self._tensors(node, "gain", "bias", "mean", "variance")
                 self.emit("BatchNormalization", inputs, output, epsilon=node.epsilon)
+            case GroupNorm():
+                self._add_group_norm(node, inputs[0], output)
+            case LayerNorm():
+                self._add_layer_norm(node, inputs[0], output)
+            case PRelu():
+                self.emit("PRelu", [*inputs, self._by_channel(node, "slope")], output)
+            case ops.Pad():
+                pads = (0, 0, *node.before, 0, 0, *node.after)
+                self.emit(
+                    "Pad", [*inputs, self.constant(f"{node.name}/pads", pads, np.int64)], output
+                )
+            case ops.Select():
+                indices = self.constant(f"{node.name}/indices", node.indices, np.int64)
+                self.emit("Gather", [*inputs, indices], output, axis=1)
             case ops.Activation():
                 self._add_activation(node, inputs[0], output)
             case ops.MaxPool():
@@ -130,6 +144,38 @@ class GraphBuilder:
             case ops.Concat():
                 self.emit("Concat", inputs, output, axis=1)
 
+    def _add_group_norm(self, node: GroupNorm, source: str, output: str) -> None:
+        """This opset has none, so each group is passed off as one channel of an instance norm."""
+        name, shape = node.name, self._shapes[node.name]
+        groups = node.groups_in(shape[0])
+        sizes = self.constant(f"{name}/by_group", (0, groups, -1), np.int64)
+        value = self.emit("Reshape", [source, sizes], f"{name}/groups")
+        idle = [self.constant(f"{name}/all_{one}", np.full(groups, one)) for one in (1, 0)]
+        value = self.emit(
+            "InstanceNormalization", [value, *idle], f"{name}/normal", epsilon=node.epsilon
+        )
+        sizes = self.constant(f"{name}/by_channel", (0, *shape), np.int64)
+        value = self.emit("Reshape", [value, sizes], f"{name}/channels")
+        value = self.emit("Mul", [value, self._by_channel(node, "gain")], f"{name}/scaled")
+        self.emit("Add", [value, self._by_channel(node, "bias")], output)
+
+    def _add_layer_norm(self, node: LayerNorm, source: str, output: str) -> None:
+        name, tensors = node.name, self._tensors(node, "gain", "bias")
+        if len(self._shapes[name]) == 1:
+            self.emit("LayerNormalization", [source, *tensors], output, epsilon=node.epsilon)
+            return
+        value = self.emit("Transpose", [source], f"{name}/pixels", perm=[0, 2, 3, 1])
+        value = self.emit(
+            "LayerNormalization", [value, *tensors], f"{name}/normal", epsilon=node.epsilon
+        )
+        self.emit("Transpose", [value], output, perm=[0, 3, 1, 2])
+
+    def _by_channel(self, node: Node, role: str) -> str:
+        """Stored flat, as it is read back, and shaped to broadcast over the pixels."""
+        shape = self._shapes[node.name]
+        sizes = self.constant(f"{node.name}/{role}_shape", (shape[0], 1, 1)[: len(shape)], np.int64)
+        return self.emit("Reshape", [*self._tensors(node, role), sizes], f"{node.name}/{role}")
+
     def _add_activation(self, node: ops.Activation, source: str, output: str) -> None:
         def constant(role: str, value: float) -> str:
             return self.constant(f"{node.name}/{role}", value)
@@ -138,7 +184,8 @@ class GraphBuilder:
             case "relu6":
                 self.emit("Clip", [source, constant("low", 0), constant("high", 6)], output)
             case "hardsigmoid":
-                self.emit("HardSigmoid", [source], output, alpha=1 / 6, beta=0.5)
+                # Beta is 0.5 by default. Told so, OpenCV takes a gate for a hard swish.
+                self.emit("HardSigmoid", [source], output, alpha=1 / 6)
             case "leaky_relu":
                 self.emit("LeakyRelu", [source], output, alpha=float(node.slope))
             case "mish":

@@ -1,23 +1,63 @@
 """The one way from an image to a model's input, for training, calibration and prediction."""
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import cast, get_args
 
 import numpy as np
 
-from fedfit_export.pixels import ImageLike, ImageShape, Pixels
+from fedfit_core.model.blueprint import ImageFormat, ResizeRule
+from fedfit_core.support.errors import InputError
+from fedfit_export.pixels import ChannelOrder, ImageLike, ImageShape, Pixels
 
-if TYPE_CHECKING:
-    pass
+# A square keeps 56% of a 16:9 frame, and two thirds of a 3:2 photo.
+_LITTLE_KEPT = 0.6
+
+
+@dataclass
+class Decoder:
+    """Gives upright uint8 pixels of `shape` (H, W, C). `channel_order` is that of arrays."""
+
+    shape: ImageShape
+    resize: ResizeRule = "crop"
+    channel_order: ChannelOrder = "rgb"
+    much_cropped: int = 0
+    """How many images so far have lost much of themselves."""
+
+    @classmethod
+    def of(cls, image: ImageFormat, channel_order: ChannelOrder = "rgb") -> "Decoder":
+        return cls(image.shape, image.resize, channel_order)
+
+    def __call__(self, image: ImageLike) -> Pixels:
+        if isinstance(image, np.ndarray) and image.dtype == np.uint8:
+            if image.shape == self.shape:
+                return image[:, :, ::-1].copy() if self.channel_order == "bgr" else image
+            if (*image.shape, 1) == self.shape:
+                return image[:, :, None]
+        # Late, so that a process which meets only ready arrays does not hold Pillow in memory.
+        from fedfit_export.decoding import decode
+
+        pixels, share_kept = decode(image, self.shape, self.resize, self.channel_order)
+        self.much_cropped += share_kept < _LITTLE_KEPT
+        return pixels
+
+    def cropping_warnings(self, total: int) -> list[str]:
+        """One, if that happened to most of so many images."""
+        if 2 * self.much_cropped <= total:
+            return []
+        return [
+            f"cropping to {self.shape[0]} x {self.shape[1]} pixels drops over "
+            f"{1 - _LITTLE_KEPT:.0%} of most images ({self.much_cropped:,} of {total:,}). To keep "
+            "the whole picture, create the federation with --resize pad, or with an --image-size "
+            "HEIGHTxWIDTH of their shape"
+        ]
 
 
 def decode_image(image: ImageLike, shape: ImageShape) -> Pixels:
-    """Return upright uint8 pixels of `shape` (H, W, C): cropped to the centre, then scaled."""
-    if isinstance(image, np.ndarray) and image.dtype == np.uint8:
-        if image.shape == shape:
-            return image
-        if (*image.shape, 1) == shape:
-            return image[:, :, None]
-    # Late, so that a process which meets only ready arrays does not hold Pillow in memory.
-    from fedfit_export.decoding import decode
+    """Cropped to the centre, then scaled."""
+    return Decoder(shape)(image)
 
-    return decode(image, shape)
+
+def checked_order(order: object) -> ChannelOrder:
+    if (lower := str(order).lower()) in get_args(ChannelOrder):
+        return cast(ChannelOrder, lower)
+    raise InputError(f"channel_order is 'rgb' or 'bgr', not {order!r}")

@@ -4,10 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Literal
 
+from fedfit_core.model.blueprint import ResizeRule
 from fedfit_core.model.layout import Model
 from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import OpenRecord, validating
+from fedfit_export.images import Decoder
+from fedfit_export.pixels import ChannelOrder
 
 FORMAT = 1
 INPUT = "image"
@@ -15,6 +18,13 @@ OUTPUT = "probabilities"
 FAMILIARITY = "familiarity"
 RESIZE_RULE = "center_crop_bilinear"
 
+_RULES: dict[str, ResizeRule] = {
+    RESIZE_RULE: "crop",
+    "pad_bilinear": "pad",
+    "stretch_bilinear": "stretch",
+}
+# A reader of format 1 would crop, whatever the file says.
+_FORMAT_WITHOUT_CROPPING = 2
 _FORMAT_KEY = "fedfit_format"
 _PLAIN_TEXT_KEYS = ("federation", "resize", "precision")
 
@@ -44,6 +54,7 @@ class ModelInfo(Provenance):
     def of(cls, folded: Model, provenance: Provenance) -> "ModelInfo":
         return cls(
             **provenance.model_dump(),
+            resize=next(n for n, rule in _RULES.items() if rule == folded.blueprint.image.resize),
             image_shape=folded.blueprint.image.shape,
             widths=dict(folded.layout.widths),
             parameters=folded.layout.parameters(),
@@ -51,11 +62,17 @@ class ModelInfo(Provenance):
         )
 
     def to_properties(self) -> dict[str, str]:
-        return {_FORMAT_KEY: str(FORMAT)} | {
+        version = FORMAT if self.resize == RESIZE_RULE else _FORMAT_WITHOUT_CROPPING
+        return {_FORMAT_KEY: str(version)} | {
             key: value if key in _PLAIN_TEXT_KEYS else json.dumps(value)
             for key, value in self.model_dump(mode="json").items()
             if key != "roster" or value
         }
+
+    def decoder(self, channel_order: ChannelOrder = "rgb") -> Decoder:
+        if self.resize not in _RULES:
+            raise FormatError(f"its resize rule is {self.resize!r}: upgrade fedfit to read it")
+        return Decoder(self.image_shape, _RULES[self.resize], channel_order)
 
     @property
     def class_index(self) -> ClassIndex:
@@ -65,7 +82,7 @@ class ModelInfo(Provenance):
     def from_properties(cls, properties: Mapping[str, str]) -> "ModelInfo":
         if _FORMAT_KEY not in properties:
             raise FormatError("it was not exported by fedfit")
-        if properties[_FORMAT_KEY] != str(FORMAT):
+        if properties[_FORMAT_KEY] not in map(str, (FORMAT, _FORMAT_WITHOUT_CROPPING)):
             raise FormatError(f"it has format {properties[_FORMAT_KEY]}: upgrade fedfit to read it")
         try:
             values = {

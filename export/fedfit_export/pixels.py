@@ -1,7 +1,7 @@
 """What counts as an image, and as a model's input."""
 
 import os
-from typing import TYPE_CHECKING, Any, Union
+from typing import IO, TYPE_CHECKING, Any, Literal, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +11,22 @@ if TYPE_CHECKING:
 
 
 MAX_PIXELS = 80_000_000
+MAX_STREAM_BYTES = 512 * 2**20
 
 Pixels = NDArray[np.uint8]
 ImageShape = tuple[int, int, int]
-ImageLike = Union[str, os.PathLike[str], bytes, "Image.Image", NDArray[Any]]
+ImageLike = Union[str, os.PathLike[str], bytes, IO[bytes], "Image.Image", NDArray[Any]]
+ChannelOrder = Literal["rgb", "bgr"]
+
+
+def is_tensor(value: object) -> bool:
+    """Told without importing torch. An open file has a `detach` too, which destroys it."""
+    return hasattr(value, "is_floating_point")
 
 
 def as_array(values: Any) -> NDArray[Any]:
-    """A torch tensor too, told without importing torch. NumPy lacks some of its float types."""
-    if hasattr(values, "detach"):
+    """A torch tensor too. NumPy lacks some of its float types."""
+    if is_tensor(values):
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() else values
     return np.asarray(values)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedfit_core.support.errors import DataError, FormatError
 from fedfit_core.support.files import expanded
-from fedfit_export.images import decode_image
+from fedfit_export.images import checked_order
 from fedfit_export.metadata import FAMILIARITY, INPUT, OUTPUT, ModelInfo
 from fedfit_export.pixels import ImageLike, Pixels
 from fedfit_export.runtime import open_session, useful_threads
@@ -29,10 +29,13 @@ class Prediction:
 class Predictor:
     """Runs one ONNX file, given as a path or as bytes. Safe to share between threads.
 
-    `threads` is an upper limit: a small model is fastest on one.
+    `threads` is an upper limit: a small model is fastest on one. `channel_order` is that of
+    the arrays that `predict` gets: "bgr" for OpenCV's.
     """
 
-    def __init__(self, model: str | os.PathLike[str] | bytes, *, threads: int = 1) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str] | bytes, *, threads: int = 1, channel_order: str = "rgb"
+    ) -> None:
         name = "the model" if isinstance(model, bytes) else os.fspath(model)
         try:
             data = model if isinstance(model, bytes) else expanded(model).read_bytes()
@@ -42,14 +45,15 @@ class Predictor:
             raise FormatError(f"cannot load {name}: {error.strerror}") from error
         except FormatError as error:
             raise FormatError(f"cannot load {name}: {error}") from error
+        self._decode = self.info.decoder(checked_order(channel_order))
         if (useful := useful_threads(self.info.macs, threads)) > 1:
             self._session = open_session(data, useful)
         has_familiarity = any(one.name == FAMILIARITY for one in self._session.get_outputs())
         self._outputs = [OUTPUT, FAMILIARITY] if has_familiarity else [OUTPUT]
 
     def predict(self, image: ImageLike) -> Prediction:
-        """Classify a file, encoded bytes, a PIL image or an array, of any size."""
-        pixels = decode_image(image, self.info.image_shape)
+        """Classify a path, an open file, encoded bytes, a PIL image or an array, of any size."""
+        pixels = self._decode(image)
         outputs = self._session.run(self._outputs, {INPUT: pixels[None]})
         probabilities = outputs[0][0].tolist()
         familiar = outputs[1].item() >= 1 if len(outputs) > 1 else None

@@ -10,6 +10,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "demo": ("run a whole federation on this machine", device.demo),
     "serve": ("run the coordinator and its dashboard", server.serve),
     "create": ("create a federation and print its join command", admin.create),
+    "check": ("show what a device would read from some data", device.check),
     "join": ("take part in a federation from this device", device.join),
     "status": ("show the federations, or one in detail", admin.status),
     "devices": ("list a federation's devices; show, revoke or erase one", admin.devices),

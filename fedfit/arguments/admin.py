@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from fedfit.arguments.common import (
+    DATA,
     DEFAULT_PORT,
     Parser,
     authority,
@@ -12,7 +13,9 @@ from fedfit.arguments.common import (
     json_flag,
     listed,
     positive,
+    resize_rule,
     share,
+    table_hints,
     whole,
 )
 
@@ -70,9 +73,10 @@ def create(parser: Parser) -> None:
     add = parser.add_argument
     add("name", nargs="?", metavar="NAME")
     _config(parser)
-    add("--classes", type=listed, metavar="a,b,c", help="or a folder that has a folder for each")
+    add("--classes", type=listed, metavar="a,b,c", help="or data from which to read them")
     add("--preset", choices=("photos",), help="a pre-trained network and settings for a few photos")
-    image_format(parser, "; or your own, as package.module:factory")
+    image_format(parser, "; timm/NAME; or your own, as package.module:factory")
+    resize_rule(parser)
     add(
         "--sizes",
         type=listed,
@@ -88,13 +92,14 @@ def create(parser: Parser) -> None:
     _admin(parser)
     _policy(parser)
     add = parser.add_argument_group("pre-trained and own models").add_argument
-    add("--weights", metavar="FILE|NAME", help="safetensors, or a name on Hugging Face")
+    add("--weights", metavar="FILE|NAME", help="a weights file, or a name on Hugging Face")
     add("--calibration", type=Path, metavar="PATH", help="photos to rank channels on; not uploaded")
     add("--pretrained", action=argparse.BooleanOptionalAction, help="(told from the model)")
     add("--freeze", type=listed, metavar="LAYER,...", help="not to train; body: all but the head")
     add("--batch-norm", choices=("fixed", "shared"), help="its statistics (fixed if pre-trained)")
     add("--mean", type=listed, metavar="R,G,B", help="of pixels in 0..1 (the weights' own)")
     add("--std", type=listed, metavar="R,G,B")
+    table_hints(parser)
 
 
 def change(parser: Parser) -> None:
@@ -154,8 +159,9 @@ def final_for_version(parser: Parser) -> None:
 def validation(parser: Parser) -> None:
     federation(parser)
     add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("--data", type=Path, metavar="PATH", help="class folders, a .csv or an .npz; uploaded")
+    add("--data", type=Path, metavar="PATH", help=f"{DATA}; uploaded")
     add("--remove", action="store_true")
+    table_hints(parser)
 
 
 def download(parser: Parser) -> None:

@@ -1,11 +1,14 @@
 """Kinds of values, and flags that several commands have."""
 
 import argparse
+import ast
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 DEFAULT_PORT = 8470
+DATA = "a folder, a table of labels, a zip or an .npz"
 
 Parser = argparse.ArgumentParser
 
@@ -40,7 +43,23 @@ def share(text: str) -> float:
 
 
 def listed(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
+    """With commas between them, or as a list is written in JSON or Python."""
+    if not (found := re.fullmatch(r"\s*\[([^\[\]]*)\]\s*", text)):
+        return [part.strip() for part in text.split(",") if part.strip()]
+    try:
+        return [str(value).strip() for value in ast.literal_eval(text.strip())]
+    except (ValueError, SyntaxError):
+        # A shell has taken the quotation marks.
+        return listed(found[1])
+
+
+def image_size(text: str) -> int | tuple[int, int]:
+    if not re.fullmatch(r"\s*0*[1-9]\d{0,8}(\s*[xX\u00d7]\s*0*[1-9]\d{0,8})?\s*", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a whole number from 1 up, or HEIGHTxWIDTH"
+        )
+    height, *width = map(int, re.findall(r"\d+", text))
+    return (height, width[0]) if width else height
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -64,7 +83,25 @@ def authority(parser: Parser) -> None:
 
 
 def image_format(parser: Parser, other_models: str = "") -> None:
+    parser.add_argument(
+        "--model", help=f"a built-in one, such as cnn, resnet18 or mobilenet-v2{other_models}"
+    )
+    input_shape(parser)
+
+
+def input_shape(parser: Parser) -> None:
     add = parser.add_argument
-    add("--model", help=f"a built-in one, such as cnn, resnet18 or mobilenet-v2{other_models}")
-    add("--image-size", type=whole(1), metavar="PIXELS", help="the model's input side (32)")
+    add("--image-size", type=image_size, metavar="PIXELS", help="a side, or HEIGHTxWIDTH (32)")
     add("--channels", type=int, choices=(1, 3), help="1 for grey, 3 for colour (3)")
+
+
+def resize_rule(parser: Parser) -> None:
+    meaning = "how a picture of another shape is made to fit (crop)"
+    parser.add_argument("--resize", choices=("crop", "pad", "stretch"), help=meaning)
+
+
+def table_hints(parser: Parser) -> None:
+    add = parser.add_argument_group("a table of labels, where fedfit cannot tell").add_argument
+    add("--path-column", metavar="HEADING", help="or its number, from 1")
+    add("--label-column", metavar="HEADING", help="or its number, from 1")
+    add("--images", type=Path, metavar="DIR", help="the folder that its paths start from")

@@ -3,11 +3,16 @@
 from pathlib import Path
 
 from fedfit.arguments.common import (
+    DATA,
     Parser,
     authority,
     image_format,
+    input_shape,
+    listed,
     positive,
+    resize_rule,
     share,
+    table_hints,
     whole,
 )
 
@@ -27,7 +32,8 @@ def join(parser: Parser) -> None:
     add("url", metavar="URL", help="the coordinator")
     add("--token", metavar="JOIN_TOKEN", help="needed the first time (FEDFIT_JOIN_TOKEN)")
     authority(parser)
-    add("--data", type=Path, metavar="PATH", help="class folders, a .csv or an .npz")
+    add("--data", type=Path, metavar="PATH", help=DATA)
+    table_hints(parser)
     add("--state", type=Path, default=Path("fedfit-state"), metavar="DIR", help="(%(default)s)")
     add("--name", help="how the device appears to admins (its host name)")
     add("--rounds", type=whole(0), metavar="N", help="0 only fetches and personalises (all)")
@@ -66,7 +72,20 @@ def predict(parser: Parser) -> None:
 
 def evaluate(parser: Parser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("data", type=Path, metavar="DATA", help="class folders, a .csv or an .npz")
+    parser.add_argument("data", type=Path, metavar="DATA", help=DATA)
+    table_hints(parser)
+
+
+def check(parser: Parser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help=DATA)
+    add("--model", type=Path, metavar="MODEL.onnx", help="take the classes and the input from it")
+    add("--classes", type=listed, metavar="a,b,c", help="(those that the data has)")
+    add("--preset", choices=("photos",), help="take the input's size from it")
+    input_shape(parser)
+    resize_rule(parser)
+    add("--out", type=Path, metavar="SHEET.png", help="the contact sheet (fedfit-check.png)")
+    table_hints(parser)
 
 
 def bench(parser: Parser) -> None:

@@ -12,7 +12,7 @@ from fedfit_core.support.errors import InputError
 from fedfit_core.support.files import expanded
 
 _LISTS = {"classes", "sizes", "freeze", "mean", "std"}
-_TEXTS = {"name", "preset", "model", "weights", "calibration"}
+_TEXTS = {"name", "preset", "model", "weights", "calibration", "resize"}
 _SWITCHES = {"asynchronous", "pretrained", "no_end", "every_device"}
 _KEYS = NewFederation.model_fields.keys() | _LISTS | _TEXTS | _SWITCHES | {"batch_norm"}
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from fedfit.commands._admin import connect, report
+from fedfit.commands._data import TABLE_FLAGS, given_classes
 from fedfit.commands._federation_file import read_federation_file
 from fedfit.settings import parse_settings
 from fedfit.terminal import format_classes, live_line, note
 from fedfit_core.messages.admin import CreatedFederation
 from fedfit_core.support.errors import InputError
-from fedfit_core.support.files import expanded
 
-_NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set", "config")
+_NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set", "config", *TABLE_FLAGS)
 
 
 def run_create(arguments: argparse.Namespace) -> None:
@@ -25,7 +25,7 @@ def run_create(arguments: argparse.Namespace) -> None:
     given["settings"] = given.get("settings", {}) | parse_settings(arguments.set)
     if "name" not in given or "classes" not in given:
         raise InputError("a federation needs a NAME and --classes, or a --config file with them")
-    given["classes"] = _classes(given["classes"])
+    given["classes"] = given_classes(given["classes"], arguments)
     with live_line() as show:
         show("preparing the model")
         created = connect(arguments).create(**given)
@@ -33,17 +33,6 @@ def run_create(arguments: argparse.Namespace) -> None:
     report(arguments, created, _instructions(created, authority))
     if not (arguments.json or given.keys() & {"preset", "weights", "model"}):
         note("\nThis model starts from nothing. With few photos, --preset photos does far better.")
-
-
-def _classes(given: list[str]) -> list[str]:
-    """A federation has at least two, so a single one can only mean a folder of class folders."""
-    if len(given) != 1:
-        return given
-    if not (folder := expanded(given[0])).is_dir():
-        raise InputError(f"classes: give at least 2, or a folder; there is no folder {folder}")
-    from edge_sdk.data.sources import class_folders
-
-    return class_folders(folder)
 
 
 def _instructions(created: CreatedFederation, authority: Path | str | None) -> str:

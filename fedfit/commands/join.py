@@ -18,6 +18,7 @@ from edge_sdk import (
     WaitTimeoutError,
 )
 from edge_sdk.state.served_model import require_known_format
+from fedfit.commands._data import optional_data
 from fedfit.commands._status_line import StatusLine
 from fedfit.terminal import (
     format_bytes,
@@ -86,7 +87,7 @@ def run_join(arguments: argparse.Namespace) -> None:
             device.rejoin()
         try:
             result = device.train(
-                arguments.data, rounds=arguments.rounds, timeout=arguments.timeout
+                optional_data(arguments), rounds=arguments.rounds, timeout=arguments.timeout
             )
         except (KeyboardInterrupt, SystemExit, WaitTimeoutError, UnreachableError):
             # A federation with no last round ends no other way.

@@ -1,9 +1,10 @@
 """The commands that run an exported model."""
 
 import argparse
-from pathlib import Path
+import os
 
-from edge_sdk.data.sources import warn_of_skipped
+from edge_sdk.data.folders import image_files
+from fedfit.commands._data import given_data
 from fedfit.evaluation import evaluate
 from fedfit.terminal import note, say, say_json, say_table
 from fedfit_core.support.errors import DataError
@@ -41,17 +42,13 @@ def run_predict(arguments: argparse.Namespace) -> int:
 
 def _files_in(given: str) -> list[str]:
     """A folder without images stays as it is, and is reported as any unreadable file is."""
-    if not Path(given).is_dir():
-        return [given]
-    from edge_sdk.data.sources import list_sources
-
-    return [source.path for source in list_sources(Path(given), lambda _: 0)] or [given]
+    return (os.path.isdir(given) and list(image_files(given))) or [given]  # noqa: PTH112
 
 
 def run_evaluate(arguments: argparse.Namespace) -> None:
     predictor = Predictor(arguments.model)
-    result = evaluate(predictor, arguments.data)
-    warn_of_skipped(result.skipped)
+    result = evaluate(predictor, given_data(arguments))
+    result.remarks.log()
     per_class: dict[str, dict[str, float | None]] = {
         name: {"images": images, "accuracy": correct / images if images else None}
         for name, images, correct in zip(
@@ -60,7 +57,7 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
     }
     overall: dict[str, float | None] = {"images": sum(result.images), "accuracy": result.accuracy}
     if arguments.json:
-        say_json(overall | {"per_class": per_class, "images_skipped": len(result.skipped)})
+        say_json(overall | {"per_class": per_class, "images_skipped": len(result.remarks.skipped)})
         return
     rows = (
         (name, row["images"], f"{row['accuracy']:.1%}")

@@ -89,7 +89,8 @@ def _show_one(status: FederationStatus) -> None:
         "federation": status.name,
         "method": status.method,
         "classes": ", ".join(status.classes),
-        "images": " x ".join(map(str, status.image_shape)),
+        "images": " x ".join(map(str, status.image_shape))
+        + ("" if status.resize == "crop" else f", resized by {status.resize}"),
         "rounds": format_rounds(status),
         "version": status.version,
         "now": status.waiting_for,

@@ -3,6 +3,7 @@
 import argparse
 
 from fedfit.commands._admin import confirm, connect, report
+from fedfit.commands._data import optional_data
 from fedfit.terminal import (
     format_bytes,
     format_estimate,
@@ -52,7 +53,7 @@ def _show_versions(versions: list[VersionStatus]) -> None:
 def run_validation(arguments: argparse.Namespace) -> None:
     with live_line() as show:
         show("reading the images")
-        status = connect(arguments).set_validation(arguments.name, arguments.data)
+        status = connect(arguments).set_validation(arguments.name, optional_data(arguments))
     text = "It has no validation set now."
     if count := status.validation_images:
         text = f"Uploaded {count:,} images. For the scores: fedfit versions {status.name}"

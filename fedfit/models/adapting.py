@@ -4,8 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedfit_core.model.blueprint import Blueprint, ImageFormat, Node
-from fedfit_core.model.layers import BatchNorm, Layer, Weighted
+from fedfit_core.model.blueprint import (
+    Blueprint,
+    ImageFormat,
+    ImageSize,
+    Node,
+    ResizeRule,
+    sides_of,
+)
+from fedfit_core.model.layers import BatchNorm, Weighted
 from fedfit_core.model.layout import Model
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.tensors import Arrays
@@ -17,7 +24,11 @@ BODY = "body"
 
 
 def image_format(
-    side: int, channels: int, mean: Sequence[float], std: Sequence[float]
+    size: ImageSize,
+    channels: int,
+    mean: Sequence[float],
+    std: Sequence[float],
+    resize: ResizeRule = "crop",
 ) -> ImageFormat:
     """One value serves all channels, and those of colour are averaged for grey."""
 
@@ -25,7 +36,7 @@ def image_format(
         is_other_kind = len(values) in {1, 3} - {channels}
         return (float(np.mean(values)),) * channels if is_other_kind else tuple(values)
 
-    fields = {"height": side, "width": side, "channels": channels}
+    fields = {**sides_of(size), "channels": channels, "resize": resize}
     with validating("the normalisation"):
         return ImageFormat.model_validate(fields | {"mean": fitted(mean), "std": fitted(std)})
 
@@ -85,7 +96,7 @@ def thawed(blueprint: Blueprint) -> Blueprint:
     """What an earlier federation froze is no fact about the model. A constant scale is one."""
 
     def thaw(node: Node) -> Node:
-        is_layer = isinstance(node, Layer) or (isinstance(node, BatchNorm) and node.momentum)
+        is_layer = node.momentum if isinstance(node, BatchNorm) else isinstance(node, Weighted)
         return node.model_copy(update={"frozen": False}) if is_layer else node
 
     return blueprint.model_copy(update={"nodes": tuple(map(thaw, blueprint.nodes))})

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,21 +10,21 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from edge_sdk.data.examples import UNLABELLED, Examples
 from edge_sdk.data.given import DataLike, as_path
+from edge_sdk.data.location import Remarks
 from edge_sdk.data.sources import (
     list_sources,
     read_source,
     refuse_if_mostly_broken,
-    warn_of_skipped,
 )
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import decode_image
+from fedfit_export.images import Decoder, decode_image
 from fedfit_export.pixels import ImageShape, Pixels
 
 MOST_IMAGES = 256
 _SHAPES_AN_IMAGE = 150
 
 
-def load_calibration(data: DataLike, shape: ImageShape) -> Examples:
+def load_calibration(data: DataLike, decode: Decoder) -> Examples:
     """An even sample. Labels and folder names do not matter."""
 
     def ignore(_: object) -> int:
@@ -32,12 +33,13 @@ def load_calibration(data: DataLike, shape: ImageShape) -> Examples:
     images, skipped, rng = list[Pixels](), list[str](), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         sources = list_sources(
-            as_path(data, Path(folder) / "given.npz", shape, ignore, lambda *_: None), ignore
+            as_path(data, Path(folder) / "given.npz", replace(decode), ignore, lambda *_: None),
+            ignore,
         )
         seen = itertools.count()
         for index in rng.permutation(len(sources)):
             try:
-                for pixels, _ in read_source(sources[index], shape, ignore):
+                for pixels, _ in read_source(sources[index], decode, ignore):
                     # An archive's length is not known yet, so later images replace earlier ones.
                     if (number := next(seen)) < MOST_IMAGES:
                         images.append(pixels)
@@ -52,7 +54,7 @@ def load_calibration(data: DataLike, shape: ImageShape) -> Examples:
     refuse_if_mostly_broken(len(images), skipped)
     if not images:
         raise DataError("there are no calibration images there")
-    warn_of_skipped(skipped)
+    Remarks(skipped, decode.cropping_warnings(len(images))).log()
     return Examples.of(np.stack(images), np.full(len(images), UNLABELLED))
 
 

@@ -9,9 +9,9 @@ from fedfit_core.support.records import StrictRecord
 
 class ModelChoice(StrictRecord):
     model: str | None = None
-    """A built-in model, or `package.module:factory`."""
+    """A built-in model, `timm/NAME`, or `package.module:factory`."""
     weights: str | None = None
-    """A safetensors file, or a name on Hugging Face."""
+    """A safetensors file, a torch checkpoint, or a name on Hugging Face."""
     pretrained: bool | None = None
     """By default: if there are weights, calibration images or used batch-norm statistics."""
     freeze: tuple[str, ...] = ()

@@ -1,8 +1,10 @@
-"""Build a user's module from `package.module:factory`, and load weights into it."""
+"""Build a user's module or one of timm's, and load weights into it."""
 
 import importlib
+import os
 import sys
 from contextlib import redirect_stdout
+from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 
@@ -10,8 +12,10 @@ import torch
 from torch import nn
 
 from fedfit.models.adapting import require_all_used
+from fedfit.models.checkpoints import without_wrappers
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import InputError
+from fedfit_core.support.extras import install_command, require_extra
 from fedfit_core.support.files import expanded
 
 
@@ -33,9 +37,39 @@ def build_module(reference: str, seed: int) -> nn.Module:
     return module
 
 
+def build_timm_module(name: str, classes: int, channels: int, seed: int) -> nn.Module:
+    """With random weights. Its `pretrained_cfg` names the published ones."""
+    require_extra("timm", f"the model timm/{name}")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    try:
+        import timm
+    except Exception as error:  # A torchvision from another build than torch's fails in many ways.
+        raise InputError(
+            f"timm cannot be imported ({type(error).__name__}: {error}). "
+            f"torchvision must be of the same build as torch: {install_command('timm')}"
+        ) from error
+    if not timm.is_model(name):
+        nearest = ", ".join(get_close_matches(name, timm.list_models(), n=5, cutoff=0))
+        raise InputError(f"timm has no model {name!r}; the nearest are: {nearest}")
+    torch.manual_seed(seed)
+    try:
+        module: nn.Module = timm.create_model(name, num_classes=classes, in_chans=channels)
+    except Exception as error:
+        raise InputError(f"cannot build timm/{name}: {type(error).__name__}: {error}") from error
+    return module
+
+
 def load_into(module: nn.Module, tensors: Arrays) -> set[str]:
     """Returns the layers for which the file has no weights of the right shape."""
     own = {name: t for name, t in module.state_dict().items() if t.is_floating_point()}
+    tensors = without_wrappers(tensors, own)
+    for name in own.keys() & tensors.keys():
+        # Grey is the same value in each colour, so a first layer's three inputs add up.
+        if own[name].ndim == tensors[name].ndim == 4 and (
+            own[name].shape[1],
+            tensors[name].shape[1],
+        ) == (1, 3):
+            tensors[name] = tensors[name].sum(axis=1, keepdims=True)
     require_all_used(tensors, {name.rpartition(".")[0] for name in own})
     fitting = {name for name in own if name in tensors and tensors[name].shape == own[name].shape}
     module.load_state_dict({name: torch.tensor(tensors[name]) for name in fitting}, strict=False)

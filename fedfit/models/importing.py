@@ -16,7 +16,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree
 
 from edge_sdk.engines.torch.network import Network
-from fedfit.models.translating import Call, Draft, Flow, translate
+from fedfit.models.drafting import Call, Draft, Flow
+from fedfit.models.translating import translate
 from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.model.layers import Conv, Linear
 from fedfit_core.model.layout import Model
@@ -25,6 +26,15 @@ from fedfit_core.support.errors import InputError
 # No layer has this many rows or columns by chance, so a reshape that mixes images shows.
 _BATCH = 3
 _TOLERANCE = 1e-3
+_WITH_WEIGHTS = (
+    "conv2d",
+    "linear",
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "prelu",
+)
 _ENDINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "softmax": torch.softmax,
     "log_softmax": torch.log_softmax,
@@ -40,10 +50,8 @@ def import_module(module: nn.Module, image: ImageFormat) -> Model:
     images = (pixels / 255 - torch.tensor(image.mean)) / torch.tensor(image.std)
     images = images.permute(0, 3, 1, 2).contiguous()
     sides = f"{image.height} x {image.width} pixels and {image.channels} channels"
+    module = own_copy(module)
     with _blaming(f"the model does not run on images of {sides} (--image-size, --channels)"):
-        while isinstance(module, nn.DataParallel):
-            module = module.module
-        module = copy.deepcopy(module).cpu().float().eval()
         outputs = _pytree.tree_leaves(module(images.clone()))
     if len(outputs) != 1 or not isinstance(outputs[0], Tensor):
         raise InputError("the model must return one tensor, with a score for each class")
@@ -55,6 +63,29 @@ def import_module(module: nn.Module, image: ImageFormat) -> Model:
         ending(actual, 1) if ending else actual, outputs[0].reshape(len(outputs[0]), -1)
     )
     return model
+
+
+def own_copy(module: nn.Module) -> nn.Module:
+    """On the CPU, in evaluation mode, and without the wrappers that spread it over GPUs."""
+    # Torch will not copy a result that a module has kept, such as a masked weight.
+    kept = (value for one in module.modules() for value in vars(one).values())
+    results = {
+        id(one): one.detach().clone() for one in kept if isinstance(one, Tensor) and not one.is_leaf
+    }
+    with _blaming("the module cannot be copied"):
+        copied = copy.deepcopy(module, results)
+    with _blaming("the module cannot be put on the CPU, in float32 and in evaluation mode"):
+        return _unwrapped(copied).cpu().float().eval()
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    if isinstance(compiled := getattr(module, "_orig_mod", None), nn.Module):
+        return _unwrapped(compiled)
+    for name, child in list(module.named_children()):
+        module.add_module(name, _unwrapped(child))
+    return module
 
 
 @contextmanager
@@ -121,6 +152,7 @@ class _Translation:
             return args[0]
         if not hasattr(target, "_schema") and target is not operator.getitem:
             raise InputError("a blueprint has no branches, loops or changes of mode")
+        # This also picks one part of a split.
         if not any(isinstance(self._values[source], Flow) for source in node.all_input_nodes):
             return target(*args, **kwargs)
         if target is operator.getitem:
@@ -143,8 +175,10 @@ class _Translation:
         operation = _operation_of(node)
         paths = (self._paths.get(source.name) for source in node.all_input_nodes)
         path = next(filter(None, paths), None)
-        if path and operation in ("conv2d", "linear", "batch_norm"):
-            if (name := path.rpartition(".")[0] or path) in self._draft.nodes:
+        if path and operation in _WITH_WEIGHTS:
+            name = path.rpartition(".")[0] or path
+            # One PReLU often serves a whole block. Each use gets slopes of its own.
+            if name in self._draft.nodes and operation != "prelu":
                 raise InputError("its weights are used twice, and could not shrink for both uses")
             return str(name)
         path, kind = _module_of(node)

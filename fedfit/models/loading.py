@@ -1,8 +1,8 @@
 """Get the model that an admin chose, with its weights and at the federation's input size."""
 
 import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedfit.models.adapting import (
     for_grey_images,
@@ -13,15 +13,16 @@ from fedfit.models.adapting import (
     with_new_head,
     with_two_outputs,
 )
+from fedfit.models.checkpoints import without_wrappers
 from fedfit.models.choice import ModelChoice
 from fedfit.models.published import Normalisation, Published, find_weights, normalisation_in
 from fedfit_core.creation import NewFederation
-from fedfit_core.formats.model_file import Description, model_from
+from fedfit_core.formats.model_file import Description, model_from, torch_name
 from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.model.builtin import builtin_blueprint
 from fedfit_core.model.imagenet import timm_names
 from fedfit_core.model.layers import BatchNorm
-from fedfit_core.model.layout import Model
+from fedfit_core.model.layout import Model, layout_of
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.errors import InputError
@@ -30,6 +31,7 @@ from fedfit_core.support.extras import require_extra
 if TYPE_CHECKING:
     from torch import nn
 
+_TIMM = "timm/"
 _IMAGENET: Normalisation = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _TELLTALE_TENSORS = {
     "layer4.1.conv2.weight": "resnet18",
@@ -45,36 +47,54 @@ logger = logging.getLogger(__name__)
 class Loaded(NamedTuple):
     model: Model
     kept_head: bool
+    has_given_weights: bool = True
 
 
 def load_model(
     request: NewFederation, choice: ModelChoice, module: "nn.Module | None"
 ) -> Loaded | None:
     """None for a built-in model without weights, which the coordinator makes by itself."""
-    is_own = module is not None or ":" in (choice.model or "")
-    if is_own:
-        require_extra("train", "importing a torch model")
-    published = find_weights(choice.weights) if choice.weights else None
-    if is_own:
-        return _from_module(request, choice, module, published)
-    return _from_weights(request, choice, published) if published else None
+    name = choice.model or ""
+    if module is None and not (":" in name or name.startswith(_TIMM)):
+        return (
+            _from_weights(request, choice, find_weights(choice.weights)) if choice.weights else None
+        )
+    require_extra("train", "importing a torch model")
+    from fedfit.models.factories import build_module, build_timm_module
+
+    weights = choice.weights
+    if module is None and ":" in name:
+        module = build_module(name, request.seed)
+    elif module is None:
+        sizes = (len(request.classes), request.channels)
+        module = build_timm_module(name.removeprefix(_TIMM), *sizes, request.seed)
+        config: Any = module.pretrained_cfg
+        request = _with_timms_input(request, config)
+        if not (weights or choice.pretrained is False or (weights := config.get("hf_hub_id"))):
+            raise InputError(
+                f"{name} has no weights on Hugging Face: add --weights or --no-pretrained"
+            )
+    return _from_module(request, choice, module, find_weights(weights) if weights else None)
+
+
+def _with_timms_input(request: NewFederation, config: Mapping[str, Any]) -> NewFederation:
+    usual = {
+        "image_size": tuple(config.get("input_size", (3, 224, 224))[1:]),
+        "resize": {"squash": "stretch", "border": "pad"}.get(config.get("crop_mode", ""), "crop"),
+    }
+    given = request.model_fields_set
+    return request.model_copy(update={key: usual[key] for key in usual.keys() - given})
 
 
 def _from_module(
-    request: NewFederation,
-    choice: ModelChoice,
-    module: "nn.Module | None",
-    published: Published | None,
+    request: NewFederation, choice: ModelChoice, module: "nn.Module", published: Published | None
 ) -> Loaded:
-    import copy
+    from fedfit.models.factories import load_into
+    from fedfit.models.importing import import_module, own_copy
 
-    from fedfit.models.factories import build_module, load_into
-    from fedfit.models.importing import import_module
-
-    module = build_module(choice.model or "", request.seed) if module is None else module
     known, unloaded = normalisation_in(getattr(module, "pretrained_cfg", None)), set[str]()
     if published:
-        module = copy.deepcopy(module)
+        module = own_copy(module)
         unloaded, known = load_into(module, published.tensors), published.normalisation or known
     description = published.description if published else None
     model = import_module(module, _image(request, choice, known, description))
@@ -89,7 +109,8 @@ def _from_module(
     if head.channels == 1 and len(request.classes) == 2:
         model = with_two_outputs(model)
     classes = description.classes if description else request.classes
-    return _with_fitting_head(model, None if unloaded else classes, request)
+    loaded = _with_fitting_head(model, None if unloaded else classes, request)
+    return loaded._replace(has_given_weights=published is not None)
 
 
 def _from_weights(request: NewFederation, choice: ModelChoice, published: Published) -> Loaded:
@@ -99,10 +120,14 @@ def _from_weights(request: NewFederation, choice: ModelChoice, published: Publis
     if description:
         blueprint = thawed(description.blueprint).model_copy(update={"image": image})
     else:
-        sides = {"image_size": image.height, "channels": image.channels}
+        tensors = without_wrappers(tensors, _TELLTALE_TENSORS)
         name = choice.model or _recognise(tensors)
-        blueprint = builtin_blueprint(name, classes=len(request.classes), **sides)
-        blueprint = blueprint.model_copy(update={"image": image})
+        blueprint = builtin_blueprint(
+            name, classes=len(request.classes), image_size=image.shape[:2], channels=image.channels
+        ).model_copy(update={"image": image})
+        tensors = without_wrappers(
+            tensors, list(map(torch_name, layout_of(blueprint).tensors.values()))
+        )
         tensors = (
             _in_torchvision_names(tensors)
             if name == "mobilenet-v2" and "conv_stem.weight" in tensors
@@ -161,8 +186,10 @@ def _image(
     if known is None and not (choice.mean and choice.std):
         logger.warning("assuming ImageNet's normalisation; --mean and --std set another")
     mean, std = known or _IMAGENET
-    side, channels, given = request.image_size, int(request.channels), request.model_fields_set
+    size, channels, resize = request.image_size, int(request.channels), request.resize
     if file:
-        side = side if "image_size" in given else file.blueprint.image.height
-        channels = channels if "channels" in given else file.blueprint.image.channels
-    return image_format(side, channels, choice.mean or mean, choice.std or std)
+        given, own = request.model_fields_set, file.blueprint.image
+        size = size if "image_size" in given else own.shape[:2]
+        channels = channels if "channels" in given else own.channels
+        resize = resize if "resize" in given else own.resize
+    return image_format(size, channels, choice.mean or mean, choice.std or std, resize)

@@ -15,7 +15,7 @@ from fedfit_core.messages.federation import Origin
 from fedfit_core.methods import method_named
 from fedfit_core.model.layout import Model
 from fedfit_core.support.errors import InputError
-from fedfit_export.pixels import ImageShape
+from fedfit_export.images import Decoder
 
 if TYPE_CHECKING:
     from torch import nn
@@ -31,7 +31,7 @@ def prepare(
     choice: ModelChoice,
     *,
     module: "nn.Module | None" = None,
-    calibration: Callable[[ImageShape], Examples] | None = None,
+    calibration: Callable[[Decoder], Examples] | None = None,
     threads: int = 1,
 ) -> tuple[NewFederation, Start | None]:
     loaded = load_model(request, choice, module)
@@ -44,7 +44,9 @@ def prepare(
         return request.model_copy(update={"model": choice.model}), None
     model, pretrained = loaded.model, choice.pretrained
     if pretrained is None:
-        pretrained = bool(choice.weights or calibration or choice.freeze) or _has_seen_images(model)
+        pretrained = bool(
+            loaded.has_given_weights or calibration or choice.freeze or _has_seen_images(model)
+        )
     for name, array in model.weights.items():
         if not np.isfinite(array).all():
             raise InputError(f"the model's tensor {name!r} holds NaN or infinity")
@@ -61,13 +63,14 @@ def prepare(
     )
     request = request.model_copy(update={"model": None, "blueprint": blueprint, "origin": origin})
     even_ladder = request.to_spec().ladder
-    _advise(request, blueprint.image.height, has_calibration=calibration is not None)
+    _advise(request, max(blueprint.image.shape[:2]), has_calibration=calibration is not None)
     if not repaired:
         return request, Start(model.weights)
     from fedfit.models.calibration import synthetic_images
     from fedfit.models.searching import rank_and_search
 
-    images = (calibration or synthetic_images)(blueprint.image.shape)
+    decode = Decoder.of(blueprint.image)
+    images = calibration(decode) if calibration else synthetic_images(decode.shape)
     shares = request.sizes if method_named(request.method).keeps_rungs else None
     ranked, ladder = rank_and_search(model, shares, images, threads, are_real=bool(calibration))
     start = ranked.start([rung.widths for rung in ladder] or even_ladder)

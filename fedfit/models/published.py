@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fedfit.models.checkpoints import CHECKPOINT_SUFFIXES, read_checkpoint
 from fedfit_core.formats.model_file import Description, read_weights
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import InputError, MissingExtraError, UnreachableError
@@ -14,7 +15,7 @@ from fedfit_core.support.extras import require_extra
 from fedfit_core.support.files import expanded
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
-_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".onnx")
+_FILE_SUFFIXES = (".safetensors", ".onnx", *CHECKPOINT_SUFFIXES)
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 """The mean and the standard deviation of each channel, for pixels in 0..1."""
@@ -34,9 +35,8 @@ def find_weights(source: str) -> Published:
     if is_name and not path.exists():
         path = _download(source)
     path = path / _WEIGHTS if path.is_dir() else path
-    tensors, description = read_weights(path)
-    # DataParallel and torch.compile put these before every name.
-    tensors = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): t for name, t in tensors.items()}
+    is_checkpoint = path.suffix.lower() in CHECKPOINT_SUFFIXES and not _is_safetensors(path)
+    tensors, description = (read_checkpoint(path), None) if is_checkpoint else read_weights(path)
     if description:
         image = description.blueprint.image
         return Published(tensors, description, (image.mean, image.std))
@@ -45,6 +45,13 @@ def find_weights(source: str) -> Published:
         config = json.loads(path.with_name(_CONFIG).read_bytes())
     inner = config.get("pretrained_cfg", config) if isinstance(config, dict) else None
     return Published(tensors, None, normalisation_in(inner))
+
+
+def _is_safetensors(path: Path) -> bool:
+    """Whatever its ending. Such a file needs no torch."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(10)[8:] == b'{"'
+    return False
 
 
 def normalisation_in(config: object) -> Normalisation | None:

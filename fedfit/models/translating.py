@@ -1,117 +1,45 @@
 """Translate torch's operations, one at a time, into a blueprint's."""
 
-import math
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor
 from torch.nn import functional
 
-from fedfit_core.model.blueprint import Blueprint, ImageFormat, Node, TaggedNode
-from fedfit_core.model.layout import Model
-from fedfit_core.model.operations import IMAGE
-from fedfit_core.model.tensors import Arrays, Shape
+from fedfit.models import rearranging
+from fedfit.models.drafting import Call, Flow, require
+from fedfit_core.model.tensors import Shape
 from fedfit_core.support.errors import InputError
-from fedfit_core.support.records import validating
-
-_NODE = TypeAdapter[Node](TaggedNode)
 
 _SAME_NAME = ("relu", "relu6", "silu", "mish", "sigmoid", "tanh", "hardswish", "hardsigmoid")
 _COPIES = ("contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as")
 _RESHAPES = ("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+_ACTIVATIONS = (*_SAME_NAME, "leaky_relu", "elu", "gelu", "hardtanh", "clamp", "clamp_min")
+_ARITHMETIC = ("add", "sub", "mul", "div")
+_PERMUTATIONS = ("permute", "transpose", "swapaxes", "movedim")
+_IN_A_SHUFFLE = (*_COPIES, *_RESHAPES, *_PERMUTATIONS)
+_WITH_CHANNELS_LAST = (
+    *(*_COPIES, *_PERMUTATIONS, *_ACTIVATIONS, *_ARITHMETIC),
+    *("linear", "layer_norm", "dropout", "mean"),
+)
 _EPSILON = 1e-5
 
 
-@dataclass(frozen=True)
-class Flow:
-    """A value that depends on the image: the output of a node."""
-
-    node: str
-    shape: Shape
-    owed_pooling: tuple[Tensor, Tensor] | None = None
-    """An average over uneven windows, by rows and columns, which the next dense layer absorbs."""
-
-
-class Draft:
-    def __init__(self, image: ImageFormat) -> None:
-        self._image, self._weights = image, Arrays()
-        self.nodes: dict[str, Node] = {}
-        self.input = Flow(IMAGE, (image.channels, image.height, image.width))
-
-    def add(
-        self,
-        op: str,
-        name: str,
-        *inputs: Flow,
-        tensors: dict[str, Tensor | None] | None = None,
-        **fields: Any,
-    ) -> Flow:
-        if inputs[0].owed_pooling and op not in ("flatten", "dropout"):
-            raise InputError("it follows an adaptive pooling whose windows are uneven")
-        name, sources = self._unused(name), tuple(flow.node for flow in inputs)
-        with validating("it is past a blueprint's limits"):
-            node = _NODE.validate_python({"op": op, "name": name, "inputs": sources, **fields})
-        try:
-            shape = node.output_shape([flow.shape for flow in inputs])
-        except InputError as error:
-            raise InputError(f"it {error}") from None
-        self.nodes[name] = node
-        for role, tensor in (tensors or {}).items():
-            if tensor is not None:
-                self._weights[f"{name}.{role}"] = np.array(tensor.detach().numpy(), np.float32)
-        return replace(inputs[0], node=name, shape=shape)
-
-    def model(self) -> Model:
-        with validating("the model"):
-            blueprint = Blueprint(image=self._image, nodes=tuple(self.nodes.values()))
-        return Model(blueprint, self._weights)
-
-    def _unused(self, wanted: str) -> str:
-        stem = name = re.sub(r"[^A-Za-z0-9_.]", "_", wanted)[-140:].strip(".")
-        for number in range(2, len(self.nodes) + 4):
-            if name != IMAGE and name not in self.nodes:
-                break
-            name = f"{stem}_{number}"
-        return name
-
-
-@dataclass(frozen=True)
-class Call:
-    """One traced operation. Its first argument is under `input`, and has `rank` axes."""
-
-    draft: Draft
-    operation: str
-    name: str
-    arguments: dict[str, Any]
-    result: Shape
-    """Torch's shape, with the batch."""
-
-    def __getitem__(self, key: str) -> Any:
-        return self.arguments[key]
-
-    @property
-    def source(self) -> Flow:
-        _require(isinstance(self["input"], Flow), "only its first argument may depend on the image")
-        source: Flow = self["input"]
-        return source
-
-    def add(self, op: str, **fields: Any) -> Flow:
-        return self.draft.add(op, self.name, self.source, **fields)
-
-
-def translate(call: Call) -> Flow:
-    _require(call.operation in _TRANSLATORS, "a blueprint has no such operation")
+def translate(call: Call) -> Flow | list[Flow]:
+    require(call.operation in _TRANSLATORS, "a blueprint has no such operation")
+    given = [
+        one
+        for value in call.arguments.values()
+        for one in (value if isinstance(value, list) else [value])
+    ]
+    for flow in (one for one in given if isinstance(one, Flow)):
+        is_understood = call.operation in _IN_A_SHUFFLE or flow.channel_grid is None
+        require(is_understood, "it works on channels that lie on several axes")
+        is_understood = call.operation in _WITH_CHANNELS_LAST or not flow.channels_last
+        require(is_understood, "it needs the channels before the rows and columns")
     return _TRANSLATORS[call.operation](call)
-
-
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise InputError(reason)
 
 
 def _pair(value: int | Sequence[int]) -> tuple[int, ...]:
@@ -121,27 +49,32 @@ def _pair(value: int | Sequence[int]) -> tuple[int, ...]:
 
 def _layer_tensors(call: Call) -> dict[str, Any]:
     tensors = {role: call[role] for role in ("weight", "bias")}
-    _require(not any(isinstance(t, Flow) for t in tensors.values()), "its weights are computed")
+    require(not any(isinstance(t, Flow) for t in tensors.values()), "its weights are computed")
     return {"tensors": tensors, "channels": len(call["weight"]), "bias": call["bias"] is not None}
 
 
 def _conv(call: Call) -> Flow:
     fields, padding, dilation = _layer_tensors(call), call["padding"], _pair(call["dilation"])
     kernel = tuple(call["weight"].shape[2:])
+    source = call.source
     if isinstance(padding, str):
         spans = [
             step * (side - 1) * (padding == "same")
             for side, step in zip(kernel, dilation, strict=True)
         ]
-        _require(not any(span % 2 for span in spans), "its padding differs between the sides")
+        source = rearranging.padded(call, (0, 0), tuple(span % 2 for span in spans))
         padding = [span // 2 for span in spans]
-    window = {"kernel": kernel, "stride": _pair(call["stride"]), "padding": _pair(padding)}
-    return call.add("conv", dilation=dilation, groups=call["groups"], **window, **fields)
+    fields |= {"kernel": kernel, "stride": _pair(call["stride"]), "padding": _pair(padding)}
+    fields |= {"dilation": dilation, "groups": call["groups"]}
+    return call.draft.add("conv", call.name, source, **fields)
 
 
 def _linear(call: Call) -> Flow:
     fields, source = _layer_tensors(call), call.source
-    _require(len(call.result) == 2, "a dense layer needs a flattened input")
+    if source.channels_last:
+        fields["tensors"]["weight"] = call["weight"][:, :, None, None]
+        return call.add("conv", kernel=(1, 1), **fields)
+    require(len(call.result) == 2, "a dense layer needs a flattened input")
     if source.owed_pooling:
         rows, columns = source.owed_pooling
         weight = call["weight"].reshape(fields["channels"], -1, len(rows), len(columns))
@@ -151,16 +84,47 @@ def _linear(call: Call) -> Flow:
 
 def _batch_norm(call: Call) -> Flow:
     mean = call["running_mean"]
-    _require(mean is not None and not call["training"], "it keeps no running statistics")
-    tensors = {
-        "gain": torch.ones_like(mean) if call["weight"] is None else call["weight"],
-        "bias": torch.zeros_like(mean) if call["bias"] is None else call["bias"],
-        "mean": mean,
-        "variance": call["running_var"],
-    }
+    require(mean is not None and not call["training"], "it keeps no running statistics")
+    tensors = _gain_and_bias(call) | {"mean": mean, "variance": call["running_var"]}
     return call.add(
         "batch_norm", epsilon=call["eps"], momentum=call["momentum"] or 0.1, tensors=tensors
     )
+
+
+def _gain_and_bias(call: Call) -> dict[str, Tensor]:
+    require(
+        not any(isinstance(call[role], Flow) for role in ("weight", "bias")),
+        "its weights are computed",
+    )
+    ones = torch.ones(call.source.shape[0])
+    return {
+        "gain": ones if call["weight"] is None else call["weight"],
+        "bias": 0 * ones if call["bias"] is None else call["bias"],
+    }
+
+
+def _group_norm(call: Call) -> Flow:
+    channels = call.source.shape[0]
+    require(call.arguments.get("use_input_stats", True), "it keeps running statistics")
+    groups = call.arguments.get("num_groups", channels)
+    size = channels // groups if groups > 1 else None
+    return call.add(
+        "group_norm", group_size=size, epsilon=call["eps"], tensors=_gain_and_bias(call)
+    )
+
+
+def _layer_norm(call: Call) -> Flow:
+    source, axes = call.source, len(call["normalized_shape"])
+    fields = {"epsilon": call["eps"], "tensors": _gain_and_bias(call)}
+    if axes == 1 and (source.channels_last or call["rank"] == 2):
+        return call.add("layer_norm", **fields)
+    require(axes == call["rank"] - 1, "it must run over the channels, or over the whole image")
+    require(call["weight"] is None, "it has a weight for each pixel; GroupNorm(1, C) has not")
+    return call.add("group_norm", **fields)
+
+
+def _prelu(call: Call) -> Flow:
+    return call.add("prelu", tensors={"slope": call["weight"].expand(call.source.shape[0])})
 
 
 def _activation(call: Call) -> Flow:
@@ -181,14 +145,14 @@ def _pool(call: Call) -> Flow:
     kernel, padding = _pair(call["kernel_size"]), _pair(call["padding"])
     window = {"kernel": kernel, "stride": _pair(call["stride"] or kernel), "padding": padding}
     if call.operation == "max_pool2d":
-        _require(_pair(call["dilation"]) == (1, 1), "it is dilated")
+        require(_pair(call["dilation"]) == (1, 1), "it is dilated")
         return call.add("max_pool", ceil_mode=call["ceil_mode"], **window)
-    _require(call["count_include_pad"] or not any(padding), "it needs count_include_pad=True")
-    _require(call["divisor_override"] is None, "it has a divisor_override")
+    require(call["count_include_pad"] or not any(padding), "it needs count_include_pad=True")
+    require(call["divisor_override"] is None, "it has a divisor_override")
     if kernel == call.source.shape[1:] and not any(padding):
         return call.add("global_pool")
     pooled = call.add("average_pool", **window)
-    _require(pooled.shape == call.result[1:], "it needs ceil_mode=False")
+    require(pooled.shape == call.result[1:], "it needs ceil_mode=False")
     return pooled
 
 
@@ -202,7 +166,7 @@ def _adaptive_pool(call: Call, counts: Shape | None = None) -> Flow:
     if not any(side % count for side, count in zip(sides, counts, strict=True)):
         kernel = tuple(side // count for side, count in zip(sides, counts, strict=True))
         return call.add("average_pool" if is_average else "max_pool", kernel=kernel, stride=kernel)
-    _require(is_average and not call.source.owed_pooling, "its windows are uneven")
+    require(is_average and not call.source.owed_pooling, "its windows are uneven")
     rows, columns = (
         functional.adaptive_avg_pool1d(torch.eye(side), count).T
         for side, count in zip(sides, counts, strict=True)
@@ -212,48 +176,46 @@ def _adaptive_pool(call: Call, counts: Shape | None = None) -> Flow:
 
 def _reduction(call: Call) -> Flow:
     axes = {axis % call["rank"] for axis in call.arguments.get("dim") or ()}
+    if call.source.channels_last:
+        require(axes == {1, 2}, "it must run over the rows and columns")
+        pooled = call.add("global_pool")
+        return (
+            pooled
+            if call["keepdim"]
+            else call.draft.add("flatten", call.name, replace(pooled, channels_last=False))
+        )
     sides = call.source.shape[1:]
-    _require(sides and min(axes, default=0) >= 2, "it must keep images and channels apart")
+    require(sides and min(axes, default=0) >= 2, "it must keep images and channels apart")
     if len(axes) < call["rank"] - 2:
         return _adaptive_pool(call, (1, sides[1]) if axes == {2} else (sides[0], 1))
     pooled = _adaptive_pool(call, (1, 1))
     return pooled if call["keepdim"] else call.draft.add("flatten", call.name, pooled)
 
 
-def _reshape(call: Call) -> Flow:
-    source, wanted = call.source, call.result[1:] or (1,)
-    pooled = (source.shape[0], *map(len, source.owed_pooling)) if source.owed_pooling else None
-    _require(
-        math.prod(wanted) == math.prod(pooled or source.shape), "it takes a part, or mixes images"
-    )
-    if wanted == source.shape:
-        return source
-    if len(wanted) == 1:
-        return call.add("flatten")
-    # Rows may be joined before a mean over them. Any other use fails the comparison of outputs.
-    keeps_channels = wanted[0] == source.shape[0] and (len(wanted) == 2 or max(wanted[1:]) == 1)
-    _require(keeps_channels, "only flattening, and adding axes of length 1, keep channels apart")
-    return call.add("unflatten") if len(source.shape) == 1 else source
-
-
 def _broadcast(call: Call) -> Flow:
     """The multiplication that follows does this by itself."""
-    _require(call.source.shape in (call.result[1:], (call.result[1], 1, 1)), "it repeats channels")
+    require(call.source.shape in (call.result[1:], (call.result[1], 1, 1)), "it repeats channels")
     return call.source
 
 
 def _arithmetic(call: Call) -> Flow:
     left, right, operation = call["input"], call["other"], call.operation
-    _require(call.arguments.get("alpha", 1) == 1, "it has an alpha")
+    require(call.arguments.get("alpha", 1) == 1, "it has an alpha")
     if isinstance(left, Flow) and isinstance(right, Flow):
-        _require(operation in ("add", "mul"), "two branches can only be added or multiplied")
-        _require(not right.owed_pooling, "it follows an adaptive pooling whose windows are uneven")
+        require(operation in ("add", "mul"), "two branches can only be added or multiplied")
+        require(not right.owed_pooling, "it follows an adaptive pooling whose windows are uneven")
+        require(
+            left.channels_last == right.channels_last, "its branches order their axes differently"
+        )
         return call.draft.add("add" if operation == "add" else "multiply", call.name, left, right)
-    _require(isinstance(left, Flow) or operation in ("add", "mul"), "the image must come first")
+    require(isinstance(left, Flow) or operation in ("add", "mul"), "the image must come first")
     flow, constant = (left, right) if isinstance(left, Flow) else (right, left)
     values = torch.as_tensor(constant, dtype=torch.float32)
     values = values.reshape((1,) * (len(call.result) - values.ndim) + values.shape)
-    _require(values.numel() == values.shape[1], "its constant differs between pixels")
+    require(
+        values.numel() == values.shape[-1 if flow.channels_last else 1],
+        "its constant differs between pixels",
+    )
     values, ones = values.flatten().expand(flow.shape[0]), torch.ones(flow.shape[0])
     gain = {"mul": values, "div": 1 / values}.get(operation, ones)
     bias = {"add": values, "sub": -values}.get(operation, 0 * ones)
@@ -267,8 +229,8 @@ def _arithmetic(call: Call) -> Flow:
 
 def _concat(call: Call) -> Flow:
     parts = call["input"]
-    _require(call["dim"] % len(call.result) == 1, "it must join along the channels")
-    _require(all(isinstance(p, Flow) and not p.owed_pooling for p in parts), "it joins a constant")
+    require(call["dim"] % len(call.result) == 1, "it must join along the channels")
+    require(all(isinstance(p, Flow) and not p.owed_pooling for p in parts), "it joins a constant")
     return parts[0] if len(parts) == 1 else call.draft.add("concat", call.name, *parts)
 
 
@@ -276,18 +238,25 @@ def _dropout(call: Call) -> Flow:
     return call.add("dropout", rate=call["p"]) if call["p"] else call.source
 
 
-_TRANSLATORS: dict[str, Callable[[Call], Flow]] = {
+_TRANSLATORS: dict[str, Callable[[Call], Flow | list[Flow]]] = {
     "conv2d": _conv,
     "linear": _linear,
     "batch_norm": _batch_norm,
-    **dict.fromkeys((*_SAME_NAME, "leaky_relu", "elu", "gelu"), _activation),
-    **dict.fromkeys(("hardtanh", "clamp", "clamp_min"), _activation),
+    "layer_norm": _layer_norm,
+    "prelu": _prelu,
+    **dict.fromkeys(("group_norm", "instance_norm"), _group_norm),
+    **dict.fromkeys(_ACTIVATIONS, _activation),
     **dict.fromkeys(("max_pool2d", "avg_pool2d"), _pool),
     **dict.fromkeys(("adaptive_avg_pool2d", "adaptive_max_pool2d"), _adaptive_pool),
     **dict.fromkeys(("mean", "amax"), _reduction),
-    **dict.fromkeys((*_RESHAPES, "slice", "select"), _reshape),
+    **dict.fromkeys((*_RESHAPES, "select"), rearranging.reshape),
+    **dict.fromkeys(_PERMUTATIONS, rearranging.permute),
+    **dict.fromkeys(("pad", "constant_pad_nd"), rearranging.pad),
+    **dict.fromkeys(("slice", "narrow", "index"), rearranging.take),
+    **dict.fromkeys(("chunk", "split", "split_with_sizes"), rearranging.split),
+    "channel_shuffle": rearranging.shuffle,
     **dict.fromkeys(("expand", "expand_as"), _broadcast),
-    **dict.fromkeys(("add", "sub", "mul", "div"), _arithmetic),
+    **dict.fromkeys(_ARITHMETIC, _arithmetic),
     **dict.fromkeys(("cat", "concat", "concatenate"), _concat),
     **dict.fromkeys(("dropout", "feature_dropout"), _dropout),
     **dict.fromkeys(_COPIES, lambda call: call.source),

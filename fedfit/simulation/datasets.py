@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 
 from edge_sdk.data.archives import StoredImages, decode_arrays, labels_in, opened_archive
 from edge_sdk.data.examples import UNLABELLED, Examples, Indices
-from edge_sdk.data.sources import list_sources, refuse_if_mostly_broken, subfolders, warn_of_skipped
+from edge_sdk.data.folders import subfolders
+from edge_sdk.data.location import warn_of_skipped
+from edge_sdk.data.sources import list_sources, read_source, refuse_if_mostly_broken
 from edge_sdk.resources.profile import read_profile
 from fedfit.simulation import binary_formats
 from fedfit.simulation.scenario import Data
 from fedfit_core.support.classes import ClassIndex, comparable
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.files import expanded
-from fedfit_export.images import decode_image
+from fedfit_export.images import Decoder
 from fedfit_export.pixels import ImageShape, Pixels
 
 logger = logging.getLogger(__name__)
@@ -112,7 +114,7 @@ def _from_arrays(
     shape = (side, side, data.channels or own_channels)
     pixels, start = _room_for(len(labels), shape), 0
     for images, _ in parts:
-        for row, image in enumerate(decode_arrays(images, images.dtype, shape), start):
+        for row, image in enumerate(decode_arrays(images, images.dtype, Decoder(shape)), start):
             pixels[row] = image
         start += len(images)
     classes = tuple(names if len(names) == len(values) else map(str, values.tolist()))
@@ -125,7 +127,7 @@ def _from_folders(folders: Sequence[Path], data: Data, *, last_is_test: bool) ->
     names = {comparable(each.name): each.name for folder in folders for each in subfolders(folder)}
     classes = tuple(names[key] for key in sorted(names))
     sources = [
-        (number, source.path, source.label)
+        (number, source)
         for number, folder in enumerate(folders)
         for source in list_sources(folder, ClassIndex(classes))
         if source.label != UNLABELLED
@@ -134,9 +136,9 @@ def _from_folders(folders: Sequence[Path], data: Data, *, last_is_test: bool) ->
         raise DataError("it holds no IDX files, CIFAR batches or class folders with images")
     shape = (data.image_size or 32, data.image_size or 32, data.channels or 3)
     pixels, kept, skipped = _room_for(len(sources), shape), list[object](), []
-    for number, file, label in sources:
+    for number, source in sources:
         try:
-            pixels[len(kept)] = decode_image(file, shape)
+            ((pixels[len(kept)], label),) = read_source(source, Decoder(shape), int)
             kept.append((number, label))
         except DataError as error:
             skipped.append(str(error))

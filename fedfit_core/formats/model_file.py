@@ -17,7 +17,12 @@ from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import OpenRecord, validating
 
 _METADATA_KEY = "fedfit_model"
-_TORCH_ROLES = {"gain": "weight", "mean": "running_mean", "variance": "running_var"}
+_TORCH_ROLES = {
+    "gain": "weight",
+    "slope": "weight",
+    "mean": "running_mean",
+    "variance": "running_var",
+}
 _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
@@ -57,8 +62,8 @@ def read_weights(path: Path) -> WeightsFile:
         raise FormatError(f"cannot read {path}: {error.strerror}") from error
     except safetensors.SafetensorError as error:
         raise FormatError(
-            f"{path} is not a whole safetensors file ({error}). A .pt or .pth file can run code, "
-            "so convert it first: safetensors.torch.save_file(model.state_dict(), NAME)"
+            f"{path} is not a whole safetensors file ({error}). "
+            "A file from torch.save must end in .pt, .pth or .ckpt"
         ) from error
     tensors = {name: _as_float32(raw) for name, raw in stored if raw["dtype"] in (*_FLOATS, "BF16")}
     metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")

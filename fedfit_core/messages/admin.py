@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from fedfit_core.messages.federation import JOIN_TOKEN_DAYS, FederationName, Label
 from fedfit_core.messages.protocol import Costs
+from fedfit_core.model.blueprint import ResizeRule
 from fedfit_core.support.classes import Roster
 from fedfit_core.support.evidence import wilson_interval
 from fedfit_core.support.records import OpenRecord, StrictRecord
@@ -117,6 +118,7 @@ class FederationStatus(FederationSummary):
     classes: tuple[str, ...]
     roster: Roster = Field(default=(), description="Once they have changed, all that it has had")
     image_shape: tuple[int, int, int]
+    resize: ResizeRule = "crop"
     settings: dict[str, JsonValue]
     policy: dict[str, JsonValue]
     ladder: list[RungStatus]

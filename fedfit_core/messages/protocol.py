@@ -12,7 +12,9 @@ PROTOCOLS = (1,)
 """The protocol versions that this release speaks."""
 
 CHANGING_CLASSES = "changing classes"
-FEATURES: tuple[str, ...] = ("the head method", CHANGING_CLASSES)
+RESIZE_RULES = "resizing without a crop"
+MORE_OPERATIONS = "padding, group and layer norm, PReLU and channel shuffle"
+FEATURES: tuple[str, ...] = ("the head method", CHANGING_CLASSES, RESIZE_RULES, MORE_OPERATIONS)
 """What this release's SDK understands and format 1's does not. An SDK ignores settings that it
 does not know, so a federation names those of these that a device must not ignore."""
 LONGEST_WAIT_SECONDS = 30.0

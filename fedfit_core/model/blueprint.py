@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedfit_core.model.layers import BatchNorm, Conv, Linear
+from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
 from fedfit_core.model.operations import (
     IMAGE,
     Activation,
@@ -17,11 +17,26 @@ from fedfit_core.model.operations import (
     GlobalPool,
     MaxPool,
     Multiply,
+    Pad,
     Resize,
+    Select,
     Side,
     Unflatten,
 )
 from fedfit_core.support.records import StrictRecord
+
+ResizeRule = Literal["crop", "pad", "stretch"]
+"""How a picture of another shape is made to fit."""
+# Left out of JSON at its default, as format 1's SDK refuses any key that it does not know.
+OptionalResizeRule = Annotated[ResizeRule, Field(exclude_if=lambda rule: rule == "crop")]
+
+ImageSize = int | tuple[int, int]
+"""A square's side, or a height and a width."""
+
+
+def sides_of(size: ImageSize) -> dict[str, int]:
+    height, width = (size, size) if isinstance(size, int) else size
+    return {"height": height, "width": width}
 
 
 class ImageFormat(StrictRecord):
@@ -32,6 +47,7 @@ class ImageFormat(StrictRecord):
     channels: Literal[1, 3]
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(ge=1e-6)], ...]
+    resize: OptionalResizeRule = "crop"
 
     @model_validator(mode="after")
     def _one_value_per_channel(self) -> Self:
@@ -48,11 +64,16 @@ Node = (
     Conv
     | Linear
     | BatchNorm
+    | GroupNorm
+    | LayerNorm
+    | PRelu
     | Activation
     | MaxPool
     | AveragePool
     | GlobalPool
     | Resize
+    | Pad
+    | Select
     | Flatten
     | Unflatten
     | Dropout

@@ -3,7 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from fedfit_core.model.blueprint import Blueprint, BlueprintBuilder, ImageFormat
+from fedfit_core.model.blueprint import (
+    Blueprint,
+    BlueprintBuilder,
+    ImageFormat,
+    ImageSize,
+    sides_of,
+)
 from fedfit_core.model.imagenet import mobilenet_v2, mobilenet_v3, resnet18
 from fedfit_core.support.errors import InputError
 
@@ -63,17 +69,15 @@ _BUILDERS: dict[str, Callable[[ImageFormat, int], Blueprint]] = {
 BUILT_IN = tuple(_BUILDERS)
 
 
-def builtin_blueprint(name: str, *, classes: int, image_size: int, channels: int) -> Blueprint:
+def builtin_blueprint(
+    name: str, *, classes: int, image_size: ImageSize, channels: int
+) -> Blueprint:
     if name not in _BUILDERS:
         raise InputError(f"unknown model {name!r}; the built-in ones are: {', '.join(_BUILDERS)}")
+    return _BUILDERS[name](usual_format(image_size, channels), classes)
+
+
+def usual_format(size: ImageSize, channels: int) -> ImageFormat:
     # Fixed values near those of photos, as nobody can see all of a federation's images.
-    image = ImageFormat.model_validate(
-        {
-            "height": image_size,
-            "width": image_size,
-            "channels": channels,
-            "mean": (0.45,) * channels,
-            "std": (0.25,) * channels,
-        }
-    )
-    return _BUILDERS[name](image, classes)
+    scaling = {"mean": (0.45,) * channels, "std": (0.25,) * channels}
+    return ImageFormat.model_validate({**sides_of(size), "channels": channels, **scaling})

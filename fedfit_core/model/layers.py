@@ -1,4 +1,4 @@
-"""The operations with weights: convolution, linear and batch norm."""
+"""The operations with weights: convolution, linear, the norms and PReLU."""
 
 import math
 from collections.abc import Iterator
@@ -155,6 +155,57 @@ class BatchNorm(Weighted):
         weights[f"{layer}.weight"] = _scale_rows(weights[f"{layer}.weight"], scale)
         weights[f"{layer}.bias"] = (weights[f"{layer}.bias"] - mean) * scale + bias
         return None
+
+
+class ImageNorm(Weighted):
+    """It takes its statistics from each image alone, over the channels that a slice holds."""
+
+    epsilon: float = Field(default=1e-5, gt=0)
+    first_format = 2
+
+    @property
+    def couples_channels(self) -> bool:
+        return True
+
+    def tensors(self, outputs: Axis, inputs: Axis, source: Shape) -> Iterator[TensorSpec]:
+        yield self._tensor("gain", outputs, start=1)
+        yield self._tensor("bias", outputs)
+
+
+class LayerNorm(ImageNorm):
+    """Over the channels of each pixel."""
+
+    op: Literal["layer_norm"] = "layer_norm"
+
+
+class GroupNorm(ImageNorm):
+    """Over all pixels of so many neighbouring channels, or of all channels."""
+
+    op: Literal["group_norm"] = "group_norm"
+    group_size: Channels | None = None
+
+    def groups_in(self, channels: int) -> int:
+        return channels // (self.group_size or channels)
+
+    def output_shape(self, inputs: list[Shape]) -> Shape:
+        if inputs[0][0] % (self.group_size or 1):
+            raise InputError(f"has channels that do not divide into groups of {self.group_size}")
+        return inputs[0]
+
+    def couple(self, coupling: Coupling, inputs: list[Spans], source: Shape) -> Spans:
+        if self.group_size in (None, 1):
+            return inputs[0]
+        return coupling.in_blocks(inputs[0], self.groups_in(source[0]), source[0])
+
+
+class PRelu(Weighted):
+    """A leaky ReLU that learns a slope for each channel."""
+
+    op: Literal["prelu"] = "prelu"
+    first_format = 2
+
+    def tensors(self, outputs: Axis, inputs: Axis, source: Shape) -> Iterator[TensorSpec]:
+        yield self._tensor("slope", outputs, start=0.25)
 
 
 def _scale_rows(weight: Array, scale: Array) -> Array:

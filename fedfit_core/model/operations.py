@@ -45,6 +45,8 @@ class Operation(StrictRecord):
 
     keeps_positions: ClassVar[bool] = True
     """False if it averages or flattens a channel's pixels."""
+    first_format: ClassVar[int] = 1
+    """An SDK from before this format does not know it."""
 
     @property
     def couples_channels(self) -> bool:
@@ -135,6 +137,49 @@ class Resize(Unary):
     def output_shape(self, inputs: list[Shape]) -> Shape:
         _require_image(inputs[0])
         return (inputs[0][0], *self.size)
+
+
+class Pad(Unary):
+    """Zeros around the image. Each pair is of rows and of columns."""
+
+    op: Literal["pad"] = "pad"
+    before: tuple[Margin, Margin]
+    after: tuple[Margin, Margin]
+    first_format = 2
+
+    def output_shape(self, inputs: list[Shape]) -> Shape:
+        _require_image(inputs[0])
+        return (inputs[0][0], *map(sum, zip(inputs[0][1:], self.before, self.after, strict=True)))
+
+    @property
+    def last_axis_first(self) -> tuple[int, int, int, int]:
+        """Left, right, top and bottom, as torch takes them."""
+        return self.before[1], self.after[1], self.before[0], self.after[0]
+
+
+class Select(Unary):
+    """Some channels in any order: a split, or a shuffle.
+
+    It names them by position, so neither they nor the others of its input are ever pruned.
+    """
+
+    op: Literal["select"] = "select"
+    indices: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1, max_length=65_536)
+    first_format = 2
+
+    @property
+    def couples_channels(self) -> bool:
+        return True
+
+    def output_shape(self, inputs: list[Shape]) -> Shape:
+        if max(self.indices) >= inputs[0][0]:
+            raise InputError(f"takes channel {max(self.indices)} of only {inputs[0][0]}")
+        return (len(self.indices), *inputs[0][1:])
+
+    def couple(self, coupling: Coupling, inputs: list[Spans], source: Shape) -> Spans:
+        spans = coupling.start(self.name, len(self.indices))
+        coupling.fix(inputs[0] + spans)
+        return spans
 
 
 class Flatten(Unary):

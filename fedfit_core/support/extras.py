@@ -19,6 +19,8 @@ EXTRAS = {
     ),
     "postgres": ("psycopg",),
     "hub": ("huggingface_hub",),
+    "timm": ("torch", "timm"),
+    "parquet": ("pyarrow",),
     "heic": ("pillow_heif",),
     "ray": ("ray",),
 }
@@ -48,5 +50,7 @@ def install_command(extra: str) -> str:
         command = f'pip install "fedfit[{extra}] @ {url}"'
     if "torch" in EXTRAS[extra] and sys.platform == "linux":
         # PyPI's Linux wheel of torch pulls in gigabytes of CUDA.
-        return f"pip install {CPU_TORCH} && {command}"
+        # timm imports torchvision, which works only beside the same build of torch.
+        torch = f"torchvision {CPU_TORCH}" if extra == "timm" else CPU_TORCH
+        return f"pip install {torch} && {command}"
     return command

@@ -1,14 +1,16 @@
 """Text and paths as people save and type them."""
 
-import codecs
 import os
 from pathlib import Path
 
 from fedfit_core.support.errors import InputError
 
+# Given every code page, a few accents in a short file would be read as another script.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_END_OF_FILE = "\x1a"
+
 
 def read_text(path: Path, most_bytes: int, raises: type[InputError] = InputError) -> str:
-    """UTF-8, with or without a byte order mark; UTF-16; or else Windows' western code page."""
     try:
         with path.open("rb") as file:
             data = file.read(min(most_bytes, path.stat().st_size or most_bytes) + 1)
@@ -16,16 +18,14 @@ def read_text(path: Path, most_bytes: int, raises: type[InputError] = InputError
         raise raises(f"cannot read {path}: {error.strerror}") from error
     if len(data) > most_bytes:
         raise raises(f"{path} is over the limit of {most_bytes // 2**20} MiB")
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    import chardet
+
+    sample = data.rstrip(_END_OF_FILE.encode())
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=most_bytes)
+    if found["encoding"] is None:
+        raise raises(f"{path} is not text; save it as plain text or CSV")
+    text = data.decode(found["encoding"], "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip(_END_OF_FILE)
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:

@@ -80,6 +80,17 @@ def test_onnx_runtime_alone_gives_the_sdks_answer(server, channels):
     )
 
 
+def test_opencv_alone_gives_the_sdks_answer(server):
+    model = Admin(server.url, token=ADMIN_TOKEN).download(server.create()["name"], "model.onnx")
+    photo = next(write_folder(Path("photos"), 1).rglob("*.png"))
+    label, confidence = output_of(
+        python("opencv_alone.py", model, photo, "16", "16", *CLASSES)
+    ).split()
+    expected = Predictor(model).predict(photo)
+    assert label == expected.label
+    assert float(confidence) == pytest.approx(expected.confidence, abs=1e-3)
+
+
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_curl_administers_a_federation(server):
     lines = output_of([EXAMPLES / "administer_with_curl.sh"], server.env).strip().splitlines()

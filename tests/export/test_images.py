@@ -1,12 +1,15 @@
 import io
+import os
+from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 from fedfit_core.support.errors import DataError
 from fedfit_export import decoding
-from fedfit_export.images import decode_image
+from fedfit_export.images import Decoder, decode_image
 
 SHAPE = (16, 16, 3)
 _rows, _columns = np.mgrid[:48, :64]
@@ -124,3 +127,59 @@ def test_heic_is_read_upright_through_its_plugin():
 
 def test_an_integer_image_in_bytes_is_not_taken_for_sixteen_bits():
     assert decode_image(Image.fromarray(np.full((8, 8), 200, np.int32)), SHAPE).min() == 200
+
+
+def ramp(low, high):
+    return np.tile(np.linspace(low, high, 16).round().astype(np.uint16), (16, 1))
+
+
+@pytest.mark.parametrize("span", [(0, 255), (0, 1023), (100, 4095), (29_300, 30_320), (0, 65_535)])
+@pytest.mark.parametrize("ending", [".png", ".tiff", None])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_sixteen_bits_keep_the_picture_in_any_part_of_their_range(span, ending, channels):
+    values = np.dstack([ramp(*span)] * channels)
+    image = cv2.imencode(ending, values)[1].tobytes() if ending else values
+    assert np.abs(decode_image(image, SHAPE)[0, :, 0] - 17 * np.arange(16)).max() <= 1
+
+
+def test_a_dark_picture_stays_dark_when_it_is_widened_to_sixteen_bits():
+    assert (decode_image(ramp(0, 15) * 257, SHAPE)[:, :, 0] == ramp(0, 15)).all()
+
+
+@pytest.mark.parametrize("fourth", [0, 255])
+def test_a_cameras_unused_fourth_channel_is_ignored(fourth):
+    frame = np.dstack([np.asarray(PHOTO), np.full((48, 64), fourth, np.uint8)])
+    assert distance(frame, PHOTO) == distance(saved(Image.fromarray(frame), "PNG"), PHOTO) == 0
+
+
+def test_opencvs_channel_order_applies_to_arrays_only():
+    file, expected = saved(PHOTO, "PNG"), decode_image(PHOTO, SHAPE)
+    frame = cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR)
+    for image in (frame, cv2.cvtColor(frame, cv2.COLOR_BGR2BGRA), expected[:, :, ::-1], file):
+        assert (Decoder(SHAPE, channel_order="bgr")(image) == expected).all()
+
+
+def test_padding_and_stretching_keep_the_edges_that_a_crop_drops():
+    wide = np.zeros((16, 64, 3), np.uint8)
+    wide[:, :16] = 255
+    crop, pad, stretch = (Decoder(SHAPE, rule) for rule in ("crop", "pad", "stretch"))
+    assert crop(wide).max() == 0 and (stretch(wide)[:, 0] == 255).all()
+    assert pad(wide)[:, 0, 0].tolist() == [114] * 6 + [255] * 4 + [114] * 6
+    assert pad(np.zeros((1, 500), np.uint8)).min() == 0
+    assert "--resize pad" in crop.cropping_warnings(1)[0]
+    assert not crop.cropping_warnings(2) and not pad.cropping_warnings(1)
+
+
+def test_an_open_file_is_read_whole_and_left_as_it_was():
+    Path("photo.png").write_bytes(content := saved(PHOTO, "PNG"))
+    with Path("photo.png").open("rb") as file:
+        start = file.read(4)
+        assert distance(file, PHOTO) == 0 and start + file.read() == content
+    reading, writing = os.pipe()
+    os.write(writing, content), os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        assert distance(pipe, PHOTO) == 0 and not pipe.closed
+    with Path("photo.png").open() as text, pytest.raises(DataError, match="binary mode"):
+        decode_image(text, SHAPE)
+    with pytest.raises(DataError, match="closed file"):
+        decode_image(file, SHAPE)

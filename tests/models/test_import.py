@@ -1,15 +1,19 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 
 from edge_sdk import InputError, Predictor
 from edge_sdk.engines.torch.network import Network, NodeModule
 from edge_sdk.engines.torch.standalone import standalone_module
 from fedfit.models.adapting import image_format
 from fedfit.models.importing import import_module
+from fedfit_core.model.folding import unstandardised
 from fedfit_core.model.ladder import build_ladder
 from fedfit_core.model.layers import Conv
 from fedfit_core.model.slicing import slice_model
@@ -17,6 +21,7 @@ from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from tests.support import modules
 from tests.support.models import blueprint, conv, node, pooled_head, random_images, random_model
+from tests.support.random_blueprints import blueprints
 
 IMAGE = image_format(16, 3, (0.4, 0.5, 0.6), (0.2, 0.3, 0.25))
 
@@ -44,6 +49,7 @@ def through_onnx(model, pixels):
         (modules.Mobile, {"stem.0": 16, "expand.0": 48, "excite.0": 8, "dense_excite.0": 8}),
         (modules.Fire, {"squeeze": 16, "narrow": 16, "wide": 24}),
         (modules.Dense, {"stem": 16, "layers.0.2": 12, "layers.1.2": 12}),
+        (modules.Modern, {"stem": 8, "down": 16, "expand": 48, "inner.0": 16}),
     ],
 )
 def test_each_family_is_imported_pruned_and_given_back(build, widths):
@@ -116,6 +122,12 @@ def changes_a_view(x):
     return x
 
 
+class Locked(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
 def twice():
     layer = nn.Conv2d(3, 3, 1)
     return nn.Sequential(layer, layer)
@@ -124,7 +136,10 @@ def twice():
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (nn.Sequential(nn.GroupNorm(1, 3)), r"'group_norm' in step\.0 \(GroupNorm\)"),
+        (nn.Sequential(nn.Softplus()), r"'softplus' in step\.0 \(Softplus\)"),
+        (nn.LayerNorm([3, 16, 16]), "a weight for each pixel"),
+        (nn.ConstantPad2d(1, 0.5), "other than zeros"),
+        (Locked(), "the module cannot be copied: TypeError"),
         (lambda x: x.permute(0, 1, 3, 2), r"'permute' in the model's own forward, at .*\.py:\d+"),
         (nn.Upsample(scale_factor=2), r"'upsample_nearest2d' in step \(Upsample\)"),
         (nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect"), r"'pad' in step \(Conv2d\)"),
@@ -169,3 +184,33 @@ def test_a_strided_one_by_one_convolution_on_few_channels_has_the_right_gradient
     exact = layer.weight.detach().double().requires_grad_()
     torch.nn.functional.conv2d(x.double(), exact, stride=2).square().sum().backward()
     torch.testing.assert_close(layer.weight.grad, exact.grad.float(), rtol=1e-3, atol=1e-2)
+
+
+def test_a_module_that_keeps_a_result_is_imported_and_left_as_it_was():
+    module = Odd(nn.DataParallel(nn.Conv2d(3, 3, 1)))
+    prune.l1_unstructured(module.conv, "weight", 0.5)
+    assert (import_module(module, IMAGE).weights["conv.weight"] == 0).sum() == 40
+    assert isinstance(module.step, nn.DataParallel)
+
+
+@settings(max_examples=80)
+@given(blueprints())
+def test_any_blueprint_gives_the_same_answers_in_onnx_and_as_a_plain_module(graph):
+    model = unstandardised(random_model(graph))
+    model = slice_model(model, {group: min(2, n) for group, n in model.layout.widths.items()})
+    pixels, image = random_images(graph), graph.image
+    expected = probabilities(Network(model).eval()(torch.from_numpy(pixels)))
+    np.testing.assert_allclose(through_onnx(model, pixels), expected, atol=1e-4)
+    floats = (torch.from_numpy(pixels) / 255 - torch.tensor(image.mean)) / torch.tensor(image.std)
+    plain = standalone_module(model)(floats.permute(0, 3, 1, 2).contiguous())
+    np.testing.assert_allclose(probabilities(plain), expected, atol=1e-4)
+
+
+def test_zeros_before_a_maximum_stay_zeros():
+    """A runtime may merge the two, and a pool's own padding never wins."""
+    step = nn.Sequential(nn.ZeroPad2d(1), nn.MaxPool2d(3))
+    module = Odd(step).eval()
+    module.conv.bias.data -= 5
+    pixels = random_images((model := import_module(module, IMAGE)).blueprint)
+    expected = probabilities(module(normalised(pixels)))
+    np.testing.assert_allclose(through_onnx(model, pixels), expected, atol=1e-5)

@@ -4,12 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edge_sdk.data import sources
 from edge_sdk.data.added import list_added, save_added
 from edge_sdk.data.cache import ImageCache
 from edge_sdk.data.sources import list_sources
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import DataError
+from fedfit_export.images import Decoder
 from tests.support.images import CLASSES, SIDE, patterns, write_folder
 
 PHOTOS = Path("photos")
@@ -17,7 +17,7 @@ PHOTOS = Path("photos")
 
 def load(path=PHOTOS, extra=()):
     sources = [*list_sources(Path(path), ClassIndex(CLASSES)), *extra]
-    return ImageCache(Path("cache"), (SIDE, SIDE, 3), ClassIndex(CLASSES)).load(
+    return ImageCache(Path("cache"), Decoder((SIDE, SIDE, 3)), ClassIndex(CLASSES)).load(
         sources, lambda *_: None
     )
 
@@ -68,8 +68,8 @@ def test_broken_files_are_skipped_and_listed_unless_they_are_most():
 
 
 def test_each_image_is_decoded_once_and_the_cache_follows_the_folder(monkeypatch):
-    decoded, real = [], sources.decode_image
-    monkeypatch.setattr(sources, "decode_image", lambda *args: decoded.append(args) or real(*args))
+    decoded, real = [], Decoder.__call__
+    monkeypatch.setattr(Decoder, "__call__", lambda *args: decoded.append(args) or real(*args))
     write_folder(PHOTOS, 9)
     load()
     write_folder(PHOTOS, 3, seed=1)

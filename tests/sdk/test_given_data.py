@@ -2,6 +2,7 @@
 
 import unicodedata
 from pathlib import Path
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,9 @@ from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import as_path
 from edge_sdk.data.sources import list_sources
 from fedfit_core.support.classes import ClassIndex
+from fedfit_core.support.files import read_text
+from fedfit_export.decoding import encode_png
+from fedfit_export.images import Decoder
 from tests.support.images import CLASSES, SIDE, patterns, write_folder
 
 SHAPE = (SIDE, SIDE, 3)
@@ -27,9 +31,13 @@ EXPECTED = sorted((pixels.tobytes(), label) for pixels, label in zip(X, Y.tolist
 
 
 def load(data, classes=CLASSES):
-    path = as_path(data, Path("given.npz").absolute(), SHAPE, ClassIndex(classes), lambda *_: None)
+    path = as_path(
+        data, Path("given.npz").absolute(), Decoder(SHAPE), ClassIndex(classes), lambda *_: None
+    )
     sources = list_sources(path, ClassIndex(classes))
-    images = ImageCache(Path("cache"), SHAPE, ClassIndex(classes)).load(sources, lambda *_: None)
+    images = ImageCache(Path("cache"), Decoder(SHAPE), ClassIndex(classes)).load(
+        sources, lambda *_: None
+    )
     parts = (images.training, images.hold_out)
     pairs = (zip(part.pixels(), part.labels.tolist(), strict=True) for part in parts)
     return sorted((pixels.tobytes(), label) for each in pairs for pixels, label in each)
@@ -45,6 +53,15 @@ class Alphabetical(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return Image.fromarray(X[index]), self.classes.index(NAMES[index])
+
+
+class HuggingFaceLike:
+    features = MappingProxyType({"img": None, "label": SimpleNamespace(names=sorted(CLASSES))})
+
+    def __iter__(self):
+        for pixels, name in zip(X, NAMES, strict=True):
+            image = {"bytes": encode_png(pixels), "path": None}
+            yield {"img": image, "label": sorted(CLASSES).index(name)}
 
 
 @pytest.mark.parametrize(
@@ -63,6 +80,9 @@ class Alphabetical(torch.utils.data.Dataset):
         ),
         lambda: [{"image": Image.fromarray(x), "labels": y} for x, y in zip(X, Y, strict=True)],
         lambda: (torch.from_numpy(X).bfloat16(), Y),
+        lambda: [{"pixel_values": x, "y": y} for x, y in zip(FLOATS, Y, strict=True)],
+        lambda: {"x": X, "y": Y},
+        lambda: {"train": HuggingFaceLike(), "test": []},
     ],
 )
 def test_images_in_memory_are_taken_in_any_usual_form(make):
@@ -161,7 +181,7 @@ def test_a_class_that_a_spreadsheet_turned_into_a_number_is_found():
 @pytest.mark.parametrize(
     ("form", "message"),
     [
-        ({"row": "{path},{index}"}, "line 2: unknown class '0'"),
+        ({"row": "{path},{index}"}, "line 5: label 3 is outside the classes 0..2"),
         ({"header": "a,b,c", "row": "{path},{label},{label}"}, "headed path and label"),
         ({"header": "path,label,class", "row": "{path},{label},x"}, "several columns could hold"),
         ({"header": "path,label,note", "row": 'a{index}.png,{label},"big'}, "never closed"),
@@ -191,3 +211,32 @@ def test_a_table_may_leave_out_the_endings_or_the_labels():
     path.write_text(path.read_text().replace(".png", ""))
     assert load(path) == EXPECTED
     assert {label for _, label in load(table(header="path", row="{path}"))} == {UNLABELLED}
+
+
+def test_labels_under_an_unknown_key_are_not_dropped_without_a_word(caplog):
+    assert {label for _, label in load([{"image": X[0], "species": 1}])} == {UNLABELLED}
+    assert "'species'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+)
+@settings(suppress_health_check=list(HealthCheck), max_examples=30)
+@given(
+    st.lists(
+        st.sampled_from(["café", "Größe", "œuf", "año", "5€", "l\u2019été", "cat", "blå"]),
+        min_size=1,
+    )
+)
+def test_western_text_reads_the_same_in_any_usual_encoding(encoding, words):
+    text = "path,label\n" + "".join(f"{at}.jpg,{word}\n" for at, word in enumerate(words))
+    Path("text.csv").write_bytes(text.encode(encoding))
+    assert read_text(Path("text.csv"), 2**20) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@settings(suppress_health_check=list(HealthCheck))
+@given(st.text(st.characters(categories=("L", "N", "P", "S")), max_size=12))
+def test_any_name_survives_in_unicode(encoding, name):
+    Path("text.csv").write_bytes((text := f"a.jpg,{name}\n").encode(encoding))
+    assert read_text(Path("text.csv"), 2**20) == text

@@ -108,6 +108,35 @@ class Dense(nn.Module):
         return {"logits": self.classifier(pooled.reshape(len(x), -1))}
 
 
+class Modern(nn.Module):
+    """Uneven padding, group and layer norm, PReLU, dense layers on each pixel, splits, shuffles."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm, self.prelu = nn.Conv2d(3, 32, 3, 2), nn.GroupNorm(8, 32), nn.PReLU()
+        self.down, self.layer_norm = nn.Conv2d(32, 16, 2, padding="same"), nn.LayerNorm(16)
+        self.expand, self.project = nn.Linear(16, 48), nn.Linear(48, 24)
+        self.scale = nn.Parameter(torch.rand(24))
+        self.inner = nn.Sequential(
+            nn.Conv2d(12, 16, 1), nn.InstanceNorm2d(16), nn.Conv2d(16, 12, 1)
+        )
+        self.shuffle, self.last_norm, self.fc = (
+            nn.ChannelShuffle(3),
+            nn.LayerNorm(18),
+            nn.Linear(18, 3),
+        )
+
+    def forward(self, x):
+        x = self.prelu(self.norm(self.stem(F.pad(x, (0, 1, 2, 0)))))
+        x = self.layer_norm(self.prelu(self.down(x)).permute(0, 2, 3, 1))
+        x = (self.scale * self.project(F.gelu(self.expand(x)))).permute(0, 3, 1, 2)
+        left, right = x.chunk(2, dim=1)
+        x = torch.cat([left, self.inner(right)], 1)
+        x = x.unflatten(1, (2, 12)).transpose(1, 2).reshape(x.shape)
+        x, _ = self.shuffle(x)[:, 2:].split([18, 4], 1)
+        return self.fc(self.last_norm(x.mean((2, 3))))
+
+
 def with_statistics(module):
     """As if it had seen images."""
     module.train()(torch.randn(8, 3, 16, 16))

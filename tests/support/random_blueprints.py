@@ -31,9 +31,9 @@ class _Graph:
         return layout_of(self.finished()).shapes[self.last]
 
     def add(self, op, *inputs, **fields):
-        if op in ("conv", "linear", "batch_norm"):
+        if op in ("conv", "linear", "prelu") or op.endswith("_norm"):
             fields["frozen"] = self.frozen_layers > 0
-            self.frozen_layers -= op != "batch_norm"
+            self.frozen_layers -= op in ("conv", "linear")
         self.nodes.append(node(op, f"n{len(self.nodes)}", *inputs or (self.last,), **fields))
         self.last = self.nodes[-1]["name"]
         return self.last
@@ -66,6 +66,24 @@ class _Graph:
     def norm(self):
         self.add("batch_norm", fixed_statistics=self.draw(st.booleans()))
 
+    def image_norm(self):
+        size = self.draw(st.sampled_from([None, *(n for n in (1, 2, 3) if self.shape[0] % n == 0)]))
+        # Among two or three values, a small epsilon leaves float32 too few digits to compare.
+        if self.draw(st.booleans()):
+            self.add("layer_norm", epsilon=0.01)
+        else:
+            self.add("group_norm", group_size=size, epsilon=0.01)
+
+    def prelu(self):
+        self.add("prelu")
+
+    def pad(self):
+        self.add("pad", before=self.draw(_pair(0, 2)), after=self.draw(_pair(0, 2)))
+
+    def select(self):
+        channels = st.integers(0, self.shape[0] - 1)
+        self.add("select", indices=self.draw(st.lists(channels, min_size=2, max_size=6)))
+
     def pool(self):
         kernel, stride = self.draw(_pair(2, 3)), self.draw(_pair(1, 2))
         window = {"kernel": kernel, "stride": stride, "padding": self.draw(_pair(0, 1))}
@@ -94,6 +112,7 @@ def blueprints(draw):
     graph = _Graph(draw)
     graph.usual_conv()
     blocks = ("conv", "usual_conv", "activation", "norm", "pool", "resize", "branch", "gate")
+    blocks += ("image_norm", "prelu", "pad", "select")
     for block in draw(st.lists(st.sampled_from(blocks), min_size=2, max_size=6)):
         before = list(graph.nodes), graph.last
         try:

@@ -174,6 +174,7 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
         classes=spec.classes,
         roster=spec.roster,
         image_shape=spec.blueprint.image.shape,
+        resize=spec.blueprint.image.resize,
         settings=spec.settings,
         policy=federation.policy.model_dump(),
         ladder=_ladder(connection, federation, devices_at),

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from edge_sdk.engines.onnx.activations import activate
 from edge_sdk.engines.onnx.convolutions import convolve, standardised
 from edge_sdk.engines.onnx.maps import Map, line_by_line
-from edge_sdk.engines.onnx.tape import Tape, Value
+from edge_sdk.engines.onnx.tape import NO_ROW, Tape, Value
 from fedfit_core.model import operations as ops
 from fedfit_core.model.blueprint import Blueprint, Node
-from fedfit_core.model.layers import BatchNorm, Conv, Linear
+from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
 from fedfit_core.model.layout import layout_of
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.tensors import WEIGHT, Shape
@@ -74,6 +74,23 @@ class Forward:
                 return self._layer(node, x, sides)
             case BatchNorm():
                 return self._norm(node, x)
+            case GroupNorm() | LayerNorm():
+                gain = x.for_each_image(tape, self._tensor(node, "gain"))
+                scaled = tape.multiply(_normalised(tape, node, x), gain)
+                return _plus(tape, x.holding(scaled), self._tensor(node, "bias"))
+            case PRelu():
+                above = activate(tape, ops.Activation(name=node.name, inputs=node.inputs), x.matrix)
+                below = tape.add(x.matrix, tape.scale(above, -1))
+                slope = x.for_each_image(tape, self._tensor(node, "slope"))
+                return x.holding(tape.add(above, tape.multiply(below, slope)))
+            case ops.Pad():
+                margins = tuple(zip(node.before, node.after, strict=True))
+                table = np.pad(x.places, margins, constant_values=NO_ROW)
+                return Map(tape.rows(x.matrix, table), line_by_line(sides), x.images)
+            case ops.Select():
+                planes = tape.transpose(tape.reshape(x.matrix, -1, x.channels), 1, 0)
+                chosen = tape.transpose(tape.rows(planes, np.array(node.indices)), 1, 0)
+                return x.holding(tape.reshape(chosen, x.places.size, -1))
             case ops.Activation():
                 return x.holding(activate(tape, node, x.matrix))
             case ops.MaxPool():
@@ -160,6 +177,21 @@ class Forward:
 
 def _plus(tape: Tape, x: Map, by_channel: Value) -> Map:
     return x.holding(tape.add(x.matrix, x.for_each_image(tape, by_channel)))
+
+
+def _normalised(tape: Tape, node: GroupNorm | LayerNorm, x: Map) -> Value:
+    """The values that share their statistics lie along the first and the last of three axes."""
+    if isinstance(node, GroupNorm):
+        values = tape.reshape(x.matrix, x.places.size, x.images * node.groups_in(x.channels), -1)
+    else:
+        values = tape.reshape(x.matrix, 1, -1, x.channels)
+
+    def mean(each: Value) -> Value:
+        return tape.scale(tape.sum(tape.sum(each), axis=2), each.shape[1] / each.size)
+
+    centred = tape.add(values, tape.scale(mean(values), -1))
+    factor = tape.inverse_root(mean(tape.multiply(centred, centred)), node.epsilon)
+    return tape.reshape(tape.multiply(centred, factor), *x.matrix.shape)
 
 
 def _max_pool(tape: Tape, node: ops.MaxPool, x: Map, sides: Shape) -> Map:

@@ -10,7 +10,15 @@ from torch.nn import functional
 
 from fedfit_core.model import operations as ops
 from fedfit_core.model.blueprint import Node
-from fedfit_core.model.layers import STANDARDISE_EPSILON, BatchNorm, Conv, Linear
+from fedfit_core.model.layers import (
+    STANDARDISE_EPSILON,
+    BatchNorm,
+    Conv,
+    GroupNorm,
+    LayerNorm,
+    Linear,
+    PRelu,
+)
 from fedfit_core.model.layout import Model
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.slicing import tensor_index
@@ -122,6 +130,20 @@ class NodeModule(nn.Module):
                 return functional.batch_norm(
                     x, mean, variance, gain, bias, on_batch, node.momentum, node.epsilon
                 )
+            case GroupNorm():
+                affine = (tensor("gain"), tensor("bias"), node.epsilon)
+                # `functional` refuses a group of one value, which a narrow slice may have.
+                # Its backward pass can crash the process on channels-last input.
+                return torch.group_norm(x.contiguous(), node.groups_in(x.shape[1]), *affine)
+            case LayerNorm():
+                affine = (tensor("gain"), tensor("bias"), node.epsilon)
+                return functional.layer_norm(x.movedim(1, -1), x.shape[1:2], *affine).movedim(-1, 1)
+            case PRelu():
+                return functional.prelu(x, tensor("slope"))
+            case ops.Pad():
+                return functional.pad(x, node.last_axis_first)
+            case ops.Select():
+                return x[:, list(node.indices)]
             case ops.Activation(function="leaky_relu"):
                 return functional.leaky_relu(x, node.slope)
             case ops.Activation():

@@ -12,7 +12,7 @@ from edge_sdk.engines.torch.network import ACTIVATIONS
 from fedfit_core.formats.model_file import torch_name
 from fedfit_core.model import operations as ops
 from fedfit_core.model.blueprint import Node
-from fedfit_core.model.layers import BatchNorm, Conv, Linear
+from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
 from fedfit_core.model.layout import Model
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.tensors import Shape
@@ -26,7 +26,7 @@ def standalone_module(model: Model) -> fx.GraphModule:
         inputs = tuple(values[name] for name in node.inputs)
         if layer := _layer(node, model.layout.shapes[node.inputs[0]]):
             layers[node.name] = layer
-            values[node.name] = graph.call_module(node.name, inputs)
+            values[node.name] = _call_layer(graph, node, inputs[0])
         else:
             values[node.name] = graph.call_function(*_call(node, inputs))
     graph.output(values[model.blueprint.head.name])
@@ -36,6 +36,15 @@ def standalone_module(model: Model) -> fx.GraphModule:
         {torch_name(one): torch.tensor(model.weights[one.name]) for one in tensors}
     )
     return module.eval()
+
+
+def _call_layer(graph: fx.Graph, node: Node, source: fx.Node) -> fx.Node:
+    if not isinstance(node, LayerNorm):
+        return graph.call_module(node.name, (source,))
+    channels_last = graph.call_function(torch.movedim, (source, 1, -1))
+    return graph.call_function(
+        torch.movedim, (graph.call_module(node.name, (channels_last,)), -1, 1)
+    )
 
 
 def _layer(node: Node, source: Shape) -> nn.Module | None:
@@ -48,6 +57,14 @@ def _layer(node: Node, source: Shape) -> nn.Module | None:
         case BatchNorm():
             norm = nn.BatchNorm2d if len(source) == 3 else nn.BatchNorm1d
             return norm(source[0], node.epsilon, node.momentum)
+        case GroupNorm():
+            return nn.GroupNorm(node.groups_in(source[0]), source[0], node.epsilon)
+        case LayerNorm():
+            return nn.LayerNorm(source[0], node.epsilon)
+        case PRelu():
+            return nn.PReLU(source[0])
+        case ops.Pad():
+            return nn.ZeroPad2d(node.last_axis_first)
         case ops.MaxPool():
             return nn.MaxPool2d(node.kernel, node.stride, node.padding, ceil_mode=node.ceil_mode)
         case ops.AveragePool():
@@ -71,6 +88,8 @@ def _call(node: Node, inputs: tuple[fx.Node, ...]) -> tuple[Callable[..., Any], 
             return torch.flatten, (*inputs, 1)
         case ops.Unflatten():
             return torch.unflatten, (*inputs, 1, (-1, 1, 1))
+        case ops.Select():
+            return operator.getitem, (*inputs, (slice(None), list(node.indices)))
         case ops.Concat():
             return torch.cat, (list(inputs), 1)
     return operator.add if isinstance(node, ops.Add) else operator.mul, inputs

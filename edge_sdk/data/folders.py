@@ -1,0 +1,86 @@
+"""Walk folders, and tell from a name what a file or folder is for."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from fedfit_core.support.classes import ClassIndex, Labeller
+from fedfit_core.support.errors import DataError, MissingDataError
+
+Split = Literal["train", "valid", "test"]
+
+IMAGE_NAME = re.compile(
+    r".+\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|hei[cf]|avif)", re.IGNORECASE
+)
+
+_CLUTTER = {"__macosx", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_NOT_IMAGES = (
+    *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".aae", ".yaml"),
+    *(".mov", ".mp4", ".onnx", ".safetensors"),
+)
+_SPLITS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "valid"),
+    **dict.fromkeys(("test", "testing", "eval"), "test"),
+}
+
+
+def split_in(name: str) -> Split | None:
+    """As in `train`, `seg_test` and `trainLabels.csv`."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    found = {_SPLITS[word.lower()] for word in words if word.lower() in _SPLITS}
+    return found.pop() if len(found) == 1 else None
+
+
+def is_class(name: str, classes: Labeller) -> bool:
+    """Never, for a labeller that takes any name."""
+    if not isinstance(classes, ClassIndex):
+        return False
+    try:
+        classes(name)
+    except DataError:
+        return False
+    return True
+
+
+def entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    """In order of name, and without what operating systems leave behind."""
+    try:
+        with os.scandir(folder) as found:
+            return sorted(filter(_is_content, found), key=lambda entry: entry.name)
+    except OSError as error:
+        raise MissingDataError(f"cannot read the folder {folder}: {error.strerror}") from error
+
+
+def subfolders(path: Path) -> list[Path]:
+    return [Path(entry.path) for entry in entries(path) if entry.is_dir()]
+
+
+def image_files(folder: str | Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """At any depth. Whatever is not known to be something else counts."""
+    real = Path(folder).resolve()
+    if real in ancestors:  # A link back up would never end.
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from image_files(entry.path, ancestors | {real})
+        elif may_be_an_image(entry.name):
+            yield entry.path
+
+
+def may_be_an_image(name: str) -> bool:
+    return not name.lower().endswith(_NOT_IMAGES)
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def _is_content(entry: os.DirEntry[str]) -> bool:
+    if is_clutter(entry.name):
+        return False
+    # A broken link is kept so that it gets reported. Opening a pipe would block for ever.
+    is_broken = entry.is_symlink() and not Path(entry.path).exists()
+    return is_broken or entry.is_file() or entry.is_dir()

@@ -1,0 +1,156 @@
+"""Find which of a table's columns name the images, and which hold the labels."""
+
+import json
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from edge_sdk.data.folders import IMAGE_NAME, is_class
+from edge_sdk.data.location import Table
+from edge_sdk.data.tables.rows import Row
+from fedfit_core.support.classes import Labeller, comparable
+from fedfit_core.support.errors import DataError
+
+_PATH = re.compile(r"(image|img|photo|picture)?(file)?(path|name|url)?s?")
+_ID = re.compile(r"(image|img|photo|picture|file)?id(code)?")
+_LABEL = re.compile(r"(label|class|classe|category|target|choice)(name)?s?")
+_NUMBERED_LABEL = re.compile(r"(label|class|category|target)(id|idx|index|number)")
+_TICKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
+_MOST_TITLES = 50
+
+
+@dataclass(frozen=True)
+class Columns:
+    first_line: int
+    path: int
+    label: int | None = None
+    ticks: dict[int, str] = field(default_factory=dict)
+    """In place of a label: columns of 0 and 1, each headed by its class."""
+
+    def labels_in(self, row: Row) -> list[str]:
+        if self.label is None:
+            return [name for at, name in self.ticks.items() if _TICKS.get(row.cell(at).lower())]
+        label = row.cell(self.label)
+        # Label Studio writes several choices as JSON.
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            if label.startswith(("[", "{")):
+                listed = json.loads(label)
+                return list(map(str, listed if isinstance(listed, list) else listed["choices"]))
+        return [label] if label else []
+
+
+def is_heading(row: Row) -> bool:
+    """Tables that were joined end to end repeat theirs."""
+    if any(map(IMAGE_NAME.fullmatch, row.cells)):
+        return False
+    return bool(_headed(row, _LABEL) and (_headed(row, _PATH) or _headed(row, _ID)))
+
+
+def find_columns(rows: list[Row], table: Table, classes: Labeller) -> Columns:
+    heading = _heading_of(rows, table, classes)
+    body = [row for row in rows if row.line > heading.line and not is_heading(row)]
+    path = _chosen(heading, table.path_column) if table.path_column else _path_column(heading, body)
+    if table.label_column:
+        return Columns(heading.line + 1, path, _chosen(heading, table.label_column))
+    # Totals and notes below the rows say nothing about the columns.
+    entries = [row for row in body if IMAGE_NAME.fullmatch(row.cell(path))] or body
+    values: dict[int, set[str]] = {}
+    for row in entries:
+        for at, cell in enumerate(row.cells):
+            if cell and at != path:
+                values.setdefault(at, set()).add(cell)
+    return Columns(heading.line + 1, path, *_label_columns(heading, values, classes))
+
+
+def _headed(row: Row, pattern: re.Pattern[str]) -> list[int]:
+    words = [re.sub(r"[\W_]", "", comparable(cell)) for cell in row.cells]
+    return [column for column, word in enumerate(words) if word and pattern.fullmatch(word)]
+
+
+def _heading_of(rows: list[Row], table: Table, classes: Labeller) -> Row:
+    """One without cells, if the table has none."""
+    above = []
+    for row in rows[:_MOST_TITLES]:
+        if any(map(IMAGE_NAME.fullmatch, row.cells)):
+            break
+        above.append(row)
+    hinted = {comparable(name) for name in (table.path_column, table.label_column) if name}
+    hinted = {name for name in hinted if not name.isdecimal()}
+    for is_it in (
+        lambda row: hinted & set(map(comparable, row.cells)),
+        is_heading,
+        lambda row: _headed(row, _PATH) or _headed(row, _ID) or _headed(row, _LABEL),
+    ):
+        if heading := next(filter(is_it, above), None):
+            return heading
+    # Nothing says that it is a heading, so a row with a class in it is taken for an image's.
+    for before, row in zip([Row(-1, []), *above], above, strict=False):
+        if sum(is_class(cell, classes) for cell in row.cells) == 1:
+            return before
+    return above[-1] if 0 < len(above) < len(rows[:_MOST_TITLES]) else Row(-1, [])
+
+
+def _chosen(heading: Row, name: str) -> int:
+    names = list(map(comparable, heading.cells))
+    if comparable(name) in names:
+        return names.index(comparable(name))
+    if name.isdecimal() and 0 < int(name[:9]) <= (len(names) or int(name[:9])):
+        return int(name) - 1
+    raise DataError(f"it has no column {name!r}; its headings are: {', '.join(heading.cells[:30])}")
+
+
+def _path_column(heading: Row, body: list[Row]) -> int:
+    named = Counter(
+        at for row in body for at, cell in enumerate(row.cells) if IMAGE_NAME.fullmatch(cell)
+    )
+    headed = _headed(heading, _PATH)
+    found = [at for at in headed if at in named] or list(named)
+    if len(found) > 1 and not headed and min(named.values()) == max(named.values()):
+        raise DataError("several columns name images; choose one with --path-column")
+    if not (found := found or headed or _headed(heading, _ID)):
+        raise DataError(
+            "it needs a column of image paths and one of labels, headed path and label. "
+            "--path-column and --label-column choose others"
+        )
+    # A whole path says more than a bare name beside it.
+    return max(found, key=lambda at: ("path" in heading.cell(at).lower(), named[at]))
+
+
+def _label_columns(
+    heading: Row, values: dict[int, set[str]], classes: Labeller
+) -> tuple[int | None, dict[int, str]]:
+    headed = _headed(heading, _LABEL) or _headed(heading, _NUMBERED_LABEL)
+    # Names say more than the numbers beside them.
+    headed = [at for at in headed if not "".join(values.get(at, "0")).isdecimal()] or headed
+    if len(headed) > 1:
+        raise DataError(
+            f"line {heading.line}: several columns could hold the label; "
+            "choose one with --label-column"
+        )
+    if headed or not values:
+        return (headed[0] if headed else None), {}
+    ticks = {
+        at: heading.cell(at)
+        for at, own in values.items()
+        if heading.cell(at) and all(cell.lower() in _TICKS for cell in own)
+    }
+    if len(ticks) > 1 or any(is_class(name, classes) for name in ticks.values()):
+        # Roboflow has such a column for the images that have no class.
+        return None, {
+            at: name
+            for at, name in ticks.items()
+            if comparable(name) != "unlabeled" or is_class(name, classes)
+        }
+    with_classes = [
+        at
+        for at, own in values.items()
+        if not "".join(own).isdecimal() and is_class(min(own), classes)
+    ]
+    for candidates in (list(values), with_classes):
+        if len(candidates) == 1:
+            return candidates[0], {}
+    raise DataError(
+        "it needs a column of image paths and one of labels, headed path and label. "
+        "--label-column chooses another"
+    )

@@ -1,0 +1,102 @@
+import argparse
+import tempfile
+from pathlib import Path
+
+from edge_sdk.data.class_names import classes_in
+from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.data.sources import refuse_if_mostly_broken
+from fedfit.commands._data import given_classes, given_data
+from fedfit.models.choice import with_preset
+from fedfit.survey import Survey, survey, write_contact_sheet
+from fedfit.terminal import live_line, say, say_json, say_table
+from fedfit_core.model.builtin import usual_format
+from fedfit_core.support.classes import ClassIndex
+from fedfit_core.support.errors import DataError, InputError
+from fedfit_core.support.records import validating
+from fedfit_export import Predictor
+from fedfit_export.images import Decoder
+
+_INPUT_FLAGS = ("preset", "image_size", "channels", "resize")
+_MOST_LISTED = 20
+
+
+def run_check(arguments: argparse.Namespace) -> None:
+    """It reports first, and then fails if a device would."""
+    data, (classes, decode) = given_data(arguments), _what_is_wanted(arguments)
+    with live_line() as show:
+        show("reading the images")
+        found = survey(data, classes, decode)
+    names = dict(enumerate(classes.roster[number].name for number in classes.numbers))
+    shown = names | ({UNLABELLED: "(no label)"} if found.counts[UNLABELLED] else {})
+    rows = {
+        f"{name}: {found.counts[index]:,}": found.samples[index]
+        for index, name in shown.items()
+        if index in found.samples
+    }
+    if sheet := (arguments.out or _place_outside(Path(data))) if rows else None:
+        write_contact_sheet(rows, sheet)
+    if arguments.json:
+        say_json(
+            {
+                "images": found.counts.total(),
+                "per_class": {name: found.counts[index] for index, name in names.items()},
+                "unlabelled": found.counts[UNLABELLED],
+                "image_shape": decode.shape,
+                "resize": decode.resize,
+                "images_skipped": len(found.remarks.skipped),
+                "skipped": found.remarks.skipped,
+                "near_copies": found.near_copies,
+                "conflicts": found.conflicts,
+                "warnings": found.remarks.warnings,
+                "sheet": sheet and str(sheet),
+            }
+        )
+    else:
+        _show(found, shown, decode, sheet)
+    refuse_if_mostly_broken(found.counts.total(), found.unreadable)
+    if not found.counts.total():
+        raise DataError(f"there are no images in {data}")
+
+
+def _what_is_wanted(arguments: argparse.Namespace) -> tuple[ClassIndex, Decoder]:
+    given = {flag: value for flag in _INPUT_FLAGS if (value := getattr(arguments, flag))}
+    if arguments.model:
+        if given or arguments.classes:
+            raise InputError("--model brings its own classes and input, so give no others")
+        info = Predictor(arguments.model).info
+        return info.class_index, info.decoder()
+    given = with_preset(arguments.preset, given)
+    with validating("the input"):
+        image = usual_format(given.get("image_size", 32), given.get("channels", 3))
+    names = arguments.classes and given_classes(arguments.classes, arguments)
+    classes = ClassIndex(names or classes_in(given_data(arguments)))
+    return classes, Decoder(image.shape, arguments.resize or image.resize)
+
+
+def _place_outside(data: Path) -> Path:
+    """Among the data, a device would take the sheet for one more image."""
+    is_inside = Path.cwd().is_relative_to(data.resolve())
+    return Path(tempfile.mkdtemp() if is_inside else "", "fedfit-check.png")
+
+
+def _show(found: Survey, names: dict[int, str], decode: Decoder, sheet: Path | None) -> None:
+    rows = [(name, found.counts[index]) for index, name in names.items()]
+    say_table(("class", "images"), [*rows, ("(all)", found.counts.total())])
+    for heading, lines in {
+        "Skipped": found.remarks.skipped,
+        "Groups of near-copies": list(map(_joined, found.near_copies)),
+        "Pictures with more than one label": list(map(_joined, found.conflicts)),
+        "Warnings": found.remarks.warnings,
+    }.items():
+        say(f"\n{heading}: {len(lines):,}")
+        for line in lines[:_MOST_LISTED]:
+            say(f"  {line}")
+        if len(lines) > _MOST_LISTED:
+            say(f"  and {len(lines) - _MOST_LISTED:,} more, which --json lists")
+    if sheet:
+        height, width, _ = decode.shape
+        say(f"\n{sheet} shows them as the model sees them, at {height} x {width} pixels.")
+
+
+def _joined(files: list[str]) -> str:
+    return ", ".join(files[:3]) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
