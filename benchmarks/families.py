@@ -12,6 +12,7 @@ from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.standalone import standalone_module
 from fedfit.models.adapting import image_format
 from fedfit.models.choice import ModelChoice
+from fedfit.models.factories import import_timm
 from fedfit.models.importing import import_module
 from fedfit.models.loading import load_model
 from fedfit_core.creation import NewFederation
@@ -22,7 +23,6 @@ from fedfit_core.model.slicing import slice_model
 from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
-from tests.support.zoo import import_torchvision
 
 NAMES = [
     "resnet18",
@@ -87,8 +87,8 @@ def built_in_row(name, module):
 
 
 def library_rows():
-    get_model = import_torchvision().models.get_model
-    import timm
+    timm = import_timm()
+    from torchvision.models import get_model
 
     for name in ("tf_efficientnet_lite0", "convnext_atto", "regnety_002", "test_efficientnet_gn"):
         yield imported_row(f"timm's {name}", timm.create_model(name, num_classes=len(CLASSES)))

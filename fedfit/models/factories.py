@@ -40,9 +40,8 @@ def build_module(reference: str, seed: int) -> nn.Module:
 def build_timm_module(name: str, classes: int, channels: int, seed: int) -> nn.Module:
     """With random weights. Its `pretrained_cfg` names the published ones."""
     require_extra("timm", f"the model timm/{name}")
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     try:
-        import timm
+        timm = import_timm()
     except Exception as error:  # A torchvision from another build than torch's fails in many ways.
         raise InputError(
             f"timm cannot be imported ({type(error).__name__}: {error}). "
@@ -57,6 +56,20 @@ def build_timm_module(name: str, classes: int, channels: int, seed: int) -> nn.M
     except Exception as error:
         raise InputError(f"cannot build timm/{name}: {type(error).__name__}: {error}") from error
     return module
+
+
+def import_timm() -> ModuleType:
+    """pip pairs torch's CPU build with PyPI's torchvision, whose detection operators then cannot
+    load. No classifier uses them, so it is enough to declare the two that the import needs."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    try:
+        importlib.import_module("torchvision")
+    except RuntimeError:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "torchvision"]:
+            del sys.modules[name]
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    return importlib.import_module("timm")
 
 
 def load_into(module: nn.Module, tensors: Arrays) -> set[str]:

@@ -14,6 +14,7 @@ from edge_sdk import Budget, Device, FormatError, InputError, Predictor
 from edge_sdk.engines.torch.network import Network
 from fedfit import Admin
 from fedfit.models.choice import ModelChoice
+from fedfit.models.factories import import_timm
 from fedfit.models.loading import load_model
 from fedfit_core.creation import NewFederation
 from fedfit_core.model.builtin import builtin_blueprint
@@ -26,7 +27,6 @@ from tests.support.images import CLASSES, patterns
 from tests.support.models import random_images, random_model
 from tests.support.server import ADMIN_TOKEN
 from tests.support.weights import published_file
-from tests.support.zoo import import_torchvision
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -43,8 +43,8 @@ def in_opencv(content, pixels):
 
 
 def zoo_module(name):
-    torchvision = import_torchvision()
-    import timm
+    timm = import_timm()
+    import torchvision
 
     torch.manual_seed(0)
     library, _, name = name.partition("/")
