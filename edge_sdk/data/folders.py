@@ -10,6 +10,11 @@ from fedfit_core.support.classes import ClassIndex, Labeller
 from fedfit_core.support.errors import DataError, MissingDataError
 
 Split = Literal["train", "valid", "test"]
+Splits = tuple[Split, ...]
+"""In order of preference."""
+FOR_TRAINING: Splits = ("train",)
+FOR_VALIDATION: Splits = ("valid", "test")
+FOR_TESTING: Splits = ("test", "valid")
 
 IMAGE_NAME = re.compile(
     r".+\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|hei[cf]|avif)", re.IGNORECASE
@@ -43,6 +48,11 @@ def is_class(name: str, classes: Labeller) -> bool:
     except DataError:
         return False
     return True
+
+
+def means_no_label(name: str, classes: Labeller) -> bool:
+    """Roboflow has such a folder, or column, for the images that have no class."""
+    return name.lower() == "unlabeled" and not is_class(name, classes)
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:

@@ -61,6 +61,7 @@ def _parts(data: Any, decode: Decoder) -> tuple[Iterator[Pixels], Iterable[Any],
         data = data["train"]
     if isinstance(data, Mapping) and (key := first_key(data, IMAGE_KEYS)):
         label_key = first_key(data, LABEL_KEYS)
+        _warn_of_unknown_keys(data)
         data = (data[key], data[label_key]) if label_key else data[key]
     if isinstance(data, tuple | list) and len(data) == 2 and _is_column(data[1]):
         images, labels = data
@@ -89,10 +90,14 @@ def _parts(data: Any, decode: Decoder) -> tuple[Iterator[Pixels], Iterable[Any],
 
 def _with_known_keys(items: Iterable[Any]) -> Iterator[Any]:
     for index, item in enumerate(items):
-        is_record = not index and isinstance(item, Mapping) and len(item) > 1
-        if is_record and first_key(item, LABEL_KEYS) is None:
-            log_warnings([f"the items have no key 'label', so they are unlabelled: {list(item)}"])
+        if not index:
+            _warn_of_unknown_keys(item)
         yield item
+
+
+def _warn_of_unknown_keys(item: Any) -> None:
+    if isinstance(item, Mapping) and len(item) > 1 and first_key(item, LABEL_KEYS) is None:
+        log_warnings([f"there is no key 'label', so the images are unlabelled: {list(item)}"])
 
 
 def _is_column(value: Any) -> bool:

@@ -1,29 +1,31 @@
 """Find the data in a folder as tools export it: in splits, under wrappers, or through a table."""
 
+import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
-from edge_sdk.data.folders import IMAGE_NAME, Split, entries, is_class, split_in
+from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.data.folders import IMAGE_NAME, Splits, entries, is_class, split_in
 from edge_sdk.data.location import Remarks, Table
-from edge_sdk.data.tables import TABLE_SUFFIXES, names_images
+from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
 from edge_sdk.data.zips import ZIP_SUFFIXES, class_of_zip
 from fedfit_core.support.classes import ClassIndex, Labeller
 from fedfit_core.support.errors import DataError
 
-Splits = tuple[Split, ...]
-"""In order of preference."""
-FOR_TRAINING: Splits = ("train",)
-FOR_VALIDATION: Splits = ("valid", "test")
-FOR_TESTING: Splits = ("test", "valid")
-
 _CONTAINERS = {"images", "image", "imgs", "img", "photos", "data", "dataset", "media", "upload"}
-_NOT_LABELS = ("submission", "readme", "license", "dataset_info", "manifest")
-_DEEPEST = 5
+_OF_LABELS = re.compile(r"(label|class|train).*\.[ct]sv$|^project-", re.IGNORECASE)
+_NOT_OF_LABELS = re.compile(r"submission|^readme", re.IGNORECASE)
+_MENTIONS_AN_IMAGE = re.compile(rb"\w\.(jpe?g|png)\b", re.IGNORECASE)
+_MOST_TABLES, _DEEPEST = 10, 5
+
+Found = tuple[list[Path], list[Path]]
+"""What to read, and the other splits beside it."""
 
 
 def find_data(table: Table, classes: Labeller, splits: Splits, remarks: Remarks) -> list[Path]:
     """A folder of class folders, or files: a table, or Parquet shards."""
-    found = _Search(table, classes, splits).within(Path(table), _DEEPEST)
+    found = _Search(table, classes, splits, remarks).within(Path(table), _DEEPEST)
     paths, passed_over = found or ([Path(table)], [])
     if passed_over:
         others = ", ".join(path.name for path in passed_over)
@@ -32,18 +34,14 @@ def find_data(table: Table, classes: Labeller, splits: Splits, remarks: Remarks)
 
 
 class _Search:
-    def __init__(self, table: Table, classes: Labeller, splits: Splits) -> None:
-        self._table, self._classes, self._splits = table, classes, splits
+    def __init__(self, table: Table, classes: Labeller, splits: Splits, remarks: Remarks) -> None:
+        self._table, self._classes, self._splits, self._remarks = table, classes, splits, remarks
 
-    def within(self, folder: Path, depth: int) -> tuple[list[Path], list[Path]] | None:
-        """What to read, and the other splits beside it. None if it has no labels."""
+    def within(self, folder: Path, depth: int) -> Found | None:
+        """None if it has no labels."""
         found = entries(folder)
         folders = [Path(entry.path) for entry in found if entry.is_dir()]
-        files = [
-            Path(entry.path)
-            for entry in found
-            if not (IMAGE_NAME.fullmatch(entry.name) or entry.is_dir())
-        ]
+        files = [Path(e.path) for e in found if not (IMAGE_NAME.fullmatch(e.name) or e.is_dir())]
         zips = [file for file in files if file.suffix.lower() in ZIP_SUFFIXES]
         names = [class_of_zip(one.name) for one in folders + zips]
         if not self._table.hints and any(is_class(name, self._classes) for name in names):
@@ -51,23 +49,35 @@ class _Search:
         if shards := [file for file in files if file.suffix.lower() == ".parquet"]:
             wanted = self._of_wanted_split(shards)
             return wanted, [one for one in shards if one not in wanted]
-        has_loose_images = len(folders) + len(files) < len(found)
         splits = [one for one in folders if split_in(one.name)]
         is_split = len({split_in(one.name) for one in splits}) > 1
         may_be_classes = not (is_split or isinstance(self._classes, ClassIndex)) and any(
             not (split_in(name) or name.lower() in _CONTAINERS) for name in names
         )
-        if may_be_classes and len(names) > 1 and not self._table.hints:
+        has_labels = self._table.hints or any(_OF_LABELS.search(file.name) for file in files)
+        if may_be_classes and len(names) > 1 and not has_labels:
             return [folder], []
-        if table := self._table_among(files):
+        has_loose_images = len(folders) + len(files) < len(found)
+        # A table beside the splits may list them all.
+        if is_split and (result := self._below(splits, folders, depth)):
+            return result
+        if table := self._table_among(files, is_optional=has_loose_images):
             return [table], []
-        for inner in self._of_wanted_split(splits) if splits else folders[: len(folders) == 1]:
-            if depth and not has_loose_images and (result := self.within(inner, depth - 1)):
-                return result[0], result[1] + [one for one in folders if one != inner]
         if is_split and splits == folders:
             chosen = self._of_wanted_split(splits)[0]
             return [chosen], [one for one in splits if one != chosen]
-        return ([folder], []) if may_be_classes and depth == _DEEPEST else None
+        if not is_split and (splits or (len(folders) == 1 and not has_loose_images)):
+            result = self._below(splits or folders, folders, depth)
+        else:
+            result = None
+        is_top = depth == _DEEPEST
+        return result or (([folder], []) if may_be_classes and (is_top or len(names) > 1) else None)
+
+    def _below(self, candidates: list[Path], folders: list[Path], depth: int) -> Found | None:
+        for inner in self._of_wanted_split(candidates) if depth else ():
+            if result := self.within(inner, depth - 1):
+                return result[0], result[1] + [one for one in folders if one != inner]
+        return None
 
     def _of_wanted_split(self, paths: list[Path]) -> list[Path]:
         """The best first. Scoring on the training split has to be asked for by its path."""
@@ -84,19 +94,33 @@ class _Search:
             return wanted
         return [path for path in wanted if split_in(path.name) == split_in(wanted[0].name)]
 
-    def _table_among(self, files: list[Path]) -> Path | None:
+    def _table_among(self, files: list[Path], *, is_optional: bool) -> Path | None:
         tables = [
             file
             for file in files
-            if file.suffix.lower() in TABLE_SUFFIXES
-            and not any(word in file.name.lower() for word in _NOT_LABELS)
+            if file.suffix.lower() in TABLE_SUFFIXES and not _NOT_OF_LABELS.search(file.name)
         ]
-        # Many are notes on single images, such as captions or boxes.
-        if len(tables) > 10:
-            tables = [file for file in tables if file.suffix.lower() in (".csv", ".jsonl")][:10]
-        if not (tables := [one for one in tables if names_images(replace(self._table, path=one))]):
+        # So many are notes on single images, such as captions or boxes.
+        if len(tables) > _MOST_TABLES:
+            tables = [one for one in tables if one.suffix in (".csv", ".jsonl")][:_MOST_TABLES]
+        if not (tables := [one for one in tables if self._labels_images(one, is_optional)]):
             return None
         first, *rivals = self._of_wanted_split(tables)
         if rivals:
-            raise DataError(f"{first} and {rivals[0].name} both name images; give one of them")
+            raise DataError(f"{first} and {rivals[0].name} both label images; give one of them")
         return first
+
+    def _labels_images(self, path: Path, is_optional: bool) -> bool:
+        """One that cannot be read counts if its error is the one that the user needs."""
+        classes = self._classes if isinstance(self._classes, ClassIndex) else lambda _: 0
+        try:
+            files = read_table(replace(self._table, path=path), classes, self._splits, Remarks())
+        except DataError as error:
+            if _OF_LABELS.search(path.name) or (self._table.hints and path.suffix == ".csv"):
+                return True
+            with path.open("rb") as file:
+                mentions_images = bool(_MENTIONS_AN_IMAGE.search(file.read(10_000)))
+            if mentions_images and is_optional:
+                self._remarks.warnings.append(f"taking no labels from a table: {error}")
+            return mentions_images and not is_optional
+        return any(os.path.isfile(file) for file in files if files[file] != UNLABELLED)  # noqa: PTH113

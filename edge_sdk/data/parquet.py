@@ -29,13 +29,21 @@ def read_parquet(path: str, decode: Decoder, classes: Labeller) -> Iterator[tupl
             if not (image and label):
                 raise DataError(f"it needs the columns image and label, and has {schema.names}")
             about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            names = about.get("info", {}).get("features", {}).get(label, {}).get("names")
+            features = about.get("info", {}).get("features") or {}
+            names = features.get(label, {}).get("names")
             for batch in shard.iter_batches(_ROWS_AT_A_TIME, columns=[image, label]):
                 for item in batch.to_pylist():
                     row, own = row + 1, item[label]
                     is_unlabelled = own in (None, UNLABELLED)
                     index = UNLABELLED if is_unlabelled else classes(names[own] if names else own)
                     yield decode(encoded_in(item[image])), index
-    except (OSError, ValueError, LookupError, TypeError, pyarrow.ArrowException) as error:
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        pyarrow.ArrowException,
+    ) as error:
         place = f"row {row} of " if row else ""
         raise DataError(f"cannot read {place}{path}: {error}") from error

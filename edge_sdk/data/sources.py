@@ -9,8 +9,18 @@ from typing import NamedTuple
 
 from edge_sdk.data.archives import read_archive
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.folders import entries, image_files, is_class, may_be_an_image, subfolders
-from edge_sdk.data.layouts import FOR_TRAINING, Splits, find_data
+from edge_sdk.data.folders import (
+    FOR_TRAINING,
+    IMAGE_NAME,
+    Splits,
+    entries,
+    image_files,
+    is_class,
+    may_be_an_image,
+    means_no_label,
+    subfolders,
+)
+from edge_sdk.data.layouts import find_data
 from edge_sdk.data.location import Location, Remarks, Table
 from edge_sdk.data.parquet import read_parquet
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
@@ -49,7 +59,7 @@ class Source(NamedTuple):
     def of(cls, path: str, label: int | None) -> "Source":
         try:
             status = os.stat(file_of(path))  # noqa: PTH116 - pathlib triples the time of a large scan.
-        except OSError:
+        except (OSError, ValueError):
             return cls(path, MISSING, label)
         return cls(path, f"{status.st_size}/{status.st_mtime_ns}", label)
 
@@ -72,9 +82,18 @@ def list_sources(
     paths = find_data(table, class_index, splits, own) if Path(table).is_dir() else [Path(table)]
     lister = _Lister(class_index, splits, own, skip_strays)
     sources = [source for path in paths for source in lister.sources(replace(table, path=path))]
+    if paths[0] != Path(table) and paths[0].suffix.lower() in TABLE_SUFFIXES:
+        sources += _unlisted(paths[0].parent, sources)
     if remarks is None:
         own.log()
     return sources
+
+
+def _unlisted(folder: Path, listed: list[Source]) -> list[Source]:
+    """The user gave the folder, so the images that its table leaves out count too."""
+    known = {source.path for source in listed}
+    files = (os.path.normpath(entry.path) for entry in entries(folder))
+    return [Source.of(f, UNLABELLED) for f in files if IMAGE_NAME.fullmatch(f) and f not in known]
 
 
 class _Lister:
@@ -88,7 +107,7 @@ class _Lister:
         path = Path(table)
         suffix = path.suffix.lower() if path.is_file() else None
         if suffix in TABLE_SUFFIXES:
-            labels = read_table(table, self._classes, self._remarks)
+            labels = read_table(table, self._classes, self._splits, self._remarks)
             yield from map(Source.of, labels, labels.values())
         elif table.hints:
             raise DataError(f"{min(table.hints)} is for a table of labels, and {path} has none")
@@ -125,7 +144,8 @@ class _Lister:
 
     def _labelled(self, files: Sequence[str], name: str | None, place: Path) -> Iterator[Source]:
         try:
-            label = self._classes(name) if files and name else UNLABELLED
+            has_label = files and name and not means_no_label(name, self._classes)
+            label = self._classes(name or "") if has_label else UNLABELLED
         except DataError as error:
             if not self._skip_strays:
                 raise self._misnamed(place, error) from None

@@ -9,7 +9,14 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-from edge_sdk.data.folders import Split, is_class, is_clutter, may_be_an_image, split_in
+from edge_sdk.data.folders import (
+    IMAGE_NAME,
+    Splits,
+    is_class,
+    is_clutter,
+    may_be_an_image,
+    split_in,
+)
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
 from fedfit_export.pixels import MAX_STREAM_BYTES
@@ -33,7 +40,7 @@ def file_of(path: str) -> str:
 
 
 def list_zip(
-    path: Path, classes: Labeller, splits: tuple[Split, ...], warnings: list[str]
+    path: Path, classes: Labeller, splits: Splits, warnings: list[str]
 ) -> dict[str, str | None]:
     """Each member's path, with the name of its class."""
     with _blaming(str(path)), zipfile.ZipFile(path) as archive:
@@ -42,17 +49,20 @@ def list_zip(
     parts = {name: own for name, own in parts.items() if not any(map(is_clutter, own))}
     has_table = any(name.lower().endswith((".csv", ".jsonl")) for name in parts)
     parts = {name: own for name, own in parts.items() if may_be_an_image(name)}
-    while parts and min(map(len, parts.values())) > 1:
-        tops = {own[0] for own in parts.values()}
-        if any(is_class(top, classes) for top in tops):
-            break
+    while tops := {own[0] for own in parts.values() if len(own) > 1}:
         wanted = [top for split in splits for top in sorted(tops) if split_in(top) == split]
-        if len(tops) > 1 and not (wanted and all(map(split_in, tops))):
+        is_wrapper = len(tops) == 1 or (wanted and all(map(split_in, tops)))
+        if not is_wrapper or any(is_class(top, classes) for top in tops):
             break
         kept = wanted[0] if wanted else min(tops)
         if others := sorted(tops - {kept}):
             warnings.append(f"reading {kept} in {path}, and not {', '.join(others)}")
-        parts = {name: own[1:] for name, own in parts.items() if own[0] == kept}
+        # A cover picture beside the folder stays, and a licence does not.
+        parts = {
+            name: own[1:] or own
+            for name, own in parts.items()
+            if (own[0] == kept if len(own) > 1 else IMAGE_NAME.fullmatch(own[0]))
+        }
     own_class = class_of_zip(path.name)
     is_one_class = is_class(own_class, classes) or "-samples" in path.name
 

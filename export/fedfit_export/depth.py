@@ -13,7 +13,7 @@ from fedfit_export.pixels import Pixels
 
 # Resizing in floats overshoots a little.
 _FLOAT_SLACK = 1e-3
-_LEVELS = 2**16
+_LEVELS, _STRAYS = 2**16, 0.005
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 
 
@@ -40,16 +40,20 @@ def _from_sixteen_bits(array: NDArray[np.uint16]) -> Pixels:
     has_alpha = array.shape[2:] == (4,)
     colours = array[:, :, :3] if has_alpha else array
     low, high, levels = int(colours.min()), int(colours.max()), np.arange(_LEVELS)
-    if high <= 255:
-        table = levels
-    elif not 0 < high - low < _LEVELS // 4 or not (colours % 257).any():
-        # Multiples of 257 are an 8-bit picture that was widened, however dark it is.
-        table = levels >> 8
+    # Multiples of 257 are an 8-bit picture that was widened, however dark it is.
+    if high > 255 and (colours % 257).any():
+        darkest = int(np.quantile(colours, _STRAYS, method="higher"))
+        brightest = int(np.quantile(colours, 1 - _STRAYS, method="lower"))
+        # A sensor's few dead or hot pixels must not set the scale.
+        if 0 < 4 * (brightest - darkest) < high - low:
+            low, high = darkest, brightest
+        is_narrow = 0 < high - low < _LEVELS // 4
+        table = np.rint((levels - low) * 255 / (high - low)) if is_narrow else levels >> 8
     else:
-        table = np.rint((levels - low) * 255 / (high - low))
+        table = levels >> 8 if high > 255 else levels
     pixels = table.clip(0, 255).astype(np.uint8)[array]
     if has_alpha:
-        pixels[:, :, 3] = array[:, :, 3] >> 8
+        pixels[:, :, 3] = array[:, :, 3] >> max(0, int(array[:, :, 3].max()).bit_length() - 8)
     return pixels
 
 

@@ -183,3 +183,10 @@ def test_an_open_file_is_read_whole_and_left_as_it_was():
         decode_image(text, SHAPE)
     with pytest.raises(DataError, match="closed file"):
         decode_image(file, SHAPE)
+
+
+def test_a_hot_pixel_or_a_shallow_alpha_does_not_flatten_sixteen_bits():
+    hot, with_alpha = ramp(29_300, 30_320), np.dstack([*[ramp(0, 4095)] * 3, ramp(4095, 4095)])
+    hot[5, 5] = 65_535
+    for values in (hot, with_alpha):
+        assert np.abs(decode_image(values, SHAPE)[0, :, 0] - 17 * np.arange(16)).max() <= 1

@@ -13,7 +13,7 @@ import pytest
 
 from edge_sdk import DataError, Table
 from edge_sdk.data.class_names import classes_in
-from edge_sdk.data.layouts import FOR_TESTING
+from edge_sdk.data.folders import FOR_TESTING
 from edge_sdk.data.location import Remarks
 from edge_sdk.data.sources import list_sources, read_source
 from fedfit_core.support.classes import ClassIndex
@@ -154,9 +154,32 @@ def from_another_machine():
     table("set/all.csv", "path,label", "C:\\Users\\me\\pets\\{name}\\{n}.png,{name}")
 
 
+def one_table_beside_all_splits():
+    splits(), put("set/cover.png", picture(99))
+    put("set/birds.csv", "filepaths,labels\ntrain/cat/0.png,cat\ntest/dog/5.png,dog")
+
+
+def a_column_of_splits():
+    photos("set/images/{n}.png")
+    table("set/all.csv", "url,file,species,blurry,split", "http://a/{n}.png,{n}.png,{name},0,train")
+    put("set/all.csv", Path("set/all.csv").read_text() + "\nhttp://a/9.png,9.png,cat,1,test")
+
+
+def images_in_parts():
+    photos("set/part_{name}/{n}.png")
+    table("set/labels.csv", "image_id,class_id", "{n},1{dog}")
+    put("set/label_num_to_name_map.json", '{"10": "cat", "11": "dog"}')
+
+
+def a_list_with_spaces():
+    photos("set/images/my {n}.png"), put("set/classes.txt", "10 cat\n11 dog")
+    table("set/train.txt", "", "my {n}.png 1{dog}")
+
+
 @pytest.mark.parametrize(
     "export",
     [
+        *(one_table_beside_all_splits, a_column_of_splits, images_in_parts, a_list_with_spaces),
         *(splits, kaggle_folders, kaggle_ids, kaggle_breeds, roboflow),
         *(label_studio_csv, label_studio_json, hugging_face_folder, hugging_face_parquet),
         *(teachable_machine, teachable_machine_unpacked, indices_with_names, from_another_machine),
@@ -247,6 +270,17 @@ def test_labels_count_however_late_they_begin():
     assert Counter(one.label for one in list_sources(Path("t.csv"), CLASSES)) == {-1: 55, 1: 25}
 
 
-def test_loose_images_beside_an_unrelated_table_stay_unlabelled():
-    photos("set/{n}.png"), put("set/costs.csv", "month,euros\nMay,3")
-    assert {label for _, label in read(Path("set"))} == {-1}
+def test_one_unclear_tick_costs_one_row():
+    photos("{n}.png"), table("t.csv", "path,cat,dog", "{n}.png,{cat},{dog}")
+    put("t.csv", Path("t.csv").read_text().replace("0.png,1,0", "0.png,1,?"))
+    assert read(Path("t.csv"), remarks := Remarks()) == EXPECTED[1:]
+    assert remarks.skipped == ["line 2 of t.csv: 0.png has neither 0 nor 1 for dog"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cats"),
+    [("month,euros\nMay,3", 0), ("3.png", 0), ("3.png,a sleepy pet", 0), ("3.png,cat", 1)],
+)
+def test_loose_images_all_count_whatever_table_lies_beside_them(text, cats):
+    photos("set/{n}.png"), put("set/notes.csv", text)
+    assert Counter(label for _, label in read(Path("set"))) == Counter({-1: 6 - cats, 1: cats})

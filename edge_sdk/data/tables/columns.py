@@ -6,16 +6,19 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from edge_sdk.data.folders import IMAGE_NAME, is_class
+from edge_sdk.data.folders import IMAGE_NAME, is_class, means_no_label, split_in
 from edge_sdk.data.location import Table
 from edge_sdk.data.tables.rows import Row
 from fedfit_core.support.classes import Labeller, comparable
 from fedfit_core.support.errors import DataError
 
+NUMBER = re.compile(r"(-1|[0-9]{1,9})([.,]0+)?")
+
 _PATH = re.compile(r"(image|img|photo|picture)?(file)?(path|name|url)?s?")
 _ID = re.compile(r"(image|img|photo|picture|file)?id(code)?")
-_LABEL = re.compile(r"(label|class|classe|category|target|choice)(name)?s?")
-_NUMBERED_LABEL = re.compile(r"(label|class|category|target)(id|idx|index|number)")
+_LABEL = re.compile(r"(label|class|classe|category|target)(name)?s?")
+_OTHER_LABEL = re.compile(r"choices?|(label|class|category|target)(id|idx|index|number)")
+_SPLIT = re.compile(r"split|(data|sub)?set|partition|usage|phase")
 _TICKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
 _MOST_TITLES = 50
 
@@ -27,6 +30,10 @@ class Columns:
     label: int | None = None
     ticks: dict[int, str] = field(default_factory=dict)
     """In place of a label: columns of 0 and 1, each headed by its class."""
+    split: int | None = None
+
+    def unclear_ticks(self, row: Row) -> list[str]:
+        return [name for at, name in self.ticks.items() if row.cell(at).lower() not in _TICKS]
 
     def labels_in(self, row: Row) -> list[str]:
         if self.label is None:
@@ -51,16 +58,18 @@ def find_columns(rows: list[Row], table: Table, classes: Labeller) -> Columns:
     heading = _heading_of(rows, table, classes)
     body = [row for row in rows if row.line > heading.line and not is_heading(row)]
     path = _chosen(heading, table.path_column) if table.path_column else _path_column(heading, body)
-    if table.label_column:
-        return Columns(heading.line + 1, path, _chosen(heading, table.label_column))
     # Totals and notes below the rows say nothing about the columns.
     entries = [row for row in body if IMAGE_NAME.fullmatch(row.cell(path))] or body
-    values: dict[int, set[str]] = {}
+    values: dict[int, Counter[str]] = {}
     for row in entries:
         for at, cell in enumerate(row.cells):
-            if cell and at != path:
-                values.setdefault(at, set()).add(cell)
-    return Columns(heading.line + 1, path, *_label_columns(heading, values, classes))
+            if cell and at != path and not IMAGE_NAME.fullmatch(cell):
+                values.setdefault(at, Counter())[cell] += 1
+    splits = (at for at in _headed(heading, _SPLIT) if all(map(split_in, values.get(at, [""]))))
+    values.pop(-1 if (split := next(splits, None)) is None else split, None)
+    if table.label_column:
+        return Columns(heading.line + 1, path, _chosen(heading, table.label_column), split=split)
+    return Columns(heading.line + 1, path, *_label_columns(heading, values, classes), split)
 
 
 def _headed(row: Row, pattern: re.Pattern[str]) -> list[int]:
@@ -113,16 +122,21 @@ def _path_column(heading: Row, body: list[Row]) -> int:
             "it needs a column of image paths and one of labels, headed path and label. "
             "--path-column and --label-column choose others"
         )
+    remote = {at for at in found if body and "://" in body[0].cell(at)}
     # A whole path says more than a bare name beside it.
-    return max(found, key=lambda at: ("path" in heading.cell(at).lower(), named[at]))
+    return max(
+        found, key=lambda at: (at not in remote, "path" in heading.cell(at).lower(), named[at])
+    )
 
 
 def _label_columns(
-    heading: Row, values: dict[int, set[str]], classes: Labeller
+    heading: Row, values: dict[int, Counter[str]], classes: Labeller
 ) -> tuple[int | None, dict[int, str]]:
-    headed = _headed(heading, _LABEL) or _headed(heading, _NUMBERED_LABEL)
+    words = [at for at, own in values.items() if not all(map(NUMBER.fullmatch, own))]
+    with_classes = [at for at in words if is_class(values[at].most_common(1)[0][0], classes)]
+    headed = _headed(heading, _LABEL) or _headed(heading, _OTHER_LABEL)
     # Names say more than the numbers beside them.
-    headed = [at for at in headed if not "".join(values.get(at, "0")).isdecimal()] or headed
+    headed = [at for at in headed if at in words] or (with_classes if headed else []) or headed
     if len(headed) > 1:
         raise DataError(
             f"line {heading.line}: several columns could hold the label; "
@@ -133,21 +147,13 @@ def _label_columns(
     ticks = {
         at: heading.cell(at)
         for at, own in values.items()
-        if heading.cell(at) and all(cell.lower() in _TICKS for cell in own)
+        if heading.cell(at) and own.most_common(1)[0][0].lower() in _TICKS
     }
-    if len(ticks) > 1 or any(is_class(name, classes) for name in ticks.values()):
-        # Roboflow has such a column for the images that have no class.
-        return None, {
-            at: name
-            for at, name in ticks.items()
-            if comparable(name) != "unlabeled" or is_class(name, classes)
-        }
-    with_classes = [
-        at
-        for at, own in values.items()
-        if not "".join(own).isdecimal() and is_class(min(own), classes)
-    ]
-    for candidates in (list(values), with_classes):
+    # Beside a column of words they are more likely flags, such as "blurry".
+    others = [at for at in words if at not in ticks]
+    if any(is_class(name, classes) for name in ticks.values()) or (len(ticks) > 1 and not others):
+        return None, {at: name for at, name in ticks.items() if not means_no_label(name, classes)}
+    for candidates in (list(values), with_classes, others if ticks else []):
         if len(candidates) == 1:
             return candidates[0], {}
     raise DataError(

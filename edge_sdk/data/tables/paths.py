@@ -1,6 +1,6 @@
 """Find the files that a table names.
 
-One folder serves all rows. Looking for each name anywhere would give a missing image another's.
+All rows are looked for in the same way. Searching for each would give a missing image another's.
 """
 
 import os
@@ -32,26 +32,32 @@ def file_finder(table: Table, names: list[str]) -> Callable[[str], str]:
     names = [name for name in names if IMAGE_NAME.fullmatch(name)] or list(filter(None, names))
     sample = names[:: -(-len(names) // _NAMES_TO_JUDGE_BY) or 1]
 
-    def found(way: tuple[Path, int]) -> int:
-        return sum(os.path.isfile(_locate(*way, name)) for name in sample)  # noqa: PTH113
+    def found_in(folder: Path, dropped: int) -> set[str]:
+        return {name for name in sample if os.path.isfile(_locate(folder, dropped, name))}  # noqa: PTH113
 
-    best = (start, 0)
-    if sample and not found(best):
+    if sample and not found_in(start, 0):
         # A path from another machine begins with folders that are not here.
         levels = zip(*(_parts(name)[:-1] for name in names), strict=False)
         shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
         folders = list(islice(_folders_under(start, Path(table).name), _MOST_FOLDERS))
         for dropped in range(min(shared, 20) + 1):
-            scores = {folder: found((folder, dropped)) for folder in folders}
-            if most := max(scores.values()):
-                first, *rivals = (folder for folder in folders if scores[folder] == most)
-                if rivals and rivals[0].resolve() != first.resolve():
-                    raise DataError(
-                        f"its images may be in {first} or in {rivals[0]}; choose with --images"
-                    )
-                best = (first, dropped)
-                break
-    return cache(partial(_locate, *best))
+            found = {one: own for one in folders if (own := found_in(one, dropped))}
+            if found:
+                # The images may be dealt out over a folder's neighbours, by class or in parts.
+                is_whole = any(len(own) == len(set(sample)) for own in found.values())
+                parents = set() if is_whole else {one.parent for one in found}
+                chosen = [*found, *(one for one in folders if one.parent in parents)]
+                distinct = {one.resolve(): one for one in chosen}.values()
+                return cache(partial(_only_one, list(distinct), dropped))
+    return cache(partial(_locate, start, 0))
+
+
+def _only_one(folders: list[Path], dropped: int, name: str) -> str:
+    files = [_locate(folder, dropped, name) for folder in folders]
+    first, *rivals = list(filter(os.path.isfile, files)) or files[:1]
+    if rivals:
+        raise DataError(f"{name} may be {first} or {rivals[0]}; choose with --images")
+    return first
 
 
 def _folders_under(start: Path, table_name: str) -> Iterator[Path]:
@@ -67,7 +73,7 @@ def _folders_under(start: Path, table_name: str) -> Iterator[Path]:
 
 def _parts(name: str) -> list[str]:
     if "://" in name or name.startswith("/data/"):
-        name = unquote(_LABEL_STUDIO_FILE.sub("", name))
+        name = unquote(_LABEL_STUDIO_FILE.sub("", name).partition("?")[0])
     return name.replace("\\", "/").split("/")
 
 

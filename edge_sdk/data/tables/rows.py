@@ -14,6 +14,7 @@ from fedfit_core.support.errors import DataError
 _DELIMITERS = ",;\t|"
 _ROWS_TO_JUDGE_BY = 50
 _SWALLOWED_ROW = re.compile(r"\n[^\n]*\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf])\b", re.IGNORECASE)
+_PATH_AND_NUMBER = re.compile(r"[^,;\t|]+\.\w{3,4} \d+ *")
 
 
 class Row(NamedTuple):
@@ -28,21 +29,26 @@ def read_rows(text: str) -> tuple[str, list[Row]]:
     """With the word for what their numbers count."""
     if re.match(r"\s*(\[\s*)?\{", text):
         return "record", _from_json(text)
+    if all(_PATH_AND_NUMBER.fullmatch(line) for line in text.strip().split("\n")):
+        lines = enumerate(text.split("\n"), 1)
+        return "line", [Row(at, line.strip().rsplit(None, 1)) for at, line in lines if line.strip()]
     delimiter = max(_DELIMITERS, key=lambda each: _fit_of(text, each))
     rows = list(_from_csv(text, delimiter))
     for row in rows:
-        if any(_has_swallowed_rows(cell, delimiter) for cell in row.cells):
+        if any(_has_swallowed_rows(cell, delimiter, len(row.cells)) for cell in row.cells):
             raise DataError(f"a quotation mark before line {row.line} is never closed")
     return "line", rows
 
 
-def _has_swallowed_rows(cell: str, delimiter: str) -> bool:
-    """A note may have several lines too, but those do not all begin as rows do."""
+def _has_swallowed_rows(cell: str, delimiter: str, width: int) -> bool:
+    """A note may have several lines too, but those do not all look like rows."""
     _, *lines = cell.split("\n")
     if not lines:
         return False
-    begins_as_a_row = re.compile(rf"[\w./\\-]+{re.escape(delimiter)}\S").match
-    return bool(_SWALLOWED_ROW.search(cell)) or all(map(begins_as_a_row, lines))
+    is_like_a_row = re.compile(
+        rf"[\w./\\-]+([{delimiter}](?! )[^{delimiter}]*){{{max(1, width - 1)},}}"
+    ).fullmatch
+    return bool(_SWALLOWED_ROW.search(cell)) or all(map(is_like_a_row, lines))
 
 
 def _from_csv(text: str, delimiter: str) -> Iterator[Row]:
@@ -72,7 +78,7 @@ def _from_json(text: str) -> list[Row]:
         else:
             records = [json.loads(line) for line in text.split("\n") if line.strip()]
         records = [_flat(record) for record in records]
-    except (ValueError, RecursionError, AttributeError, TypeError) as error:
+    except (ValueError, RecursionError, AttributeError, TypeError, IndexError) as error:
         raise DataError(f"it is not a list of records in JSON: {error}") from error
     keys = list(dict.fromkeys(key for record in records for key in record))
     if len(keys) * len(records) > len(text):
@@ -86,15 +92,21 @@ def _flat(record: Any) -> dict[str, Any]:
     if not {"data", "annotations"} <= record.keys():
         return dict(record)
     choices = [
-        choice
+        choice[-1] if isinstance(choice, list) else choice
         for annotation in record["annotations"]
         if not annotation.get("was_cancelled")
         for result in annotation.get("result", ())
-        for choice in result.get("value", {}).get("choices", ())
+        for choice in _chosen_in(result.get("value", {}))
     ]
     data = dict(record["data"])
     image = data.get("image") or next(iter(data.values()), None)
     return {"image": image, "label": list(dict.fromkeys(choices))}
+
+
+def _chosen_in(value: Any) -> Any:
+    if not (chosen := value.get("choices") or value.get("taxonomy") or ()) and "x" in value:
+        raise DataError("it has boxes, and fedfit takes one class for a whole image")
+    return chosen
 
 
 def _as_cell(value: Any) -> str:
