@@ -65,7 +65,7 @@ def gap(model, logits):
 
 def imported_row(name, module):
     model = import_module(module := with_statistics(module), IMAGE)
-    small = slice_model(model, build_ladder(model.layout)[2])
+    small = slice_model(model, build_ladder(model.layout, (1 / 4,))[-1])
     full_gap = gap(model, module(FLOATS.permute(0, 3, 1, 2)))
     small_gap = gap(small, Network(small).eval()(torch.from_numpy(PIXELS)))
     return [name, len(model.layout.widths), full_gap, small_gap]

@@ -64,6 +64,7 @@ def _on_a_device(run, url, token):
     run("bench", *quick, "--url", url, "--token", token, "--rounds", 1)
     run("join", url, "--token", token, "--data", photos, "--out", "own.onnx")
     run("predict", "own.onnx", photos), run("evaluate", "own.onnx", photos)
+    run("check", photos)
 
 
 def _as_an_admin(run, server, created):
