@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 
 from fedfit.models.drafting import Call, Flow, require
-from fedfit_core.model.operations import Activation
 
 _TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
@@ -15,7 +14,7 @@ _TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 def pad(call: Call) -> Flow:
     value, before = call.arguments.get("value"), call.draft.nodes.get(call.source.node)
     # So timm pads for a maximum. After a ReLU, zeros do the same.
-    is_below_all = value == -math.inf and isinstance(before, Activation)
+    is_below_all = value == -math.inf and getattr(before, "function", "") in ("relu", "relu6")
     is_zero = call.arguments.get("mode", "constant") == "constant" and (not value or is_below_all)
     require(is_zero, "it pads with something other than zeros")
     margins: list[int] = [*call["pad"], 0, 0]

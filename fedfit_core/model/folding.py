@@ -50,7 +50,7 @@ def exported_layout(blueprint: Blueprint) -> Layout:
 def blended(model: Model, smaller: Model, share: float) -> Arrays:
     """`model`'s weights, moved to this share of the way from those that act as `smaller` does.
 
-    There the smaller size's channels ignore the others. Neither model may have batch norm.
+    There the smaller size's channels ignore the others. Neither model may have a norm.
     """
     own, other, layout = unstandardised(model), unstandardised(smaller), model.layout
     kept = {group: smaller.layout.widths.get(group, 1) for group in layout.widths}

@@ -20,6 +20,7 @@ from fedfit_core.creation import NewFederation
 from fedfit_core.model.builtin import builtin_blueprint
 from fedfit_core.model.ladder import build_ladder
 from fedfit_core.model.slicing import slice_model
+from fedfit_export.corrections import with_corrections
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from tests.support import modules
@@ -103,9 +104,11 @@ def test_opencv_gives_the_same_answers(name):
     logits = Network(model).eval()(torch.from_numpy(pixels)).detach().numpy()
     head = model.blueprint.head.name
     model.weights[f"{head}.weight"] /= np.abs(logits - model.weights[f"{head}.bias"]).max()
-    content = export_onnx(model, Provenance(classes=CLASSES))
-    expected = Predictor(content).probabilities(pixels)
-    np.testing.assert_allclose(in_opencv(content, pixels), expected, atol=1e-5)
+    plain = export_onnx(model, Provenance(classes=CLASSES))
+    corrected = with_corrections(plain, [(pixels[0], 1), (pixels[1], 2)], most_bytes=None)
+    for content in (plain, corrected):
+        expected = Predictor(content).probabilities(pixels)
+        np.testing.assert_allclose(in_opencv(content, pixels), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

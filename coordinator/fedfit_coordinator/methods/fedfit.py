@@ -15,6 +15,7 @@ from fedfit_core.methods.sums import SUMS
 from fedfit_core.model.averaging import PartialAverage
 from fedfit_core.model.class_rows import ClassRows
 from fedfit_core.model.folding import blended
+from fedfit_core.model.layers import BatchNorm, ImageNorm
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.model.tensors import WEIGHT, Array, Arrays, Widths, rung_tensor
@@ -124,7 +125,8 @@ class FedfitServer(ServerHalf[FedfitSettings]):
     def _blends(self) -> bool:
         """Batch-norm statistics and repairs would not suit the blend."""
         spec = self.spec
-        return self.settings.blend_rare_sizes and not (spec.blueprint.norms or spec.origin.repaired)
+        has_norms = any(isinstance(node, BatchNorm | ImageNorm) for node in spec.blueprint.nodes)
+        return self.settings.blend_rare_sizes and not (has_norms or spec.origin.repaired)
 
     def _head_tensors(self) -> list[str]:
         head = self.spec.blueprint.head.name
