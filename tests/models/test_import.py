@@ -52,6 +52,7 @@ def through_onnx(model, pixels):
         (modules.Modern, {"stem": 8, "down": 16, "expand": 48, "inner.0": 16}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_each_family_is_imported_pruned_and_given_back(build, widths):
     torch.manual_seed(0)
     module = modules.with_statistics(build()).train()

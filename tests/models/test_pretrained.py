@@ -147,7 +147,7 @@ RESIDUAL = "tests.support.modules:Residual"
     ("choice", "message"),
     [
         ({"weights": "missing.safetensors"}, "cannot read missing.safetensors: No such file"),
-        ({"weights": "w.pth"}, "not a whole safetensors file .* convert it first"),
+        ({"weights": "w.pth"}, "w.pth is damaged, or was not written by torch.save"),
         ({"weights": "w.safetensors"}, "of no built-in model"),
         ({"weights": "w.safetensors", "model": "resnet18"}, r"'conv1.weight' is \(1,\) there"),
         (
