@@ -149,11 +149,12 @@ def test_a_newcomers_mistake_in_joining_says_what_to_do(
     server, command, monkeypatch, flags, message
 ):
     monkeypatch.setattr("edge_sdk.run.control.retry_delay", lambda *_: 0)
-    for folder in ("all/amazon", "stray", "stray/old"):
+    for folder in ("all/amazon", "all/webcam", "stray", "stray/old"):
         write_folder(Path(folder), 3)
     token, https = server.create()["join_token"], server.url.replace("http", "https")
     with pytest.raises(FedfitError, match=message):
-        command("join", *flags.format(url=server.url, https=https, token=token).split())
+        words = flags.format(url=server.url, https=https, token=token).split()
+        command("join", *words, "--rounds", "0")
 
 
 def test_a_log_shows_only_the_waits_that_last(monkeypatch):
