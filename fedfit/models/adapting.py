@@ -1,6 +1,6 @@
 """Fit a given model to a federation: its head, its input, and which layers train."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from fedfit_core.model.blueprint import (
 )
 from fedfit_core.model.layers import BatchNorm, Weighted
 from fedfit_core.model.layout import Model
-from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import validating
@@ -81,13 +80,12 @@ def require_all_used(tensors: Arrays, layers: set[str]) -> None:
             raise InputError(f"the model has no place for the weights' {name!r}")
 
 
-def for_grey_images(blueprint: Blueprint, tensors: Arrays) -> Arrays:
+def for_grey_images(tensors: Arrays, first_filters: Iterable[str]) -> Arrays:
     """Grey is the same value in each colour, so a first layer's three inputs add up."""
-    firsts = [f"{node.name}.weight" for node in blueprint.nodes if IMAGE in node.inputs]
     summed = {
         name: tensors[name].sum(axis=1, keepdims=True)
-        for name in firsts
-        if name in tensors and tensors[name].ndim == 4 and blueprint.image.channels == 1
+        for name in first_filters
+        if name in tensors and tensors[name].ndim == 4
     }
     return tensors | summed
 

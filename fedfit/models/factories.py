@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from fedfit.models.adapting import require_all_used
+from fedfit.models.adapting import for_grey_images, require_all_used
 from fedfit.models.checkpoints import without_wrappers
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import InputError
@@ -76,13 +76,9 @@ def load_into(module: nn.Module, tensors: Arrays) -> set[str]:
     """Returns the layers for which the file has no weights of the right shape."""
     own = {name: t for name, t in module.state_dict().items() if t.is_floating_point()}
     tensors = without_wrappers(tensors, own)
-    for name in own.keys() & tensors.keys():
-        # Grey is the same value in each colour, so a first layer's three inputs add up.
-        if own[name].ndim == tensors[name].ndim == 4 and (
-            own[name].shape[1],
-            tensors[name].shape[1],
-        ) == (1, 3):
-            tensors[name] = tensors[name].sum(axis=1, keepdims=True)
+    grey = {name for name, t in own.items() if t.ndim == 4 and t.shape[1] == 1}
+    coloured = {name for name, t in tensors.items() if t.shape[1:2] == (3,)}
+    tensors = for_grey_images(tensors, grey & coloured)
     require_all_used(tensors, {name.rpartition(".")[0] for name in own})
     fitting = {name for name in own if name in tensors and tensors[name].shape == own[name].shape}
     module.load_state_dict({name: torch.tensor(tensors[name]) for name in fitting}, strict=False)

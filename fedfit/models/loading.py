@@ -23,6 +23,7 @@ from fedfit_core.model.builtin import builtin_blueprint
 from fedfit_core.model.imagenet import timm_names
 from fedfit_core.model.layers import BatchNorm
 from fedfit_core.model.layout import Model, layout_of
+from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.errors import InputError
@@ -133,10 +134,11 @@ def _from_weights(request: NewFederation, choice: ModelChoice, published: Publis
             if name == "mobilenet-v2" and "conv_stem.weight" in tensors
             else tensors
         )
+    if image.channels == 1:
+        firsts = (f"{node.name}.weight" for node in blueprint.nodes if IMAGE in node.inputs)
+        tensors = for_grey_images(tensors, firsts)
     try:
-        model = model_from(
-            blueprint, for_grey_images(blueprint, tensors), with_head=bool(description)
-        )
+        model = model_from(blueprint, tensors, with_head=bool(description))
         require_all_used(tensors, {spec.node for spec in model.layout.tensors.values()})
     except InputError as error:
         raise InputError(

@@ -182,3 +182,21 @@ def test_the_newer_operations_train_on_padded_oblong_frames_from_opencv(server, 
         device.export("model.safetensors")
     assert losses[-1] < losses[0]
     assert (exported.info.image_shape, exported.info.resize) == ((16, 24, 3), "pad_bilinear")
+
+
+def test_a_grey_module_takes_colour_weights_as_their_sum():
+    trained, grey = modules.Residual(), modules.Residual()
+    grey.stem = modules.unit(1, 16)
+    torch.save(trained.state_dict(), "a.pt")
+    request = NewFederation(name="f", classes=CLASSES, image_size=16, channels=1)
+    weights = load_model(request, ModelChoice(weights="a.pt"), grey).model.weights
+    expected = trained.stem[0].weight.data.sum(1, keepdim=True)
+    np.testing.assert_allclose(weights["stem.0.weight"], expected, atol=1e-6)
+
+
+def test_a_grey_built_in_network_takes_colour_weights_as_their_sum():
+    Path("a.safetensors").write_bytes(content := published_file("mobilenet-v3-small"))
+    request = NewFederation(name="f", classes=CLASSES, channels=1)
+    weights = load_model(request, ModelChoice(weights="a.safetensors"), None).model.weights
+    expected = safetensors.torch.load(content)["conv_stem.weight"].sum(1, keepdim=True)
+    np.testing.assert_allclose(weights["conv_stem.weight"], expected, atol=1e-6)
