@@ -7,6 +7,7 @@ from fedfit_coordinator.admin.classes import Classes
 from fedfit_coordinator.admin.federations import Administration, Versioning
 from fedfit_coordinator.admin.inspection import Inspection
 from fedfit_coordinator.admin.validation import Validation
+from fedfit_coordinator.fleet.pieces import Pieces
 from fedfit_coordinator.fleet.registry import Registry, Reports
 from fedfit_coordinator.rounds.closing import Closing
 from fedfit_coordinator.rounds.deadlines import SteadyClock
@@ -28,6 +29,7 @@ class Coordinator:
         self.leasing = Leasing(database, clock)
         self.downloads = Downloads(database, latest)
         self.uploads = Uploads(database, clock)
+        self.pieces = Pieces(database, clock)
         self.reporting = Reports(database, clock)
         self.validating = Validation(database, clock, latest)
         self.closing = Closing(database, clock, latest)

@@ -6,15 +6,16 @@ import os
 import socket
 import ssl
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import uvicorn
 from fastapi import FastAPI
 
-from fedfit_coordinator.api.limits import SlowHeaderLimit
+from fedfit_coordinator.api.limits import WatchedConnection
 from fedfit_core.support.errors import InputError
-from fedfit_core.support.process import keep_freed_memory
+from fedfit_core.support.process import collect_rarely, keep_freed_memory
 
 
 class Tls(NamedTuple):
@@ -26,17 +27,21 @@ class Tls(NamedTuple):
 class Server(uvicorn.Server):
     """Takes its port at once, so that a busy one is a clear error and port 0 has a known URL."""
 
-    def __init__(self, app: FastAPI, host: str, port: int, tls: Tls | None = None) -> None:
+    def __init__(
+        self, app: FastAPI, host: str, port: int, tls: Tls | None = None, keep_alive: int = 650
+    ) -> None:
         config = uvicorn.Config(
             app,
-            http=SlowHeaderLimit,
+            http=WatchedConnection,
             ws="none",
             ssl_certfile=tls and tls.certificate,
             ssl_keyfile=tls and tls.key,
             log_config=None,
             log_level="warning",
-            # Longer than a client keeps an idle connection, so that the client closes first.
-            timeout_keep_alive=75,
+            # Longer than a client or a balancer keeps an idle connection, so that it closes first.
+            timeout_keep_alive=keep_alive,
+            proxy_headers=False,
+            access_log=False,
             timeout_graceful_shutdown=10,
         )
         if tls:
@@ -53,12 +58,29 @@ class Server(uvicorn.Server):
         # With the usual 5 ms, each query of a request waits that long behind every busy thread.
         sys.setswitchinterval(0.0005)
         keep_freed_memory()
+        collect_rarely()
+        _allow_more_open_files()
         self.run([self._listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Ends the long polls, which uvicorn would otherwise wait out.
         self._app.state.service.sweeper.stop()
         await super().shutdown(sockets)
+
+
+def _allow_more_open_files() -> None:
+    """Each waiting device holds a connection, and the usual limit is 256 or 1,024."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS names no hard limit, and yet has one.
+    for wanted in (hard, 2**20, 61_440, 24_576, 10_240):
+        if wanted > soft >= 0:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                break
 
 
 def _check(tls: Tls) -> None:

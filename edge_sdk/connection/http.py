@@ -7,10 +7,11 @@ import os
 import re
 import ssl
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, suppress
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import httpx
 from pydantic import BaseModel
@@ -32,6 +33,7 @@ Reply = TypeVar("Reply", bound=BaseModel)
 
 _TIMEOUT = httpx.Timeout(60 + LONGEST_WAIT_SECONDS, connect=10)
 _SHORT_TIMEOUT = httpx.Timeout(15, connect=10)
+_STALL_SECONDS = 20
 _LARGEST_JSON_BYTES = 16 * 2**20
 _WORTH_RETRYING = (408, 425, 429)
 
@@ -45,6 +47,10 @@ def parse_url(text: str) -> httpx.URL:
     raise InputError(f"{text!r} is not a coordinator's URL, such as http://127.0.0.1:8470")
 
 
+def label_of(url: httpx.URL) -> str:
+    return str(url.copy_with(userinfo=b"")).rstrip("/")
+
+
 def clean_token(token: str) -> str:
     """A pasted token often ends in a line break. Never echo one: it may be nearly right."""
     if not re.fullmatch(r"[!-~]+", token := token.strip()):
@@ -54,6 +60,25 @@ def clean_token(token: str) -> str:
 
 class _TooMuchError(NotCoordinatorError, FormatError):
     pass
+
+
+class Answer(NamedTuple):
+    status: int
+    content: bytes
+    seconds: float
+    """From its first byte to its last."""
+
+
+class BrokenLinkError(UnreachableError):
+    """A connection was made, and lost. `partial` is what had come of a good answer."""
+
+    def __init__(self, message: str, partial: Answer | None = None) -> None:
+        super().__init__(message)
+        self.partial = partial
+
+
+class GatewayError(UnreachableError):
+    """A proxy could not get the coordinator's answer."""
 
 
 class HttpClient:
@@ -67,7 +92,7 @@ class HttpClient:
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
         self._url, self._interrupt = parse_url(url), interrupt
-        self.label = str(self._url.copy_with(userinfo=b"")).rstrip("/")
+        self.label = label_of(self._url)
         self._has_answered = False
         self._hurried = set[str]()
         self.is_exposed = self._url.scheme == "http" and not _is_loopback(self._url.host)
@@ -135,6 +160,18 @@ class HttpClient:
         /,
         **query: float | str,
     ) -> bytes:
+        return self.exchange(method, path, token, body, limit, **query).content
+
+    def exchange(
+        self,
+        method: str,
+        path: str,
+        token: str,
+        body: BaseModel | dict[str, Any] | bytes | memoryview | None = None,
+        limit: int = _LARGEST_JSON_BYTES,
+        /,
+        **query: float | str,
+    ) -> Answer:
         """An answer of more than `limit` bytes is abandoned."""
         # A compressed answer could unpack to any size at once.
         headers = {"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"}
@@ -144,26 +181,24 @@ class HttpClient:
         if body is not None:
             headers["Content-Length"] = str(len(body))
         request = self._client.build_request(
-            method, path, content=body and in_pieces(body), params=query, headers=headers
+            method, path, content=in_pieces(body) if body else b"", params=query, headers=headers
         )
-        if path in self._hurried:
-            request.extensions["timeout"] = _SHORT_TIMEOUT.as_dict()
-        try:
-            response, content = self._exchange(request, limit)
-        except httpx.RequestError as error:
-            reason = (str(error) or type(error).__name__) + self._advice_on(str(error))
-            raise UnreachableError(
-                f"cannot reach the coordinator at {self.label}: {reason}"
-            ) from error
+        timeout = _SHORT_TIMEOUT if path in self._hurried else _TIMEOUT
+        request.extensions["timeout"] = timeout.as_dict()
+        response, answer = self._in_thread(request, limit)
         if not response.is_success:
-            raise self._failure(response, content, len(body or b""))
+            raise self._failure(response, answer.content, len(body or b""))
         self._has_answered = True
-        return content
+        return answer
 
     def _advice_on(self, failure: str) -> str:
         if "CERTIFICATE_VERIFY_FAILED" in failure:
             # Not final: a Pi's clock is wrong until it reaches a time server.
-            return ". Check this device's clock, or name the authority with --ca-file"
+            if re.search("expired|not yet valid", failure):
+                return ". Check this device's clock"
+            if "mismatch" in failure:
+                return ". Use a name that is in its certificate"
+            return ". Name its authority with --ca-file"
         if self._has_answered:
             return ""
         if "WRONG_VERSION_NUMBER" in failure or "RECORD_LAYER_FAILURE" in failure:
@@ -174,19 +209,13 @@ class HttpClient:
             return ". A coordinator lets other machines in only with --host"
         return ""
 
-    def _exchange(self, request: httpx.Request, limit: int) -> tuple[httpx.Response, bytes]:
-        """In a thread, as a blocked socket cannot be interrupted. Every request is repeatable."""
-        outcome = Future[tuple[httpx.Response, bytes]]()
+    def _in_thread(self, request: httpx.Request, limit: int) -> tuple[httpx.Response, Answer]:
+        """A blocked socket cannot be interrupted. Every request is repeatable."""
+        outcome = Future[tuple[httpx.Response, Answer]]()
 
         def send() -> None:
             try:
-                with closing(self._client.send(request, stream=True)) as response:
-                    content = io.BytesIO()
-                    for chunk in response.iter_raw():
-                        if content.tell() + len(chunk) > limit:
-                            raise _TooMuchError(f"{self.label} sent more than {limit:,} bytes")
-                        content.write(chunk)
-                outcome.set_result((response, content.getvalue()))
+                outcome.set_result(self._read(request, limit))
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -195,6 +224,30 @@ class HttpClient:
         while not wait([outcome], timeout=0.1).done:
             self._interrupt()
         return outcome.result()
+
+    def _read(self, request: httpx.Request, limit: int) -> tuple[httpx.Response, Answer]:
+        response, content, began = None, io.BytesIO(), 0.0
+
+        def answer(response: httpx.Response) -> Answer:
+            return Answer(response.status_code, content.getvalue(), time.perf_counter() - began)
+
+        try:
+            with closing(response := self._client.send(request, stream=True)):
+                # Only an answer's start can take long.
+                began, timeouts = time.perf_counter(), request.extensions["timeout"]
+                timeouts["read"] = min(timeouts["read"], _STALL_SECONDS)
+                for chunk in response.iter_raw():
+                    if content.tell() + len(chunk) > limit:
+                        raise _TooMuchError(f"{self.label} sent more than {limit:,} bytes")
+                    content.write(chunk)
+        except httpx.RequestError as error:
+            reason = (str(error) or type(error).__name__) + self._advice_on(str(error))
+            message = f"cannot reach the coordinator at {self.label}: {reason}"
+            if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+                raise UnreachableError(message) from error
+            partial = answer(response) if response and response.is_success else None
+            raise BrokenLinkError(message, partial) from error
+        return response, answer(response)
 
     def _failure(self, response: httpx.Response, content: bytes, sent: int) -> Exception:
         status = f"HTTP {response.status_code} {response.reason_phrase}"
@@ -205,7 +258,8 @@ class HttpClient:
         if response.is_server_error or response.status_code in _WORTH_RETRYING:
             hint = response.headers.get("Retry-After", "")
             reason = problem["detail"] if is_ours else status
-            return UnreachableError(
+            is_gateway = not is_ours and response.status_code in (502, 503, 504)
+            return (GatewayError if is_gateway else UnreachableError)(
                 f"the coordinator at {self.label} answered: {reason}",
                 retry_after=float(hint) if hint.isdecimal() else None,
             )
@@ -233,13 +287,30 @@ def _trust(url: httpx.URL, ca_file: str | os.PathLike[str] | None) -> ssl.SSLCon
     if url.scheme == "http":
         # Loading certificates costs time and memory that plain HTTP does not need.
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not ca_file:
+        return _usual_authorities()
     try:
-        return ssl.create_default_context(cafile=ca_file) if ca_file else True
+        context = ssl.create_default_context(cafile=ca_file)
     except OSError as error:
         reason = (
             "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
         )
         raise InputError(f"cannot use the certificate authority {ca_file}: {reason}") from error
+    # From Python 3.13, that would reject an authority made by a plain `openssl req -x509`.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
+def _usual_authorities() -> ssl.SSLContext | bool:
+    """The system's, which has a company's own, and certifi's, as a container may have none."""
+    if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
+        return True
+    import certifi
+    import truststore
+
+    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(certifi.where())
+    return context
 
 
 def _is_loopback(host: str) -> bool:

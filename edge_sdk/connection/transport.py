@@ -1,8 +1,12 @@
 """The device's side of the protocol."""
 
-from typing import Protocol
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Protocol
 
-from edge_sdk.connection.http import HttpClient
+from edge_sdk.connection.http import Answer, BrokenLinkError, HttpClient
+from edge_sdk.connection.transfers import Transfers
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
@@ -20,6 +24,22 @@ from fedfit_core.messages.protocol import (
 from fedfit_core.support.errors import FormatError
 
 _CHECK_IN = "v1/device/check-in"
+# Short, as the update counts as unsent until the answer comes.
+_NEXT_ROUND_SECONDS = 1.0
+_HEAD_BYTES = 2**16
+
+
+class Work(NamedTuple):
+    reply: TaskReply
+    model: bytes | None = None
+    """The task's, if it came with the answer."""
+    download_seconds: float = 0
+
+
+class Uploaded(NamedTuple):
+    next: Work | None = None
+    extra_seconds: float = 0
+    """Spent on the next round, and not on the upload."""
 
 
 class Transport(Protocol):
@@ -30,9 +50,21 @@ class Transport(Protocol):
     def read_spec(self, token: str) -> FederationSpec: ...
     def check_in(self, token: str, request: CheckIn) -> Progress: ...
     def await_version(self, token: str, after: int, seconds: float) -> Progress: ...
-    def request_task(self, token: str, request: TaskRequest) -> TaskReply: ...
+    def request_task(self, token: str, request: TaskRequest, model_limit: int = 0) -> Work:
+        """With a `model_limit`, in bytes, the task's model may come along."""
+
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes: ...
-    def upload_update(self, token: str, task_id: int, update: bytes) -> None: ...
+    def upload_update(
+        self,
+        token: str,
+        task_id: int,
+        update: bytes,
+        then: TaskRequest | None = None,
+        model_limit: int = 0,
+        /,
+    ) -> Uploaded:
+        """`then` is asked too, if the next round opens within a moment."""
+
     def download_model(self, token: str, rung: int, limit: int) -> bytes: ...
     def report_model(self, token: str, report: ModelReport) -> None: ...
 
@@ -40,6 +72,7 @@ class Transport(Protocol):
 class HttpTransport:
     def __init__(self, client: HttpClient) -> None:
         self._client, self._gets_receipts = client, False
+        self._transfers = Transfers(client, "v1/device/pieces")
         # It is the heartbeat, and one that hangs would hold up the next.
         client.hurry(_CHECK_IN)
 
@@ -61,19 +94,37 @@ class HttpTransport:
         path = "v1/device/progress"
         return self._client.fetch(Progress, "GET", path, token, after=after, wait=seconds)
 
-    def request_task(self, token: str, request: TaskRequest) -> TaskReply:
-        return self._client.fetch(TaskReply, "POST", "v1/device/tasks", token, request)
+    def request_task(self, token: str, request: TaskRequest, model_limit: int = 0) -> Work:
+        query = {"with_model": "true"} if model_limit else {}
+        post = partial(self._client.exchange, "POST", "v1/device/tasks", token, request)
+        head, rest, is_whole = _split(lambda: post(_HEAD_BYTES + model_limit, **query))
+        with self._client.believing(head):
+            return self._work(TaskReply.model_validate_json(head), rest, is_whole)
 
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
-        return self._download(f"v1/device/tasks/{task_id}/model", token, limit)
+        return self._download(_model_path(task_id), token, limit)
 
-    def upload_update(self, token: str, task_id: int, update: bytes) -> None:
-        path = f"v1/device/tasks/{task_id}/update"
-        answer = self._client.send("PUT", path, token, update, receipt="true")
-        if answer or self._gets_receipts:
-            with self._client.believing(answer):
-                if Receipt.model_validate_json(answer).digest != wire.digest_of(update):
-                    raise FormatError("the receipt is for another update")
+    def upload_update(
+        self,
+        token: str,
+        task_id: int,
+        update: bytes,
+        then: TaskRequest | None = None,
+        model_limit: int = 0,
+    ) -> Uploaded:
+        query: dict[str, float | str] = {"receipt": "true"}
+        if then:
+            query |= then.model_dump(exclude={"rung"})
+            query |= {"next_rung": then.rung, "wait": _NEXT_ROUND_SECONDS}
+        put = partial(self._transfers.upload, "PUT", f"v1/device/tasks/{task_id}/update", token)
+        head, rest, is_whole = _split(lambda: put(update, _HEAD_BYTES + model_limit, **query))
+        if not (head or self._gets_receipts):
+            return Uploaded()
+        with self._client.believing(head):
+            if (receipt := Receipt.model_validate_json(head)).digest != wire.digest_of(update):
+                raise FormatError("the receipt is for another update")
+        work = receipt.next and self._work(receipt.next, rest, is_whole)
+        return Uploaded(work, receipt.waited_seconds + rest.seconds)
 
     def download_model(self, token: str, rung: int, limit: int) -> bytes:
         return self._download("v1/device/model", token, limit, rung=rung)
@@ -82,7 +133,33 @@ class HttpTransport:
         self._client.send("POST", "v1/device/reports", token, report)
 
     def _download(self, path: str, token: str, limit: int, **query: int) -> bytes:
-        content = self._client.send("GET", path, token, None, limit, **query)
+        content = self._transfers.download(path, token, limit, **query)
         with self._client.believing(content):
-            wire.read(content, limit)
+            wire.check_whole(content)
         return content
+
+    def _work(self, reply: TaskReply, rest: Answer, is_whole: bool) -> Work:
+        """A model that was cut short is finished through its own route."""
+        if reply.task and rest.content:
+            with suppress(FormatError):
+                if is_whole:
+                    wire.check_whole(rest.content)
+                    return Work(reply, rest.content, rest.seconds)
+            self._transfers.hold(_model_path(reply.task.id), rest.content)
+        return Work(reply, None, rest.seconds)
+
+
+def _model_path(task_id: int) -> str:
+    return f"v1/device/tasks/{task_id}/model"
+
+
+def _split(exchange: Callable[[], Answer]) -> tuple[bytes, Answer, bool]:
+    """An answer's first line, what follows it, and whether all of that came."""
+    try:
+        answer, is_whole = exchange(), True
+    except BrokenLinkError as error:
+        if not (error.partial and b"\n" in error.partial.content):
+            raise
+        answer, is_whole = error.partial, False
+    head, _, rest = answer.content.partition(b"\n")
+    return head, answer._replace(content=rest), is_whole

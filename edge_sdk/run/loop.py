@@ -213,8 +213,10 @@ class Run:
             self._last_task, self._worked_at = task, time.monotonic()
             waited = time.perf_counter() - self._idle_since
             if self._retrying(lambda: participant.train(task, images, waited)):
-                self._upload()
-                if self._record.last_round == task.round and not self._is_done():
+                self._upload(goes_on=task.round != task.last_round)
+                if progress := participant.tasks.early_progress:
+                    self._progress = progress
+                elif self._record.last_round == task.round and not self._is_done():
                     # Asking for work is pointless before then, and a fleet would do it at once.
                     self._wait(f"for round {task.round} to close", _IDLE_POLL_SECONDS)
         elif reply.retry_after:
@@ -270,9 +272,11 @@ class Run:
         if is_due or self._personaliser.lacks_valid_model():
             self._personalise()
 
-    def _upload(self) -> None:
+    def _upload(self, *, goes_on: bool = False) -> None:
         if pending := self._state.saved.pending:
-            state, upload = self._state, self._participant.upload
+            goes_on &= self._accepted + 1 != self._rounds and not self._control.reason_to_wait()
+            terms = {"heartbeats": True, "may_rest": not self._rounds} if goes_on else {}
+            state, upload = self._state, partial(self._participant.upload, **terms)
             report = self._retrying(lambda: upload(state.saved.pending or pending))
             self._idle_since = time.perf_counter()
             if report.accepted:

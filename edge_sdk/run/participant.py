@@ -20,6 +20,7 @@ from edge_sdk.run import outbox
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, Restart
 from edge_sdk.run.library import Library
 from edge_sdk.run.personaliser import Personaliser
+from edge_sdk.run.tasks import Tasks
 from edge_sdk.sizing.sizer import Sizer
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.saved import Kept, PendingUpdate
@@ -101,8 +102,9 @@ class Participant:
             device_half(self._spec).settings,
         )
         self._download_limit = wire.size_limit(self._spec.layout, self._spec.layout.widths)
+        self.tasks = Tasks(transport, self._token, self._download_limit, clock)
         self._had_fair_chance = False
-        self._lease_ends_at = 0.0
+        self._lease_ends_at = self._unreported_seconds = 0.0
 
     def let_worker_go(self) -> None:
         self._worker.stop()
@@ -117,6 +119,8 @@ class Participant:
             budget=self.sizer.limits,
             withdraws_update=is_retracted,
         )
+        if not will_train:
+            self.tasks.forget()
         progress = self._transport.check_in(self._token, request)
         if is_retracted:
             self._state.commit(kept=Kept())
@@ -157,7 +161,8 @@ class Participant:
     def request_task(self, image_count: int, deadline_seconds: float, **terms: bool) -> TaskReply:
         """`terms` are fields of the `TaskRequest`."""
         rung = self.sizer.training_rung(image_count, deadline_seconds)
-        reply = self._transport.request_task(self._token, TaskRequest(rung=rung, **terms))
+        request = TaskRequest(rung=rung, **terms)
+        reply = self.tasks.request(request, needs_model=not self.is_up_to_date(rung))
         self.follow_rollback(reply.progress)
         if reply.task and reply.task.rung != rung:
             raise FormatError(f"the coordinator gave a task at rung {reply.task.rung}, not {rung}")
@@ -173,10 +178,15 @@ class Participant:
         if self.is_up_to_date(task.rung):
             outbox.put_repeat(self._state, self._spec, task, len(images.labelled()), waited)
             return True
-        if (offer := self._download_offer(task)) is None:
+        try:
+            offer, early_seconds = self.tasks.model(task.id)
+        except RefusedError as error:
+            if error.code not in (Refusal.ROUND_CLOSED, Refusal.NOT_FOUND):
+                raise
             return False
+        self._checked(offer)
         smaller = self._download_for_sums(task)
-        download_seconds = self._clock() - began
+        download_seconds = self._clock() - began + early_seconds
         try:
             limits = self.sizer.before_round(task.rung, self._lease_ends_at)
             request = jobs.RoundRequest(
@@ -205,7 +215,7 @@ class Participant:
             images=len(images.training.labelled()) if smaller is None else trained.images,
             steps=trained.effort.steps,
             loss=trained.effort.loss,
-            waiting_seconds=waited,
+            waiting_seconds=max(0, waited + self._unreported_seconds - early_seconds),
             download_seconds=download_seconds,
             training_seconds=self._clock() - limits.starts_at,
             upload_seconds=0,
@@ -222,8 +232,11 @@ class Participant:
         """Whether the coordinator keeps an update that these images would only give again."""
         return self.method.keeps_updates and self._state.saved.kept.source == self._source(rung)
 
-    def upload(self, pending: PendingUpdate) -> RoundReport:
-        """The update stays on disk until the coordinator has answered for it."""
+    def upload(self, pending: PendingUpdate, **next_terms: bool) -> RoundReport:
+        """The update stays on disk until the coordinator has answered for it.
+
+        With `next_terms`, as for `request_task`, the answer may bring the next task.
+        """
         state, report = self._state, pending.report
         self._control.report(Phase.UPLOADING, f"round {report.round}")
         began = self._clock()
@@ -231,7 +244,10 @@ class Participant:
             state.commit(pending=None)
             return report
         try:
-            self._transport.upload_update(self._token, pending.task_id, update)
+            wants_more = next_terms and not self.method.keeps_updates
+            then = TaskRequest(rung=report.rung, **next_terms) if wants_more else None
+            self._unreported_seconds = self.tasks.upload(pending.task_id, update, then)
+            began += self._unreported_seconds
         except RefusedError as error:
             # A proxy's limit may be a passing one. If not, this update must not block all others.
             if error.cause == Cause.PROXY and pending.times_too_large < QUICK_ATTEMPTS:
@@ -317,16 +333,6 @@ class Participant:
         return self._checked(
             self._transport.download_model(self._token, rung, self._download_limit)
         )
-
-    def _download_offer(self, task: Task) -> bytes | None:
-        try:
-            return self._checked(
-                self._transport.download_task_model(self._token, task.id, self._download_limit)
-            )
-        except RefusedError as error:
-            if error.code not in (Refusal.ROUND_CLOSED, Refusal.NOT_FOUND):
-                raise
-            return None
 
     def _checked(self, model: bytes) -> bytes:
         self.require_same_classes(wire.facts_in(model).get("roster_id", ""))

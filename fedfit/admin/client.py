@@ -103,10 +103,9 @@ class Admin:
             calibration=None if calibration is None else partial(load_calibration, calibration),
             threads=read_profile().cores,
         )
-        if start is None:
-            return self._line.fetch(CreatedFederation, "POST", _FEDERATIONS, request)
-        body = encode_creation(request, start)
-        return self._line.fetch(CreatedFederation, "POST", f"{_FEDERATIONS}/with-weights", body)
+        path = f"{_FEDERATIONS}/with-weights" if start else _FEDERATIONS
+        body = encode_creation(request, start) if start else request
+        return self._line.fetch(CreatedFederation, "POST", path, body, called_as=self._line.label)
 
     def federations(self) -> list[FederationSummary]:
         return self._line.items(Page[FederationSummary], _FEDERATIONS)

@@ -1,13 +1,24 @@
 """An admin's connection to a coordinator: its address, its token, and its paged lists."""
 
 import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import platformdirs
 from pydantic import BaseModel
 
-from edge_sdk.connection.http import HttpClient, clean_token
+from edge_sdk.connection.http import (
+    BrokenLinkError,
+    GatewayError,
+    HttpClient,
+    clean_token,
+    label_of,
+    parse_url,
+)
+from edge_sdk.connection.transfers import Transfers
 from fedfit.arguments.common import DEFAULT_PORT
 from fedfit_core.messages.admin import Page
 from fedfit_core.support.errors import InputError, UnreachableError
@@ -17,6 +28,7 @@ Reply = TypeVar("Reply", bound=BaseModel)
 Body = BaseModel | dict[str, Any] | bytes | None
 
 _PAGE = 1000
+_RETRY_SECONDS = (0.1, 0.2, 0.5, 1, 2)
 _LARGEST_ANSWER_BYTES = 2**30
 
 
@@ -69,14 +81,35 @@ class AdminConnection:
             )
         given = {key: _encodable(value) for key, value in query.items() if value is not None}
         with HttpClient(self._url, ca_file=self._ca_file) as client:
-            try:
-                return client.send(method, path, token, body, _LARGEST_ANSWER_BYTES, **given)
-            except UnreachableError as error:
-                if error.retry_after is not None:
-                    raise
-                raise UnreachableError(
-                    f"{error}. Start `fedfit serve`, or set FEDFIT_URL"
-                ) from error
+            transfers, limit = Transfers(client, "v1/pieces"), _LARGEST_ANSWER_BYTES
+
+            def attempt() -> bytes:
+                if isinstance(body, bytes):
+                    return transfers.upload(method, path, token, body, limit, **given).content
+                if method == "GET":
+                    return transfers.download(path, token, limit, **given)
+                return client.send(method, path, token, body, limit, **given)
+
+            # Only that request would count twice if it did arrive the first time.
+            return _with_retries(attempt, () if path.endswith("/extend") else _RETRY_SECONDS)
+
+    @property
+    def label(self) -> str:
+        return label_of(parse_url(self._url))
+
+
+def _with_retries(attempt: Callable[[], bytes], delays: Sequence[float]) -> bytes:
+    """A proxy fails a request now and then, as when it reuses a connection that is closing."""
+    try:
+        for delay in delays:
+            with suppress(GatewayError, BrokenLinkError):
+                return attempt()
+            time.sleep(delay)
+        return attempt()
+    except UnreachableError as error:
+        if error.retry_after is not None:
+            raise
+        raise UnreachableError(f"{error}. Start `fedfit serve`, or set FEDFIT_URL") from error
 
 
 def _encodable(value: object) -> str:

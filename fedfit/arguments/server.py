@@ -32,6 +32,8 @@ def serve(parser: Parser) -> None:
     _setting(parser, "--public-url", "where devices reach it", metavar="URL")
     _setting(parser, "--tls-cert", "serve HTTPS with this chain", type=Path, metavar="FILE.pem")
     _setting(parser, "--tls-key", "its private key", type=Path, metavar="FILE.pem")
+    meaning = "for an idle connection; above any proxy's own"
+    _setting(parser, "--keep-alive-seconds", meaning, "650", type=whole(1), metavar="S")
     _setting(parser, "--log-format", "text or json", "text", type=one_of("text", "json"))
     levels = one_of("debug", "info", "warning", "error")
     _setting(parser, "--log-level", "debug adds every request", "info", type=levels)

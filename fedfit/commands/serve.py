@@ -33,7 +33,7 @@ def run_serve(arguments: argparse.Namespace) -> None:
         logger.info("Made an admin token, and kept it in %s", admin_token_path())
     with closing(Database(arguments.db)) as database:
         app = create_app(Coordinator(database), token, public_url)
-        server = Server(app, arguments.host, arguments.port, tls)
+        server = Server(app, arguments.host, arguments.port, tls, arguments.keep_alive_seconds)
         if not (tls or server.is_loopback):
             logger.warning(
                 "tokens and models cross the network in plain HTTP. "

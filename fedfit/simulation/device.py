@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import JsonValue
 
 from edge_sdk import jobs
+from edge_sdk.connection.transport import Uploaded
 from edge_sdk.run.control import Control
 from edge_sdk.run.enrolment import Membership
 from edge_sdk.run.participant import Participant
@@ -172,9 +173,9 @@ class _SimulatedLine(DirectTransport):
         attack = world.experiment.attack
         self._attack = attack if is_attacker(attack, member.number) else None
 
-    def upload_update(self, token: str, task_id: int, update: bytes) -> None:
+    def upload_update(self, token: str, task_id: int, update: bytes, *_: object) -> Uploaded:
         self._account.now += _seconds_for(len(update), self._tier.upload_mbps)
-        super().upload_update(
+        return super().upload_update(
             token, task_id, spoiled(self._attack, update) if self._attack else update
         )
 

@@ -1,5 +1,6 @@
 """A device's line to a coordinator in the same process."""
 
+from edge_sdk.connection.transport import Uploaded, Work
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
@@ -10,7 +11,6 @@ from fedfit_core.messages.protocol import (
     NewRun,
     Progress,
     RunReply,
-    TaskReply,
     TaskRequest,
 )
 
@@ -36,14 +36,15 @@ class DirectTransport:
         """Never waits: the caller moves the clock."""
         return self._coordinator.leasing.progress(self._device(token).federation_id)
 
-    def request_task(self, token: str, request: TaskRequest) -> TaskReply:
-        return self._coordinator.leasing.request_task(self._device(token), **dict(request))
+    def request_task(self, token: str, request: TaskRequest, model_limit: int = 0) -> Work:
+        return Work(self._coordinator.leasing.request_task(self._device(token), **dict(request)))
 
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
         return self._coordinator.downloads.for_task(self._device(token), task_id)
 
-    def upload_update(self, token: str, task_id: int, update: bytes) -> None:
+    def upload_update(self, token: str, task_id: int, update: bytes, *_: object) -> Uploaded:
         self._coordinator.uploads.accept(self._device(token), task_id, update)
+        return Uploaded()
 
     def download_model(self, token: str, rung: int, limit: int) -> bytes:
         return self._coordinator.downloads.for_serving(self._device(token), rung).content

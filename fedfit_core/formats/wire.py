@@ -4,8 +4,9 @@ import json
 import math
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, NamedTuple
+from typing import IO, Annotated, Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -34,6 +35,8 @@ MEDIA_TYPE = "application/octet-stream"
 MAX_HEADER_BYTES = 2 * 2**20
 MAX_BYTES = 2**30
 """Above any model that a federation may have."""
+
+DIGEST_PATTERN = r"^[0-9]{1,10}-[0-9a-f]{8}$"
 
 _PIECE_BYTES = 256 * 2**10
 _MANIFEST_KEY = "fedfit"
@@ -161,6 +164,18 @@ def read(data: bytes, limit: int = MAX_BYTES) -> tuple[PackedPayload, dict[str, 
     return PackedPayload(manifest.selection, tensors, kinds), manifest.facts
 
 
+def check_whole(data: bytes) -> None:
+    """That it is a payload, and as long as it says. It copies no tensor."""
+    _read_manifest(data)
+    start = 8 + int.from_bytes(data[:8], "little")
+    with suppress(KeyError, TypeError, IndexError):
+        entries = json.loads(data[8:start])
+        ends = [one["data_offsets"][1] for name, one in entries.items() if name != "__metadata__"]
+        if start + max(ends, default=0) == len(data):
+            return
+    raise FormatError("the payload is not as long as its header says")
+
+
 def facts_in(data: bytes) -> dict[str, JsonValue]:
     return _read_manifest(data).facts
 
@@ -257,9 +272,22 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def digest_of(body: bytes) -> str:
+def digest_of(body: bytes | memoryview) -> str:
     """It only tells one of a device's updates from another, so a CRC will do.
 
     Without SHA instructions, SHA-256 took a quarter of the server's time.
     """
     return f"{len(body)}-{zlib.crc32(body):08x}"
+
+
+def digest_of_file(file: IO[bytes]) -> str:
+    """It reads the file from its start, and leaves it there."""
+    file.seek(checksum := 0)
+    while piece := file.read(_PIECE_BYTES):
+        checksum = zlib.crc32(piece, checksum)
+    length, _ = file.tell(), file.seek(0)
+    return f"{length}-{checksum:08x}"
+
+
+def length_in(digest: str) -> int:
+    return int(digest.partition("-")[0])

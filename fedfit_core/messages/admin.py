@@ -233,6 +233,8 @@ class TokenStatus(OpenRecord):
 class Identity(OpenRecord):
     name: str
     role: str
+    url: str = Field(default="", description="Where devices reach the coordinator")
+    time: float = Field(default=0, description="By the coordinator's clock, for `Not-After`")
 
 
 class CreatedToken(TokenStatus):

@@ -30,6 +30,7 @@ SILENCE_SECONDS = 40.0
 RESTING_REASON = "it rests until the federation goes on"
 """A device that gives this reason is counted on as soon as that happens."""
 IDLE_CHECK_IN_SECONDS = 300.0
+LARGEST_PIECE_BYTES = 16 * 2**20
 
 
 Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{32,128}$")]
@@ -84,6 +85,7 @@ class NewRun(OpenRecord):
     key: Key
     previous: Key | None
     features: Features = ()
+    name: Label | None = Field(default=None, description="In place of the one that it has")
 
 
 class RunReply(OpenRecord):
@@ -94,10 +96,8 @@ class RunReply(OpenRecord):
     roster_id: str = Field(default="", description="If it is not the device's, classes changed")
 
 
-class Receipt(OpenRecord):
-    """An empty answer could be anybody's. This one shows that the coordinator has the update."""
-
-    digest: str
+class StoredPieces(OpenRecord):
+    received: int = Field(ge=0, description="The body's first so many bytes are here")
 
 
 Amount = Annotated[float, Field(ge=0, le=1e18)]
@@ -193,6 +193,14 @@ class TaskReply(OpenRecord):
     retry_after: float | None = Field(
         default=None, description="Seconds before it is worth asking again, in a long queue"
     )
+
+
+class Receipt(OpenRecord):
+    """An empty answer could be anybody's. This one shows that the coordinator has the update."""
+
+    digest: str
+    next: TaskReply | None = Field(default=None, description="If the next round opened in time")
+    waited_seconds: float = Field(default=0, description="For that round")
 
 
 class ModelFacts(OpenRecord):

@@ -46,9 +46,20 @@ class Layout:
         )
 
 
-@lru_cache(maxsize=64)
 def layout_of(blueprint: Blueprint) -> Layout:
     """Analyse a blueprint. Raises `InputError` if its shapes do not fit together."""
+    # Even hashing one walks all its nodes, and callers ask for the same object again and again.
+    if (last := _last_analysed[0]) and last[0] is blueprint:
+        return last[1]
+    _last_analysed[0] = (blueprint, layout := _analyse(blueprint))
+    return layout
+
+
+_last_analysed: list[tuple[Blueprint, Layout] | None] = [None]
+
+
+@lru_cache(maxsize=64)
+def _analyse(blueprint: Blueprint) -> Layout:
     shapes = _infer_shapes(blueprint)
     widths, channels = _find_groups(blueprint, shapes)
     tensors = {}

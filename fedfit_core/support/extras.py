@@ -12,6 +12,7 @@ EXTRAS = {
     "coordinator": (
         "fastapi",
         "uvicorn",
+        "httptools",
         "sqlalchemy",
         "alembic",
         "fastapi_offline",

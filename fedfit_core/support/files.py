@@ -1,12 +1,16 @@
 """Text and paths as people save and type them."""
 
 import os
+import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from fedfit_core.support.errors import InputError
 
 # Given every code page, a few accents in a short file would be read as another script.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_ON_DISK = "/var/tmp"
 _END_OF_FILE = "\x1a"
 
 
@@ -31,3 +35,20 @@ def read_text(path: Path, most_bytes: int, raises: type[InputError] = InputError
 def expanded(path: str | os.PathLike[str]) -> Path:
     """As a shell would: `~name` stays as it is if there is no such user, where pathlib raises."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def sync_to_drive(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, `fsync` stops at the drive's cache. Some network drives can do no more.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def keep_temporary_files_on_disk() -> None:
+    """On Debian 13 and others, /tmp is memory. A folder that the user has named stays."""
+    if sys.platform == "linux" and "TMPDIR" not in os.environ and os.access(_ON_DISK, os.W_OK):
+        tempfile.tempdir = _ON_DISK

@@ -29,3 +29,9 @@ def without_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def collect_rarely() -> None:
+    """For a server. A full collection walks every waiting request, and holds up all the others."""
+    gc.freeze()
+    gc.set_threshold(20_000, 2, 1000)

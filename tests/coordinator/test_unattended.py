@@ -192,7 +192,7 @@ def test_a_long_poll_ends_when_a_finished_federation_is_extended(run):
     async def poll():
         sweeper = Sweeper(run.coordinator, Metrics(run.coordinator.inspection))
         sweeping = asyncio.create_task(sweeper.run())
-        waiting = sweeper.await_version(device.federation_id, 1, 60, or_until_active=True)
+        waiting = sweeper.waiting.await_version(device.federation_id, 1, 60, or_until_active=True)
         extend = run.coordinator.administration.extend
         asyncio.get_running_loop().call_later(0.1, extend, ADMIN, "f", 1)
         progress = await waiting

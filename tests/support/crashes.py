@@ -41,7 +41,7 @@ class Uploader(threading.Thread):
                 client.close()
 
     def _take_turn(self, token):
-        reply = self._call("request_task", token, TaskRequest(rung=self._rung))
+        reply = self._call("request_task", token, TaskRequest(rung=self._rung)).reply
         if not (task := reply.task):
             self._call("await_version", token, reply.progress.version, 0.2)
             return

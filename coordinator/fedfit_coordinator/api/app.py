@@ -16,12 +16,14 @@ from fedfit_coordinator.api import (
     fleet_routes,
     health_routes,
     openapi,
+    piece_routes,
     problems,
     token_routes,
     version_routes,
 )
+from fedfit_coordinator.api.bodies import BodyBuffers
 from fedfit_coordinator.api.context import Service
-from fedfit_coordinator.api.limits import SlowBodyLimit
+from fedfit_coordinator.api.limits import SlowBodyLimit, Turnstile
 from fedfit_coordinator.api.pages import install_pages
 from fedfit_coordinator.api.tracing import Tracing
 from fedfit_coordinator.background.scorer import Scorer
@@ -36,6 +38,8 @@ _ROUTERS = (
     device_routes.router,
     device_routes.joining,
     device_routes.starting,
+    piece_routes.of_devices,
+    piece_routes.of_admins,
     federation_routes.router,
     fleet_routes.router,
     version_routes.router,
@@ -49,7 +53,7 @@ class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         """Around FastAPI's own layers, which answer some requests themselves."""
         stack = problems.TooLargeAsProblem(super().build_middleware_stack())
-        return Tracing(stack, self.state.service.metrics)
+        return Turnstile(Tracing(stack, self.state.service.metrics))
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema is None:
@@ -77,12 +81,15 @@ def create_app(coordinator: Coordinator, admin_token: str, public_url: str | Non
         lifespan=lifespan,
         max_body_size=MAX_JSON_BYTES,
         generate_unique_id_function=lambda route: route.name,
+        # Relative to the document, so that it holds below any proxy's path.
+        servers=[{"url": "."}],
         # FastAPI's own pages load their scripts from a CDN.
         docs_url=None,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service = Service(coordinator, sweeper, metrics, hash_token(admin_token), public_url)
+    bodies, token_hash = BodyBuffers(coordinator.pieces), hash_token(admin_token)
+    app.state.service = Service(coordinator, sweeper, metrics, token_hash, public_url, bodies)
     problems.install_handlers(app)
     app.add_middleware(SlowBodyLimit)
     for router in _ROUTERS:

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
 _DEVICE_THREADS = 4
-_UPDATES_IN_MEMORY = 2
+_UPDATES_IN_MEMORY = 3
 _FLEET_REQUESTS_AT_ONCE = 2
 
 # PostgreSQL cannot hold a NUL, nor even look for one.
@@ -38,8 +38,8 @@ class Service:
     metrics: Metrics
     admin_token_hash: str
     public_url: str | None
+    bodies: BodyBuffers
     rates: Rates = field(default_factory=Rates)
-    bodies: BodyBuffers = field(default_factory=BodyBuffers)
     update_turns: asyncio.Semaphore = field(
         default_factory=lambda: asyncio.Semaphore(_UPDATES_IN_MEMORY)
     )
@@ -82,3 +82,24 @@ async def _window(
 
 
 Paging = Annotated[Window, Depends(_window)]
+
+
+async def _public_url(
+    service: Running,
+    request: Request,
+    called_as: Annotated[
+        str | None,
+        Query(max_length=2000, pattern=r"^https?://[!-~]+$", description="The caller's own URL"),
+    ] = None,
+) -> str:
+    """Any proxy's headers are believed, as the result goes only back to the admin who asked."""
+
+    def forwarded(name: str, default: str) -> str:
+        return request.headers.get(f"X-Forwarded-{name}", default).partition(",")[0].strip()
+
+    scheme, host = forwarded("Proto", request.url.scheme), forwarded("Host", request.url.netloc)
+    seen = f"{scheme}://{host}{forwarded('Prefix', '')}"
+    return (service.public_url or called_as or seen).rstrip("/")
+
+
+PublicUrl = Annotated[str, Depends(_public_url)]

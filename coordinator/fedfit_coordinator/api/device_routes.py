@@ -1,21 +1,28 @@
 """Routes for devices. The token says which device calls, so no path names one."""
 
+import asyncio
+import time
+from contextlib import suppress
 from functools import partial
-from typing import IO, Annotated
+from typing import IO, Annotated, Any
 
 from fastapi import Path, Query, Request, Response
-from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
 
 from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.bodies import (
     BINARY_BODY,
     FILE_REPLY,
     BinaryResponse,
+    Earlier,
+    Held,
     file_response,
+    resumed,
 )
 from fedfit_coordinator.api.context import Running, Service
 from fedfit_coordinator.api.guards import Caller, JoinTokenId, guarded_router
-from fedfit_coordinator.rounds.uploads import RoundSealedError
+from fedfit_coordinator.rounds.uploads import Expected, RoundSealedError
+from fedfit_coordinator.store.database import OUTAGES
 from fedfit_coordinator.store.devices import Device
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
@@ -41,6 +48,8 @@ router = guarded_router(guards.device, "/v1/device", "device")
 TaskId = Annotated[int, Path(ge=0, lt=2**63)]
 
 _SMALL_BYTES = 64 * 2**10
+_AND_MODEL: dict[str, Any] = {"content": {wire.MEDIA_TYPE: {}}}
+_TASK_TERMS = {"heartbeats", "may_rest"}
 
 
 @joining.post("/enrolment", max_body_size=_SMALL_BYTES)
@@ -65,7 +74,8 @@ async def read_spec(service: Running, device: Caller) -> FederationSpec:
 async def check_in(service: Running, device: Caller, body: CheckIn) -> Progress:
     """Report the device's profile, and whether it is about to train."""
     progress = await service.for_whole_fleet(service.coordinator.leasing.check_in, device, body)
-    service.sweeper.nudge()
+    if progress.closing_soon or body.withdraws_update:
+        service.sweeper.nudge()
     return progress
 
 
@@ -78,27 +88,51 @@ async def read_progress(
 ) -> Progress:
     """A long poll, which also ends when a rest does. A device may abandon it."""
     read, federation_id = service.coordinator.leasing.progress, device.federation_id
-    with service.sweeper.watching(federation_id):
-        progress = await service.for_whole_fleet(read, federation_id)
-        if progress.version > after or not wait:
-            return progress
-        later = await service.sweeper.await_version(
+    waiting = service.sweeper.waiting
+    with waiting.watching(federation_id):
+        progress = waiting.latest(federation_id)
+        # That can be a moment old, so it only decides that there is something to wait for.
+        if not (wait and progress and progress.version <= after):
+            progress = await service.for_whole_fleet(read, federation_id)
+            if progress.version > after or not wait:
+                return progress
+        later = await waiting.await_version(
             federation_id, after, wait, or_until_active=progress.is_idle
         )
     return later or await service.for_whole_fleet(read, federation_id)
 
 
-@router.post("/tasks", max_body_size=_SMALL_BYTES)
-async def request_task(service: Running, device: Caller, body: TaskRequest) -> TaskReply:
-    """Take a lease on the open round, or learn why there is none."""
-    request = partial(service.coordinator.leasing.request_task, device, **dict(body))
-    return await service.for_whole_fleet(request)
+@router.post(
+    "/tasks", max_body_size=_SMALL_BYTES, response_model=TaskReply, responses={200: _AND_MODEL}
+)
+async def request_task(
+    service: Running, device: Caller, body: TaskRequest, with_model: bool = False
+) -> TaskReply | Response:
+    """Take a lease on the open round, or learn why there is none.
+
+    `with_model` gives the answer as one line, and after it the task's model.
+    """
+    reply, model = await service.for_whole_fleet(_take_task, service, device, body, with_model)
+    return BinaryResponse(model, head=reply) if model else reply
 
 
-@router.get("/tasks/{task_id}/model", response_class=BinaryResponse)
-async def download_task_model(service: Running, device: Caller, task_id: TaskId) -> Response:
+@router.get("/tasks/{task_id}/model", **FILE_REPLY)
+async def download_task_model(
+    service: Running, device: Caller, task_id: TaskId, have: Held = None
+) -> Response:
     downloads = service.coordinator.downloads
-    return BinaryResponse(await service.for_device(downloads.for_task, device, task_id))
+    return resumed(await service.for_device(downloads.for_task, device, task_id), have)
+
+
+class UploadTerms(BaseModel):
+    receipt: bool = False
+    pieces: Earlier = None
+    next_rung: int | None = Field(
+        default=None, ge=0, description="Ask for a task in the next round, and for its model"
+    )
+    heartbeats: bool = False
+    may_rest: bool = False
+    wait: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS, description="For that round")
 
 
 @router.put(
@@ -106,40 +140,51 @@ async def download_task_model(service: Running, device: Caller, task_id: TaskId)
     status_code=204,
     max_body_size=wire.MAX_BYTES,
     openapi_extra=BINARY_BODY,
-    responses={200: {"model": Receipt, "description": "If a receipt was asked for"}},
+    responses={200: {"model": Receipt, "description": "If one was asked for", **_AND_MODEL}},
 )
 async def upload_update(
-    service: Running, device: Caller, task_id: TaskId, request: Request, receipt: bool = False
+    service: Running,
+    device: Caller,
+    task_id: TaskId,
+    request: Request,
+    terms: Annotated[UploadTerms, Query()],
 ) -> Response:
-    """Store an update. Sending the same bytes again is harmless."""
-    uploads = service.coordinator.uploads
-    limit = await service.for_device(uploads.size_limit, device, task_id)
-    try:
-        async with service.bodies.of(request, limit, "an update of this size") as body:
-            try:
-                digest = await _accept(service, device, task_id, body)
-            except RoundSealedError as sealed:
-                # The next round is moments away, and the device need not send everything again.
-                await service.sweeper.await_version(
-                    device.federation_id, sealed.version, LONGEST_WAIT_SECONDS
-                )
-                digest = await _accept(service, device, task_id, body)
-    except RefusedError as error:
-        if error.code == Refusal.TOO_LARGE:
-            await service.for_device(uploads.note_refusal, task_id, error.detail)
-        raise
-    if receipt:
-        return JSONResponse(Receipt(digest=digest).model_dump())
+    """Store an update. Sending the same bytes again is harmless.
+
+    If the receipt has the next task, it is one line, and that task's model follows it.
+    """
+    expected = await service.for_device(service.coordinator.uploads.expect, device, task_id)
+    waiting, version = service.sweeper.waiting, expected.leased_in.base_version
+    with waiting.watching(device.federation_id):
+        receipt = Receipt(digest=await _receive(service, device, expected, request, terms.pieces))
+        began, later, model = time.monotonic(), None, None
+        if terms.next_rung is not None:
+            later = await waiting.await_version(device.federation_id, version, terms.wait)
+            receipt = receipt.model_copy(update={"waited_seconds": time.monotonic() - began})
+    if later and later.version > version:
+        wanted = TaskRequest(rung=terms.next_rung or 0, **terms.model_dump(include=_TASK_TERMS))
+        # The update is stored, so the answer must say so. The next request meets the same fault.
+        with suppress(RefusedError, *OUTAGES):
+            reply, model = await service.for_whole_fleet(_take_task, service, device, wanted, True)
+            receipt = receipt.model_copy(update={"next": reply})
+    if model:
+        return BinaryResponse(model, head=receipt)
+    if terms.receipt or terms.next_rung is not None:
+        return Response(receipt.model_dump_json(), media_type="application/json")
     return Response(status_code=204)
 
 
 @router.get("/model", **FILE_REPLY)
 async def download_model(
-    service: Running, device: Caller, request: Request, rung: Annotated[int, Query(ge=0)]
+    service: Running,
+    device: Caller,
+    request: Request,
+    rung: Annotated[int, Query(ge=0)],
+    have: Held = None,
 ) -> Response:
     """The latest version at the largest trained size, from this rung down."""
     for_serving = service.coordinator.downloads.for_serving
-    return file_response(request, await service.for_whole_fleet(for_serving, device, rung))
+    return file_response(request, await service.for_whole_fleet(for_serving, device, rung), have)
 
 
 @router.post("/reports", status_code=204, max_body_size=_SMALL_BYTES)
@@ -148,20 +193,51 @@ async def report_model(service: Running, device: Caller, body: ModelReport) -> N
     await service.for_whole_fleet(service.coordinator.reporting.accept, device, body)
 
 
-async def _accept(service: Service, device: Device, task_id: int, body: IO[bytes]) -> str:
-    """Returns its digest."""
+def _take_task(
+    service: Service, device: Device, request: TaskRequest, with_model: bool
+) -> tuple[TaskReply, bytes | None]:
+    coordinator = service.coordinator
+    reply = coordinator.leasing.request_task(device, **dict(request))
+    if reply.task and with_model:
+        # Its round may have closed already, which the device learns when it asks for the model.
+        with suppress(RefusedError):
+            return reply, coordinator.downloads.for_task(device, reply.task.id)
+    return reply, None
 
-    def accept() -> tuple[bool, str]:
+
+async def _receive(
+    service: Service, device: Device, expected: Expected, request: Request, pieces: str | None
+) -> str:
+    """Returns the update's digest."""
+    subject = "an update of this size"
+    try:
+        async with service.bodies.of(request, expected.size_limit, subject, pieces) as body:
+            try:
+                return await _accept(service, device, expected, body)
+            except RoundSealedError as sealed:
+                # The next round is moments away, and the device need not send everything again.
+                await service.sweeper.waiting.await_version(
+                    device.federation_id, sealed.version, LONGEST_WAIT_SECONDS
+                )
+                return await _accept(service, device, expected, body)
+    except RefusedError as error:
+        if error.code == Refusal.TOO_LARGE:
+            note = service.coordinator.uploads.note_refusal
+            await service.for_device(note, expected.lease.id, error.detail)
+        raise
+
+
+async def _accept(service: Service, device: Device, expected: Expected, body: IO[bytes]) -> str:
+    nudge = partial(asyncio.get_running_loop().call_soon_threadsafe, service.sweeper.nudge)
+
+    def accept() -> str:
         body.seek(0)
-        content = body.read()
-        return service.coordinator.uploads.accept(device, task_id, content), wire.digest_of(content)
+        return service.coordinator.uploads.accept_as(device, expected, body.read(), nudge)
 
-    # A refusal too can be the last thing that the round waited for.
-    may_close = True
     try:
         async with service.update_turns:
-            may_close, digest = await service.for_device(accept)
-        return digest
-    finally:
-        if may_close:
-            service.sweeper.nudge()
+            return await service.for_device(accept)
+    except RefusedError:
+        # A refusal too can be the last thing that the round waited for.
+        service.sweeper.nudge()
+        raise

@@ -4,8 +4,8 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from fedfit_coordinator.api import guards
-from fedfit_coordinator.api.bodies import BINARY_BODY
-from fedfit_coordinator.api.context import Name, Number, Paging, Running, Service
+from fedfit_coordinator.api.bodies import BINARY_BODY, Earlier
+from fedfit_coordinator.api.context import Name, Number, Paging, PublicUrl, Running, Service
 from fedfit_coordinator.api.guards import By
 from fedfit_coordinator.store.audit import Actor
 from fedfit_core.class_changes import ClassChange
@@ -29,22 +29,22 @@ router = guards.guarded_router(guards.admin, "/v1/federations", "federations")
 
 @router.post("", status_code=201)
 def create_federation(
-    service: Running, by: By, request: Request, body: NewFederation
+    service: Running, by: By, url: PublicUrl, body: NewFederation
 ) -> CreatedFederation:
     """This is the only response that shows its join token."""
-    return _create(service, by, request, body, None)
+    return _create(service, by, url, body, None)
 
 
 @router.post(
     "/with-weights", status_code=201, max_body_size=wire.MAX_BYTES, openapi_extra=BINARY_BODY
 )
 async def create_federation_with_weights(
-    service: Running, by: By, request: Request
+    service: Running, by: By, url: PublicUrl, request: Request, pieces: Earlier = None
 ) -> CreatedFederation:
     """The same, from a payload that holds the request and the weights to start from."""
-    async with service.bodies.of(request, wire.MAX_BYTES, "a model") as body:
+    async with service.bodies.of(request, wire.MAX_BYTES, "a model", pieces) as body:
         return await run_in_threadpool(
-            lambda: _create(service, by, request, *decode_creation(body.read()))
+            lambda: _create(service, by, url, *decode_creation(body.read()))
         )
 
 
@@ -112,11 +112,11 @@ def list_tasks(
 
 
 def _create(
-    service: Service, by: Actor, request: Request, body: NewFederation, start: Start | None
+    service: Service, by: Actor, url: str, body: NewFederation, start: Start | None
 ) -> CreatedFederation:
     join_token = service.coordinator.administration.create(by, body, start)
     return CreatedFederation(
         **service.coordinator.inspection.status(body.name).model_dump(),
         join_token=join_token,
-        url=(service.public_url or str(request.base_url)).rstrip("/"),
+        url=url,
     )

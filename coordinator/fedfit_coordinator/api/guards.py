@@ -1,6 +1,8 @@
 """Who is calling. It is settled before any body is read, and before the route's own checks."""
 
 import hmac
+import re
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Annotated, Any
 
@@ -48,6 +50,7 @@ def guarded_router(guard: Guard, prefix: str, tag: str) -> APIRouter:
 
 async def admin(service: Service, request: Request, token: str) -> Actor:
     """A read-only token may use GET."""
+    _require_in_time(request.headers.get("Not-After", ""))
     if hmac.compare_digest(hash_token(token), service.admin_token_hash):
         return Actor("the first admin token", request_id.get())
     found = await run_in_threadpool(service.coordinator.access.recognise, token, ("admin", "read"))
@@ -55,6 +58,12 @@ async def admin(service: Service, request: Request, token: str) -> Actor:
         raise RefusedError(Refusal.FORBIDDEN, "that token is read-only")
     label = f" ({found.label})" if found.label else ""
     return Actor(f"token {found.id}{label}", request_id.get(), found.role)
+
+
+def _require_in_time(not_after: str) -> None:
+    """A coordinator that was frozen must not act on what its admin has long given up on."""
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", not_after) and time.time() > float(not_after):
+        raise RefusedError(Refusal.TOO_SLOW, "the request came too late, so nothing was changed")
 
 
 async def joiner(service: Service, _: Request, token: str) -> int:

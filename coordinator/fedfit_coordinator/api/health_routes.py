@@ -15,12 +15,14 @@ class MetricsResponse(Response):
     media_type = CONTENT_TYPE_PLAIN_0_0_4
 
 
+@public.head("/healthz", include_in_schema=False)
 @public.get("/healthz")
 async def liveness() -> dict[str, str]:
     """The process answers. A restart would not mend a database, so none is asked."""
     return {"status": "ok"}
 
 
+@public.head("/readyz", include_in_schema=False)
 @public.get("/readyz")
 def readiness(service: Running) -> dict[str, str]:
     """503 while the database is away, or the coordinator is stopping."""

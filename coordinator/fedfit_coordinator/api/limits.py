@@ -1,6 +1,7 @@
 """Refuse requests that come too slowly or too often. Uvicorn alone would wait for ever."""
 
 import asyncio
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fedfit_core.support.errors import Refusal, RefusedError
 
@@ -19,6 +20,8 @@ REQUESTS_A_SECOND = 200
 BURST = 1000
 
 _TOKENS_REMEMBERED = 20_000
+_MOST_HEADER_BYTES = 64 * 2**10
+_DEVICES_A_TURN = 4
 
 
 class SlowBodyLimit:
@@ -49,33 +52,86 @@ class SlowBodyLimit:
         await self._app(scope, receive_in_time, send)
 
 
-class SlowHeaderLimit(H11Protocol):
-    """Closes a connection that has begun no whole request within `TIMEOUT_SECONDS`."""
+class Turnstile:
+    """Lets in a few devices' requests at each turn of the event loop, so that no turn is long."""
 
-    _timer: asyncio.TimerHandle | None = None
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._turns = app, asyncio.Semaphore(_DEVICES_A_TURN)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path", "").startswith("/v1/device/"):
+            await self._turns.acquire()
+            asyncio.get_running_loop().call_soon(self._turns.release)
+        await self._app(scope, receive, send)
+
+
+class WatchedConnection(HttpToolsProtocol):
+    """Ends a connection whose request has no end of headers, or whose answer is not being read."""
+
+    _header_timer: asyncio.TimerHandle | None = None
+    _reader_timer: asyncio.TimerHandle | None = None
+    _header_bytes: int | None = 0
+    """None from the end of a request's headers to the end of its body."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._watch()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        self._watch()
+        self._expect_headers()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_watching()
+        _cancel(self._header_timer, self._reader_timer)
         super().connection_lost(exc)
 
-    def _watch(self) -> None:
-        if self.cycle is not None and not self.cycle.response_complete:
-            self._stop_watching()
-        elif self._timer is None:
-            self._timer = self.loop.call_later(TIMEOUT_SECONDS, self.transport.close)
+    def data_received(self, data: bytes) -> None:
+        if self._header_bytes is not None:
+            if self._header_bytes > _MOST_HEADER_BYTES:
+                return self.transport.abort()
+            self._header_bytes += len(data)
+        return super().data_received(data)
 
-    def _stop_watching(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._expect_headers()
+
+    def on_headers_complete(self) -> None:
+        _cancel(self._header_timer)
+        self._header_timer = self._header_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        # The rest of a refused body may trickle in for ever.
+        if self._header_bytes is None:
+            self._expect_headers()
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch_reader(math.inf)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._watch_reader(math.inf)
+
+    def _expect_headers(self) -> None:
+        if self._header_timer is None:
+            self._header_timer = self.loop.call_later(TIMEOUT_SECONDS, self.transport.close)
+
+    def _watch_reader(self, unsent_before: float) -> None:
+        _cancel(self._reader_timer)
+        if (unsent := self.transport.get_write_buffer_size()) >= unsent_before:
+            self.transport.abort()
+        elif unsent:
+            self._reader_timer = self.loop.call_later(
+                2 * TIMEOUT_SECONDS, self._watch_reader, unsent
+            )
+
+
+def _cancel(*timers: asyncio.TimerHandle | None) -> None:
+    for timer in filter(None, timers):
+        timer.cancel()
 
 
 class Rates:

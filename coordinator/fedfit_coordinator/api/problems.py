@@ -98,9 +98,8 @@ def install_handlers(app: FastAPI) -> None:
         code = next((code for code, status in _STATUS.items() if status == error.status_code), None)
         detail = error.detail
         if code == Refusal.NOT_FOUND:
-            detail = (
-                f"there is no route {request.url.path[:200]}; the coordinator's URL has no path"
-            )
+            path = request.url.path[:200]
+            detail = f"there is no route {path}. If the URL has a path, a proxy must take it off"
         response = _problem(error.status_code, code or Refusal.INVALID, detail)
         response.headers.update(error.headers or {})
         return response

@@ -1,7 +1,9 @@
 """Routes for tokens, and for the log of what their holders did."""
 
+import time
+
 from fedfit_coordinator.api import guards
-from fedfit_coordinator.api.context import Id, Paging, Running, Text
+from fedfit_coordinator.api.context import Id, Paging, PublicUrl, Running, Text
 from fedfit_coordinator.api.guards import By
 from fedfit_core.messages.admin import (
     AuditEntry,
@@ -16,9 +18,9 @@ router = guards.guarded_router(guards.admin, "/v1", "access")
 
 
 @router.get("/whoami")
-async def read_identity(by: By) -> Identity:
+async def read_identity(by: By, url: PublicUrl) -> Identity:
     """Whether this token is an admin's, or read-only."""
-    return Identity(name=by.name, role=by.role)
+    return Identity(name=by.name, role=by.role, url=url, time=time.time())
 
 
 @router.post("/tokens", status_code=201)

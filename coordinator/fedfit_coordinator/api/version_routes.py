@@ -9,6 +9,8 @@ from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.bodies import (
     BINARY_BODY,
     FILE_REPLY,
+    Earlier,
+    Held,
     file_response,
     known_tags,
 )
@@ -19,7 +21,12 @@ from fedfit_core.messages.admin import FederationStatus, ModelRequest, Page, Ver
 
 router = guards.guarded_router(guards.admin, "/v1/federations/{name}", "versions")
 
-Wanted = Annotated[ModelRequest, Query()]
+
+class _FileRequest(ModelRequest):
+    have: Held = None
+
+
+Wanted = Annotated[_FileRequest, Query()]
 
 
 @router.get("/versions")
@@ -63,7 +70,7 @@ def roll_back(service: Running, by: By, name: Name, number: Number) -> VersionSt
 def download_onnx(service: Running, request: Request, name: Name, wanted: Wanted) -> Response:
     """By default the latest version, at its largest trained size within every limit."""
     for_admin = service.coordinator.downloads.for_admin
-    return file_response(request, for_admin(name, wanted, "onnx", known_tags(request)))
+    return file_response(request, for_admin(name, wanted, "onnx", known_tags(request)), wanted.have)
 
 
 @router.get("/model.safetensors", **FILE_REPLY)
@@ -72,19 +79,20 @@ def download_safetensors(
 ) -> Response:
     """The same model, under torch's tensor names."""
     for_admin = service.coordinator.downloads.for_admin
-    return file_response(request, for_admin(name, wanted, "safetensors", known_tags(request)))
+    download = for_admin(name, wanted, "safetensors", known_tags(request))
+    return file_response(request, download, wanted.have)
 
 
 @router.put("/validation-set", max_body_size=validation_set.MAX_BYTES, openapi_extra=BINARY_BODY)
 async def upload_validation_set(
-    service: Running, by: By, request: Request, name: Name
+    service: Running, by: By, request: Request, name: Name, pieces: Earlier = None
 ) -> FederationStatus:
     """Safetensors with `x` (uint8, N x the image's shape) and `y` (class indices).
 
     Kept and later versions are then scored on it at every size. Earlier scores are dropped.
     """
-    coordinator = service.coordinator
-    async with service.bodies.of(request, validation_set.MAX_BYTES, "a validation set") as body:
+    coordinator, limit = service.coordinator, validation_set.MAX_BYTES
+    async with service.bodies.of(request, limit, "a validation set", pieces) as body:
         await run_in_threadpool(lambda: coordinator.validating.replace_set(by, name, body.read()))
     return await run_in_threadpool(coordinator.inspection.status, name)
 

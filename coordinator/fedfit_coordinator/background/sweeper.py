@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from fedfit_coordinator.admin.metrics import Metrics
+from fedfit_coordinator.background.waiting import Waiting
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import OUTAGES, first_line
 from fedfit_coordinator.store.federations import FederationGoneError
@@ -19,25 +19,18 @@ TICK_SECONDS = 0.5
 # Every check-in asks for a sweep, and a busy fleet would otherwise keep one running.
 _REST_SECONDS = 0.01
 
-# All but a few waiting devices are answered one by one, so that they do not all come back at once.
-_SECONDS_BETWEEN_ANSWERS = 0.004
-_ANSWERS_AT_ONCE = 8
+_TIDYING_SECONDS = 3600
 
 logger = logging.getLogger(__name__)
 
 
 class Sweeper:
-    """Lives on the event loop; the work itself runs in a thread.
-
-    It reads each watched federation's progress once for all the devices that wait for it.
-    """
+    """Lives on the event loop; the work itself runs in a thread."""
 
     def __init__(self, coordinator: Coordinator, metrics: Metrics) -> None:
         self._coordinator, self._metrics = coordinator, metrics
-        self._nudged, self._changed = asyncio.Event(), asyncio.Event()
-        self._watchers = Counter[int]()
-        self._latest: dict[int, Progress] = {}
-        self._next_answer_at, self._swept_at = 0.0, time.monotonic()
+        self.waiting, self._nudged = Waiting(metrics.long_polls), asyncio.Event()
+        self._swept_at = self._tidy_at = time.monotonic()
         self.stopping = self._in_outage = False
 
     def nudge(self) -> None:
@@ -46,63 +39,22 @@ class Sweeper:
     def stop(self) -> None:
         self.stopping = True
         self.nudge()
-        self._changed.set()
-
-    async def await_version(
-        self, federation_id: int, after: int, seconds: float, *, or_until_active: bool = False
-    ) -> Progress | None:
-        """None if there is no later version in time, or the coordinator is stopping."""
-        with (
-            self.watching(federation_id),
-            suppress(TimeoutError),
-            self._metrics.long_polls.track_inprogress(),
-        ):
-            async with asyncio.timeout(seconds):
-                while not self.stopping:
-                    latest = self._latest.get(federation_id)
-                    if latest and (
-                        latest.version > after
-                        or (or_until_active and latest.version == after and not latest.is_idle)
-                    ):
-                        await self._take_turn()
-                        return self._latest.get(federation_id, latest)
-                    await self._changed.wait()
-        return None
-
-    @contextmanager
-    def watching(self, federation_id: int) -> Iterator[None]:
-        """A version that this replica publishes within the block is noticed without a tick."""
-        self._watchers[federation_id] += 1
-        try:
-            yield
-        finally:
-            self._watchers[federation_id] -= 1
-            if not self._watchers[federation_id]:
-                del self._watchers[federation_id]
+        self.waiting.stop()
 
     async def run(self) -> None:
         while not self.stopping:
             self._nudged.clear()
-            has_closed_one = await asyncio.to_thread(self._close_rounds)
-            before = self._news()
-            self._latest = await asyncio.to_thread(self._read_progress, list(self._watchers))
-            if self._news() - before:
-                changed, self._changed = self._changed, asyncio.Event()
-                changed.set()
-            if has_closed_one:
-                await asyncio.to_thread(self._catch_up)
+            began = time.monotonic()
+            has_closed_one, latest = await asyncio.to_thread(self._sweep, self.waiting.watched)
+            self.waiting.learn(latest, began)
             await asyncio.sleep(_REST_SECONDS)
+            if has_closed_one or began >= self._tidy_at:
+                await asyncio.to_thread(self._tidy)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._nudged.wait(), TICK_SECONDS)
 
-    def _news(self) -> set[tuple[int, int, bool]]:
-        return {(key, one.version, one.is_idle) for key, one in self._latest.items()}
-
-    async def _take_turn(self) -> None:
-        now = asyncio.get_running_loop().time()
-        turn = max(now - _ANSWERS_AT_ONCE * _SECONDS_BETWEEN_ANSWERS, self._next_answer_at)
-        self._next_answer_at = turn + _SECONDS_BETWEEN_ANSWERS
-        await asyncio.sleep(turn - now)
+    def _sweep(self, watched: list[int]) -> tuple[bool, dict[int, Progress]]:
+        return self._close_rounds(), self._read_progress(watched)
 
     def _close_rounds(self) -> bool:
         """No failure may end the sweeping, or hold up another federation. The next tick retries."""
@@ -123,9 +75,12 @@ class Sweeper:
         self._swept_at = time.monotonic()
         return bool(due)
 
-    def _catch_up(self) -> None:
+    def _tidy(self) -> None:
         """While the devices download and train, and so no upload waits for it."""
         with suppress(*OUTAGES):
+            if time.monotonic() >= self._tidy_at:
+                self._tidy_at = time.monotonic() + _TIDYING_SECONDS
+                self._coordinator.pieces.remove_abandoned()
             self._coordinator.closing.catch_up()
 
     def _read_progress(self, federation_ids: list[int]) -> dict[int, Progress]:

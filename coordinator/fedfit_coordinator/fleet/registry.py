@@ -78,13 +78,14 @@ class Registry:
                 "run_number": run.number,
                 "run_hash": hash_token(run.key),
                 "features": run.features,
+                "name": run.name or device.name,
             }
             # A number further on means that this database was restored from a backup.
             follows = _is_run(device, run.previous) or run.number > device.run_number + 1
             if follows or _is_run(device, run.key) or device.run_hash is None:
                 devices.record_contact(connection, device, self._clock(), **fields)
                 return RunReply(enrolment=None, gives_receipts=True, roster_id=roster_id)
-            inherited = {key: getattr(device, key) for key in ("name", "protocol", "join_token_id")}
+            inherited = {key: getattr(device, key) for key in ("protocol", "join_token_id")}
             copy = self._admit(
                 connection, federation, run.key, Refusal.COPIED, **inherited | fields
             )

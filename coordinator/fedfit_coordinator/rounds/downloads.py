@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from sqlalchemy import Connection
 
+from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.rounds.leasing import own_lease, staleness_of, task_seed
 from fedfit_coordinator.rounds.slicing import Download, FileFormat, VersionSlicer, identity_of
 from fedfit_coordinator.store import federations, repairs, rounds, updates, versions
@@ -71,7 +72,9 @@ class Downloads:
                 message = f"version {version.number} is no longer kept"
                 raise RefusedError(Refusal.ROUND_CLOSED, message)
             slicer = self._latest.slicer(connection, federation, version)
-            previous = updates.last_selection(connection, device.id, federation.rollback_version)
+            previous, since = None, federation.rollback_version
+            if not server_half(federation.spec).offers_alike:
+                previous = updates.last_selection(connection, device.id, since)
         return slicer.offer(lease.rung, previous, task_seed(federation, round_, device))
 
     def for_serving(self, device: Device, rung: int) -> Download:

@@ -3,6 +3,7 @@
 import random
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 
 from sqlalchemy import Connection
 
@@ -10,18 +11,26 @@ from fedfit_coordinator.rounds.deadlines import hear_from
 from fedfit_coordinator.rounds.progress import (
     count_round,
     current_round,
+    progress_of,
     read_progress,
     wake,
     withdraw_standing_update,
 )
 from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
-from fedfit_coordinator.store import devices, federations, leases, rounds, updates
+from fedfit_coordinator.store import devices, federations, leases, round_counts, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS, Device
 from fedfit_coordinator.store.federations import Federation, check_rung
 from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.rounds import Round, RoundState
-from fedfit_core.messages.protocol import GRACE_SECONDS, CheckIn, Progress, Task, TaskReply
+from fedfit_core.messages.protocol import (
+    GRACE_SECONDS,
+    CheckIn,
+    Progress,
+    Task,
+    TaskReply,
+    TaskRequest,
+)
 from fedfit_core.methods import method_named
 from fedfit_core.support.errors import Refusal, RefusedError
 
@@ -74,6 +83,7 @@ class Leasing:
     ) -> TaskReply:
         """It does not wait for the disk: a lease that a power cut undoes costs only one round."""
         now = self._clock()
+        request = TaskRequest(rung=rung, heartbeats=heartbeats, may_rest=may_rest)
         with self._database.write(durable=False) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
             check_rung(federation, rung)
@@ -82,25 +92,14 @@ class Leasing:
             )
             if not (may_rest or federation.finished):
                 federation = wake(connection, federation, now)
-            task, is_held = None, federation.paused or federation.resting
+            is_held = federation.paused or federation.resting
             round_ = None if is_held else current_round(connection, federation)
-            if round_ and (due_at := _take_place(connection, federation, round_, device, now)):
-                lease = leases.grant(
-                    connection, round_.id, device.id, rung, now, due_at, heartbeats=heartbeats
-                )
-                task = Task(
-                    id=lease.id,
-                    round=round_.number,
-                    last_round=federation.policy.rounds,
-                    rung=lease.rung,
-                    seed=task_seed(federation, round_, device),
-                    seconds_left=due_at - now,
-                )
-            hint = _hint_for(connection, federation, device, now) if not task else None
-            if hint:
+            if round_ and (reply := _grant(connection, federation, round_, device, request, now)):
+                return reply
+            if hint := _hint_for(connection, federation, device, now):
                 devices.record_contact(connection, device, now, expected_until=None)
             progress = read_progress(connection, federation, now)
-            return TaskReply(task=task, progress=progress, retry_after=hint)
+            return TaskReply(task=None, progress=progress, retry_after=hint)
 
 
 def task_seed(federation: Federation, round_: Round, device: Device) -> int:
@@ -146,26 +145,55 @@ def _hint_for(
     return retry_hint(ahead / places, last.closed_at - last.started_at, random.random())
 
 
-def _take_place(
-    connection: Connection, federation: Federation, round_: Round, device: Device, now: float
-) -> float | None:
-    """When its update is due. None if there is no place, and then it joins the queue."""
-    held = leases.find_in_round(connection, device.id, round_.id)
-    if updates.has_one_from(connection, round_.id, device.id):
+def _grant(
+    connection: Connection,
+    federation: Federation,
+    round_: Round,
+    device: Device,
+    request: TaskRequest,
+    now: float,
+) -> TaskReply | None:
+    """None if there is no place, and then the device joins the queue."""
+    held, policy = leases.find_in_round(connection, device.id, round_.id), federation.policy
+    may_have_sent = held or policy.asynchronous
+    if may_have_sent and updates.has_one_from(connection, round_.id, device.id):
         return None
-    policy = federation.policy
     leases.release(connection, device.id, but_in_round=round_.id)
     counts = count_round(connection, federation, round_, now)
     resuming = held is not None and held.state == LeaseState.WORKING and held.expires_at > now
-    since = devices.waiting_since(connection, device) or now
-    ahead = devices.count_expected(connection, federation.id, round_.id, now, waiting_before=since)
-    has_place = resuming or counts.free_places > ahead
+    waiting_since = devices.waiting_since(connection, device)
+    since = waiting_since or now
+    has_place = resuming or not policy.places or counts.free_places > 0
+    # The queue matters only where the expected devices could take every place.
+    if has_place and not resuming and counts.free_places <= counts.expected:
+        has_place = counts.free_places > round_counts.expected_before(
+            connection, round_, now, since
+        )
     if round_.state != RoundState.OPEN or counts.complete or not has_place:
-        devices.record_contact(connection, device, now, waiting_since=since)
+        if waiting_since is None:
+            devices.record_contact(connection, device, now, waiting_since=since)
         return None
+    if waiting_since is not None:
+        devices.record_contact(connection, device, now, waiting_since=None)
     deadline_at = round_.deadline_at
     if deadline_at is None or counts.overdue or not (counts.updates or counts.working):
         # A round that missed its quorum, or that all have left, starts its clock again.
         deadline_at = rounds.start_clock(connection, round_.id, now, policy.deadline_seconds)
-    devices.record_contact(connection, device, now, waiting_since=None)
-    return now + policy.deadline_seconds if policy.asynchronous else deadline_at
+    due_at = now + policy.deadline_seconds if policy.asynchronous else deadline_at
+    terms = {"heartbeats": request.heartbeats, "renews": held is not None}
+    lease = leases.grant(connection, round_.id, device.id, request.rung, now, due_at, **terms)
+    task = Task(
+        id=lease.id,
+        round=round_.number,
+        last_round=policy.rounds,
+        rung=lease.rung,
+        seed=task_seed(federation, round_, device),
+        seconds_left=due_at - now,
+    )
+    counts = replace(
+        counts,
+        working=counts.working + (not resuming),
+        expected=counts.expected - (held is None),
+        seconds_left=deadline_at - now,
+    )
+    return TaskReply(task=task, progress=progress_of(federation, round_, counts))

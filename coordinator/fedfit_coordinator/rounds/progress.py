@@ -13,6 +13,7 @@ from fedfit_coordinator.store import (
     federations,
     leases,
     repairs,
+    round_counts,
     rounds,
     updates,
     versions,
@@ -39,11 +40,9 @@ def count_round(
     policy = federation.policy
     keeps_updates = method_named(federation.spec.method).keeps_updates
     round_time = federation.round_time(now)
-    working = leases.working_by_rung(connection, round_, policy.allowed_staleness, round_time)
+    span = (policy.allowed_staleness, round_time)
     counts = RoundCounts(
-        updates=updates.count_in(connection, round_.id),
-        working=sum(working.values()),
-        expected=devices.count_expected(connection, federation.id, round_.id, now),
+        *round_counts.read(connection, round_, now, *span),
         policy=policy,
         resting=updates.count_resting(connection, round_, now) if keeps_updates else 0,
         seconds_left=None if round_.deadline_at is None else round_.deadline_at - round_time,
@@ -53,7 +52,8 @@ def count_round(
     # Spare places favour fast devices, and those tend to be of one size.
     before = rounds.find(connection, federation.id, round_.number - 1)
     heard = {rung for one in (round_, before) if one for rung in updates.rungs(connection, one.id)}
-    return replace(counts, starves_a_size=bool(working.keys() - heard))
+    working = round_counts.working_rungs(connection, round_, *span)
+    return replace(counts, starves_a_size=bool(working - heard))
 
 
 def read_progress(connection: Connection, federation: Federation, now: float) -> Progress:

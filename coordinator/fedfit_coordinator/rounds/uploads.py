@@ -1,6 +1,7 @@
 """Check each update on arrival, and store it exactly once."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
@@ -16,6 +17,7 @@ from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_coordinator.store.updates import CheckedUpdate
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import GRACE_SECONDS
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 
@@ -30,68 +32,98 @@ class RoundSealedError(RefusedError):
         self.version = version
 
 
+class Expected(NamedTuple):
+    """What is known of an update before it is read."""
+
+    lease: Lease
+    spec: FederationSpec
+    leased_in: Round
+
+    @property
+    def size_limit(self) -> int:
+        return server_half(self.spec).size_limit(self.spec.ladder[self.lease.rung])
+
+
 class Uploads:
     def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self._database, self._clock = database, clock
 
-    def size_limit(self, device: Device, task_id: int) -> int:
+    def expect(self, device: Device, task_id: int) -> Expected:
         with self._database.read() as connection:
             lease = own_lease(connection, device, task_id)
             spec = federations.get(connection, device.federation_id).spec
-        return server_half(spec).size_limit(spec.ladder[lease.rung])
+            return Expected(lease, spec, rounds.get(connection, lease.round_id))
 
-    def accept(self, device: Device, task_id: int, body: bytes) -> bool:
-        """Returns once the update is durable, with whether it has completed its round.
+    def largest_bytes(self, device: Device) -> int:
+        with self._database.read() as connection:
+            spec = federations.get(connection, device.federation_id).spec
+        return server_half(spec).size_limit(spec.ladder[0])
 
-        Sending the same bytes again changes nothing. A lease that has run out is still honoured
-        while its update can count.
+    def accept(self, device: Device, task_id: int, body: bytes) -> str:
+        return self.accept_as(device, self.expect(device, task_id), body, lambda: None)
+
+    def accept_as(
+        self, device: Device, expected: Expected, body: bytes, on_complete: Callable[[], object]
+    ) -> str:
+        """Returns its digest once it is durable. Sending the same bytes again changes nothing.
+
+        A lease that has run out is still honoured while its update can count.
         """
-        with self._database.read() as connection:
-            lease = own_lease(connection, device, task_id)
-            spec = federations.get(connection, device.federation_id).spec
-            base_version = rounds.get(connection, lease.round_id).base_version
+        lease, spec, leased_in = expected
         try:
-            checked = check_update(spec, lease.rung, base_version, body)
+            checked = check_update(spec, lease.rung, leased_in.base_version, body)
         except InputError as error:
-            self.note_refusal(task_id, str(error))
+            self.note_refusal(lease.id, str(error))
             raise RefusedError(Refusal.INVALID, f"the update was refused: {error}") from error
         try:
-            return self._store(device, lease, checked)
+            self._store(device, lease, checked, on_complete)
         except RefusedError as error:
             if error.code == Refusal.ROUND_CLOSED and lease.state != LeaseState.REFUSED:
-                self.note_refusal(task_id, f"it came too late: {error}")
+                self.note_refusal(lease.id, f"it came too late: {error}")
             raise
+        return checked.digest
 
     def note_refusal(self, task_id: int, reason: str) -> None:
         """For a task whose owner has been checked. Its round then stops waiting for it."""
         with self._database.write(durable=False) as connection:
             leases.end(connection, task_id, LeaseState.REFUSED, ascii(reason)[1:-1])
 
-    def _store(self, device: Device, lease: Lease, checked: CheckedUpdate) -> bool:
-        now = self._clock()
-        with self._database.write() as connection:
+    def _store(
+        self,
+        device: Device,
+        lease: Lease,
+        checked: CheckedUpdate,
+        on_complete: Callable[[], object],
+    ) -> None:
+        now, complete = self._clock(), False
+
+        def announce() -> None:
+            if complete:
+                on_complete()
+
+        with self._database.write_together(announce) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
             hear_from(connection, federation, device.id, now)
             devices.record_contact(connection, device, now, expected_until=now + GRACE_SECONDS)
             if (stored := updates.digest_for_lease(connection, lease.id)) == checked.digest:
-                return False
+                return
             if stored is not None:
                 raise RefusedError(Refusal.CONFLICT, f"task {lease.id} has another update already")
             require_roster(federation.spec, checked.report)
-            staleness = staleness_of(federation, rounds.get(connection, lease.round_id))
+            staleness = staleness_of(federation, round_ := rounds.get(connection, lease.round_id))
             if (repeated := checked.report.repeats) is not None and repeated != (
                 updates.standing_digest(connection, federation.id, device.id)
             ):
                 raise RefusedError(Refusal.CONFLICT, "the update that it repeats is not here")
-            round_ = _round_to_count_in(connection, federation, now)
-            # In asynchronous rounds it can hold the leases of several.
-            if updates.has_one_from(connection, round_.id, device.id):
-                raise RefusedError(Refusal.ROUND_CLOSED, "a device counts once in a round")
+            if federation.policy.asynchronous:
+                round_ = _round_to_count_in(connection, federation, now)
+                # It can hold the leases of several rounds.
+                if updates.has_one_from(connection, round_.id, device.id):
+                    raise RefusedError(Refusal.ROUND_CLOSED, "a device counts once in a round")
             updates.add(connection, lease, round_.id, checked, staleness, now)
             leases.end(connection, lease.id, LeaseState.DONE)
             if complete := count_round(connection, federation, round_, now).complete:
                 rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)
-            return complete
 
 
 def _round_to_count_in(connection: Connection, federation: Federation, now: float) -> Round:

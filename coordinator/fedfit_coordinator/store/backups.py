@@ -9,7 +9,14 @@ from fedfit_core.support.errors import InputError
 _ROWS_AT_ONCE = 1000
 
 # A row of these can be as large as a model.
-_LARGE = ("version_states", "update_tensors", "repairs", "validation_parts", "channel_use")
+_LARGE = (
+    "version_states",
+    "update_tensors",
+    "upload_pieces",
+    "repairs",
+    "validation_parts",
+    "channel_use",
+)
 
 
 def copy_database(source: Database, target: Database, *, replace: bool) -> dict[str, int]:

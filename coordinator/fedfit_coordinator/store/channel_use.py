@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, bindparam, insert, select, update
 
 from fedfit_coordinator.store.tables import channel_use
 from fedfit_core.model.slicing import Selection
@@ -12,10 +12,14 @@ from fedfit_core.model.tensors import Widths
 
 Counts = dict[str, NDArray[np.int64]]
 
+_OWN = channel_use.c.federation_id == bindparam("federation")
+_LOAD, _SAVE = select(channel_use.c.counts).where(_OWN), update(channel_use).where(_OWN)
+
 
 def load(connection: Connection, federation_id: int, full: Widths) -> Counts:
-    query = select(channel_use.c.counts).where(channel_use.c.federation_id == federation_id)
-    stored = connection.scalar(query) or bytes(8 * sum(full.values()))
+    stored = connection.scalar(_LOAD, {"federation": federation_id}) or bytes(
+        8 * sum(full.values())
+    )
     parts = np.split(np.frombuffer(stored, "<i8").copy(), np.cumsum(list(full.values()), dtype=int))
     return dict(zip(full, parts[:-1], strict=True))
 
@@ -29,5 +33,5 @@ def counted_on(counts: Counts, selections: Iterable[Selection]) -> Counts:
 
 def save(connection: Connection, federation_id: int, counts: Counts) -> None:
     stored = b"".join(part.tobytes() for part in counts.values())
-    connection.execute(delete(channel_use).where(channel_use.c.federation_id == federation_id))
-    connection.execute(insert(channel_use).values(federation_id=federation_id, counts=stored))
+    if not connection.execute(_SAVE, {"federation": federation_id, "counts": stored}).rowcount:
+        connection.execute(insert(channel_use).values(federation_id=federation_id, counts=stored))

@@ -1,8 +1,9 @@
 """Connections, transactions and migrations: the one home of differences between databases."""
 
+import stat
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func,
 from fedfit_coordinator.store.tables import metadata
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.extras import require_extra
+from fedfit_core.support.files import sync_to_drive
 
 OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 """What a full disk, a lost connection or a long wait raises. Trying again can succeed."""
@@ -31,6 +33,7 @@ _SQLITE_PRAGMAS = (
     "journal_size_limit = 67108864",
     "wal_autocheckpoint = 2048",  # 64 MiB as well, so most rounds leave it to `catch_up`.
     "synchronous = FULL",  # NORMAL can lose an acknowledged update at a power cut.
+    "fullfsync = ON",  # On macOS, a plain sync stops at the drive's cache.
     "foreign_keys = ON",
 )
 
@@ -39,7 +42,13 @@ _POSTGRES_WRITE_LIMITS = (
     "SET LOCAL lock_timeout = '30s'; SET LOCAL idle_in_transaction_session_timeout = '60s'"
 )
 _POSTGRES_HASTE = "; SET LOCAL synchronous_commit = off"
-_POSTGRES_CONNECTION = {"connect_timeout": 5, "keepalives_idle": 20, "keepalives_interval": 5}
+_POSTGRES_CONNECTION = {
+    "connect_timeout": 5,
+    "keepalives_idle": 20,
+    "keepalives_interval": 5,
+    # Keep-alives cover only an idle connection, and not a query to a host that has vanished.
+    "tcp_user_timeout": 30_000,
+}
 _MIGRATION_LOCK = int.from_bytes(b"fedfit")
 
 
@@ -54,6 +63,7 @@ class Database:
         self.label = _without_password(url)
         self._is_sqlite = url.get_backend_name() == "sqlite"
         self._engine = _sqlite_engine(url) if self._is_sqlite else _postgres_engine(url)
+        self._file = Path(str(url.database)).resolve()
         # SQLite's own wait for the write lock sleeps and retries, which wastes milliseconds.
         self._writer_turn: AbstractContextManager[Any] = (
             threading.Lock() if self._is_sqlite else nullcontext()
@@ -92,6 +102,23 @@ class Database:
                 usual = _POSTGRES_WRITE_LIMITS + ("" if durable else _POSTGRES_HASTE)
                 connection.exec_driver_sql(every_table if exclusive else usual)
             yield connection
+
+    @contextmanager
+    def write_together(self, on_visible: Callable[[], None]) -> Iterator[Connection]:
+        """A durable `write` whose wait for the disk holds up no other writer, and is shared.
+
+        Others can read it a moment before it is safe. Whatever they then commit durably saves it.
+        """
+        with self.write(durable=not self._is_sqlite) as connection:
+            yield connection
+        on_visible()
+        if self._is_sqlite:
+            try:
+                # SQLite's locks are on its other two files, so closing this one drops none.
+                with Path(f"{self._file}-wal").open("r+b", buffering=0) as log:
+                    sync_to_drive(log.fileno())
+            except OSError as error:
+                raise exc.OperationalError("sync", None, error) from error
 
     def catch_up(self) -> None:
         """Copy SQLite's log into its file and start it afresh, or some commit will have to."""
@@ -186,11 +213,23 @@ def _postgres_engine(url: URL) -> Engine:
         max_overflow=8,
         pool_pre_ping=True,
         hide_parameters=True,
-        connect_args=unset,
+        # Behind PgBouncer, the next transaction may run where a statement was never prepared.
+        connect_args=unset | {"prepare_threshold": None},
     )
 
 
+def _make_private(file: Path) -> None:
+    """SQLite gives new log files the same mode. A mode that keeps others out stays as it is."""
+    with suppress(OSError):  # Opening it will name the cause.
+        if not file.exists():
+            file.touch(0o600)
+        for part in (file.with_name(file.name + suffix) for suffix in ("", "-wal", "-shm")):
+            if part.is_file() and (mode := part.stat().st_mode) & stat.S_IRWXO:
+                part.chmod(mode & stat.S_IRWXU)
+
+
 def _sqlite_engine(url: URL) -> Engine:
+    _make_private(Path(str(url.database)))
     engine = create_engine(url, pool_size=16, max_overflow=32, hide_parameters=True)
 
     @event.listens_for(engine, "connect")

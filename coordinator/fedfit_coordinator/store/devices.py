@@ -16,7 +16,7 @@ from sqlalchemy import (
     update,
 )
 
-from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys, federations, leases
+from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys, federations
 from fedfit_core.messages.protocol import GRACE_SECONDS, IDLE_CHECK_IN_SECONDS, RESTING_REASON
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
@@ -56,12 +56,6 @@ _ERASED = select(erased_keys.c.id).where(
     erased_keys.c.key_hash == bindparam("hash"),
 )
 _WAITING_SINCE = select(devices.c.waiting_since).where(_THIS)
-_EXPECTED = select(func.count()).where(
-    _MEMBER,
-    devices.c.expected_until > bindparam("now"),
-    devices.c.id.not_in(select(leases.c.device_id).where(leases.c.round_id == bindparam("round"))),
-)
-_EXPECTED_EARLIER = _EXPECTED.where(_EARLIER)
 _AHEAD = select(func.count()).select_from(
     select(devices.c.id)
     .where(_MEMBER, _EARLIER, devices.c.last_seen_at > bindparam("seen_after"))
@@ -157,20 +151,6 @@ def record_contact(connection: Connection, device: Device, now: float, **values:
 def waiting_since(connection: Connection, device: Device) -> float | None:
     since: float | None = connection.scalar(_WAITING_SINCE, {"device": device.id})
     return since
-
-
-def count_expected(
-    connection: Connection,
-    federation_id: int,
-    round_id: int,
-    now: float,
-    *,
-    waiting_before: float | None = None,
-) -> int:
-    """Devices that are about to ask for work and have no lease in this round."""
-    query = _EXPECTED if waiting_before is None else _EXPECTED_EARLIER
-    values = {"federation": federation_id, "round": round_id, "now": now, "since": waiting_before}
-    return connection.execute(query, values).scalar_one()
 
 
 def place_in_queue(

@@ -16,8 +16,13 @@ from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 DELETED = "an admin has deleted the federation"
 
+_COLUMNS = [str(column.name) for column in federations.columns]
 _BY_ID = select(federations).where(federations.c.id == bindparam("federation"))
 _LOCKED = _BY_ID.with_for_update()
+_UPDATE = update(federations).where(federations.c.id == bindparam("federation"))
+_CHANGE = _UPDATE.returning(federations)
+_TOTALS = ("updates", "uploaded_bytes", "downloaded_bytes", "served_bytes")
+_COUNT_ON = _UPDATE.values({name: federations.c[name] + bindparam(f"_{name}") for name in _TOTALS})
 
 
 class FederationGoneError(RefusedError):
@@ -66,7 +71,7 @@ def _parse_policy(text: str) -> Policy:
 
 
 def _from_row(row: Row[*tuple[Any, ...]]) -> Federation:
-    fields = row._asdict()
+    fields = dict(zip(_COLUMNS, row, strict=True))
     policy = _parse_policy(fields.pop("policy"))
     return Federation(spec=parse_spec(fields.pop("spec")), policy=policy, **fields)
 
@@ -108,8 +113,7 @@ def page(connection: Connection, window: Window) -> Page[Federation]:
 
 
 def change(connection: Connection, federation_id: int, **values: Any) -> Federation:
-    statement = update(federations).where(federations.c.id == federation_id).values(values)
-    return _from_row(connection.execute(statement.returning(federations)).one())
+    return _from_row(connection.execute(_CHANGE, {"federation": federation_id, **values}).one())
 
 
 def all_ids(connection: Connection) -> list[int]:
@@ -117,8 +121,8 @@ def all_ids(connection: Connection) -> list[int]:
 
 
 def count_on(connection: Connection, federation_id: int, **amounts: int) -> None:
-    sums = {name: federations.c[name] + amount for name, amount in amounts.items()}
-    connection.execute(update(federations).where(federations.c.id == federation_id).values(sums))
+    sums = {f"_{name}": amounts.get(name, 0) for name in _TOTALS}
+    connection.execute(_COUNT_ON, {"federation": federation_id, **sums})
 
 
 def remove(connection: Connection, federation_id: int) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from sqlalchemy import Connection, Executable, bindparam, delete, func, insert, select, update
 
-from fedfit_coordinator.store.rounds import Round
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
 from fedfit_core.messages.protocol import SILENCE_SECONDS
 
@@ -47,14 +46,6 @@ _ADD = insert(leases).returning(leases)
 _END = update(leases).where(leases.c.id == bindparam("lease"), leases.c.state != LeaseState.DONE)
 _REFUSE = update(leases).values(state=LeaseState.REFUSED)
 _RELEASE = update(leases).where(_OWN, _WORKING, ~_IN_ROUND).values(state=LeaseState.RELEASED)
-_WORKING_BY_RUNG = (
-    select(leases.c.rung, func.count())
-    .join(rounds)
-    .where(_WORKING, leases.c.expires_at > bindparam("now"))
-    .where(rounds.c.federation_id == bindparam("federation"))
-    .where(rounds.c.number.between(bindparam("first"), bindparam("last")))
-    .group_by(leases.c.rung)
-)
 
 
 def grant(
@@ -66,15 +57,17 @@ def grant(
     due_at: float,
     *,
     heartbeats: bool,
+    renews: bool,
 ) -> Lease:
     """A device has at most one lease a round: asking again renews it."""
     terms = {"rung": rung, "state": LeaseState.WORKING, "granted_at": now}
     terms["expires_at"] = min(due_at, now + SILENCE_SECONDS) if heartbeats else due_at
     terms["due_at"] = due_at if heartbeats else None
-    if renewed := _first(connection, _RENEW, round=round_id, device=device_id, **terms):
-        return renewed
-    row = connection.execute(_ADD, {"round_id": round_id, "device_id": device_id, **terms}).one()
-    return Lease(**row._asdict())
+    if renews:
+        result = connection.execute(_RENEW, {"round": round_id, "device": device_id, **terms})
+    else:
+        result = connection.execute(_ADD, {"round_id": round_id, "device_id": device_id, **terms})
+    return Lease(*result.one())
 
 
 def find(connection: Connection, device_id: int, lease_id: int) -> Lease | None:
@@ -141,15 +134,6 @@ def refuse(connection: Connection, lease_ids: Collection[int], reason: str) -> N
         connection.execute(_REFUSE.where(leases.c.id == bindparam("lease")), each)
 
 
-def working_by_rung(
-    connection: Connection, round_: Round, earlier: int, now: float
-) -> dict[int, int]:
-    """Leases with time left, in this round and in so many before it."""
-    span = {"first": round_.number - earlier, "last": round_.number}
-    values = {"federation": round_.federation_id, "now": now, **span}
-    return dict(connection.execute(_WORKING_BY_RUNG, values).all())
-
-
 def _first(connection: Connection, statement: Executable, **values: Any) -> Lease | None:
     row = connection.execute(statement, values).first()
-    return Lease(**row._asdict()) if row else None
+    return Lease(*row) if row else None

@@ -63,17 +63,17 @@ def open_round(
 
 
 def get(connection: Connection, round_id: int) -> Round:
-    return Round(**connection.execute(_BY_ID, {"round": round_id}).one()._asdict())
+    return Round(*connection.execute(_BY_ID, {"round": round_id}).one())
 
 
 def find(connection: Connection, federation_id: int, number: int) -> Round | None:
     row = connection.execute(_BY_NUMBER, {"federation": federation_id, "number": number}).first()
-    return Round(**row._asdict()) if row else None
+    return Round(*row) if row else None
 
 
 def list_under_way(connection: Connection) -> list[Round]:
     """The rounds of all federations that have given out work and are not closed."""
-    return [Round(**row._asdict()) for row in connection.execute(_UNDER_WAY)]
+    return [Round(*row) for row in connection.execute(_UNDER_WAY)]
 
 
 def last_losses(connection: Connection, federation_id: int, after: int, most: int) -> list[float]:

@@ -178,6 +178,8 @@ versions = _table(
     # Validation accuracy at each rung, and until when some replica is working it out.
     Column("scores", JSON(none_as_null=True)),
     Column("scoring_until", Double),
+    # Of its most accurate rung, on the validation set.
+    Column("confusion", JSON(none_as_null=True)),
     UniqueConstraint("federation_id", "number"),
 )
 
@@ -262,6 +264,19 @@ updates = _table(
     Column("received_at", Double, nullable=False),
     # Of the classes that it has rows for, if they have changed since.
     Column("class_numbers", JSON(none_as_null=True)),
+)
+
+# The start of a large body whose end has yet to come. Any replica can take the next piece.
+upload_pieces = _table(
+    "upload_pieces",
+    Column("device_id", _Id, ForeignKey("devices.id", ondelete="CASCADE"), index=True),
+    Column("sender", Text, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("first_byte", BigInteger, nullable=False),
+    Column("size_bytes", BigInteger, nullable=False),
+    Column("received_at", Double, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    UniqueConstraint("sender", "digest", "first_byte"),
 )
 
 # A row for each tensor, so that a part of an update can be read alone.

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, true, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.records import Update, UpdateSummary
@@ -17,7 +17,6 @@ from fedfit_core.model.slicing import Selection
 _IN_ROUND = updates.c.round_id == bindparam("round")
 _FROM_DEVICE = leases.c.device_id == bindparam("device")
 _BY_ID = select(updates).where(updates.c.id == bindparam("update"))
-_COUNT = select(func.count()).where(_IN_ROUND)
 _DIGEST = select(updates.c.digest).where(updates.c.lease_id == bindparam("lease"))
 _ADD = insert(updates).returning(updates.c.id)
 _ADD_TENSORS = insert(update_tensors)
@@ -41,6 +40,16 @@ _STANDING = (
     .correlate(None)
 )
 _SUMMARIES = select(updates.c.change_size, updates.c.images, updates.c.steps, leases.c.rung)
+_RECENT = (
+    _SUMMARIES.select_from(updates.join(leases).join(rounds, rounds.c.id == updates.c.round_id))
+    .where(rounds.c.federation_id == bindparam("federation"))
+    .where(rounds.c.number.between(bindparam("first"), bindparam("last")))
+    .order_by(updates.c.id.desc())
+    .limit(bindparam("most"))
+)
+_TENSORS = select(*(update_tensors.c[name] for name in ("name", "kind", *Packed._fields))).where(
+    update_tensors.c.update_id == bindparam("update")
+)
 _LAST_SELECTION = (
     select(updates.c.selection, rounds.c.base_version)
     .select_from(updates.join(leases).join(rounds, rounds.c.id == leases.c.round_id))
@@ -128,8 +137,7 @@ def stream(
 
     With `only`, each has just that tensor, and those without it are left out.
     """
-    wanted = select(update_tensors).where(update_tensors.c.name == only if only else true())
-    wanted = wanted.where(update_tensors.c.update_id == bindparam("update"))
+    wanted = _TENSORS.where(update_tensors.c.name == only) if only else _TENSORS
 
     def load(update_id: int) -> Update | None:
         tensors = connection.execute(wanted, {"update": update_id}).all()
@@ -148,10 +156,6 @@ def stream(
     return filter(None, map(load, sorted(ids)))
 
 
-def count_in(connection: Connection, round_id: int) -> int:
-    return connection.execute(_COUNT, {"round": round_id}).scalar_one()
-
-
 def ids_in(connection: Connection, round_id: int) -> set[int]:
     return set(connection.scalars(_IDS, {"round": round_id}))
 
@@ -162,12 +166,8 @@ def has_one_from(connection: Connection, round_id: int, device_id: int) -> bool:
 
 def recent(connection: Connection, round_: Round, most: int) -> list[UpdateSummary]:
     """The updates up to this round, the latest first."""
-    query = (
-        _SUMMARIES.select_from(updates.join(leases).join(rounds, rounds.c.id == updates.c.round_id))
-        .where(rounds.c.federation_id == round_.federation_id)
-        .where(rounds.c.number.between(round_.number - most, round_.number))
-    )
-    rows = connection.execute(query.order_by(updates.c.id.desc()).limit(most))
+    span = {"first": round_.number - most, "last": round_.number, "most": most}
+    rows = connection.execute(_RECENT, {"federation": round_.federation_id, **span})
     return [UpdateSummary(*row) for row in rows]
 
 

@@ -51,11 +51,19 @@ _WITH_STATE = select(version_states.c.version_id).correlate(None)
 _BY_NUMBER = _VERSION.where(
     versions.c.federation_id == bindparam("federation"), versions.c.number == bindparam("number")
 )
+_ADD, _ADD_STATE = insert(versions).returning(versions.c.id), insert(version_states)
+_DROP_STATES = delete(version_states).where(
+    select(versions.c.id)
+    .where(versions.c.id == version_states.c.version_id, ~versions.c.pinned)
+    .where(versions.c.federation_id == bindparam("federation"))
+    .where(versions.c.number < bindparam("before"))
+    .exists()
+)
 
 
 def add(connection: Connection, state: EncodedState, **values: Any) -> None:
-    version_id = connection.execute(insert(versions).returning(versions.c.id), values).scalar_one()
-    connection.execute(insert(version_states), {"version_id": version_id, **vars(state)})
+    version_id = connection.execute(_ADD, values).scalar_one()
+    connection.execute(_ADD_STATE, {"version_id": version_id, **vars(state)})
 
 
 def get(connection: Connection, federation_id: int, number: int) -> Version:
@@ -111,13 +119,7 @@ def change(connection: Connection, version: Version, **values: Any) -> None:
 
 def drop_states(connection: Connection, federation_id: int, before: int) -> None:
     """Of the versions that are not pinned."""
-    old = select(versions.c.id).where(
-        versions.c.id == version_states.c.version_id,
-        versions.c.federation_id == federation_id,
-        versions.c.number < before,
-        ~versions.c.pinned,
-    )
-    connection.execute(delete(version_states).where(old.exists()))
+    connection.execute(_DROP_STATES, {"federation": federation_id, "before": before})
 
 
 def _from_row(row: Row[*tuple[Any, ...]]) -> Version:

@@ -8,6 +8,8 @@ from alembic import op
 revision = "2"
 down_revision = "1"
 
+_ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
 
 def upgrade() -> None:
     for table, column in (("federations", "required_features"), ("devices", "features")):
@@ -30,14 +32,39 @@ def upgrade() -> None:
     )
     op.create_table(
         "ended_tokens",
-        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("id", _ID, nullable=False),
         sa.Column("token_hash", sa.Text(), nullable=False),
         sa.Column("reason", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id", name="pk_ended_tokens"),
         sqlite_autoincrement=True,
     )
     op.create_index("ix_ended_tokens_token_hash", "ended_tokens", ["token_hash"])
+    _add_upload_pieces()
+    op.add_column("versions", sa.Column("confusion", sa.JSON(none_as_null=True)))
     _keep_history_of_existing_federations()
+
+
+def _add_upload_pieces() -> None:
+    op.create_table(
+        "upload_pieces",
+        sa.Column("id", _ID, nullable=False),
+        sa.Column("device_id", _ID),
+        sa.Column("sender", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("first_byte", sa.BigInteger(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("received_at", sa.Double(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_upload_pieces"),
+        sa.ForeignKeyConstraint(
+            ["device_id"], ["devices.id"], "fk_upload_pieces_device_id", ondelete="CASCADE"
+        ),
+        sa.UniqueConstraint(
+            "sender", "digest", "first_byte", name="uq_upload_pieces_sender_digest_first_byte"
+        ),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("ix_upload_pieces_device_id", "upload_pieces", ["device_id"])
 
 
 def _keep_history_of_existing_federations() -> None:
