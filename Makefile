@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick test-ray test-oldest test-arm coverage check pytest install setup
+.PHONY: demo test test-quick test-ray test-oldest test-arm test-windows coverage check pytest install setup
 
 # Tests start hundreds of processes, which must be free to cache their bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile
@@ -16,7 +16,7 @@ test: setup
 	@$(MAKE) --no-print-directory -j2 check pytest
 
 test-quick: setup
-	$(PYTEST) -m "not slow and not ray and not arm"
+	$(PYTEST) -m "not slow and not ray and not arm and not windows"
 
 # Ray is large, and only this test needs it.
 test-ray: setup
@@ -27,6 +27,12 @@ test-ray: setup
 test-arm: setup
 	scripts/make_arm_root.sh .arm
 	ARM_PYTHON=$(CURDIR)/.arm/python $(BIN)/pytest -m arm
+
+# It needs wine and micromamba, and downloads a Windows Python.
+test-windows: setup
+	$(BIN)/pip install --quiet uv
+	scripts/make_wine_root.sh .wine
+	WINDOWS_PYTHON=$(CURDIR)/.wine/python $(BIN)/pytest -m windows
 
 coverage: setup
 	$(BIN)/coverage erase

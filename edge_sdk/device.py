@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 from edge_sdk.budget import Budget
 from edge_sdk.connection.http import HttpClient, clean_token
@@ -27,7 +27,7 @@ from edge_sdk.run.session import Session
 from edge_sdk.run.thread import RunThread
 from edge_sdk.sizing.measurements import thread_allowance
 from edge_sdk.state.class_changes import own_label
-from edge_sdk.state.files import write_atomically
+from edge_sdk.state.files import export_file
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.served_model import ServedModel, require_known_format
 from edge_sdk.status import RoundReport, Status, TrainingResult
@@ -41,6 +41,8 @@ from fedfit_export.pixels import ImageLike
 Value = TypeVar("Value")
 PathLike = str | os.PathLike[str]
 
+_NAMELESS = "device"
+
 logger = logging.getLogger(__name__)
 
 
@@ -48,6 +50,7 @@ class Device:
     """One device in a federation. It touches the network only when a call needs it.
 
     `token` is the federation's join token, needed until `state_dir` holds the enrolment.
+    Admins see its `name`. That is by default its host name, unless `share_host_name` is false.
     Training waits while the processor is at `max_celsius`, while an unplugged battery is below
     `min_battery_percent`, and while `may_train` returns false. Callbacks run on the thread
     that trains.
@@ -66,8 +69,9 @@ class Device:
         state_dir: PathLike = "fedfit-state",
         budget: Budget | None = None,
         name: str | None = None,
+        share_host_name: bool = True,
         ca_file: PathLike | None = None,
-        max_celsius: float | None = 78.0,
+        max_celsius: float | Literal["auto"] | None = "auto",
         min_battery_percent: float | None = 30.0,
         may_train: Callable[[], bool] | None = None,
         lean: float = DEFAULT_LEAN,
@@ -78,7 +82,7 @@ class Device:
     ) -> None:
         lean, engine = _checked_lean(lean), checked_choice(engine)
         self._channel_order = checked_order(channel_order)
-        join_token, name = clean_token(token) if token else None, name or platform.node()
+        join_token = clean_token(token) if token else None
         self._budget = budget or Budget()
         threads = thread_allowance(self._budget, read_profile())
         self._on_status = on_status
@@ -91,7 +95,14 @@ class Device:
             )
         transport = HttpTransport(self._client)
         self._state = StateFolder(Path(state_dir))
-        self._membership = Membership(transport, self._state, join_token, name or "device")
+        name = name or (None if share_host_name else _NAMELESS)
+        self._membership = Membership(
+            transport,
+            self._state,
+            join_token,
+            name or platform.node() or _NAMELESS,
+            renames=bool(name),
+        )
         self._model = ServedModel(self._state, self._budget, threads)
         self._corrector = Corrector(self._state, self._budget.file_bytes, self._model.follow_state)
         self._thread = RunThread(self._control, self._release)
@@ -209,7 +220,7 @@ class Device:
 
             model, info = model_in(content, self._enrolment().spec)
             content = encode_model(model, info.classes)
-        write_atomically(target, content)
+        export_file(target, content)
         return target
 
     def add(self, image: ImageLike, label: str | int | None = None) -> None:

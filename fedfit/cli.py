@@ -13,6 +13,7 @@ from typing import NoReturn
 from fedfit.arguments import build_parser
 from fedfit.commands import module_of
 from fedfit_core.support.errors import FedfitError
+from fedfit_core.support.files import keep_temporary_files_on_disk
 from fedfit_core.support.process import without_collection
 
 
@@ -26,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # `nohup` leaves SIGHUP ignored, and that must stand.
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), _exit_cleanly)
+    keep_temporary_files_on_disk()
     from fedfit.terminal import LogHandler
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[LogHandler()])

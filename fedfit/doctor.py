@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from edge_sdk.worker.process import ILLEGAL_INSTRUCTION_EXITS
-from fedfit_core.support.extras import CPU_TORCH, has_extra, install_command
+from fedfit_core.support.extras import CPU_TORCH, TORCH, has_extra, install_command
 
 _SECONDS_ALLOWED = 180
 
@@ -63,7 +63,7 @@ _CHECKS = (
         _SPEC + "import torch; from edge_sdk import jobs; from edge_sdk.worker import link\n"
         "jobs.measure_training(link.Link(), spec, 5, 1, jobs.Engine.TORCH)\n"
         "print(torch.__version__ + ', trains' + (', CUDA build' if torch.version.cuda else ''))",
-        CPU_TORCH if sys.platform == "linux" else "torch",
+        CPU_TORCH if sys.platform == "linux" else TORCH,
         extra="train",
         on_old_processors="2.4.0 and 2.10.0 are reported to fail on a Raspberry Pi 3 or 4: try "
         "another release, or uninstall it, as the default method needs no torch",

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import shlex
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -140,3 +142,9 @@ def format_classes(classes: Sequence[str]) -> str:
 def format_widths(widths: Mapping[str, int]) -> str:
     shown = [str(width) for width in widths.values()]
     return "-".join(shown if len(shown) <= 8 else [*shown[:4], "..", *shown[-2:]])
+
+
+def format_command(*words: object) -> str:
+    """As this system's shell takes it."""
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join([str(word) for word in words])

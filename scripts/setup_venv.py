@@ -29,6 +29,19 @@ def python_problem(version, pointer_bytes):
     return None
 
 
+def wheel_problem(system, machine, mac_version, version, for_development):
+    """Where pip would only say that it found no matching release."""
+    if system == "Windows" and tuple(version[:2]) >= (3, 15):
+        return "ONNX Runtime has no build for Python 3.15 on Windows. Use Python 3.11 to 3.14."
+    is_old_mac = system == "Darwin" and (machine != "arm64" or int(mac_version.split(".")[0]) < 14)
+    if for_development and (is_old_mac or (system, machine) == ("Windows", "ARM64")):
+        return (
+            "The tests need " + TORCH + ", which has no build for Intel Macs, macOS 13 or Windows "
+            "on ARM. fedfit itself needs no torch: try `make demo`."
+        )
+    return None
+
+
 def torch_attempts(system):
     """pip's arguments, in the order to try them. PyPI's Linux wheel brings gigabytes of CUDA."""
     if system != "Linux":
@@ -37,7 +50,10 @@ def torch_attempts(system):
 
 
 def main(folder, for_development):
-    problem = python_problem(sys.version_info, struct.calcsize("P"))
+    computer = (platform.system(), platform.machine(), platform.mac_ver()[0] or "0")
+    problem = python_problem(sys.version_info, struct.calcsize("P")) or wheel_problem(
+        *(computer + (sys.version_info, for_development))
+    )
     if problem:
         sys.exit(problem)
     wait = "a few minutes" if for_development else "about half a minute"

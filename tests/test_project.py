@@ -26,6 +26,20 @@ def test_setup_refuses_an_unsuitable_python(version, pointer_bytes, message):
     assert SETUP["python_problem"](sys.version_info, 8) is None
 
 
+@pytest.mark.parametrize(
+    ("computer", "version", "message"),
+    [
+        (("Darwin", "x86_64", "15.1"), (3, 12), "Intel Macs"),
+        (("Darwin", "arm64", "13.6"), (3, 12), "macOS 13"),
+        (("Windows", "ARM64", "0"), (3, 12), "on ARM"),
+        (("Windows", "AMD64", "0"), (3, 15), "3.15 on Windows"),
+    ],
+)
+def test_setup_names_what_has_no_wheel(computer, version, message):
+    assert message in SETUP["wheel_problem"](*computer, version, True)
+    assert SETUP["wheel_problem"](*computer, (3, 12), False) is None
+
+
 def test_setup_never_asks_linux_for_the_cuda_build():
     own_sources, fallback = SETUP["torch_attempts"]("Linux")
     assert own_sources == ["torch==2.13.0+cpu"]

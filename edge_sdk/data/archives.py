@@ -100,7 +100,12 @@ def plain_labels(labels: NDArray[Any], name: str) -> list[int | str]:
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
         labels = labels.argmax(axis=1)
     if labels.dtype.kind == "S":
-        labels = np.strings.decode(labels, "utf-8", "replace")
+        try:
+            labels = np.strings.decode(labels, "utf-8")
+        except UnicodeDecodeError as error:
+            raise DataError(
+                f"{name} holds a class name that is not UTF-8: {error.object!r}"
+            ) from error
     elif labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any():
         labels = labels.astype(np.int64)
     if labels.ndim != 1 or labels.dtype.kind not in "iubU":

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Without a gap, a device at its limit would start and stop every second.
 _COOLING_CELSIUS = 5.0
+_BOARD_CELSIUS, _COMPUTER_CELSIUS = 78.0, 95.0
 
 
 def read_temperature(root: Path) -> float | None:
@@ -60,36 +63,44 @@ def read_battery(root: Path) -> Battery | None:
 
 def read_throttling(root: Path) -> tuple[str, ...] | None:
     """What is slowing a Raspberry Pi right now."""
-    if (bits := _ask_firmware(root)) is not None:
-        return tuple(name for bit, name in enumerate(_THROTTLE_BITS) if bits >> bit & 1)
-    for monitor in root.glob("sys/class/hwmon/*"):
+    bits = _ask_firmware()
+    for monitor in root.glob("sys/class/hwmon/*") if bits is None else ():
         if read_text(monitor / "name") == "rpi_volt":
-            return _THROTTLE_BITS[:1] if read_int(monitor / "in0_lcrit_alarm") else ()
-    return None
+            bits = int(bool(read_int(monitor / "in0_lcrit_alarm")))
+    # Only on old kernels: newer ones log a warning when this is read.
+    for file in root.glob("sys/devices/platform/soc*/soc*firmware/get_throttled"):
+        bits = read_int(file, 16) if bits is None else bits
+    if bits is None:
+        return None
+    return tuple(name for bit, name in enumerate(_THROTTLE_BITS) if bits >> bit & 1)
 
 
-def _ask_firmware(root: Path) -> int | None:
+def _ask_firmware() -> int | None:
     if program := shutil.which("vcgencmd"):
-        try:
+        # It needs the video group, which the kernel's files do not.
+        with suppress(OSError, ValueError, subprocess.TimeoutExpired):
             answer = subprocess.run([program, "get_throttled"], capture_output=True, timeout=2)
             return int(answer.stdout.partition(b"=")[2], 16)
-        except (OSError, ValueError, subprocess.TimeoutExpired):
-            pass  # It needs the video group; the files below do not.
-    for file in root.glob("sys/devices/platform/soc*/soc*firmware/get_throttled"):
-        return read_int(file, 16)
     return None
+
+
+def usual_heat_limit(root: Path) -> float:
+    """A Pi throttles from 80 °C. A laptop is built to run at over 90, and has no device tree."""
+    is_board = any(root.glob("sys/firmware/devicetree/base/model"))
+    return _BOARD_CELSIUS if is_board else _COMPUTER_CELSIUS
 
 
 class TrainingConditions:
     def __init__(
         self,
-        max_celsius: float | None,
+        max_celsius: float | Literal["auto"] | None,
         min_battery_percent: float | None,
         may_train: Callable[[], bool] | None,
         root: Path = ROOT,
         interval_seconds: float = 1.0,
     ) -> None:
-        self._max_celsius, self._min_battery_percent = max_celsius, min_battery_percent
+        self._max_celsius = usual_heat_limit(root) if max_celsius == "auto" else max_celsius
+        self._min_battery_percent = min_battery_percent
         self._may_train, self._root, self._interval = may_train, root, interval_seconds
         self._hot = False
         self._looked_at = -math.inf

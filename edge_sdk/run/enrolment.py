@@ -25,8 +25,16 @@ _WAY_BACK = (
 
 class Membership:
     def __init__(
-        self, transport: Transport, state: StateFolder, join_token: str | None, name: str
+        self,
+        transport: Transport,
+        state: StateFolder,
+        join_token: str | None,
+        name: str,
+        *,
+        renames: bool = False,
     ) -> None:
+        """With `renames`, the name also replaces one that the device enrolled under."""
+        self._new_name = name if renames else None
         self._transport, self._state, self._token, self._name = transport, state, join_token, name
         self._token_hash = join_token and hashlib.sha256(join_token.encode()).hexdigest()
 
@@ -152,7 +160,9 @@ class Membership:
 
     def _announce(self, enrolment: Enrolment, run: NewRun) -> Enrolment:
         # This release's, even for a run that an earlier one began.
-        state, run = self._state, run.model_copy(update={"features": FEATURES})
+        state = self._state
+        with validating("this device"):
+            run = NewRun(**dict(run) | {"features": FEATURES, "name": self._new_name})
         reply = self._transport.start_run(enrolment.device_token, run)
         if own := reply.enrolment:
             logger.warning(

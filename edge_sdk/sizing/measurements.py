@@ -65,10 +65,13 @@ class _File(BaseModel):
 def conditions_of(
     spec: FederationSpec, profile: DeviceProfile, threads: int, engines: Sequence[Engine]
 ) -> str:
-    """Changes with anything that makes old measurements wrong."""
+    """Changes with anything lasting that makes old measurements wrong.
+
+    Throttling comes and goes, and the pace of real rounds allows for it.
+    """
     on_battery = profile.battery is not None and profile.battery.plugged_in is False
     hardware = [profile.board, profile.cpu, profile.cores, profile.memory_bytes]
-    facts = [spec.model_dump_json(), hardware, threads, on_battery, profile.throttling, engines]
+    facts = [spec.model_dump_json(), hardware, threads, on_battery, engines]
     return hashlib.sha256(json.dumps([facts, library_versions()]).encode()).hexdigest()[:16]
 
 

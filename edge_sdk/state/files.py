@@ -3,13 +3,18 @@
 import errno
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedfit_core.support.errors import FedfitError, StateError
+from fedfit_core.support.files import sync_to_drive
 
 PARTIAL_SUFFIX = ".partial"
+
+_IS_WINDOWS = os.name == "nt"
+_WAITS_FOR_READERS = (0.01, 0.05, 0.2, 0.5, 1, 1)
 
 
 @contextmanager
@@ -34,12 +39,34 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+                sync_to_drive(file.fileno())
+            _replace(partial, path)
         finally:
             with suppress(OSError):
                 partial.unlink()
     _sync_folder(path.parent)
+
+
+def export_file(path: Path, data: bytes) -> None:
+    """For a file that other programs read. One that keeps it open on Windows has long read it,
+    and allows a write where it forbids a replacement."""
+    try:
+        write_atomically(path, data)
+    except StateError as error:
+        if not (_IS_WINDOWS and isinstance(error.__cause__, PermissionError) and path.is_file()):
+            raise
+        with writing(path):
+            path.write_bytes(data)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while a reader, an indexer or a virus scanner has either file open."""
+    for delay in _WAITS_FOR_READERS if _IS_WINDOWS else ():
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(delay)
+    partial.replace(path)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -47,6 +74,6 @@ def _sync_folder(folder: Path) -> None:
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync_to_drive(descriptor)
         finally:
             os.close(descriptor)

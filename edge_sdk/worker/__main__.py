@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from edge_sdk.worker.link import Link, as_fedfit_error
+from fedfit_core.support.process import take_standard_input
 
 
 class _PipeLink(Link):
@@ -96,7 +97,7 @@ def main() -> NoReturn:
     _step_back()
     jobs = queue.SimpleQueue[Any]()
     threading.Thread(target=_watch_parent, args=(os.getppid(),), daemon=True).start()
-    threading.Thread(target=_receive, args=(sys.stdin.buffer, jobs, link), daemon=True).start()
+    threading.Thread(target=_receive, args=(take_standard_input(), jobs, link), daemon=True).start()
     while True:
         _run_job(link, *jobs.get())
 

@@ -10,7 +10,14 @@ from fedfit_core.support.errors import FedfitError, OutOfMemoryError, WorkerErro
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_ALLOCATION_FAILURES = ("can't allocate memory", "bad_alloc", "failed to allocate", "out of memory")
+_ALLOCATION_FAILURES = (
+    "can't allocate memory",
+    "bad_alloc",
+    "bad allocation",
+    "failed to allocate",
+    "not enough memory",
+    "out of memory",
+)
 
 
 class Link:

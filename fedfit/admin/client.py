@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
-from edge_sdk.state.files import write_atomically
+from edge_sdk.state.files import export_file
 from fedfit.admin.connection import AdminConnection
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.creation import NewFederation
 from fedfit_core.messages.admin import (
     AuditEntry,
     ChangedClasses,
+    Confusion,
     CreatedFederation,
     CreatedToken,
     DeviceState,
@@ -185,6 +186,13 @@ class Admin:
         ).encode()
         return self._line.fetch(FederationStatus, "PUT", path, body)
 
+    def confusion(
+        self, name: str, *, version: int | None = None, rung: int | None = None
+    ) -> Confusion:
+        """Each class on the validation set. By default of the latest version, at its best size."""
+        path = _path_of(name, "confusion")
+        return self._line.fetch(Confusion, "GET", path, version=version, rung=rung)
+
     def download(self, name: str, path: str | os.PathLike[str], **wanted: float | None) -> Path:
         """Write the shared model. The path's ending, `.onnx` or `.safetensors`, is the format.
 
@@ -196,7 +204,7 @@ class Admin:
             raise InputError(f"{target} must end in .onnx or .safetensors")
         with validating("cannot download the model"):
             query = ModelRequest.model_validate(wanted).model_dump()
-        write_atomically(target, self._line.send("GET", _path_of(name, f"model{kind}"), **query))
+        export_file(target, self._line.send("GET", _path_of(name, f"model{kind}"), **query))
         return target
 
     def devices(

@@ -36,6 +36,7 @@ def join(parser: Parser) -> None:
     table_hints(parser)
     add("--state", type=Path, default=Path("fedfit-state"), metavar="DIR", help="(%(default)s)")
     add("--name", help="how the device appears to admins (its host name)")
+    add("--no-host-name", action="store_true", help="without --name, appear as 'device'")
     add("--rounds", type=whole(0), metavar="N", help="0 only fetches and personalises (all)")
     add("--timeout", type=positive, metavar="SECONDS", help="give up after this long")
     add("--out", type=Path, metavar="MODEL.onnx", help="export the personal model; or .safetensors")
@@ -58,9 +59,7 @@ def join(parser: Parser) -> None:
     add("--threads", type=whole(1), metavar="N", help="(half of the cores, at most 4)")
     add("--no-int8", action="store_true", help="never quantise")
     add = parser.add_argument_group("training waits").add_argument
-    add(
-        "--max-celsius", type=positive, default=78, metavar="C", help="from this heat (%(default)s)"
-    )
+    add("--max-celsius", type=positive, metavar="C", help="from this heat (78 on a Pi, else 95)")
     meaning = "below this, while unplugged (%(default)s)"
     add("--min-battery-percent", type=whole(0, 100), default=30, metavar="P", help=meaning)
 

@@ -1,6 +1,5 @@
 import argparse
 import os
-import shlex
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -8,7 +7,7 @@ from fedfit.commands._admin import connect, report
 from fedfit.commands._data import TABLE_FLAGS, given_classes
 from fedfit.commands._federation_file import read_federation_file
 from fedfit.settings import parse_settings
-from fedfit.terminal import format_classes, live_line, note
+from fedfit.terminal import format_classes, format_command, live_line, note
 from fedfit_core.messages.admin import CreatedFederation
 from fedfit_core.support.errors import InputError
 
@@ -43,7 +42,7 @@ def _instructions(created: CreatedFederation, authority: Path | str | None) -> s
         f"Created {created.name} in {len(created.ladder)} sizes, "
         f"for {format_classes(created.classes)}.\n"
         "Run this on each device, beside its folder of class folders. The token is shown only now."
-        f"\n\n  {shlex.join(command)} --data photos --out model.onnx"
+        f"\n\n  {format_command(*command)} --data photos --out model.onnx"
     )
     if urlsplit(created.url).hostname in ("127.0.0.1", "localhost", "::1"):
         text += "\n\nThat address is local. For other machines, serve with --host and --public-url."

@@ -1,5 +1,4 @@
 import argparse
-import shlex
 import shutil
 import sys
 import sysconfig
@@ -10,7 +9,15 @@ from pathlib import Path
 from statistics import fmean
 
 from fedfit.demo.federation import Row, running_demo
-from fedfit.terminal import format_share, format_widths, note, say, say_json, say_table
+from fedfit.terminal import (
+    format_command,
+    format_share,
+    format_widths,
+    note,
+    say,
+    say_json,
+    say_table,
+)
 from fedfit_core.support.extras import require_extra
 
 
@@ -54,16 +61,17 @@ def _report(arguments: argparse.Namespace, rows: list[Row], seconds: float) -> N
     )
     mean = ("mean", *[""] * 6, f"{together:.1%}", f"{alone:.1%}", format_share(absent))
     say_table(headings, [*map(_cells, rows), mean], left=3)
-    model, samples = (shlex.quote(str(path)) for path in (rows[-1].file, arguments.out / "samples"))
+    files = format_command(rows[-1].file, arguments.out / "samples")
     say(
         f"\nTook {seconds:.0f} s. Accuracy is on unseen images, weighted by the device's label mix."
         "\n'alone' is the same device, budget and number of steps without the federation."
         "\n'absent' is the accuracy on the classes that the device has no image of."
         "\nThe latecomer joined after the last round, and trained in none."
         "\n\nTry next:"
-        f"\n  {_program()} predict {model} {samples}/*.png"
+        f"\n  {_program()} predict {files}"
         f"\n  {_program()} profile"
-        f"\n  {_program()} serve    # your own photos: see the README"
+        f"\n  {_program()} serve"
+        "\nThe README goes on from there, with your own photos."
     )
 
 
@@ -73,9 +81,9 @@ def _program() -> str:
         return "fedfit"
     script = shutil.which("fedfit", path=sysconfig.get_path("scripts"))
     if script is None:
-        return f"{shlex.quote(sys.executable)} -m fedfit"
+        return format_command(sys.executable, "-m", "fedfit")
     is_near = Path(script).is_relative_to(Path.cwd())
-    return shlex.quote(str(Path(script).relative_to(Path.cwd())) if is_near else script)
+    return format_command(Path(script).relative_to(Path.cwd()) if is_near else script)
 
 
 def _cells(row: Row) -> tuple[str, ...]:

@@ -21,6 +21,8 @@ def run_devices(arguments: argparse.Namespace) -> None:
         device = admin.device(name, arguments.revoke)
         confirm(arguments, f"shut out device {device.id}, {device.name!r}")
         report(arguments, admin.revoke_device(name, arguments.revoke), _show_one)
+        if token := device.join_token_id:
+            note(f"Its join token can admit it as a new device: fedfit token revoke {token}")
     elif arguments.erase:
         device = admin.device(name, arguments.erase)
         confirm(arguments, f"erase device {device.id}, {device.name!r}")

@@ -1,6 +1,7 @@
 """The commands that run an exported model."""
 
 import argparse
+import glob
 import os
 
 from edge_sdk.data.folders import image_files
@@ -41,8 +42,12 @@ def run_predict(arguments: argparse.Namespace) -> int:
 
 
 def _files_in(given: str) -> list[str]:
-    """A folder without images stays as it is, and is reported as any unreadable file is."""
-    return (os.path.isdir(given) and list(image_files(given))) or [given]  # noqa: PTH112
+    """What leads to no image stays as it is, and is reported as any unreadable file is."""
+    if os.path.isdir(given):  # noqa: PTH112
+        return list(image_files(given)) or [given]
+    # Windows' shells leave a pattern such as *.jpg to the program.
+    is_file = os.path.lexists(given)
+    return [given] if is_file else sorted(glob.glob(given)) or [given]  # noqa: PTH207
 
 
 def run_evaluate(arguments: argparse.Namespace) -> None:

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree
 
 from edge_sdk.engines.torch.network import Network
 from fedfit.models.drafting import Call, Draft, Flow
@@ -52,7 +51,7 @@ def import_module(module: nn.Module, image: ImageFormat) -> Model:
     sides = f"{image.height} x {image.width} pixels and {image.channels} channels"
     module = own_copy(module)
     with _blaming(f"the model does not run on images of {sides} (--image-size, --channels)"):
-        outputs = _pytree.tree_leaves(module(images.clone()))
+        outputs = _leaves(module(images.clone()))
     if len(outputs) != 1 or not isinstance(outputs[0], Tensor):
         raise InputError("the model must return one tensor, with a score for each class")
     with _blaming("torch.export cannot trace the model"):
@@ -160,7 +159,7 @@ class _Translation:
         others = target._schema.arguments[1:]
         arguments = {other.name: other.default_value for other in others} | dict(kwargs)
         arguments |= zip(["input", *(other.name for other in others)], args, strict=False)
-        result = _pytree.tree_leaves(node.meta["val"])[0]
+        result = _leaves(node.meta["val"])[0]
         shape = tuple(result.shape) if isinstance(result, Tensor) else ()
         arguments["rank"] = getattr(node.all_input_nodes[0].meta.get("val"), "ndim", 0)
         flow = translate(
@@ -221,3 +220,10 @@ def _place_of(node: fx.Node) -> str:
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]", frame[0])]
     return f"{place}, at {own[-1][0]}:{own[-1][1]}" if own else place
+
+
+def _leaves(value: object) -> list[Any]:
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return [leaf for part in parts for leaf in _leaves(part)]
+    return [value]

@@ -87,4 +87,10 @@ def _download(name: str) -> Path:
             f"{name} is neither a file here nor a Hugging Face model with {_WEIGHTS}: {cause}. "
             "A file on this machine can be given as --weights"
         ) from error
+    except Exception as error:
+        # Its HTTP client and its own transfer code each raise types of their own.
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise UnreachableError(
+            f"the download of {name} broke off: {cause}. Try again. {by_hand}"
+        ) from error
     return path

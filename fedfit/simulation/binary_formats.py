@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedfit_core.support.errors import DataError
+from fedfit_core.support.files import read_text
 
 Bytes = NDArray[np.uint8]
 
@@ -87,7 +88,7 @@ def read_cifar_set(folder: Path) -> tuple[list[Part], list[str]]:
         images = records[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         parts.append(Part(images, records[:, label_bytes - 1]))
     has_names = (folder / names).exists()
-    return parts, (folder / names).read_text("utf-8-sig", "replace").split() if has_names else []
+    return parts, read_text(folder / names, 2**20, DataError).split() if has_names else []
 
 
 def _cifar_records(file: Path, label_bytes: int) -> Bytes:

@@ -10,7 +10,14 @@ from urllib.parse import urlsplit
 
 from edge_sdk.worker.link import Arguments, Link, Result, as_fedfit_error
 from edge_sdk.worker.process import worker_environment
-from fedfit_core.support.errors import FedfitError, StoppedError, UnreachableError, WorkerError
+from fedfit_core.support.errors import (
+    FedfitError,
+    MissingExtraError,
+    StoppedError,
+    UnreachableError,
+    WorkerError,
+)
+from fedfit_core.support.extras import install_command
 
 _OBJECT_STORE_BYTES = 512 * 2**20
 
@@ -62,7 +69,6 @@ def connect(address: str | None, cores: int | None) -> Any:
     if address is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
-    from ray._private.node import Node
 
     common: dict[str, Any] = {
         "runtime_env": {"env_vars": worker_environment(threads=1)},
@@ -76,6 +82,13 @@ def connect(address: str | None, cores: int | None) -> Any:
         except (OSError, ValueError, RuntimeError, ImportError) as error:
             raise UnreachableError(f"cannot use the Ray cluster at {address}: {error}") from error
         return ray
+    try:
+        from ray._private.node import Node
+
+        Node.start_api_server  # noqa: B018
+    except (ImportError, AttributeError) as error:
+        advice = f"install a Ray that fedfit knows: {install_command('ray')}"
+        raise MissingExtraError(f"Ray {ray.__version__} cannot be kept quiet; {advice}") from error
     # Even with statistics and dashboard off, this process would probe cloud metadata addresses.
     with patch.object(Node, "start_api_server", _start_nothing):
         ray.init("local", num_cpus=cores, object_store_memory=_OBJECT_STORE_BYTES, **common)

@@ -14,6 +14,7 @@ from fedfit_core.support.records import OpenRecord, StrictRecord
 Item = TypeVar("Item")
 
 DeviceState = Literal["training", "waiting", "idle", "revoked"]
+DeviceOrder = Literal["name", "round_seconds", "trains", "predicts", "version", "last_seen"]
 TaskState = Literal["training", "accepted", "refused", "released", "expired"]
 
 
@@ -91,10 +92,11 @@ class FederationSummary(OpenRecord):
     method: str
     finished: bool
     paused: bool
+    finishing_round: bool = Field(default=False, description="Paused, with work still under way")
     resting: bool = Field(default=False, description="Until photos or devices change")
     rounds_completed: int
     rounds: int | None
-    devices: int
+    devices: int = Field(description="Those that are not revoked")
 
     @property
     def state(self) -> str:
@@ -180,6 +182,21 @@ class VersionStatus(OpenRecord):
     personal: Estimate | None = Field(default=None, description="The same after personalising")
 
 
+class ClassAccuracy(OpenRecord):
+    name: str
+    images: int
+    accuracy: float | None
+    taken_for: dict[str, int] = Field(description="Its images, by the class that was predicted")
+
+
+class Confusion(OpenRecord):
+    """How one size of one version did on each class of the validation set."""
+
+    version: int
+    rung: int
+    classes: list[ClassAccuracy]
+
+
 class ModelRequest(StrictRecord):
     """By default the latest version, at its largest trained size within every limit."""
 
@@ -248,6 +265,8 @@ class DeviceStatus(OpenRecord):
     reason: str | None = Field(description="Why it is not training")
     training_since: float | None
     rung: int | None = Field(description="The size that it trains")
+    round_seconds: float | None = Field(default=None, description="That its last update took")
+    join_token_id: int | None = Field(default=None, description="Of the token that admitted it")
     profile: dict[str, JsonValue] | None
     budget: Costs
     used: Costs = Field(description="By its last round, and by the model that it predicts with")

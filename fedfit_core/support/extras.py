@@ -26,7 +26,9 @@ EXTRAS = {
     "ray": ("ray",),
 }
 
-CPU_TORCH = "torch --index-url https://download.pytorch.org/whl/cpu"
+# The release that fedfit is tested with. A later one may not run on a Pi 3 or 4.
+TORCH = "torch==2.13.0"
+CPU_TORCH = f"{TORCH} --index-url https://download.pytorch.org/whl/cpu"
 
 
 def has_extra(extra: str) -> bool:
@@ -54,4 +56,6 @@ def install_command(extra: str) -> str:
         # timm imports torchvision, which works only beside the same build of torch.
         torch = f"torchvision {CPU_TORCH}" if extra == "timm" else CPU_TORCH
         return f"pip install {torch} && {command}"
+    if "torch" in EXTRAS[extra]:
+        return f"{command} {TORCH}"
     return command

@@ -1,10 +1,12 @@
-"""Tune the allocator and the collector, in a process of fedfit's own."""
+"""Tune the allocator, the collector and the streams, in a process of fedfit's own."""
 
 import ctypes
 import gc
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
@@ -35,3 +37,13 @@ def collect_rarely() -> None:
     """For a server. A full collection walks every waiting request, and holds up all the others."""
     gc.freeze()
     gc.set_threshold(20_000, 2, 1000)
+
+
+def take_standard_input() -> IO[bytes]:
+    """For a thread that will block on it. On Windows, a read that is pending on the real one
+    hangs any library that looks at it as it loads, as NumPy's does."""
+    pipe = os.fdopen(os.dup(0), "rb")
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    return pipe

@@ -1,10 +1,13 @@
 """What a coordinator's operator relies on: metrics, logs, stopping, settings and units."""
 
 import json
+import os
 import re
+import resource
 import shutil
 import socket
 import subprocess
+import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -111,3 +114,34 @@ def test_systemd_accepts_the_unit(unit):
     result = subprocess.run(["systemd-analyze", "verify", copy], capture_output=True, text=True)
     # It only warns of a key that it does not know.
     assert result.returncode == 0 and unit.name not in result.stderr, result.stderr
+
+
+def test_the_database_is_private_even_if_an_earlier_release_made_it(tmp_path):
+    for _ in range(2):
+        with RunningCoordinator(tmp_path) as own:
+            own.create()
+            files = list(tmp_path.glob("coordinator.db*"))
+            assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 3
+        for file in files:
+            file.chmod(0o644)
+
+
+def test_it_raises_its_limit_of_open_files(tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+    try:
+        with RunningCoordinator(tmp_path) as own:
+            assert own.request("HEAD", "/healthz").status_code == 200
+            assert resource.prlimit(own.process.pid, resource.RLIMIT_NOFILE)[0] > 256
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_the_images_health_check_follows_the_coordinator(tmp_path):
+    def check(port):
+        command = [sys.executable, "-m", "fedfit_coordinator.health_check"]
+        return subprocess.call(command, env=os.environ | {"FEDFIT_PORT": str(port)})
+
+    with RunningCoordinator(tmp_path) as own:
+        assert check(own.port) == 0
+    assert check(own.port) == 1

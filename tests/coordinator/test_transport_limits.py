@@ -1,6 +1,7 @@
 """TLS, and requests that are too slow or come without a token."""
 
 import socket
+import ssl
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -85,6 +86,40 @@ def test_a_slow_download_leaves_no_copy_of_the_model_on_its_connection(served_he
     with httpx.stream("GET", url, headers=headers, trust_env=False, timeout=60) as response:
         assert eventually(unsent) < 2**20
         assert len(response.read()) == int(response.headers["Content-Length"]) > 40e6
+
+
+def test_a_download_that_is_no_longer_read_is_cut_off(served_here, impatient):
+    Admin(served_here.url, token=ADMIN_TOKEN).create("f", classes=["a", "b"], model="resnet18")
+    request = "GET /v1/federations/f/model.safetensors HTTP/1.1\r\nHost: x\r\n"
+    with socket.create_connection(("127.0.0.1", impatient)) as connection:
+        connection.sendall(f"{request}Authorization: Bearer {ADMIN_TOKEN}\r\n\r\n".encode())
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        eventually(lambda: not served_here.server_state.connections)
+
+
+def test_headers_without_end_are_cut_off(served_here):
+    with socket.create_connection(("127.0.0.1", httpx.URL(served_here.url).port)) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nX: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(1000):
+                connection.sendall(b"x" * 2**16)
+
+
+def test_an_authority_in_the_systems_store_is_trusted(monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path("ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path("both.pem")
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    with RunningCoordinator(Path.cwd(), flags=["--tls-cert", "both.pem"]) as server:
+        with pytest.raises(UnreachableError, match="Name its authority"):
+            Admin(server.url, token=ADMIN_TOKEN).federations()
+        monkeypatch.setattr(
+            ssl.SSLContext,
+            "set_default_verify_paths",
+            lambda own: own.load_verify_locations("ca.pem"),
+        )
+        assert Admin(server.url, token=ADMIN_TOKEN).federations() == []
 
 
 def answer_to(port, text):

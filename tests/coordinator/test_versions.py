@@ -1,6 +1,8 @@
 """Pins, rollbacks, downloads and accuracies."""
 
 from contextlib import suppress
+from functools import partial
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -9,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedfit_coordinator.rounds.progress import KEPT_ROUNDS
+from fedfit_coordinator.store.device_listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_core.formats.validation_set import ValidationSet
-from fedfit_core.messages.admin import ModelRequest
+from fedfit_core.messages.admin import DeviceOrder, ModelRequest
 from fedfit_core.support.errors import FormatError, InputError, RefusedError
 from fedfit_export import Predictor
 from tests.support.harness import ADMIN
@@ -192,3 +195,38 @@ def test_a_damaged_validation_set_is_refused_or_sound(at, new, replaced):
     with suppress(FormatError):
         images, labels = ValidationSet.decode(bytes(body), (8, 8, 3), 2)
         assert images.shape == (2, 8, 8, 3) and set(labels) <= {0, 1}
+
+
+def test_the_confusion_matrix_counts_each_validation_image_once(run):
+    run.create(0)
+    validating, labels = run.coordinator.validating, np.array([0, 0, 0, 1])
+    with pytest.raises(RefusedError, match="no recent version"):
+        validating.confusion("f", None, None)
+    validating.replace_set(
+        ADMIN, "f", ValidationSet(np.zeros((4, 8, 8, 3), np.uint8), labels).encode()
+    )
+    assert validating.score_next()
+    a, b = validating.confusion("f", 0, 5).classes
+    # The images are alike, so all get the same answer.
+    (answer,) = a.taken_for
+    assert (a.images, a.taken_for, b.taken_for) == (3, {answer: 3}, {answer: 1})
+    assert (a.accuracy, b.accuracy) == (answer == "a", answer == "b")
+    score = run.coordinator.inspection.version("f", 0).accuracy[5].validation
+    assert score == (0.75 if answer == "a" else 0.25)
+
+
+@pytest.mark.parametrize("sort", get_args(DeviceOrder))
+def test_devices_sort_by_each_column_with_blanks_last(run, sort):
+    _, *others = devices = run.create(3, quorum=3)
+    for device, rung in zip(others, (5, 2), strict=True):
+        run.now += 1
+        run.upload(device, run.task(device, rung))
+        report = model_report(used={"macs_fraction": 1 / rung}, version_in_use=5 - rung)
+        run.coordinator.reporting.accept(device, report)
+    read = partial(
+        run.coordinator.inspection.devices, "f", DeviceFilter(sort=sort, descending=True)
+    )
+    first = read(Window(limit=2))
+    order = [one.id for one in first.items + read(Window(first.next)).items]
+    ids = [device.id for device in devices]
+    assert order == {"name": ids, "round_seconds": [*ids[1:], ids[0]]}.get(sort, ids[::-1])

@@ -10,13 +10,32 @@ QUIET = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0
 CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed; on Debian: apt install chromium")
+# Firefox would call its makers, and is given a proxy at which nothing listens.
+FIREFOX_QUIET = {
+    "network.proxy.type": 1,
+    **{f"network.proxy.{kind}": "127.0.0.1" for kind in ("http", "ssl")},
+    **{f"network.proxy.{kind}_port": 1 for kind in ("http", "ssl")},
+    "network.proxy.failover_direct": False,
+    "network.proxy.allow_bypass": False,
+    "network.dns.disablePrefetch": True,
+    "media.navigator.streams.fake": True,
+    "media.navigator.permission.disabled": True,
+}
+PROGRAMS = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}
+
+
+@pytest.fixture(scope="module", params=PROGRAMS)
+def browser(request):
+    names = PROGRAMS[request.param]
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip(f"{request.param} is not installed; on Debian: apt install {names[0]}")
+    options = {"args": QUIET + CAMERA}
+    if request.param == "firefox":
+        # The installed Firefox, through WebDriver BiDi, and not Playwright's own patched build.
+        options = {"channel": "moz-firefox", "firefox_user_prefs": FIREFOX_QUIET}
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=program, args=QUIET + CAMERA)
+        launched = playwright[request.param].launch(executable_path=program, **options)
         yield launched
         launched.close()
 
@@ -24,13 +43,13 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails a test whose page throws, breaks its content security policy, or asks elsewhere."""
-    page, faults = browser.new_page(), []
+    page, faults = browser.new_page(ignore_https_errors=True), []
     page.on("pageerror", faults.append)
     page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line))
     page.on(
         "request",
         lambda request: (
-            request.url.startswith(("http://127.0.0.1:", "data:", "blob:"))
+            request.url.startswith(("http://127.0.0.1:", "https://127.0.0.1:", "data:", "blob:"))
             or faults.append(request)
         ),
     )

@@ -1,4 +1,4 @@
-"""The dashboard and the API's page, in Chromium."""
+"""The dashboard and the API's page, in Chromium and in Firefox."""
 
 import re
 
@@ -79,10 +79,14 @@ def test_it_shows_a_federation_with_names_as_text_and_fits_a_phone(page, server,
     expect(page.get_by_role("img", name=f"{held} of 352 channels")).to_be_visible()
     page.get_by_role("button", name="1: why?").click()
     expect(section(page, "Rounds")).to_contain_text("bad: the payload is not safetensors")
-    expect(page.get_by_text(MARKUP, exact=True).and_(page.locator("bdi"))).to_have_count(4)
+    expect(page.get_by_text(MARKUP, exact=True).and_(page.locator("bdi"))).to_have_count(7)
     expect(page.locator("main img")).to_have_count(0)
     page.set_viewport_size({"width": 340, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    expect(section(page, "Classes").locator(".matrix tbody td")).to_have_count(9)
+    expect(section(page, "Classes")).to_contain_text("on your 12 images")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+    clipped = "all => all.filter(one => one.scrollWidth > one.clientWidth).length"
+    assert not page.locator(".channels > span").evaluate_all(clipped)
 
 
 def test_pause_roll_back_download_and_revoke_by_keyboard(page, server, visit):
@@ -96,8 +100,10 @@ def test_pause_roll_back_download_and_revoke_by_keyboard(page, server, visit):
             page.keyboard.press(key)
 
     press("Pause")
-    expect(page.get_by_role("button", name="Resume")).to_be_focused()
-    press("Revoke d", "Escape")
+    expect(page.get_by_role("button", name="Pause")).to_be_disabled()
+    press("Revoke d")
+    expect(page.get_by_role("dialog")).to_be_visible()
+    page.keyboard.press("Escape")
     press("Roll back to version 0", "Tab", "Enter")
     expect(section(page, "Kept versions")).to_contain_text("rollback to 0")
     status = server.status(created)
@@ -107,7 +113,8 @@ def test_pause_roll_back_download_and_revoke_by_keyboard(page, server, visit):
         press("Download version 1", "End", "Tab", "Tab", "Tab", "Enter")
     assert download.value.suggested_filename == f"{created['name']}-v1-rung5.onnx"
     assert Predictor(download.value.path()).info.widths == created["ladder"][5]["widths"]
-    press("Revoke d", "Tab", "Enter")
+    press("Revoke d")
+    page.get_by_role("dialog").get_by_role("button", name="Revoke").press("Enter")
     expect(section(page, "Devices")).to_contain_text("an admin revoked it")
     expect(section(page, "Devices")).to_be_focused()
     assert device.request("GET", "/progress").status_code == 401
@@ -127,7 +134,10 @@ def test_a_read_only_viewer_pages_and_searches_but_changes_nothing(page, server,
     page.get_by_label("Search devices").press_sequentially("PI-1")
     expect(rows).to_have_count(8)
     expect(page.get_by_label("Search devices")).to_be_focused()
-    expect(page.get_by_role("button", name=re.compile("Pause|Revoke |Pin|Roll"))).to_have_count(0)
+    expect(
+        page.get_by_role("button", name=re.compile("Pause|Revoke |Pin|Roll|Make"))
+    ).to_have_count(0)
+    expect(page.get_by_text("Read-only: this token changes nothing")).to_be_visible()
 
 
 def test_the_apis_page_works_without_the_internet(page, server):

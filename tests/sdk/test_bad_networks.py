@@ -8,7 +8,7 @@ import pytest
 from edge_sdk import InputError, Phase
 from edge_sdk.run.control import Control, retry_delay
 from edge_sdk.run.presence import Presence
-from tests.support.proxy import LOSE_REPLY, LOSE_REQUEST, FlakyProxy
+from tests.support.proxy import CUT_REPLY, LOSE_REPLY, LOSE_REQUEST, FlakyProxy
 from tests.support.server import FEDFIT, RunningCoordinator, eventually
 
 
@@ -40,6 +40,8 @@ def test_a_device_asks_again_when_a_power_cut_has_undone_its_lease(server, open_
     federation, answers, reports = server.create(), {"GET": gone, "PUT": gone}, []
 
     def forget_once(method, path):
+        if "with_model" in path and "GET" in answers:
+            return CUT_REPLY
         return answers.pop(method, None) if "/tasks/" in path else None
 
     with FlakyProxy(server, forget_once) as proxy:

@@ -169,3 +169,16 @@ def test_a_low_battery_stops_training_only_while_unplugged(tree):
 
 def test_a_failing_callback_counts_as_a_no(tree):
     assert "may_train" in TrainingConditions(None, None, lambda: 1 / 0, tree({})).obstacle()
+
+
+def test_only_a_board_waits_at_a_pis_temperature_by_default(tree):
+    root = tree({f"{ZONE}/type": "x86_pkg_temp", f"{ZONE}/temp": 85_000})
+    assert TrainingConditions("auto", None, None, root).obstacle() is None
+    tree({"sys/firmware/devicetree/base/model": "Raspberry Pi 5"})
+    assert "hot" in TrainingConditions("auto", None, None, root).obstacle()
+
+
+def test_the_deprecated_throttling_file_is_left_alone_where_there_is_a_monitor(tree):
+    tree({"sys/class/hwmon/hwmon0/name": "rpi_volt", "sys/class/hwmon/hwmon0/in0_lcrit_alarm": 0})
+    root = tree({"sys/devices/platform/soc/soc:firmware/get_throttled": "4"})
+    assert sensors.read_throttling(root) == ()

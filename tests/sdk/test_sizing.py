@@ -135,7 +135,7 @@ def test_measurements_are_cached_until_conditions_change():
     for profile in (LAPTOP, LAPTOP, unplugged, throttled, LAPTOP):
         sizer(worker := ScriptedWorker(), profile).rung(IMAGES, 300)
         counts.append(len(worker.measured))
-    assert counts == [6, 0, 6, 6, 0]
+    assert counts == [6, 0, 6, 0, 0]
 
 
 def test_the_size_follows_the_pace_of_real_rounds_down_and_up_again():

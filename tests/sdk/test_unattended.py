@@ -46,7 +46,12 @@ def test_no_answer_from_something_else_ends_it_or_passes_for_the_coordinators(
         options = {"on_round": reports.append, "on_status": lambda one: details.append(one.detail)}
         (device := open_device(federation, url=proxy.url, **options)).start(photos)
         for fault in FAULTS.values():
-            waiting.update(dict.fromkeys(("/tasks", "/model", "/update"), fault))
+            waiting.update(dict.fromkeys(("/model", "/update"), fault))
+            # While rounds close at once, only a device that has paused asks for a task.
+            waiting["/tasks"] = fault
+            device.pause()
+            eventually(lambda: device.status.phase == "paused" or device.status.error)
+            device.resume()
             eventually(lambda: not waiting or device.status.error)
             goes_on(device, 1)
         device.stop()

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from edge_sdk import DataError, OutOfMemoryError, StoppedError, WorkerError
+from edge_sdk.worker.link import as_fedfit_error
 from edge_sdk.worker.process import ChildWorker
 from tests.support import jobs
 from tests.support.server import eventually, is_gone
@@ -97,3 +98,8 @@ worker.run(jobs.count_in, pathlib.Path("steps"), 100_000)
         assert not is_gone(pid)
         app.kill()
         eventually(lambda: is_gone(pid))
+
+
+@pytest.mark.parametrize("words", ["DefaultCPUAllocator: not enough memory", "bad allocation"])
+def test_other_systems_words_for_a_lack_of_memory_are_known(words):
+    assert isinstance(as_fedfit_error(RuntimeError(words)), OutOfMemoryError)

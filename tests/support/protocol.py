@@ -32,9 +32,10 @@ def constant_changes(layout, selection, value=1.0):
     return wire.Payload.of(layout, selection, arrays)
 
 
-def encoded(payload, images=10, version=0):
+def encoded(payload, images=10, version=0, seconds=0.1):
     return wire.encode(
-        payload, UpdateReport(images=images, steps=1, loss=0.5, seconds=0.1, base_version=version)
+        payload,
+        UpdateReport(images=images, steps=1, loss=0.5, seconds=seconds, base_version=version),
     )
 
 

@@ -1,8 +1,11 @@
 """A loopback proxy in front of the test's coordinator, which fails requests on demand."""
 
+import socket
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 LOSE_REQUEST, LOSE_REPLY = "lose request", "lose reply"
 CUT_REPLY, STRIP_TOKEN = "cut reply", "strip token"
@@ -61,3 +64,34 @@ class FlakyProxy:
     def __exit__(self, *_):
         self._server.shutdown()
         self._server.server_close()
+
+
+class BreakingLink:
+    """Cuts every connection once it has carried so many bytes in one direction."""
+
+    def __init__(self, port, most_bytes):
+        self.carried = carried = {"up": 0, "down": 0}
+
+        def relay(source, target, direction):
+            left = most_bytes
+            with suppress(OSError):
+                while left and (data := source.recv(min(left, 2**16))):
+                    target.sendall(data)
+                    left, carried[direction] = left - len(data), carried[direction] + len(data)
+            for end in (target, source):
+                with suppress(OSError):
+                    end.shutdown(socket.SHUT_RDWR)
+
+        class Handler(BaseRequestHandler):
+            def handle(self):
+                with socket.create_connection(("127.0.0.1", port)) as inner:
+                    up = threading.Thread(target=relay, args=(self.request, inner, "up"))
+                    up.start()
+                    relay(inner, self.request, "down")
+                    up.join()
+
+        self._server = ThreadingTCPServer(("127.0.0.1", 0), Handler)
+        self._server.daemon_threads = True
+        self.url = f"http://127.0.0.1:{self._server.server_address[1]}"
+
+    __enter__, __exit__ = FlakyProxy.__enter__, FlakyProxy.__exit__

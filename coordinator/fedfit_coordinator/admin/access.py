@@ -44,8 +44,7 @@ class Access:
         """Devices that have joined with it stay."""
         with self._database.write() as connection:
             was_valid = tokens.revoke(connection, token_id, self._clock())
-            if (token := tokens.find(connection, token_id)) is None:
-                raise RefusedError(Refusal.NOT_FOUND, f"there is no token {token_id}")
+            token = tokens.get(connection, token_id)
             if was_valid:
                 self._record(connection, by, "revoke token", token)
             return token

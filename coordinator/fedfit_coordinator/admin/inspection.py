@@ -59,7 +59,8 @@ class Inspection:
     def federations(self, window: Window) -> Page[FederationSummary]:
         with self._database.read() as connection:
             page = federations.page(connection, window)
-            return Page(items=[read_summary(connection, f) for f in page.items], next=page.next)
+            found = [read_summary(connection, one, self._clock()) for one in page.items]
+            return Page(items=found, next=page.next)
 
     def statuses(self, window: Window) -> list[FederationStatus]:
         with self._database.read() as connection:
@@ -111,9 +112,13 @@ class Inspection:
         with self._reading(name) as (connection, federation):
             return device_listings.holdings(connection, federation, self._clock(), only, window)
 
-    def tokens(self, window: Window) -> Page[TokenStatus]:
+    def tokens(self, window: Window, federation: str | None = None) -> Page[TokenStatus]:
         with self._database.read() as connection:
-            return tokens.page(connection, window)
+            return tokens.page(connection, window, federation)
+
+    def token(self, token_id: int) -> TokenStatus:
+        with self._database.read() as connection:
+            return tokens.get(connection, token_id)
 
     def audit_log(self, federation: str | None, window: Window) -> Page[AuditEntry]:
         with self._database.read() as connection:
@@ -129,16 +134,21 @@ class Inspection:
             yield connection, federations.named(connection, name)
 
 
-def read_summary(connection: Connection, federation: Federation) -> FederationSummary:
-    return _summary(federation, devices.count_by_rung(connection, federation.id))
+def read_summary(connection: Connection, federation: Federation, now: float) -> FederationSummary:
+    current = current_round(connection, federation) if federation.paused else None
+    counts = count_round(connection, federation, current, now) if current else None
+    return _summary(federation, devices.count_by_rung(connection, federation.id), counts)
 
 
-def _summary(federation: Federation, devices_at: dict[int | None, int]) -> FederationSummary:
+def _summary(
+    federation: Federation, devices_at: dict[int | None, int], counts: RoundCounts | None
+) -> FederationSummary:
     return FederationSummary(
         name=federation.name,
         method=federation.spec.method,
         finished=federation.finished,
         paused=federation.paused,
+        finishing_round=bool(federation.paused and counts and counts.is_under_way),
         resting=federation.resting,
         rounds_completed=federation.rounds_completed,
         rounds=federation.policy.rounds,
@@ -155,7 +165,7 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
     method = method_named(spec.method)
     values = sum(math.prod(one.shape(spec.layout.widths)) for one in spec.layout.tensors.values())
     return FederationStatus(
-        **_summary(federation, devices_at).model_dump(),
+        **_summary(federation, devices_at, counts).model_dump(),
         version=federation.version,
         waiting_for=progress_of(federation, current, counts).waiting_for,
         updates=federation.updates + (live.accepted if live else 0),

@@ -1,6 +1,7 @@
 """Keep an admin's validation set, and score versions on it at every size."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,8 +12,10 @@ from fedfit_coordinator.store import audit, federations, validation, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.validation import Cells
 from fedfit_coordinator.store.versions import Version
 from fedfit_core.formats.validation_set import ValidationSet
+from fedfit_core.messages.admin import ClassAccuracy, Confusion
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.support.errors import Refusal, RefusedError
 from fedfit_export import Predictor
@@ -54,6 +57,22 @@ class Validation:
             images = sum(len(part.labels) for part in parts)
             audit.record(connection, by, self._clock(), "validation set", name, images=images)
 
+    def confusion(self, name: str, number: int | None, rung: int | None) -> Confusion:
+        """By default of the latest version that has been scored, at its most accurate size."""
+        with self._database.read() as connection:
+            federation = federations.named(connection, name)
+            found = validation.confusions(connection, federation.id, number)
+        if not (found and found[1]):
+            which = "version" if number is None else f"version {number}"
+            message = f"{name!r} has no recent {which} that was scored on a validation set"
+            raise RefusedError(Refusal.NOT_FOUND, message)
+        number, by_rung = found
+        rung = int(np.argmax(list(map(_accuracy, by_rung)))) if rung is None else rung
+        federations.check_rung(federation, rung)
+        return Confusion(
+            version=number, rung=rung, classes=_by_class(federation.spec, by_rung[rung])
+        )
+
     def score_next(self, should_stop: Callable[[], bool] = lambda: False) -> bool:
         """False if no version waits."""
         with self._database.read() as connection:
@@ -61,8 +80,10 @@ class Validation:
                 return False
         if claim := self._claim():
             federation, version, part_ids = claim
+            result: dict[str, object]
             try:
-                result = {"scores": list(self._scores(federation, version, part_ids, should_stop))}
+                cells = list(self._confusions(federation, version, part_ids, should_stop))
+                result = {"scores": list(map(_accuracy, cells)), "confusion": cells}
             except _Abandoned:
                 result = {}
             with self._database.write() as connection:
@@ -70,6 +91,7 @@ class Validation:
                 is_same = _identity(now) == _identity(federation)
                 if is_same and validation.part_ids(connection, federation.id) == part_ids:
                     versions.change(connection, version, scoring_until=None, **result)
+                    validation.drop_old_confusions(connection, federation.id, version.number)
         return True
 
     def _claim(self) -> tuple[Federation, Version, list[int]] | None:
@@ -85,13 +107,13 @@ class Validation:
             versions.change(connection, version, scoring_until=now + _CLAIM_SECONDS)
             return federation, version, validation.part_ids(connection, federation.id)
 
-    def _scores(
+    def _confusions(
         self,
         federation: Federation,
         version: Version,
         part_ids: list[int],
         should_stop: Callable[[], bool],
-    ) -> Iterator[float]:
+    ) -> Iterator[Cells]:
         with self._database.read() as connection:
             if not versions.get(connection, federation.id, version.number).kept:
                 raise _Abandoned
@@ -100,21 +122,41 @@ class Validation:
         batch_size = max(1, _PIXELS_A_BATCH // (height * width))
         numbers = np.array(slicer.federation.spec.class_index.numbers)
         for rung in range(len(federation.spec.ladder)):
-            predictor, right = Predictor(slicer.onnx(rung)), []
+            predictor, pairs = Predictor(slicer.onnx(rung)), Counter[tuple[int, int]]()
             for part_id in part_ids:
                 for images, labels in _split(self._part(federation.spec, part_id), batch_size):
                     if should_stop():
                         raise _Abandoned
                     answers = predictor.probabilities(images).argmax(axis=1)
-                    right.append(numbers[answers] == labels)
-            if right:
-                yield float(np.concatenate(right).mean())
+                    pairs.update(zip(labels.tolist(), numbers[answers].tolist(), strict=True))
+            if pairs:
+                yield [(*pair, count) for pair, count in sorted(pairs.items())]
 
     def _part(self, spec: FederationSpec, part_id: int) -> ValidationSet:
         with self._database.read() as connection:
             if (payload := validation.load_part(connection, part_id)) is None:
                 raise _Abandoned
         return _scored_part(spec, payload)
+
+
+def _accuracy(cells: Cells) -> float:
+    return sum(count for true, said, count in cells if true == said) / sum(c[2] for c in cells)
+
+
+def _by_class(spec: FederationSpec, cells: Cells) -> list[ClassAccuracy]:
+    index = spec.class_index
+    rows: dict[int, dict[str, int]] = {number: {} for number in index.numbers}
+    for true, said, count in cells:
+        rows.get(true, {})[index.roster[said].name] = count
+    return [
+        ClassAccuracy(
+            name=name,
+            images=(images := sum(row.values())),
+            accuracy=row.get(name, 0) / images if images else None,
+            taken_for=row,
+        )
+        for name, row in zip(spec.classes, rows.values(), strict=True)
+    ]
 
 
 def follow_classes(connection: Connection, federation: Federation) -> None:

@@ -1,24 +1,41 @@
 """Routes with which admins see and remove a federation's devices."""
 
+from typing import Annotated
+
+from fastapi import Depends
+
 from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.context import Id, Name, Paging, Running, Text
 from fedfit_coordinator.api.guards import By
 from fedfit_coordinator.store.device_listings import DeviceFilter
-from fedfit_core.messages.admin import ChannelUse, DeviceState, DeviceStatus, Holding, Page
+from fedfit_core.messages.admin import (
+    ChannelUse,
+    DeviceOrder,
+    DeviceState,
+    DeviceStatus,
+    Holding,
+    Page,
+)
 
 router = guards.guarded_router(guards.admin, "/v1/federations/{name}", "fleet")
 
 
-@router.get("/devices")
-def list_devices(
-    service: Running,
-    name: Name,
-    window: Paging,
+async def _wanted(
     search: Text = None,
     state: DeviceState | None = None,
-) -> Page[DeviceStatus]:
-    """`search` is a part of a device's name."""
-    return service.coordinator.inspection.devices(name, DeviceFilter(search, state), window)
+    sort: DeviceOrder | None = None,
+    descending: bool = False,
+) -> DeviceFilter:
+    return DeviceFilter(search, state, sort, descending)
+
+
+Wanted = Annotated[DeviceFilter, Depends(_wanted)]
+
+
+@router.get("/devices")
+def list_devices(service: Running, name: Name, window: Paging, only: Wanted) -> Page[DeviceStatus]:
+    """`search` is a part of a device's name. Without `sort`, in the order of enrolment."""
+    return service.coordinator.inspection.devices(name, only, window)
 
 
 @router.get("/devices/{device_id}")
@@ -45,12 +62,6 @@ def read_channel_use(service: Running, name: Name) -> ChannelUse:
 
 
 @router.get("/holdings")
-def list_holdings(
-    service: Running,
-    name: Name,
-    window: Paging,
-    search: Text = None,
-    state: DeviceState | None = None,
-) -> Page[Holding]:
+def list_holdings(service: Running, name: Name, window: Paging, only: Wanted) -> Page[Holding]:
     """The channels that each device holds."""
-    return service.coordinator.inspection.holdings(name, DeviceFilter(search, state), window)
+    return service.coordinator.inspection.holdings(name, only, window)

@@ -30,8 +30,13 @@ def create_token(service: Running, by: By, body: NewToken) -> CreatedToken:
 
 
 @router.get("/tokens")
-def list_tokens(service: Running, window: Paging) -> Page[TokenStatus]:
-    return service.coordinator.inspection.tokens(window)
+def list_tokens(service: Running, window: Paging, federation: Text = None) -> Page[TokenStatus]:
+    return service.coordinator.inspection.tokens(window, federation)
+
+
+@router.get("/tokens/{token_id}")
+def read_token(service: Running, token_id: Id) -> TokenStatus:
+    return service.coordinator.inspection.token(token_id)
 
 
 @router.delete("/tokens/{token_id}")

@@ -17,7 +17,13 @@ from fedfit_coordinator.api.bodies import (
 from fedfit_coordinator.api.context import Name, Number, Paging, Running
 from fedfit_coordinator.api.guards import By
 from fedfit_core.formats import validation_set
-from fedfit_core.messages.admin import FederationStatus, ModelRequest, Page, VersionStatus
+from fedfit_core.messages.admin import (
+    Confusion,
+    FederationStatus,
+    ModelRequest,
+    Page,
+    VersionStatus,
+)
 
 router = guards.guarded_router(guards.admin, "/v1/federations/{name}", "versions")
 
@@ -101,3 +107,17 @@ async def upload_validation_set(
 def remove_validation_set(service: Running, by: By, name: Name) -> FederationStatus:
     service.coordinator.validating.replace_set(by, name, None)
     return service.coordinator.inspection.status(name)
+
+
+@router.get("/confusion")
+def read_confusion(
+    service: Running,
+    name: Name,
+    version: Annotated[int | None, Query(ge=0, lt=2**31)] = None,
+    rung: Annotated[int | None, Query(ge=0)] = None,
+) -> Confusion:
+    """Accuracy for each class of the validation set, and what its images were taken for.
+
+    By default of the latest version that has been scored, at its most accurate size.
+    """
+    return service.coordinator.validating.confusion(name, version, rung)

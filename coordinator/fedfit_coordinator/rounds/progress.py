@@ -72,6 +72,8 @@ def progress_of(
         closing_soon = counts.closing_soon
         if federation.paused and not counts.complete:
             waiting_for, closing_soon = "an admin has paused the federation", False
+            if counts.working:
+                waiting_for += f"; round {round_.number} is finishing, {counts.working} in training"
         elif federation.resting:
             waiting_for, closing_soon = RESTING, False
     else:

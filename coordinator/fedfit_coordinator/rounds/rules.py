@@ -54,6 +54,11 @@ class RoundCounts:
         return self.updates >= self.target and not self.starves_a_size
 
     @property
+    def is_under_way(self) -> bool:
+        """Whether it can still close with no more work given out."""
+        return self.complete or self.working > 0
+
+    @property
     def free_places(self) -> float:
         """In asynchronous rounds, a device that has finished makes room for the next."""
         taken = self.working + (0 if self.policy.asynchronous else self.updates)

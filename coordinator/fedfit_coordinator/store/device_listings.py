@@ -1,16 +1,26 @@
 """Devices, as admins see them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, Select, case, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, case, func, select
 
 from fedfit_coordinator.store import updates
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import LeaseState
-from fedfit_coordinator.store.paging import Window, read_page
+from fedfit_coordinator.store.paging import Window, read_page, read_sorted_page
 from fedfit_coordinator.store.tables import devices, leases
-from fedfit_core.messages.admin import DeviceState, DeviceStatus, Estimate, Holding, Page
+from fedfit_coordinator.store.tables import updates as update_rows
+from fedfit_core.messages.admin import (
+    DeviceOrder,
+    DeviceState,
+    DeviceStatus,
+    Estimate,
+    Holding,
+    Item,
+    Page,
+)
 from fedfit_core.support.errors import Refusal, RefusedError
 
 AnyRow = Row[*tuple[Any, ...]]
@@ -19,13 +29,14 @@ AnyRow = Row[*tuple[Any, ...]]
 class DeviceFilter(NamedTuple):
     search: str | None = None
     state: DeviceState | None = None
+    sort: DeviceOrder | None = None
+    descending: bool = False
 
 
 def page(
     connection: Connection, federation: Federation, now: float, only: DeviceFilter, window: Window
 ) -> Page[DeviceStatus]:
-    query = _filtered(federation, now, only)
-    return read_page(connection, query, devices.c.id, window, lambda row: _status(federation, row))
+    return _page(connection, federation, now, only, window, lambda row: _status(federation, row))
 
 
 def one(connection: Connection, federation: Federation, now: float, device_id: int) -> DeviceStatus:
@@ -44,7 +55,32 @@ def holdings(
             {"device_id": row.id, "device": row.name, "selection": selection}
         )
 
-    return read_page(connection, _filtered(federation, now, only), devices.c.id, window, holding)
+    return _page(connection, federation, now, only, window, holding)
+
+
+def _page(
+    connection: Connection,
+    federation: Federation,
+    now: float,
+    only: DeviceFilter,
+    window: Window,
+    build: Callable[[AnyRow], Item],
+) -> Page[Item]:
+    query = _filtered(federation, now, only)
+    if only.sort is None:
+        return read_page(connection, query, devices.c.id, window, build)
+    keys: dict[str, ColumnElement[Any]] = {
+        "name": func.lower(devices.c.name),
+        "round_seconds": query.selected_columns.round_seconds,
+        "trains": -devices.c.rung,
+        "predicts": devices.c.report[("used", "macs_fraction")].as_float(),
+        "version": devices.c.report["version_in_use"].as_integer(),
+        "last_seen": devices.c.last_seen_at,
+    }
+    key = keys[only.sort].desc() if only.descending else keys[only.sort].asc()
+    return read_sorted_page(
+        connection, query.order_by(key.nulls_last(), devices.c.id), window, build
+    )
 
 
 def _filtered(federation: Federation, now: float, only: DeviceFilter) -> Select[*tuple[Any, ...]]:
@@ -72,8 +108,18 @@ def _query(federation: Federation, now: float) -> Select[*tuple[Any, ...]]:
         else_="idle",
     )
     lease = (last.c.granted_at, last.c.refusal, last.c.state.label("lease_state"))
+    seconds = (
+        select(update_rows.c.seconds)
+        .join_from(leases, update_rows)
+        .where(leases.c.device_id == devices.c.id, update_rows.c.seconds > 0)
+        .order_by(leases.c.id.desc())
+        .limit(1)
+        .correlate(devices)
+    )
     return (
-        select(devices, *lease, state.label("state"))
+        select(
+            devices, *lease, state.label("state"), seconds.scalar_subquery().label("round_seconds")
+        )
         .outerjoin_from(devices, last, last.c.id == last_id.correlate(devices).scalar_subquery())
         .where(devices.c.federation_id == federation.id)
     )

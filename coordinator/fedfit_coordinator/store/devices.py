@@ -55,6 +55,11 @@ _ERASED = select(erased_keys.c.id).where(
     erased_keys.c.federation_id == bindparam("federation"),
     erased_keys.c.key_hash == bindparam("hash"),
 )
+_BY_RUNG = (
+    select(devices.c.rung, func.count())
+    .where(_MEMBER, devices.c.revoked_at.is_(None))
+    .group_by(devices.c.rung)
+)
 _WAITING_SINCE = select(devices.c.waiting_since).where(_THIS)
 _AHEAD = select(func.count()).select_from(
     select(devices.c.id)
@@ -163,8 +168,7 @@ def place_in_queue(
 
 def count_by_rung(connection: Connection, federation_id: int) -> dict[int | None, int]:
     """Under None, the devices that have never asked for work."""
-    query = select(devices.c.rung, func.count()).where(devices.c.federation_id == federation_id)
-    return dict(connection.execute(query.group_by(devices.c.rung)).all())
+    return dict(connection.execute(_BY_RUNG, {"federation": federation_id}).all())
 
 
 def lacking(connection: Connection, federation_id: int, feature: str) -> list[int]:

@@ -30,3 +30,18 @@ def read_page(
     shown = rows[: window.limit]
     following = shown[-1]._mapping[key] if len(rows) > len(shown) else None
     return Page(items=[build(row) for row in shown], next=following)
+
+
+def read_sorted_page(
+    connection: Connection,
+    query: Select[*tuple[Any, ...]],
+    window: Window,
+    build: Callable[[Row[*tuple[Any, ...]]], Item],
+) -> Page[Item]:
+    """For an order that changes all the time. The cursor is then a position."""
+    start = window.cursor or 0
+    rows = connection.execute(
+        query.offset(literal(start, BigInteger)).limit(window.limit + 1)
+    ).all()
+    following = start + window.limit if len(rows) > window.limit else None
+    return Page(items=[build(row) for row in rows[: window.limit]], next=following)

@@ -147,7 +147,7 @@ devices = _table(
     UniqueConstraint("federation_id", "key_hash"),
     Index(None, "federation_id", "expected_until"),
     Index(None, "federation_id", "waiting_since"),
-    Index(None, "federation_id", "rung"),
+    Index(None, "federation_id", "revoked_at", "rung"),
 )
 
 # All that stays of an erased device, or its SDK would enrol again by itself.
@@ -178,7 +178,7 @@ versions = _table(
     # Validation accuracy at each rung, and until when some replica is working it out.
     Column("scores", JSON(none_as_null=True)),
     Column("scoring_until", Double),
-    # Of its most accurate rung, on the validation set.
+    # For each rung, triples of a true class number, the predicted one and a count.
     Column("confusion", JSON(none_as_null=True)),
     UniqueConstraint("federation_id", "number"),
 )

@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, Connection, Row, insert, select, update
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.tables import federations, tokens
 from fedfit_core.messages.admin import NewToken, Page, TokenStatus
+from fedfit_core.support.errors import Refusal, RefusedError
 
 _COLUMNS = select(tokens, federations.c.name.label("federation")).outerjoin(federations)
 
@@ -33,12 +34,19 @@ def find(connection: Connection, token_id: int) -> TokenStatus | None:
     return _one_where(connection, tokens.c.id == token_id)
 
 
+def get(connection: Connection, token_id: int) -> TokenStatus:
+    if (token := find(connection, token_id)) is None:
+        raise RefusedError(Refusal.NOT_FOUND, f"there is no token {token_id}")
+    return token
+
+
 def find_by_hash(connection: Connection, token_hash: str) -> TokenStatus | None:
     return _one_where(connection, tokens.c.token_hash == token_hash)
 
 
-def page(connection: Connection, window: Window) -> Page[TokenStatus]:
-    return read_page(connection, _COLUMNS, tokens.c.id, window, _status)
+def page(connection: Connection, window: Window, federation: str | None) -> Page[TokenStatus]:
+    query = _COLUMNS.where(federations.c.name == federation) if federation else _COLUMNS
+    return read_page(connection, query, tokens.c.id, window, _status)
 
 
 def count_use(connection: Connection, token_id: int) -> None:

@@ -7,6 +7,9 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 from fedfit_coordinator.store.tables import validation_parts, version_states, versions
 from fedfit_core.formats.validation_set import ValidationSet
 
+Cells = list[tuple[int, int, int]]
+"""Of a confusion matrix: a true class number, the predicted one, and how often."""
+
 
 def replace(connection: Connection, federation_id: int, parts: Iterable[ValidationSet]) -> None:
     """Scores from another set would not compare, so they go with it."""
@@ -20,7 +23,30 @@ def replace(connection: Connection, federation_id: int, parts: Iterable[Validati
 
 def forget_scores(connection: Connection, federation_id: int) -> None:
     scored = update(versions).where(versions.c.federation_id == federation_id)
-    connection.execute(scored.values(scores=None, scoring_until=None))
+    connection.execute(scored.values(scores=None, confusion=None, scoring_until=None))
+
+
+def confusions(
+    connection: Connection, federation_id: int, number: int | None
+) -> tuple[int, list[Cells]] | None:
+    """A version's number, and its cells at each rung. By default the latest that has any."""
+    query = select(versions.c.number, versions.c.confusion).where(
+        versions.c.federation_id == federation_id, versions.c.confusion.is_not(None)
+    )
+    query = query if number is None else query.where(versions.c.number == number)
+    row = connection.execute(query.order_by(versions.c.number.desc()).limit(1)).first()
+    return (row.number, row.confusion) if row else None
+
+
+def drop_old_confusions(connection: Connection, federation_id: int, before: int) -> None:
+    """Of the versions that have lost their weights."""
+    old = update(versions).where(
+        versions.c.federation_id == federation_id,
+        versions.c.number < before,
+        versions.c.confusion.is_not(None),
+        versions.c.id.not_in(select(version_states.c.version_id)),
+    )
+    connection.execute(old.values(confusion=None))
 
 
 def set_count(connection: Connection, part_id: int, images: int) -> None:
@@ -53,7 +79,7 @@ def next_to_score(connection: Connection, now: float, after: int) -> tuple[int, 
     query = select(versions.c.federation_id, versions.c.number).where(
         versions.c.id.in_(select(version_states.c.version_id)),
         versions.c.federation_id.in_(select(validation_parts.c.federation_id)),
-        versions.c.scores.is_(None),
+        versions.c.confusion.is_(None),
         func.coalesce(versions.c.scoring_until, 0) <= now,
     )
     turns = (versions.c.federation_id <= after, versions.c.federation_id)

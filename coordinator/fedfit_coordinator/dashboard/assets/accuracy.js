@@ -1,6 +1,6 @@
-import { read } from "./api.js";
+import { coordinator, read } from "./api.js";
 import { h, svg } from "./dom.js";
-import { certainty, percent, plural, size } from "./format.js";
+import { certainty, command, percent, plural, size } from "./format.js";
 import { card, code, empty, hint, tabs } from "./parts.js";
 
 const VERSIONS = 200;
@@ -65,7 +65,8 @@ function lack(status, source) {
   if (source !== "validation") return empty("No figures yet. Devices with labelled images report them as they train.");
   if (status.validation_images) return empty("The first version is being scored.");
   if (!status.has_shared_model) return empty(`Method ${status.method} has no shared model to score.`);
-  return empty("To score every version at every size: ", code(`fedfit validation ${status.name} --data photos`));
+  const upload = command("fedfit", "validation", status.name, "--data", "photos", "--url", coordinator.url);
+  return empty("To score every version, size and class: ", code(upload));
 }
 
 function ticks(low, high, most) {

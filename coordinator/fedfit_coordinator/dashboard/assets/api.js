@@ -1,8 +1,9 @@
 // The REST API. Addresses are relative, so the page also works below a proxy's path.
 
 const TOKEN = "fedfit-token";
-const PATIENCE_MS = 60_000;
-
+const PATIENCE_MS = 20_000;
+// The coordinator refuses a change that reaches it later than this, and only then does the page give up.
+const CHANGE_SECONDS = 8;
 let clockOffset = 0;
 
 export class Problem extends Error {
@@ -19,6 +20,9 @@ export const token = {
   forget: () => sessionStorage.removeItem(TOKEN),
 };
 
+export const coordinator = { url: "", role: "" };
+export const ownUrl = new URL(".", location).href.replace(/\/$/, "");
+
 // By the coordinator's clock, as this machine's may differ.
 export const now = () => Date.now() / 1000 + clockOffset;
 
@@ -27,22 +31,32 @@ export const federationPath = (name) => `federations/${encodeURIComponent(name)}
 export async function send(method, path, query = {}, body = undefined) {
   if (!/^[!-~]+$/.test(token.get())) throw new Problem(401, "a token has no spaces or accents");
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  const isChange = method !== "GET";
   // For the answer's head only: a model may take far longer to arrive.
   const patience = new AbortController();
   const timer = setTimeout(() => patience.abort(), PATIENCE_MS);
-  const headers = { Authorization: `Bearer ${token.get()}`, ...(body && { "Content-Type": "application/json" }) };
-  const options = { method, headers, body: JSON.stringify(body), signal: patience.signal };
+  const headers = {
+    Authorization: `Bearer ${token.get()}`,
+    ...(body && { "Content-Type": "application/json" }),
+    ...(isChange && { "Not-After": (now() + CHANGE_SECONDS).toFixed(1) }),
+  };
+  const options = { method, headers, body: JSON.stringify(body), signal: patience.signal, cache: "no-store" };
+  const silence = `the coordinator does not answer${isChange ? ", and will not do this later" : ""}`;
   const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, options)
-    .catch(() => Promise.reject(new Problem(0, "the coordinator does not answer")))
+    .catch(() => Promise.reject(new Problem(0, silence)))
     .finally(() => clearTimeout(timer));
   if (!response.ok) {
     const problem = await response.json().catch(() => ({}));
-    throw new Problem(response.status, problem.detail ?? `HTTP ${response.status}`);
+    throw new Problem(response.status, problem.detail ?? `the coordinator does not answer (HTTP ${response.status})`);
   }
-  // The header is in whole seconds and up to one behind, so a small difference says nothing.
-  const offset = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
-  clockOffset = Math.abs(offset) > 3 ? offset : 0;
   return response;
 }
 
 export const read = async (path, query) => (await send("GET", path, query)).json();
+
+export async function identify() {
+  const { role, url, time } = await read("whoami", { called_as: ownUrl });
+  // Behind by the answer's journey, so a deadline errs on the early side.
+  clockOffset = time - Date.now() / 1000;
+  Object.assign(coordinator, { role, url });
+}

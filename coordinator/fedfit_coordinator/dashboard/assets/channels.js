@@ -4,7 +4,7 @@ import { plural } from "./format.js";
 import { card, empty, hint, name } from "./parts.js";
 
 const SHADES = 20;
-const NAMED_SHARE = 0.07;
+const LETTER_PIXELS = 7;
 
 export class ChannelsSection {
   constructor(path, devices) {
@@ -65,20 +65,13 @@ export class ChannelsSection {
 
 const row = (key, label, content) => h("div", { class: "channels", "data-key": key }, h("span", {}, label), content);
 
-const names = (groups, total) =>
-  svg(
-    "svg",
-    { class: "names", "aria-hidden": "true" },
-    groups
-      .filter(({ counts }) => counts.length / total > NAMED_SHARE)
-      .map(({ group, counts, start }) =>
-        svg(
-          "svg",
-          { x: `${(100 * start) / total}%`, width: `${(100 * counts.length) / total}%` },
-          svg("text", { x: 2, y: 12 }, group),
-        ),
-      ),
-  );
+// Only the names that fit above their layer.
+function names(groups, total) {
+  const width = Math.min(1200, document.documentElement.clientWidth) * 0.72 - 56;
+  const fits = ({ group, counts }) => (width * counts.length) / total >= LETTER_PIXELS * group.length + 4;
+  const label = ({ group, start }) => svg("text", { x: `${(100 * start) / total}%`, dx: 2, y: 12 }, group);
+  return svg("svg", { class: "names", "aria-hidden": "true" }, groups.filter(fits).map(label));
+}
 
 function heldOf(groups, selection, total) {
   const held = new Array(total).fill(false);

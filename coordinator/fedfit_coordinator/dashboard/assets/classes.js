@@ -4,7 +4,7 @@ import { ask, attempt } from "./actions.js";
 import { send } from "./api.js";
 import { h } from "./dom.js";
 import { plural } from "./format.js";
-import { hint } from "./parts.js";
+import { hint, option } from "./parts.js";
 
 function changeIn({ add, changed, name, action }) {
   return {
@@ -15,7 +15,6 @@ function changeIn({ add, changed, name, action }) {
 }
 
 export async function changeClasses(path, status) {
-  const option = (value, text = value) => h("option", { value }, text);
   const actions = [option("", "Keep it"), option("rename", "Rename it"), option("remove", "Remove it")];
   const fields = [
     h("label", {}, "Classes to add, with commas between them", h("input", { name: "add" })),
@@ -23,7 +22,7 @@ export async function changeClasses(path, status) {
     h("label", {}, "What to do with it", h("select", { name: "action" }, actions)),
     h("label", {}, "Its new name, to rename it", h("input", { name: "name" })),
   ];
-  const form = await ask("Change classes", fields, "Continue", "primary");
+  const form = await ask("Change classes", fields, "Continue", { tone: "primary" });
   if (!form) return;
   const change = changeIn({ ...form, action: form.action || (form.name.trim() && "rename") });
   const post = (dry_run) => send("POST", `${path}/classes`, {}, { ...change, dry_run });

@@ -1,8 +1,9 @@
-import { act, ask } from "./actions.js";
-import { read } from "./api.js";
+import { ask, attempt } from "./actions.js";
+import { read, send } from "./api.js";
 import { h } from "./dom.js";
-import { ago, bytes, certainty, figure, percent, plural, size } from "./format.js";
-import { Pager, badge, bar, button, card, code, empty, name, table, tabs } from "./parts.js";
+import { ago, bytes, certainty, figure, percent, plural, shareOfSize, size } from "./format.js";
+import { Pager, badge, bar, button, card, empty, name, table, tabs } from "./parts.js";
+import { stateOf } from "./tokens.js";
 
 const TYPING_MS = 200;
 
@@ -17,44 +18,75 @@ const COSTS = {
   file_bytes: ["File", bytes],
 };
 
+const ORDERS = { Device: "name", "Round time": "round_seconds", Trains: "trains", "Predicts with": "predicts", Version: "version", Seen: "last_seen" };
+
 export class DevicesSection {
-  constructor(path, refresh) {
-    Object.assign(this, { path, refresh, search: "", state: "", pager: new Pager(15, refresh) });
+  constructor(path, refresh, invite) {
+    Object.assign(this, { path, refresh, invite, pager: new Pager(15, refresh) });
+    this.only = { search: "", state: "", sort: null, descending: false };
   }
 
   get query() {
-    return { ...this.pager.query, search: this.search, state: this.state };
+    return { ...this.pager.query, ...this.only };
   }
 
   load() {
-    return read(`${this.path}/devices`, this.query);
+    return this.pager.read(`${this.path}/devices`, this.only);
   }
 
-  filter(change, delay) {
-    Object.assign(this, change);
+  filter(change, delay = 0) {
+    Object.assign(this.only, change);
     this.pager.reset();
     clearTimeout(this.timer);
     this.timer = setTimeout(this.refresh, delay);
   }
 
+  // The slowest, largest and latest come first.
+  heading(text) {
+    const sort = ORDERS[text];
+    if (!sort) return [{}, text];
+    const isChosen = this.only.sort === sort;
+    const descending = isChosen ? !this.only.descending : sort !== "name";
+    const attributes = { "aria-sort": isChosen && (this.only.descending ? "descending" : "ascending") };
+    return [attributes, button(text, () => this.filter({ sort, descending }), { class: "sort" })];
+  }
+
   async revoke(device) {
-    const warning = h("p", {}, "It can neither train nor fetch models again. What it has taught the model stays.");
-    if (await ask(["Revoke ", name(device.name), "?"], warning, "Revoke")) {
-      await act("DELETE", `${this.path}/devices/${device.id}/token`, `Revoked device ${device.id}.`);
-      this.refresh();
-    }
+    const revoke = async () => {
+      const token = await read(`tokens/${device.join_token_id}`);
+      const offer = [
+        h("p", {}, `It still has join token ${token.id}, and with that it can join again as a new device.`),
+        h("label", { class: "check" }, h("input", { type: "checkbox", name: "withToken" }), `Revoke join token ${token.id} too. Other devices stay.`),
+      ];
+      const content = [
+        h("p", {}, "This enrolment can no longer train or fetch models. What it has taught the model stays."),
+        stateOf(token) === "valid" ? offer : h("p", {}, `Its join token is ${stateOf(token)}, so it needs a new one to join again.`),
+      ];
+      const form = await ask(["Revoke ", name(device.name), `, device ${device.id}?`], content, "Revoke");
+      if (!form) return false;
+      if (form.withToken) await send("DELETE", `tokens/${token.id}`);
+      await send("DELETE", `${this.path}/devices/${device.id}/token`);
+      return form.withToken ? ` and join token ${token.id}` : "";
+    };
+    await attempt(revoke, (also) => `Revoked device ${device.id}${also}.`);
+    this.refresh();
   }
 
   render(status, page) {
-    if (!status.devices) {
-      const token = code(`fedfit token create join --federation ${status.name}`);
-      const advice = ["No device has joined. Run ", code("fedfit join"), " on one, with a token from ", token];
-      return card("Devices", { wide: true }, empty(advice));
+    if (!page.items.length && !page.view.search && !page.view.state && !this.only.search) {
+      const invite = button("Get a join command", this.invite, { class: "primary for-admins" });
+      return card("Devices", { wide: true }, empty("No device has joined. ", invite));
     }
     const columns = {
       Device: (one) => [name(one.name), h("small", {}, hardware(one))],
-      State: (one) => [badge(one.state), h("small", {}, one.reason && name(one.reason))],
+      State: (one) => [badge(one.state), h("small", { class: "reason", title: one.reason }, one.reason && name(one.reason))],
+      "Round time": (one) => (one.round_seconds == null ? "–" : `${figure(one.round_seconds)} s`),
       Trains: (one) => (one.rung == null ? "–" : [size(status.ladder, one.rung), h("small", {}, `rung ${one.rung}`)]),
+      "Predicts with": ({ used }) => [
+        used.macs_fraction == null ? "–" : shareOfSize(used.macs_fraction),
+        h("small", {}, used.file_bytes != null && bytes(used.file_bytes)),
+      ],
+      Version: (one) => one.version ?? "–",
       "Used, of its budget": usage,
       Accuracy: accuracy,
       Seen: (one) => ago(one.last_seen_at),
@@ -65,16 +97,17 @@ export class DevicesSection {
     const search = h("input", {
       type: "search",
       maxlength: 200,
-      value: this.search,
+      value: this.only.search,
       placeholder: "Search by name",
       "aria-label": "Search devices",
       oninput: (event) => this.filter({ search: event.target.value.trim() }, TYPING_MS),
     });
-    const states = tabs("Devices shown", STATES, this.state, (state) => this.filter({ state }, 0));
+    const states = tabs("Devices shown", STATES, this.only.state, (state) => this.filter({ state }));
+    const options = { view: page.view, heading: (text) => this.heading(text) };
     return card(
       "Devices",
       { wide: true, tools: h("div", { class: "tools" }, search, states) },
-      page.items.length ? table(columns, page.items, (one) => one.id) : empty("No device matches."),
+      page.items.length ? table(columns, page.items, (one) => one.id, options) : empty("No device matches."),
       this.pager.controls("devices", page),
     );
   }

@@ -1,5 +1,7 @@
 // Build elements, and update a page in place. Strings only ever become text nodes or attributes.
 
+import { isHeld } from "./steady.js";
+
 const HANDLERS = ["onclick", "oninput", "onsubmit"];
 
 function fill(element, attributes, children) {
@@ -48,6 +50,18 @@ function update(old, node) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   for (const name of HANDLERS) old[name] = node[name];
-  patch(old, [...node.childNodes]);
+  if (isHeld(old)) patchHeldRows(old, [...node.childNodes]);
+  else patch(old, [...node.childNodes]);
   return old;
+}
+
+// New rows wait, and one that has gone stays as a ghost.
+function patchHeldRows(body, wanted) {
+  const fresh = new Map(wanted.map((row) => [keyOf(row), row]));
+  const rows = [...body.childNodes];
+  for (const row of rows) {
+    if (fresh.has(keyOf(row))) update(row, fresh.get(keyOf(row)));
+    else row.setAttribute("inert", "");
+  }
+  body.toggleAttribute("data-held", rows.map(keyOf).join() !== wanted.map(keyOf).join());
 }

@@ -3,12 +3,14 @@ import { act, download } from "./actions.js";
 import { federationPath, read } from "./api.js";
 import { ChannelsSection } from "./channels.js";
 import { changeClasses } from "./classes.js";
+import { ConfusionSection } from "./confusion.js";
 import { DevicesSection } from "./devices.js";
 import { h } from "./dom.js";
 import { count, rounds, state } from "./format.js";
 import { LiveRoundSection } from "./live-round.js";
 import { badge, button, hint, name } from "./parts.js";
 import { RoundsSection } from "./rounds.js";
+import { TokensSection } from "./tokens.js";
 import { TrafficSection } from "./traffic.js";
 import { VersionsSection } from "./versions.js";
 
@@ -18,16 +20,19 @@ const CLASSES_SHOWN = 12;
 export class FederationPage {
   constructor(name, refresh) {
     const path = federationPath(name);
-    const devices = new DevicesSection(path, refresh);
+    const tokens = new TokensSection(name, refresh);
+    const devices = new DevicesSection(path, refresh, () => tokens.make());
     Object.assign(this, { path, refresh });
     this.sections = [
       new AccuracySection(path, refresh),
       new LiveRoundSection(),
       new TrafficSection(),
+      new ConfusionSection(path, refresh),
       devices,
       new ChannelsSection(path, devices),
       new VersionsSection(path, refresh),
       new RoundsSection(path, refresh),
+      tokens,
     ];
   }
 
@@ -42,10 +47,14 @@ export class FederationPage {
   }
 
   heading(status) {
-    const latest = { number: status.version, rounds_trained: status.ladder.map((size) => size.rounds_trained) };
-    const [verb, step, done] = status.paused
-      ? ["Resume", "resume", "Resumed."]
-      : ["Pause", "pause", "Paused. Work under way still counts."];
+    const latest = { rounds_trained: status.ladder.map((size) => size.rounds_trained) };
+    // Two buttons that stay where they are, so that a second click cannot undo the first.
+    const pausing = (text, step, isOff, done) =>
+      button(text, () => isOff || act("POST", `${this.path}/${step}`, done).then(this.refresh), {
+        class: "for-admins",
+        "aria-disabled": String(isOff),
+        "data-key": step,
+      });
     const hidden = status.classes.length - CLASSES_SHOWN;
     const classes = status.classes.slice(0, CLASSES_SHOWN).map((one, index) => [index ? ", " : "", name(one)]);
     return h(
@@ -60,8 +69,8 @@ export class FederationPage {
       h(
         "div",
         { class: "tools" },
-        (status.paused || !status.finished) &&
-          button(verb, () => act("POST", `${this.path}/${step}`, done).then(this.refresh), { class: "for-admins", "data-key": "pause" }),
+        pausing("Pause", "pause", status.paused || status.finished, "No more work is given out. Work under way still counts."),
+        pausing("Resume", "resume", !status.paused, "Resumed."),
         button("Change classes", () => changeClasses(this.path, status).then(this.refresh), { class: "for-admins", "data-key": "classes" }),
         status.has_shared_model &&
           button("Download model", () => download(this.path, status, latest), { class: "primary" }),

@@ -13,8 +13,9 @@ export const figure = (value) => value.toLocaleString("en", { maximumSignificant
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 export function bytes(value) {
-  const power = Math.max(0, Math.min(4, Math.floor(Math.log10(value) / 3)));
-  return `${figure(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  const power = Math.max(0, Math.min(4, Math.floor(Math.log2(value) / 10)));
+  const scaled = value / 1024 ** power;
+  return `${scaled < 100 ? figure(scaled) : count(Math.round(scaled))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
 export function duration(seconds) {
@@ -29,7 +30,12 @@ export const rounds = (federation) =>
   count(federation.rounds_completed) + (federation.rounds ? ` of ${count(federation.rounds)}` : "");
 
 export const state = (federation) =>
-  ["finished", "paused", "resting"].find((state) => federation[state]) ?? "running";
+  federation.finishing_round
+    ? "finishing round"
+    : (["finished", "paused", "resting"].find((state) => federation[state]) ?? "running");
 
-export const size = (ladder, rung) =>
-  rung === 0 ? "Full size" : `${figure(+((100 * ladder[rung].macs) / ladder[0].macs).toPrecision(2))}% size`;
+export const shareOfSize = (share) => (share >= 1 ? "Full size" : `${figure(+(100 * share).toPrecision(2))}% size`);
+export const size = (ladder, rung) => shareOfSize(ladder[rung].macs / ladder[0].macs);
+
+// Double quotes are the only ones that every shell takes.
+export const command = (...words) => words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `"${word}"`)).join(" ");

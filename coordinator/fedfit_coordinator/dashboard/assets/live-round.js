@@ -1,5 +1,6 @@
+import { coordinator } from "./api.js";
 import { h } from "./dom.js";
-import { count, duration, plural, sentence } from "./format.js";
+import { command, count, duration, plural, sentence } from "./format.js";
 import { bar, card, code, empty, hint, name } from "./parts.js";
 
 export class LiveRoundSection {
@@ -7,7 +8,7 @@ export class LiveRoundSection {
 
   render(status) {
     if (!status.round) {
-      const advice = ["Finished, and still serving latecomers. To go on: ", code(`fedfit extend ${status.name} 10`)];
+      const advice = ["Finished, and still serving latecomers. To go on: ", code(command("fedfit", "extend", status.name, "10", "--url", coordinator.url))];
       return card("Live round", {}, empty(advice));
     }
     const { accepted, refused, wanted, training, stragglers } = status.round;

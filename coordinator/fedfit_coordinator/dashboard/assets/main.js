@@ -1,32 +1,44 @@
 // Choose the page from the address, and keep it fresh.
 
-import { Problem, read, token } from "./api.js";
+import { closeDialogs } from "./actions.js";
+import { Problem, coordinator, identify, token } from "./api.js";
 import { h, patch } from "./dom.js";
 import { FederationPage } from "./federation.js";
 import { sentence } from "./format.js";
 import { OverviewPage } from "./overview.js";
 import { code, empty, hint } from "./parts.js";
+import { followPointer, inPlace } from "./steady.js";
 
 const REFRESH_MS = 2000;
+const SLOW_MS = 2500;
 
 const main = document.querySelector("main");
 const trouble = document.querySelector("#trouble");
 const signOut = document.querySelector("#sign-out");
 
-let page, data, timer, known;
+const readOnly = document.querySelector("#read-only");
+let page, data, timer, slowTimer;
 let latestRequest = 0;
 
 function show(...nodes) {
   signOut.hidden = !token.get();
   const focused = document.activeElement;
   const card = focused.closest("section");
-  patch(main, nodes.flat(Infinity));
+  readOnly.hidden = !token.get() || coordinator.role !== "read";
+  inPlace(main, () => patch(main, nodes.flat(Infinity)));
   if (!focused.isConnected) (card?.isConnected ? card : main).focus({ preventScroll: true });
 }
 
 function warn(text) {
   trouble.hidden = !text;
   if (trouble.textContent !== text) trouble.textContent = text;
+}
+
+const warnOf = (cause) => warn(`${cause}. Trying again${data ? "; this is the last that it showed" : ""}.`);
+
+function answered() {
+  clearTimeout(slowTimer);
+  slowTimer = null;
 }
 
 function showSignIn(mistake) {
@@ -36,6 +48,9 @@ function showSignIn(mistake) {
     refresh();
   };
   data = null;
+  coordinator.role = "";
+  answered();
+  closeDialogs();
   warn("");
   show(
     h(
@@ -55,11 +70,8 @@ function showSignIn(mistake) {
 }
 
 async function load() {
-  if (known !== token.get()) {
-    const asked = token.get();
-    document.body.dataset.role = (await read("whoami")).role;
-    known = asked;
-  }
+  await identify();
+  document.body.dataset.role = coordinator.role;
   const current = page;
   const loaded = await current.load();
   return [loaded, current.render(loaded)];
@@ -69,8 +81,10 @@ async function refresh() {
   clearTimeout(timer);
   const request = ++latestRequest;
   if (!token.get()) return showSignIn();
+  slowTimer ??= setTimeout(() => warnOf("The coordinator does not answer"), SLOW_MS);
   const [result, problem] = await load().then((value) => [value], (error) => [null, error]);
   if (request !== latestRequest) return;
+  answered();
   if (problem?.status === 401) {
     token.forget();
     return showSignIn(problem.message);
@@ -90,7 +104,7 @@ function showProblem(problem) {
     return show(empty(`${sentence(problem.message)}. `, h("a", { href: "#/" }, "All federations")));
   }
   const cause = problem instanceof Problem ? sentence(problem.message) : "The coordinator's answer could not be shown";
-  warn(`${cause}. Trying again${data ? "; this is the last that it showed" : ""}.`);
+  warnOf(cause);
   if (!data) show();
   if (!(problem instanceof Problem)) throw problem;
 }
@@ -119,6 +133,7 @@ function navigate() {
     token.set(given);
     history.replaceState(null, "", `#/${path}`);
   }
+  closeDialogs();
   openPage();
   show(empty("Loading…"));
   main.focus();
@@ -130,6 +145,8 @@ signOut.onclick = () => {
   refresh();
 };
 addEventListener("hashchange", navigate);
-addEventListener("resize", () => data && show(page.render(data)));
+const redraw = () => data && show(page.render(data));
+addEventListener("resize", redraw);
+followPointer(redraw);
 document.addEventListener("visibilitychange", () => document.hidden || !token.get() || refresh());
 navigate();

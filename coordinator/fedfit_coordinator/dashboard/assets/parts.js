@@ -1,5 +1,6 @@
 // Pieces that several sections use.
 
+import { read } from "./api.js";
 import { h, svg } from "./dom.js";
 
 export function card(title, { wide = false, tools = null }, ...content) {
@@ -18,7 +19,7 @@ export const empty = (...content) => h("p", { class: "empty" }, content);
 
 export const code = (text) => h("code", {}, text);
 
-export const badge = (state) => h("span", { class: `badge ${state}` }, state);
+export const badge = (state) => h("span", { class: `badge ${state.split(" ")[0]}` }, state);
 
 // Isolated, so that a right-to-left name cannot reorder the text around it.
 export const name = (text) => h("bdi", {}, text);
@@ -42,15 +43,21 @@ export const bar = (share, tone = "") =>
     svg("rect", { width: `${100 * Math.min(1, share)}%`, height: "100%" }),
   );
 
+export const field = (label, name, attributes = {}) => h("label", {}, label, h("input", { name, ...attributes }));
+export const option = (value, text = value) => h("option", { value }, text);
+
 // `columns` maps a heading to a cell's content. On a phone each row becomes a list with them.
-export function table(columns, items, keyOf) {
+// With a `view`, rows hold still under the pointer until that changes. `heading` can replace a heading's text.
+export function table(columns, items, keyOf, { view, heading = (text) => [{}, text] } = {}) {
   const cells = (item) =>
     Object.entries(columns).map(([heading, cell]) => h("td", { "data-label": heading }, h("div", {}, cell(item))));
+  const head = ([attributes, content]) => h("th", { scope: "col", ...attributes }, content);
+  const steady = view && { "data-steady": true, "data-key": JSON.stringify(view) };
   return h(
     "table",
-    {},
-    h("thead", {}, h("tr", {}, Object.keys(columns).map((heading) => h("th", { scope: "col" }, heading)))),
-    h("tbody", {}, items.map((item) => h("tr", { "data-key": keyOf(item) }, cells(item)))),
+    { class: view && "steady" },
+    h("thead", {}, h("tr", {}, Object.keys(columns).map(heading).map(head))),
+    h("tbody", { ...steady }, items.map((item) => h("tr", { "data-key": keyOf(item) }, cells(item)))),
   );
 }
 
@@ -68,6 +75,16 @@ export class Pager {
 
   reset() {
     this.#cursors = [];
+  }
+
+  // A later page that has lost all its rows gives way to the one before it.
+  async read(path, query = {}) {
+    for (;;) {
+      const asked = { ...query, ...this.query };
+      const page = await read(path, asked);
+      if (page.items.length || !this.#cursors.length) return { ...page, view: asked };
+      if (asked.cursor === this.query.cursor) this.#cursors.pop();
+    }
   }
 
   // `aria-disabled` and not `disabled`, which would throw the keyboard's focus off the last page.

@@ -13,7 +13,7 @@ export class RoundsSection {
   load() {
     const refused = { state: "refused", limit: REFUSALS_SHOWN };
     return Promise.all([
-      read(`${this.path}/rounds`, this.pager.query),
+      this.pager.read(`${this.path}/rounds`),
       this.opened,
       this.opened && read(`${this.path}/rounds/${this.opened}/tasks`, refused),
     ]);
@@ -41,7 +41,7 @@ export class RoundsSection {
       Loss: (one) => one.loss?.toFixed(3) ?? "–",
       Traffic: (one) => bytes(one.upload_bytes + one.download_bytes),
     };
-    const list = table(columns, page.items, (one) => one.number);
+    const list = table(columns, page.items, (one) => one.number, { view: page.view });
     return card("Rounds", { wide: true }, list, this.pager.controls("rounds", page));
   }
 }

@@ -1,29 +1,32 @@
 import { act, ask, download } from "./actions.js";
-import { read } from "./api.js";
 import { h } from "./dom.js";
 import { ago, percent } from "./format.js";
 import { Pager, badge, button, card, table } from "./parts.js";
 
 export class VersionsSection {
   constructor(path, refresh) {
-    Object.assign(this, { path, refresh, pager: new Pager(8, refresh) });
+    Object.assign(this, { path, refresh, rollbacks: 0, pager: new Pager(8, refresh) });
   }
 
   // Only those that still have their weights, so that an old pinned one is not pages away.
-  load() {
-    return read(`${this.path}/versions`, { ...this.pager.query, kept: true });
+  async load() {
+    const rollbacks = this.rollbacks;
+    const page = await this.pager.read(`${this.path}/versions`, { kept: true });
+    return { ...page, view: [page.view, rollbacks] };
   }
 
-  async rollBack({ number }) {
-    const warning = h(
-      "p",
-      {},
-      "Its weights are published as a new version, and every device takes them. ",
-      "The round under way starts again.",
-    );
+  async rollBack({ number }, status) {
+    const effect = status.finished
+      ? [
+          "The federation has finished, so devices whose run has ended keep the model that they have. ",
+          "Each takes the new version when it runs again. Apps that still run in the background, new devices and downloads get it at once.",
+        ]
+      : "Each device takes it at its next contact. The round under way starts again.";
+    const warning = [h("p", {}, "Its weights are published as a new version."), h("p", {}, effect)];
     if (await ask(`Roll back to version ${number}?`, warning, "Roll back")) {
       await act("POST", `${this.path}/versions/${number}/rollback`, `Rolled back to version ${number}.`);
       this.pager.reset();
+      this.rollbacks += 1;
       this.refresh();
     }
   }
@@ -39,7 +42,7 @@ export class VersionsSection {
   render(status, page) {
     const action = (key, text, version, onclick, joint = "") =>
       button(text, onclick, {
-        class: key !== "download" && "for-admins",
+        class: key === "download" ? key : `${key} for-admins`,
         "aria-label": `${text}${joint} version ${version.number}`,
         "data-key": key,
       });
@@ -62,10 +65,10 @@ export class VersionsSection {
           status.has_shared_model && action("download", "Download", one, () => download(this.path, status, one)),
           status.can_roll_back &&
             one.number !== status.version &&
-            action("back", "Roll back", one, () => this.rollBack(one), " to"),
+            action("back", "Roll back", one, () => this.rollBack(one, status), " to"),
         ),
     };
-    const list = table(columns, page.items, (one) => one.number);
+    const list = table(columns, page.items, (one) => one.number, { view: page.view });
     return card("Kept versions", { wide: true }, list, this.pager.controls("versions", page));
   }
 }

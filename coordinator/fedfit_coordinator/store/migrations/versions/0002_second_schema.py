@@ -1,4 +1,4 @@
-"""The second schema. It only adds to the first."""
+"""The second schema. It keeps all that the first holds."""
 
 import json
 
@@ -39,6 +39,9 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("ix_ended_tokens_token_hash", "ended_tokens", ["token_hash"])
+    op.drop_index("ix_devices_federation_id_rung", "devices")
+    counted = ["federation_id", "revoked_at", "rung"]
+    op.create_index("ix_devices_federation_id_revoked_at_rung", "devices", counted)
     _add_upload_pieces()
     op.add_column("versions", sa.Column("confusion", sa.JSON(none_as_null=True)))
     _keep_history_of_existing_federations()
