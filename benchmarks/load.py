@@ -1,19 +1,25 @@
 """A large fleet over loopback HTTP, with made-up updates.
 
 python -m benchmarks.load [--postgres] [--devices N] [--waiting N] [--updates K] [--rounds N]
+                          [--rest SECONDS]
 """
 
 import argparse
 import asyncio
+import itertools
 import json
+import math
+import multiprocessing
 import secrets
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import h11
+import httpx
 import numpy as np
 import psutil
 from sqlalchemy import func, select
@@ -101,17 +107,26 @@ async def device(line, update_for, acknowledged):
             await line.send("GET", f"/device/progress?after={progress['version']}&wait=10")
 
 
-async def watch(ports, servers, latencies, peaks):
-    lines = [Line(port, ADMIN_TOKEN) for port in ports]
+async def resting_device(line, wait):
+    """As in a federation that has finished, or rests."""
     while True:
-        for line, server in zip(lines, servers, strict=True):
-            began = time.perf_counter()
-            status = await line.ask("GET", "/federations/f")
-            latencies.append(time.perf_counter() - began)
-            peaks.append(psutil.Process(server.process.pid).memory_info().rss)
-            await asyncio.sleep(0.05)
-        if status["finished"]:
-            return status
+        await line.send("GET", f"/device/progress?after={10**9}&wait={wait}")
+
+
+def watch(ports, pids, most_seconds):
+    """In a process of its own, as a busy loop would add its own delays to these."""
+    latencies, peak, began = [], 0, time.monotonic()
+    headers = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
+    with httpx.Client(headers=headers, trust_env=False, timeout=120) as client:
+        for port, pid in itertools.cycle(zip(ports, pids, strict=True)):
+            asked = time.perf_counter()
+            status = client.get(f"http://127.0.0.1:{port}/v1/federations/f").json()
+            latencies.append(time.perf_counter() - asked)
+            peak = max(peak, psutil.Process(pid).memory_info().rss)
+            if status["finished"] or time.monotonic() - began > most_seconds:
+                return status, latencies, peak, sum(psutil.Process(one).num_fds() for one in pids)
+            time.sleep(0.05)
+    return None
 
 
 async def main(flags, servers):
@@ -134,11 +149,20 @@ async def main(flags, servers):
             bodies[round_] = encoded(changes, version=round_ - 1)
         return bodies[round_]
 
-    acknowledged, latencies, peaks, began = [], [], [], time.perf_counter()
+    acknowledged, began = [], time.perf_counter()
     lines = [Line(ports[n % len(ports)], token) for n, token in enumerate(tokens[: flags.waiting])]
+    pids, most_seconds = [server.process.pid for server in servers], flags.rest or math.inf
+    watching = asyncio.wrap_future(WATCHER.submit(watch, ports, pids, most_seconds))
     async with asyncio.TaskGroup() as fleet:
-        tasks = [fleet.create_task(device(line, update_for, acknowledged)) for line in lines]
-        status = await watch(ports, servers, latencies, peaks)
+        tasks = []
+        for number, line in enumerate(lines):
+            life = (
+                resting_device(line, 25) if flags.rest else device(line, update_for, acknowledged)
+            )
+            tasks.append(fleet.create_task(life))
+            # A thousand a second, as after an outage.
+            await asyncio.sleep(0.1 * (number % 100 == 99))
+        status, latencies, peak, connections = await watching
         seconds = time.perf_counter() - began
         await asyncio.sleep(0.5)
         for task in tasks:
@@ -149,23 +173,24 @@ async def main(flags, servers):
             tables.version_states.c.weights,
             tables.version_states.c.method_state,
         )
-        stored = sum(connection.scalar(select(func.sum(func.length(one)))) for one in columns)
+        stored = sum(connection.scalar(select(func.sum(func.length(one)))) or 0 for one in columns)
     p50, p99 = 1000 * np.percentile(latencies, (50, 99))
     size = len(update_for(1)) / 1024
     print(f"{flags.rounds} rounds of {flags.updates} updates of {size:.0f} KiB: {seconds:.0f} s")
     print(f"Acknowledged {len(acknowledged):,}, stored {status['updates']:,}")
-    print(f"HTTP statuses: {dict(STATUSES)}")
+    print(f"HTTP statuses: {dict(STATUSES)}. Open files at the end: {connections:,}")
     print(f"Status requests: p50 {p50:.0f} ms, p99 {p99:.0f} ms, of {len(latencies):,}")
-    print(
-        f"A replica's peak: {max(peaks) / 2**20:.0f} MiB. Payloads kept: {stored / 2**20:.0f} MiB"
-    )
+    print(f"A replica's peak: {peak / 2**20:.0f} MiB. Payloads kept: {stored / 2**20:.0f} MiB")
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--postgres", action="store_true", help="two replicas, instead of SQLite")
 for flag, default in (("devices", 10_000), ("waiting", 1000), ("updates", 100), ("rounds", 20)):
     parser.add_argument(f"--{flag}", type=int, default=default)
+parser.add_argument("--rest", type=int, metavar="SECONDS", help="devices only wait, for so long")
 arguments = parser.parse_args()
+WATCHER = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+WATCHER.submit(int).result()
 psutil.Process().rlimit(
     psutil.RLIMIT_NOFILE, (psutil.Process().rlimit(psutil.RLIMIT_NOFILE)[1],) * 2
 )

@@ -44,7 +44,7 @@ def browser(request):
 def page(browser):
     """Fails a test whose page throws, breaks its content security policy, or asks elsewhere."""
     page, faults = browser.new_page(ignore_https_errors=True), []
-    page.on("pageerror", faults.append)
+    page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line))
     page.on(
         "request",

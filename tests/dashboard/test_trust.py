@@ -53,7 +53,8 @@ def test_an_admin_creates_a_federation_and_its_join_command_works(page, server, 
 
 def test_a_pause_lets_the_round_finish_and_a_second_click_undoes_nothing(page, server, visit):
     device = RawDevice(server, created := server.create())
-    visit(created["name"])
+    visit()
+    page.get_by_role("link", name=created["name"], exact=True).click()
     badge = page.locator("h1 .badge")
     button(page, "Pause").click()
     expect(badge).to_have_text("finishing round")
@@ -65,7 +66,7 @@ def test_a_pause_lets_the_round_finish_and_a_second_click_undoes_nothing(page, s
         expect(badge).to_have_text("running")
     button(page, "Change classes").click()
     assert not server.status(created)["paused"]
-    page.go_back()
+    page.evaluate("history.back()")
     expect(page.get_by_role("dialog")).to_have_count(0)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.images import CLASSES, write_folder
-from tests.support.server import ADMIN_TOKEN, eventually, fedfit_json
+from tests.support.server import ADMIN_TOKEN, fedfit_json
 
 pytestmark = pytest.mark.windows
 
@@ -42,10 +42,10 @@ def test_the_demo_runs_and_its_next_command_works():
 
 
 def test_a_coordinator_there_serves_devices_of_both_systems():
-    photos, log = write_folder(Path("photos"), 60), Path("serve.log")
-    with log.open("w") as file, start("-m", "fedfit", "serve", "--port", 0, stderr=file) as server:
+    photos = write_folder(Path("photos"), 60)
+    with start("-m", "fedfit", "serve", "--port", 0) as server:
         try:
-            url = eventually(lambda: re.search(r" at (http\S+)\s", log.read_text()))[1]
+            url = next(filter(None, (re.search(r" at (http\S+)", one) for one in server.stderr)))[1]
             flags = (
                 "--classes",
                 ",".join(CLASSES),
