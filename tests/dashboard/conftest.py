@@ -18,6 +18,7 @@ FIREFOX_QUIET = {
     "network.proxy.failover_direct": False,
     "network.proxy.allow_bypass": False,
     "network.dns.disablePrefetch": True,
+    "browser.download.alwaysOpenPanel": False,
     "media.navigator.streams.fake": True,
     "media.navigator.permission.disabled": True,
 }

@@ -87,7 +87,8 @@ class Closing:
         encoded, now = versions.EncodedState.of(spec.layout, state), self._clock()
 
         result = {"closed_at": now, "clipped": clipped, "flaw": flaw, **totals._asdict()}
-        with self._database.write() as connection:
+        # If a power cut undoes this, the same version is made again from the same updates.
+        with self._database.write(durable=False) as connection:
             federation = federations.get(connection, federation.id, lock=True)
             # Erasing a device can have taken an update out meanwhile.
             is_same = federation.version == version.number
