@@ -133,9 +133,11 @@ class Simulator:
             model = Model(spec.blueprint, simulation.shared_weights())
             return FinalModel(spec, model, dataset.examples(dataset.test))
 
+    def fleet(self, scenario, seed):
+        return _fleet(scenario, self._data, seed, None, False)
+
     def plan(self, scenario, method, seed, settings=None):
-        fleet = _fleet(scenario, self._data, seed, None, False)
-        return plan_experiment(fleet, method, settings or {})
+        return plan_experiment(self.fleet(scenario, seed), method, settings or {})
 
     @contextmanager
     def _finished(self, experiment):

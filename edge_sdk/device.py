@@ -21,6 +21,7 @@ from edge_sdk.resources.profile import read_profile
 from edge_sdk.resources.sensors import TrainingConditions
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, with_retries
 from edge_sdk.run.corrector import Corrector
+from edge_sdk.run.discretion import Demands
 from edge_sdk.run.enrolment import Membership
 from edge_sdk.run.labelling import Labelling
 from edge_sdk.run.session import Session
@@ -59,6 +60,9 @@ class Device:
     serves the shared model as it is, to 1. `engine` is `onnx`, `torch` or `torch-gpu`; by default
     it is the better of the first two, as measured. `channel_order` is that of the app's arrays:
     "bgr" for OpenCV's.
+
+    With `max_epsilon` or `require_secure_aggregation`, it trains only in a federation that protects
+    its images so well, and otherwise raises `PrivacyError`.
     """
 
     def __init__(
@@ -77,10 +81,13 @@ class Device:
         lean: float = DEFAULT_LEAN,
         engine: str = AUTO,
         channel_order: str = "rgb",
+        max_epsilon: float | None = None,
+        require_secure_aggregation: bool = False,
         on_status: Callable[[Status], None] | None = None,
         on_round: Callable[[RoundReport], None] | None = None,
     ) -> None:
         lean, engine = _checked_lean(lean), checked_choice(engine)
+        demands = Demands(max_epsilon, require_secure_aggregation)
         self._channel_order = checked_order(channel_order)
         join_token = clean_token(token) if token else None
         self._budget = budget or Budget()
@@ -117,6 +124,7 @@ class Device:
             threads,
             lean,
             engine,
+            demands,
             self._channel_order,
             coordinator=self._client.label,
             labelling=self._labelling,
@@ -194,6 +202,11 @@ class Device:
             self._thread.error,
             self._control.fraction,
         )
+
+    @property
+    def epsilon_spent(self) -> float:
+        """Under differential privacy, over the life of the state folder."""
+        return self._state.ledger.epsilon_spent
 
     def predict(self, image: ImageLike) -> Prediction:
         """Classify a path, an open file, encoded bytes, a PIL image or an array.

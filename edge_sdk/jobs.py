@@ -24,12 +24,14 @@ from edge_sdk.personal.plan import (
 )
 from edge_sdk.resources.kernel import peak_resident_bytes
 from fedfit_core.formats import wire
+from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import ModelFacts, Task, UpdateReport
 from fedfit_core.methods import method_named
 from fedfit_core.model.ladder import overlap
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import MAX_MAGNITUDE, Array
-from fedfit_core.support.errors import WorkerError
+from fedfit_core.privacy.shells import Shells
+from fedfit_core.support.errors import FormatError, WorkerError
 from fedfit_core.support.records import OpenRecord
 from fedfit_export.images import Decoder
 
@@ -121,7 +123,7 @@ def train(link: Link, request: RoundRequest) -> TrainedRound:
     # A round that was cut short counts for the images that it reached.
     images = outcome.images or min(len(examples), effort.steps * half.settings.batch_size)
     report = UpdateReport(
-        images=images,
+        images=max(1, images),
         steps=effort.steps,
         loss=effort.loss,
         seconds=effort.seconds,
@@ -218,6 +220,31 @@ def _rehearse(link: Link, request: RoundRequest) -> tuple[TrainingCost, bytes | 
         upload_bytes=len(result.update),
     )
     return cost, result.remainder
+
+
+def public_keys(link: Link, secret: bytes) -> str:
+    from fedfit_core.privacy.masking import Masker
+
+    return Masker(secret).public_keys
+
+
+def answer_group(
+    link: Link, spec: FederationSpec, secret: bytes, view: GroupView, update: bytes | None
+) -> bytes:
+    """Raises `FormatError` if the view asks for what could expose the update."""
+    from fedfit_core.privacy.masking import Masker
+
+    if view.plan is None:
+        raise FormatError("its group has no plan")
+    masker, shells = Masker(secret), Shells(spec, view.plan)
+    if view.phase == Phase.SHARE:
+        return masker.shares(shells)
+    if update is None:
+        return masker.revealed(shells, view.sharers, view.survivors, view.share_messages)
+    (payload, facts), rng = wire.decode(update), np.random.default_rng(masker.rounding_seed())
+    loss = UpdateReport.model_validate(facts).loss
+    plain = shells.encode(masker.place_in(shells), payload, loss, rng)
+    return masker.masked(shells, view.sharers, plain)
 
 
 def plan_serving(

@@ -1,8 +1,9 @@
 """What a device tells its app."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
+from fedfit_core.messages.federation import Privacy
 from fedfit_core.support.evidence import wilson_interval
 from fedfit_export import ModelInfo
 
@@ -68,6 +69,11 @@ class TrainingResult:
     """How many that accuracy is on. Near-copies count as one."""
     engine: str | None = None
     """What this device trains with. None if it has no engine for the federation's method."""
+    privacy: Privacy = field(default_factory=Privacy)
+    epsilon_spent: float | None = None
+    """By this device's images, over the life of its state folder. None without an epsilon."""
+    caution: str | None = None
+    """Why the shared model may be poor."""
 
     @property
     def hold_out_interval(self) -> tuple[float, float] | None:

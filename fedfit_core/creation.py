@@ -3,28 +3,40 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
     JsonValue,
+    StrictBool,
     model_validator,
 )
 
 from fedfit_core.formats import wire
+from fedfit_core.formats.encodings import EXACT
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.messages.federation import (
     JOIN_TOKEN_DAYS,
+    LEAST_EPSILON,
     MOST_CLASSES,
+    MOST_DIRECTIONS,
+    MOST_EPSILON,
     FederationName,
     FederationSpec,
     Label,
     Origin,
     Policy,
+    Privacy,
 )
-from fedfit_core.messages.protocol import MORE_OPERATIONS, RESIZE_RULES
+from fedfit_core.messages.protocol import (
+    DIFFERENTIAL_PRIVACY,
+    MORE_OPERATIONS,
+    RESIZE_RULES,
+    SECURE_AGGREGATION,
+)
 from fedfit_core.methods import Method, TrainingSettings, method_named
+from fedfit_core.methods.directions import direction_count, projection_name, projection_shape
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
 from fedfit_core.methods.sums import MOST_FEATURES, feature_count
 from fedfit_core.model.blueprint import Blueprint, OptionalResizeRule, scaled_down
@@ -35,6 +47,7 @@ from fedfit_core.model.operations import MAX_IMAGE_SIDE, Side
 from fedfit_core.model.repairs import REPAIR, matrix_sizes, repair_name
 from fedfit_core.model.slicing import check_selection
 from fedfit_core.model.tensors import Arrays, Widths
+from fedfit_core.privacy.settings import SECURE_POLICY, check_policy, check_settings
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import validating
@@ -100,6 +113,28 @@ class NewFederation(Policy):
     )
     join_token_uses: int | None = Field(default=None, ge=1, le=10**9)
 
+    epsilon: float | None = Field(
+        default=None,
+        ge=LEAST_EPSILON,
+        le=MOST_EPSILON,
+        description="Differential privacy for each image. It implies the method head",
+    )
+    directions: int | None = Field(
+        default=None, ge=1, le=MOST_DIRECTIONS, description="That features are reduced to for it"
+    )
+    secure_aggregation: StrictBool = Field(
+        default=False, description="Show the coordinator only sums"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_private_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        is_secure = given.get("secure_aggregation") is True
+        method = {} if given.get("epsilon") is None else {"method": "head"}
+        return {**method, **(SECURE_POLICY if is_secure else {}), **given}
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         seen: dict[str, str] = {}
@@ -125,6 +160,10 @@ class NewFederation(Policy):
             features.add(RESIZE_RULES)
         if blueprint and any(node.first_format > 1 for node in blueprint.nodes):
             features.add(MORE_OPERATIONS)
+        if self.epsilon:
+            features.add(DIFFERENTIAL_PRIVACY)
+        if self.secure_aggregation:
+            features.add(SECURE_AGGREGATION)
         return sorted(features)
 
     def to_spec(self) -> FederationSpec:
@@ -139,7 +178,10 @@ class NewFederation(Policy):
         if self.resize != "crop":
             image = blueprint.image.model_copy(update={"resize": self.resize})
             blueprint = blueprint.model_copy(update={"image": image})
+        privacy = self._privacy_for(method, blueprint)
         settings = self._settings_for(method, blueprint)
+        check_policy(privacy, self.policy)
+        check_settings(privacy, settings)
         if blueprint.head.channels != len(self.classes):
             raise InputError(
                 f"the model has {blueprint.head.channels} outputs for {len(self.classes)} classes"
@@ -172,6 +214,30 @@ class NewFederation(Policy):
             settings=settings.model_dump(mode="json"),
             seed=self.seed,
             origin=self.origin,
+            privacy=privacy,
+        )
+
+    def _privacy_for(self, method: Method, blueprint: Blueprint) -> Privacy:
+        if self.secure_aggregation and not method.sums_securely:
+            raise InputError(
+                f"secure aggregation cannot go with method {self.method!r}: it needs single "
+                "updates, or chooses each device's channels. Use fedfit or head"
+            )
+        if self.epsilon is None:
+            if self.directions:
+                raise InputError("directions has no meaning without epsilon")
+            return Privacy(secure_aggregation=self.secure_aggregation)
+        if not method.has_private_halves:
+            raise InputError(
+                f"epsilon cannot go with method {self.method!r}: only head adds noise, as training "
+                "a network would need far more of it"
+            )
+        features = feature_count(blueprint)
+        usual = direction_count(len(self.classes), features, from_photos=False)
+        return Privacy(
+            epsilon=self.epsilon,
+            secure_aggregation=self.secure_aggregation,
+            directions=min(features, self.directions or usual),
         )
 
     def _settings_for(self, method: Method, blueprint: Blueprint) -> TrainingSettings:
@@ -188,6 +254,8 @@ class NewFederation(Policy):
             is_plain = self.average == "mean" and not self.asynchronous
             if is_plain and feature_count(blueprint) <= MOST_FEATURES:
                 defaults |= FROM_SOLVED_HEAD
+        if self.secure_aggregation:
+            defaults["upload_bits"] = EXACT
         with validating(f"the settings of method {self.method!r}"):
             return method.settings.model_validate(defaults | self.settings)
 
@@ -229,6 +297,7 @@ def repair_forms(blueprint: Blueprint, ladder: Sequence[Widths]) -> dict[str, Te
 class Start:
     weights: Arrays
     repairs: Arrays = field(default_factory=dict)
+    """With each rung's projection, under differential privacy."""
 
     def check(self, spec: FederationSpec) -> None:
         """Raise `FormatError` unless these are exactly the tensors that the federation needs."""
@@ -237,6 +306,9 @@ class Start:
         kinds = {name: forms[name].kind if name in forms else "" for name in self.weights}
         payload = wire.Payload({}, self.weights, kinds).with_extras(self.repairs, REPAIR)
         repairs = repair_forms(spec.blueprint, spec.ladder) if spec.origin.repaired else {}
+        if spec.privacy.epsilon and projection_name(0) in self.repairs:
+            for rung in range(len(spec.ladder)):
+                repairs[projection_name(rung)] = TensorForm(REPAIR, projection_shape(spec, rung))
         wire.check_tensors(payload, forms | repairs)
         wire.check_variances(layout, self.weights)
 

@@ -12,6 +12,7 @@ from fedfit_coordinator.fleet.registry import Registry, Reports
 from fedfit_coordinator.rounds.closing import Closing
 from fedfit_coordinator.rounds.deadlines import SteadyClock
 from fedfit_coordinator.rounds.downloads import Downloads, LatestVersions
+from fedfit_coordinator.rounds.groups import Groups
 from fedfit_coordinator.rounds.leasing import Leasing
 from fedfit_coordinator.rounds.uploads import Uploads
 from fedfit_coordinator.store.database import Database
@@ -32,4 +33,5 @@ class Coordinator:
         self.pieces = Pieces(database, clock)
         self.reporting = Reports(database, clock)
         self.validating = Validation(database, clock, latest)
-        self.closing = Closing(database, clock, latest)
+        self.groups = Groups(database, clock)
+        self.closing = Closing(database, clock, latest, self.groups)

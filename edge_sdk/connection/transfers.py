@@ -26,17 +26,17 @@ class Transfers:
     def upload(
         self, method: str, path: str, token: str, body: bytes, limit: int, /, **query: float | str
     ) -> Answer:
-        view, digest = memoryview(body), None
+        view, digest = memoryview(body), ""
         sent = sent_at_last_break = 0
         while True:
             piece = view[sent : sent + self._piece_bytes]
             try:
                 if sent + len(piece) == len(body):
-                    earlier = {"pieces": digest} if sent and digest else {}
+                    earlier = {"pieces": digest} if sent else {}
                     return self._client.exchange(
                         method, path, token, piece, limit, **query | earlier
                     )
-                if digest is None:
+                if not digest:
                     piece, digest = view[:0], wire.digest_of(body)
                     sent = sent_at_last_break = self._send_piece(token, digest, 0, piece)
                 else:

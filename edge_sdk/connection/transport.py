@@ -9,6 +9,7 @@ from edge_sdk.connection.http import Answer, BrokenLinkError, HttpClient
 from edge_sdk.connection.transfers import Transfers
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
     CheckIn,
     Enrolment,
@@ -26,7 +27,7 @@ from fedfit_core.support.errors import FormatError
 _CHECK_IN = "v1/device/check-in"
 # Short, as the update counts as unsent until the answer comes.
 _NEXT_ROUND_SECONDS = 1.0
-_HEAD_BYTES = 2**16
+_HEAD_BYTES, _VIEW_BYTES = 2**16, 2**22
 
 
 class Work(NamedTuple):
@@ -65,6 +66,10 @@ class Transport(Protocol):
     ) -> Uploaded:
         """`then` is asked too, if the next round opens within a moment."""
 
+    def read_group(self, token: str, task_id: int, seconds: float) -> GroupView: ...
+    def answer_group(
+        self, token: str, task_id: int, phase: Phase, answer: bytes, seconds: float
+    ) -> GroupView: ...
     def download_model(self, token: str, rung: int, limit: int) -> bytes: ...
     def report_model(self, token: str, report: ModelReport) -> None: ...
 
@@ -123,8 +128,20 @@ class HttpTransport:
         with self._client.believing(head):
             if (receipt := Receipt.model_validate_json(head)).digest != wire.digest_of(update):
                 raise FormatError("the receipt is for another update")
-        work = receipt.next and self._work(receipt.next, rest, is_whole)
+        work = self._work(receipt.next, rest, is_whole) if receipt.next else None
         return Uploaded(work, receipt.waited_seconds + rest.seconds)
+
+    def read_group(self, token: str, task_id: int, seconds: float) -> GroupView:
+        path = f"v1/device/tasks/{task_id}/group"
+        return self._client.fetch(GroupView, "GET", path, token, wait=seconds)
+
+    def answer_group(
+        self, token: str, task_id: int, phase: Phase, answer: bytes, seconds: float
+    ) -> GroupView:
+        path = f"v1/device/tasks/{task_id}/group/{phase}"
+        view = self._transfers.upload("PUT", path, token, answer, _VIEW_BYTES, wait=seconds).content
+        with self._client.believing(view):
+            return GroupView.model_validate_json(view)
 
     def download_model(self, token: str, rung: int, limit: int) -> bytes:
         return self._download("v1/device/model", token, limit, rung=rung)

@@ -157,5 +157,5 @@ class DeviceHalf(Generic[Settings]):
 def device_half(spec: FederationSpec) -> DeviceHalf[Any]:
     # A later coordinator may have settings that this release does not know.
     settings = method_named(spec.method).settings.model_validate(spec.settings, extra="ignore")
-    half: DeviceHalf[Any] = load_part("device_halves", spec.method)(spec, settings)
+    half: DeviceHalf[Any] = load_part("device_halves", spec.halves)(spec, settings)
     return half

@@ -18,6 +18,7 @@ from fedfit_core.support.errors import (
     InputError,
     MissingDataError,
     MissingExtraError,
+    PrivacyError,
     Refusal,
     RefusedError,
     StateError,
@@ -52,6 +53,8 @@ def ends_run(error: Exception, record: Record, repeats: int) -> bool:
     """Only a stop, an admin, or a mistake that waiting cannot mend."""
     match error:
         case StoppedError() | Restart() | ForeignStateError() | MissingExtraError():
+            return True
+        case PrivacyError():
             return True
         case RefusedError(cause=Cause.SHUT_OUT) | RefusedError(code=Refusal.UPGRADE_REQUIRED):
             return True

@@ -162,8 +162,9 @@ class Membership:
         # This release's, even for a run that an earlier one began.
         state = self._state
         with validating("this device"):
-            run = NewRun(**dict(run) | {"features": FEATURES, "name": self._new_name})
+            run = NewRun.model_validate(dict(run) | {"features": FEATURES, "name": self._new_name})
         reply = self._transport.start_run(enrolment.device_token, run)
+        state.ledger.learn(reply.epsilon_spent)
         if own := reply.enrolment:
             logger.warning(
                 "%s is a copy of another device's state, and now a device itself", state.path

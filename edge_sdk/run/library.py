@@ -100,6 +100,8 @@ class Library:
             finally:
                 has_forgotten = self._follow_forgetting()
         kept, is_bare = state.saved.kept, self._keeps_updates and not self.examples
+        # A masked sum cannot be taken back. Taking back a noisy one would show that images went.
+        is_bare &= not self._spec.privacy.is_on
         if is_bare and (has_forgotten or (path and kept.digest)):
             state.commit(kept=Kept(is_retracted=True), pending=None)
         elif self.examples and kept.is_retracted:
@@ -114,7 +116,9 @@ class Library:
         if not (marker := state.image_cache / FORGOTTEN).exists():
             return False
         with state.changing, writing(marker):
-            pending = None if self._keeps_updates else state.saved.pending
+            pending = state.saved.pending
+            is_final = self._spec.privacy.epsilon or (pending and pending.may_be_in_a_sum)
+            pending = None if self._keeps_updates and not is_final else pending
             state.commit(model=state.saved.withdrawn_model, pending=pending)
             marker.unlink()
         return True

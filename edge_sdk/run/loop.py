@@ -24,7 +24,7 @@ from edge_sdk.run.presence import Presence
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.status import Phase, RoundReport, TrainingResult
 from fedfit_core.messages.protocol import RESTING_REASON, Progress, Task
-from fedfit_core.support.errors import BudgetError, DataError
+from fedfit_core.support.errors import BudgetError, DataError, PrivacyError
 
 Result = TypeVar("Result")
 
@@ -72,7 +72,7 @@ class Run:
         self._can_train = participant.sizer.engine is not None
         self._presence = Presence(participant.check_in, control)
         self._next_look = self._listed_at = self._worked_at = 0.0
-        self._accepted = 0
+        self._accepted, self._is_spent = 0, False
         self._last_task: Task | None = None
         self._idle_since = time.perf_counter()
         self._personalised_from: tuple[int, str | None, int] | None = None
@@ -98,7 +98,8 @@ class Run:
         with self._presence:
             reason = self._lack() if self._examples() is None else None
             self._check_in(reason if takes_part else "it only fetches a model")
-            self._upload()
+            if takes_part or not self._participant.privacy.is_on:
+                self._upload()
             self._personalise()
             while True:
                 result = self._take_part() if takes_part else self._result()
@@ -137,6 +138,9 @@ class Run:
             images=len(images) if images else 0,
             skipped=images.skipped if images else (),
             engine=self._participant.sizer.engine,
+            privacy=(privacy := self._participant.privacy),
+            epsilon_spent=self._state.ledger.epsilon_spent if privacy.epsilon else None,
+            caution=self._progress.caution,
         )
 
     def _decide_to_take_part(self) -> bool:
@@ -145,6 +149,13 @@ class Run:
             raise DataError(f"there are no images in {self._data}")
         if self._rounds == 0:
             return False
+        self._participant.discretion.require_protection()
+        if reason := self._participant.why_spent():
+            if self._rounds:
+                raise PrivacyError(reason)
+            logger.warning("only fetching models: %s", reason)
+            self._is_spent, self._can_train = True, False
+            return self._follows
         if self._follows:
             if not self._can_train:
                 logger.warning("following new versions only: %s", self._participant.why_unable())
@@ -165,9 +176,13 @@ class Run:
         return self._library.examples if self._can_train else None
 
     def _lack(self) -> str:
+        if self._is_spent:
+            return "its images have spent their epsilon"
         return "it has no labelled images" if self._can_train else "its method needs torch"
 
     def _is_done(self) -> bool:
+        if (pending := self._state.saved.pending) and pending.masking:
+            return False
         return self._progress.finished or self._accepted >= (self._rounds or float("inf"))
 
     def _load_images(self) -> None:
@@ -187,6 +202,9 @@ class Run:
         participant = self._participant
         if reason := self._control.reason_to_wait():
             self._sit_out(reason)
+            return
+        if self._state.saved.pending:
+            self._stay_in_group()
             return
         has_worked = self._worked_at > self._listed_at
         self._keep_up(least_gap=0 if has_worked else _IDLE_POLL_SECONDS / 2)
@@ -226,6 +244,13 @@ class Run:
             self._control.sleep(min(reply.retry_after, LONGEST_HINT_SECONDS))
         elif not self._progress.is_idle:
             self._wait(self._progress.waiting_for, _POLL_SECONDS)
+
+    def _stay_in_group(self) -> None:
+        """An update under secure aggregation waits for others, which can take days."""
+        self._check_in(None)
+        self._keep_up(least_gap=_IDLE_POLL_SECONDS)
+        self._control.report(Phase.WAITING, self._progress.waiting_for)
+        self._upload()
 
     def _has_nothing_new(self) -> bool:
         """Only a run with no end rests. One that counts rounds repeats its update instead."""
@@ -276,8 +301,10 @@ class Run:
         if pending := self._state.saved.pending:
             goes_on &= self._accepted + 1 != self._rounds and not self._control.reason_to_wait()
             terms = {"heartbeats": True, "may_rest": not self._rounds} if goes_on else {}
-            state, upload = self._state, partial(self._participant.upload, **terms)
-            report = self._retrying(lambda: upload(state.saved.pending or pending))
+            state, upload = self._state, self._participant.upload
+            report = self._retrying(lambda: upload(state.saved.pending or pending, **terms))
+            if report is None:
+                return
             self._idle_since = time.perf_counter()
             if report.accepted:
                 self._accepted += 1

@@ -16,9 +16,11 @@ from edge_sdk.engines import AUTO, usable_engines, why_unusable
 from edge_sdk.learning.assignment import Engine
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalResult
-from edge_sdk.run import outbox
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, Restart
+from edge_sdk.run.discretion import Demands, Discretion
+from edge_sdk.run.grouping import Grouping
 from edge_sdk.run.library import Library
+from edge_sdk.run.outbox import Outbox
 from edge_sdk.run.personaliser import Personaliser
 from edge_sdk.run.tasks import Tasks
 from edge_sdk.sizing.sizer import Sizer
@@ -67,10 +69,15 @@ class Participant:
         clock: Callable[[], float] = time.perf_counter,
         lean: float = DEFAULT_LEAN,
         engine: str = AUTO,
+        demands: Demands | None = None,
     ) -> None:
         self._spec, self._token = enrolment.spec, enrolment.device_token
         self._state, self._transport, self._worker = state, transport, worker
         self._control, self._read_profile, self._clock = control, read_profile, clock
+        self._enrolment, self.privacy = enrolment, enrolment.spec.privacy
+        self.discretion = Discretion(enrolment, demands or Demands(), state.ledger)
+        self._grouping = Grouping(enrolment, state, transport, worker, self.discretion)
+        self._outbox = Outbox(self._spec, state, self.discretion, self._grouping)
         on_measuring = partial(control.report, Phase.MEASURING)
         self.sizer = Sizer(
             self._spec,
@@ -121,7 +128,7 @@ class Participant:
         )
         if not will_train:
             self.tasks.forget()
-        progress = self._transport.check_in(self._token, request)
+        progress = self._transport.check_in(self._token, self.discretion.check_in(request))
         if is_retracted:
             self._state.commit(kept=Kept())
         return progress
@@ -150,17 +157,23 @@ class Participant:
         """A coordinator that was restored may lack it."""
         saved = self._state.saved
         is_lost = self.method.keeps_updates and saved.kept.digest != checked_in.standing_update
+        if self.privacy.secure_aggregation:
+            # Sending everything again would count twice whatever it still has.
+            is_lost &= checked_in.standing_update is None
         if is_lost and saved.kept.digest and not saved.pending:
             self._state.commit(kept=Kept())
 
     def has_new_images(self) -> bool:
         """Since its last update that was accepted."""
+        if self.privacy.epsilon:
+            return not self._state.saved.kept.digest
         trained_on = (self._state.saved.kept.source or "").partition("/")[2]
         return (images := self.library.images) is not None and images.fingerprint != trained_on
 
     def request_task(self, image_count: int, deadline_seconds: float, **terms: bool) -> TaskReply:
         """`terms` are fields of the `TaskRequest`."""
-        rung = self.sizer.training_rung(image_count, deadline_seconds)
+        self.discretion.require_protection()
+        rung = self.sizer.training_rung(self.discretion.sized_for(image_count), deadline_seconds)
         request = TaskRequest(rung=rung, **terms)
         reply = self.tasks.request(request, needs_model=not self.is_up_to_date(rung))
         self.follow_rollback(reply.progress)
@@ -176,7 +189,7 @@ class Participant:
         self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
         began, kept = self._clock(), self._state.saved.kept
         if self.is_up_to_date(task.rung):
-            outbox.put_repeat(self._state, self._spec, task, len(images.labelled()), waited)
+            self._outbox.put_repeat(task, len(images.labelled()), waited, self._source(task.rung))
             return True
         try:
             offer, early_seconds = self.tasks.model(task.id)
@@ -187,6 +200,9 @@ class Participant:
         self._checked(offer)
         smaller = self._download_for_sums(task)
         download_seconds = self._clock() - began + early_seconds
+        if self.privacy.epsilon and self._state.ledger.has_release_for(self._enrolment):
+            # New sums would be thrown away, and the last may have come too late for taking long.
+            images = LocalImages(images.labelled()[:1], images.hold_out[:0])
         try:
             limits = self.sizer.before_round(task.rung, self._lease_ends_at)
             request = jobs.RoundRequest(
@@ -207,6 +223,9 @@ class Participant:
             if self.sizer.can_train_smaller(task.rung):
                 return False
             raise
+        if smaller is not None and not trained.images:
+            self._outbox.put_repeat(task, len(images.labelled()), waited, self._source(task.rung))
+            return True
         report = RoundReport(
             round=task.round,
             accepted=False,
@@ -224,30 +243,48 @@ class Participant:
             worker_peak_bytes=trained.peak_bytes,
         )
         to_spare = self._lease_ends_at - self._clock() if self._had_fair_chance else None
-        outbox.put(self._state, task, trained, report, self._source(task.rung), to_spare)
+        self._outbox.put(task, trained, report, self._source(task.rung), to_spare)
         self.sizer.after_round(task.rung, trained, report.training_seconds)
         return True
 
     def is_up_to_date(self, rung: int) -> bool:
         """Whether the coordinator keeps an update that these images would only give again."""
+        if self.privacy.epsilon:
+            # Its images make one release. When another would be due must not show either.
+            return not self.has_new_images()
         return self.method.keeps_updates and self._state.saved.kept.source == self._source(rung)
 
-    def upload(self, pending: PendingUpdate, **next_terms: bool) -> RoundReport:
+    def why_spent(self) -> str | None:
+        """If the ledger allows this federation no release."""
+        is_due = self.privacy.epsilon and self.has_new_images()
+        return self._state.ledger.why_closed(self._enrolment) if is_due else None
+
+    def upload(self, pending: PendingUpdate, **next_terms: bool) -> RoundReport | None:
         """The update stays on disk until the coordinator has answered for it.
 
         With `next_terms`, as for `request_task`, the answer may bring the next task.
+        None if it waits in a group for secure aggregation, and this has to be called again.
         """
+        self.discretion.require_protection()
         state, report = self._state, pending.report
-        self._control.report(Phase.UPLOADING, f"round {report.round}")
+        if not (pending.masking and pending.masking.is_announced):
+            self._control.report(Phase.UPLOADING, f"round {report.round}")
         began = self._clock()
+        masking, counts = pending.masking, True
         if (update := state.read_blob(pending.file)) is None:
             state.commit(pending=None)
             return report
         try:
-            wants_more = next_terms and not self.method.keeps_updates
-            then = TaskRequest(rung=report.rung, **next_terms) if wants_more else None
-            self._unreported_seconds = self.tasks.upload(pending.task_id, update, then)
-            began += self._unreported_seconds
+            if not (masking and masking.is_announced):
+                wants_more = next_terms and not (self.method.keeps_updates or masking)
+                then = TaskRequest(rung=report.rung, **next_terms) if wants_more else None
+                self._unreported_seconds = self.tasks.upload(pending.task_id, update, then)
+                began += self._unreported_seconds
+            if masking:
+                if (outcome := self._grouping.follow(pending, masking)) is None:
+                    return None
+                counts, sent_bytes = outcome, report.upload_bytes + self._grouping.sent_bytes
+                report = replace(report, upload_bytes=sent_bytes)
         except RefusedError as error:
             # A proxy's limit may be a passing one. If not, this update must not block all others.
             if error.cause == Cause.PROXY and pending.times_too_large < QUICK_ATTEMPTS:
@@ -262,6 +299,9 @@ class Participant:
                 raise
             logger.warning("an update came too late: %s", error)
         else:
+            if not counts:
+                state.commit(pending=None)
+                return replace(report, upload_seconds=self._clock() - began)
             report = replace(report, accepted=True)
             rounds_trained = state.saved.rounds_trained + 1
             state.commit(pending=None, kept=pending.kept, rounds_trained=rounds_trained)
@@ -306,8 +346,9 @@ class Participant:
             accuracy_in_use=result.hold_out_accuracy,
             used=self.sizer.used,
         )
-        with suppress(RefusedError, UnreachableError):
-            self._transport.report_model(self._token, report)
+        if allowed := self.discretion.model_report(report):
+            with suppress(RefusedError, UnreachableError):
+                self._transport.report_model(self._token, allowed)
 
     def _lost_by(self, refusal: RefusedError) -> bool:
         return self.method.keeps_updates and refusal.code == Refusal.CONFLICT
@@ -320,11 +361,12 @@ class Participant:
         """The smaller rungs, or None if this is a round of steps."""
         if not self._settings.sends_sums(task.round, task.last_round):
             return None
+        if self.privacy.epsilon:
+            return []
         forms = sums_forms(self._spec, self._spec.ladder[task.rung])
+        may_step = self.method.needs_engine and not self.privacy.secure_aggregation
         # Only steps were measured against the budget of a method that takes any.
-        if self.method.needs_engine and wire.size_of(forms) > (
-            self.sizer.limits.upload_bytes or math.inf
-        ):
+        if may_step and wire.size_of(forms) > (self.sizer.limits.upload_bytes or math.inf):
             return None
         rungs = range(task.rung + 1, len(self._spec.ladder))
         return [self._download_model(rung) for rung in rungs]

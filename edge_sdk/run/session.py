@@ -13,6 +13,7 @@ from edge_sdk.data.given import DataLike, GivenData
 from edge_sdk.data.location import Location, Table, absolute
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.run.control import QUICK_ATTEMPTS, Control, Restart, with_retries
+from edge_sdk.run.discretion import Demands
 from edge_sdk.run.endurance import Record, endure
 from edge_sdk.run.enrolment import Membership, with_way_back
 from edge_sdk.run.labelling import Labelling
@@ -45,6 +46,7 @@ class Session:
     threads: int
     lean: float
     engine: str
+    demands: Demands
     channel_order: ChannelOrder
     coordinator: str
     labelling: Labelling
@@ -171,6 +173,7 @@ class Session:
                 partial(read_profile, state.path),
                 lean=self.lean,
                 engine=self.engine,
+                demands=self.demands,
             )
         finally:
             worker.stop()

@@ -5,25 +5,31 @@ from typing import Any
 
 from edge_sdk.state.blobs import PAYLOAD_SUFFIX
 from edge_sdk.state.folder import StateFolder
-from edge_sdk.state.saved import Kept, Saved
+from edge_sdk.state.saved import Kept, PendingUpdate, Saved
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Enrolment
 from fedfit_core.model.class_rows import ClassRows, head_tensors
 from fedfit_core.support.classes import KnownClass, comparable
+from fedfit_core.support.errors import PrivacyError
 
 
 def adopt(state: StateFolder, enrolment: Enrolment, **changes: Any) -> None:
     """Commit an enrolment in the same federation, whose classes may be other than the last."""
     with state.changing:
         saved, spec = state.saved, enrolment.spec
+        if saved.enrolment and (agreed := saved.enrolment.spec.privacy) != spec.privacy:
+            raise PrivacyError(
+                f"the coordinator has changed the federation's protection from {agreed.describe()} "
+                f"to {spec.privacy.describe()}, so this device sends nothing more"
+            )
         if saved.enrolment and saved.enrolment.spec.roster_id != spec.roster_id:
             changes |= {
                 "added_labels": labels_with_all_names(saved),
                 "model": saved.withdrawn_model,
                 "shared": None,
-                "pending": None,
-                "kept": _carried(state, saved.enrolment.spec, spec),
+                "pending": _in_a_sum(state, saved.enrolment.spec, spec),
+                "kept": _carried(state, saved.kept, saved.enrolment.spec, spec),
             }
         state.commit(enrolment=enrolment, **changes)
 
@@ -53,8 +59,14 @@ def own_label(state: StateFolder, known: KnownClass) -> int:
         return len(labels)
 
 
-def _carried(state: StateFolder, old: FederationSpec, new: FederationSpec) -> Kept:
-    kept, classes = state.saved.kept, new.class_index
+def _in_a_sum(state: StateFolder, old: FederationSpec, new: FederationSpec) -> PendingUpdate | None:
+    if not ((pending := state.saved.pending) and pending.may_be_in_a_sum):
+        return None
+    return pending.model_copy(update={"kept": _carried(state, pending.kept, old, new)})
+
+
+def _carried(state: StateFolder, kept: Kept, old: FederationSpec, new: FederationSpec) -> Kept:
+    classes = new.class_index
     # By name, as a restored coordinator can give a number to another class.
     found = [classes.find(*one.names) for one in old.class_index.roster if not one.removed]
     before = [-1 if number is None else number for number in found]

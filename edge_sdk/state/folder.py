@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from edge_sdk.state.blobs import Blobs
 from edge_sdk.state.files import PARTIAL_SUFFIX, write_atomically, writing
+from edge_sdk.state.ledger import Ledger
 from edge_sdk.state.saved import FORMAT, Saved, SavedModel
 from fedfit_core.support.errors import FormatError, StateError
 from fedfit_core.support.files import expanded
@@ -45,6 +46,7 @@ class StateFolder:
         self.given_images = self.path / "given-images.npz"
         self.image_cache = self.path / "image-cache"
         self.measurements = self.path / "measurements.json"
+        self.ledger = Ledger(self.path / "privacy-ledger.json")
         self.worker_log = self.path / "worker.log"
         self._index, self._spare = self.path / "state.json", self.path / "identity.json"
         self._blobs = Blobs(self.path / "blobs")

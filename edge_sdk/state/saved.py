@@ -46,6 +46,18 @@ class Kept(OpenRecord):
     """The images are gone, and the coordinator has yet to be told."""
 
 
+class Masking(OpenRecord):
+    """Under secure aggregation. The pending file then holds only public keys."""
+
+    update_file: str
+    secret: str
+    is_announced: bool = False
+    plan: str | None = None
+    sharers: tuple[int, ...] = ()
+    survivors: tuple[int, ...] = ()
+    """What it has answered for. Two answers to different lists could expose the update."""
+
+
 class PendingUpdate(OpenRecord):
     """A trained round that the coordinator has not acknowledged yet."""
 
@@ -56,6 +68,12 @@ class PendingUpdate(OpenRecord):
     seconds_to_spare: float | None
     """Of its lease, when training ended. None if it began too late for that to say anything."""
     times_too_large: int = 0
+    masking: Masking | None = None
+
+    @property
+    def may_be_in_a_sum(self) -> bool:
+        """Then it cannot be taken back, and the device has to learn whether it counted."""
+        return bool(self.masking and self.masking.sharers)
 
 
 class Saved(OpenRecord):
@@ -93,4 +111,5 @@ class Saved(OpenRecord):
         names |= {model.file for model in (self.model, self.shared) if model}
         if self.pending:
             names |= {self.pending.file, self.pending.kept.memory, self.pending.kept.remainder}
+            names.add(self.pending.masking.update_file if self.pending.masking else None)
         return names

@@ -90,6 +90,11 @@ def create(parser: Parser) -> None:
     add("--join-token-uses", type=whole(1), metavar="N", help="devices that it admits (any number)")
     add("--asynchronous", action="store_true", default=None, help="late updates count later")
     _admin(parser)
+    add = parser.add_argument_group("privacy").add_argument
+    meaning = "differential privacy for each image; lower is stronger, and 3 is usual"
+    add("--epsilon", type=positive, metavar="E", help=meaning)
+    meaning = "the coordinator sees only sums of three devices or more"
+    add("--secure-aggregation", action="store_true", default=None, help=meaning)
     _policy(parser)
     add = parser.add_argument_group("pre-trained and own models").add_argument
     add("--weights", metavar="FILE|NAME", help="a weights file, or a name on Hugging Face")

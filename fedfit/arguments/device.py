@@ -49,6 +49,9 @@ def join(parser: Parser) -> None:
         help="to its own classes, 0 to 1 (%(default)s)",
     )
     add("--engine", choices=_ENGINES, default="auto", help="what trains; auto measures (auto)")
+    add = parser.add_argument_group("refuse a federation that protects less").add_argument
+    add("--max-epsilon", type=positive, metavar="E", help="of differential privacy")
+    add("--require-secure-aggregation", action="store_true")
     add = parser.add_argument_group("budget").add_argument
     add("--max-macs-fraction", type=share, metavar="F", help="share of the full model")
     add("--max-memory-mb", type=positive, metavar="M", help="for the SDK and its worker")

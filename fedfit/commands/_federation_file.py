@@ -13,7 +13,7 @@ from fedfit_core.support.files import expanded
 
 _LISTS = {"classes", "sizes", "freeze", "mean", "std"}
 _TEXTS = {"name", "preset", "model", "weights", "calibration", "resize"}
-_SWITCHES = {"asynchronous", "pretrained", "no_end", "every_device"}
+_SWITCHES = {"asynchronous", "secure_aggregation", "pretrained", "no_end", "every_device"}
 _KEYS = NewFederation.model_fields.keys() | _LISTS | _TEXTS | _SWITCHES | {"batch_norm"}
 
 UNSETTERS = {"no_end": "rounds", "every_device": "updates_per_round"}

@@ -9,6 +9,9 @@ from fedfit.commands._federation_file import read_federation_file
 from fedfit.settings import parse_settings
 from fedfit.terminal import format_classes, format_command, live_line, note
 from fedfit_core.messages.admin import CreatedFederation
+from fedfit_core.messages.federation import Privacy
+from fedfit_core.messages.groups import FEWEST_HOLDERS
+from fedfit_core.privacy.noise import photos_needed
 from fedfit_core.support.errors import InputError
 
 _NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set", "config", *TABLE_FLAGS)
@@ -41,9 +44,25 @@ def _instructions(created: CreatedFederation, authority: Path | str | None) -> s
     text = (
         f"Created {created.name} in {len(created.ladder)} sizes, "
         f"for {format_classes(created.classes)}.\n"
+        f"{_protection(created.privacy)}"
         "Run this on each device, beside its folder of class folders. The token is shown only now."
         f"\n\n  {format_command(*command)} --data photos --out model.onnx"
     )
     if urlsplit(created.url).hostname in ("127.0.0.1", "localhost", "::1"):
         text += "\n\nThat address is local. For other machines, serve with --host and --public-url."
+    return text
+
+
+def _protection(privacy: Privacy) -> str:
+    if not privacy.is_on:
+        return ""
+    text = f"It is protected by {privacy.describe()}.\n"
+    if privacy.epsilon:
+        # Under masks, two thirds of a group add all the noise that is needed.
+        releases = 1.5 if privacy.secure_aggregation else 5
+        photos = photos_needed(privacy.epsilon, privacy.directions, releases)
+        text += f"Five devices need about {photos:,} photos of each class between them.\n"
+        text += "Each device sends once, so let it join when it has its photos.\n"
+    if privacy.secure_aggregation:
+        text += f"A round needs {FEWEST_HOLDERS} devices that are online together.\n"
     return text

@@ -60,6 +60,7 @@ def _show_one(device: DeviceStatus) -> None:
         "state": f"{device.state}: {device.reason}" if device.reason else device.state,
         "enrolled": format_time(device.enrolled_at),
         "last seen": format_time(device.last_seen_at),
+        "epsilon spent": device.epsilon_spent,
         "trains rung": device.rung,
         "predicts with version": device.version,
         "hold-out accuracy": format_estimate(device.hold_out),

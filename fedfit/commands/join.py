@@ -79,6 +79,8 @@ def run_join(arguments: argparse.Namespace) -> None:
             min_battery_percent=arguments.min_battery_percent,
             lean=arguments.lean,
             engine=arguments.engine,
+            max_epsilon=arguments.max_epsilon,
+            require_secure_aggregation=arguments.require_secure_aggregation,
             on_status=on_status,
             on_round=on_round,
         ) as device,
@@ -108,6 +110,8 @@ def run_join(arguments: argparse.Namespace) -> None:
             "The model in use is smaller than the one trained: a larger size takes over once it is "
             "trained enough, meets the serving budget and does as well on the hold-out."
         )
+    if result.caution:
+        note(f"warning: {result.caution}")
     if arguments.json:
         say_json(_as_json(result, rounds, total, out))
     else:
@@ -121,7 +125,7 @@ def _describe_round(report: RoundReport) -> str:
     return (
         f"round {report.round}: widths {format_widths(report.widths)}, {work}, "
         f"{report.training_seconds:.1f} s, sent {format_bytes(report.upload_bytes)}"
-        + ("" if report.accepted else " (too late)")
+        + ("" if report.accepted else " (it did not count)")
     )
 
 
@@ -136,6 +140,8 @@ def _as_json(
         "hold_out_images": result.hold_out_images,
         "hold_out_interval": result.hold_out_interval,
         "engine": result.engine,
+        "privacy": result.privacy.model_dump(),
+        "epsilon_spent": result.epsilon_spent,
         "images": result.images,
         "images_skipped": len(result.skipped),
         "skipped": result.skipped,
@@ -153,6 +159,9 @@ def _show(result: TrainingResult, total: int, out: Path | None) -> None:
         "model": f"widths {format_widths(model.widths)}, {model.parameters:,} parameters, "
         f"{model.macs:,} MACs, {model.precision}",
     }
+    facts["protection"] = result.privacy.describe()
+    if result.epsilon_spent is not None:
+        facts["epsilon spent"] = f"{result.epsilon_spent:g} of {result.privacy.epsilon:g}"
     if result.rounds_trained and result.engine:
         facts["engine"] = result.engine
     if estimate := Estimate.of(result.hold_out_accuracy, result.hold_out_images):

@@ -91,12 +91,17 @@ def _show_one(status: FederationStatus) -> None:
         "classes": ", ".join(status.classes),
         "images": " x ".join(map(str, status.image_shape))
         + ("" if status.resize == "crop" else f", resized by {status.resize}"),
+        "protection": status.privacy.describe(),
         "rounds": format_rounds(status),
         "version": status.version,
         "now": status.waiting_for,
         "devices": status.devices,
         "updates": status.updates,
     }
+    if status.epsilon_spent is not None:
+        facts["epsilon spent"] = f"{status.epsilon_spent:g}, by {status.devices_that_spent} devices"
+    if status.caution:
+        facts["warning"] = status.caution
     if status.round and status.round.stragglers:
         slow = (f"{one.device} ({one.seconds:.0f} s)" for one in status.round.stragglers)
         facts["still training"] = ", ".join(slow)

@@ -64,17 +64,23 @@ def prepare(
     request = request.model_copy(update={"model": None, "blueprint": blueprint, "origin": origin})
     even_ladder = request.to_spec().ladder
     _advise(request, max(blueprint.image.shape[:2]), has_calibration=calibration is not None)
-    if not repaired:
-        return request, Start(model.weights)
+    start = Start(model.weights)
+    if not (repaired or request.epsilon):
+        return request, start
     from fedfit.models.calibration import synthetic_images
+    from fedfit.models.projecting import with_projections
     from fedfit.models.searching import rank_and_search
 
     decode = Decoder.of(blueprint.image)
     images = calibration(decode) if calibration else synthetic_images(decode.shape)
-    shares = request.sizes if method_named(request.method).keeps_rungs else None
-    ranked, ladder = rank_and_search(model, shares, images, threads, are_real=bool(calibration))
-    start = ranked.start([rung.widths for rung in ladder] or even_ladder)
-    return request.model_copy(update={"ladder": tuple(ladder) or None}), start
+    if repaired:
+        shares = request.sizes if method_named(request.method).keeps_rungs else None
+        ranked, ladder = rank_and_search(model, shares, images, threads, are_real=bool(calibration))
+        start = ranked.start([rung.widths for rung in ladder] or even_ladder)
+        request = request.model_copy(update={"ladder": tuple(ladder) or None})
+    if request.epsilon:
+        return with_projections(request, start, images, threads, from_photos=bool(calibration))
+    return request, start
 
 
 def _refuse_idle_options(choice: ModelChoice, calibration: object) -> None:
@@ -98,5 +104,9 @@ def _advise(request: NewFederation, side: int, *, has_calibration: bool) -> None
             "no calibration images: channels are ranked on synthetic ones. A hundred photos like "
             "the devices' (--calibration) start the smaller sizes better"
         )
+    if request.epsilon and has_calibration:
+        logger.warning("the calibration images are not protected: use public ones, not devices'")
+    elif request.epsilon:
+        logger.warning("public photos (--calibration) also make the noise cost far less accuracy")
     if request.origin.pretrained and not request.origin.trained and side < _SMALLEST_USEFUL_SIDE:
         logger.warning("pre-trained networks do poorly on images this small; try --image-size 96")

@@ -27,6 +27,7 @@ from fedfit.simulation.speed import Metered, run_metered
 from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_core.formats import wire
+from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import DeviceProfile, UpdateReport
 from fedfit_core.support.errors import RefusedError, StateError
 
@@ -83,6 +84,7 @@ class _Account:
     now: float = 0
     cpu_seconds: float = 0
     download_bytes: int = 0
+    masked_bytes: int = 0
 
 
 class SimulatedDevice:
@@ -143,11 +145,24 @@ class SimulatedDevice:
             cpu_seconds=account.cpu_seconds,
         )
 
+    def check_in(self) -> None:
+        """In place of the heartbeats of a device that waits for its group."""
+        self._participant.check_in(will_train=True)
+
+    @property
+    def upload_seconds(self) -> float:
+        return self._account.now
+
+    @property
+    def masked_bytes(self) -> int:
+        return self._account.masked_bytes
+
     def upload(self) -> bool:
         """Whether the update was in time."""
-        pending = self._state.saved.pending
+        if (pending := self._state.saved.pending) is None:
+            return False
         try:
-            return pending is not None and self._participant.upload(pending).accepted
+            return (report := self._participant.upload(pending)) is None or report.accepted
         except RefusedError:
             if not is_attacker(self._world.experiment.attack, self._member.number):
                 raise
@@ -178,6 +193,13 @@ class _SimulatedLine(DirectTransport):
         return super().upload_update(
             token, task_id, spoiled(self._attack, update) if self._attack else update
         )
+
+    def answer_group(
+        self, token: str, task_id: int, phase: Phase, answer: bytes, seconds: float
+    ) -> GroupView:
+        self._account.now += _seconds_for(len(answer), self._tier.upload_mbps)
+        self._account.masked_bytes += len(answer)
+        return super().answer_group(token, task_id, phase, answer, seconds)
 
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
         return self._downloaded(super().download_task_model(token, task_id, limit))

@@ -72,8 +72,11 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
                 settings={**scenario.settings, **variant.settings, **settings},
                 seed=scenario.seed,
                 join_token_days=0,
-                **dict(_policy_of(fleet, variant)),
+                **_policy_of(fleet, variant).model_dump(exclude_unset=True),
+                **scenario.privacy_keys(variant),
             )
+            if variant.attack and federation.secure_aggregation:
+                raise InputError("an attack cannot be simulated under secure aggregation")
             choice, images = scenario.model_keys(variant)
             calibration = (lambda _: fleet.sample(images)) if images else None
             federation, start = prepare(federation, choice, calibration=calibration)

@@ -25,6 +25,7 @@ from fedfit_coordinator.rounds.rules import RoundCounts
 from fedfit_coordinator.store import federations, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
+from fedfit_core.messages.groups import Phase
 from fedfit_core.methods import method_named
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import BudgetError, InputError, StateError, WorkerError
@@ -33,6 +34,7 @@ Result = TypeVar("Result")
 
 _CURVE_DEVICES = 20
 _MOMENT = 1e-6
+_PHASES = [phase for phase in Phase if phase.needs_answer]
 
 # Saving takes up to this share of the time, so a quick run is saved after every round.
 _SAVING_SHARE = 0.02
@@ -149,10 +151,28 @@ class Simulation:
             history.now = deadline + _MOMENT
         else:
             raise InputError("policy: no device is left that could complete this round's quorum")
-        closing_ = self._world.coordinator.closing
+        closing_, grouped = self._world.coordinator.closing, list[Member]()
+        if self._spec.privacy.secure_aggregation and self._open_round().complete:
+            late = {trip.device for trip in history.under_way}
+            grouped = [self._fleet.devices[number] for number in sorted(history.have_worked - late)]
+            for _ in _PHASES:
+                self._answer_group(grouped)
         for round_ in closing_.due_rounds():
             closing_.publish(round_)
             history.rounds_completed, history.have_worked = round_.number, set()
+        for member in grouped:
+            SimulatedDevice(self._world, member).upload()
+
+    def _answer_group(self, members: list[Member]) -> None:
+        """One phase of secure aggregation, which takes as long as its slowest device."""
+        devices = {member: SimulatedDevice(self._world, member) for member in members}
+        for device in devices.values():
+            device.check_in()
+        self._world.coordinator.closing.due_rounds()
+        self._for_each(members, lambda member: devices[member].upload())
+        self.history.now += max(device.upload_seconds for device in devices.values())
+        for member, device in devices.items():
+            self.history.usage[member.tier.name].upload_bytes += device.masked_bytes
 
     def _extend_curve(self) -> None:
         history, devices = self.history, self._fleet.devices

@@ -1,7 +1,7 @@
 """A scenario file: the data, how it is split, the devices and the methods."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, model_validator
 
@@ -110,6 +110,8 @@ class Attack(StrictRecord):
 class _ModelKeys(ModelChoice):
     calibration_images: int = Field(default=0, ge=0, le=10**6)
     """Used without their labels, and never a test image."""
+    epsilon: float | None = None
+    secure_aggregation: bool = False
 
 
 class Variant(_ModelKeys):
@@ -161,7 +163,11 @@ class Scenario(_ModelKeys):
         keys = self.model_dump(include=set(_ModelKeys.model_fields))
         keys |= variant.model_dump(include=set(keys), exclude_unset=True)
         count = keys.pop("calibration_images")
-        return ModelChoice(**keys), count
+        return ModelChoice(**{key: keys[key] for key in ModelChoice.model_fields}), count
+
+    def privacy_keys(self, variant: Variant) -> dict[str, Any]:
+        keys = {"epsilon", "secure_aggregation"}
+        return self.model_dump(include=keys) | variant.model_dump(include=keys, exclude_unset=True)
 
     def _check_tiers(self) -> None:
         by_folder, roles = self.split.kind == "folder", dict[str, str]()

@@ -3,6 +3,7 @@
 from edge_sdk.connection.transport import Uploaded, Work
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
     CheckIn,
     Enrolment,
@@ -45,6 +46,15 @@ class DirectTransport:
     def upload_update(self, token: str, task_id: int, update: bytes, *_: object) -> Uploaded:
         self._coordinator.uploads.accept(self._device(token), task_id, update)
         return Uploaded()
+
+    def read_group(self, token: str, task_id: int, seconds: float) -> GroupView:
+        return self._coordinator.groups.view(self._device(token), task_id)[0]
+
+    def answer_group(
+        self, token: str, task_id: int, phase: Phase, answer: bytes, seconds: float
+    ) -> GroupView:
+        self._coordinator.groups.answer(self._device(token), task_id, phase, answer)
+        return self.read_group(token, task_id, seconds)
 
     def download_model(self, token: str, rung: int, limit: int) -> bytes:
         return self._coordinator.downloads.for_serving(self._device(token), rung).content

@@ -4,7 +4,7 @@ from typing import Generic, Literal, Self, TypeVar
 
 from pydantic import Field, JsonValue, model_validator
 
-from fedfit_core.messages.federation import JOIN_TOKEN_DAYS, FederationName, Label
+from fedfit_core.messages.federation import JOIN_TOKEN_DAYS, FederationName, Label, Privacy
 from fedfit_core.messages.protocol import Costs
 from fedfit_core.model.blueprint import ResizeRule
 from fedfit_core.support.classes import Roster
@@ -114,6 +114,10 @@ class FederationStatus(FederationSummary):
     validation_images: int
     has_shared_model: bool = Field(description="One that can be downloaded and validated")
     can_roll_back: bool
+    privacy: Privacy = Privacy()
+    epsilon_spent: float | None = Field(default=None, description="The most by any device")
+    devices_that_spent: int = 0
+    caution: str | None = Field(default=None, description="Why the latest version may be poor")
     required_features: tuple[str, ...] = Field(
         default=(), description="A device whose SDK lacks one is told to upgrade"
     )
@@ -266,6 +270,7 @@ class DeviceStatus(OpenRecord):
     training_since: float | None
     rung: int | None = Field(description="The size that it trains")
     round_seconds: float | None = Field(default=None, description="That its last update took")
+    epsilon_spent: float | None = None
     join_token_id: int | None = Field(default=None, description="Of the token that admitted it")
     profile: dict[str, JsonValue] | None
     budget: Costs

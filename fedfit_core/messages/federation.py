@@ -22,6 +22,8 @@ from fedfit_core.support.records import OpenRecord, StrictRecord
 
 JOIN_TOKEN_DAYS = 30
 MOST_CLASSES = 10_000
+LEAST_EPSILON, MOST_EPSILON = 0.01, 1e6
+MOST_DIRECTIONS = 256
 
 
 def _printable(text: str) -> str:
@@ -58,6 +60,28 @@ class Origin(OpenRecord):
     """Each smaller size comes with a repair, and a plain slice of it is useless."""
 
 
+class Privacy(OpenRecord):
+    """What protects the devices' images. It is fixed at creation."""
+
+    epsilon: float | None = Field(default=None, ge=LEAST_EPSILON, le=MOST_EPSILON)
+    secure_aggregation: bool = False
+    directions: int = Field(default=0, ge=0, le=MOST_DIRECTIONS)
+    """With `epsilon`, how many numbers an image's features are reduced to."""
+
+    @property
+    def is_on(self) -> bool:
+        return self.epsilon is not None or self.secure_aggregation
+
+    def describe(self) -> str:
+        if self.epsilon is None:
+            unprotected = "none: the coordinator sees each update"
+            return "secure aggregation" if self.secure_aggregation else unprotected
+        noise = "added on each device"
+        if self.secure_aggregation:
+            noise = "shared out under secure aggregation"
+        return f"differential privacy at epsilon {self.epsilon:g}, with noise {noise}"
+
+
 class FederationSpec(OpenRecord):
     """Everything that a device needs to train. After creation, only its classes change."""
 
@@ -70,11 +94,17 @@ class FederationSpec(OpenRecord):
     settings: dict[str, JsonValue]
     seed: int
     origin: Origin = Origin()
+    privacy: Privacy = Privacy()
     sides: tuple[int, ...] = ()
     """If the ladder was searched, the rows of pixels that each rung works on."""
     roster: Roster = ()
     roster_id: str = ""
     """New with each change of the classes. Both are empty until the first."""
+
+    @property
+    def halves(self) -> str:
+        """The name under which the code for its devices and for its coordinator is installed."""
+        return self.method if self.privacy.epsilon is None else f"private-{self.method}"
 
     @property
     def class_index(self) -> ClassIndex:

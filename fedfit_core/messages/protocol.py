@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fedfit_core.messages.federation import FederationSpec, Label
+from fedfit_core.messages.groups import PublicKeys
 from fedfit_core.model.tensors import MAX_MAGNITUDE
 from fedfit_core.support.records import OpenRecord
 
@@ -14,7 +15,15 @@ PROTOCOLS = (1,)
 CHANGING_CLASSES = "changing classes"
 RESIZE_RULES = "resizing without a crop"
 MORE_OPERATIONS = "padding, group and layer norm, PReLU and channel shuffle"
-FEATURES: tuple[str, ...] = ("the head method", CHANGING_CLASSES, RESIZE_RULES, MORE_OPERATIONS)
+DIFFERENTIAL_PRIVACY, SECURE_AGGREGATION = "differential privacy", "secure aggregation"
+FEATURES: tuple[str, ...] = (
+    "the head method",
+    CHANGING_CLASSES,
+    RESIZE_RULES,
+    MORE_OPERATIONS,
+    DIFFERENTIAL_PRIVACY,
+    SECURE_AGGREGATION,
+)
 """What this release's SDK understands and format 1's does not. An SDK ignores settings that it
 does not know, so a federation names those of these that a device must not ignore."""
 LONGEST_WAIT_SECONDS = 30.0
@@ -94,6 +103,7 @@ class RunReply(OpenRecord):
     )
     gives_receipts: bool = Field(default=False, description="For uploads that ask for one")
     roster_id: str = Field(default="", description="If it is not the device's, classes changed")
+    epsilon_spent: float = Field(default=0, ge=0, description="By it, or by what it is a copy of")
 
 
 class StoredPieces(OpenRecord):
@@ -159,6 +169,8 @@ class Progress(OpenRecord):
     resting: bool = Field(default=False, description="The model has stopped improving")
     last_round: int | None = None
     roster_id: str = Field(default="", description="New with each change of the classes")
+    caution: str | None = Field(default=None, description="Why the latest version may be poor")
+    group_step: int = Field(default=0, description="Changes with each phase of secure aggregation")
     standing_update: str | None = Field(
         default=None, description="After a check-in: the digest of the update kept for this device"
     )
@@ -224,4 +236,7 @@ class UpdateReport(OpenRecord):
     roster_id: str = Field(default="", max_length=64, description="Of that model's classes")
     repeats: str | None = Field(
         default=None, max_length=64, description="In place of tensors: the last update's digest"
+    )
+    keys: PublicKeys | None = Field(
+        default=None, description="In place of tensors, under secure aggregation"
     )

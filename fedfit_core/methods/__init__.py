@@ -127,6 +127,10 @@ class Method:
     """An SDK without one of these is refused."""
     needs_torch: bool = True
     """False if its device half states its loss as data, so that any engine can run it."""
+    sums_securely: bool = False
+    """Whether it needs only the sum of its updates, each of which holds one whole rung."""
+    has_private_halves: bool = False
+    """Whether halves named `private-NAME` run it with differential privacy."""
 
     @property
     def has_whole_model(self) -> bool:

@@ -63,4 +63,4 @@ class FedfitSettings(TrainingSettings):
         return defaults
 
 
-METHOD = Method(FedfitSettings, allows_stale_updates=True, needs_torch=False)
+METHOD = Method(FedfitSettings, allows_stale_updates=True, needs_torch=False, sums_securely=True)

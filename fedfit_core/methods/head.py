@@ -9,6 +9,8 @@ from fedfit_core.support.errors import InputError
 
 CAUTION = 0.7
 """A factor on the solved logits. Their scale suits normal features, and real ones have outliers."""
+UNTAUGHT_HANDICAP = 12
+"""Such a class is never the answer, whatever a device adds for its own mix."""
 
 
 class HeadSettings(TrainingSettings):
@@ -36,4 +38,6 @@ METHOD = Method(
     keeps_updates=True,
     required_features=("the head method",),
     needs_torch=False,
+    sums_securely=True,
+    has_private_halves=True,
 )

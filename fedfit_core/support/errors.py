@@ -4,6 +4,7 @@ FedfitError
 ├── InputError          mend an argument or a file
 │   ├── DataError       ...an image, a folder or a label
 │   └── FormatError     ...a model file, a payload or a state file
+├── PrivacyError        join a federation that protects more
 ├── BudgetError         raise the budget
 ├── MissingExtraError   install the extra
 ├── RefusedError        the coordinator said no
@@ -36,6 +37,10 @@ class MissingDataError(DataError):
 
 class FormatError(InputError):
     pass
+
+
+class PrivacyError(FedfitError):
+    """The device will not give what the federation asks for."""
 
 
 class BudgetError(FedfitError):

@@ -104,6 +104,8 @@ def test_every_device_route_checks_the_features(server):
     run = {"number": 1, "key": "k" * 32, "previous": None, "features": ["a"]}
     for verb, path in routes:
         if not path.endswith("enrolment"):
-            answer = server.request(verb, path.format(task_id=1), token, json=run)
+            answer = server.request(
+                verb, path.format(task_id=1, digest="1-00000000", phase="share"), token, json=run
+            )
             assert (answer.status_code, answer.json()["code"]) == (403, "upgrade_required"), path
     assert len(routes) >= 9

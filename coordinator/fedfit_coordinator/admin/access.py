@@ -76,7 +76,7 @@ def _shut_out(connection: Connection, federation: Federation, device_id: int, no
     devices.revoke(connection, device_id, now)
     wake(connection, federation, now)
     leases.release(connection, device_id)
-    withdraw_update(connection, federation, device_id)
+    withdraw_update(connection, federation, device_id, now)
 
 
 def _why_unknown(token: str, roles: Collection[str]) -> str:

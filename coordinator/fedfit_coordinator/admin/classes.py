@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.admin import validation
 from fedfit_coordinator.methods import server_half
-from fedfit_coordinator.rounds.progress import add_version, wake
+from fedfit_coordinator.rounds.progress import add_version, begin_round_again, wake
 from fedfit_coordinator.store import audit, devices, federations, leases, updates, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
@@ -42,6 +42,8 @@ class Classes:
 def _publish(connection: Connection, old: Federation, spec: FederationSpec, now: float) -> int:
     last = versions.get(connection, old.id, old.version)
     state = server_half(spec).state_from(old.spec, versions.load(connection, last))
+    if spec.privacy.secure_aggregation:
+        begin_round_again(connection, old, "an admin changed the classes", now)
     versions.record_spec(connection, old.id, old.spec)
     updates.record_classes(connection, old.id, old.spec.class_index.numbers)
     wake(connection, old, now)
@@ -58,5 +60,6 @@ def _publish(connection: Connection, old: Federation, spec: FederationSpec, now:
         versions.EncodedState.of(spec.layout, state),
         now,
         round=old.rounds_completed,
+        caution=old.caution,
         rounds_trained=last.rounds_trained,
     ).version

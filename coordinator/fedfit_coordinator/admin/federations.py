@@ -25,6 +25,7 @@ from fedfit_core.creation import NewFederation, Start
 from fedfit_core.messages.admin import NewToken
 from fedfit_core.messages.federation import Origin, Policy, PolicyChange
 from fedfit_core.methods import method_named
+from fedfit_core.privacy.settings import check_policy
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_core.support.records import validating
 
@@ -107,6 +108,7 @@ class Administration:
             raise InputError(
                 f"method {old.spec.method!r} adds its updates up, so it takes no average"
             )
+        check_policy(old.spec.privacy, policy)
         if policy == old.policy:
             return
         wake(connection, old, now)

@@ -163,6 +163,8 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
     counts = count_round(connection, federation, current, now) if current else None
     live = _live_round(connection, current, counts, now) if current and counts else None
     method = method_named(spec.method)
+    is_private = spec.privacy.epsilon is not None
+    spent, spenders = devices.spending(connection, federation.id) if is_private else (None, 0)
     values = sum(math.prod(one.shape(spec.layout.widths)) for one in spec.layout.tensors.values())
     return FederationStatus(
         **_summary(federation, devices_at, counts).model_dump(),
@@ -180,6 +182,10 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
         validation_images=validation.count_images(connection, federation.id),
         has_shared_model=method.has_whole_model,
         can_roll_back=method.shares_model and not method.keeps_updates,
+        privacy=spec.privacy,
+        epsilon_spent=spent,
+        devices_that_spent=spenders,
+        caution=federation.caution,
         required_features=tuple(federation.required_features),
         classes=spec.classes,
         roster=spec.roster,

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from fedfit_coordinator.methods import server_half
-from fedfit_coordinator.methods.solving import check_sums
 from fedfit_coordinator.store.records import SharedState
 from fedfit_coordinator.store.updates import CheckedUpdate
 from fedfit_core.formats import wire
@@ -38,13 +37,17 @@ def check_update(spec: FederationSpec, rung: int, base_version: int, body: bytes
                 "only an empty update can repeat one, and only where updates are kept"
             )
         packed = replace(packed, selection=widths)
+    elif spec.privacy.secure_aggregation:
+        if payload.arrays or not report.keys:
+            raise FormatError("under secure aggregation, it holds public keys and no tensor")
+        packed = replace(packed, selection=widths)
     else:
         half.check(payload, widths)
         is_sums = SUMS in payload.kinds.values()
         if half.settings.has_sums and is_sums == bool(report.steps):
             raise FormatError("sums take no steps, and changes take at least one")
         size = (
-            check_sums(spec, payload, report.images)
+            half.check_sums(payload, report.images)
             if is_sums
             else change_size(spec.layout, payload)
         )

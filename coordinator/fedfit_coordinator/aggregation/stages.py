@@ -11,12 +11,14 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.aggregation.bounds import Bounds, agreeing_on, robust_changes
 from fedfit_coordinator.aggregation.checks import flaw_in, with_positive_variances
+from fedfit_coordinator.aggregation.group_sums import as_updates
 from fedfit_coordinator.methods import server_half
-from fedfit_coordinator.store import updates
+from fedfit_coordinator.store import groups, updates
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.records import SharedState, Update, UpdateSummary
 from fedfit_coordinator.store.rounds import Round
 from fedfit_core.methods import method_named
+from fedfit_core.model.layout import Layout
 
 # A round with fewer updates than this borrows earlier ones to learn what is usual.
 _LEAST_FOR_A_MEDIAN = 20
@@ -35,6 +37,8 @@ def aggregate(
     connection: Connection, federation: Federation, round_: Round, base: SharedState
 ) -> Aggregate:
     """Each update was checked on arrival. It is bounded here, and the method sums and steps."""
+    if federation.spec.privacy.secure_aggregation:
+        return _aggregate_groups(connection, federation, round_, base)
     if method_named(federation.spec.method).keeps_updates:
         return aggregate_standing(connection, federation, base)
     ids = updates.ids_in(connection, round_.id)
@@ -48,6 +52,25 @@ def aggregate_standing(
     """From every device's latest update. Nothing else enters, so removing one is exact."""
     standing = updates.standing(connection, federation.id)
     return _combine(connection, federation, base, standing.keys(), list(standing.values()))
+
+
+def _aggregate_groups(
+    connection: Connection, federation: Federation, round_: Round, base: SharedState
+) -> Aggregate:
+    """No single update is there to bound. A method that keeps updates gets every sum so far."""
+    spec, rungs = federation.spec, list[int]()
+    half, is_kept = server_half(spec), method_named(spec.method).keeps_updates
+
+    def sums() -> Iterator[Update]:
+        for stored in groups.totals(connection, federation.id, round_.id, with_earlier=is_kept):
+            for rung, update in as_updates(spec, *stored):
+                if carried := half.carried_update(update):
+                    rungs.append(rung)
+                    yield carried
+
+    with np.errstate(all="ignore"):
+        state = half.aggregate(base, sums())
+    return _checked(spec.layout, state, base, 0, rungs)
 
 
 def _combine(
@@ -97,8 +120,13 @@ def _combine(
                 sparse=settings.upload_fraction < 1,
             )
             inputs = agreeing_on(layout, changes, inputs)
-        state = _as_stored(half.aggregate(base, inputs))
-    state = with_positive_variances(layout, state, base)
+        return _checked(layout, half.aggregate(base, inputs), base, clipped, rungs)
+
+
+def _checked(
+    layout: Layout, state: SharedState, base: SharedState, clipped: int, rungs: list[int]
+) -> Aggregate:
+    state = with_positive_variances(layout, _as_stored(state), base)
     flaw = flaw_in(state)
     return Aggregate(base if flaw else replace(state, repairs=base.repairs), clipped, rungs, flaw)
 

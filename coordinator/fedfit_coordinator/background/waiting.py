@@ -19,8 +19,11 @@ _ANSWERS_AT_ONCE = 16
 class _Wish(NamedTuple):
     after: int
     or_until_active: bool
+    group_step: int | None
 
     def is_met(self, progress: Progress) -> bool:
+        if self.group_step not in (None, progress.group_step):
+            return True
         is_active = progress.version == self.after and not progress.is_idle
         return progress.version > self.after or (self.or_until_active and is_active)
 
@@ -59,10 +62,19 @@ class Waiting:
                 self._waiters.pop(federation_id, None)
 
     async def await_version(
-        self, federation_id: int, after: int, seconds: float, *, or_until_active: bool = False
+        self,
+        federation_id: int,
+        after: int,
+        seconds: float,
+        *,
+        or_until_active: bool = False,
+        group_step: int | None = None,
     ) -> Progress | None:
-        """Ends early for a later version. None if the time was too short to learn anything."""
-        began, wish = time.monotonic(), _Wish(after, or_until_active)
+        """Ends early for a later version or another `group_step`.
+
+        None if the time was too short to learn anything.
+        """
+        began, wish = time.monotonic(), _Wish(after, or_until_active, group_step)
         if (known := self.latest(federation_id)) and known.version > after:
             return known
         if self._is_stopping:
@@ -86,9 +98,9 @@ class Waiting:
     def learn(self, latest: Mapping[int, Progress], read_at: float) -> None:
         self._latest, self._read_at = latest, read_at
         for federation_id, progress in latest.items():
-            by_wish = self._waiters.get(federation_id) or {}
-            for wish in [wish for wish in by_wish if wish.is_met(progress)]:
-                self._answer(*by_wish.pop(wish))
+            for wish in list(self._waiters.get(federation_id, ())):
+                if wish.is_met(progress):
+                    self._answer(*self._waiters[federation_id].pop(wish))
 
     def stop(self) -> None:
         self._is_stopping = True

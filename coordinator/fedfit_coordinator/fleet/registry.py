@@ -80,16 +80,20 @@ class Registry:
                 "features": run.features,
                 "name": run.name or device.name,
             }
+            facts: dict[str, Any] = {"gives_receipts": True, "roster_id": roster_id}
+            facts["epsilon_spent"] = device.epsilon_spent or 0
             # A number further on means that this database was restored from a backup.
             follows = _is_run(device, run.previous) or run.number > device.run_number + 1
             if follows or _is_run(device, run.key) or device.run_hash is None:
                 devices.record_contact(connection, device, self._clock(), **fields)
-                return RunReply(enrolment=None, gives_receipts=True, roster_id=roster_id)
-            inherited = {key: getattr(device, key) for key in ("protocol", "join_token_id")}
+                return RunReply(enrolment=None, **facts)
+            inherited = {
+                key: getattr(device, key) for key in ("protocol", "join_token_id", "epsilon_spent")
+            }
             copy = self._admit(
                 connection, federation, run.key, Refusal.COPIED, **inherited | fields
             )
-            return RunReply(enrolment=copy, gives_receipts=True, roster_id=roster_id)
+            return RunReply(enrolment=copy, **facts)
 
     def spec_for(self, device: Device) -> FederationSpec:
         with self._database.read() as connection:

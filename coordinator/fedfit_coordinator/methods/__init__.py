@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from fedfit_coordinator.methods.solving import check_sums
 from fedfit_coordinator.store.records import SharedState, Update
 from fedfit_core.formats.wire import (
     Payload,
@@ -75,6 +76,14 @@ class ServerHalf(Generic[Settings]):
         is_sums = SUMS in update.kinds.values() and self.settings.has_sums
         forms = sums_forms(self.spec, widths) if is_sums else self.update_forms(update.selection)
         check_tensors(update, forms)
+
+    def check_sums(self, update: Payload, images: int) -> float:
+        """Returns their size, by which they are bounded."""
+        return check_sums(self.spec, update, images)
+
+    def caution(self, state: SharedState) -> str | None:
+        """Why this version may be poor, for admins and devices to read."""
+        return None
 
     def size_limit(self, widths: Widths) -> int:
         """Of an update, in bytes."""
@@ -152,5 +161,5 @@ class ServerHalf(Generic[Settings]):
 
 def server_half(spec: FederationSpec) -> ServerHalf[Any]:
     settings = method_named(spec.method).settings.model_validate(spec.settings)
-    half: ServerHalf[Any] = load_part("server_halves", spec.method)(spec, settings)
+    half: ServerHalf[Any] = load_part("server_halves", spec.halves)(spec, settings)
     return half

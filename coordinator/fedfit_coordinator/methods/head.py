@@ -7,14 +7,12 @@ import numpy as np
 from fedfit_coordinator.methods import ServerHalf, SharedState, Update
 from fedfit_coordinator.methods.solving import HeadSolver, SolvedHead
 from fedfit_core.formats.wire import Payload, TensorForm
-from fedfit_core.methods.head import CAUTION, HeadSettings
+from fedfit_core.methods.head import CAUTION, UNTAUGHT_HANDICAP, HeadSettings
 from fedfit_core.methods.sums import FIT, Fit, sums_forms
 from fedfit_core.model.class_rows import ClassRows, head_tensors
 from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.model.tensors import Arrays, Widths, rung_tensor
 
-# Such a class is never the answer, whatever a device adds for its own mix.
-_UNTAUGHT_HANDICAP = 12
 _PARTS = ("weight", "bias", *Fit._fields)
 
 
@@ -26,7 +24,7 @@ class HeadServer(ServerHalf[HeadSettings]):
         solver = HeadSolver(self.spec, state.repairs)
         for update in updates:
             solver.add(update)
-        heads = {rung: _cautious(head) for rung, head in solver.heads(_UNTAUGHT_HANDICAP).items()}
+        heads = {rung: _cautious(head) for rung, head in solver.heads(UNTAUGHT_HANDICAP).items()}
         return SharedState(state.weights, _as_extras(heads))
 
     def serve(self, state: SharedState, widths: Widths) -> Payload:
@@ -43,7 +41,7 @@ class HeadServer(ServerHalf[HeadSettings]):
                 weight, bias, means, counts = map(rows.with_zeros, (*head[:2], *head.fit[:2]))
                 if counts.any():
                     fit = head.fit._replace(means=means, counts=counts)
-                    heads[rung] = SolvedHead.of(weight, bias, fit, _UNTAUGHT_HANDICAP)
+                    heads[rung] = SolvedHead.of(weight, bias, fit, UNTAUGHT_HANDICAP)
         return _as_extras(heads)
 
     def rounds_trained(
@@ -57,7 +55,7 @@ class HeadServer(ServerHalf[HeadSettings]):
 def _cautious(head: SolvedHead) -> SolvedHead:
     scale, *others = head.fit.constants
     fit = head.fit._replace(constants=np.array([CAUTION * scale, *others], np.float32))
-    return SolvedHead.of(CAUTION * head.weight, CAUTION * head.bias, fit, _UNTAUGHT_HANDICAP)
+    return SolvedHead.of(CAUTION * head.weight, CAUTION * head.bias, fit, UNTAUGHT_HANDICAP)
 
 
 def _as_extras(heads: Mapping[int, SolvedHead]) -> Arrays:

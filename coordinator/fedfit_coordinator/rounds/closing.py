@@ -10,8 +10,9 @@ from fedfit_coordinator.aggregation.stages import aggregate
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.downloads import LatestVersions
+from fedfit_coordinator.rounds.groups import Groups
 from fedfit_coordinator.rounds.progress import add_version, count_round, rest_if_learnt
-from fedfit_coordinator.store import channel_use, federations, rounds, updates, versions
+from fedfit_coordinator.store import channel_use, federations, groups, rounds, updates, versions
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round, RoundState
@@ -22,9 +23,10 @@ logger = logging.getLogger(__name__)
 
 class Closing:
     def __init__(
-        self, database: Database, clock: Callable[[], float], latest: LatestVersions
+        self, database: Database, clock: Callable[[], float], latest: LatestVersions, secure: Groups
     ) -> None:
         self._database, self._clock, self._latest = database, clock, latest
+        self._groups = secure
 
     def due_rounds(self) -> list[Round]:
         """Seal what is complete, and return every round that waits to be published."""
@@ -39,7 +41,8 @@ class Closing:
         latest = (now := self._clock()) + deadlines.JUMP_SECONDS
         ahead = [one.federation_id for one in under_way if (one.started_at or 0) > latest]
         self._for_each_federation(deadlines.restart, now, ahead)
-        return [round_ for round_ in due if round_.state == RoundState.SEALED or self._seal(round_)]
+        sealed = (one for one in due if one.state == RoundState.SEALED or self._seal(one))
+        return [round_ for round_ in sealed if self._is_summed(round_)]
 
     def allow_for_outage(self) -> None:
         self._for_each_federation(deadlines.allow_for_outage, self._clock())
@@ -79,6 +82,10 @@ class Closing:
             state, clipped, rungs, flaw = aggregate(connection, federation, round_, base)
             counted = updates.ids_in(connection, round_.id)
             totals = updates.totals(connection, round_.id)
+            if spec.privacy.secure_aggregation:
+                totals = totals._replace(loss=groups.mean_loss(connection, round_.id))
+            elif spec.privacy.epsilon:
+                totals = totals._replace(loss=None)
             trained = version.rounds_trained
             if method_named(spec.method).shares_model and not flaw:
                 trained = server_half(spec).rounds_trained(state, trained, rungs)
@@ -99,7 +106,13 @@ class Closing:
             ):
                 return
             federation = add_version(
-                connection, federation, encoded, now, round=round_.number, rounds_trained=trained
+                connection,
+                federation,
+                encoded,
+                now,
+                round=round_.number,
+                caution=server_half(spec).caution(state),
+                rounds_trained=trained,
             )
             rest_if_learnt(connection, federation)
             version = versions.get(connection, federation.id, federation.version)
@@ -114,11 +127,19 @@ class Closing:
         self._latest.keep(federation, version, state)
         counts = f"{totals.accepted} updates" + (f", {clipped} of them clipped" if clipped else "")
         logger.info("%s: round %d closed with %s", spec.name, round_.number, counts)
+        if federation.caution:
+            logger.warning("%s: %s", spec.name, federation.caution)
         if flaw:
             logger.error("%s: round %d changes nothing, as %s", spec.name, round_.number, flaw)
 
     def catch_up(self) -> None:
         self._database.catch_up()
+
+    def _is_summed(self, round_: Round) -> bool:
+        try:
+            return self._groups.advance(round_)
+        except federations.FederationGoneError:
+            return False
 
     def _is_complete(self, connection: Connection, round_: Round, *, lock: bool = False) -> bool:
         federation = federations.get(connection, round_.federation_id, lock=lock)

@@ -13,11 +13,20 @@ from fedfit_coordinator.rounds.progress import (
     current_round,
     progress_of,
     read_progress,
+    standing_digest,
     wake,
     withdraw_standing_update,
 )
 from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
-from fedfit_coordinator.store import devices, federations, leases, round_counts, rounds, updates
+from fedfit_coordinator.store import (
+    devices,
+    federations,
+    groups,
+    leases,
+    round_counts,
+    rounds,
+    updates,
+)
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS, Device
 from fedfit_coordinator.store.federations import Federation, check_rung
@@ -75,7 +84,7 @@ class Leasing:
             progress = read_progress(connection, federation, now)
             if not method_named(federation.spec.method).keeps_updates:
                 return progress
-            digest = updates.standing_digest(connection, federation.id, device.id)
+            digest = standing_digest(connection, federation, device.id)
             return progress.model_copy(update={"standing_update": digest})
 
     def request_task(
@@ -145,6 +154,16 @@ def _hint_for(
     return retry_hint(ahead / places, last.closed_at - last.started_at, random.random())
 
 
+def _leave_group(connection: Connection, round_: Round, lease: Lease) -> None:
+    """A device that asks for work has given up the update that it announced."""
+    if (member := groups.member_for(connection, lease.id)) and member.group_id:
+        groups.mark_left(connection, member)
+    elif member:
+        leases.refuse(connection, updates.remove(connection, round_.id, lease.device_id), "it left")
+        if not groups.in_round(connection, round_.id):
+            rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
+
+
 def _grant(
     connection: Connection,
     federation: Federation,
@@ -155,6 +174,8 @@ def _grant(
 ) -> TaskReply | None:
     """None if there is no place, and then the device joins the queue."""
     held, policy = leases.find_in_round(connection, device.id, round_.id), federation.policy
+    if held and federation.spec.privacy.secure_aggregation:
+        _leave_group(connection, round_, held)
     may_have_sent = held or policy.asynchronous
     if may_have_sent and updates.has_one_from(connection, round_.id, device.id):
         return None

@@ -1,5 +1,6 @@
 """Where a federation stands, and how it moves on. Whoever moves it holds its lock."""
 
+import zlib
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from fedfit_coordinator.rounds.rules import RoundCounts, has_improved
 from fedfit_coordinator.store import (
     devices,
     federations,
+    groups,
     leases,
     repairs,
     round_counts,
@@ -59,7 +61,18 @@ def count_round(
 def read_progress(connection: Connection, federation: Federation, now: float) -> Progress:
     round_ = current_round(connection, federation)
     counts = count_round(connection, federation, round_, now) if round_ else None
-    return progress_of(federation, round_, counts)
+    progress = progress_of(federation, round_, counts)
+    if not federation.spec.privacy.secure_aggregation:
+        return progress
+    return progress.model_copy(update={"group_step": group_step(connection, federation)})
+
+
+def group_step(connection: Connection, federation: Federation) -> int:
+    """Changes whenever a device that waits in a group may have something new to do."""
+    if (round_ := current_round(connection, federation)) is None:
+        return 0
+    phases = [one.phase for one in groups.in_round(connection, round_.id)]
+    return zlib.crc32(" ".join((str(round_.id), *phases)).encode())
 
 
 def progress_of(
@@ -87,6 +100,7 @@ def progress_of(
         closing_soon=closing_soon,
         rollback_version=federation.rollback_version,
         rollback_id=federation.rollback_id,
+        caution=federation.caution,
         resting=federation.resting,
         last_round=federation.policy.rounds,
         roster_id=federation.spec.roster_id,
@@ -100,13 +114,14 @@ def add_version(
     now: float,
     *,
     round: int,
+    caution: str | None = None,
     **facts: Any,
 ) -> Federation:
     number = federation.version + 1
     identity = {"federation_id": federation.id, "number": number, "round": round}
     versions.add(connection, state, created_at=now, **identity, **facts)
     federation = federations.change(
-        connection, federation.id, version=number, rounds_completed=round
+        connection, federation.id, version=number, rounds_completed=round, caution=caution
     )
     if under_way := current_round(connection, federation):
         rounds.rebase(connection, under_way.id, number)
@@ -149,13 +164,26 @@ def call_off_round(connection: Connection, federation: Federation, reason: str) 
     if round_ := current_round(connection, federation):
         rounds.move(connection, round_.id, round_.state, RoundState.VOID)
         leases.refuse(connection, updates.remove(connection, round_.id), reason)
+        groups.remove_in(connection, round_.id)
     leases.refuse_working(connection, federation.id, reason)
 
 
-def withdraw_update(connection: Connection, federation: Federation, device_id: int) -> None:
+def begin_round_again(
+    connection: Connection, federation: Federation, reason: str, now: float
+) -> None:
+    call_off_round(connection, federation, reason)
+    open_next_round(connection, federation, now)
+
+
+def withdraw_update(
+    connection: Connection, federation: Federation, device_id: int, now: float
+) -> None:
     """From the round under way, which without it may lack its quorum again."""
     round_ = current_round(connection, federation)
     if round_ and (withdrawn := updates.remove(connection, round_.id, device_id)):
+        if groups.in_round(connection, round_.id):
+            # Its part cannot be taken out of a masked sum.
+            begin_round_again(connection, federation, "an admin revoked one of its group", now)
         leases.refuse(connection, withdrawn, "an admin revoked the device")
         rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
 
@@ -179,6 +207,7 @@ def withdraw_standing_update(
         state,
         now,
         round=federation.rounds_completed,
+        caution=server_half(spec).caution(result.state),
         rounds_trained=trained,
     )
 
@@ -189,3 +218,12 @@ def drop_old_payloads(connection: Connection, federation: Federation) -> None:
         updates.drop_replaced_tensors(connection, federation.id)
     elif old := rounds.find(connection, federation.id, federation.rounds_completed - KEPT_ROUNDS):
         updates.drop_tensors(connection, old.id)
+        if federation.spec.privacy.secure_aggregation:
+            groups.remove_in(connection, old.id)
+
+
+def standing_digest(connection: Connection, federation: Federation, device_id: int) -> str | None:
+    """Of the device's update that still counts. Under secure aggregation, all of them do."""
+    if federation.spec.privacy.secure_aggregation:
+        return updates.last_counted_digest(connection, device_id)
+    return updates.standing_digest(connection, federation.id, device_id)

@@ -9,8 +9,8 @@ from fedfit_coordinator.aggregation.checks import check_update, require_roster
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.rounds.deadlines import hear_from
 from fedfit_coordinator.rounds.leasing import own_lease, staleness_of
-from fedfit_coordinator.rounds.progress import count_round, current_round
-from fedfit_coordinator.store import devices, federations, leases, rounds, updates
+from fedfit_coordinator.rounds.progress import count_round, current_round, standing_digest
+from fedfit_coordinator.store import devices, federations, groups, leases, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
@@ -111,19 +111,30 @@ class Uploads:
                 raise RefusedError(Refusal.CONFLICT, f"task {lease.id} has another update already")
             require_roster(federation.spec, checked.report)
             staleness = staleness_of(federation, round_ := rounds.get(connection, lease.round_id))
-            if (repeated := checked.report.repeats) is not None and repeated != (
-                updates.standing_digest(connection, federation.id, device.id)
-            ):
-                raise RefusedError(Refusal.CONFLICT, "the update that it repeats is not here")
+            _require_repeated(connection, federation, device, checked.report.repeats)
             if federation.policy.asynchronous:
                 round_ = _round_to_count_in(connection, federation, now)
                 # It can hold the leases of several rounds.
                 if updates.has_one_from(connection, round_.id, device.id):
                     raise RefusedError(Refusal.ROUND_CLOSED, "a device counts once in a round")
-            updates.add(connection, lease, round_.id, checked, staleness, now)
+            update_id = updates.add(connection, lease, round_.id, checked, staleness, now)
+            privacy, report = federation.spec.privacy, checked.report
+            if privacy.secure_aggregation and report.keys and not report.repeats:
+                groups.add_member(connection, update_id, report.keys)
+            if privacy.epsilon:
+                devices.record_contact(connection, device, now, epsilon_spent=privacy.epsilon)
             leases.end(connection, lease.id, LeaseState.DONE)
             if complete := count_round(connection, federation, round_, now).complete:
                 rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)
+
+
+def _require_repeated(
+    connection: Connection, federation: Federation, device: Device, repeats: str | None
+) -> None:
+    if repeats is not None:
+        digest = standing_digest(connection, federation, device.id)
+        if not digest or (digest != repeats and not federation.spec.privacy.secure_aggregation):
+            raise RefusedError(Refusal.CONFLICT, "the update that it repeats is not here")
 
 
 def _round_to_count_in(connection: Connection, federation: Federation, now: float) -> Round:

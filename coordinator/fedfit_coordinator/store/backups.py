@@ -13,6 +13,8 @@ _LARGE = (
     "version_states",
     "update_tensors",
     "upload_pieces",
+    "secure_groups",
+    "secure_answers",
     "repairs",
     "validation_parts",
     "channel_use",

@@ -37,6 +37,7 @@ class Device:
     run_number: int
     run_hash: str | None
     reported_version: int | None
+    epsilon_spent: float | None
     required_features: list[str]
     """Its federation's."""
 
@@ -169,6 +170,14 @@ def place_in_queue(
 def count_by_rung(connection: Connection, federation_id: int) -> dict[int | None, int]:
     """Under None, the devices that have never asked for work."""
     return dict(connection.execute(_BY_RUNG, {"federation": federation_id}).all())
+
+
+def spending(connection: Connection, federation_id: int) -> tuple[float, int]:
+    """The most epsilon that any has spent, and how many have spent some."""
+    spent = devices.c.epsilon_spent
+    query = select(func.max(spent), func.count(spent)).where(_MEMBER)
+    most, count = connection.execute(query, {"federation": federation_id}).one()
+    return most or 0, count
 
 
 def lacking(connection: Connection, federation_id: int, feature: str) -> list[int]:

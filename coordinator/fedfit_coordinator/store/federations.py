@@ -45,6 +45,7 @@ class Federation:
     resting: bool
     awake_from: int
     rollback_id: str | None
+    caution: str | None
     rollback_version: int
     updates: int
     uploaded_bytes: int

@@ -67,7 +67,7 @@ def grant(
         result = connection.execute(_RENEW, {"round": round_id, "device": device_id, **terms})
     else:
         result = connection.execute(_ADD, {"round_id": round_id, "device_id": device_id, **terms})
-    return Lease(*result.one())
+    return Lease(**result.one()._asdict())
 
 
 def find(connection: Connection, device_id: int, lease_id: int) -> Lease | None:

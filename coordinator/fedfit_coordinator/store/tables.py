@@ -61,6 +61,8 @@ federations = _table(
     # The rounds that were complete when something last changed. Only later ones can bring a rest.
     Column("awake_from", Integer, nullable=False, server_default="0"),
     Column("rollback_id", Text),
+    # Why the latest version may be poor.
+    Column("caution", Text),
     # The version that the last rollback published.
     Column("rollback_version", Integer, nullable=False, default=0),
     # Running totals, so that a status costs the same at any age.
@@ -130,6 +132,8 @@ devices = _table(
     Column("profile", JSON),
     Column("budget", JSON),
     Column("report", JSON),
+    # Tells a device whose state was restored from a backup what it has forgotten.
+    Column("epsilon_spent", Double),
     Column("reported_version", Integer),
     # In its own words, why it is not training.
     Column("reason", Text),
@@ -264,6 +268,41 @@ updates = _table(
     Column("received_at", Double, nullable=False),
     # Of the classes that it has rows for, if they have changed since.
     Column("class_numbers", JSON(none_as_null=True)),
+)
+
+# Devices that mask their updates together. Only its sum outlasts a group's last phase.
+groups = _table(
+    "secure_groups",
+    _owner("round_id", "rounds", index=True),
+    Column("phase", Text, nullable=False),
+    Column("plan", Text, nullable=False),
+    Column("sharers", JSON, nullable=False),
+    Column("survivors", JSON, nullable=False),
+    Column("deadline_at", Double, nullable=False),
+    # The largest mean change in each tensor, which sets the next round's limits.
+    Column("largest", JSON(none_as_null=True)),
+    Column("loss", Double),
+    # Of the classes that its sum has rows for.
+    Column("class_numbers", JSON, nullable=False),
+    Column("total", LargeBinary),
+)
+
+members = _table(
+    "secure_members",
+    _owner("update_id", "updates", unique=True),
+    Column("public_keys", Text, nullable=False),
+    Column("group_id", _Id, ForeignKey("secure_groups.id", ondelete="CASCADE"), index=True),
+    Column("place", Integer),
+    Column("has_left", Boolean, nullable=False, default=False),
+)
+
+# Encrypted shares, a masked upload, or revealed shares.
+answers = _table(
+    "secure_answers",
+    _owner("member_id", "secure_members"),
+    Column("phase", Text, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    UniqueConstraint("member_id", "phase"),
 )
 
 # The start of a large body whose end has yet to come. Any replica can take the next piece.

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, bindparam, delete, func, insert, select, upda
 
 from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.records import Update, UpdateSummary
-from fedfit_coordinator.store.rounds import Round
+from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_coordinator.store.tables import devices, leases, rounds, update_tensors, updates
 from fedfit_core.formats.encodings import Packed
 from fedfit_core.formats.wire import PackedPayload
@@ -83,7 +83,7 @@ def add(
     checked: CheckedUpdate,
     staleness: int,
     now: float,
-) -> None:
+) -> int:
     packed_payload = checked.packed_payload
     row = {
         "lease_id": lease.id,
@@ -94,7 +94,7 @@ def add(
         "selection": packed_payload.selection,
         "size_bytes": checked.size_bytes,
         "received_at": now,
-        **checked.report.model_dump(exclude={"base_version", "roster_id", "repeats"}),
+        **checked.report.model_dump(exclude={"base_version", "roster_id", "repeats", "keys"}),
     }
     update_id = connection.execute(_ADD, row).scalar_one()
     tensors = [
@@ -108,6 +108,7 @@ def add(
     ]
     if tensors:
         connection.execute(_ADD_TENSORS, tensors)
+    return int(update_id)
 
 
 def digest_for_lease(connection: Connection, lease_id: int) -> str | None:
@@ -220,6 +221,15 @@ def standing_digest(connection: Connection, federation_id: int, device_id: int) 
     digest: str | None = connection.scalar(
         query, {"federation": federation_id, "device": device_id}
     )
+    return digest
+
+
+def last_counted_digest(connection: Connection, device_id: int) -> str | None:
+    rows = updates.join(leases).join(rounds, rounds.c.id == updates.c.round_id)
+    query = select(updates.c.digest).select_from(rows)
+    query = query.where(_FROM_DEVICE, rounds.c.state == RoundState.CLOSED)
+    latest = query.order_by(leases.c.id.desc()).limit(1)
+    digest: str | None = connection.scalar(latest, {"device": device_id})
     return digest
 
 

@@ -1,5 +1,6 @@
 import { ask } from "./actions.js";
 import { coordinator, ownUrl, send } from "./api.js";
+import { h } from "./dom.js";
 import { command } from "./format.js";
 import { code, field, hint } from "./parts.js";
 import { showJoinCommand } from "./tokens.js";
@@ -13,19 +14,21 @@ export async function createFederation() {
     field("Side of the images, in pixels", "image_size", { ...whole, value: 32, required: true }),
     field("Rounds; empty for no end", "rounds", { ...whole, value: 20 }),
     field("Fewest devices in a round", "quorum", { ...whole, value: 1, required: true }),
+    h("label", { class: "check" }, h("input", { type: "checkbox", name: "secure" }), "Secure aggregation, with at least 3 devices in a round"),
     hint(
       "This trains a small network from nothing, which needs hundreds of images. ",
       "With fewer, start from a pre-trained one. That is prepared on your own machine: ",
       code(pretrained),
     ),
   ];
-  const submit = async ({ name, classes, image_size, rounds, quorum }) => {
+  const submit = async ({ name, classes, image_size, rounds, quorum, secure }) => {
     const request = {
       name: name.trim(),
       classes: classes.split(",").filter((one) => one.trim()),
       image_size: +image_size,
       rounds: +rounds || null,
-      quorum: +quorum,
+      quorum: Math.max(+quorum, secure ? 3 : 1),
+      secure_aggregation: Boolean(secure),
     };
     return (await send("POST", "federations", { called_as: ownUrl }, request)).json();
   };

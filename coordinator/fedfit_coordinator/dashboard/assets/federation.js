@@ -9,6 +9,7 @@ import { h } from "./dom.js";
 import { count, rounds, state } from "./format.js";
 import { LiveRoundSection } from "./live-round.js";
 import { badge, button, hint, name } from "./parts.js";
+import { PrivacySection } from "./privacy.js";
 import { RoundsSection } from "./rounds.js";
 import { TokensSection } from "./tokens.js";
 import { TrafficSection } from "./traffic.js";
@@ -27,6 +28,7 @@ export class FederationPage {
       new AccuracySection(path, refresh),
       new LiveRoundSection(),
       new TrafficSection(),
+      new PrivacySection(),
       new ConfusionSection(path, refresh),
       devices,
       new ChannelsSection(path, devices),

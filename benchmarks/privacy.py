@@ -1,0 +1,127 @@
+"""What privacy costs in accuracy.
+
+The first three tables run the shipped halves on each device's photos once, and then draw the noise
+many times. Masks change no sum, so they are left out there.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+
+from benchmarks.measuring import print_table, scaled
+from benchmarks.simulated import percent, print_tables
+from edge_sdk.learning.assignment import Assignment
+from edge_sdk.methods import device_half
+from edge_sdk.worker.link import Link
+from fedfit.simulation.experiment import plan_experiment
+from fedfit.simulation.scenario import Variant
+from fedfit_coordinator.methods import SharedState, Update, server_half
+from fedfit_core.formats.wire import Payload
+from fedfit_core.messages.protocol import Task
+from fedfit_core.methods.directions import CLASS_SUMS, NOISE
+from fedfit_core.model.class_rows import head_tensors
+from fedfit_core.model.folding import fold
+from fedfit_core.privacy.noise import deviation_for, gaussian_steps
+from fedfit_core.privacy.shells import threshold_of
+from fedfit_export.taps import read_features
+
+SEEDS, DRAWS = scaled(((10, 11, 12), 20), ((10,), 1))
+EPSILONS = (8, 3, 1)
+
+
+class PrivateHead:
+    """One fleet's exact sums, and the test images' features at each device's size."""
+
+    def __init__(self, experiment):
+        self.spec, fleet = experiment.federation.to_spec(), experiment.fleet
+        self._server, device = server_half(self.spec), device_half(self.spec)
+        self._start = SharedState(experiment.start.weights, {}, experiment.start.repairs)
+        self._test, self._features = fleet.dataset.examples(fleet.dataset.test), {}
+        self._rungs, self.sums = [], 0
+        for member in fleet.devices:
+            most = member.tier.macs_fraction * self.spec.layout.macs()
+            rung = next(n for n, one in enumerate(self.spec.ladder) if self.spec.macs(one) <= most)
+            offer = self._server.offer(self._start, self.spec.ladder[rung], None, None)
+            task = Task(id=0, round=1, last_round=1, rung=rung, seed=0, seconds_left=0)
+            work = Assignment(
+                task, offer, None, fleet.dataset.examples(member.share.training), 1, Link()
+            )
+            self.sums += device.sum_features(work).update.arrays[CLASS_SUMS]
+            self._rungs.append(rung)
+            if rung not in self._features:
+                body = device.model_from(self._server.sliced(self._start, self.spec.ladder[rung]))
+                self._features[rung] = read_features(fold(body), self._test, 1)
+
+    def accuracy(self, epsilon, releases):
+        """Of the shared model, as the mean over devices. `releases` is the noise's variance."""
+        deviation, scores = deviation_for(epsilon) * releases**0.5, []
+        for _ in range(DRAWS if releases else 1):
+            arrays = {CLASS_SUMS: self.sums + gaussian_steps(deviation, self.sums.shape)}
+            update = Update(Payload({}, arrays | {NOISE: np.zeros(1)}), None)
+            state = replace(
+                self._server.aggregate(self._start, [update]), repairs=self._start.repairs
+            )
+            for rung in self._rungs:
+                served = self._server.serve(state, self.spec.ladder[rung]).arrays
+                weight, bias = (served[name] for name in head_tensors(self.spec.blueprint))
+                answers = (self._features[rung] @ weight.T + bias).argmax(axis=1)
+                scores.append(np.mean(answers == self._test.labels))
+        return fmean(scores)
+
+
+def _noise_table(simulate, scenario, with_twenty, **keys):
+    twenty = {"20 devices, each alone": 20, "20 devices, under masks": 20 / threshold_of(20)}
+    cases = {"5 devices, each alone": 5, "5 devices, under masks": 5 / threshold_of(5)}
+    cases |= (twenty if with_twenty else {}) | {"A trusted curator": 1}
+    scores = defaultdict(list)
+    for seed in SEEDS:
+        fleet = simulate.fleet(scenario, seed)
+        methods = {"head": Variant(epsilon=3, **keys)}
+        fleet = replace(fleet, scenario=fleet.scenario.model_copy(update={"methods": methods}))
+        head = PrivateHead(plan_experiment(fleet, "head", {}))
+        for name, releases in cases.items():
+            scores[name].append(
+                [head.accuracy(1, 0), *(head.accuracy(e, releases) for e in EPSILONS)]
+            )
+    rows = [
+        [name, *(f"{100 * one:.1f}" for one in np.mean(own, 0))] for name, own in scores.items()
+    ]
+    headings = ["Noise", "None", *(f"ε = {epsilon}" for epsilon in EPSILONS)]
+    print_table(f"{scenario} {keys or ''}, seeds {SEEDS}", headings, rows)
+
+
+def offices(simulate):
+    _noise_table(simulate, "offices-private", with_twenty=True)
+
+
+def uncalibrated(simulate):
+    _noise_table(simulate, "offices-private", with_twenty=False, calibration_images=0)
+
+
+def flowers(simulate):
+    _noise_table(simulate, "few-flowers", with_twenty=False)
+
+
+def _whole_runs(simulate, scenario, names, seeds):
+    runs = {name: [simulate(scenario, name, seed) for seed in seeds] for name in names}
+    kinds = ("personal_accuracy", "latecomer_accuracy", "generic_accuracy")
+    rows = [
+        [name, *(percent(own, kind) for kind in kinds), f"{own[0].usage.upload_bytes / 1e6:.2f}"]
+        for name, own in runs.items()
+    ]
+    print_table(
+        f"{scenario}, seeds {seeds}", ["", "Personal", "Latecomers", "Generic", "MB up"], rows
+    )
+
+
+def end_to_end(simulate):
+    _whole_runs(simulate, "offices-private", ("head", "private", "both"), SEEDS[:1])
+
+
+def masks(simulate):
+    _whole_runs(simulate, "mixed-fleet", ("fedfit", "secure"), SEEDS)
+
+
+print_tables(__doc__, offices, uncalibrated, flowers, end_to_end, masks)

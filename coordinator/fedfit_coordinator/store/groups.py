@@ -1,0 +1,167 @@
+"""The groups of secure aggregation, their members, and the answers that they have sent."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Select, bindparam, delete, func, insert, select, update
+
+from fedfit_coordinator.store.rounds import RoundState
+from fedfit_coordinator.store.tables import (
+    answers,
+    devices,
+    groups,
+    leases,
+    members,
+    rounds,
+    updates,
+)
+from fedfit_core.messages.groups import Phase
+
+
+@dataclass(frozen=True)
+class Group:
+    id: int
+    round_id: int
+    phase: str
+    plan: str
+    sharers: list[int]
+    survivors: list[int]
+    deadline_at: float
+    loss: float | None
+
+
+class Member(NamedTuple):
+    id: int
+    update_id: int
+    public_keys: str
+    group_id: int | None
+    place: int
+    has_left: bool
+    lease_id: int
+    device_id: int
+    rung: int
+    images: int
+    expected_until: float | None
+
+    def is_there(self, now: float) -> bool:
+        """Its heartbeats keep it expected."""
+        return not self.has_left and (self.expected_until or 0) > now
+
+
+_GROUPS: Select[*tuple[Any, ...]] = select(*(groups.c[field.name] for field in fields(Group)))
+_IN_ROUND = _GROUPS.where(groups.c.round_id == bindparam("round")).order_by(groups.c.id)
+_MEMBERS = (
+    select(members, updates.c.lease_id, leases.c.device_id, leases.c.rung, updates.c.images)
+    .add_columns(devices.c.expected_until)
+    .select_from(members.join(updates).join(leases).join(devices))
+    .order_by(members.c.place, members.c.id)
+)
+_OF_ROUND = _MEMBERS.where(updates.c.round_id == bindparam("round"))
+_OF_GROUP = _MEMBERS.where(members.c.group_id == bindparam("group"))
+_OF_LEASE = _MEMBERS.where(updates.c.lease_id == bindparam("lease"))
+_ANSWERED = (
+    select(members.c.place, answers.c.id)
+    .join_from(members, answers)
+    .where(members.c.group_id == bindparam("group"), answers.c.phase == bindparam("phase"))
+    .order_by(members.c.place)
+)
+_DATA = select(answers.c.data).where(answers.c.id == bindparam("answer"))
+_SUMMED = groups.c.phase == Phase.COUNTED
+
+
+def add_member(connection: Connection, update_id: int, public_keys: str) -> None:
+    connection.execute(insert(members), {"update_id": update_id, "public_keys": public_keys})
+
+
+def members_in(connection: Connection, round_id: int) -> list[Member]:
+    return [Member(*row) for row in connection.execute(_OF_ROUND, {"round": round_id})]
+
+
+def members_of(connection: Connection, group: Group) -> list[Member]:
+    return [Member(*row) for row in connection.execute(_OF_GROUP, {"group": group.id})]
+
+
+def member_for(connection: Connection, lease_id: int) -> Member | None:
+    row = connection.execute(_OF_LEASE, {"lease": lease_id}).first()
+    return Member(*row) if row else None
+
+
+def mark_left(connection: Connection, member: Member) -> None:
+    connection.execute(update(members).where(members.c.id == member.id).values(has_left=True))
+
+
+def add(connection: Connection, own: list[Member], **values: Any) -> None:
+    row = {"phase": Phase.SHARE, "sharers": [], "survivors": [], **values}
+    group_id = connection.execute(insert(groups).returning(groups.c.id), row).scalar_one()
+    places = [{"member": one.id, "group_id": group_id, "place": n} for n, one in enumerate(own)]
+    connection.execute(update(members).where(members.c.id == bindparam("member")), places)
+
+
+def in_round(connection: Connection, round_id: int) -> list[Group]:
+    return [Group(*row) for row in connection.execute(_IN_ROUND, {"round": round_id})]
+
+
+def find(connection: Connection, group_id: int) -> Group | None:
+    row = connection.execute(_GROUPS.where(groups.c.id == group_id)).first()
+    return Group(*row) if row else None
+
+
+def change(connection: Connection, group: Group, **values: Any) -> None:
+    connection.execute(update(groups).where(groups.c.id == group.id).values(values))
+
+
+def add_answer(connection: Connection, member: Member, phase: str, data: bytes) -> None:
+    connection.execute(insert(answers), {"member_id": member.id, "phase": phase, "data": data})
+    own = update(updates).where(updates.c.id == member.update_id)
+    connection.execute(own.values(size_bytes=updates.c.size_bytes + len(data)))
+
+
+def answered(connection: Connection, group: Group, phase: str) -> dict[int, int]:
+    """From each place to its answer's id."""
+    return dict(connection.execute(_ANSWERED, {"group": group.id, "phase": phase}).all())
+
+
+def read_answers(
+    connection: Connection, group: Group, phase: str, places: Collection[int]
+) -> Iterator[tuple[int, bytes]]:
+    """One in memory at a time."""
+    for place, answer_id in answered(connection, group, phase).items():
+        if place in places:
+            yield place, connection.execute(_DATA, {"answer": answer_id}).scalar_one()
+
+
+def remove_members(connection: Connection, group: Group) -> None:
+    """With their answers."""
+    connection.execute(delete(members).where(members.c.group_id == group.id))
+
+
+def remove_in(connection: Connection, round_id: int) -> None:
+    connection.execute(delete(groups).where(groups.c.round_id == round_id))
+
+
+def last_largest(connection: Connection, federation_id: int) -> dict[str, float]:
+    query = select(groups.c.largest).join(rounds).where(groups.c.largest.is_not(None))
+    query = query.where(rounds.c.federation_id == federation_id).order_by(groups.c.id.desc())
+    return connection.scalar(query.limit(1)) or {}
+
+
+def totals(
+    connection: Connection, federation_id: int, round_id: int, *, with_earlier: bool
+) -> Iterator[tuple[bytes, list[int]]]:
+    """Each with its classes' numbers."""
+    wanted = groups.c.round_id == round_id
+    if with_earlier:
+        wanted |= (rounds.c.federation_id == federation_id) & (rounds.c.state == RoundState.CLOSED)
+    ids = select(groups.c.id).join(rounds).where(wanted, _SUMMED).order_by(groups.c.id)
+    for id_ in connection.scalars(ids).all():
+        query = select(groups.c.total, groups.c.class_numbers).where(groups.c.id == id_)
+        total, numbers = connection.execute(query).one()
+        yield total, numbers
+
+
+def mean_loss(connection: Connection, round_id: int) -> float | None:
+    loss: float | None = connection.scalar(
+        select(func.avg(groups.c.loss)).where(groups.c.round_id == round_id)
+    )
+    return loss

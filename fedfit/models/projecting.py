@@ -1,0 +1,34 @@
+"""Fit the projections of a head under differential privacy, on public images."""
+
+from edge_sdk.data.examples import Examples
+from fedfit.models.calibration import with_views
+from fedfit_core.creation import NewFederation, Start
+from fedfit_core.methods.directions import direction_count, fit_projections
+from fedfit_core.methods.sums import feature_count
+from fedfit_core.model.folding import fold
+from fedfit_core.model.layout import Model
+from fedfit_core.model.repairs import repair_name, repaired_slice
+from fedfit_core.model.slicing import slice_weights
+from fedfit_export.taps import read_features
+
+_VIEWS = 500
+
+
+def with_projections(
+    request: NewFederation, start: Start, images: Examples, threads: int, *, from_photos: bool
+) -> tuple[NewFederation, Start]:
+    features = feature_count(request.to_spec().blueprint)
+    usual = direction_count(len(request.classes), features, from_photos=from_photos)
+    request = request.model_copy(update={"directions": request.directions or usual})
+    spec, views = request.to_spec(), with_views(images, _VIEWS) if from_photos else images
+    by_rung = []
+    for rung, widths in enumerate(spec.ladder):
+        if (repair := start.repairs.get(repair_name(rung))) is None:
+            weights = slice_weights(spec.layout, start.weights, widths)
+        else:
+            weights = repaired_slice(spec.blueprint, start.weights, widths, repair)
+        by_rung.append(
+            read_features(fold(Model(spec.blueprint_at(widths), weights)), views, threads)
+        )
+    projections = fit_projections(spec, by_rung, from_photos=from_photos)
+    return request, Start(start.weights, start.repairs | projections)

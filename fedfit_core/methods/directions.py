@@ -1,0 +1,100 @@
+"""The head under differential privacy: noisy sums of directions, one for each class.
+
+A public projection reduces an image's features to a few numbers, as noise costs less in few
+dimensions. Every size has its own projection into the same space, so all their sums add up.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedfit_core.formats.wire import TensorForm
+from fedfit_core.messages.federation import MOST_DIRECTIONS, FederationSpec
+from fedfit_core.methods.sums import SUMS, Matrix, feature_count
+from fedfit_core.model.repairs import feature_lift
+from fedfit_core.model.tensors import Array, Arrays, rung_tensor
+
+PROJECTION = "projection"
+CLASS_SUMS = "class_sums"
+NOISE = "noise"
+"""Their noise's variance, in `NOISE_PARTS` of what one release needs."""
+NOISE_PARTS = 1000
+
+
+class _Recipe(NamedTuple):
+    directions: int
+    whitening: float
+    """From 0, which keeps each direction's spread, to 1, which evens them out."""
+    ridge: float
+    """How far a smaller size's projection stays with the full one's, for the channels it has."""
+
+
+# Made-up images say less about which directions matter, and about how the sizes differ.
+_FROM_PHOTOS, _FROM_MADE_UP = _Recipe(40, 0.3, 0.3), _Recipe(96, 0.7, 10)
+# A smaller size's features are somewhat shorter, as they are fewer.
+_SMALLER_SIZES_GAIN = 1.5
+
+
+def direction_count(classes: int, features: int, *, from_photos: bool) -> int:
+    usual = (_FROM_PHOTOS if from_photos else _FROM_MADE_UP).directions
+    return min(max(usual, 2 * classes), features, MOST_DIRECTIONS)
+
+
+def noisy_forms(spec: FederationSpec) -> dict[str, TensorForm]:
+    shape = (len(spec.classes), spec.privacy.directions)
+    return {CLASS_SUMS: TensorForm(SUMS, shape), NOISE: TensorForm(SUMS, (1,))}
+
+
+def projection_name(rung: int) -> str:
+    return rung_tensor(rung, PROJECTION)
+
+
+def projection_shape(spec: FederationSpec, rung: int) -> tuple[int, int]:
+    return feature_count(spec.blueprint, spec.ladder[rung]), spec.privacy.directions
+
+
+def fit_projections(
+    spec: FederationSpec, features: Sequence[Array], *, from_photos: bool
+) -> Arrays:
+    """From each rung's features of the same public images. A projection's usual length is 1."""
+    recipe, count = _FROM_PHOTOS if from_photos else _FROM_MADE_UP, spec.privacy.directions
+    cleaners = [_without_common_part(one.mean(axis=0)) for one in features]
+    full, *smaller = (one @ cleaner for one, cleaner in zip(features, cleaners, strict=True))
+    _, spreads, axes = np.linalg.svd(full, full_matrices=len(full) < count)
+    spreads = np.pad(spreads, (0, count))[:count].clip(1e-3 * spreads[0] + 1e-12)
+    projections = [cleaners[0] @ axes[:count].T * spreads**-recipe.whitening]
+    codes = full @ projections[0]
+    for own, cleaner, widths in zip(smaller, cleaners[1:], spec.ladder[1:], strict=True):
+        gram, kept = own.T @ own, feature_lift(spec.blueprint, widths, None)
+        ridge = recipe.ridge * gram.trace() / len(gram) + 1e-12
+        prior = _SMALLER_SIZES_GAIN * cleaner @ kept @ projections[0]
+        projections.append(
+            np.linalg.solve(gram + ridge * np.eye(len(gram)), own.T @ codes + ridge * prior)
+        )
+    return {
+        projection_name(rung): _of_usual_length(projection, features[rung])
+        for rung, projection in enumerate(projections)
+    }
+
+
+def blind_projection(spec: FederationSpec, rung: int) -> Array:
+    """For a model that came with none: random directions."""
+    features, count = projection_shape(spec, 0)
+    axes = np.linalg.qr(np.random.default_rng(spec.seed).standard_normal((features, count))).Q
+    own = feature_lift(spec.blueprint, spec.ladder[rung], None) @ axes
+    return np.asarray(own - own.mean(axis=0), np.float32)
+
+
+def _without_common_part(mean: Array) -> Matrix:
+    """Removes the mean's direction and an even level, however much of them an image has.
+
+    Subtracting the mean would leave a long common part in images unlike the public ones.
+    """
+    common = np.linalg.qr(np.stack([mean, np.ones_like(mean)], axis=1).astype(np.float64)).Q
+    return np.asarray(np.eye(len(mean)) - common @ common.T)
+
+
+def _of_usual_length(projection: Matrix, features: Array) -> Array:
+    length = np.linalg.norm(features @ projection, axis=1).mean()
+    return np.asarray(projection / max(length, 1e-6), np.float32)

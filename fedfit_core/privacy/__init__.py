@@ -1,0 +1,1 @@
+"""Noise for differential privacy, and masks for secure aggregation."""
