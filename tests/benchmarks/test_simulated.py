@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
         ("resilience", "Slow devices"),
         ("pretrained", "as a latecomer"),
         ("few_photos", "Fine-tuned"),
+        ("privacy", "mixed-fleet"),
     ],
 )
 def test_it_prints_its_tables(smoke_run, data, name, last_table):

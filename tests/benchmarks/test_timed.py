@@ -27,6 +27,7 @@ RUNS = {
     "photos": ((), "with alpha"),
     "pruning": ((), "unseen classes"),
     "resting": ((), "Resting"),
+    "secure_round": ((), "Masked"),
     "soak": (("--faults", 24, "--devices", 2, "--rounds", 6, "--no-calm-run"), "No run ended"),
     "speed": (("training", "prediction", "start_up"), "Seconds to start"),
 }

@@ -53,7 +53,8 @@ def test_a_round_outlasts_a_restart_in_every_phase_and_a_device_that_vanishes(
         run.restart()
     counted = range(vanishes_before in ("ready", "share", "upload"), 5)
     assert {number for number, one in run.step().items() if one.accepted} == set(counted)
-    inner, outer = change_at(run, 5), change_at(run, 4)[len(change_at(run, 5)) :]
+    inner, outer = change_at(run, 5), change_at(run, 4)
+    outer[tuple(map(slice, inner.shape))] = 0
     np.testing.assert_allclose(inner, mean_of(plain, counted, inner), atol=2e-4)
     # Two holders are too few for the larger size's own channels.
     assert outer.any() == (0 in counted)
