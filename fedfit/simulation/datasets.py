@@ -47,7 +47,7 @@ def load_dataset(data: Data, root: Path, *, by_folder: bool) -> Dataset:
     try:
         if not path.exists():
             raise DataError("there is no such file or folder; --data says where to look")
-        if by_folder:
+        if by_folder or data.merge_folders:
             dataset = _from_folders(subfolders(path), data, last_is_test=False)
         else:
             dataset = _from_archive(path, data) if path.is_file() else _from_folder(path, data)
@@ -79,7 +79,8 @@ def _from_folder(path: Path, data: Data) -> Dataset:
     below = [{comparable(each.name) for each in subfolders(folder)} for folder in inner.values()]
     if len(below) > 1 and len(set.intersection(*below)) > 1:
         logger.warning(
-            'taking the top folders as classes; if they are devices, set split.kind = "folder"'
+            'taking the top folders as classes; if they are devices, set split.kind = "folder", '
+            "and if they are sources, set data.merge_folders = true"
         )
     return _from_folders([path], data, last_is_test=False)
 

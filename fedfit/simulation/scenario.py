@@ -45,6 +45,8 @@ class Data(StrictRecord):
     """Which of EMNIST's sets, where the folder has several."""
     image_size: int | None = Field(default=None, ge=1, le=MAX_IMAGE_SIDE)
     channels: Literal[1, 3] | None = None
+    merge_folders: bool = False
+    """The top folders are sources, each with the class folders inside."""
     pool: bool = False
     """Mix the test set back in, and let each device set test images aside."""
     test_images_a_class: int | None = Field(default=None, ge=1, le=10**9)
