@@ -44,7 +44,7 @@ SIZES = {
     label: {group: width // divisor for group, width in SPEC.layout.widths.items()}
     for label, divisor in (("Full", 1), ("Half", 2), ("Quarter", 4))
 }
-NOISE = Examples.noise(32, SPEC.blueprint.image.shape, len(SPEC.classes))
+NOISE = Examples.noise(32, SPEC.blueprint.image, len(SPEC.classes))
 STEPS = scaled(20, 1)
 
 

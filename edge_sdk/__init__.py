@@ -22,7 +22,7 @@ from fedfit_core.support.errors import (
     WaitTimeoutError,
     WorkerError,
 )
-from fedfit_export import ModelInfo, Prediction, Predictor
+from fedfit_export import ModelInfo, Prediction, Predictor, Stream, StreamPrediction
 
 if TYPE_CHECKING:
     from edge_sdk.device import Device
@@ -47,6 +47,8 @@ __all__ = [
     "StateError",
     "Status",
     "StoppedError",
+    "Stream",
+    "StreamPrediction",
     "Table",
     "TrainingResult",
     "UnreachableError",

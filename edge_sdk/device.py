@@ -7,7 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
+
+import numpy as np
 
 from edge_sdk.budget import Budget
 from edge_sdk.connection.http import HttpClient, clean_token
@@ -33,11 +35,12 @@ from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.served_model import ServedModel, require_known_format
 from edge_sdk.status import RoundReport, Status, TrainingResult
 from fedfit_core.messages.protocol import Enrolment
+from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import DataError, InputError
 from fedfit_core.support.files import expanded
-from fedfit_export import Prediction
+from fedfit_export import Prediction, Predictor, Stream
 from fedfit_export.images import Decoder, checked_order
-from fedfit_export.pixels import ImageLike
+from fedfit_export.pixels import ImageLike, Pixels
 
 Value = TypeVar("Value")
 PathLike = str | os.PathLike[str]
@@ -211,13 +214,19 @@ class Device:
     def predict(self, image: ImageLike) -> Prediction:
         """Classify a path, an open file, encoded bytes, a PIL image or an array.
 
+        A signal's array may come with its rate, as `(samples, rate)`.
+
         It is safe from any thread, works offline and never waits for training. Only a device that
         has no model yet fetches one first.
         """
-        predictor = self._model.loaded or self._thread.obtain(self._model.load, self._fetch_model)
-        if self._channel_order != "rgb":
+        predictor = self._predictor()
+        if self._channel_order != "rgb" and not predictor.info.signal:
             image = predictor.info.decoder(self._channel_order)(image)
         return predictor.predict(image)
+
+    def stream(self, **options: Any) -> Stream:
+        """For sound or motion as it comes, with the options of `Stream`. It follows new models."""
+        return Stream(self._predictor, **options)
 
     def export(self, path: PathLike) -> Path:
         """Write the model in use as one self-contained ONNX file.
@@ -245,7 +254,7 @@ class Device:
         own = (
             UNLABELLED if label is None else own_label(state, self._labelling.current_class(label))
         )
-        file = save_added(state.added_images, Decoder.of(wanted, self._channel_order)(image), own)
+        file = save_added(state.added_images, self._examples_in(image, wanted), own)
         self._control.has_new_images = True
         if label is not None:
             self._corrector.note(file)
@@ -261,8 +270,8 @@ class Device:
         """Take back an added image, and wait until the personal model is rebuilt without it."""
         state = self._state
         spec = state.saved.enrolment and state.saved.enrolment.spec
-        decode = spec and Decoder.of(spec.blueprint.image, self._channel_order)
-        if not (decode and remove_added(state.added_images, decode(image))):
+        examples = self._examples_in(image, spec.blueprint.image) if spec else None
+        if examples is None or not remove_added(state.added_images, examples):
             raise DataError(
                 "this image was not added. To forget one of the data, take it out of the data"
             )
@@ -285,6 +294,12 @@ class Device:
             partial(with_retries, self._membership.rejoin, self._control, QUICK_ATTEMPTS), None
         )
         self._model.forget()
+
+    def _examples_in(self, image: ImageLike, wanted: ImageFormat) -> Pixels:
+        return np.stack(list(Decoder.of(wanted, self._channel_order).examples(image)))
+
+    def _predictor(self) -> Predictor:
+        return self._model.loaded or self._thread.obtain(self._model.load, self._fetch_model)
 
     def _enrolment(self) -> Enrolment:
         return self._thread.obtain(lambda: self._state.saved.enrolment, self._session.enrol)

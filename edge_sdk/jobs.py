@@ -177,8 +177,7 @@ def measure_training(
     half, widths = device_half(spec), spec.ladder[rung]
     facts = ModelFacts(version=0, trained=False)
     offer = wire.encode(half.stand_in(widths), facts, half.settings.download_bits)
-    image_shape = spec.blueprint.image.shape
-    examples = Examples.noise(half.settings.batch_size, image_shape, len(spec.classes))
+    examples = Examples.noise(half.settings.batch_size, spec.blueprint.image, len(spec.classes))
     images = LocalImages(examples, examples)
     task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
     if not method_named(spec.method).needs_engine:

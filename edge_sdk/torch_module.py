@@ -1,6 +1,7 @@
 """Load an exported `.safetensors` model into torch."""
 
 import os
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fedfit_core.support.errors import FormatError
@@ -15,9 +16,11 @@ def load_module(path: str | os.PathLike[str]) -> "nn.Module":
     """A module of standard layers, in evaluation mode. This imports torch into the caller.
 
     It takes N x C x H x W floats in 0..1, less `mean` and divided by `std`, and returns a logit
-    for each of `classes`. Those three are attributes of the module.
+    for each of `classes`. Those three are attributes of the module. For sound or motion, it takes
+    what its attribute `front_end` makes of a batch of samples.
     """
     require_extra("train", "a torch module")
+    from edge_sdk.engines.torch.network import front_end
     from edge_sdk.engines.torch.standalone import standalone_module
     from fedfit_core.formats.model_file import model_from, read_weights
 
@@ -27,6 +30,8 @@ def load_module(path: str | os.PathLike[str]) -> "nn.Module":
     module = standalone_module(model_from(description.blueprint, tensors))
     image = description.blueprint.image
     vars(module).update(classes=description.classes, mean=image.mean, std=image.std)
+    if image.signal:
+        vars(module)["front_end"] = partial(front_end, image)
     # Where timm keeps them, and `Admin.create` looks.
     vars(module)["pretrained_cfg"] = {"mean": image.mean, "std": image.std}
     return module

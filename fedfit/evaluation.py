@@ -30,7 +30,7 @@ def read_labelled(
     data: Location, classes: ClassIndex, decode: Decoder, splits: Splits, remarks: Remarks
 ) -> Iterator[tuple[Pixels, int]]:
     count, left_out, unlabelled, broken = 0, 0, 0, list[str]()
-    for source in _first_with_labels(data, classes, splits, remarks):
+    for source in _first_with_labels(data, classes, decode, splits, remarks):
         if source.label == UNLABELLED:
             remarks.skipped.append(f"{source.path} has no label")
             continue
@@ -54,11 +54,13 @@ def read_labelled(
 
 
 def _first_with_labels(
-    data: Location, classes: ClassIndex, splits: Splits, remarks: Remarks
+    data: Location, classes: ClassIndex, decode: Decoder, splits: Splits, remarks: Remarks
 ) -> list[Source]:
     """A competition's test split has none."""
     for order in (splits, splits[::-1]):
-        sources = list_sources(data, classes, own := Remarks(), splits=order)
+        sources = list_sources(
+            data, classes, own := Remarks(), splits=order, are_recordings=bool(decode.signal)
+        )
         if any(source.label != UNLABELLED for source in sources):
             break
     remarks.skipped += own.skipped
@@ -67,7 +69,11 @@ def _first_with_labels(
 
 
 def load_validation_set(data: DataLike, classes: ClassIndex, decode: Decoder) -> ValidationSet:
-    found, remarks, most = list[tuple[Pixels, int]](), Remarks(), most_images(decode.shape)
+    found, remarks, most = (
+        list[tuple[Pixels, int]](),
+        Remarks(),
+        most_images(decode.shape, decode.dtype),
+    )
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder) / "given.npz"
         path = as_path(data, scratch, replace(decode), classes.number, lambda *_: None)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,8 @@ from PIL import Image, ImageDraw
 
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.location import Location, Remarks
-from edge_sdk.data.near_copies import first_of_scene, thumbnail
-from edge_sdk.data.sources import left_out_notice, list_sources, read_source
+from edge_sdk.data.near_copies import first_of_scene
+from edge_sdk.data.sources import left_out_notice, list_sources, read_with_thumbnails
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_core.support.errors import DataError
 from fedfit_export.images import Decoder
@@ -18,6 +19,7 @@ from fedfit_export.pixels import Pixels
 
 _SAMPLES_A_CLASS, _MOST_ROWS = 10, 40
 _TILE, _GAP, _CAPTION = 96, 4, 16
+_COLOURS = ("navy", "firebrick", "green", "darkorange", "purple", "teal")
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,15 @@ def survey(data: Location, classes: ClassIndex, decode: Decoder) -> Survey:
     remarks, rng, unreadable = Remarks(), np.random.default_rng(0), list[str]()
     counts, samples = Counter[int](), defaultdict[int, list[Pixels]](list)
     names, labels, thumbnails, contents = list[str](), list[int](), list[bytes](), list[int]()
-    for source in list_sources(data, classes, remarks):
+    for source in list_sources(data, classes, remarks, are_recordings=bool(decode.signal)):
         try:
-            for row, (pixels, label) in enumerate(read_source(source, decode, classes)):
+            for row, (pixels, label, thumbnail) in enumerate(
+                read_with_thumbnails(source, decode, classes)
+            ):
                 counts[label] += 1
                 names.append(f"{source.path}[{row}]" if source.label is None else source.path)
                 labels.append(label)
-                thumbnails.append(thumbnail(pixels))
+                thumbnails.append(thumbnail)
                 contents.append(hash(pixels.tobytes()))
                 # An even sample, of a number that is not known yet.
                 if counts[label] <= _SAMPLES_A_CLASS:
@@ -65,6 +69,10 @@ def survey(data: Location, classes: ClassIndex, decode: Decoder) -> Survey:
     near_copies, conflicting = (
         [[names[at] for at in group] for group in groups] for groups in (_groups(scenes), conflicts)
     )
+    if decode.signal:
+        # One recording's windows are no news.
+        near_copies = [own for group in near_copies if len(own := sorted(set(group))) > 1]
+        samples.update({label: list(map(_drawn, own)) for label, own in samples.items()})
     return Survey(counts, dict(samples), near_copies, conflicting, unreadable, remarks)
 
 
@@ -74,6 +82,16 @@ def _groups(keys: list[int]) -> list[list[int]]:
     for position, key in enumerate(keys):
         positions[key].append(position)
     return [group for group in positions.values() if len(group) > 1]
+
+
+def _drawn(window: Pixels) -> Pixels:
+    """A signal as a small plot, with a line for each channel."""
+    picture, values = Image.new("RGB", (2 * _TILE, _TILE), "whitesmoke"), window[0]
+    across = np.linspace(0, picture.width - 1, len(values))
+    down = (values.max() - values) / max(float(np.ptp(values)), 1e-30) * (picture.height - 1)
+    for channel, colour in zip(down.T, cycle(_COLOURS)):
+        ImageDraw.Draw(picture).line(np.column_stack([across, channel]).ravel().tolist(), colour)
+    return np.asarray(picture)
 
 
 def write_contact_sheet(rows: dict[str, list[Pixels]], path: Path) -> None:

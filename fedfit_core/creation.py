@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BeforeValidator,
@@ -16,6 +16,7 @@ from pydantic import (
 from fedfit_core.formats import wire
 from fedfit_core.formats.encodings import EXACT
 from fedfit_core.formats.wire import TensorForm
+from fedfit_core.input_choice import InputChoice
 from fedfit_core.messages.federation import (
     JOIN_TOKEN_DAYS,
     LEAST_EPSILON,
@@ -34,16 +35,16 @@ from fedfit_core.messages.protocol import (
     MORE_OPERATIONS,
     RESIZE_RULES,
     SECURE_AGGREGATION,
+    SIGNALS,
 )
 from fedfit_core.methods import Method, TrainingSettings, method_named
 from fedfit_core.methods.directions import direction_count, projection_name, projection_shape
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
 from fedfit_core.methods.sums import MOST_FEATURES, feature_count
-from fedfit_core.model.blueprint import Blueprint, OptionalResizeRule, scaled_down
-from fedfit_core.model.builtin import builtin_blueprint
+from fedfit_core.model.blueprint import Blueprint, scaled_down
+from fedfit_core.model.builtin import blueprint_for
 from fedfit_core.model.ladder import HALVING, Rung, build_ladder
 from fedfit_core.model.layout import Layout, layout_of
-from fedfit_core.model.operations import MAX_IMAGE_SIDE, Side
 from fedfit_core.model.repairs import REPAIR, matrix_sizes, repair_name
 from fedfit_core.model.slicing import check_selection
 from fedfit_core.model.tensors import Arrays, Widths
@@ -70,35 +71,16 @@ def _from_fraction(value: object) -> object:
         raise ValueError("write a share like 0.25 or 1/4") from None
 
 
-def _from_sides(value: object) -> object:
-    """Checked here, as a union would report a mistake once for each of its forms."""
-    sides = value.lower().split("x") if isinstance(value, str) else value
-    sides = sides if isinstance(sides, list | tuple) else [sides]
-    texts = [str(side).strip().removesuffix(".0") for side in sides]
-    if len(texts) not in (1, 2) or not all(
-        text.isdecimal() and 1 <= int(text[:9]) <= MAX_IMAGE_SIDE for text in texts
-    ):
-        raise ValueError(
-            f"give a side from 1 to {MAX_IMAGE_SIDE}, or a height and width like 48x96"
-        )
-    return tuple(map(int, texts)) if len(texts) == 2 else int(texts[0])
-
-
 MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
 """Of the full model's multiply-accumulates."""
 
 
-class NewFederation(Policy):
+class NewFederation(InputChoice, Policy):
     name: FederationName
     classes: tuple[Label, ...] = Field(min_length=2, max_length=MOST_CLASSES)
     model: str | None = Field(default=None, description="A built-in model; by default the method's")
     blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
     origin: Origin = Field(default=Origin(), description="Only for a request that has weights")
-    image_size: Annotated[Side | tuple[Side, Side], BeforeValidator(_from_sides)] = Field(
-        default=32, description="A side, or the height and the width"
-    )
-    resize: OptionalResizeRule = "crop"
-    channels: Literal[1, 3] = 3
     sizes: tuple[MacsShare, ...] = Field(
         default=HALVING, max_length=16, description="The ladder. It always has the full model"
     )
@@ -160,6 +142,8 @@ class NewFederation(Policy):
             features.add(RESIZE_RULES)
         if blueprint and any(node.first_format > 1 for node in blueprint.nodes):
             features.add(MORE_OPERATIONS)
+        if self.input != "image" or (blueprint and blueprint.image.signal):
+            features.add(SIGNALS)
         if self.epsilon:
             features.add(DIFFERENTIAL_PRIVACY)
         if self.secure_aggregation:
@@ -169,11 +153,8 @@ class NewFederation(Policy):
     def to_spec(self) -> FederationSpec:
         """Fill in the defaults, so that a later release cannot change them for this federation."""
         method = method_named(self.method)
-        blueprint = self.blueprint or builtin_blueprint(
-            self.model or method.default_model,
-            classes=len(self.classes),
-            image_size=self.image_size,
-            channels=self.channels,
+        blueprint = self.blueprint or blueprint_for(
+            self.model or method.default_model, self.input_format(), len(self.classes)
         )
         if self.resize != "crop":
             image = blueprint.image.model_copy(update={"resize": self.resize})
@@ -249,6 +230,8 @@ class NewFederation(Policy):
         defaults = method.settings.defaults_for(
             pretrained=self.origin.pretrained, asynchronous=self.asynchronous
         )
+        if signal := blueprint.image.signal:
+            defaults = method.settings.defaults_for_signal(signal.kind) | defaults
         if "solved_head" in fields and self.origin.repaired and not self.origin.trained:
             # Sums are of one version's features, and would slip past a robust average.
             is_plain = self.average == "mean" and not self.asynchronous

@@ -5,10 +5,13 @@ of the federation's classes has to touch the files.
 """
 
 import hashlib
+import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.sources import Source
@@ -16,7 +19,7 @@ from edge_sdk.state.files import write_atomically, writing
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_export.pixels import Pixels
 
-_NAME = re.compile(r"[0-9a-f]+\.(-?\d+)\.png")
+_NAME = re.compile(r"[0-9a-f]+\.(-?\d+)\.(png|npy)")
 
 Labels = Sequence[Sequence[str]]
 """For each of the device's labels, the names that its class is known by."""
@@ -24,16 +27,21 @@ Labels = Sequence[Sequence[str]]
 
 class AddedImage(NamedTuple):
     image: Path
-    """A PNG file in the state folder, at the model's input size."""
+    """A file in the state folder, at the model's input size: PNG, or a signal's windows in NPY."""
     label: str | None
 
 
 def save_added(folder: Path, pixels: Pixels, label: int) -> Path:
-    """Adding the same image again replaces its label."""
-    from fedfit_export.decoding import encode_png
-
+    """`pixels` are an image, or a batch of windows. Adding the same again replaces its label."""
     earlier = _copies(stem := _stem(folder, pixels))
-    write_atomically(path := stem.with_suffix(f".{label}.png"), encode_png(pixels))
+    if pixels.dtype == np.uint8:
+        from fedfit_export.decoding import encode_png
+
+        suffix, content = "png", encode_png(pixels.reshape(pixels.shape[-3:]))
+    else:
+        np.save(buffer := io.BytesIO(), pixels)
+        suffix, content = "npy", buffer.getvalue()
+    write_atomically(path := stem.with_suffix(f".{label}.{suffix}"), content)
     _delete([file for file in earlier if file != path])
     return path
 
@@ -86,7 +94,7 @@ def _stem(folder: Path, pixels: Pixels) -> Path:
 
 
 def _copies(stem: Path) -> list[Path]:
-    return list(stem.parent.glob(f"{stem.name}.*.png"))
+    return list(stem.parent.glob(f"{stem.name}.*.*"))
 
 
 def _delete(files: Sequence[Path]) -> None:
@@ -96,4 +104,4 @@ def _delete(files: Sequence[Path]) -> None:
 
 
 def _files(folder: Path) -> list[Path]:
-    return [file for file in sorted(folder.glob("*/*.png")) if _NAME.fullmatch(file.name)]
+    return [file for file in sorted(folder.glob("*/*")) if _NAME.fullmatch(file.name)]

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from typing import IO, Any
 
 import numpy as np
@@ -19,14 +20,17 @@ from fedfit_export.pixels import MAX_PIXELS, Pixels
 
 def read_archive(path: str, decode: Decoder, class_index: Labeller) -> Iterator[tuple[Pixels, int]]:
     with opened_archive(path) as archive:
-        images = StoredImages(archive, "x")
+        images = StoredImages(archive, "x", are_signals=bool(decode.signal))
         labels = labels_in(archive, "y", len(images))
         indices = (
             [UNLABELLED] * len(images)
             if labels is None
             else [UNLABELLED if label == UNLABELLED else class_index(label) for label in labels]
         )
-        yield from zip(decode_arrays(images, images.dtype, decode), indices, strict=True)
+        for examples, index in zip(
+            decode_arrays(images, images.dtype, decode), indices, strict=True
+        ):
+            yield from zip(examples, repeat(index))
 
 
 @contextmanager
@@ -44,7 +48,9 @@ def opened_archive(path: str) -> Iterator[np.lib.npyio.NpzFile]:
 class StoredImages:
     """An archive's array of images, read one at a time so that its size does not matter."""
 
-    def __init__(self, archive: np.lib.npyio.NpzFile, name: str) -> None:
+    def __init__(
+        self, archive: np.lib.npyio.NpzFile, name: str, *, are_signals: bool = False
+    ) -> None:
         if name not in archive:
             raise DataError(
                 f"it needs images in 'x' and labels in 'y', and holds {sorted(archive)}"
@@ -52,7 +58,7 @@ class StoredImages:
         self._archive, self._name = archive, name
         with self._open() as file:
             self.shape, self._is_column_major, self.dtype = _read_header(file)
-        if len(self.shape) not in (3, 4) or self.dtype.hasobject:
+        if len(self.shape) not in (2 if are_signals else 3, 3, 4) or self.dtype.hasobject:
             raise DataError(f"{name} must be N x H x W or N x H x W x C numbers, not {self.shape}")
         if math.prod(self.shape[1:]) > 4 * MAX_PIXELS:
             raise DataError(f"its images have more than {MAX_PIXELS:,} pixels")
@@ -115,11 +121,15 @@ def plain_labels(labels: NDArray[Any], name: str) -> list[int | str]:
 
 def decode_arrays(
     images: Iterable[NDArray[Any]], dtype: np.dtype[Any], decode: Decoder
-) -> Iterator[Pixels]:
-    """Goes through floats twice: alone, a dark image in 0..255 looks like one in 0..1."""
-    is_float_bytes = dtype.kind == "f" and any(image.max(initial=0) > 1.001 for image in images)
+) -> Iterator[Iterable[Pixels]]:
+    """The examples of each array in turn.
+
+    It goes through floats twice: alone, a dark image in 0..255 looks like one in 0..1.
+    """
+    is_float_image = dtype.kind == "f" and not decode.signal
+    is_float_bytes = is_float_image and any(image.max(initial=0) > 1.001 for image in images)
     for image in images:
         if is_float_bytes and 0 <= image.min() <= image.max() <= 255:
-            yield decode(np.rint(image).astype(np.uint8))
+            yield decode.examples(np.rint(image).astype(np.uint8))
         else:
-            yield decode(image)
+            yield decode.examples(image)

@@ -14,12 +14,11 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from edge_sdk.data.examples import Examples, LocalImages, OnProgress, PixelFile, report_decoding
-from edge_sdk.data.near_copies import thumbnail
 from edge_sdk.data.sources import (
     MISSING,
     Source,
     left_out_notice,
-    read_source,
+    read_with_thumbnails,
     refuse_if_mostly_broken,
 )
 from edge_sdk.data.zips import file_of
@@ -60,8 +59,10 @@ class ImageCache:
     def __init__(self, folder: Path, decode: Decoder, classes: ClassIndex) -> None:
         self._folder, self._shape, self._classes = folder, decode.shape, classes
         self._decode = decode
+        self._row_bytes = math.prod(decode.shape) * np.dtype(decode.dtype).itemsize
         self._index_path = folder / "index.json"
         self._signature = [_FORMAT, list(decode.shape), decode.resize]
+        self._signature += [decode.signal.model_dump_json()] if decode.signal else []
 
     def load(
         self,
@@ -87,7 +88,7 @@ class ImageCache:
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             with (self._folder / index.pixel_file).open("ab") as file:
-                file.truncate(index.rows * math.prod(self._shape))
+                file.truncate(index.rows * self._row_bytes)
                 saved_at = time.monotonic()
                 for done, source in enumerate(missing):
                     report_decoding(progress, done, len(missing))
@@ -102,7 +103,7 @@ class ImageCache:
         self, index: _Index, sources: Sequence[Source], verify: bool, is_complete: bool
     ) -> dict[str, _Entry]:
         """Their pixels are overwritten, as the user may have deleted a photo to be rid of it."""
-        stamps, size = {one.path: self._stamp(one) for one in sources}, math.prod(self._shape)
+        stamps, size = {one.path: self._stamp(one) for one in sources}, self._row_bytes
         dropped: dict[str, _Entry] = {}
         if not index.entries:
             return dropped
@@ -130,10 +131,12 @@ class ImageCache:
     def _append(self, file: BinaryIO, source: Source, index: _Index) -> _Entry:
         entry = _Entry(self._stamp(source), index.rows, [], [], [], None)
         try:
-            for pixels, label in read_source(source, self._decode, self._classes):
+            for pixels, label, thumbnail in read_with_thumbnails(
+                source, self._decode, self._classes
+            ):
                 file.write(data := pixels.tobytes())
                 entry.checksums.append(zlib.crc32(data))
-                entry.thumbnails.append(thumbnail(pixels).hex())
+                entry.thumbnails.append(thumbnail.hex())
                 entry.labels.append(label)
                 index.rows += 1
         except DataError as error:
@@ -141,7 +144,10 @@ class ImageCache:
                 raise
             # One that went after the scan, as a relabelled image does, is not a broken one.
             went = source.stamp != MISSING and not os.path.lexists(file_of(source.path))
-            return entry._replace(problem=None if went else str(error))
+            # A recording may have failed after its first windows.
+            index.rows = entry.first_row
+            file.truncate(index.rows * self._row_bytes)
+            return _Entry(entry.stamp, index.rows, [], [], [], None if went else str(error))
         return entry
 
     def _split(self, index: _Index, sources: Sequence[Source], left_out: int) -> LocalImages:
@@ -173,7 +179,7 @@ class ImageCache:
         refuse_if_mostly_broken(len(rows), skipped)
         by_row = np.zeros(index.rows, np.int64)
         by_row[rows] = checksums
-        store = PixelFile(self._folder / index.pixel_file, self._shape, by_row)
+        store = PixelFile(self._folder / index.pixel_file, self._shape, by_row, self._decode.dtype)
         examples = Examples(
             store, np.array(rows, np.int64), np.array(labels, np.int64), np.arange(len(rows))
         )
@@ -185,7 +191,7 @@ class ImageCache:
     def _read_index(self) -> _Index:
         try:
             signature, name, rows, entries = json.loads(self._index_path.read_bytes())
-            is_whole = (self._folder / name).stat().st_size >= rows * math.prod(self._shape)
+            is_whole = (self._folder / name).stat().st_size >= rows * self._row_bytes
             if signature == self._signature and is_whole:
                 return _Index(name, rows, {path: _Entry(*entry) for path, entry in entries.items()})
         except (OSError, ValueError, TypeError, AttributeError):

@@ -10,7 +10,7 @@ from fedfit_core.support.classes import comparable
 from fedfit_export.images import Decoder
 
 
-def classes_in(data: Location) -> list[str]:
+def classes_in(data: Location, *, are_recordings: bool = False) -> list[str]:
     """Those that have an image, in order of name, or of number where the labels are numbers."""
     names: dict[str, str] = {}
 
@@ -18,7 +18,7 @@ def classes_in(data: Location) -> list[str]:
         names.setdefault(comparable(str(label)), str(label).strip())
         return 0
 
-    for source in list_sources(data, note, Remarks()):
+    for source in list_sources(data, note, Remarks(), are_recordings=are_recordings):
         if source.label is None:
             for _ in read_source(source, Decoder((1, 1, 1)), note):
                 pass

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.data.near_copies import first_of_scene
+from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import StateError
+from fedfit_export.images import Decoder
 from fedfit_export.pixels import ImageShape, Pixels
 
 UNLABELLED = -1
@@ -40,13 +42,14 @@ class PixelFile:
     image_shape: ImageShape
     checksums: Indices | None = None
     """For each row."""
+    dtype: str = "uint8"
 
     def __getitem__(self, rows: Indices) -> Pixels:
-        batch = np.empty((len(rows), math.prod(self.image_shape)), np.uint8)
+        batch = np.empty((len(rows), math.prod(self.image_shape)), self.dtype)
         with self.path.open("rb", buffering=0) as file:
             for row, target in zip(rows.tolist(), batch, strict=True):
-                file.seek(row * target.size)
-                if file.readinto(target.data) != target.size or (
+                file.seek(row * target.nbytes)
+                if file.readinto(target.data) != target.nbytes or (
                     self.checksums is not None and zlib.crc32(target.data) != self.checksums[row]
                 ):
                     raise StateError(f"the image cache {self.path} is damaged")
@@ -68,10 +71,10 @@ class Examples:
         return cls(pixels, np.arange(len(pixels)), labels, np.arange(len(pixels)))
 
     @classmethod
-    def noise(cls, count: int, image_shape: ImageShape, classes: int) -> "Examples":
+    def noise(cls, count: int, like: ImageFormat | Decoder, classes: int) -> "Examples":
         """Stand-ins for measuring, which cost what real images do."""
-        pixels = np.random.default_rng(0).integers(0, 256, (count, *image_shape), np.uint8)
-        return cls.of(pixels, np.arange(count) % classes)
+        pixels = np.random.default_rng(0).integers(0, 256, (count, *like.shape), np.uint8)
+        return cls.of(pixels.astype(like.dtype, copy=False), np.arange(count) % classes)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -12,12 +12,15 @@ from fedfit_core.support.errors import DataError, MissingDataError
 Split = Literal["train", "valid", "test"]
 Splits = tuple[Split, ...]
 """In order of preference."""
+DataTest = Callable[[str], bool]
+"""Whether a file of this name may be an example."""
+
 FOR_TRAINING: Splits = ("train",)
 FOR_VALIDATION: Splits = ("valid", "test")
 FOR_TESTING: Splits = ("test", "valid")
 
 IMAGE_NAME = re.compile(
-    r".+\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|hei[cf]|avif)", re.IGNORECASE
+    r".+\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|hei[cf]|avif|wav|flac|ogg|mp3)", re.IGNORECASE
 )
 
 _CLUTTER = {"__macosx", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
@@ -25,6 +28,8 @@ _NOT_IMAGES = (
     *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".aae", ".yaml"),
     *(".mov", ".mp4", ".onnx", ".safetensors"),
 )
+_LOGS = (".csv", ".tsv", ".txt")
+_NOTE = re.compile(r"readme|licen[cs]e|notes?\.|metadata\.", re.IGNORECASE)
 _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "valid"),
@@ -68,20 +73,27 @@ def subfolders(path: Path) -> list[Path]:
     return [Path(entry.path) for entry in entries(path) if entry.is_dir()]
 
 
-def image_files(folder: str | Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
+def image_files(
+    folder: str | Path, is_data: DataTest, ancestors: frozenset[Path] = frozenset()
+) -> Iterator[str]:
     """At any depth. Whatever is not known to be something else counts."""
     real = Path(folder).resolve()
     if real in ancestors:  # A link back up would never end.
         return
     for entry in entries(folder):
         if entry.is_dir():
-            yield from image_files(entry.path, ancestors | {real})
-        elif may_be_an_image(entry.name):
+            yield from image_files(entry.path, is_data, ancestors | {real})
+        elif is_data(entry.name):
             yield entry.path
 
 
-def may_be_an_image(name: str) -> bool:
-    return not name.lower().endswith(_NOT_IMAGES)
+def data_test(are_recordings: bool) -> DataTest:
+    def may_be_data(name: str) -> bool:
+        if are_recordings and name.lower().endswith(_LOGS):
+            return not _NOTE.match(name)
+        return not name.lower().endswith(_NOT_IMAGES)
+
+    return may_be_data
 
 
 def is_clutter(name: str) -> bool:

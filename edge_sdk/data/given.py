@@ -21,7 +21,7 @@ from edge_sdk.state.files import PARTIAL_SUFFIX, writing
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
 from fedfit_export.images import Decoder
-from fedfit_export.pixels import ImageShape, Pixels, as_array
+from fedfit_export.pixels import Pixels, as_array
 
 
 class Indexable(Protocol):
@@ -42,21 +42,26 @@ def as_path(
         return absolute(data)
     images, labels, total = _parts(data, decode)
     indices, partial = list[int](), archive.with_name(f".{archive.name}{PARTIAL_SUFFIX}")
+    done = 0
     with writing(archive), tempfile.TemporaryFile(dir=archive.parent) as raw:
         try:
-            for pixels, label in zip(images, labels, strict=False):
-                report_decoding(progress, len(indices), total)
-                indices.append(_index_of(label, class_index))
-                raw.write(pixels.tobytes())
+            for examples, label in zip(images, labels, strict=False):
+                report_decoding(progress, done, total)
+                for pixels in examples:
+                    indices.append(_index_of(label, class_index))
+                    raw.write(pixels.tobytes())
+                done += 1
         except DataError as error:
-            raise DataError(f"item {len(indices)} of the data: {error}") from error
-        _write_archive(partial, raw, decode.shape, indices)
+            raise DataError(f"item {done} of the data: {error}") from error
+        _write_archive(partial, raw, decode, indices)
         partial.replace(archive)
     log_warnings(decode.cropping_warnings(len(indices)))
     return archive
 
 
-def _parts(data: Any, decode: Decoder) -> tuple[Iterator[Pixels], Iterable[Any], int | None]:
+def _parts(
+    data: Any, decode: Decoder
+) -> tuple[Iterator[Iterable[Pixels]], Iterable[Any], int | None]:
     if isinstance(data, Mapping) and "train" in data:
         data = data["train"]
     if isinstance(data, Mapping) and (key := first_key(data, IMAGE_KEYS)):
@@ -85,7 +90,7 @@ def _parts(data: Any, decode: Decoder) -> tuple[Iterator[Pixels], Iterable[Any],
     items = map(data.__getitem__, range(total or 0)) if is_indexed else data
     one, other = itertools.tee(map(image_and_label, _with_known_keys(items)))
     labels = (_named(label, own_classes(data, index)) for index, (_, label) in enumerate(other))
-    return (decode(image) for image, _ in one), labels, total
+    return (decode.examples(image) for image, _ in one), labels, total
 
 
 def _with_known_keys(items: Iterable[Any]) -> Iterator[Any]:
@@ -114,13 +119,13 @@ def _is_label(value: Any) -> bool:
     return value is None or isinstance(value, str | int | float) or getattr(value, "ndim", 1) == 0
 
 
-def _decoded(images: Any, decode: Decoder) -> Iterator[Pixels]:
+def _decoded(images: Any, decode: Decoder) -> Iterator[Iterable[Pixels]]:
     if not hasattr(images, "ndim") or images.dtype == np.dtype(object):
-        return map(decode, images)
+        return map(decode.examples, images)
     array = as_array(images)
     if array.dtype.kind == "U":
-        return (decode(str(path)) for path in array)
-    if array.ndim not in (3, 4):
+        return (decode.examples(str(path)) for path in array)
+    if array.ndim not in (3, 4) and not (decode.signal and array.ndim == 2):
         raise DataError(f"images are N x H x W, with or without channels, not {array.shape}")
     return decode_arrays(array, array.dtype, decode)
 
@@ -146,8 +151,12 @@ def _index_of(label: Any, class_index: Labeller) -> int:
     return UNLABELLED if label in (None, UNLABELLED) else class_index(label)
 
 
-def _write_archive(path: Path, raw: IO[bytes], shape: ImageShape, labels: list[int]) -> None:
-    header = {"descr": "|u1", "fortran_order": False, "shape": (len(labels), *shape)}
+def _write_archive(path: Path, raw: IO[bytes], decode: Decoder, labels: list[int]) -> None:
+    header = {
+        "descr": np.dtype(decode.dtype).str,
+        "fortran_order": False,
+        "shape": (len(labels), *decode.shape),
+    }
     raw.seek(0)
     with zipfile.ZipFile(path, "w") as archive:
         with archive.open("x.npy", "w", force_zip64=True) as member:

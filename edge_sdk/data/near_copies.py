@@ -1,4 +1,7 @@
-"""Tell near-copies, such as the frames of a burst, so that they count as one scene."""
+"""Tell near-copies, so that they count as one scene: a burst's frames, a recording's windows."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +13,25 @@ _THUMBNAIL_SIDE = 6
 _NEAR = 0.25
 # A burst's frames have names in a row, so an image is compared only with so many before it.
 _WINDOW, _BLOCK = 1024, 256
+
+
+def with_thumbnails(
+    examples: Iterable[tuple[Pixels, int]], *, from_one_file: bool
+) -> Iterator[tuple[Pixels, int, bytes]]:
+    """All windows of a recording get the same one. Among others, they are told by their overlap."""
+    last, mark = None, b""
+    for pixels, label in examples:
+        if pixels.dtype == np.uint8:
+            mark = thumbnail(pixels)
+        elif last is None or not (from_one_file or _overlap(last, pixels)):
+            mark = hashlib.sha512(pixels.tobytes()).digest()
+        last = pixels
+        yield pixels, label, mark
+
+
+def _overlap(earlier: Pixels, later: Pixels) -> bool:
+    hop = later.shape[1] // 2
+    return np.array_equal(earlier[:, hop:], later[:, :-hop]) and bool(later[:, :-hop].any())
 
 
 def thumbnail(pixels: Pixels) -> bytes:
@@ -24,6 +46,15 @@ def thumbnail(pixels: Pixels) -> bytes:
 
 def first_of_scene(thumbnails: list[bytes], labels: NDArray[np.int64]) -> NDArray[np.int64]:
     """For each image, the position of the first that it is a near-copy of, or else its own."""
+    # Equal ones are joined first, as a recording may have more windows than are compared.
+    places: dict[tuple[bytes, int], int] = {}
+    keys = zip(thumbnails, labels.tolist(), strict=True)
+    equals = np.array([places.setdefault(key, at) for at, key in enumerate(keys)], np.int64)
+    distinct, positions = np.unique(equals, return_inverse=True)
+    return distinct[_first_near([thumbnails[at] for at in distinct], labels[distinct])][positions]
+
+
+def _first_near(thumbnails: list[bytes], labels: NDArray[np.int64]) -> NDArray[np.int64]:
     firsts = np.arange(len(labels))
     if len(labels) < 2:
         return firsts

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,15 +13,16 @@ from edge_sdk.data.folders import (
     FOR_TRAINING,
     IMAGE_NAME,
     Splits,
+    data_test,
     entries,
     image_files,
     is_class,
-    may_be_an_image,
     means_no_label,
     subfolders,
 )
 from edge_sdk.data.layouts import find_data
 from edge_sdk.data.location import Location, Remarks, Table
+from edge_sdk.data.near_copies import with_thumbnails
 from edge_sdk.data.parquet import read_parquet
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
 from edge_sdk.data.zips import ZIP_SUFFIXES, class_of_zip, file_of, list_zip, read_member
@@ -71,16 +72,18 @@ def list_sources(
     *,
     splits: Splits = FOR_TRAINING,
     skip_strays: bool = False,
+    are_recordings: bool = False,
 ) -> list[Source]:
     """Images outside a class folder have no label. Without `remarks` to add to, it logs them.
 
-    A folder that is no class is an error, unless such strays are to be skipped.
+    A folder that is no class is an error, unless such strays are to be skipped. Where the
+    files `are_recordings`, a CSV file in a folder is one of them, and not a note.
     """
     table, own = data if isinstance(data, Table) else Table(data), remarks or Remarks()
     if not os.path.exists(table):  # noqa: PTH110 - pathlib raises for an overlong name.
         raise MissingDataError(f"there is no folder or file {table}")
     paths = find_data(table, class_index, splits, own) if Path(table).is_dir() else [Path(table)]
-    lister = _Lister(class_index, splits, own, skip_strays)
+    lister = _Lister(class_index, splits, own, skip_strays, are_recordings)
     sources = [source for path in paths for source in lister.sources(replace(table, path=path))]
     if paths[0] != Path(table) and paths[0].suffix.lower() in TABLE_SUFFIXES:
         sources += _unlisted(paths[0].parent, sources)
@@ -98,10 +101,16 @@ def _unlisted(folder: Path, listed: list[Source]) -> list[Source]:
 
 class _Lister:
     def __init__(
-        self, classes: Labeller, splits: Splits, remarks: Remarks, skip_strays: bool
+        self,
+        classes: Labeller,
+        splits: Splits,
+        remarks: Remarks,
+        skip_strays: bool,
+        are_recordings: bool,
     ) -> None:
         self._classes, self._splits = classes, splits
         self._remarks, self._skip_strays = remarks, skip_strays
+        self._is_data = data_test(are_recordings)
 
     def sources(self, table: Table) -> Iterator[Source]:
         path = Path(table)
@@ -126,7 +135,7 @@ class _Lister:
         for entry in found:
             name = class_of_zip(entry.name)
             if entry.is_dir():
-                files = [*image_files(entry.path, frozenset({path.resolve()}))]
+                files = [*image_files(entry.path, self._is_data, frozenset({path.resolve()}))]
                 is_exact = is_class(entry.name, self._classes)
                 yield from self._labelled(files, entry.name if is_exact else name, Path(entry.path))
             elif name != entry.name and (is_class(name, self._classes) or "-samples" in entry.name):
@@ -134,11 +143,11 @@ class _Lister:
                     self._remarks.skipped.append(f"{entry.path}: its class has a folder beside it")
                 else:
                     yield from self._zip(Path(entry.path))
-            elif may_be_an_image(entry.name):
+            elif self._is_data(entry.name):
                 yield Source.of(entry.path, UNLABELLED)
 
     def _zip(self, path: Path) -> Iterator[Source]:
-        members = list_zip(path, self._classes, self._splits, self._remarks.warnings)
+        members = list_zip(path, self._classes, self._splits, self._remarks.warnings, self._is_data)
         for name, group in groupby(members, members.get):
             yield from self._labelled([*group], name, path)
 
@@ -176,13 +185,20 @@ def read_source(
         read = read_parquet if path.lower().endswith(".parquet") else read_archive
         yield from read(path, decode, (lambda own: indices[int(own)]) if indices else class_index)
     elif file_of(path) == path:
-        yield decode(path), source.label
+        yield from zip(decode.examples(path), repeat(source.label))
     else:
         content = read_member(path)
         try:
-            yield decode(content), source.label
+            yield from zip(decode.examples(content), repeat(source.label))
         except DataError as error:
             raise DataError(f"in {path}: {error}") from error
+
+
+def read_with_thumbnails(
+    source: Source, decode: Decoder, class_index: Labeller
+) -> Iterator[tuple[Pixels, int, bytes]]:
+    examples = read_source(source, decode, class_index)
+    return with_thumbnails(examples, from_one_file=source.label is not None)
 
 
 def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:

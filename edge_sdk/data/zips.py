@@ -11,10 +11,10 @@ from pathlib import Path
 
 from edge_sdk.data.folders import (
     IMAGE_NAME,
+    DataTest,
     Splits,
     is_class,
     is_clutter,
-    may_be_an_image,
     split_in,
 )
 from fedfit_core.support.classes import Labeller
@@ -40,7 +40,7 @@ def file_of(path: str) -> str:
 
 
 def list_zip(
-    path: Path, classes: Labeller, splits: Splits, warnings: list[str]
+    path: Path, classes: Labeller, splits: Splits, warnings: list[str], is_data: DataTest
 ) -> dict[str, str | None]:
     """Each member's path, with the name of its class."""
     with _blaming(str(path)), zipfile.ZipFile(path) as archive:
@@ -48,7 +48,7 @@ def list_zip(
     parts = {name: re.split(r"[/\\]", name) for name in sorted(names)}
     parts = {name: own for name, own in parts.items() if not any(map(is_clutter, own))}
     has_table = any(name.lower().endswith((".csv", ".jsonl")) for name in parts)
-    parts = {name: own for name, own in parts.items() if may_be_an_image(name)}
+    parts = {name: own for name, own in parts.items() if is_data(name)}
     while tops := {own[0] for own in parts.values() if len(own) > 1}:
         wanted = [top for split in splits for top in sorted(tops) if split_in(top) == split]
         is_wrapper = len(tops) == 1 or (wanted and all(map(split_in, tops)))

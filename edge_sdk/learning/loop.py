@@ -5,18 +5,21 @@ from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from edge_sdk.data.examples import Examples, Indices
 from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.learning.augmentation import augmented
 from fedfit_core.messages.protocol import Task
 from fedfit_core.methods import TrainingSettings
+from fedfit_core.model.signals import Signal
 from fedfit_core.model.tensors import Arrays
 from fedfit_export.pixels import Pixels
 
 
 class Trainer(Protocol):
     """A model that an engine has opened."""
+
+    signal: Signal | None
 
     def step(self, images: Pixels, labels: Indices, pace: float) -> float:
         """Returns the batch's loss. `pace` is the schedule's share of the full rates."""
@@ -26,7 +29,9 @@ class Trainer(Protocol):
 
 def take_steps(trainer: Trainer, work: Assignment, settings: TrainingSettings) -> Effort:
     """For the assignment's steps, or until its time is about to run out."""
-    batches = training_batches(work.examples, settings, np.random.default_rng(work.task.seed))
+    batches = training_batches(
+        work.examples, settings, np.random.default_rng(work.task.seed), trainer.signal
+    )
     losses: list[float] = []
     started = work.link.now()
     for step in range(work.steps):
@@ -52,7 +57,10 @@ def pace(settings: TrainingSettings, task: Task, share_of_round: float) -> float
 
 
 def training_batches(
-    examples: Examples, settings: TrainingSettings, rng: np.random.Generator
+    examples: Examples,
+    settings: TrainingSettings,
+    rng: np.random.Generator,
+    signal: Signal | None = None,
 ) -> Iterator[tuple[Pixels, Indices]]:
     """Endless, and all of one size, so that steps cost the same and kernels are built once."""
     # Batch norm cannot train on a single image.
@@ -62,17 +70,4 @@ def training_batches(
         while len(order) < size:
             order = np.concatenate([order, rng.permutation(len(examples))])
         batch, order = examples[order[:size]], order[size:]
-        yield _augment(batch.pixels(), settings, rng), batch.labels
-
-
-def _augment(pixels: Pixels, settings: TrainingSettings, rng: np.random.Generator) -> Pixels:
-    count, height, width, channels = pixels.shape
-    if shift := round(settings.shift * min(height, width)):
-        padded = np.pad(pixels, ((0, 0), (shift, shift), (shift, shift), (0, 0)), mode="edge")
-        windows = sliding_window_view(padded, (1, height, width, channels))
-        top, left = rng.integers(0, 2 * shift + 1, (2, count))
-        pixels = np.ascontiguousarray(windows[np.arange(count), top, left, 0, 0])
-    if settings.flips:
-        mirrored = rng.random(count) < 0.5
-        pixels[mirrored] = pixels[mirrored, :, ::-1]
-    return pixels
+        yield augmented(batch.pixels(), settings, rng, signal), batch.labels

@@ -85,7 +85,7 @@ def _better_current(
 def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
     """Do on noise the most that personalising from this rung can involve."""
     half, widths = device_half(spec), spec.ladder[rung]
-    noise = Examples.noise(64, spec.blueprint.image.shape, len(spec.classes))
+    noise = Examples.noise(64, spec.blueprint.image, len(spec.classes))
     smaller = Size(widths=spec.ladder[min(rung + 1, len(spec.ladder) - 1)])
     plan = ServingPlan(
         limits=ServingLimits(threads=1, rung=rung),

@@ -52,7 +52,7 @@ def sample_file(spec: FederationSpec, widths: Widths, limits: ServingLimits, int
     )
     classes, features = len(spec.classes), feature_count(spec.blueprint, widths)
     if int8:
-        noise = Examples.noise(2, spec.blueprint.image.shape, classes)
+        noise = Examples.noise(2, spec.blueprint.image, classes)
         file = export_int8(
             folded, provenance, noise, cpu_features=limits.cpu_features, threads=limits.threads
         )

@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from itertools import islice, repeat
 from pathlib import Path
 
 from edge_sdk.data.added import index_of
@@ -14,13 +15,13 @@ from edge_sdk.state.blobs import MODEL_SUFFIX
 from edge_sdk.state.folder import StateFolder
 from fedfit_core.support.errors import DataError, FedfitError
 from fedfit_export import ModelInfo
-from fedfit_export.images import decode_image
 from fedfit_export.pixels import Pixels
 
 logger = logging.getLogger(__name__)
 
 # Images that are added in a row then share one new file.
 _GATHERING_SECONDS = 0.5
+_MOST_WINDOWS = 64
 
 
 class Corrector:
@@ -98,4 +99,6 @@ class Corrector:
             if (index := index_of(file, self._state.saved.labels, classes)) >= 0:
                 # It may have been removed or relabelled since.
                 with suppress(DataError):
-                    yield decode_image(file, model.image_shape), index
+                    yield from zip(
+                        islice(model.decoder().examples(file), _MOST_WINDOWS), repeat(index)
+                    )

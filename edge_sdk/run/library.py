@@ -9,6 +9,7 @@ from edge_sdk import jobs
 from edge_sdk.data.added import index_named, list_added
 from edge_sdk.data.cache import FORGOTTEN
 from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.data.folders import FOR_TRAINING
 from edge_sdk.data.location import Location, Remarks, log_warnings, warn_of_skipped
 from edge_sdk.data.sources import Source, list_sources
 from edge_sdk.run.control import Control
@@ -39,7 +40,8 @@ class Listing(NamedTuple):
         if path and state.path.is_relative_to(path):
             raise DataError(f"the state folder must lie outside the data folder {path}")
         remarks, classes = Remarks(), spec.class_index
-        sources = list_sources(path, classes, remarks, skip_strays=skip_strays) if path else []
+        how = {"skip_strays": skip_strays, "are_recordings": bool(spec.blueprint.image.signal)}
+        sources = list_sources(path, classes, remarks, splits=FOR_TRAINING, **how) if path else []
         if path == state.given_images:
             indices = tuple(index_named(names, classes) for names in state.saved.labels)
             sources = [source._replace(indices=indices) for source in sources]

@@ -121,6 +121,7 @@ def _shifted(pixels: Pixels) -> list[Pixels]:
     return [
         pixels[(rows + down).clip(0, rows[-1])][:, (columns + across).clip(0, columns[-1])]
         for down, across in ((step, 0), (0, step), (-step, 0), (0, -step))
+        if len(rows) > 1 or not down
     ]
 
 

@@ -16,6 +16,7 @@ from fedfit_core.model.layout import Model, initial_model
 from fedfit_core.model.operations import IMAGE
 from fedfit_export import protos
 from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo, Provenance
+from fedfit_export.signals.front_ends import add_front_end
 
 _PLAIN_ACTIVATIONS = {
     "relu": "Relu",
@@ -27,7 +28,7 @@ _PLAIN_ACTIVATIONS = {
 
 
 def export_onnx(model: Model, provenance: Provenance) -> bytes:
-    """One self-contained file: uint8 `image` in, `probabilities` out."""
+    """One self-contained file: raw `image` in, `probabilities` out."""
     folded = fold(model)
     return GraphBuilder(folded).build(properties=ModelInfo.of(folded, provenance).to_properties())
 
@@ -55,7 +56,7 @@ class GraphBuilder:
             if node.name in wanted:
                 needed.append(node)
                 wanted.update(node.inputs)
-        protos.add_batched_value(graph.input, INPUT, "uint8", blueprint.image.shape)
+        protos.add_batched_value(graph.input, INPUT, blueprint.image.dtype, blueprint.image.shape)
         self._add_input()
         for node in reversed(needed):
             self.add_node(node, value_name(node.name))
@@ -81,6 +82,9 @@ class GraphBuilder:
 
     def _add_input(self) -> None:
         image = self.model.blueprint.image
+        if image.signal:
+            add_front_end(self._graph, image, value_name(IMAGE))
+            return
         offset = self.constant("image/mean", 255 * np.reshape(image.mean, (-1, 1, 1)))
         scale = self.constant("image/scale", 1 / (255 * np.reshape(image.std, (-1, 1, 1))))
         planes = self.emit("Transpose", [INPUT], "image/planes", perm=[0, 3, 1, 2])

@@ -1,11 +1,13 @@
 """The one way from an image to a model's input, for training, calibration and prediction."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast, get_args
 
 import numpy as np
 
 from fedfit_core.model.blueprint import ImageFormat, ResizeRule
+from fedfit_core.model.signals import Signal, dtype_of
 from fedfit_core.support.errors import InputError
 from fedfit_export.pixels import ChannelOrder, ImageLike, ImageShape, Pixels
 
@@ -22,10 +24,23 @@ class Decoder:
     channel_order: ChannelOrder = "rgb"
     much_cropped: int = 0
     """How many images so far have lost much of themselves."""
+    signal: Signal | None = None
 
-    @classmethod
-    def of(cls, image: ImageFormat, channel_order: ChannelOrder = "rgb") -> "Decoder":
-        return cls(image.shape, image.resize, channel_order)
+    @staticmethod
+    def of(image: ImageFormat, channel_order: ChannelOrder = "rgb") -> "Decoder":
+        return decoder_for(image.shape, image.resize, image.signal, channel_order)
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.signal)
+
+    def examples(self, image: ImageLike) -> Iterator[Pixels]:
+        """All that there is to learn from in one file or array. A recording may give many."""
+        yield self(image)
+
+    def views(self, image: ImageLike) -> Pixels:
+        """The batch whose mean answer is the prediction."""
+        return self(image)[None]
 
     def __call__(self, image: ImageLike) -> Pixels:
         if isinstance(image, np.ndarray) and image.dtype == np.uint8:
@@ -50,6 +65,20 @@ class Decoder:
             "the whole picture, create the federation with --resize pad, or with an --image-size "
             "HEIGHTxWIDTH of their shape"
         ]
+
+
+def decoder_for(
+    shape: ImageShape,
+    resize: ResizeRule,
+    signal: Signal | None,
+    channel_order: ChannelOrder = "rgb",
+) -> Decoder:
+    if signal is None:
+        return Decoder(shape, resize, channel_order)
+    from fedfit_export.signals.motion import MotionDecoder
+    from fedfit_export.signals.sound import SoundDecoder
+
+    return (SoundDecoder if signal.kind == "sound" else MotionDecoder)(shape, signal=signal)
 
 
 def decode_image(image: ImageLike, shape: ImageShape) -> Pixels:

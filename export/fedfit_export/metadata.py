@@ -6,10 +6,11 @@ from typing import Literal
 
 from fedfit_core.model.blueprint import ResizeRule
 from fedfit_core.model.layout import Model
+from fedfit_core.model.signals import OptionalSignal
 from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import OpenRecord, validating
-from fedfit_export.images import Decoder
+from fedfit_export.images import Decoder, decoder_for
 from fedfit_export.pixels import ChannelOrder
 
 FORMAT = 1
@@ -23,8 +24,8 @@ _RULES: dict[str, ResizeRule] = {
     "pad_bilinear": "pad",
     "stretch_bilinear": "stretch",
 }
-# A reader of format 1 would crop, whatever the file says.
-_FORMAT_WITHOUT_CROPPING = 2
+# A reader of format 1 would crop a picture, whatever the file says.
+_SECOND_FORMAT = 2
 _FORMAT_KEY = "fedfit_format"
 _PLAIN_TEXT_KEYS = ("federation", "resize", "precision")
 
@@ -46,6 +47,8 @@ class Provenance(OpenRecord):
 class ModelInfo(Provenance):
     resize: str = RESIZE_RULE
     image_shape: tuple[int, int, int]
+    signal: OptionalSignal = None
+    """For sound and motion, whose shape is 1 x samples x channels."""
     widths: dict[str, int]
     parameters: int
     macs: int
@@ -56,13 +59,14 @@ class ModelInfo(Provenance):
             **provenance.model_dump(),
             resize=next(n for n, rule in _RULES.items() if rule == folded.blueprint.image.resize),
             image_shape=folded.blueprint.image.shape,
+            signal=folded.blueprint.image.signal,
             widths=dict(folded.layout.widths),
             parameters=folded.layout.parameters(),
             macs=folded.layout.macs(),
         )
 
     def to_properties(self) -> dict[str, str]:
-        version = FORMAT if self.resize == RESIZE_RULE else _FORMAT_WITHOUT_CROPPING
+        version = FORMAT if self.resize == RESIZE_RULE and not self.signal else _SECOND_FORMAT
         return {_FORMAT_KEY: str(version)} | {
             key: value if key in _PLAIN_TEXT_KEYS else json.dumps(value)
             for key, value in self.model_dump(mode="json").items()
@@ -72,7 +76,7 @@ class ModelInfo(Provenance):
     def decoder(self, channel_order: ChannelOrder = "rgb") -> Decoder:
         if self.resize not in _RULES:
             raise FormatError(f"its resize rule is {self.resize!r}: upgrade fedfit to read it")
-        return Decoder(self.image_shape, _RULES[self.resize], channel_order)
+        return decoder_for(self.image_shape, _RULES[self.resize], self.signal, channel_order)
 
     @property
     def class_index(self) -> ClassIndex:
@@ -82,7 +86,7 @@ class ModelInfo(Provenance):
     def from_properties(cls, properties: Mapping[str, str]) -> "ModelInfo":
         if _FORMAT_KEY not in properties:
             raise FormatError("it was not exported by fedfit")
-        if properties[_FORMAT_KEY] not in map(str, (FORMAT, _FORMAT_WITHOUT_CROPPING)):
+        if properties[_FORMAT_KEY] not in map(str, (FORMAT, _SECOND_FORMAT)):
             raise FormatError(f"it has format {properties[_FORMAT_KEY]}: upgrade fedfit to read it")
         try:
             values = {

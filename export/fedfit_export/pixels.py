@@ -13,9 +13,13 @@ if TYPE_CHECKING:
 MAX_PIXELS = 80_000_000
 MAX_STREAM_BYTES = 512 * 2**20
 
-Pixels = NDArray[np.uint8]
+Pixels = NDArray[Any]
+"""Rows x columns x channels: uint8 for a picture, and one row of float32 for a signal."""
 ImageShape = tuple[int, int, int]
-ImageLike = Union[str, os.PathLike[str], bytes, IO[bytes], "Image.Image", NDArray[Any]]
+ImageLike = Union[
+    str, os.PathLike[str], bytes, IO[bytes], "Image.Image", NDArray[Any], tuple[Any, Any]
+]
+"""The pair is a signal's samples with their rate."""
 ChannelOrder = Literal["rgb", "bgr"]
 
 

@@ -52,9 +52,17 @@ class Predictor:
         self._outputs = [OUTPUT, FAMILIARITY] if has_familiarity else [OUTPUT]
 
     def predict(self, image: ImageLike) -> Prediction:
-        """Classify a path, an open file, encoded bytes, a PIL image or an array, of any size."""
-        pixels = self._decode(image)
-        outputs = self._session.run(self._outputs, {INPUT: pixels[None]})
+        """Classify a path, an open file, encoded bytes, a PIL image or an array, of any size.
+
+        A signal's array may come with its rate, as `(samples, rate)`. Sound is judged by its
+        loudest stretch, and motion by the mean over its windows.
+        """
+        views = self._decode.views(image)
+        if len(views) == 1:
+            outputs = self._session.run(self._outputs, {INPUT: views})
+        else:
+            each = [self._session.run(self._outputs, {INPUT: view[None]}) for view in views]
+            outputs = [np.mean(values, axis=0) for values in zip(*each, strict=True)]
         probabilities = outputs[0][0].tolist()
         familiar = outputs[1].item() >= 1 if len(outputs) > 1 else None
         confidence = max(probabilities)
@@ -62,10 +70,12 @@ class Predictor:
         return Prediction(label, confidence, probabilities, familiar)
 
     def probabilities(self, batch: Pixels) -> NDArray[np.float32]:
-        """N x classes, for a uint8 batch that already has the model's image shape."""
-        if batch.dtype != np.uint8 or batch.shape[1:] != self.info.image_shape:
+        """N x classes, for a batch that already has the model's shape and type."""
+        if batch.dtype != self._decode.dtype or batch.shape[1:] != self.info.image_shape:
             wanted = " x ".join(map(str, self.info.image_shape))
-            raise DataError(f"a batch is uint8, N x {wanted}; got {batch.dtype} {batch.shape}")
+            raise DataError(
+                f"a batch is {self._decode.dtype}, N x {wanted}; got {batch.dtype} {batch.shape}"
+            )
         result: NDArray[np.float32] = self._session.run([OUTPUT], {INPUT: batch})[0]
         return result
 
@@ -81,7 +91,8 @@ def _open(data: bytes) -> Any:
 
 def time_predictions(predictor: Predictor, seconds: float) -> NDArray[np.float64]:
     """The milliseconds of each of many single predictions from an array, after a warm-up."""
-    pixels = np.random.default_rng(0).integers(0, 256, predictor.info.image_shape, np.uint8)
+    pixels = np.random.default_rng(0).integers(0, 256, predictor.info.image_shape)
+    pixels = pixels.astype(predictor.info.decoder().dtype)
     for _ in range(3):
         predictor.predict(pixels)
     marks = [time.perf_counter()]

@@ -10,6 +10,7 @@ from fedfit.arguments.common import (
     Parser,
     authority,
     image_format,
+    input_kind,
     json_flag,
     listed,
     positive,
@@ -77,6 +78,7 @@ def create(parser: Parser) -> None:
     add("--preset", choices=("photos",), help="a pre-trained network and settings for a few photos")
     image_format(parser, "; timm/NAME; or your own, as package.module:factory")
     resize_rule(parser)
+    input_kind(parser)
     add(
         "--sizes",
         type=listed,

@@ -92,7 +92,25 @@ def image_format(parser: Parser, other_models: str = "") -> None:
 def input_shape(parser: Parser) -> None:
     add = parser.add_argument
     add("--image-size", type=image_size, metavar="PIXELS", help="a side, or HEIGHTxWIDTH (32)")
-    add("--channels", type=int, choices=(1, 3), help="1 for grey, 3 for colour (3)")
+    add("--channels", type=whole(1), metavar="N", help="1 for grey, 3 for colour; or of motion (3)")
+
+
+def input_kind(parser: Parser) -> None:
+    add = parser.add_argument_group("sound and motion").add_argument
+    add(
+        "--input",
+        type=one_of("image", "sound", "motion"),
+        metavar="KIND",
+        help="image, sound or motion (image)",
+    )
+    add(
+        "--seconds",
+        type=positive,
+        metavar="S",
+        help="of a clip or a window (sound: 1; motion: 2.56)",
+    )
+    add("--rate", type=positive, metavar="HZ", help="samples a second (sound: 16000; motion: 50)")
+    add("--columns", type=listed, metavar="a,b,c", help="which CSV columns are motion's channels")
 
 
 def resize_rule(parser: Parser) -> None:

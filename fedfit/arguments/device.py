@@ -7,6 +7,7 @@ from fedfit.arguments.common import (
     Parser,
     authority,
     image_format,
+    input_kind,
     input_shape,
     listed,
     positive,
@@ -69,7 +70,9 @@ def join(parser: Parser) -> None:
 
 def predict(parser: Parser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="or a folder of them")
+    parser.add_argument(
+        "images", nargs="+", metavar="IMAGE", help="or a recording, or a folder of them"
+    )
 
 
 def evaluate(parser: Parser) -> None:
@@ -86,6 +89,7 @@ def check(parser: Parser) -> None:
     add("--preset", choices=("photos",), help="take the input's size from it")
     input_shape(parser)
     resize_rule(parser)
+    input_kind(parser)
     add("--out", type=Path, metavar="SHEET.png", help="the contact sheet (fedfit-check.png)")
     table_hints(parser)
 

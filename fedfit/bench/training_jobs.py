@@ -51,7 +51,7 @@ def trainers_for(
     """`ENGINE plain` and `ENGINE method` for each engine, and `masked` with torch."""
     half = device_half(spec)
     offer = half.stand_in(widths)
-    noise = Examples.noise(half.settings.batch_size, spec.blueprint.image.shape, len(spec.classes))
+    noise = Examples.noise(half.settings.batch_size, spec.blueprint.image, len(spec.classes))
     task = Task(id=0, round=1, last_round=None, rung=0, seed=0, seconds_left=0)
     work = partial(Assignment, task, offer, None, noise, link=Link(), threads=threads)
 

@@ -26,14 +26,14 @@ def with_hints(path: str | os.PathLike[str], arguments: argparse.Namespace) -> L
     return Table(expanded(path), **hints) if any(hints.values()) else expanded(path)
 
 
-def given_classes(given: list[str], arguments: argparse.Namespace) -> list[str]:
+def given_classes(given: list[str], arguments: argparse.Namespace, kind: str) -> list[str]:
     """A federation has at least two, so a single one can only mean data that has them."""
     if len(given) == 1:
         if not os.path.exists(data := with_hints(given[0], arguments)):  # noqa: PTH110
             raise InputError(f"classes: give at least 2, or a folder; there is no folder {data}")
         from edge_sdk.data.class_names import classes_in
 
-        given = classes_in(data)
+        given = classes_in(data, are_recordings=kind != "image")
     if len(given) > 1 and all(map(split_in, given)):
         log_warnings([f"{', '.join(given)} look like a data set's splits, and not like classes"])
     return given

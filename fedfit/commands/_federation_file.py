@@ -11,8 +11,8 @@ from fedfit_core.methods import TrainingSettings
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.files import expanded
 
-_LISTS = {"classes", "sizes", "freeze", "mean", "std"}
-_TEXTS = {"name", "preset", "model", "weights", "calibration", "resize"}
+_LISTS = {"classes", "sizes", "freeze", "mean", "std", "columns"}
+_TEXTS = {"name", "preset", "model", "weights", "calibration", "resize", "input"}
 _SWITCHES = {"asynchronous", "secure_aggregation", "pretrained", "no_end", "every_device"}
 _KEYS = NewFederation.model_fields.keys() | _LISTS | _TEXTS | _SWITCHES | {"batch_norm"}
 

@@ -9,14 +9,14 @@ from fedfit.commands._data import given_classes, given_data
 from fedfit.models.choice import with_preset
 from fedfit.survey import Survey, survey, write_contact_sheet
 from fedfit.terminal import live_line, say, say_json, say_table
-from fedfit_core.model.builtin import usual_format
+from fedfit_core.input_choice import InputChoice
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import DataError, InputError
 from fedfit_core.support.records import validating
 from fedfit_export import Predictor
 from fedfit_export.images import Decoder
 
-_INPUT_FLAGS = ("preset", "image_size", "channels", "resize")
+_INPUT_FLAGS = ("preset", *InputChoice.model_fields)
 _MOST_LISTED = 20
 
 
@@ -67,10 +67,10 @@ def _what_is_wanted(arguments: argparse.Namespace) -> tuple[ClassIndex, Decoder]
         return info.class_index, info.decoder()
     given = with_preset(arguments.preset, given)
     with validating("the input"):
-        image = usual_format(given.get("image_size", 32), given.get("channels", 3))
-    names = arguments.classes and given_classes(arguments.classes, arguments)
-    classes = ClassIndex(names or classes_in(given_data(arguments)))
-    return classes, Decoder(image.shape, arguments.resize or image.resize)
+        choice = InputChoice(**{key: given[key] for key in given.keys() & InputChoice.model_fields})
+    names = arguments.classes and given_classes(arguments.classes, arguments, choice.input)
+    names = names or classes_in(given_data(arguments), are_recordings=choice.input != "image")
+    return ClassIndex(names), Decoder.of(choice.input_format())
 
 
 def _place_outside(data: Path) -> Path:
@@ -94,8 +94,13 @@ def _show(found: Survey, names: dict[int, str], decode: Decoder, sheet: Path | N
         if len(lines) > _MOST_LISTED:
             say(f"  and {len(lines) - _MOST_LISTED:,} more, which --json lists")
     if sheet:
-        height, width, _ = decode.shape
-        say(f"\n{sheet} shows them as the model sees them, at {height} x {width} pixels.")
+        height, width, channels = decode.shape
+        size = (
+            decode.signal.describe(width, channels)
+            if decode.signal
+            else f"{height} x {width} pixels"
+        )
+        say(f"\n{sheet} shows them as the model sees them, at {size}.")
 
 
 def _joined(files: list[str]) -> str:

@@ -27,17 +27,23 @@ def run_create(arguments: argparse.Namespace) -> None:
     given["settings"] = given.get("settings", {}) | parse_settings(arguments.set)
     if "name" not in given or "classes" not in given:
         raise InputError("a federation needs a NAME and --classes, or a --config file with them")
-    given["classes"] = given_classes(given["classes"], arguments)
+    given["classes"] = given_classes(
+        given["classes"], arguments, kind := given.get("input", "image")
+    )
     with live_line() as show:
         show("preparing the model")
         created = connect(arguments).create(**given)
     authority = arguments.ca_file or os.environ.get("FEDFIT_CA_FILE")
-    report(arguments, created, _instructions(created, authority))
-    if not (arguments.json or given.keys() & {"preset", "weights", "model"}):
+    report(
+        arguments,
+        created,
+        _instructions(created, authority, "photos" if kind == "image" else "recordings"),
+    )
+    if kind == "image" and not (arguments.json or given.keys() & {"preset", "weights", "model"}):
         note("\nThis model starts from nothing. With few photos, --preset photos does far better.")
 
 
-def _instructions(created: CreatedFederation, authority: Path | str | None) -> str:
+def _instructions(created: CreatedFederation, authority: Path | str | None, folder: str) -> str:
     command = ["fedfit", "join", created.url, "--token", created.join_token]
     if authority and created.url.startswith("https:"):
         command += ["--ca-file", str(authority)]
@@ -46,7 +52,7 @@ def _instructions(created: CreatedFederation, authority: Path | str | None) -> s
         f"for {format_classes(created.classes)}.\n"
         f"{_protection(created.privacy)}"
         "Run this on each device, beside its folder of class folders. The token is shown only now."
-        f"\n\n  {format_command(*command)} --data photos --out model.onnx"
+        f"\n\n  {format_command(*command)} --data {folder} --out model.onnx"
     )
     if urlsplit(created.url).hostname in ("127.0.0.1", "localhost", "::1"):
         text += "\n\nThat address is local. For other machines, serve with --host and --public-url."

@@ -4,7 +4,7 @@ import argparse
 import glob
 import os
 
-from edge_sdk.data.folders import image_files
+from edge_sdk.data.folders import DataTest, data_test, image_files
 from fedfit.commands._data import given_data
 from fedfit.evaluation import evaluate
 from fedfit.terminal import note, say, say_json, say_table
@@ -18,7 +18,8 @@ def run_predict(arguments: argparse.Namespace) -> int:
     if not predictor.info.trained:
         note("warning: nobody had trained this model when it was exported")
     answers = []
-    files = [file for given in arguments.images for file in _files_in(given)]
+    is_data = data_test(are_recordings=bool(predictor.info.signal))
+    files = [file for given in arguments.images for file in _files_in(given, is_data)]
     for file in files:
         try:
             prediction = predictor.predict(file)
@@ -41,10 +42,10 @@ def run_predict(arguments: argparse.Namespace) -> int:
     return int(len(answers) < len(files))
 
 
-def _files_in(given: str) -> list[str]:
+def _files_in(given: str, is_data: DataTest) -> list[str]:
     """What leads to no image stays as it is, and is reported as any unreadable file is."""
     if os.path.isdir(given):  # noqa: PTH112
-        return list(image_files(given)) or [given]
+        return list(image_files(given, is_data)) or [given]
     # Windows' shells leave a pattern such as *.jpg to the program.
     is_file = os.path.lexists(given)
     return [given] if is_file else sorted(glob.glob(given)) or [given]  # noqa: PTH207

@@ -89,8 +89,7 @@ def _show_one(status: FederationStatus) -> None:
         "federation": status.name,
         "method": status.method,
         "classes": ", ".join(status.classes),
-        "images": " x ".join(map(str, status.image_shape))
-        + ("" if status.resize == "crop" else f", resized by {status.resize}"),
+        **_input_of(status),
         "protection": status.privacy.describe(),
         "rounds": format_rounds(status),
         "version": status.version,
@@ -130,3 +129,10 @@ def _show_one(status: FederationStatus) -> None:
         rows,
         left=2,
     )
+
+
+def _input_of(status: FederationStatus) -> dict[str, str]:
+    if status.signal:
+        return {"input": status.signal.describe(*status.image_shape[1:])}
+    rule = "" if status.resize == "crop" else f", resized by {status.resize}"
+    return {"images": " x ".join(map(str, status.image_shape)) + rule}

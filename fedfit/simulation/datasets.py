@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,13 @@ from edge_sdk.data.sources import list_sources, read_source, refuse_if_mostly_br
 from edge_sdk.resources.profile import read_profile
 from fedfit.simulation import binary_formats
 from fedfit.simulation.scenario import Data
+from fedfit_core.input_choice import InputChoice
 from fedfit_core.support.classes import ClassIndex, comparable
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.files import expanded
+from fedfit_core.support.records import validating
 from fedfit_export.images import Decoder
-from fedfit_export.pixels import ImageShape, Pixels
+from fedfit_export.pixels import Pixels
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,8 @@ class Dataset:
     test: Indices
     """Rows of `pixels`. Empty if the data has no test set of its own."""
     folders: dict[str, Indices] = field(default_factory=dict)
+    files: Indices | None = None
+    """For each row, if a recording may have given several: equal for those of one file."""
 
     def examples(self, rows: Indices) -> Examples:
         """A copy of only these rows, small enough to send to another machine."""
@@ -48,7 +52,7 @@ def load_dataset(data: Data, root: Path, *, by_folder: bool) -> Dataset:
         if not path.exists():
             raise DataError("there is no such file or folder; --data says where to look")
         if by_folder or data.merge_folders:
-            dataset = _from_folders(subfolders(path), data, last_is_test=False)
+            dataset = _from_folders({one.name: _splits_in(one) for one in subfolders(path)}, data)
         else:
             dataset = _from_archive(path, data) if path.is_file() else _from_folder(path, data)
         if len(dataset.classes) < 2:
@@ -70,19 +74,21 @@ def _from_folder(path: Path, data: Data) -> Dataset:
         return _from_arrays(parts, data, names)
     if any(file.name in ("data_batch_1", "cifar-100-python") for file in files):
         raise DataError("this is CIFAR's Python version; download its binary version")
-    inner = {comparable(folder.name): folder for folder in subfolders(path)}
-    test = next(
-        (inner[name] for name in ("test", "val", "valid", "validation") if name in inner), None
-    )
-    if test and "train" in inner:
-        return _from_folders([inner["train"], test], data, last_is_test=True)
-    below = [{comparable(each.name) for each in subfolders(folder)} for folder in inner.values()]
-    if len(below) > 1 and len(set.intersection(*below)) > 1:
+    splits = _splits_in(path)
+    below = [{comparable(each.name) for each in subfolders(folder)} for folder in subfolders(path)]
+    if len(splits) == 1 and len(below) > 1 and len(set.intersection(*below)) > 1:
         logger.warning(
             'taking the top folders as classes; if they are devices, set split.kind = "folder", '
             "and if they are sources, set data.merge_folders = true"
         )
-    return _from_folders([path], data, last_is_test=False)
+    return _from_folders({path.name: splits}, data)
+
+
+def _splits_in(path: Path) -> list[Path]:
+    """Its training and test folders, or else itself."""
+    inner = {comparable(folder.name): folder for folder in subfolders(path)}
+    tests = [inner[name] for name in ("test", "val", "valid", "validation") if name in inner]
+    return [inner["train"], tests[0]] if tests and "train" in inner else [path]
 
 
 def _from_archive(path: Path, data: Data) -> Dataset:
@@ -108,14 +114,16 @@ def _from_arrays(
     data: Data,
     names: Sequence[str] = (),
 ) -> Dataset:
+    if data.input != "image":
+        raise DataError(f"{data.input} is read from files in class folders")
     values, labels = np.unique(np.concatenate([part[1] for part in parts]), return_inverse=True)
     own = parts[0][0].shape[1:]
     own_channels = 1 if len(own) == 2 or 1 in (own[0], own[2]) else 3
     side = data.image_size or sorted(own)[-2]
     shape = (side, side, data.channels or own_channels)
-    pixels, start = _room_for(len(labels), shape), 0
+    pixels, start = np.empty(_room_for(len(labels), Decoder(shape)), np.uint8), 0
     for images, _ in parts:
-        for row, image in enumerate(decode_arrays(images, images.dtype, Decoder(shape)), start):
+        for row, (image,) in enumerate(decode_arrays(images, images.dtype, Decoder(shape)), start):
             pixels[row] = image
         start += len(images)
     classes = tuple(names if len(names) == len(values) else map(str, values.tolist()))
@@ -123,36 +131,42 @@ def _from_arrays(
     return Dataset(classes, pixels, labels, training, test)
 
 
-def _from_folders(folders: Sequence[Path], data: Data, *, last_is_test: bool) -> Dataset:
-    """Each of `folders` holds class folders."""
-    names = {comparable(each.name): each.name for folder in folders for each in subfolders(folder)}
+def _from_folders(owners: Mapping[str, Sequence[Path]], data: Data) -> Dataset:
+    """Each owner has a folder of class folders, and perhaps a second one to test on."""
+    folders = [(n, at, one) for n, own in enumerate(owners.values()) for at, one in enumerate(own)]
+    names = {comparable(each.name): each.name for *_, one in folders for each in subfolders(one)}
     classes = tuple(names[key] for key in sorted(names))
+    with validating("data"):
+        decode = Decoder.of(InputChoice(**data.input_keys).input_format())
     sources = [
-        (number, source)
-        for number, folder in enumerate(folders)
-        for source in list_sources(folder, ClassIndex(classes))
+        (owner, is_test, source)
+        for owner, is_test, folder in folders
+        for source in list_sources(folder, ClassIndex(classes), are_recordings=bool(decode.signal))
         if source.label != UNLABELLED
     ]
     if not sources:
         raise DataError("it holds no IDX files, CIFAR batches or class folders with images")
-    shape = (data.image_size or 32, data.image_size or 32, data.channels or 3)
-    pixels, kept, skipped = _room_for(len(sources), shape), list[object](), []
-    for number, source in sources:
+    _room_for(len(sources), decode)
+    content, kept, skipped = bytearray(), list[object](), []
+    for number, (owner, is_test, source) in enumerate(sources):
         try:
-            ((pixels[len(kept)], label),) = read_source(source, Decoder(shape), int)
-            kept.append((number, label))
+            for pixels, label in list(read_source(source, decode, int)):
+                content += pixels.tobytes()
+                kept.append((owner, is_test, number, label))
         except DataError as error:
             skipped.append(str(error))
     refuse_if_mostly_broken(len(kept), skipped)
     warn_of_skipped(skipped)
-    owners, labels = np.array(kept, np.int64).T
-    is_test = (owners == len(folders) - 1) & last_is_test
-    rows = {folder.name: np.flatnonzero(owners == number) for number, folder in enumerate(folders)}
-    training, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
-    return Dataset(classes, pixels[: len(kept)], labels, training, test, rows)
+    numbers, are_tests, files, labels = np.array(kept, np.int64).T
+    rows = {name: np.flatnonzero(numbers == number) for number, name in enumerate(owners)}
+    pixels = np.frombuffer(content, decode.dtype).reshape(-1, *decode.shape)
+    training, test = (np.flatnonzero(are_tests == side) for side in (0, 1))
+    has_windows = len(np.unique(files)) < len(files)
+    return Dataset(classes, pixels, labels, training, test, rows, files if has_windows else None)
 
 
-def _room_for(count: int, shape: ImageShape) -> Pixels:
-    if (size := count * math.prod(shape)) > read_profile().memory_bytes:
+def _room_for(count: int, decode: Decoder) -> tuple[int, ...]:
+    size = count * math.prod(decode.shape) * np.dtype(decode.dtype).itemsize
+    if size > read_profile().memory_bytes:
         raise DataError(f"its images need {size / 2**30:.0f} GiB; lower data.image_size")
-    return np.empty((count, *shape), np.uint8)
+    return count, *decode.shape

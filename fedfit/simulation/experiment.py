@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from pydantic import JsonValue
 
@@ -59,14 +60,14 @@ class Experiment:
 def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) -> Experiment:
     """`name` is a method, or one of the scenario's variants. `settings` go above the file's."""
     scenario, (_, side, _, channels) = fleet.scenario, fleet.dataset.pixels.shape
+    picture: dict[str, Any] = {"image_size": side, "channels": channels}
     variant = scenario.methods.get(name, Variant())
     try:
         with validating("the federation"):
             federation = NewFederation(
                 name="simulation",
                 classes=fleet.dataset.classes,
-                image_size=side,
-                channels=1 if channels == 1 else 3,
+                **(scenario.data.input_keys if scenario.data.input != "image" else picture),
                 sizes=scenario.sizes,
                 method=variant.method or name,
                 settings={**scenario.settings, **variant.settings, **settings},

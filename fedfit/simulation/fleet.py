@@ -3,12 +3,13 @@
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
 
 from edge_sdk.data.examples import Examples, Indices, LocalImages
-from edge_sdk.data.near_copies import thumbnail
+from edge_sdk.data.near_copies import with_thumbnails
 from fedfit.simulation.datasets import Dataset, load_dataset
 from fedfit.simulation.scenario import Scenario, Tier
 from fedfit.simulation.speed import Speed, speed_of
@@ -38,7 +39,8 @@ class Fleet:
     def images_of(self, member: Member) -> LocalImages | None:
         examples = self.dataset.examples(member.share.training)
         checksums = [zlib.crc32(image.data) for image in examples.pixels()]
-        thumbnails = list(map(thumbnail, examples.pixels()))
+        marked = with_thumbnails(zip(examples.pixels(), repeat(0)), from_one_file=False)
+        thumbnails = [thumbnail for *_, thumbnail in marked]
         return LocalImages.split(examples, checksums, thumbnails) if checksums else None
 
     def sample(self, count: int) -> Examples:
@@ -70,7 +72,8 @@ def build_fleet(scenario: Scenario, data_root: Path) -> Fleet:
     rng = np.random.default_rng(scenario.seed)
     if each := scenario.data.test_images_a_class:
         dataset = with_drawn_test_set(dataset, each, rng)
-    shares = deal(dataset, scenario.data, scenario.split, [name for name, *_ in places], rng)
+    names, late = [name for name, *_ in places], sum(is_late for *_, is_late in places)
+    shares = deal(dataset, scenario.data, scenario.split, names, rng, late)
     members = [
         Member(number, name, tier, speeds[tier.name], is_late, share)
         for number, ((name, tier, is_late), share) in enumerate(zip(places, shares, strict=True))

@@ -8,9 +8,11 @@ from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, model_valid
 from fedfit.models.choice import ModelChoice, with_preset
 from fedfit.settings import read_toml
 from fedfit_core.creation import MacsShare
+from fedfit_core.input_choice import InputChoice
 from fedfit_core.messages.federation import FederationName, Label
 from fedfit_core.model.ladder import HALVING
 from fedfit_core.model.operations import MAX_IMAGE_SIDE
+from fedfit_core.model.signals import MOST_CHANNELS, InputKind
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.files import expanded
 from fedfit_core.support.records import StrictRecord, validating
@@ -21,7 +23,7 @@ _SPLIT_KEYS = {
     "iid": {"images", "test_images"},
     "dirichlet": {"alpha", "images", "test_images"},
     "shards": {"shards", "shard_size"},
-    "folder": set(),
+    "folder": {"classes", "images_a_class", "latecomer_images_a_class"},
     "classes": {"classes", "images_a_class"},
 }
 
@@ -44,7 +46,11 @@ class Data(StrictRecord):
     subset: str | None = None
     """Which of EMNIST's sets, where the folder has several."""
     image_size: int | None = Field(default=None, ge=1, le=MAX_IMAGE_SIDE)
-    channels: Literal[1, 3] | None = None
+    channels: int | None = Field(default=None, ge=1, le=MOST_CHANNELS)
+    input: InputKind = "image"
+    seconds: float | None = None
+    rate: float | None = None
+    columns: tuple[str, ...] = ()
     merge_folders: bool = False
     """The top folders are sources, each with the class folders inside."""
     pool: bool = False
@@ -52,6 +58,10 @@ class Data(StrictRecord):
     test_images_a_class: int | None = Field(default=None, ge=1, le=10**9)
     """Draw a test set of this size, in place of the data's own."""
     test_one_in: int = Field(default=4, ge=2, le=1000)
+
+    @property
+    def input_keys(self) -> dict[str, Any]:
+        return self.model_dump(include=set(InputChoice.model_fields), exclude_defaults=True)
 
 
 class Split(StrictRecord):
@@ -69,6 +79,8 @@ class Split(StrictRecord):
     """Device d has this many, from class d on."""
     images_a_class: tuple[PositiveInt, PositiveInt] = (8, 24)
     """The fewest and the most."""
+    latecomer_images_a_class: int | None = Field(default=None, ge=0, le=10**9)
+    """Of every class in its folder."""
 
     @model_validator(mode="after")
     def _has_only_its_own_keys(self) -> Self:

@@ -25,16 +25,34 @@ class Share(NamedTuple):
 
 
 def deal(
-    dataset: Dataset, data: Data, split: Split, names: Sequence[str], rng: np.random.Generator
+    dataset: Dataset,
+    data: Data,
+    split: Split,
+    names: Sequence[str],
+    rng: np.random.Generator,
+    latecomers: int = 0,
 ) -> list[Share]:
     training, test = dataset.training, dataset.test
     if data.pool:
         training, test = np.concatenate([training, test]), test[:0]
     if split.test_images and not len(test):
         raise InputError("split.test_images: there is no separate test set to draw them from")
+    is_mixed = data.pool or data.test_images_a_class or not (len(test) or split.kind == "folder")
+    if dataset.files is not None and is_mixed:
+        raise InputError(
+            "split: a recording's windows overlap, so they cannot be dealt out to train and to "
+            'test on; give the data train and test folders, or set split.kind = "folder"'
+        )
     dealer = _Dealer(dataset, rng.permutation(training), rng.permutation(test), len(names), rng)
     if split.kind == "folder":
-        shares = [Share(_folder_rows(dataset, name), test) for name in names]
+        own_tests = np.empty(0, np.int64) if data.test_images_a_class else test
+        shares = [
+            Share(
+                np.intersect1d(rows, training),
+                np.intersect1d(rows, own_tests) if len(own_tests) else test,
+            )
+            for rows in (_folder_rows(dataset, name) for name in names)
+        ]
     elif split.kind == "classes":
         shares = dealer.by_classes(split.classes, *sorted(split.images_a_class))
     elif split.kind == "shards":
@@ -47,11 +65,32 @@ def deal(
             dealer.by_class_shares(split.alpha) if split.kind == "dirichlet" else dealer.evenly()
         )
     if not len(test):
-        shares = [_set_tests_aside(share.training, data.test_one_in) for share in shares]
+        shares = [_set_tests_aside(dataset, share.training, data.test_one_in) for share in shares]
     for name, share in zip(names, shares, strict=True):
         if not (len(share.training) and len(share.test)):
             raise InputError(f"split: there are too few images to train and test device {name!r}")
-    return shares
+    return _thinned(dataset, shares, split, latecomers, rng) if split.kind == "folder" else shares
+
+
+def _thinned(
+    dataset: Dataset, shares: list[Share], split: Split, latecomers: int, rng: np.random.Generator
+) -> list[Share]:
+    """Each keeps the first images of some classes, and is tested on all classes."""
+    classes, devices, thinned = len(dataset.classes), len(shares) - latecomers, []
+    for number, (rows, test) in enumerate(shares):
+        counts = np.full(classes, len(rows))
+        if "images_a_class" in split.model_fields_set:
+            counts = rng.integers(min(split.images_a_class), max(split.images_a_class) + 1, classes)
+        if number >= devices and split.latecomer_images_a_class is not None:
+            counts[:] = split.latecomer_images_a_class
+        elif "classes" in split.model_fields_set:
+            # The devices start evenly apart, so that all classes are taught about equally.
+            counts[
+                (np.arange(classes) - number * classes // devices) % classes >= split.classes
+            ] = 0
+        kept = [rows[dataset.labels[rows] == label][:count] for label, count in enumerate(counts)]
+        thinned.append(Share(np.sort(np.concatenate(kept)), test))
+    return thinned
 
 
 def with_drawn_test_set(dataset: Dataset, each: int, rng: np.random.Generator) -> Dataset:
@@ -62,8 +101,11 @@ def with_drawn_test_set(dataset: Dataset, each: int, rng: np.random.Generator) -
     return replace(dataset, training=np.setdiff1d(order, test), test=test)
 
 
-def _set_tests_aside(rows: Indices, one_in: int) -> Share:
-    is_test = np.arange(1, len(rows) + 1) % one_in == 0
+def _set_tests_aside(dataset: Dataset, rows: Indices, one_in: int) -> Share:
+    files = np.arange(len(rows))
+    if dataset.files is not None:
+        files = np.unique(dataset.files[rows], return_inverse=True)[1]
+    is_test = (files + 1) % one_in == 0
     return Share(rows[~is_test], rows[is_test])
 
 

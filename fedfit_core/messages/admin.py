@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 from fedfit_core.messages.federation import JOIN_TOKEN_DAYS, FederationName, Label, Privacy
 from fedfit_core.messages.protocol import Costs
 from fedfit_core.model.blueprint import ResizeRule
+from fedfit_core.model.signals import Signal
 from fedfit_core.support.classes import Roster
 from fedfit_core.support.evidence import wilson_interval
 from fedfit_core.support.records import OpenRecord, StrictRecord
@@ -125,6 +126,7 @@ class FederationStatus(FederationSummary):
     roster: Roster = Field(default=(), description="Once they have changed, all that it has had")
     image_shape: tuple[int, int, int]
     resize: ResizeRule = "crop"
+    signal: Signal | None = Field(default=None, description="For sound and motion")
     settings: dict[str, JsonValue]
     policy: dict[str, JsonValue]
     ladder: list[RungStatus]

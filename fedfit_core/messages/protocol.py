@@ -16,6 +16,7 @@ CHANGING_CLASSES = "changing classes"
 RESIZE_RULES = "resizing without a crop"
 MORE_OPERATIONS = "padding, group and layer norm, PReLU and channel shuffle"
 DIFFERENTIAL_PRIVACY, SECURE_AGGREGATION = "differential privacy", "secure aggregation"
+SIGNALS = "sound and motion"
 FEATURES: tuple[str, ...] = (
     "the head method",
     CHANGING_CLASSES,
@@ -23,6 +24,7 @@ FEATURES: tuple[str, ...] = (
     MORE_OPERATIONS,
     DIFFERENTIAL_PRIVACY,
     SECURE_AGGREGATION,
+    SIGNALS,
 )
 """What this release's SDK understands and format 1's does not. An SDK ignores settings that it
 does not know, so a federation names those of these that a device must not ignore."""

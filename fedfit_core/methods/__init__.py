@@ -52,6 +52,9 @@ class TrainingSettings(StrictRecord):
         default=1 / 16, ge=0, le=0.5, description="Largest random shift, as a share of the side"
     )
     flips: bool = Field(default=False, description="Mirror at random; wrong for digits and text")
+    distortion: float = Field(
+        default=1, ge=0, le=3, description="How far sound and motion are changed at random"
+    )
     schedule: Schedule = "cosine"
     personal_head: bool = Field(default=True, description="Refit the last layer on each device")
     fine_tuning_epochs: int = Field(
@@ -81,6 +84,10 @@ class TrainingSettings(StrictRecord):
             "schedule": "cosine",
         }
         return gentle if pretrained else {}
+
+    @classmethod
+    def defaults_for_signal(cls, kind: str) -> dict[str, JsonValue]:
+        return {"shift": 0.2 if kind == "sound" else 0.05}
 
     @property
     def serving_bits(self) -> float:

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
 from fedfit_core.model.operations import (
     IMAGE,
+    MAX_IMAGE_SIDE,
     Activation,
     Add,
     AveragePool,
@@ -23,6 +24,7 @@ from fedfit_core.model.operations import (
     Side,
     Unflatten,
 )
+from fedfit_core.model.signals import MOST_CHANNELS, MOST_SAMPLES, OptionalSignal, dtype_of
 from fedfit_core.support.records import StrictRecord
 
 ResizeRule = Literal["crop", "pad", "stretch"]
@@ -40,24 +42,43 @@ def sides_of(size: ImageSize) -> dict[str, int]:
 
 
 class ImageFormat(StrictRecord):
-    """What the model takes. `mean` and `std` are per channel, for pixels scaled to 0..1."""
+    """What the model takes. `mean` and `std` are per channel, for pixels scaled to 0..1.
+
+    With a `signal`, it is one row of float samples.
+    """
 
     height: Side
-    width: Side
-    channels: Literal[1, 3]
+    width: int = Field(ge=1, le=MOST_SAMPLES)
+    channels: int = Field(ge=1, le=MOST_CHANNELS)
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(ge=1e-6)], ...]
     resize: OptionalResizeRule = "crop"
+    signal: OptionalSignal = None
 
     @model_validator(mode="after")
-    def _one_value_per_channel(self) -> Self:
+    def _is_consistent(self) -> Self:
         if not len(self.mean) == len(self.std) == self.channels:
             raise ValueError("mean and std need one value per channel")
+        if self.signal:
+            self.signal.check(self.shape)
+        elif self.channels not in (1, 3) or self.width > MAX_IMAGE_SIDE:
+            raise ValueError(f"an image has 1 or 3 channels, and sides up to {MAX_IMAGE_SIDE}")
         return self
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.signal)
+
+    @property
+    def features(self) -> tuple[int, int, int]:
+        """What the first layers read, with the channels first."""
+        if self.signal:
+            return self.signal.features(self.width, self.channels)
+        return self.channels, self.height, self.width
 
 
 Node = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from fedfit_core.model.blueprint import (
     Blueprint,
@@ -14,18 +15,47 @@ from fedfit_core.model.imagenet import mobilenet_v2, mobilenet_v3, resnet18
 from fedfit_core.support.errors import InputError
 
 
+class _Stage(NamedTuple):
+    channels: int
+    kernel: tuple[int, int]
+    pool: tuple[int, int] | None = None
+    stride: tuple[int, int] = (1, 1)
+    pads_rows: bool = True
+
+
+def _stages(image: ImageFormat) -> list[_Stage]:
+    _, rows, _ = image.features
+    if not image.signal:
+        return [*(_Stage(n, (3, 3), pool=(2, 2)) for n in (32, 64, 128)), _Stage(128, (3, 3))]
+    if rows == 1:
+        return [_Stage(32, (1, 5), (1, 2)), _Stage(64, (1, 5), (1, 2)), _Stage(64, (1, 5))]
+    # Pooling over the bands forgives another voice's pitch. The last layer sees all that are left.
+    return [
+        _Stage(16, (5, 3), pool=(2, 2), stride=(2, 1)),
+        _Stage(32, (3, 3), pool=(2, 2)),
+        _Stage(64, (3, 3)),
+        _Stage(64, ((rows + 1) // 8, 3), pads_rows=False),
+    ]
+
+
 def _cnn(image: ImageFormat, classes: int, *, batch_norm: bool) -> Blueprint:
     builder = BlueprintBuilder()
-    for layer, channels in enumerate((32, 64, 128, 128), start=1):
-        filters = {"standardised": not batch_norm, "bias": not batch_norm}
+    for layer, stage in enumerate(_stages(image), start=1):
         builder.add(
-            "conv", f"conv{layer}", channels=channels, kernel=(3, 3), padding=(1, 1), **filters
+            "conv",
+            f"conv{layer}",
+            channels=stage.channels,
+            kernel=stage.kernel,
+            stride=stage.stride,
+            padding=(stage.kernel[0] // 2 * stage.pads_rows, stage.kernel[1] // 2),
+            standardised=not batch_norm,
+            bias=not batch_norm,
         )
         if batch_norm:
             builder.add("batch_norm", f"norm{layer}")
-        if layer < 4:
-            # Pooling first gives the same result, and leaves the ReLU a quarter of the work.
-            builder.add("max_pool", f"pool{layer}", kernel=(2, 2), stride=(2, 2))
+        if stage.pool:
+            # Pooling first gives the same result, and leaves the ReLU less work.
+            builder.add("max_pool", f"pool{layer}", kernel=stage.pool, stride=stage.pool)
         builder.add("activation", f"relu{layer}")
     builder.add("global_pool", "average")
     builder.add("flatten", "features")
@@ -72,9 +102,13 @@ BUILT_IN = tuple(_BUILDERS)
 def builtin_blueprint(
     name: str, *, classes: int, image_size: ImageSize, channels: int
 ) -> Blueprint:
+    return blueprint_for(name, usual_format(image_size, channels), classes)
+
+
+def blueprint_for(name: str, image: ImageFormat, classes: int) -> Blueprint:
     if name not in _BUILDERS:
         raise InputError(f"unknown model {name!r}; the built-in ones are: {', '.join(_BUILDERS)}")
-    return _BUILDERS[name](usual_format(image_size, channels), classes)
+    return _BUILDERS[name](image, classes)
 
 
 def usual_format(size: ImageSize, channels: int) -> ImageFormat:

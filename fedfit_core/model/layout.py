@@ -71,8 +71,7 @@ def _analyse(blueprint: Blueprint) -> Layout:
 
 
 def _infer_shapes(blueprint: Blueprint) -> dict[str, Shape]:
-    image = blueprint.image
-    shapes: dict[str, Shape] = {IMAGE: (image.channels, image.height, image.width)}
+    shapes: dict[str, Shape] = {IMAGE: blueprint.image.features}
     for node in blueprint.nodes:
         try:
             shapes[node.name] = node.output_shape([shapes[name] for name in node.inputs])

@@ -22,14 +22,19 @@ def read_text(path: Path, most_bytes: int, raises: type[InputError] = InputError
         raise raises(f"cannot read {path}: {error.strerror}") from error
     if len(data) > most_bytes:
         raise raises(f"{path} is over the limit of {most_bytes // 2**20} MiB")
+    if (encoding := encoding_of(data)) is None:
+        raise raises(f"{path} is not text; save it as plain text or CSV")
+    text = data.decode(encoding, "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip(_END_OF_FILE)
+
+
+def encoding_of(data: bytes) -> str | None:
+    """None if it is not text."""
     import chardet
 
     sample = data.rstrip(_END_OF_FILE.encode())
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=most_bytes)
-    if found["encoding"] is None:
-        raise raises(f"{path} is not text; save it as plain text or CSV")
-    text = data.decode(found["encoding"], "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip(_END_OF_FILE)
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=max(1, len(sample)))
+    return found["encoding"]
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:

@@ -150,7 +150,7 @@ def test_int8_convolutions_really_run_on_integers_that_cannot_saturate(
     monkeypatch, machine, largest
 ):
     monkeypatch.setattr("platform.machine", lambda: machine)
-    folded, examples = fold(random_model(CNN)), Examples.noise(8, CNN.image.shape, 3)
+    folded, examples = fold(random_model(CNN)), Examples.noise(8, CNN.image, 3)
     file = export_int8(folded, PROVENANCE, examples, cpu_features=("avx2",), threads=1)
     tensors = {tensor.name: tensor for tensor in onnx.load_from_string(file).graph.initializer}
     assert np.abs(onnx.numpy_helper.to_array(tensors["conv2.weight"])).max() == largest

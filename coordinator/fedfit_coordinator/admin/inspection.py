@@ -191,6 +191,7 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
         roster=spec.roster,
         image_shape=spec.blueprint.image.shape,
         resize=spec.blueprint.image.resize,
+        signal=spec.blueprint.image.signal,
         settings=spec.settings,
         policy=federation.policy.model_dump(),
         ladder=_ladder(connection, federation, devices_at),

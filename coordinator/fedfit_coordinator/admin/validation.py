@@ -45,7 +45,8 @@ class Validation:
         if body is not None:
             require_whole_model(federation.spec)
             spec = federation.spec
-            given = ValidationSet.decode(body, spec.blueprint.image.shape, len(spec.classes))
+            image = spec.blueprint.image
+            given = ValidationSet.decode(body, image.shape, len(spec.classes), image.dtype)
             # Stored by number, which a change of the classes leaves as it is.
             whole = given._replace(labels=np.array(spec.class_index.numbers)[given.labels])
             size = max(1, _PART_BYTES // math.prod(whole.images.shape[1:]))
@@ -175,7 +176,8 @@ def _identity(federation: Federation) -> tuple[int, str]:
 
 def _scored_part(spec: FederationSpec, data: bytes) -> ValidationSet:
     classes = spec.class_index
-    images, labels = ValidationSet.decode(data, spec.blueprint.image.shape, len(classes.roster))
+    image = spec.blueprint.image
+    images, labels = ValidationSet.decode(data, image.shape, len(classes.roster), image.dtype)
     counts = np.isin(labels, classes.numbers)
     return ValidationSet(images[counts], labels[counts])
 

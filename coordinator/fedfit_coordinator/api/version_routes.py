@@ -93,7 +93,7 @@ def download_safetensors(
 async def upload_validation_set(
     service: Running, by: By, request: Request, name: Name, pieces: Earlier = None
 ) -> FederationStatus:
-    """Safetensors with `x` (uint8, N x the image's shape) and `y` (class indices).
+    """Safetensors with `x` (N x the input's shape, in its type) and `y` (class indices).
 
     Kept and later versions are then scored on it at every size. Earlier scores are dropped.
     """

@@ -26,7 +26,9 @@ from fedfit_core.model.layout import Model, layout_of
 from fedfit_core.model.operations import IMAGE, Dropout
 from fedfit_core.model.slicing import resize_blueprint, slice_model, tensor_index
 from fedfit_core.model.tensors import Array, Arrays, Widths
+from fedfit_export.graph import value_name
 from fedfit_export.pixels import Pixels
+from fedfit_export.signals.front_ends import open_front_end
 
 # A batch runs in parts of about so many activations, which bounds memory at any image size.
 _VALUES_A_PART = 7_000_000
@@ -81,6 +83,8 @@ class Size:
 
         def run_part(part: slice, own: Pass, rng: np.random.Generator) -> Result:
             given = self._frozen(images[part]) if self._frozen else {}
+            if (image := self._model.blueprint.image).signal:
+                given[value_name(IMAGE)] = open_front_end(image)(images[part])
             return own.run(shared | given | {IMAGE: images[part], TARGETS: targets[part]}, rng)
 
         link.spend(len(images), self._shape.macs, self._shape.passes if self._learns else 1)

@@ -21,6 +21,7 @@ class OnnxTrainer:
         self, model: Model, loss: Loss, optimiser: Optimiser, seed: int, threads: int, link: Link
     ) -> None:
         self._model, self._loss, self._link = model, loss, link
+        self.signal = model.blueprint.image.signal
         self._weights = held_weights(model)
         self._optimiser = ArrayOptimiser(model, self._weights, optimiser, threads)
         self._whole, *self._smaller = (

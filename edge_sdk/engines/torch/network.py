@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedfit_core.model import operations as ops
-from fedfit_core.model.blueprint import Node
+from fedfit_core.model.blueprint import ImageFormat, Node
 from fedfit_core.model.layers import (
     STANDARDISE_EPSILON,
     BatchNorm,
@@ -23,6 +23,7 @@ from fedfit_core.model.layout import Model
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import WEIGHT, Arrays, Widths
+from fedfit_export.signals.front_ends import open_front_end
 
 SliceIndex = Mapping[str, Mapping[str, tuple[Any, ...]]]
 """For each node and role, the index of a slice's part of that tensor."""
@@ -42,7 +43,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Network(nn.Module):
-    """Takes uint8 images as N x H x W x C, and returns logits."""
+    """Takes raw inputs as N x H x W x C, and returns logits."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -59,7 +60,7 @@ class Network(nn.Module):
                 )
             else:
                 self.layers[spec.node].register_buffer(spec.role, tensor)
-        image = model.blueprint.image
+        image = self.image = model.blueprint.image
         self._mean = nn.Buffer(255 * torch.tensor(image.mean), persistent=False)
         self._scale = nn.Buffer(1 / (255 * torch.tensor(image.std)), persistent=False)
         self._last_reader = {
@@ -78,8 +79,11 @@ class Network(nn.Module):
         return part
 
     def forward(self, images: Tensor, part: SliceIndex | None = None) -> Tensor:
-        # N x H x W x C in memory is torch's channels-last, so the permute moves nothing.
-        output = ((images - self._mean) * self._scale).permute(0, 3, 1, 2)
+        if self.image.signal:
+            output = front_end(self.image, images)
+        else:
+            # N x H x W x C in memory is torch's channels-last, so the permute moves nothing.
+            output = ((images - self._mean) * self._scale).permute(0, 3, 1, 2)
         values = {IMAGE: output}
         for name, layer in self.layers.items():
             inputs = [values[source] for source in layer.node.inputs]
@@ -169,6 +173,12 @@ class NodeModule(nn.Module):
                 return x * inputs[1]
             case ops.Concat():
                 return torch.cat(inputs, 1)
+
+
+def front_end(image: ImageFormat, samples: Tensor) -> Tensor:
+    """It has no weights, so it needs no gradient, and the exported file's own operations serve."""
+    features = open_front_end(image)(samples.numpy(force=True).reshape(-1, *image.shape))
+    return torch.from_numpy(features).to(samples.device)
 
 
 def _standardise(filters: Tensor, gain: Tensor) -> Tensor:

@@ -83,6 +83,7 @@ class TorchTrainer:
         torch.manual_seed(seed)
         self._network, self._objective = network.train(), objective
         self._optimiser = TorchOptimiser(network, optimiser)
+        self.signal = network.image.signal
         self._after_step, self._steps = after_step, count()
 
     def step(self, images: Pixels, labels: Indices, pace: float) -> float:

@@ -66,7 +66,7 @@ export class FederationPage {
         "div",
         {},
         h("h1", {}, name(status.name), " ", badge(state(status))),
-        hint(`${status.method} · ${status.image_shape.join(" × ")} · `, classes, hidden > 0 && ` and ${hidden} more`),
+        hint(`${status.method} · ${inputOf(status)} · `, classes, hidden > 0 && ` and ${hidden} more`),
       ),
       h(
         "div",
@@ -91,4 +91,8 @@ export class FederationPage {
     const entries = Object.entries(figures).map(([term, value]) => h("div", {}, h("dt", {}, term), h("dd", {}, value)));
     return h("dl", { class: "figures" }, entries);
   }
+}
+
+function inputOf({ signal, image_shape: shape }) {
+  return signal ? `${shape[1] / signal.rate} s of ${signal.kind} at ${signal.rate} Hz` : shape.join(" × ");
 }

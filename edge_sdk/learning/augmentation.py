@@ -1,0 +1,73 @@
+"""Random changes to a training batch that keep its labels true, for each kind of input."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fedfit_core.methods import TrainingSettings
+from fedfit_core.model.signals import Signal, axes_of
+from fedfit_export.pixels import Pixels
+
+_SOUND_SPEED = 0.16
+_NOISE_DECIBELS = (-90, -30)
+_MOTION_SPEED = _MOTION_VIGOUR = 0.1
+_TURN_DEGREES = 12
+
+
+def augmented(
+    batch: Pixels, settings: TrainingSettings, rng: np.random.Generator, signal: Signal | None
+) -> Pixels:
+    change = {"sound": _sound, "motion": _motion}[signal.kind] if signal else _pictures
+    return change(batch, settings, rng)
+
+
+def _pictures(pixels: Pixels, settings: TrainingSettings, rng: np.random.Generator) -> Pixels:
+    count, height, width, channels = pixels.shape
+    if shift := round(settings.shift * min(height, width)):
+        padded = np.pad(pixels, ((0, 0), (shift, shift), (shift, shift), (0, 0)), mode="edge")
+        windows = sliding_window_view(padded, (1, height, width, channels))
+        top, left = rng.integers(0, 2 * shift + 1, (2, count))
+        pixels = np.ascontiguousarray(windows[np.arange(count), top, left, 0, 0])
+    if settings.flips:
+        mirrored = rng.random(count) < 0.5
+        pixels[mirrored] = pixels[mirrored, :, ::-1]
+    return pixels
+
+
+def _sound(clips: Pixels, settings: TrainingSettings, rng: np.random.Generator) -> Pixels:
+    """Another speed and pitch, another place in the clip, another microphone, and hiss."""
+    import soxr
+
+    length, distortion = clips.shape[2], settings.distortion
+    result = np.empty((len(clips), length), np.float32)
+    for clip, changed in zip(clips.reshape(len(clips), -1), result, strict=True):
+        speed = np.exp(rng.uniform(-1, 1) * _SOUND_SPEED * distortion)
+        clip = soxr.resample(clip, speed, 1, "LQ") if distortion else clip
+        power = np.square(clip)
+        middle = power @ np.arange(len(clip), dtype=np.float32) / max(power.sum(), 1e-30)
+        start = middle - length * (0.5 + rng.uniform(-1, 1) * settings.shift)
+        changed[:] = np.resize(np.roll(clip, -round(start)), length)
+        if distortion:
+            changed[1:] -= rng.uniform(-1, 1) * min(0.95, 0.9 * distortion) * changed[:-1]
+            level = np.ptp(changed) * distortion * 10 ** (rng.uniform(*_NOISE_DECIBELS) / 20)
+            changed += np.float32(level) * (rng.random(length, np.float32) - np.float32(0.5))
+    return result.reshape(clips.shape)
+
+
+def _motion(windows: Pixels, settings: TrainingSettings, rng: np.random.Generator) -> Pixels:
+    """Another pace, another vigour, and the sensor worn at another angle."""
+    count, _, length, channels = windows.shape
+    speed, vigour, turn = settings.distortion * rng.standard_normal((3, count, 3))
+    last, middle = length - 1, (length - 1) / 2
+    places = middle + (np.arange(length) - middle) * np.exp(_MOTION_SPEED * speed[:, :1])
+    places += rng.uniform(-1, 1, (count, 1)) * settings.shift * length
+    places = (last - np.abs(last - np.abs(places))).clip(0, last)  # Mirrored at both ends.
+    before = places.astype(np.int64).clip(max=last - 1)
+    rows, share = np.arange(count)[:, None], (places - before)[..., None]
+    values = windows[rows, 0, before] * (1 - share) + windows[rows, 0, before + 1] * share
+    level = values.mean(axis=1, keepdims=True)
+    values = level + (values - level) * np.exp(_MOTION_VIGOUR * vigour[:, :1, None])
+    if axes_of(channels) == 3:
+        # Cayley's transform makes a rotation of any skew matrix.
+        skew = np.cross(np.radians(_TURN_DEGREES) / 2 * turn[:, None], np.eye(3))
+        values = values.reshape(count, -1, 3) @ np.linalg.solve(np.eye(3) - skew, np.eye(3) + skew)
+    return values.astype(np.float32).reshape(windows.shape)

@@ -1,0 +1,1 @@
+"""Sound and motion: their readers, their front ends in ONNX, and predictions on a stream."""

@@ -1,0 +1,160 @@
+"""From a sensor's log or an array to windows at the model's rate, which overlap by half."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfit_core.support.errors import DataError
+from fedfit_export.pixels import Pixels
+from fedfit_export.signals.logs import Block, Log
+from fedfit_export.signals.recordings import RecordingDecoder, checked_finite
+from fedfit_export.signals.windows import Samples, Windows
+
+GAP = 5
+"""A step in time of over so many usual ones is a gap."""
+
+_BLOCK = 4096
+_MOST_UPSAMPLING, _MOST_DOWNSAMPLING = 10, 1000
+
+Piece = Samples | None
+"""None stands for a gap."""
+
+
+@dataclass(kw_only=True)
+class MotionDecoder(RecordingDecoder):
+    remarks: dict[str, None] = field(default_factory=dict)
+
+    def cropping_warnings(self, total: int) -> list[str]:
+        return list(self.remarks)
+
+    def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Pixels]:
+        log = Log(file, self.shape[2], self.signal.columns)
+        if (order := log.columns.new_order) and not self.signal.columns:
+            remark = f"columns are taken in the order {', '.join(order)}; give arrays in it too"
+            self.remarks[remark] = None
+        yield from self._windows(self._resampled(log))
+        if log.ends_within_a_row:
+            self.remarks["a recording ends within a row, which is left out"] = None
+
+    def _from_array(
+        self, values: NDArray[Any], rate: float, is_for_a_prediction: bool
+    ) -> Iterator[Pixels]:
+        values = channels_last(values, self.shape[2])
+        resampler = MotionResampler(rate, self.signal.rate)
+        blocks = (values[at : at + _BLOCK] for at in range(0, len(values), _BLOCK))
+        return self._windows(piece for block in blocks for piece in resampler.push(block))
+
+    def _resampled(self, log: Log) -> Iterator[Piece]:
+        resampler, unit, origin = None, 1.0, 0.0
+        for block in log.blocks():
+            if block is None or block.times is None:
+                yield block and checked_finite(block.values)
+                continue
+            if resampler is None:
+                step, unit = self._step_and_unit(block, log.columns.time_unit)
+                resampler, origin = (
+                    MotionResampler(1 / (step * unit), self.signal.rate),
+                    block.times[0],
+                )
+            yield from resampler.push(block.values, (block.times - origin) * unit)
+
+    def _step_and_unit(self, block: Block, unit: float | None) -> tuple[float, float]:
+        """Unless the heading says, the unit is the one that comes closest to the model's rate."""
+        steps, wanted = np.diff(np.asarray(block.times)), 1 / self.signal.rate
+        if not len(steps):
+            return wanted, 1
+        if (step := float(np.median(steps))) <= 0:
+            raise DataError(
+                "its time column does not rise from row to row. Log finer times, or remove the "
+                f"column if the rows are at {self.signal.rate:g} Hz"
+            )
+        if unit is None and step == 1:
+            return step, wanted  # It counts the rows.
+        units = (1, 1e-3, 1e-6, 1e-9)
+        return step, unit or min(units, key=lambda one: abs(math.log(step * one / wanted)))
+
+    def _windows(self, pieces: Iterable[Piece]) -> Iterator[Pixels]:
+        length = self.shape[1]
+        windows, stretches, is_flat = Windows(length, length // 2), [0], True
+        for piece in pieces:
+            if piece is None:
+                windows.start_again()
+                stretches += [0] if stretches[-1] else []
+                continue
+            stretches[-1] += len(piece)
+            for window in windows.push(piece):
+                is_flat = is_flat and not window.any()
+                if window.any():
+                    yield window
+        seconds = length / self.signal.rate
+        if (longest := max(stretches)) < length:
+            between = " between gaps" if sum(stretches) > longest else ""
+            raise DataError(
+                f"it is too short: it has {longest / self.signal.rate:.3g} s{between}, "
+                f"and a window takes {seconds:g} s"
+            )
+        if is_flat:
+            raise DataError("it is silent: all of its values are zero")
+        if any(0 < one < length for one in stretches):
+            self.remarks[f"stretches of under {seconds:g} s between gaps are left out"] = None
+
+
+class MotionResampler:
+    """Interpolates to the wanted rate. A faster sensor is averaged, so that it does not alias."""
+
+    def __init__(self, rate: float, wanted_rate: float) -> None:
+        if not 1 / _MOST_UPSAMPLING <= rate / wanted_rate <= _MOST_DOWNSAMPLING:
+            raise DataError(
+                f"its rate is {rate:.3g} Hz, too far from the model's {wanted_rate:g} Hz"
+            )
+        self._rate, self._factor = rate, max(1, round(rate / wanted_rate))
+        self._step = 1 / (wanted_rate * self._factor)
+        self._longest_step = GAP / min(rate, wanted_rate)
+        self._rows_seen = 0
+        self._last: tuple[NDArray[Any], NDArray[Any]] | None = None
+        self._start, self._made, self._spare = 0.0, 0, np.empty(0)
+
+    def push(self, values: NDArray[Any], times: NDArray[Any] | None = None) -> Iterator[Piece]:
+        """`times` are in seconds. Without them, the rows are at the given rate."""
+        values = checked_finite(values)
+        if times is None:
+            times = (self._rows_seen + np.arange(len(values))) / self._rate
+        self._rows_seen += len(values)
+        if not len(values):
+            return
+        if is_continued := self._last is not None:
+            times, values = (
+                np.concatenate(pair) for pair in zip(self._last, (times, values), strict=True)
+            )
+        self._last = times[-1:], values[-1:]
+        # A small step back is a logger's jitter, and a large one is a clock that was set.
+        breaks = np.flatnonzero(np.abs(np.diff(times)) > self._longest_step) + 1
+        for own_times, own in zip(np.split(times, breaks), np.split(values, breaks), strict=True):
+            if not is_continued:
+                self._start, self._made, self._spare = own_times[0], 0, own[:0]
+                yield None
+            yield self._interpolated(np.maximum.accumulate(own_times), own)
+            is_continued = False
+
+    def _interpolated(self, times: NDArray[Any], values: Samples) -> Samples:
+        # Rounded times may fall a little short of the last sample's place.
+        count = max(self._made, math.floor((times[-1] - self._start) / self._step + 0.05) + 1)
+        grid, self._made = self._start + self._step * np.arange(self._made, count), count
+        fine = np.stack([np.interp(grid, times, channel) for channel in values.T], axis=1)
+        fine = np.concatenate([self._spare, fine])
+        whole, self._spare = np.split(fine, [len(fine) - len(fine) % self._factor])
+        return np.asarray(whole.reshape(-1, self._factor, fine.shape[1]).mean(axis=1), np.float32)
+
+
+def channels_last(values: NDArray[Any], channels: int) -> NDArray[Any]:
+    if values.ndim == 1 and (channels == 1 or len(values) == channels):
+        return values.reshape(-1, channels)
+    if values.ndim != 2 or channels not in values.shape:
+        raise DataError(
+            f"the model takes time x {channels} channels, and this array is {values.shape}"
+        )
+    return values if values.shape[1] == channels else values.T

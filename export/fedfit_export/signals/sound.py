@@ -1,0 +1,149 @@
+"""From a sound file or an array to clips of the model's length and rate."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import chain, repeat, takewhile
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfit_core.support.errors import DataError
+from fedfit_export.pixels import Pixels
+from fedfit_export.signals.recordings import RecordingDecoder, checked_finite
+from fedfit_export.signals.windows import Samples, Windows
+
+MOST_HOURS = 6
+LONGEST_CLIP_SECONDS = 30
+"""To learn from, a longer file is cut into many clips."""
+
+_BLOCK = 2**16
+_LEAST_RATE = 1000
+_MOST_CHANNELS = 32
+_SILENCE = 1e-7
+_PLACES_A_CLIP = 16
+_LITTLE_KEPT = 0.6
+
+
+class SoundDecoder(RecordingDecoder):
+    def cropping_warnings(self, total: int) -> list[str]:
+        if 2 * self.much_cropped <= total:
+            return []
+        return [
+            f"most clips ({self.much_cropped:,} of {total:,}) have much sound outside their "
+            f"loudest {self.shape[1] / self.signal.rate:g} s, which is all that is used. "
+            "To keep it, create the federation with more --seconds"
+        ]
+
+    def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Pixels]:
+        import soundfile
+
+        try:
+            with soundfile.SoundFile(file) as sound:
+                # An MP3's header only estimates its length, so it is read until nothing is left.
+                blocks = takewhile(len, (sound.read(_BLOCK, "float32", True) for _ in repeat(0)))
+                yield from self._clips(blocks, sound.frames, sound.samplerate, is_for_a_prediction)
+        except soundfile.LibsndfileError as error:
+            raise DataError(
+                f"it is not sound in WAV, FLAC, OGG or MP3 ({error.error_string.rstrip('.')})"
+            ) from error
+
+    def _from_array(
+        self, values: NDArray[Any], rate: float, is_for_a_prediction: bool
+    ) -> Iterator[Pixels]:
+        values = time_first(values)
+        blocks = (values[at : at + _BLOCK] for at in range(0, len(values), _BLOCK))
+        return self._clips(blocks, len(values), rate, is_for_a_prediction)
+
+    def _clips(
+        self, blocks: Iterable[Any], count: int, rate: float, is_for_a_prediction: bool
+    ) -> Iterator[Pixels]:
+        if count / rate > MOST_HOURS * 3600:
+            raise DataError(f"it is longer than the limit of {MOST_HOURS} hours")
+        length, resampler = self.shape[1], SoundResampler(rate, self.signal.rate)
+        mono = chain(map(resampler.push, blocks), map(resampler.push, [None]))
+        clip_seconds = length / self.signal.rate
+        if count / rate > max(LONGEST_CLIP_SECONDS, 4 * clip_seconds) and not is_for_a_prediction:
+            clips: Iterable[Pixels] = chain.from_iterable(map(Windows(length, length).push, mono))
+        elif round(count / rate * self.signal.rate) > length:
+            clips = [self._loudest(mono)]
+        else:
+            clips = [_centred(np.concatenate(list(mono))[:length], length)]
+        is_silent = True
+        for clip in clips:
+            if np.ptp(clip) > _SILENCE:
+                is_silent = False
+                yield clip
+        if is_silent:
+            raise DataError("it is silent")
+
+    def _loudest(self, blocks: Iterable[Samples]) -> Pixels:
+        """The clip with the most sound near its middle."""
+        length = self.shape[1]
+        windows, weights = Windows(length, length // _PLACES_A_CLIP), _bell(length)
+        best, most, total = np.zeros(self.shape, np.float32), 0.0, 0.0
+        for block in _with_margins(blocks, length // 2):
+            for window in windows.push(block):
+                power = np.square(window.ravel() - window.mean())
+                total += float(power.sum()) / _PLACES_A_CLIP
+                if (score := float(power @ weights)) > most:
+                    best, most = window, score
+        self.much_cropped += length * float(best.var()) < _LITTLE_KEPT * total
+        return best
+
+
+class SoundResampler:
+    """Takes blocks of any depth and number of channels, and gives one channel of floats."""
+
+    def __init__(self, rate: float, wanted_rate: float) -> None:
+        import soxr
+
+        if rate < _LEAST_RATE:
+            raise DataError(f"its rate is {rate:g} Hz, and sound has at least {_LEAST_RATE}")
+        self._stream = None if rate == wanted_rate else soxr.ResampleStream(rate, wanted_rate, 1)
+
+    def push(self, block: NDArray[Any] | None) -> Samples:
+        """None ends the sound."""
+        mono = np.empty(0, np.float32) if block is None else _as_floats(block).mean(axis=1)
+        if self._stream:
+            mono = self._stream.resample_chunk(mono, last=block is None)
+        return np.asarray(mono[:, None])
+
+
+def time_first(values: NDArray[Any]) -> NDArray[Any]:
+    """soundfile puts the channels last, and librosa and torchaudio put them first."""
+    values = values[:, None] if values.ndim == 1 else values
+    if values.ndim != 2 or min(values.shape) > _MOST_CHANNELS or not values.shape[1]:
+        raise DataError(f"sound is samples, or samples x channels, not an array of {values.shape}")
+    return values.T if values.shape[1] > _MOST_CHANNELS else values
+
+
+def _as_floats(block: NDArray[Any]) -> Samples:
+    if block.dtype.kind == "f":
+        return checked_finite(block)
+    # Python's own whole numbers arrive as int64, and are taken as 16-bit sound.
+    half = 2.0 ** (8 * block.dtype.itemsize - 1 if block.dtype.itemsize < 8 else 15)
+    return checked_finite(block / half - (block.dtype.kind == "u"))
+
+
+def _centred(samples: Samples, length: int) -> Pixels:
+    if not len(samples):
+        raise DataError("it is empty: it has no samples")
+    missing = length - len(samples)
+    # With the mean, as a step from a microphone's offset to zero would be a click.
+    return np.pad(samples, ((missing // 2, missing - missing // 2), (0, 0)), "mean")[None]
+
+
+def _with_margins(blocks: Iterable[Samples], margin: int) -> Iterator[Samples]:
+    level = None
+    for block in filter(len, blocks):
+        if level is None:
+            yield (level := np.full((margin, 1), block.mean(), np.float32))
+        yield block
+    if level is not None:
+        yield level
+
+
+@lru_cache(maxsize=1)
+def _bell(length: int) -> NDArray[np.float32]:
+    return np.hanning(length).astype(np.float32)

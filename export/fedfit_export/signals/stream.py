@@ -1,0 +1,108 @@
+"""Predict on samples as they come from a microphone or a sensor."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedfit_core.support.errors import DataError, InputError
+from fedfit_export.predictor import Predictor
+from fedfit_export.signals.motion import MotionResampler, Piece, channels_last
+from fedfit_export.signals.recordings import checked_rate, with_rate
+from fedfit_export.signals.sound import SoundResampler, time_first
+from fedfit_export.signals.windows import Windows
+
+_PREDICTIONS_A_WINDOW = {"sound": 10, "motion": 4}
+
+
+@dataclass(frozen=True, slots=True)
+class StreamPrediction:
+    seconds: float
+    """Of signal so far, at the end of this window. Gaps do not count."""
+    label: str | None
+    """None while the sound is too quiet."""
+    confidence: float
+    probabilities: list[float]
+
+
+class Stream:
+    """Runs a model on a sliding window, and averages its last `smoothing` answers.
+
+    `model` is a `Predictor`, or a function that gives the one in use. `rate` is that of the
+    samples, and by default the model's. `every` is the seconds between answers. Sound whose
+    peak is under `quietest`, as a share of full scale, gets no label.
+    """
+
+    def __init__(
+        self,
+        model: Predictor | Callable[[], Predictor],
+        *,
+        rate: float | None = None,
+        every: float | None = None,
+        smoothing: int = 3,
+        quietest: float = 0.01,
+    ) -> None:
+        self._model = (lambda: model) if isinstance(model, Predictor) else model
+        info = self._model().info
+        if info.signal is None:
+            raise InputError("a stream is for sound or motion, and this model takes images")
+        self._signal, (_, length, self._channels) = info.signal, info.image_shape
+        hop = (
+            length / _PREDICTIONS_A_WINDOW[info.signal.kind]
+            if every is None
+            else every * info.signal.rate
+        )
+        if not (0 < hop <= length and isinstance(smoothing, int) and smoothing >= 1):
+            raise InputError(
+                f"every is above 0 and at most {length / info.signal.rate:g} s, "
+                "and smoothing is a whole number from 1 up"
+            )
+        self._rate = info.signal.rate if rate is None else checked_rate(rate)
+        self._resampler: SoundResampler | MotionResampler = (
+            SoundResampler if info.signal.kind == "sound" else MotionResampler
+        )(self._rate, info.signal.rate)
+        self._quietest = quietest if info.signal.kind == "sound" else 0
+        self._windows, self._classes = Windows(length, round(hop)), info.classes
+        self._recent = deque[Any](maxlen=smoothing)
+
+    def push(self, samples: Any, times: Any = None) -> list[StreamPrediction]:
+        """Takes any number of samples, and gives the answers that they complete.
+
+        For motion, `times` gives each row's time in seconds. No window then bridges a gap.
+        """
+        answers = []
+        for piece in self._resampled(with_rate(samples, self._rate)[0], times):
+            if piece is None:
+                self._windows.start_again()
+                self._recent.clear()
+            else:
+                answers += [self._answer(window) for window in self._windows.push(piece)]
+        return answers
+
+    def _resampled(self, values: Any, times: Any) -> Iterable[Piece]:
+        if isinstance(self._resampler, SoundResampler):
+            if times is not None:
+                raise DataError("sound comes at a steady rate, and takes no times")
+            return [self._resampler.push(time_first(values))]
+        values = channels_last(values, self._channels)
+        if times is not None:
+            times = np.atleast_1d(np.asarray(times, np.float64))
+            if times.shape != (len(values),) or not np.isfinite(times).all():
+                raise DataError(f"give one time in seconds for each of the {len(values)} rows")
+        return self._resampler.push(values, times)
+
+    def _answer(self, window: Any) -> StreamPrediction:
+        predictor, seconds = self._model(), self._windows.end / self._signal.rate
+        is_quiet = np.ptp(window) < 2 * self._quietest
+        if is_quiet or predictor.info.classes != self._classes:
+            self._recent.clear()
+            self._classes = predictor.info.classes
+        if is_quiet:
+            return StreamPrediction(seconds, None, 0, [0.0] * len(self._classes))
+        self._recent.append(predictor.probabilities(window[None])[0])
+        mean = np.mean(self._recent, axis=0)
+        return StreamPrediction(
+            seconds, self._classes[mean.argmax()], float(mean.max()), mean.tolist()
+        )

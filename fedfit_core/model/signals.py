@@ -1,0 +1,82 @@
+"""Sound and motion as a model's input: one row of samples in time, with channels."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedfit_core.support.records import StrictRecord
+
+InputKind = Literal["image", "sound", "motion"]
+FrontEnd = Literal["spectrogram", "bands", "sensors", "plain"]
+"""What turns the samples into the first layer's input.
+
+`spectrogram` is a log-mel picture with one channel, and `bands` has the same values as channels.
+`sensors` takes the units out of motion. `plain` only applies the format's mean and std.
+"""
+
+MOST_SAMPLES = 480_000
+MOST_CHANNELS = 64
+LEAST_SOUND_RATE, MOST_SOUND_RATE = 4000, 48_000
+BLOCKS_A_FRAME, BLOCKS_A_HOP = 8, 5
+"""A spectrogram's frames are made of whole blocks of samples, which are quick to copy."""
+
+_BLOCK_SECONDS = 0.004
+_FEWEST_SAMPLES = 8
+_FRONT_ENDS = {"sound": ("spectrogram", "bands"), "motion": ("sensors",)}
+
+
+class Signal(StrictRecord):
+    kind: Literal["sound", "motion"]
+    rate: float = Field(ge=0.01, le=MOST_SOUND_RATE, description="Samples a second")
+    front_end: FrontEnd
+    bands: int = Field(default=40, ge=8, le=128)
+    columns: tuple[str, ...] = Field(default=(), description="The headings of motion's channels")
+
+    @property
+    def block(self) -> int:
+        """The power of two that is nearest to 4 ms."""
+        return min((2**n for n in range(4, 9)), key=lambda n: abs(n - _BLOCK_SECONDS * self.rate))
+
+    def frames(self, samples: int) -> int:
+        return (samples // self.block - BLOCKS_A_FRAME) // BLOCKS_A_HOP + 1
+
+    def features(self, samples: int, channels: int) -> tuple[int, int, int]:
+        """The front end's output, as channels x rows x time."""
+        match self.front_end:
+            case "spectrogram":
+                return 1, self.bands, self.frames(samples)
+            case "bands":
+                return self.bands, 1, self.frames(samples)
+            case "sensors":
+                return 2 * channels + 2 * channels // axes_of(channels), 1, samples
+            case "plain":
+                return channels, 1, samples
+
+    def check(self, shape: tuple[int, int, int]) -> None:
+        rows, samples, channels = shape
+        if rows != 1 or samples < _FEWEST_SAMPLES:
+            raise ValueError(f"a signal is one row of at least {_FEWEST_SAMPLES} samples")
+        if self.kind == "sound" and (channels != 1 or self.rate < LEAST_SOUND_RATE):
+            raise ValueError(f"sound has one channel, and a rate from {LEAST_SOUND_RATE} Hz up")
+        if self.front_end not in ("plain", *_FRONT_ENDS[self.kind]):
+            raise ValueError(f"the front end {self.front_end!r} is not for {self.kind}")
+        if self.features(samples, channels)[2] < _FEWEST_SAMPLES:
+            raise ValueError("a sound clip needs at least 0.25 seconds")
+        if self.columns and len(set(map(str.casefold, self.columns))) != channels:
+            raise ValueError(f"give {channels} different columns, one for each channel")
+
+    def describe(self, samples: int, channels: int) -> str:
+        width = f" with {channels} channels" if channels > 1 else ""
+        return f"{samples / self.rate:g} s of {self.kind} at {self.rate:g} Hz{width}"
+
+
+OptionalSignal = Annotated[Signal | None, Field(exclude_if=lambda signal: signal is None)]
+
+
+def dtype_of(signal: Signal | None) -> str:
+    return "float32" if signal else "uint8"
+
+
+def axes_of(channels: int) -> int:
+    """How many neighbouring channels are one sensor's x, y and z."""
+    return 1 if channels % 3 else 3
