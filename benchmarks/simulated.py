@@ -58,7 +58,8 @@ def _shrunk(scenario):
     counts = {
         key: 8 for key in ("images", "test_images", "shard_size") if dict(scenario.split)[key]
     }
-    data = {"image_size": 16, "test_images_a_class": scenario.data.test_images_a_class and 4}
+    data = {"test_images_a_class": scenario.data.test_images_a_class and 4}
+    data |= {"image_size": 16} if scenario.data.input == "image" else {}
     changes = {
         "rounds": 1,
         "devices_per_round": None,
@@ -66,14 +67,15 @@ def _shrunk(scenario):
         "tiers": tuple(tiers),
         "data": scenario.data.model_copy(update=data),
         "split": scenario.split.model_copy(update=counts),
-        "settings": scenario.settings | {"min_steps": 1},
+        "settings": scenario.settings | {"min_steps": 1, "fine_tuning_steps": 0},
     }
     return scenario.model_copy(update=changes)
 
 
 @lru_cache(maxsize=1)
-def _fleet(scenario, data, seed, rounds, with_curve):
+def _fleet(scenario, data, seed, rounds, with_curve, change=None):
     loaded = scenario_named(scenario, seed=seed, rounds=rounds)
+    loaded = change(loaded) if change else loaded
     without_curve = {} if with_curve else {"curve_points": 0, "target_accuracy": None}
     return build_fleet(loaded.model_copy(update=without_curve), data)
 
@@ -109,8 +111,9 @@ class Simulator:
         with_curve=False,
         model=None,
         engine=None,
+        change=None,
     ):
-        fleet = _fleet(scenario, self._data, seed, rounds, with_curve)
+        fleet = _fleet(scenario, self._data, seed, rounds, with_curve, change)
         if engine:
             fleet = replace(fleet, scenario=fleet.scenario.model_copy(update={"engine": engine}))
         if model:

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 
 # Past this, the warm-up's one-off costs are too small a part to be worth a second pass.
 _LONG_WARM_UP_SECONDS = 5.0
+_MOST_TIMED_STEPS = 64
 _TIMED_SECONDS = 0.15
 
 
@@ -154,11 +155,10 @@ def fine_tune(
     own = half.own_model(payload, wire.decode(memory)[0] if memory else None)
     source = own or half.shared_model(payload)
     widths = overlap(source.layout.widths, spec.ladder[rung])
-    usual = half.settings
-    changes = {"epochs": usual.fine_tuning_epochs, "learning_rate": usual.fine_tuning_rate}
-    settings = usual.model_copy(update=changes | {"schedule": "cosine"})
+    changes = {"learning_rate": half.settings.fine_tuning_rate, "schedule": "cosine"}
+    settings = half.settings.model_copy(update=changes)
     task = Task(id=0, round=1, last_round=1, rung=rung, seed=spec.seed, seconds_left=0)
-    steps = settings.steps_for(len(examples))
+    steps = half.steps_to_fine_tune(examples)
     work = Assignment(task, payload, None, examples, steps, link, threads=threads, engine=engine)
     trained, _ = DeviceHalf(spec, settings).fit_plainly(slice_model(source, widths), work)
     _require_finite(trained.values())
@@ -204,7 +204,7 @@ def measure_training(
         cost = rehearse(cycle)
     # A few quick steps would say more about the first one, and about chance, than about a round.
     if (repeats := math.ceil(_TIMED_SECONDS / (cycle * cost.step_seconds))) > 1:
-        cost = rehearse(repeats * cycle)
+        cost = rehearse(min(repeats, -(-_MOST_TIMED_STEPS // cycle)) * cycle)
     return cost
 
 

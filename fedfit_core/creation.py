@@ -230,7 +230,7 @@ class NewFederation(InputChoice, Policy):
         defaults = method.settings.defaults_for(
             pretrained=self.origin.pretrained, asynchronous=self.asynchronous
         )
-        if signal := blueprint.image.signal:
+        if (signal := blueprint.image.signal) and method.needs_engine:
             defaults = method.settings.defaults_for_signal(signal.kind) | defaults
         if "solved_head" in fields and self.origin.repaired and not self.origin.trained:
             # Sums are of one version's features, and would slip past a robust average.

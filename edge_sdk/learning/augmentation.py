@@ -7,8 +7,9 @@ from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.signals import Signal, axes_of
 from fedfit_export.pixels import Pixels
 
-_SOUND_SPEED = 0.16
-_NOISE_DECIBELS = (-90, -30)
+_SOUND_SPEED, _SOUND_TEMPO = 0.2, 0.25
+_PIECES, _TEMPOS = 50, 10
+_NOISE_DECIBELS = (-70, -20)
 _MOTION_SPEED = _MOTION_VIGOUR = 0.1
 _TURN_DEGREES = 12
 
@@ -34,23 +35,38 @@ def _pictures(pixels: Pixels, settings: TrainingSettings, rng: np.random.Generat
 
 
 def _sound(clips: Pixels, settings: TrainingSettings, rng: np.random.Generator) -> Pixels:
-    """Another speed and pitch, another place in the clip, another microphone, and hiss."""
+    """Another pitch and tempo, another place in the clip, another microphone, and hiss."""
     import soxr
 
     length, distortion = clips.shape[2], settings.distortion
     result = np.empty((len(clips), length), np.float32)
     for clip, changed in zip(clips.reshape(len(clips), -1), result, strict=True):
         speed = np.exp(rng.uniform(-1, 1) * _SOUND_SPEED * distortion)
-        clip = soxr.resample(clip, speed, 1, "LQ") if distortion else clip
-        power = np.square(clip)
-        middle = power @ np.arange(len(clip), dtype=np.float32) / max(power.sum(), 1e-30)
-        start = middle - length * (0.5 + rng.uniform(-1, 1) * settings.shift)
+        if distortion:
+            clip = soxr.resample(_at_uneven_tempo(clip, distortion, rng), speed, 1, "LQ")
+        start = _middle_of(clip) - length * (0.5 + rng.uniform(-1, 1) * settings.shift)
         changed[:] = np.resize(np.roll(clip, -round(start)), length)
         if distortion:
             changed[1:] -= rng.uniform(-1, 1) * min(0.95, 0.9 * distortion) * changed[:-1]
             level = np.ptp(changed) * distortion * 10 ** (rng.uniform(*_NOISE_DECIBELS) / 20)
             changed += np.float32(level) * (rng.random(length, np.float32) - np.float32(0.5))
     return result.reshape(clips.shape)
+
+
+def _at_uneven_tempo(clip: Pixels, distortion: float, rng: np.random.Generator) -> Pixels:
+    """Short pieces are skipped or repeated, which leaves the pitch as it is."""
+    size = len(clip) // _PIECES
+    pieces = clip[: size * _PIECES].reshape(_PIECES, size)
+    tempos = rng.normal(0, _SOUND_TEMPO * distortion, _TEMPOS + 1)
+    places = np.cumsum(np.exp(tempos[0] + tempos[1:]).repeat(_PIECES // _TEMPOS))
+    places += _middle_of(clip) // size - places[_PIECES // 2]
+    return pieces[np.rint(places).astype(np.int64) % _PIECES].ravel()
+
+
+def _middle_of(clip: Pixels) -> float:
+    """Where its power is centred."""
+    power = np.square(clip - clip.mean())
+    return float(power @ np.arange(len(clip), dtype=np.float32) / max(power.sum(), 1e-30))
 
 
 def _motion(windows: Pixels, settings: TrainingSettings, rng: np.random.Generator) -> Pixels:

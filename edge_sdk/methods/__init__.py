@@ -121,6 +121,10 @@ class DeviceHalf(Generic[Settings]):
         """A trained model kept on the device, to personalise instead of the served one."""
         return None
 
+    def steps_to_fine_tune(self, examples: Examples) -> int:
+        has_every_class = len(np.unique(examples.labels)) == len(self.spec.classes)
+        return self.settings.steps_to_fine_tune(len(examples), has_every_class=has_every_class)
+
     def logit_offset(self, examples: Examples) -> Array:
         """What the personal model adds to its logits, for this device's label mix."""
         return np.zeros(len(self.spec.classes), np.float32)

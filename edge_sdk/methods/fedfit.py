@@ -16,10 +16,6 @@ from fedfit_core.model.tensors import Array, Widths
 # told apart; with more, a skewed device unlearns the classes that it lacks.
 _UNSEEN_SHARE = 0.1
 
-# In a personal model, no class starts further behind than this. A larger lead gains the common
-# classes almost nothing, and makes one that the device has not seen yet impossible to predict.
-_LARGEST_HANDICAP = 2.0
-
 # Orthogonal steps never shrink by themselves. A longer round takes shorter ones, or a device with
 # many images would replace the shared filters with its own, and their mean would suit nobody.
 _FULL_LENGTH_STEPS = 32
@@ -42,7 +38,7 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
     def logit_offset(self, examples: Examples) -> Array:
         if self.settings.solved_head:
             return self.solved_head_prior(examples)
-        return self.bounded_prior(examples, _LARGEST_HANDICAP)
+        return self.bounded_prior(examples, self.settings.largest_handicap)
 
     def steps_to_measure(self, widths: Widths) -> int:
         return max(4, len(self._sizes_inside(widths)))

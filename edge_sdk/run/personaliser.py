@@ -108,7 +108,7 @@ class Personaliser:
     def _fine_tuned(self, served: bytes, rung: int, fetch: Fetch) -> bytes | None:
         """No larger than this device can train. None where it cannot train at all."""
         examples, sizer = self._library.examples, self._sizer
-        if not (device_half(self._spec).settings.fine_tuning_epochs and examples):
+        if not (examples and device_half(self._spec).steps_to_fine_tune(examples)):
             return None
         if sizer.engine is None:
             return None

@@ -40,6 +40,30 @@ def image_format(
         return ImageFormat.model_validate(fields | {"mean": fitted(mean), "std": fitted(std)})
 
 
+def for_own_module(
+    image: ImageFormat,
+    first_layer: tuple[int, int] | None,
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+) -> ImageFormat:
+    """The front end that a module was written for, told from its first convolution.
+
+    `first_layer` is that one's number of axes, and of input channels.
+    """
+    fields, (axes, channels) = image.model_dump(), first_layer or (1, 1)
+    if fields["signal"]["kind"] == "motion" or (axes, channels) == (1, 1):
+        fields["signal"]["front_end"] = "plain"
+        for key, values in (("mean", mean), ("std", std)):
+            if values:
+                fields[key] = tuple(values) * (image.channels if len(values) == 1 else 1)
+    elif mean or std:
+        raise InputError("mean and std have no meaning for a model that reads a spectrogram")
+    elif axes == 1:
+        fields["signal"] |= {"front_end": "bands", "bands": channels}
+    with validating("the model's input"):
+        return ImageFormat.model_validate(fields)
+
+
 def with_classes(blueprint: Blueprint, count: int) -> Blueprint:
     head = blueprint.head.model_copy(update={"channels": count, "bias": True, "frozen": False})
     return blueprint.model_copy(update={"nodes": (*blueprint.nodes[:-1], head)})

@@ -35,6 +35,7 @@ def load_calibration(data: DataLike, decode: Decoder) -> Examples:
         sources = list_sources(
             as_path(data, Path(folder) / "given.npz", replace(decode), ignore, lambda *_: None),
             ignore,
+            are_recordings=bool(decode.signal),
         )
         seen = itertools.count()
         for index in rng.permutation(len(sources)):
@@ -59,10 +60,13 @@ def load_calibration(data: DataLike, decode: Decoder) -> Examples:
 
 
 def with_views(images: Examples, count: int) -> Examples:
-    """Topped up with mirrored crops. Late layers see each image only once, and need hundreds."""
+    """Topped up with crops, or a signal's shifts. Late layers need hundreds of images."""
     rng, pixels = np.random.default_rng(0), images.sample(count).pixels()
     views, shape = list(pixels), pixels.shape[1:]
     for image in itertools.islice(itertools.cycle(pixels), count - len(pixels)):
+        if image.dtype != np.uint8:
+            views.append(np.roll(image, rng.integers(shape[1]), axis=1))
+            continue
         height, width = np.ceil(rng.uniform(0.45, 1) * np.array(shape[:2])).astype(int)
         top, left = rng.integers(0, (shape[0] - height + 1, shape[1] - width + 1))
         crop = image[top : top + height, left : left + width][:, :: rng.choice((1, -1))]

@@ -36,7 +36,7 @@ class Draft:
     def __init__(self, image: ImageFormat) -> None:
         self._image, self._weights = image, Arrays()
         self.nodes: dict[str, Node] = {}
-        self.input = Flow(IMAGE, (image.channels, image.height, image.width))
+        self.input = Flow(IMAGE, image.features)
 
     def add(
         self,

@@ -80,6 +80,9 @@ def load_into(module: nn.Module, tensors: Arrays) -> set[str]:
     coloured = {name for name, t in tensors.items() if t.shape[1:2] == (3,)}
     tensors = for_grey_images(tensors, grey & coloured)
     require_all_used(tensors, {name.rpartition(".")[0] for name in own})
+    # fedfit stores a filter along time as a picture of one row.
+    rows = {name for name in own.keys() & tensors if (own[name].ndim, tensors[name].ndim) == (3, 4)}
+    tensors |= {name: tensors[name][:, :, 0] for name in rows}
     fitting = {name for name in own if name in tensors and tensors[name].shape == own[name].shape}
     module.load_state_dict({name: torch.tensor(tensors[name]) for name in fitting}, strict=False)
     return {name.rpartition(".")[0] for name in own.keys() - fitting}

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from edge_sdk.engines.torch.network import Network
+from edge_sdk.engines.torch.network import Network, front_end
 from fedfit.models.drafting import Call, Draft, Flow
 from fedfit.models.translating import translate
 from fedfit_core.model.blueprint import ImageFormat
@@ -26,6 +26,7 @@ from fedfit_core.support.errors import InputError
 _BATCH = 3
 _TOLERANCE = 1e-3
 _WITH_WEIGHTS = (
+    "conv1d",
     "conv2d",
     "linear",
     "batch_norm",
@@ -43,14 +44,21 @@ _ENDINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 @torch.no_grad()
 def import_module(module: nn.Module, image: ImageFormat) -> Model:
-    """The module takes normalised N x C x H x W floats. It is left as it was."""
+    """The module takes normalised N x C x H x W floats, or N x C x time. It is left as it was."""
     rng = np.random.default_rng(0)
     pixels = torch.from_numpy(rng.integers(0, 256, (_BATCH, *image.shape), np.uint8))
-    images = (pixels / 255 - torch.tensor(image.mean)) / torch.tensor(image.std)
-    images = images.permute(0, 3, 1, 2).contiguous()
-    sides = f"{image.height} x {image.width} pixels and {image.channels} channels"
+    if image.signal:
+        images = front_end(image, pixels := pixels / 128 - 1)
+        images = images if isinstance(first_convolution(module), nn.Conv2d) else images.squeeze(2)
+        given = f"{' x '.join(map(str, images.shape[1:]))} values (--channels, --seconds, --rate)"
+    else:
+        images = (pixels / 255 - torch.tensor(image.mean)) / torch.tensor(image.std)
+        images = images.permute(0, 3, 1, 2).contiguous()
+        given = f"images of {image.height} x {image.width} pixels and {image.channels} channels"
+        is_for_signals = isinstance(first_convolution(module), nn.Conv1d)
+        given += " (--input)" if is_for_signals else " (--image-size, --channels)"
     module = own_copy(module)
-    with _blaming(f"the model does not run on images of {sides} (--image-size, --channels)"):
+    with _blaming(f"the model does not run on {given}"):
         outputs = _leaves(module(images.clone()))
     if len(outputs) != 1 or not isinstance(outputs[0], Tensor):
         raise InputError("the model must return one tensor, with a score for each class")
@@ -62,6 +70,10 @@ def import_module(module: nn.Module, image: ImageFormat) -> Model:
         ending(actual, 1) if ending else actual, outputs[0].reshape(len(outputs[0]), -1)
     )
     return model
+
+
+def first_convolution(module: nn.Module) -> nn.Conv1d | nn.Conv2d | None:
+    return next((one for one in module.modules() if isinstance(one, nn.Conv1d | nn.Conv2d)), None)
 
 
 def own_copy(module: nn.Module) -> nn.Module:

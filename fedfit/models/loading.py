@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedfit.models.adapting import (
     for_grey_images,
+    for_own_module,
     image_format,
     require_all_used,
     thawed,
@@ -19,7 +20,7 @@ from fedfit.models.published import Normalisation, Published, find_weights, norm
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats.model_file import Description, model_from, torch_name
 from fedfit_core.model.blueprint import ImageFormat
-from fedfit_core.model.builtin import builtin_blueprint
+from fedfit_core.model.builtin import blueprint_for
 from fedfit_core.model.imagenet import timm_names
 from fedfit_core.model.layers import BatchNorm
 from fedfit_core.model.layout import Model, layout_of
@@ -91,21 +92,27 @@ def _from_module(
     request: NewFederation, choice: ModelChoice, module: "nn.Module", published: Published | None
 ) -> Loaded:
     from fedfit.models.factories import load_into
-    from fedfit.models.importing import import_module, own_copy
+    from fedfit.models.importing import first_convolution, import_module, own_copy
 
     known, unloaded = normalisation_in(getattr(module, "pretrained_cfg", None)), set[str]()
     if published:
         module = own_copy(module)
         unloaded, known = load_into(module, published.tensors), published.normalisation or known
     description = published.description if published else None
-    model = import_module(module, _image(request, choice, known, description))
+    image = _image(request, choice, known, description)
+    if image.signal and not description:
+        first = first_convolution(module)
+        image = for_own_module(
+            image, first and (first.weight.ndim - 2, first.in_channels), choice.mean, choice.std
+        )
+    model = import_module(module, image)
     *body, head = model.blueprint.layers
     if missing := unloaded - {head.name} - {layer.name for layer in body if not layer.prunable}:
         raise InputError(
             f"the weights have nothing of the model's shape for layer {min(missing)!r}"
         )
-    first = model.blueprint.nodes[0]
-    if isinstance(first, BatchNorm) and first.frozen and not choice.std:
+    scale = model.blueprint.nodes[0]
+    if isinstance(scale, BatchNorm) and scale.frozen and not (choice.std or image.signal):
         logger.warning("the model scales its input itself; if it takes 0..1, add --mean 0 --std 1")
     if head.channels == 1 and len(request.classes) == 2:
         model = with_two_outputs(model)
@@ -123,9 +130,7 @@ def _from_weights(request: NewFederation, choice: ModelChoice, published: Publis
     else:
         tensors = without_wrappers(tensors, _TELLTALE_TENSORS)
         name = choice.model or _recognise(tensors)
-        blueprint = builtin_blueprint(
-            name, classes=len(request.classes), image_size=image.shape[:2], channels=image.channels
-        ).model_copy(update={"image": image})
+        blueprint = blueprint_for(name, image, len(request.classes))
         tensors = without_wrappers(
             tensors, list(map(torch_name, layout_of(blueprint).tensors.values()))
         )
@@ -134,7 +139,7 @@ def _from_weights(request: NewFederation, choice: ModelChoice, published: Publis
             if name == "mobilenet-v2" and "conv_stem.weight" in tensors
             else tensors
         )
-    if image.channels == 1:
+    if image.channels == 1 and not image.signal:
         firsts = (f"{node.name}.weight" for node in blueprint.nodes if IMAGE in node.inputs)
         tensors = for_grey_images(tensors, firsts)
     try:
@@ -185,6 +190,15 @@ def _image(
     known: Normalisation | None,
     file: Description | None,
 ) -> ImageFormat:
+    if file and (own := file.blueprint.image).signal:
+        stored = {"input": own.signal.kind, "rate": own.signal.rate, "channels": own.channels}
+        stored["seconds"] = own.width / own.signal.rate
+        for key in request.model_fields_set & stored.keys():
+            if getattr(request, key) != stored[key]:
+                raise InputError(f"the weights are for {own.signal.describe(*own.shape[1:])}")
+        return own
+    if request.input != "image":
+        return request.input_format()
     if known is None and not (choice.mean and choice.std):
         logger.warning("assuming ImageNet's normalisation; --mean and --std set another")
     mean, std = known or _IMAGENET

@@ -55,6 +55,11 @@ def prepare(
     blueprint = with_frozen(model.blueprint, choice.freeze, fixed_statistics=is_fixed)
     # A standardised filter is rescaled in each slice, which would undo a repair.
     repaired = pretrained and not model.layout.standardised_layers
+    if is_signal := bool(blueprint.image.signal):
+        # Nothing made up resembles a user's signals, so only their own can guide a repair.
+        repaired &= calibration is not None
+        if request.epsilon and calibration is None:
+            raise InputError("epsilon needs public recordings to calibrate on (--calibration)")
     origin = Origin(
         given=True,
         pretrained=pretrained,
@@ -63,7 +68,8 @@ def prepare(
     )
     request = request.model_copy(update={"model": None, "blueprint": blueprint, "origin": origin})
     even_ladder = request.to_spec().ladder
-    _advise(request, max(blueprint.image.shape[:2]), has_calibration=calibration is not None)
+    if not is_signal:
+        _advise(request, max(blueprint.image.shape[:2]), has_calibration=calibration is not None)
     start = Start(model.weights)
     if not (repaired or request.epsilon):
         return request, start
@@ -74,7 +80,9 @@ def prepare(
     decode = Decoder.of(blueprint.image)
     images = calibration(decode) if calibration else synthetic_images(decode.shape)
     if repaired:
-        shares = request.sizes if method_named(request.method).keeps_rungs else None
+        shares = (
+            request.sizes if method_named(request.method).keeps_rungs and not is_signal else None
+        )
         ranked, ladder = rank_and_search(model, shares, images, threads, are_real=bool(calibration))
         start = ranked.start([rung.widths for rung in ladder] or even_ladder)
         request = request.model_copy(update={"ladder": tuple(ladder) or None})

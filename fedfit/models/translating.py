@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from fedfit.models import rearranging
 from fedfit.models.drafting import Call, Flow, require
+from fedfit_core.model.operations import MAX_EXTENT
 from fedfit_core.model.tensors import Shape
 from fedfit_core.support.errors import InputError
 
@@ -42,9 +43,10 @@ def translate(call: Call) -> Flow | list[Flow]:
     return _TRANSLATORS[call.operation](call)
 
 
-def _pair(value: int | Sequence[int]) -> tuple[int, ...]:
+def _pair(call: Call, value: int | Sequence[int], for_one_row: int = 1) -> tuple[int, ...]:
+    """An operation along time is one on a picture of one row."""
     values = (value,) if isinstance(value, int) else tuple(value)
-    return values * (2 // len(values))
+    return (for_one_row, *values) if call.operation.endswith("1d") else values * (2 // len(values))
 
 
 def _layer_tensors(call: Call) -> dict[str, Any]:
@@ -54,8 +56,9 @@ def _layer_tensors(call: Call) -> dict[str, Any]:
 
 
 def _conv(call: Call) -> Flow:
-    fields, padding, dilation = _layer_tensors(call), call["padding"], _pair(call["dilation"])
-    kernel = tuple(call["weight"].shape[2:])
+    fields, padding, dilation = _layer_tensors(call), call["padding"], _pair(call, call["dilation"])
+    kernel = _pair(call, call["weight"].shape[2:])
+    fields["tensors"]["weight"] = call["weight"].reshape(fields["channels"], -1, *kernel)
     source = call.source
     if isinstance(padding, str):
         spans = [
@@ -63,8 +66,10 @@ def _conv(call: Call) -> Flow:
             for side, step in zip(kernel, dilation, strict=True)
         ]
         source = rearranging.padded(call, (0, 0), tuple(span % 2 for span in spans))
-        padding = [span // 2 for span in spans]
-    fields |= {"kernel": kernel, "stride": _pair(call["stride"]), "padding": _pair(padding)}
+        padding = tuple(span // 2 for span in spans)
+    else:
+        padding = _pair(call, padding, 0)
+    fields |= {"kernel": kernel, "stride": _pair(call, call["stride"]), "padding": padding}
     fields |= {"dilation": dilation, "groups": call["groups"]}
     return call.draft.add("conv", call.name, source, **fields)
 
@@ -142,30 +147,42 @@ def _activation(call: Call) -> Flow:
 
 
 def _pool(call: Call) -> Flow:
-    kernel, padding = _pair(call["kernel_size"]), _pair(call["padding"])
-    window = {"kernel": kernel, "stride": _pair(call["stride"] or kernel), "padding": padding}
-    if call.operation == "max_pool2d":
-        require(_pair(call["dilation"]) == (1, 1), "it is dilated")
+    kernel, padding = _pair(call, call["kernel_size"]), _pair(call, call["padding"], 0)
+    stride = _pair(call, call["stride"] or call["kernel_size"])
+    window = {"kernel": kernel, "stride": stride, "padding": padding}
+    if call.operation.startswith("max"):
+        require(_pair(call, call["dilation"]) == (1, 1), "it is dilated")
         return call.add("max_pool", ceil_mode=call["ceil_mode"], **window)
     require(call["count_include_pad"] or not any(padding), "it needs count_include_pad=True")
-    require(call["divisor_override"] is None, "it has a divisor_override")
+    require(call.arguments.get("divisor_override") is None, "it has a divisor_override")
     if kernel == call.source.shape[1:] and not any(padding):
         return call.add("global_pool")
     pooled = call.add("average_pool", **window)
-    require(pooled.shape == call.result[1:], "it needs ceil_mode=False")
+    require(pooled.shape[1:] == _pair(call, call.result[2:]), "it needs ceil_mode=False")
     return pooled
 
 
 def _adaptive_pool(call: Call, counts: Shape | None = None) -> Flow:
-    sides, counts = call.source.shape[1:], counts or call.result[2:]
-    is_average = call.operation in ("adaptive_avg_pool2d", "mean")
+    sides, counts = call.source.shape[1:], counts or _pair(call, call.result[2:])
+    is_average = call.operation.startswith(("adaptive_avg", "mean"))
     if is_average and counts == (1, 1):
         return call.add("global_pool")
     if counts == sides:
         return call.source
     if not any(side % count for side, count in zip(sides, counts, strict=True)):
         kernel = tuple(side // count for side, count in zip(sides, counts, strict=True))
-        return call.add("average_pool" if is_average else "max_pool", kernel=kernel, stride=kernel)
+        flow, op = call.source, "average_pool" if is_average else "max_pool"
+        # A window too long for a blueprint is taken in two steps.
+        if (
+            first := next(
+                n
+                for n in range(1, kernel[1] + 1)
+                if kernel[1] % n == 0 and kernel[1] <= MAX_EXTENT * n
+            )
+        ) > 1:
+            flow = call.add(op, kernel=(1, first), stride=(1, first))
+        kernel = (kernel[0], kernel[1] // first)
+        return call.draft.add(op, call.name, flow, kernel=kernel, stride=kernel)
     require(is_average and not call.source.owed_pooling, "its windows are uneven")
     rows, columns = (
         functional.adaptive_avg_pool1d(torch.eye(side), count).T
@@ -239,15 +256,16 @@ def _dropout(call: Call) -> Flow:
 
 
 _TRANSLATORS: dict[str, Callable[[Call], Flow | list[Flow]]] = {
-    "conv2d": _conv,
+    **dict.fromkeys(("conv1d", "conv2d"), _conv),
     "linear": _linear,
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
     "prelu": _prelu,
     **dict.fromkeys(("group_norm", "instance_norm"), _group_norm),
     **dict.fromkeys(_ACTIVATIONS, _activation),
-    **dict.fromkeys(("max_pool2d", "avg_pool2d"), _pool),
+    **dict.fromkeys(("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d"), _pool),
     **dict.fromkeys(("adaptive_avg_pool2d", "adaptive_max_pool2d"), _adaptive_pool),
+    **dict.fromkeys(("adaptive_avg_pool1d", "adaptive_max_pool1d"), _adaptive_pool),
     **dict.fromkeys(("mean", "amax"), _reduction),
     **dict.fromkeys((*_RESHAPES, "select"), rearranging.reshape),
     **dict.fromkeys(_PERMUTATIONS, rearranging.permute),

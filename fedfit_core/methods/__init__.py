@@ -60,6 +60,9 @@ class TrainingSettings(StrictRecord):
     fine_tuning_epochs: int = Field(
         default=0, ge=0, le=1000, description="Train the whole personal model on each device"
     )
+    fine_tuning_steps: int = Field(
+        default=0, ge=0, le=100_000, description="The same, but only on a device with every class"
+    )
     fine_tuning_rate: float = Field(default=0.01, gt=0, le=100)
     download_bits: Bits = EXACT
     upload_bits: Bits = EXACT
@@ -87,7 +90,8 @@ class TrainingSettings(StrictRecord):
 
     @classmethod
     def defaults_for_signal(cls, kind: str) -> dict[str, JsonValue]:
-        return {"shift": 0.2 if kind == "sound" else 0.05}
+        shift = 0.2 if kind == "sound" else 0.05
+        return {"shift": shift, "fine_tuning_steps": 64, "fine_tuning_rate": 0.02}
 
     @property
     def serving_bits(self) -> float:
@@ -104,6 +108,14 @@ class TrainingSettings(StrictRecord):
     def sends_sums(self, round_number: int, last_round: int | None) -> bool:
         """Whether devices send their features' sums in this round, and take no step."""
         return False
+
+    def steps_to_fine_tune(self, image_count: int, *, has_every_class: bool) -> int:
+        """Fine-tuning on some of the classes makes a model forget the others."""
+        if self.fine_tuning_epochs:
+            return self.model_copy(update={"epochs": self.fine_tuning_epochs}).steps_for(
+                image_count
+            )
+        return self.fine_tuning_steps if has_every_class else 0
 
     def steps_for(self, image_count: int) -> int:
         return max(self.min_steps, self.epochs * math.ceil(image_count / self.batch_size))

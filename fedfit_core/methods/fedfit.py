@@ -33,6 +33,13 @@ class FedfitSettings(TrainingSettings):
         default=0.5, ge=0, le=1, description="The share that it learns from the larger size"
     )
     class_prior: bool = Field(default=True, description="Keep each device's label mix to itself")
+    largest_handicap: float = Field(
+        # A larger lead gains the common classes almost nothing, and makes one that the device has
+        # not seen yet impossible to predict.
+        default=2,
+        ge=0,
+        description="How far behind a class may start in a personal model, in logits",
+    )
     server_momentum: float = Field(default=0.7, ge=0, lt=1)
     rare_channel_floor: float = Field(
         default=0.5, gt=0, le=1, description="Of the mean change, in channels that few devices hold"
@@ -61,6 +68,12 @@ class FedfitSettings(TrainingSettings):
             # Late updates act as a momentum already.
             defaults["server_momentum"] = 0
         return defaults
+
+    @classmethod
+    def defaults_for_signal(cls, kind: str) -> dict[str, JsonValue]:
+        # Which words a person recorded says little about which ones they will say.
+        for_sound: dict[str, JsonValue] = {"label_smoothing": 0.3, "largest_handicap": 0}
+        return super().defaults_for_signal(kind) | (for_sound if kind == "sound" else {})
 
 
 METHOD = Method(FedfitSettings, allows_stale_updates=True, needs_torch=False, sums_securely=True)

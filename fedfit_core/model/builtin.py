@@ -31,10 +31,10 @@ def _stages(image: ImageFormat) -> list[_Stage]:
         return [_Stage(32, (1, 5), (1, 2)), _Stage(64, (1, 5), (1, 2)), _Stage(64, (1, 5))]
     # Pooling over the bands forgives another voice's pitch. The last layer sees all that are left.
     return [
-        _Stage(16, (5, 3), pool=(2, 2), stride=(2, 1)),
-        _Stage(32, (3, 3), pool=(2, 2)),
+        _Stage(24, (5, 3), pool=(2, 2), stride=(2, 1)),
+        _Stage(48, (3, 3), pool=(2, 2)),
         _Stage(64, (3, 3)),
-        _Stage(64, ((rows + 1) // 8, 3), pads_rows=False),
+        _Stage(96, ((rows + 1) // 8, 5), pads_rows=False),
     ]
 
 

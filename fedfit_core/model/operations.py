@@ -16,8 +16,9 @@ IMAGE = "image"
 
 NodeName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]{0,149}$")]
 MAX_IMAGE_SIDE = 1024
+MAX_EXTENT = 64
 Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)]
-Extent = Annotated[int, Field(ge=1, le=64)]
+Extent = Annotated[int, Field(ge=1, le=MAX_EXTENT)]
 Margin = Annotated[int, Field(ge=0, le=64)]
 ActivationName = Literal[
     "relu",

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_sdk.engines.onnx.sizes import Size, held_weights
+from edge_sdk.engines.onnx.sizes import Size, held_weights, inputs_of
 from edge_sdk.learning.assignment import Assignment
 from edge_sdk.learning.recipe import Loss
 from fedfit_core.model.folding import fold
@@ -32,7 +32,7 @@ def collect_statistics(model: Model, work: Assignment) -> Arrays:
     targets = np.zeros((_BATCH_SIZE, model.blueprint.head.channels), np.float32)
     rng = np.random.default_rng(0)
     found = [
-        size.run(weights, batch, targets, rng, work.link).statistics
+        size.run(weights, inputs_of(model, batch), targets, rng, work.link).statistics
         for batch in examples.batches(_BATCH_SIZE)
     ]
     return {name: np.mean([one[name] for one in found], axis=0) for name in found[0]}

@@ -69,8 +69,9 @@ class Size:
         return _shape_of(self._model.blueprint, tuple((self._widths or {}).items()))
 
     def run(
-        self, weights: Arrays, images: Pixels, targets: Array, rng: np.random.Generator, link: Link
+        self, weights: Arrays, inputs: Arrays, targets: Array, rng: np.random.Generator, link: Link
     ) -> Result:
+        images = inputs[IMAGE]
         if self._widths:
             weights = {
                 name: np.ascontiguousarray(_held(usual(weights[name])[index]))
@@ -83,9 +84,8 @@ class Size:
 
         def run_part(part: slice, own: Pass, rng: np.random.Generator) -> Result:
             given = self._frozen(images[part]) if self._frozen else {}
-            if (image := self._model.blueprint.image).signal:
-                given[value_name(IMAGE)] = open_front_end(image)(images[part])
-            return own.run(shared | given | {IMAGE: images[part], TARGETS: targets[part]}, rng)
+            given |= {name: values[part] for name, values in inputs.items()}
+            return own.run(shared | given | {TARGETS: targets[part]}, rng)
 
         link.spend(len(images), self._shape.macs, self._shape.passes if self._learns else 1)
         rngs = rng.spawn(len(parts)) if self._shape.has_dropout else [rng] * len(parts)
@@ -139,6 +139,13 @@ def _training_macs(blueprint: Blueprint) -> int:
         passes = 1 + (spec.node in has_gradient) + (spec.node in learning)
         total += passes * spec.uses * math.prod(spec.shape(layout.widths))
     return total
+
+
+def inputs_of(model: Model, images: Pixels) -> Arrays:
+    """What every size reads of a batch. A signal's front end runs once for all of them."""
+    image = model.blueprint.image
+    features = {value_name(IMAGE): open_front_end(image)(images)} if image.signal else {}
+    return {IMAGE: images, **features}
 
 
 def _combined(results: Iterable[Result]) -> Result:

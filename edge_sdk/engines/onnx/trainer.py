@@ -8,7 +8,7 @@ from edge_sdk.engines.onnx.passes import (
     Result,
     expect_batches_of,
 )
-from edge_sdk.engines.onnx.sizes import Size, held_weights, usual
+from edge_sdk.engines.onnx.sizes import Size, held_weights, inputs_of, usual
 from edge_sdk.learning.recipe import Loss, Optimiser
 from edge_sdk.worker.link import Link
 from fedfit_core.model.layout import Model
@@ -49,12 +49,13 @@ class OnnxTrainer:
         if loss.log_prior is not None:
             prior = np.exp(loss.log_prior - np.logaddexp.reduce(loss.log_prior))
             targets += loss.label_smoothing * (prior - targets)
-        result = self._whole.run(self._weights, images, targets, self._rng, self._link)
+        inputs = inputs_of(self._model, images)
+        result = self._whole.run(self._weights, inputs, targets, self._rng, self._link)
         value = -float(np.vdot(targets, result.log_probabilities)) / len(labels)
         if self._smaller:
             size = self._smaller[next(self._turns)]
             targets += loss.distillation * (np.exp(result.log_probabilities) - targets)
-            inner = size.run(self._weights, images, targets, self._rng, self._link)
+            inner = size.run(self._weights, inputs, targets, self._rng, self._link)
             for name, gradient in inner.gradients.items():
                 usual(result.gradients[name])[size.parts[name]] += usual(gradient)
         return value, result

@@ -17,9 +17,9 @@ from fedfit_export import protos
 from fedfit_export.runtime import open_session
 
 LOWEST_HERTZ, HIGHEST_HERTZ = 50, 7600
-FLOOR = 1e-7
+FLOOR = 3e-5
 """Of the clip's loudest band and frame, so that its loudness changes nothing."""
-CENTRING = 0.8
+CENTRING = 0.9
 """Each frame and band loses this share of its mean, and with it most of the microphone's colour.
 Losing all would make every steady sound the same."""
 LOG_SCALE = 0.25
