@@ -43,7 +43,7 @@ def motion(simulate):
 def sound(simulate):
     runs = [simulate("spoken-digits", "fedfit", seed) for seed in SEEDS]
     with_clips = [simulate("spoken-digits", "fedfit", seed, change=_with_clips) for seed in SEEDS]
-    alone = [simulate("spoken-digits", "local", seed, rounds=10) for seed in SEEDS]
+    alone = [simulate("spoken-digits", "local", seed) for seed in SEEDS]
     kinds = ("personal_accuracy", "absent_accuracy")
     newcomer = (percent(own, "latecomer_accuracy") for own in (runs, with_clips))
     rows = [
