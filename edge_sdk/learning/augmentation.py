@@ -60,7 +60,7 @@ def _at_uneven_tempo(clip: Pixels, distortion: float, rng: np.random.Generator) 
     tempos = rng.normal(0, _SOUND_TEMPO * distortion, _TEMPOS + 1)
     places = np.cumsum(np.exp(tempos[0] + tempos[1:]).repeat(_PIECES // _TEMPOS))
     places += _middle_of(clip) // size - places[_PIECES // 2]
-    return pieces[np.rint(places).astype(np.int64) % _PIECES].ravel()
+    return np.ravel(pieces[np.rint(places).astype(np.int64) % _PIECES])
 
 
 def _middle_of(clip: Pixels) -> float:
@@ -86,4 +86,4 @@ def _motion(windows: Pixels, settings: TrainingSettings, rng: np.random.Generato
         # Cayley's transform makes a rotation of any skew matrix.
         skew = np.cross(np.radians(_TURN_DEGREES) / 2 * turn[:, None], np.eye(3))
         values = values.reshape(count, -1, 3) @ np.linalg.solve(np.eye(3) - skew, np.eye(3) + skew)
-    return values.astype(np.float32).reshape(windows.shape)
+    return np.asarray(values, np.float32).reshape(windows.shape)

@@ -102,9 +102,8 @@ def _from_module(
     image = _image(request, choice, known, description)
     if image.signal and not description:
         first = first_convolution(module)
-        image = for_own_module(
-            image, first and (first.weight.ndim - 2, first.in_channels), choice.mean, choice.std
-        )
+        layer = (first.weight.ndim - 2, first.in_channels) if first else None
+        image = for_own_module(image, layer, choice.mean, choice.std)
     model = import_module(module, image)
     *body, head = model.blueprint.layers
     if missing := unloaded - {head.name} - {layer.name for layer in body if not layer.prunable}:

@@ -35,7 +35,7 @@ class Signal(StrictRecord):
     @property
     def block(self) -> int:
         """The power of two that is nearest to 4 ms."""
-        return min((2**n for n in range(4, 9)), key=lambda n: abs(n - _BLOCK_SECONDS * self.rate))
+        return min((16, 32, 64, 128, 256), key=lambda n: abs(n - _BLOCK_SECONDS * self.rate))
 
     def frames(self, samples: int) -> int:
         return (samples // self.block - BLOCKS_A_FRAME) // BLOCKS_A_HOP + 1

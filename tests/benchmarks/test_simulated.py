@@ -25,6 +25,10 @@ def test_it_prints_its_tables(smoke_run, data, name, last_table):
     assert last_table in smoke_run(name, "--data", data, "--workers", 1)
 
 
+def test_signals_are_timed_beside_torch(smoke_run, data):
+    assert "Times faster" in smoke_run("signals", "--data", data, "--only", "latency")
+
+
 def test_a_devices_costs_are_read(smoke_run, data):
     stand_in_for_the_preset()
     assert "MB of traffic" in smoke_run("joining", data / "flowers")

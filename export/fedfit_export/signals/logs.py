@@ -33,15 +33,19 @@ class Block(NamedTuple):
     values: NDArray[np.float64]
 
 
+def as_text(file: IO[bytes]) -> IO[str]:
+    start = file.read(_START_BYTES)
+    file.seek(0)
+    if (encoding := encoding_of(start)) is None:
+        raise DataError("it is not text, and this model takes motion in CSV")
+    return io.TextIOWrapper(file, encoding, errors="replace")
+
+
 class Log:
     """Lines before the first row of numbers are a preamble, which may hold a heading."""
 
-    def __init__(self, file: IO[bytes], channels: int, names: Sequence[str]) -> None:
-        start = file.read(_START_BYTES)
-        file.seek(0)
-        if (encoding := encoding_of(start)) is None:
-            raise DataError("it is not text, and this model takes motion in CSV")
-        self._text = io.TextIOWrapper(file, encoding, errors="replace")
+    def __init__(self, text: IO[str], channels: int, names: Sequence[str]) -> None:
+        self._text = text
         self.ends_within_a_row, self._unfinished_line = False, 0
         rows = self._rows()
         preamble, first = list[Row](), list[Row]()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedfit_core.support.errors import DataError
 from fedfit_export.pixels import Pixels
-from fedfit_export.signals.logs import Block, Log
+from fedfit_export.signals.logs import Block, Log, as_text
 from fedfit_export.signals.recordings import RecordingDecoder, checked_finite
 from fedfit_export.signals.windows import Samples, Windows
 
@@ -32,11 +32,12 @@ class MotionDecoder(RecordingDecoder):
         return list(self.remarks)
 
     def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Pixels]:
-        log = Log(file, self.shape[2], self.signal.columns)
+        with as_text(file) as text:
+            log = Log(text, self.shape[2], self.signal.columns)
+            yield from self._windows(self._resampled(log))
         if (order := log.columns.new_order) and not self.signal.columns:
             remark = f"columns are taken in the order {', '.join(order)}; give arrays in it too"
             self.remarks[remark] = None
-        yield from self._windows(self._resampled(log))
         if log.ends_within_a_row:
             self.remarks["a recording ends within a row, which is left out"] = None
 

@@ -36,7 +36,7 @@ class RecordingDecoder(Decoder):
     signal: Signal
 
     def __call__(self, image: Any) -> Pixels:
-        return self.views(image)[0]
+        return np.asarray(self.views(image)[0])
 
     def examples(self, image: Any) -> Iterator[Pixels]:
         return self._read(image, is_for_a_prediction=False)
@@ -45,7 +45,7 @@ class RecordingDecoder(Decoder):
         is_ready = isinstance(image, np.ndarray) and image.dtype == np.float32
         # One product tells of NaN, of infinity and of silence.
         if is_ready and self._has_own_layout(image) and 0 < np.vdot(image, image) < LARGEST_VALUE:
-            return image.reshape(1, *self.shape)
+            return np.reshape(image, (1, *self.shape))
         return np.stack(list(self._read(image, is_for_a_prediction=True)))
 
     def _has_own_layout(self, array: NDArray[Any]) -> bool:

@@ -31,8 +31,8 @@ class Stream:
     """Runs a model on a sliding window, and averages its last `smoothing` answers.
 
     `model` is a `Predictor`, or a function that gives the one in use. `rate` is that of the
-    samples, and by default the model's. `every` is the seconds between answers. Sound whose
-    peak is under `quietest`, as a share of full scale, gets no label.
+    samples, and by default the model's. `every` is the seconds between answers. Sound gets no
+    label while the middle of the window is under `quietest`, as a share of full scale.
     """
 
     def __init__(
@@ -44,7 +44,9 @@ class Stream:
         smoothing: int = 3,
         quietest: float = 0.01,
     ) -> None:
-        self._model = (lambda: model) if isinstance(model, Predictor) else model
+        self._model: Callable[[], Predictor] = (
+            (lambda: model) if isinstance(model, Predictor) else model
+        )
         info = self._model().info
         if info.signal is None:
             raise InputError("a stream is for sound or motion, and this model takes images")
@@ -95,7 +97,9 @@ class Stream:
 
     def _answer(self, window: Any) -> StreamPrediction:
         predictor, seconds = self._model(), self._windows.end / self._signal.rate
-        is_quiet = np.ptp(window) < 2 * self._quietest
+        # A word at the window's edge is cut off, and would be taken for another.
+        length = window.shape[1]
+        is_quiet = np.ptp(window[:, length * 2 // 5 : length * 3 // 5 + 1]) < 2 * self._quietest
         if is_quiet or predictor.info.classes != self._classes:
             self._recent.clear()
             self._classes = predictor.info.classes
