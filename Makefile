@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick test-ray test-oldest test-arm test-windows coverage check pytest install setup
+.PHONY: demo docs test test-quick test-ray test-oldest test-arm test-windows coverage check pytest install setup
 
 # Tests start hundreds of processes, which must be free to cache their bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile
@@ -46,6 +46,12 @@ test-oldest:
 	.venv-oldest/bin/python scripts/oldest_requirements.py > .venv-oldest/oldest.txt
 	.venv-oldest/bin/pip install --quiet --requirement .venv-oldest/oldest.txt
 	@$(MAKE) --no-print-directory pytest VENV=.venv-oldest
+
+# The reference pages are kept in the repository, and a test says when they are out of date.
+docs: setup
+	$(BIN)/python scripts/write_reference.py
+	$(BIN)/mkdocs build --quiet --strict
+	@echo "The site is in site/. To read and search it, run: $(BIN)/mkdocs serve"
 
 check:
 	$(BIN)/ruff check .

@@ -4,12 +4,16 @@ from functools import partial
 from itertools import pairwise
 from statistics import fmean
 
-from benchmarks.measuring import print_table, scaled
+import numpy as np
+
+from benchmarks.measuring import interleaved, print_table, save_plot, scaled
 from benchmarks.simulated import percent, print_tables, traffic
 from edge_sdk.methods.fedfit import smaller_sizes
 from edge_sdk.personal.scoring import score
 from fedfit_core.model.ladder import nested_sizes
+from fedfit_core.model.layout import initial_model
 from fedfit_core.model.slicing import slice_model
+from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 
@@ -127,5 +131,30 @@ def engines(simulate):
     print_table(f"mixed-fleet, seeds {SEEDS}", ["Engine", *HEADINGS, "Personal, by seed"], rows)
 
 
+def sizes(simulate):
+    """Draws docs/accuracy-latency.png. Run it on a quiet machine."""
+    runs = _runs(simulate, "fedfit")
+    spec = simulate.plan("mixed-fleet", "fedfit", SEEDS[0]).federation.to_spec()
+    tiers, predictions = list(runs[0].tiers), {}
+    for tier in tiers:
+        widths = next(one.widths for one in runs[0].devices if one.tier == tier)
+        model = initial_model(spec.blueprint_at(widths), 0)
+        predictor = Predictor(export_onnx(model, Provenance(classes=spec.classes)))
+        predictions[tier] = partial(predictor.predict, np.zeros(spec.blueprint.image.shape, "u1"))
+    times = [1000 * one for one in interleaved(predictions, turns=30, repeats=100).values()]
+    lines = {
+        label: (times, [100 * fmean(getattr(run.tiers[t], kind) for run in runs) for t in tiers])
+        for label, kind in (("Personal model", KINDS[0]), ("Shared model", KINDS[3]))
+    }
+    rows = zip(tiers, times, *(figures for _, figures in lines.values()), strict=True)
+    rows = [[tier, f"{ms:.3f}", f"{own:.1f}", f"{shared:.1f}"] for tier, ms, own, shared in rows]
+    rows.append(["All", "", percent(runs, KINDS[0]), percent(runs, KINDS[3])])
+    print_table(f"mixed-fleet, seeds {SEEDS}", ["Size", "ms", "Personal", "Generic"], rows)
+    print("Absent classes and latecomers:", *(percent(runs, kind) for kind in KINDS[1:3]))
+    save_plot("accuracy-latency", "One prediction, ms", lines, names=tiers)
+
+
 if __name__ == "__main__":
-    print_tables(__doc__, engines, rivals, compression, parts, widths, protocols, small_fleet)
+    print_tables(
+        __doc__, sizes, engines, rivals, compression, parts, widths, protocols, small_fleet
+    )

@@ -1,6 +1,7 @@
-"""Feed damaged payloads or blueprints to their decoders. Only an `InputError` may come back.
+"""Feed damaged input to its decoder. Only an `InputError` may come back.
 
-python -m benchmarks.fuzz wire|blueprint [SECONDS], from the project's folder
+python -m benchmarks.fuzz KIND [SECONDS], from the project's folder. KIND is wire, blueprint,
+sound, motion, labels, stored or groups.
 """
 
 import copy
@@ -13,6 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from benchmarks import fuzz_cases
 from fedfit_coordinator.aggregation.checks import change_size
 from fedfit_coordinator.methods import server_half
 from fedfit_core.creation import NewFederation
@@ -130,10 +132,12 @@ def blueprint_cases():
         yield decode, mutated(RNG.choice(documents))
 
 
-cases = {"wire": wire_cases, "blueprint": blueprint_cases}[sys.argv[1]]()
-seconds = float(sys.argv[2]) if len(sys.argv) > 2 else 600
+own_cases = {"wire": wire_cases, "blueprint": blueprint_cases}.get(kind := sys.argv[1])
+cases = own_cases() if own_cases else getattr(fuzz_cases, kind)(RNG, mutated)
+next(cases)
+ends_at = time.process_time() + (float(sys.argv[2]) if len(sys.argv) > 2 else 600)
 tried, accepted, finds = 0, 0, {}
-while (began := time.process_time()) < seconds:
+while (began := time.process_time()) < ends_at:
     decode, case = next(cases)
     tried += 1
     try:

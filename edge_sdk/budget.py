@@ -26,6 +26,7 @@ class Budget:
     macs_fraction: float | None = None
     """Share of the full model's multiply-accumulates, for training and for prediction."""
     threads: int | None = None
+    """For training and for prediction."""
     int8: bool = True
     """Whether a quantised model may be used where it meets a latency or file limit better."""
 

@@ -52,6 +52,8 @@ class RoundReport:
     download_bytes: int
     upload_bytes: int
     worker_peak_bytes: int
+    macs_fraction: float = 1
+    """The size that was trained, as a share of the full model's computation."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class TrainingResult:
     """By this device's images, over the life of its state folder. None without an epsilon."""
     caution: str | None = None
     """Why the shared model may be poor."""
+    macs_fraction: float = 1
+    """The size of the model in use, as a share of the full model's computation."""
 
     @property
     def hold_out_interval(self) -> tuple[float, float] | None:

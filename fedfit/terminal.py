@@ -139,6 +139,12 @@ def format_classes(classes: Sequence[str]) -> str:
     return f"{len(classes)} classes: {', '.join(shown)}"
 
 
+def format_size(macs_fraction: float) -> str:
+    if macs_fraction == 1:
+        return "the full model"
+    return f"{macs_fraction:.{int(macs_fraction < 0.1)}%} of the full model"
+
+
 def format_widths(widths: Mapping[str, int]) -> str:
     shown = [str(width) for width in widths.values()]
     return "-".join(shown if len(shown) <= 8 else [*shown[:4], "..", *shown[-2:]])

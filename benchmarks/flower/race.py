@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.flower.processes import Processes
 from benchmarks.flower.servers import flower_times, start_coordinator, start_flower
-from benchmarks.measuring import print_table, scaled
+from benchmarks.measuring import print_table, save_plot, scaled
 from benchmarks.simulated import scenario_named
 from edge_sdk.methods import device_half
 from edge_sdk.personal.scoring import score
@@ -32,6 +32,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("flower_python")
 parser.add_argument("--data", type=Path, required=True)
 parser.add_argument("--seed", type=int, default=10)
+parser.add_argument("--models", nargs="+", default=["full", "smallest"], help="for Flower")
 flags = parser.parse_args()
 fleet = build_fleet(scenario_named("four-clients", seed=flags.seed), flags.data)
 shares = [fleet.dataset.examples(member.share.training) for member in fleet.devices]
@@ -109,11 +110,16 @@ def first_reaching(curve, target):
 
 rounds = fleet.scenario.rounds
 ours, rows = run(fedfit, OWN_ROUNDS), []
+curves = {"fedfit": ours}
 for label, rung, own_rounds in (("full", 0, rounds), ("smallest", -1, 3 * rounds)):
-    theirs = run(flower, f"flower-{label}", rung, own_rounds)
+    if label not in flags.models:
+        continue
+    theirs = curves[f"Flower, {label} model"] = run(flower, f"flower-{label}", rung, own_rounds)
     target = theirs[-1][1]
     slow, quick = first_reaching(theirs, target), first_reaching(ours, target)
     figures = [f"{100 * target:.1f}", f"{slow:.0f}", f"{quick:.0f}", f"{slow / quick:.1f}x"]
     rows.append([label, own_rounds, *figures])
 headings = ["Flower's model", "Rounds", "Ends at", "Flower, s", "fedfit, s", "Sooner"]
 print_table(f"fedfit ends at {100 * ours[-1][1]:.1f} after {ours[-1][0]:.0f} s", headings, rows)
+lines = {name: tuple((np.array(curve) * (1, 100)).T) for name, curve in curves.items()}
+save_plot("time-to-accuracy", "Seconds since the devices started", lines)

@@ -15,7 +15,7 @@ from edge_sdk.data.examples import UNLABELLED
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
 from fedfit_export.images import Decoder
-from fedfit_export.pixels import MAX_PIXELS, Pixels
+from fedfit_export.pixels import MAX_PIXELS, NPY_ERRORS, Pixels
 
 
 def read_archive(path: str, decode: Decoder, class_index: Labeller) -> Iterator[tuple[Pixels, int]]:
@@ -41,7 +41,7 @@ def opened_archive(path: str) -> Iterator[np.lib.npyio.NpzFile]:
             raise DataError("it is not an .npz archive")
         with np.load(path, allow_pickle=False) as archive:
             yield archive
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error, *NPY_ERRORS) as error:
         raise DataError(f"cannot read {path}: {error}") from error
 
 

@@ -44,7 +44,7 @@ def list_zip(
 ) -> dict[str, str | None]:
     """Each member's path, with the name of its class."""
     with _blaming(str(path)), zipfile.ZipFile(path) as archive:
-        names = [one.filename for one in archive.infolist() if not one.is_dir()]
+        names = [name for name in archive.namelist() if name and not name.endswith("/")]
     parts = {name: re.split(r"[/\\]", name) for name in sorted(names)}
     parts = {name: own for name, own in parts.items() if not any(map(is_clutter, own))}
     has_table = any(name.lower().endswith((".csv", ".jsonl")) for name in parts)

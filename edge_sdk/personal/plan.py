@@ -65,7 +65,7 @@ class ServingPlan(OpenRecord):
 
 
 def macs_breach(spec: FederationSpec, widths: Widths, limit: float | None) -> BudgetError | None:
-    fraction = spec.macs(widths) / spec.layout.macs()
+    fraction = spec.macs_fraction(widths)
     if limit is not None and fraction > limit:
         return BudgetError("macs_fraction", limit, round_up(fraction))
     return None

@@ -141,6 +141,7 @@ class Run:
             privacy=(privacy := self._participant.privacy),
             epsilon_spent=self._state.ledger.epsilon_spent if privacy.epsilon else None,
             caution=self._progress.caution,
+            macs_fraction=self._participant.macs_fraction(self._personal.info.widths),
         )
 
     def _decide_to_take_part(self) -> bool:

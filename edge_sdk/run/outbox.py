@@ -73,6 +73,7 @@ class Outbox:
             download_bytes=0,
             upload_bytes=len(update),
             worker_peak_bytes=0,
+            macs_fraction=spec.macs_fraction(spec.ladder[task.rung]),
         )
         with state.changing:
             pending = PendingUpdate(

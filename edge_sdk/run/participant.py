@@ -75,6 +75,7 @@ class Participant:
         self._state, self._transport, self._worker = state, transport, worker
         self._control, self._read_profile, self._clock = control, read_profile, clock
         self._enrolment, self.privacy = enrolment, enrolment.spec.privacy
+        self.macs_fraction = enrolment.spec.macs_fraction
         self.discretion = Discretion(enrolment, demands or Demands(), state.ledger)
         self._grouping = Grouping(enrolment, state, transport, worker, self.discretion)
         self._outbox = Outbox(self._spec, state, self.discretion, self._grouping)
@@ -186,7 +187,8 @@ class Participant:
 
     def train(self, task: Task, images: LocalImages, waited: float) -> bool:
         """Leave an update on disk. False if the round closed first, or a smaller size must try."""
-        self._control.report(Phase.TRAINING, f"round {task.round}, at rung {task.rung}")
+        size = self._spec.macs_fraction(self._spec.ladder[task.rung])
+        self._control.report(Phase.TRAINING, f"round {task.round}, at {size:.0%} of the full model")
         began, kept = self._clock(), self._state.saved.kept
         if self.is_up_to_date(task.rung):
             self._outbox.put_repeat(task, len(images.labelled()), waited, self._source(task.rung))
@@ -241,6 +243,7 @@ class Participant:
             download_bytes=sum(map(len, (offer, *(smaller or ())))),
             upload_bytes=len(trained.update),
             worker_peak_bytes=trained.peak_bytes,
+            macs_fraction=self._spec.macs_fraction(self._spec.ladder[task.rung]),
         )
         to_spare = self._lease_ends_at - self._clock() if self._had_fair_chance else None
         self._outbox.put(task, trained, report, self._source(task.rung), to_spare)

@@ -131,7 +131,9 @@ class Measurer:
 
     def training_cost(self, rung: int) -> TrainingCost:
         if rung not in self.known.training:
-            self._on_measuring(f"timing training steps at rung {rung}, with {self.engine}")
+            self._on_measuring(
+                f"timing training steps with {self.engine}, to find a size that fits"
+            )
             self.worker_memory.prepare_training(rung, self.engine, alone=True)
             self.known.training[rung] = self.worker.run(
                 jobs.measure_training, self.spec, rung, self.threads, self.engine

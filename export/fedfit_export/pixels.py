@@ -1,6 +1,7 @@
 """What counts as an image, and as a model's input."""
 
 import os
+from tokenize import TokenError
 from typing import IO, TYPE_CHECKING, Any, Literal, Union
 
 import numpy as np
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 80_000_000
 MAX_STREAM_BYTES = 512 * 2**20
+
+NPY_ERRORS = (ValueError, EOFError, OverflowError, MemoryError, SyntaxError, TokenError)
+"""NumPy raises these for a damaged file."""
 
 Pixels = NDArray[Any]
 """Rows x columns x channels: uint8 for a picture, and one row of float32 for a signal."""

@@ -31,7 +31,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "audit": ("show what admins have done", admin.audit),
     "backup": ("copy a coordinator's database to a file, even while it runs", server.backup),
     "restore": ("fill a SQLite or PostgreSQL database from a backup", server.restore),
-    "predict": ("classify images with an exported model", device.predict),
+    "predict": ("classify images or recordings with an exported model", device.predict),
     "evaluate": ("measure an exported model's accuracy", device.evaluate),
     "profile": ("show what this device has to offer", device.no_flags),
     "bench": ("time training and prediction at every size on this device", device.bench),

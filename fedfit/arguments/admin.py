@@ -27,7 +27,7 @@ def _admin(parser: Parser) -> None:
 
 
 def federation(parser: Parser) -> None:
-    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("name", metavar="NAME", help="the federation")
     _admin(parser)
 
 
@@ -48,7 +48,12 @@ def _consent(parser: Parser) -> None:
 def _policy(parser: Parser) -> None:
     add = parser.add_argument_group("rounds").add_argument
     add("--rounds", type=whole(1), metavar="N", help="finish after N rounds (never)")
-    add("--updates-per-round", type=whole(1), metavar="K", help="(one from each device present)")
+    add(
+        "--updates-per-round",
+        type=whole(1),
+        metavar="K",
+        help="that close a round (one from each device present)",
+    )
     add("--quorum", type=whole(1), metavar="Q", help="fewest updates that close a round (1)")
     add("--deadline-seconds", type=positive, metavar="S", help="a round's longest wait (300)")
     add("--over-selection", type=float, metavar="F", help="spare places, as a share of K (0)")
@@ -72,7 +77,7 @@ def _policy(parser: Parser) -> None:
 
 def create(parser: Parser) -> None:
     add = parser.add_argument
-    add("name", nargs="?", metavar="NAME")
+    add("name", nargs="?", metavar="NAME", help="of the new federation")
     _config(parser)
     add("--classes", type=listed, metavar="a,b,c", help="or data from which to read them")
     add("--preset", choices=("photos",), help="a pre-trained network and settings for a few photos")
@@ -83,7 +88,7 @@ def create(parser: Parser) -> None:
         "--sizes",
         type=listed,
         metavar="1,1/2,...",
-        help="shares of the MACs to offer (halving to 1/32)",
+        help="shares of the full model's computation (halving to 1/32)",
     )
     add("--method", help="how devices learn together (fedfit); head needs no torch")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a method's setting")
@@ -101,11 +106,15 @@ def create(parser: Parser) -> None:
     add = parser.add_argument_group("pre-trained and own models").add_argument
     add("--weights", metavar="FILE|NAME", help="a weights file, or a name on Hugging Face")
     add("--calibration", type=Path, metavar="PATH", help="photos to rank channels on; not uploaded")
-    add("--pretrained", action=argparse.BooleanOptionalAction, help="(told from the model)")
+    add(
+        "--pretrained",
+        action=argparse.BooleanOptionalAction,
+        help="whether it is trained already (told from the model)",
+    )
     add("--freeze", type=listed, metavar="LAYER,...", help="not to train; body: all but the head")
     add("--batch-norm", choices=("fixed", "shared"), help="its statistics (fixed if pre-trained)")
     add("--mean", type=listed, metavar="R,G,B", help="of pixels in 0..1 (the weights' own)")
-    add("--std", type=listed, metavar="R,G,B")
+    add("--std", type=listed, metavar="R,G,B", help="their standard deviation")
     table_hints(parser)
 
 
@@ -155,7 +164,9 @@ def versions(parser: Parser) -> None:
 
 def version(parser: Parser) -> None:
     federation(parser)
-    parser.add_argument("version", type=whole(0), metavar="VERSION")
+    parser.add_argument(
+        "version", type=whole(0), metavar="VERSION", help="as `fedfit versions` lists it"
+    )
 
 
 def final_for_version(parser: Parser) -> None:
@@ -167,7 +178,7 @@ def validation(parser: Parser) -> None:
     federation(parser)
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("--data", type=Path, metavar="PATH", help=f"{DATA}; uploaded")
-    add("--remove", action="store_true")
+    add("--remove", action="store_true", help="delete the set and its scores")
     table_hints(parser)
 
 
@@ -175,13 +186,13 @@ def download(parser: Parser) -> None:
     federation(parser)
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="FILE", help="ending in .onnx or .safetensors")
-    add("--version", type=whole(0), metavar="V", help="(the latest)")
-    add("--rung", type=whole(0), metavar="R", help="exactly this size, even if untrained")
+    add("--version", type=whole(0), metavar="V", help="any that is kept (the latest)")
+    add("--rung", type=whole(0), metavar="R", help="exactly this size, from 0 for the full one")
     add = parser.add_argument_group("limits; the largest trained size within them").add_argument
     add("--max-macs-fraction", type=share, metavar="F", help="share of the full model")
-    add("--max-macs", type=whole(1), metavar="N")
-    add("--max-parameters", type=whole(1), metavar="N")
-    add("--max-file-bytes", type=whole(1), metavar="B")
+    add("--max-macs", type=whole(1), metavar="N", help="multiply-accumulates a prediction")
+    add("--max-parameters", type=whole(1), metavar="N", help="weights in the model")
+    add("--max-file-bytes", type=whole(1), metavar="B", help="size of the file")
 
 
 def devices(parser: Parser) -> None:
@@ -189,7 +200,9 @@ def devices(parser: Parser) -> None:
     meaning = "the first N; 0: all (%(default)s)"
     parser.add_argument("--limit", type=whole(0), default=200, metavar="N", help=meaning)
     parser.add_argument("--search", metavar="TEXT", help="a part of the name")
-    parser.add_argument("--state", choices=("training", "waiting", "idle", "revoked"))
+    parser.add_argument(
+        "--state", choices=("training", "waiting", "idle", "revoked"), help="list only these"
+    )
     add = parser.add_mutually_exclusive_group().add_argument
     add("--show", type=whole(1), metavar="ID", help="one device's profile and budget")
     add("--revoke", type=whole(1), metavar="ID", help="shut this device out")
@@ -204,10 +217,14 @@ def audit(parser: Parser) -> None:
 
 
 def token(parser: Parser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True)
-    create, listing, revoke = map(actions.add_parser, ("create", "list", "revoke"))
+    actions = parser.add_subparsers(dest="action", required=True, help="what to do")
+    summaries = {"create": "make a token", "list": "list the tokens", "revoke": "end a token"}
+    create, listing, revoke = (
+        actions.add_parser(name, help=summary, description=summary)
+        for name, summary in summaries.items()
+    )
     add = create.add_argument
-    add("role", choices=("admin", "read", "join"))
+    add("role", choices=("admin", "read", "join"), help="what it allows")
     add("--federation", metavar="NAME", help="of a join token")
     add("--label", help="to recognise it in the list")
     add("--days", type=float, help="until it expires; 0: never (30 for a join token, else never)")

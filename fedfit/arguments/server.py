@@ -40,7 +40,9 @@ def serve(parser: Parser) -> None:
 
 
 def backup(parser: Parser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="the backup, which is a SQLite file"
+    )
     _database(parser)
 
 

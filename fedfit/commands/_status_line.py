@@ -1,4 +1,4 @@
-"""Show what a device is doing: all of it on a terminal, and in a log only its long waits."""
+"""Show what a device is doing: all of it on a terminal, and in a log its start and long waits."""
 
 import threading
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from fedfit.terminal import format_bar, is_interactive, note
 
 # Every round ends in a short wait, which is no news.
 _NOTABLE_WAIT_SECONDS = 10.0
+_START = (Phase.JOINING, Phase.LOADING, Phase.MEASURING, Phase.TRAINING, Phase.PERSONALISING)
 
 
 class StatusLine:
@@ -16,12 +17,16 @@ class StatusLine:
     def __init__(self, show: Callable[[str], None]) -> None:
         self._show, self._line = show, ""
         self._timer: threading.Timer | None = None
+        self._unseen = set(_START)
 
     def __call__(self, status: Status) -> None:
         line = self._line = f"{status.phase}: {status.detail}"
         if is_interactive():
             self._show(line if status.progress is None else f"{line} {format_bar(status.progress)}")
         elif status.phase not in (Phase.WAITING, Phase.PAUSED):
+            if status.phase in self._unseen:
+                self._unseen.remove(status.phase)
+                note(line)
             if self._timer:
                 self._timer.cancel()
             self._timer = None

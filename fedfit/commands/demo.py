@@ -3,6 +3,7 @@ import shutil
 import sys
 import sysconfig
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +13,6 @@ from fedfit.demo.federation import Row, running_demo
 from fedfit.terminal import (
     format_command,
     format_share,
-    format_widths,
     note,
     say,
     say_json,
@@ -40,39 +40,42 @@ def run_demo(arguments: argparse.Namespace) -> None:
 
 def _report(arguments: argparse.Namespace, rows: list[Row], seconds: float) -> None:
     together, alone = fmean(row.accuracy for row in rows), fmean(row.alone for row in rows)
-    lacking = [row.absent_accuracy for row in rows if row.absent_accuracy is not None]
-    absent = fmean(lacking) if lacking else None
+    absent = _mean(row.absent_accuracy for row in rows)
+    absent_alone = _mean(row.absent_alone for row in rows)
     if arguments.json:
         summary = {"personal_accuracy": together, "alone_accuracy": alone, "seconds": seconds}
-        say_json(summary | {"absent_accuracy": absent, "devices": [asdict(row) for row in rows]})
+        lacking = {"absent_accuracy": absent, "absent_alone_accuracy": absent_alone}
+        say_json(summary | lacking | {"devices": [asdict(row) for row in rows]})
         return
     say()
-    headings = (
-        "device",
-        "budget",
-        "widths",
-        "images",
-        "params",
-        "ONNX",
-        "latency",
-        "accuracy",
-        "alone",
-        "absent",
+    headings = ("device", "budget", "images", "parameters", "file", "latency", "accuracy", "alone")
+    say_table(headings, list(map(_cells, rows)), left=2)
+    say(
+        "\nThe latecomer joined after the last round, and trained in none.\n\nDid federating pay?\n"
     )
-    mean = ("mean", *[""] * 6, f"{together:.1%}", f"{alone:.1%}", format_share(absent))
-    say_table(headings, [*map(_cells, rows), mean], left=3)
+    gains = [
+        ("its own mix of classes", together, alone),
+        ("classes that it never saw", absent, absent_alone),
+    ]
+    say_table(
+        ("a device's accuracy on", "federated", "alone"),
+        [(name, *map(format_share, shares)) for name, *shares in gains],
+    )
     files = format_command(rows[-1].file, arguments.out / "samples")
     say(
-        f"\nTook {seconds:.0f} s. Accuracy is on unseen images, weighted by the device's label mix."
-        "\n'alone' is the same device, budget and number of steps without the federation."
-        "\n'absent' is the accuracy on the classes that the device has no image of."
-        "\nThe latecomer joined after the last round, and trained in none."
+        "\nThat is on unseen images. Alone, each device took as many steps within the same budget."
+        f"\nThe demo took {seconds:.0f} s."
         "\n\nTry next:"
         f"\n  {_program()} predict {files}"
         f"\n  {_program()} profile"
         f"\n  {_program()} serve"
         "\nThe README goes on from there, with your own photos."
     )
+
+
+def _mean(shares: Iterable[float | None]) -> float | None:
+    known = [share for share in shares if share is not None]
+    return fmean(known) if known else None
 
 
 def _program() -> str:
@@ -90,12 +93,10 @@ def _cells(row: Row) -> tuple[str, ...]:
     return (
         row.device,
         row.budget,
-        format_widths(row.widths),
         str(row.images),
         f"{row.parameters:,}",
         f"{row.file_bytes / 1024:.0f} KiB",
         f"{row.latency_ms:.3f} ms",
         f"{row.accuracy:.1%}",
         f"{row.alone:.1%}",
-        format_share(row.absent_accuracy),
     )

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
+from statistics import median
 
 from edge_sdk import (
     Budget,
@@ -11,6 +12,7 @@ from edge_sdk import (
     Device,
     InputError,
     ModelInfo,
+    Predictor,
     RoundReport,
     Status,
     TrainingResult,
@@ -23,13 +25,14 @@ from fedfit.commands._status_line import StatusLine
 from fedfit.terminal import (
     format_bytes,
     format_estimate,
-    format_widths,
+    format_size,
     live_line,
     note,
     say_facts,
     say_json,
 )
 from fedfit_core.messages.admin import Estimate
+from fedfit_export.predictor import time_predictions
 
 # A run may never end.
 _ROUNDS_REPORTED = 1000
@@ -123,7 +126,7 @@ def _describe_round(report: RoundReport) -> str:
     if not report.download_bytes:
         work = "no new images"
     return (
-        f"round {report.round}: widths {format_widths(report.widths)}, {work}, "
+        f"round {report.round}: {format_size(report.macs_fraction)}, {work}, "
         f"{report.training_seconds:.1f} s, sent {format_bytes(report.upload_bytes)}"
         + ("" if report.accepted else " (it did not count)")
     )
@@ -140,6 +143,7 @@ def _as_json(
         "hold_out_images": result.hold_out_images,
         "hold_out_interval": result.hold_out_interval,
         "engine": result.engine,
+        "macs_fraction": result.macs_fraction,
         "privacy": result.privacy.model_dump(),
         "epsilon_spent": result.epsilon_spent,
         "images": result.images,
@@ -150,14 +154,21 @@ def _as_json(
     }
 
 
+def _describe_model(result: TrainingResult, out: Path | None) -> str:
+    facts = [f"{result.model.parameters:,} parameters"]
+    facts += ["in 8-bit numbers"] if result.model.precision == "int8" else []
+    if out and out.suffix.lower() == ".onnx":
+        facts.append(f"{median(time_predictions(Predictor(out), 0.05)):.3g} ms a prediction")
+    return f"{format_size(result.macs_fraction)}: {', '.join(facts)}"
+
+
 def _show(result: TrainingResult, total: int, out: Path | None) -> None:
     model = result.model
     facts = {
         "federation": f"{model.federation}, version {model.version}",
         "rounds trained": f"{result.rounds_trained} in this run, {total} in all",
         "images": f"{result.images} used, {len(result.skipped)} skipped",
-        "model": f"widths {format_widths(model.widths)}, {model.parameters:,} parameters, "
-        f"{model.macs:,} MACs, {model.precision}",
+        "model": _describe_model(result, out),
     }
     facts["protection"] = result.privacy.describe()
     if result.epsilon_spent is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from fedfit.commands._admin import as_json, connect, format_rounds, report
-from fedfit.terminal import format_bytes, format_widths, note, say, say_facts, say_json, say_table
+from fedfit.terminal import format_bytes, note, say, say_facts, say_json, say_table
 from fedfit_core.messages.admin import FederationStatus, FederationSummary
 from fedfit_core.support.errors import UnreachableError
 
@@ -115,7 +115,7 @@ def _show_one(status: FederationStatus) -> None:
     rows = (
         (
             index,
-            format_widths(rung.widths),
+            f"{rung.macs / status.ladder[0].macs:.0%}",
             rung.pixels,
             f"{rung.parameters:,}",
             f"{rung.macs:,}",
@@ -125,7 +125,7 @@ def _show_one(status: FederationStatus) -> None:
         for index, rung in enumerate(status.ladder)
     )
     say_table(
-        ("rung", "widths", "pixels", "parameters", "MACs", "devices", "rounds trained"),
+        ("rung", "size", "pixels", "parameters", "MACs", "devices", "rounds trained"),
         rows,
         left=2,
     )

@@ -30,12 +30,12 @@ class DemoDevice(NamedTuple):
 
 
 FLEET = (
-    DemoDevice("large", 1000, "none", ()),
-    DemoDevice("medium", 800, "1/2 MACs", ("--max-macs-fraction", 1 / 2)),
-    DemoDevice("small", 600, "1/4 MACs", ("--max-macs-fraction", 1 / 4)),
-    DemoDevice("tiny", 400, "1/16 MACs", ("--max-macs-fraction", 1 / 16)),
+    DemoDevice("large", 1000, "no limit", ()),
+    DemoDevice("medium", 800, "1/2 size", ("--max-macs-fraction", 1 / 2)),
+    DemoDevice("small", 600, "1/4 size", ("--max-macs-fraction", 1 / 4)),
+    DemoDevice("tiny", 400, "1/16 size", ("--max-macs-fraction", 1 / 16)),
 )
-LATECOMER = DemoDevice("latecomer", 100, "1/8 MACs", ("--max-macs-fraction", 1 / 8))
+LATECOMER = DemoDevice("latecomer", 100, "1/8 size", ("--max-macs-fraction", 1 / 8))
 EVERYONE = (*FLEET, LATECOMER)
 
 _STEPS_A_ROUND = 20
@@ -58,6 +58,7 @@ class Row:
     alone: float
     absent_accuracy: float | None
     """On the classes that the device has no image of."""
+    absent_alone: float | None
 
 
 @contextmanager
@@ -169,7 +170,8 @@ def _measure(device: DemoDevice, share: Share, out: Path, scratch: Path) -> Row:
 
     file = out / f"{device.name}.onnx"
     recalls = by_class(predictor := Predictor(file))
-    absent = np.delete(recalls, np.unique(share.training.labels))
+    alone = by_class(Predictor(scratch / f"{device.name}-alone.onnx"))
+    absent = np.setdiff1d(np.arange(len(recalls)), share.training.labels)
     return Row(
         device=device.name,
         images=device.images,
@@ -180,6 +182,7 @@ def _measure(device: DemoDevice, share: Share, out: Path, scratch: Path) -> Row:
         file_bytes=file.stat().st_size,
         latency_ms=float(np.median(time_predictions(predictor, seconds=0.1))),
         accuracy=float(share.mix @ recalls),
-        alone=float(share.mix @ by_class(Predictor(scratch / f"{device.name}-alone.onnx"))),
-        absent_accuracy=float(absent.mean()) if len(absent) else None,
+        alone=float(share.mix @ alone),
+        absent_accuracy=float(recalls[absent].mean()) if len(absent) else None,
+        absent_alone=float(alone[absent].mean()) if len(absent) else None,
     )

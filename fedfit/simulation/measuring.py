@@ -43,7 +43,7 @@ def score_device(
         absent_accuracy=absent_accuracy,
         guess_accuracy=float(np.mean(test.labels == commonest)),
         widths=widths,
-        macs_share=spec.macs(widths) / full.macs(),
+        macs_share=spec.macs_fraction(widths),
         parameter_share=full.parameters(widths) / full.parameters(),
     )
 

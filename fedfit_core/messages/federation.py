@@ -127,6 +127,9 @@ class FederationSpec(OpenRecord):
     def macs(self, widths: Widths) -> int:
         return self._layout_around(widths).macs(widths)
 
+    def macs_fraction(self, widths: Widths) -> float:
+        return self.macs(widths) / self.layout.macs()
+
     def activations(self, widths: Widths) -> int:
         return self._layout_around(widths).activations(widths)
 

@@ -34,8 +34,8 @@ class TrainingSettings(StrictRecord):
     min_steps: int = Field(
         default=16, ge=1, le=100_000, description="Devices with few images make more passes"
     )
-    batch_size: int = Field(default=32, ge=2, le=4096)
-    learning_rate: float = Field(default=0.05, gt=0, le=100)
+    batch_size: int = Field(default=32, ge=2, le=4096, description="Images in one step")
+    learning_rate: float = Field(default=0.05, gt=0, le=100, description="Of SGD on the device")
     body_rate: float | None = Field(
         default=None,
         gt=0,
@@ -45,9 +45,11 @@ class TrainingSettings(StrictRecord):
     target_loss: float | None = Field(
         default=None, ge=0, description="Size each such step to bring its batch's loss down to this"
     )
-    momentum: float = Field(default=0.9, ge=0, lt=1)
-    weight_decay: float = Field(default=5e-4, ge=0, le=1)
-    max_gradient_norm: float = Field(default=2.0, gt=0)
+    momentum: float = Field(default=0.9, ge=0, lt=1, description="Of SGD on the device")
+    weight_decay: float = Field(default=5e-4, ge=0, le=1, description="Of SGD on the device")
+    max_gradient_norm: float = Field(
+        default=2.0, gt=0, description="A longer gradient is shortened to this"
+    )
     shift: float = Field(
         default=1 / 16, ge=0, le=0.5, description="Largest random shift, as a share of the side"
     )
@@ -55,7 +57,7 @@ class TrainingSettings(StrictRecord):
     distortion: float = Field(
         default=1, ge=0, le=3, description="How far sound and motion are changed at random"
     )
-    schedule: Schedule = "cosine"
+    schedule: Schedule = Field(default="cosine", description="How the rates fall to the last round")
     personal_head: bool = Field(default=True, description="Refit the last layer on each device")
     fine_tuning_epochs: int = Field(
         default=0, ge=0, le=1000, description="Train the whole personal model on each device"
@@ -63,9 +65,11 @@ class TrainingSettings(StrictRecord):
     fine_tuning_steps: int = Field(
         default=0, ge=0, le=100_000, description="The same, but only on a device with every class"
     )
-    fine_tuning_rate: float = Field(default=0.01, gt=0, le=100)
-    download_bits: Bits = EXACT
-    upload_bits: Bits = EXACT
+    fine_tuning_rate: float = Field(
+        default=0.01, gt=0, le=100, description="The learning rate for that"
+    )
+    download_bits: Bits = Field(default=EXACT, description="For a weight that is sent to train")
+    upload_bits: Bits = Field(default=EXACT, description="For a weight's change")
     upload_fraction: float = Field(
         default=1, gt=0, le=1, description="Of a tensor's changes, the largest share that is sent"
     )

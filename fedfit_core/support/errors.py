@@ -24,11 +24,11 @@ class FedfitError(Exception):
 
 
 class InputError(FedfitError, ValueError):
-    pass
+    """An argument, a setting or a file is wrong."""
 
 
 class DataError(InputError):
-    pass
+    """An image, a recording or a label cannot be used."""
 
 
 class MissingDataError(DataError):
@@ -36,7 +36,7 @@ class MissingDataError(DataError):
 
 
 class FormatError(InputError):
-    pass
+    """A model file or a message is damaged, or from a later release."""
 
 
 class PrivacyError(FedfitError):
@@ -58,7 +58,7 @@ class BudgetError(FedfitError):
 
 
 class MissingExtraError(FedfitError):
-    pass
+    """An optional dependency is needed. The message says how to install it."""
 
 
 class Refusal(StrEnum):
@@ -112,7 +112,7 @@ class NotCoordinatorError(UnreachableError, InputError):
 
 
 class StateError(FedfitError):
-    pass
+    """The state folder is in use, full, read-only or another device's."""
 
 
 class ForeignStateError(StateError):
@@ -120,16 +120,16 @@ class ForeignStateError(StateError):
 
 
 class WorkerError(FedfitError):
-    pass
+    """The worker process failed. Its output is in `worker.log` in the state folder."""
 
 
 class OutOfMemoryError(WorkerError):
-    pass
+    """The worker ran out of memory."""
 
 
 class StoppedError(FedfitError):
-    pass
+    """`stop` was called during the run."""
 
 
 class WaitTimeoutError(FedfitError, TimeoutError):
-    pass
+    """The timeout has passed. Nothing that was done by then is lost."""

@@ -41,6 +41,11 @@ def test_it_runs_to_its_end(smoke_run, name):
     assert ending in smoke_run(name, *arguments)
 
 
+@pytest.mark.parametrize("kind", ["sound", "motion", "labels", "stored", "groups"])
+def test_a_second_of_fuzzing_finds_nothing(smoke_run, kind):
+    assert " 0 finds" in smoke_run("fuzz", kind, 1)
+
+
 def test_both_races_with_flower_run(smoke_run, data):
     """Flower gets an environment of its own, which borrows fedfit and torch from this one."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "flower"], check=True)
@@ -54,6 +59,6 @@ def test_both_races_with_flower_run(smoke_run, data):
 
 def test_no_benchmark_is_left_out():
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
-    helpers = {"app", "engine_jobs", "soak_app", "harness", "measuring", "simulated"}
+    helpers = {"app", "fuzz_cases", "engine_jobs", "soak_app", "harness", "measuring", "simulated"}
     names = {file.stem for file in (ROOT / "benchmarks").glob("*.py")} - helpers
     assert {name for name in names if f'"{name}"' not in tests} == set()

@@ -140,4 +140,4 @@ def test_join_writes_its_model_when_it_is_stopped_or_offline(server):
     assert Path("again.onnx").read_bytes() == Path("model.onnx").read_bytes()
     too_small = fedfit("join", server.url, "--rounds", 0, "--max-file-bytes", 9, check=False)
     assert re.search(r"would is --max-file-bytes \d+$", too_small.stderr)
-    assert "has no path" in fedfit("join", f"{server.url}/v1", "--rounds", 0, check=False).stderr
+    assert "take it off" in fedfit("join", f"{server.url}/v1", "--rounds", 0, check=False).stderr

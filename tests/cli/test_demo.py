@@ -18,6 +18,7 @@ from tests.support.server import FEDFIT, eventually, fedfit, fedfit_json, is_gon
 def test_the_whole_demo_beats_training_alone():
     result = fedfit_json("demo")
     assert result["personal_accuracy"] > max(0.85, result["alone_accuracy"])
+    assert result["absent_accuracy"] > 0.3 > result["absent_alone_accuracy"]
 
 
 def allow_interrupts():

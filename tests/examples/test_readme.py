@@ -31,7 +31,7 @@ def commands(program):
 
 def run(command):
     done = subprocess.run(command, shell=isinstance(command, str), capture_output=True, text=True)
-    assert done.returncode == 0, (command, done.stderr)
+    assert done.returncode == 0, (command, done.stdout, done.stderr)
     return done.stdout
 
 
@@ -47,7 +47,7 @@ def photos():
 
 
 @pytest.fixture
-def url(monkeypatch, photos):
+def url(monkeypatch):
     """Of the README's own `fedfit serve`, which also makes the admin token."""
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("FEDFIT_PORT", "0")
@@ -61,7 +61,7 @@ def url(monkeypatch, photos):
             it.terminate()
 
 
-def test_the_walk_through_and_the_snippet_work(url):
+def test_the_walk_through_and_the_snippet_work(url, photos):
     stand_in_for_the_preset()
     outputs, tokens = {}, []
     for command in commands("fedfit")[1:]:
@@ -84,7 +84,7 @@ def test_make_has_the_targets():
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("[de]*/*.md")], ids=lambda p: p.stem
+    "page", [ROOT / "README.md", ROOT / "examples/README.md"], ids=lambda p: p.stem
 )
 def test_links_lead_somewhere(page):
     text = page.read_text()

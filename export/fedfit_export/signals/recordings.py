@@ -15,7 +15,7 @@ from fedfit_core.model.signals import Signal
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.files import expanded
 from fedfit_export.images import Decoder
-from fedfit_export.pixels import Pixels, as_array
+from fedfit_export.pixels import NPY_ERRORS, Pixels, as_array
 
 MOST_BYTES = 4 * 2**30
 LARGEST_VALUE = 1e15
@@ -129,6 +129,6 @@ def _opened(given: Any) -> Iterator[IO[bytes]]:
                 raise DataError(f"it is over the limit of {MOST_BYTES // 2**30} GiB")
             file.seek(0)
             yield file
-    except (OSError, ValueError, TypeError, EOFError, DataError) as error:
+    except (OSError, TypeError, DataError, *NPY_ERRORS) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"cannot read {given if is_path else 'the recording'}: {cause}") from error

@@ -81,7 +81,7 @@ export class DevicesSection {
       Device: (one) => [name(one.name), h("small", {}, hardware(one))],
       State: (one) => [badge(one.state), h("small", { class: "reason", title: one.reason }, one.reason && name(one.reason))],
       "Round time": (one) => (one.round_seconds == null ? "–" : `${figure(one.round_seconds)} s`),
-      Trains: (one) => (one.rung == null ? "–" : [size(status.ladder, one.rung), h("small", {}, `rung ${one.rung}`)]),
+      Trains: (one) => (one.rung == null ? "–" : size(status.ladder, one.rung)),
       "Predicts with": ({ used }) => [
         used.macs_fraction == null ? "–" : shareOfSize(used.macs_fraction),
         h("small", {}, used.file_bytes != null && bytes(used.file_bytes)),
