@@ -50,7 +50,7 @@ test-oldest:
 # The reference pages are kept in the repository, and a test says when they are out of date.
 docs: setup
 	$(BIN)/python scripts/write_reference.py
-	$(BIN)/mkdocs build --quiet --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --quiet --strict
 	@echo "The site is in site/. To read and search it, run: $(BIN)/mkdocs serve"
 
 check:

@@ -50,7 +50,7 @@ def read_labelled(
         raise DataError(f"there are no labelled images in {data}")
     remarks.skipped += broken + left_out_notice(left_out, classes)
     remarks.skipped += [f"{unlabelled:,} images of {data} have no label"] * bool(unlabelled)
-    remarks.warnings += decode.cropping_warnings(count)
+    remarks.warnings += decode.warnings_for(count)
 
 
 def _first_with_labels(

@@ -61,7 +61,7 @@ def survey(data: Location, classes: ClassIndex, decode: Decoder) -> Survey:
             unreadable.append(str(error))
     samples.pop(REMOVED, None)
     remarks.skipped += unreadable + left_out_notice(counts.pop(REMOVED, 0), classes)
-    remarks.warnings += decode.cropping_warnings(len(names))
+    remarks.warnings += decode.warnings_for(len(names))
     scenes = first_of_scene(thumbnails, np.array(labels, np.int64)).tolist()
     conflicts = [
         group for group in _groups(contents) if len({labels[at] for at in group} - {UNLABELLED}) > 1

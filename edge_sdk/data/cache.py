@@ -186,7 +186,7 @@ class ImageCache:
         notes = (*skipped, *lost, *left_out_notice(left_out, self._classes))
         corrections = sorted(added_at, key=added_at.__getitem__)
         images = LocalImages.split(examples, checksums, thumbnails, notes, corrections)
-        return replace(images, warnings=tuple(self._decode.cropping_warnings(len(rows))))
+        return replace(images, warnings=tuple(self._decode.warnings_for(len(rows))))
 
     def _read_index(self) -> _Index:
         try:

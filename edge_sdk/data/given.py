@@ -55,7 +55,7 @@ def as_path(
             raise DataError(f"item {done} of the data: {error}") from error
         _write_archive(partial, raw, decode, indices)
         partial.replace(archive)
-    log_warnings(decode.cropping_warnings(len(indices)))
+    log_warnings(decode.warnings_for(len(indices)))
     return archive
 
 

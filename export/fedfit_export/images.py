@@ -55,8 +55,8 @@ class Decoder:
         self.much_cropped += share_kept < _LITTLE_KEPT
         return pixels
 
-    def cropping_warnings(self, total: int) -> list[str]:
-        """One, if that happened to most of so many images."""
+    def warnings_for(self, total: int) -> list[str]:
+        """What the user should know, once so many examples have been read."""
         if 2 * self.much_cropped <= total:
             return []
         return [

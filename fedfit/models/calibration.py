@@ -55,7 +55,7 @@ def load_calibration(data: DataLike, decode: Decoder) -> Examples:
     refuse_if_mostly_broken(len(images), skipped)
     if not images:
         raise DataError("there are no calibration images there")
-    Remarks(skipped, decode.cropping_warnings(len(images))).log()
+    Remarks(skipped, decode.warnings_for(len(images))).log()
     return Examples.of(np.stack(images), np.full(len(images), UNLABELLED))
 
 

@@ -166,8 +166,8 @@ def test_padding_and_stretching_keep_the_edges_that_a_crop_drops():
     assert crop(wide).max() == 0 and (stretch(wide)[:, 0] == 255).all()
     assert pad(wide)[:, 0, 0].tolist() == [114] * 6 + [255] * 4 + [114] * 6
     assert pad(np.zeros((1, 500), np.uint8)).min() == 0
-    assert "--resize pad" in crop.cropping_warnings(1)[0]
-    assert not crop.cropping_warnings(2) and not pad.cropping_warnings(1)
+    assert "--resize pad" in crop.warnings_for(1)[0]
+    assert not crop.warnings_for(2) and not pad.warnings_for(1)
 
 
 def test_an_open_file_is_read_whole_and_left_as_it_was():

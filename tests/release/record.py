@@ -13,10 +13,12 @@ from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
 
-from edge_sdk import Device
+from edge_sdk import Device, Predictor
 from edge_sdk.connection.http import HttpClient
-from tests.support.images import patterns
-from tests.support.server import RunningCoordinator
+from fedfit import Admin
+from tests.support.images import CLASSES, patterns
+from tests.support.server import ADMIN_TOKEN, RunningCoordinator
+from tests.support.signals import MOVES, WORDS, movement, word
 
 FEDERATION = {
     "name": "recorded",
@@ -39,21 +41,52 @@ PHOTO = patterns(1, seed=9).pixels()[0]
 
 
 def recording(exchange):
-    send = HttpClient._exchange
+    send = HttpClient._in_thread
 
     def send_and_record(client, request, limit):
-        response, content = send(client, request, limit)
+        body = request.read()
+        response, answer = send(client, request, limit)
         asked = {
             "method": request.method,
             "path": request.url.raw_path.decode(),
             "headers": {k: v for k, v in request.headers.items() if k != "host"},
-            "body": base64.b64encode(request.content).decode(),
+            "body": base64.b64encode(body).decode(),
         }
-        answer = {"status": response.status_code, "answer": base64.b64encode(content).decode()}
-        exchange.append(asked | answer)
-        return response, content
+        content = base64.b64encode(answer.content).decode()
+        exchange.append(asked | {"status": response.status_code, "answer": content})
+        return response, answer
 
-    return patch.object(HttpClient, "_exchange", send_and_record)
+    return patch.object(HttpClient, "_in_thread", send_and_record)
+
+
+def record_later_formats(server, out):
+    """Changed classes, added recordings, stored sums, a ledger and a front end for sound."""
+    admin, facts = Admin(server.url, token=ADMIN_TOKEN), {}
+    small = {"sizes": [], "join_token_days": 0}
+    head = {"classes": CLASSES, "blueprint": FEDERATION["blueprint"], "method": "head"}
+    photos = list(zip(patterns(6).pixels(), CLASSES * 2, strict=True))
+    moves = [(movement(name, seconds=3), name) for name in MOVES]
+    for name, fields, examples in (
+        ("moves", {"classes": MOVES, "input": "motion", "channels": 6}, moves),
+        ("summed", head, photos),
+        ("private", head | {"epsilon": 3}, photos),
+    ):
+        token = admin.create(name, **small, **fields).join_token
+        admin.change_classes(name, rename={fields["classes"][0]: "renamed"})
+        with Device(server.url, token=token, state_dir=out / name, name="recorded") as device:
+            for example in examples:
+                device.add(*example)
+            images = device.train(rounds=1).images
+            facts[name] = {
+                "input": examples[0][0].tolist(),
+                "probabilities": device.predict(examples[0][0]).probabilities,
+                "labels": [one.label for one in device.added()],
+                "images": images,
+                "epsilon_spent": device.epsilon_spent,
+            }
+    admin.create("words", classes=WORDS, input="sound", rate=4000, sizes=["1/32"])
+    words = Predictor(admin.download("words", out / "words.onnx", rung=1))
+    return {"devices": facts, "word": words.predict((word("rising"), 16_000)).probabilities}
 
 
 def record(work, out):
@@ -66,19 +99,22 @@ def record(work, out):
         ):
             for pixels, label in zip(examples.pixels(), examples.labels.tolist(), strict=True):
                 device.add(pixels, label)
-            device.train(rounds=2)
+            # Apart, as whether an upload's answer brings the next task depends on timing.
+            device.train(rounds=1), device.train(rounds=1)
             device.export(out / "model.onnx"), device.export(out / "model.safetensors")
             probabilities = device.predict(PHOTO).probabilities
         shared = server.request("GET", "/v1/federations/recorded/model.onnx").content
+        later = record_later_formats(server, out)
     with closing(sqlite3.connect(server.database)) as database:
         database.execute("VACUUM INTO ?", [str(out / "coordinator.db")])
     # Caches, which describe the recording machine.
-    shutil.rmtree(out / "state/image-cache")
-    for name in ("measurements.json", "worker.log"):
-        (out / "state" / name).unlink()
+    for cache in list(out.glob("*/image-cache")):
+        shutil.rmtree(cache)
+    for file in (*out.glob("*/measurements.json"), *out.glob("*/worker.log")):
+        file.unlink()
     (out / "shared.onnx").write_bytes(shared)
     facts = {"federation": FEDERATION, "join_token": token, "exchange": exchange}
-    facts |= {"photo": PHOTO.tolist(), "probabilities": probabilities}
+    facts |= {"photo": PHOTO.tolist(), "probabilities": probabilities, "later": later}
     (out / "facts.json").write_text(json.dumps(facts))
 
 

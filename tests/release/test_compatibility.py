@@ -13,6 +13,7 @@ from edge_sdk import Device, Predictor, load_module
 from fedfit_core.formats import wire
 from tests.release.surface import PINNED, surface
 from tests.support.server import RunningCoordinator, eventually
+from tests.support.signals import word
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.zip")), ids=lambda path: path.stem)
@@ -49,6 +50,28 @@ def test_a_database_and_a_state_folder_carry_on_where_they_stopped(facts):
     assert (status["rounds_completed"], status["updates"], status["devices"]) == (3, 3, 1)
 
 
+@pytest.mark.parametrize(
+    "archive", sorted(Path(__file__).parent.glob("*.zip"))[1:], ids=lambda p: p.stem
+)
+def test_signals_sums_ledgers_and_changed_classes_carry_on(archive):
+    shutil.unpack_archive(archive)
+    later = json.loads(Path("facts.json").read_text())["later"]
+    answer = Predictor("words.onnx").predict((word("rising"), 16_000))
+    np.testing.assert_allclose(answer.probabilities, later["word"], atol=1e-4)
+    with RunningCoordinator(Path.cwd()) as server:
+        for name, then in later["devices"].items():
+            with Device(server.url, state_dir=name) as device:
+                answer = device.predict(np.array(then["input"]))
+                np.testing.assert_allclose(answer.probabilities, then["probabilities"], atol=1e-4)
+                assert sorted(one.label for one in device.added()) == sorted(then["labels"])
+                result = device.train(rounds=1)
+                assert (result.images, device.epsilon_spent) == (
+                    then["images"],
+                    then["epsilon_spent"],
+                )
+                assert result.model.classes[0] == "renamed"
+
+
 def test_a_recorded_device_gets_answers_of_the_same_form(facts):
     with RunningCoordinator(Path.cwd(), location="new.db") as server:
         tokens = {facts["join_token"]: server.create(**facts["federation"])["join_token"]}
@@ -56,7 +79,13 @@ def test_a_recorded_device_gets_answers_of_the_same_form(facts):
             recorded = base64.b64decode(step["answer"])
             response = replayed(server, step, tokens)
             assert response.status_code == step["status"], (step["path"], response.text)
-            if response.headers.get("content-type") == wire.MEDIA_TYPE:
+            if "with_model" in step["path"]:
+                (then, model), (now, own) = (
+                    one.split(b"\n", 1) for one in (recorded, response.content)
+                )
+                assert set(forms_in(json.loads(then))) <= set(forms_in(json.loads(now)))
+                assert tensor_forms(own) == tensor_forms(model)
+            elif response.headers.get("content-type") == wire.MEDIA_TYPE:
                 assert tensor_forms(response.content) == tensor_forms(recorded)
             elif recorded:
                 then, now = json.loads(recorded), response.json()

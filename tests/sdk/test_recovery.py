@@ -47,11 +47,13 @@ def test_a_device_far_back_in_the_queue_stays_away_as_long_as_it_is_told(
     ]
 
     def turn_away_once(_, path):
-        return answers.pop() if answers and path.endswith("/tasks") else None
+        return answers.pop() if answers and path.partition("?")[0].endswith("/tasks") else None
 
     with FlakyProxy(server, turn_away_once) as proxy:
         assert (
             open_device(server.create(), url=proxy.url).train(photos, rounds=1).rounds_trained == 1
         )
-    first, second = (moment for _, path, moment in proxy.seen if path.endswith("/tasks"))
+    first, second = (
+        moment for _, path, moment in proxy.seen if path.partition("?")[0].endswith("/tasks")
+    )
     assert second - first >= 1

@@ -86,7 +86,7 @@ def test_named_columns_are_picked_from_more():
 def test_what_is_left_out_or_reordered_is_said():
     for name, remark in (("another order", "acc_x, acc_y"), ("cut off", "within a row")):
         (own := decoder()).views(LOGS[name].encode())
-        assert remark in own.cropping_warnings(1)[0]
+        assert remark in own.warnings_for(1)[0]
 
 
 @pytest.mark.parametrize("rate", [25, 64, 100, 416])

@@ -76,9 +76,9 @@ def test_a_word_is_found_in_a_longer_clip(start):
 
 def test_clips_that_lose_much_are_warned_of():
     (decoder := Decoder.of(SOUND))(word("steady", seconds=5))
-    assert "--seconds" in decoder.cropping_warnings(1)[0]
+    assert "--seconds" in decoder.warnings_for(1)[0]
     (decoder := Decoder.of(SOUND))(np.pad(CLEAN, 30_000))
-    assert not decoder.cropping_warnings(1)
+    assert not decoder.warnings_for(1)
 
 
 def test_a_long_recording_gives_many_clips_and_is_never_held_whole():

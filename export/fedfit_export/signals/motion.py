@@ -28,7 +28,7 @@ Piece = Samples | None
 class MotionDecoder(RecordingDecoder):
     remarks: dict[str, None] = field(default_factory=dict)
 
-    def cropping_warnings(self, total: int) -> list[str]:
+    def warnings_for(self, total: int) -> list[str]:
         return list(self.remarks)
 
     def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Pixels]:

@@ -26,7 +26,7 @@ _LITTLE_KEPT = 0.6
 
 
 class SoundDecoder(RecordingDecoder):
-    def cropping_warnings(self, total: int) -> list[str]:
+    def warnings_for(self, total: int) -> list[str]:
         if 2 * self.much_cropped <= total:
             return []
         return [
