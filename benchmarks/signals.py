@@ -44,13 +44,12 @@ def sound(simulate):
     runs = [simulate("spoken-digits", "fedfit", seed) for seed in SEEDS]
     with_clips = [simulate("spoken-digits", "fedfit", seed, change=_with_clips) for seed in SEEDS]
     alone = [simulate("spoken-digits", "local", seed) for seed in SEEDS]
-    kinds = ("personal_accuracy", "absent_accuracy")
     newcomer = (percent(own, "latecomer_accuracy") for own in (runs, with_clips))
     rows = [
-        ["fedfit", *(percent(runs, kind) for kind in kinds), *newcomer],
-        ["Alone", *(percent(alone, kind) for kind in kinds), "-", "-"],
+        ["fedfit", percent(runs, "personal_accuracy"), *newcomer],
+        ["Alone", percent(alone, "personal_accuracy"), "-", "-"],
     ]
-    headings = ["", "All ten words", "The four it lacks", "New speaker", "With 3 clips a word"]
+    headings = ["", "All ten words", "New speaker", "With 3 clips a word"]
     print_table(f"spoken-digits, seeds {SEEDS}", headings, rows)
 
 

@@ -48,6 +48,13 @@ _CHECKS = (
     _Check(
         "sdk", "from edge_sdk import Device; print('imports')", "httpx pydantic psutil filelock"
     ),
+    _Check(
+        "sound",
+        "import io, numpy, soundfile, soxr; samples = soxr.resample(numpy.ones(800), 8000, 16000)\n"
+        "soundfile.write(io.BytesIO(), samples, 16000, format='FLAC')\n"
+        "print(soundfile.__version__)",
+        "soundfile soxr",
+    ),
     _Check("onnx", "import onnx; print(onnx.__version__)", "onnx protobuf"),
     _Check(
         "onnxruntime",

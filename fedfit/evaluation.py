@@ -30,10 +30,12 @@ def read_labelled(
     data: Location, classes: ClassIndex, decode: Decoder, splits: Splits, remarks: Remarks
 ) -> Iterator[tuple[Pixels, int]]:
     count, left_out, unlabelled, broken = 0, 0, 0, list[str]()
+    readable = 0
     for source in _first_with_labels(data, classes, decode, splits, remarks):
         if source.label == UNLABELLED:
             remarks.skipped.append(f"{source.path} has no label")
             continue
+        before = count
         try:
             for pixels, label in read_source(source, decode, classes):
                 left_out += label == REMOVED
@@ -45,7 +47,8 @@ def read_labelled(
             if source.label is None:
                 raise
             broken.append(str(error))
-    refuse_if_mostly_broken(count, broken)
+        readable += source.weight(count - before)
+    refuse_if_mostly_broken(readable, broken)
     if not count:
         raise DataError(f"there are no labelled images in {data}")
     remarks.skipped += broken + left_out_notice(left_out, classes)
@@ -59,7 +62,7 @@ def _first_with_labels(
     """A competition's test split has none."""
     for order in (splits, splits[::-1]):
         sources = list_sources(
-            data, classes, own := Remarks(), splits=order, are_recordings=bool(decode.signal)
+            data, classes, own := Remarks(), splits=order, reads_logs=decode.reads_logs
         )
         if any(source.label != UNLABELLED for source in sources):
             break

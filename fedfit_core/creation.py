@@ -128,6 +128,9 @@ class NewFederation(InputChoice, Policy):
             seen[comparable(name)] = name
         if self.blueprint and self.model:
             raise ValueError("give a model or a blueprint, not both")
+        signal = self.blueprint and self.blueprint.image.signal
+        if self.blueprint and self.input not in ("image", signal and signal.kind):
+            raise ValueError(f"the blueprint is not for {self.input}")
         return self
 
     @property
@@ -181,9 +184,10 @@ class NewFederation(InputChoice, Policy):
         check_cost(layout)
         if self.asynchronous and not method.allows_stale_updates:
             raise InputError(f"method {self.method!r} cannot run asynchronously")
-        if method.keeps_updates and self.average != "mean":
-            raise InputError(f"method {self.method!r} adds its updates up, so it takes no average")
+        check_average(self.method, self.policy)
         if searched := self.ladder or ():
+            if not method.keeps_rungs:
+                raise InputError(f"method {self.method!r} chooses channels, so it takes no ladder")
             _check_ladder(blueprint, searched)
         return FederationSpec(
             name=self.name,
@@ -241,6 +245,11 @@ class NewFederation(InputChoice, Policy):
             defaults["upload_bits"] = EXACT
         with validating(f"the settings of method {self.method!r}"):
             return method.settings.model_validate(defaults | self.settings)
+
+
+def check_average(method: str, policy: Policy) -> None:
+    if method_named(method).keeps_updates and policy.average != "mean":
+        raise InputError(f"method {method!r} adds its updates up, so it takes no average")
 
 
 def _check_ladder(blueprint: Blueprint, ladder: Sequence[Rung]) -> None:

@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 from fedfit_coordinator.admin.access import Access
 from fedfit_coordinator.admin.classes import Classes
-from fedfit_coordinator.admin.federations import Administration, Versioning
+from fedfit_coordinator.admin.federations import Administration
 from fedfit_coordinator.admin.inspection import Inspection
 from fedfit_coordinator.admin.validation import Validation
+from fedfit_coordinator.admin.versioning import Versioning
 from fedfit_coordinator.fleet.pieces import Pieces
-from fedfit_coordinator.fleet.registry import Registry, Reports
+from fedfit_coordinator.fleet.registry import Registry
+from fedfit_coordinator.fleet.reporting import Reports
 from fedfit_coordinator.rounds.closing import Closing
 from fedfit_coordinator.rounds.deadlines import SteadyClock
 from fedfit_coordinator.rounds.downloads import Downloads, LatestVersions

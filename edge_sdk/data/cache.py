@@ -176,7 +176,8 @@ class ImageCache:
                     thumbnails.append(bytes.fromhex(entry.thumbnails[offset]))
             if entry.problem:
                 (lost if source.is_added else skipped).append(entry.problem)
-        refuse_if_mostly_broken(len(rows), skipped)
+        counts = ((one, len(index.entries[one.path].checksums)) for one in sources)
+        refuse_if_mostly_broken(sum(one.weight(count) for one, count in counts), skipped)
         by_row = np.zeros(index.rows, np.int64)
         by_row[rows] = checksums
         store = PixelFile(self._folder / index.pixel_file, self._shape, by_row, self._decode.dtype)
@@ -186,7 +187,11 @@ class ImageCache:
         notes = (*skipped, *lost, *left_out_notice(left_out, self._classes))
         corrections = sorted(added_at, key=added_at.__getitem__)
         images = LocalImages.split(examples, checksums, thumbnails, notes, corrections)
-        return replace(images, warnings=tuple(self._decode.warnings_for(len(rows))))
+        return replace(
+            images,
+            has_unread_files=bool(skipped),
+            warnings=tuple(self._decode.warnings_for(len(rows))),
+        )
 
     def _read_index(self) -> _Index:
         try:

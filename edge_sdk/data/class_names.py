@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from edge_sdk.data.archives import opened_archive, plain_labels
+from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.folders import subfolders
 from edge_sdk.data.location import Location, Remarks, log_warnings
 from edge_sdk.data.sources import list_sources, read_source
@@ -10,7 +12,7 @@ from fedfit_core.support.classes import comparable
 from fedfit_export.images import Decoder
 
 
-def classes_in(data: Location, *, are_recordings: bool = False) -> list[str]:
+def classes_in(data: Location, *, reads_logs: bool = False) -> list[str]:
     """Those that have an image, in order of name, or of number where the labels are numbers."""
     names: dict[str, str] = {}
 
@@ -18,8 +20,13 @@ def classes_in(data: Location, *, are_recordings: bool = False) -> list[str]:
         names.setdefault(comparable(str(label)), str(label).strip())
         return 0
 
-    for source in list_sources(data, note, Remarks(), are_recordings=are_recordings):
-        if source.label is None:
+    for source in list_sources(data, note, Remarks(), reads_logs=reads_logs):
+        if source.label is None and source.path.lower().endswith(".npz"):
+            with opened_archive(source.path) as archive:
+                for label in plain_labels(archive["y"], "y") if "y" in archive else ():
+                    if label != UNLABELLED:
+                        note(label)
+        elif source.label is None:
             for _ in read_source(source, Decoder((1, 1, 1)), note):
                 pass
     found = sorted(names.values())

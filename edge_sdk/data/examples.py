@@ -125,6 +125,7 @@ class LocalImages:
     corrections: Examples | None = None
     """The labelled ones that the app has added, the latest last. None is held out."""
     warnings: tuple[str, ...] = ()
+    has_unread_files: bool = False
 
     @classmethod
     def split(

@@ -87,9 +87,9 @@ def image_files(
             yield entry.path
 
 
-def data_test(are_recordings: bool) -> DataTest:
+def data_test(reads_logs: bool) -> DataTest:
     def may_be_data(name: str) -> bool:
-        if are_recordings and name.lower().endswith(_LOGS):
+        if reads_logs and name.lower().endswith(_LOGS):
             return not _NOTE.match(name)
         return not name.lower().endswith(_NOT_IMAGES)
 

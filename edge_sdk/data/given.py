@@ -112,7 +112,9 @@ def _is_column(value: Any) -> bool:
         return bool(value.ndim == 1 or value.shape[1:] == (1,) or is_one_hot)
     if not (isinstance(value, list | tuple | range) and all(map(_is_label, value))):
         return False
-    return not (len(value) == 2 and IMAGE_NAME.fullmatch(str(value[0])))
+    return not (
+        len(value) == 2 and (IMAGE_NAME.fullmatch(name := str(value[0])) or name.endswith(".csv"))
+    )
 
 
 def _is_label(value: Any) -> bool:

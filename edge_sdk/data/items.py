@@ -8,6 +8,7 @@ from fedfit_core.support.errors import DataError
 
 IMAGE_KEYS = (
     *("image", "images", "img", "pixel_values", "x", "X", "input", "inputs", "data", "jpg", "png"),
+    "audio",
     *(
         "image_path",
         "image_file_path",
@@ -42,6 +43,8 @@ def first_key(item: Any, keys: Sequence[str]) -> str | None:
 
 def encoded_in(image: Any) -> Any:
     """Hugging Face holds an image that it has not decoded as its bytes or its path."""
+    if isinstance(image, Mapping) and {"array", "sampling_rate"} <= image.keys():
+        return image["array"], image["sampling_rate"]
     return (image.get("bytes") or image.get("path")) if isinstance(image, Mapping) else image
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import repeat
 from pathlib import Path
 
 from edge_sdk.data.examples import UNLABELLED
@@ -36,7 +37,7 @@ def read_parquet(path: str, decode: Decoder, classes: Labeller) -> Iterator[tupl
                     row, own = row + 1, item[label]
                     is_unlabelled = own in (None, UNLABELLED)
                     index = UNLABELLED if is_unlabelled else classes(names[own] if names else own)
-                    yield decode(encoded_in(item[image])), index
+                    yield from zip(decode.examples(encoded_in(item[image])), repeat(index))
     except (
         OSError,
         ValueError,

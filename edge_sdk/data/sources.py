@@ -38,7 +38,7 @@ _ARCHIVE_SUFFIXES = (".npz", ".parquet")
 
 
 class Source(NamedTuple):
-    """An image file with its label, or an archive, which has labels inside."""
+    """An image or a recording with its label, or an archive, which has labels inside."""
 
     path: str
     stamp: str
@@ -56,6 +56,10 @@ class Source(NamedTuple):
     def modified_at(self) -> int:
         return int(self.stamp.partition("/")[2] or 0)
 
+    def weight(self, examples: int) -> int:
+        """Against broken files, a recording counts once, and an archive for all of its rows."""
+        return examples if self.label is None else min(1, examples)
+
     @classmethod
     def of(cls, path: str, label: int | None) -> "Source":
         try:
@@ -72,18 +76,18 @@ def list_sources(
     *,
     splits: Splits = FOR_TRAINING,
     skip_strays: bool = False,
-    are_recordings: bool = False,
+    reads_logs: bool = False,
 ) -> list[Source]:
     """Images outside a class folder have no label. Without `remarks` to add to, it logs them.
 
-    A folder that is no class is an error, unless such strays are to be skipped. Where the
-    files `are_recordings`, a CSV file in a folder is one of them, and not a note.
+    A folder that is no class is an error, unless such strays are to be skipped. With
+    `reads_logs`, a CSV file in a folder is a recording, and not a note.
     """
     table, own = data if isinstance(data, Table) else Table(data), remarks or Remarks()
     if not os.path.exists(table):  # noqa: PTH110 - pathlib raises for an overlong name.
         raise MissingDataError(f"there is no folder or file {table}")
     paths = find_data(table, class_index, splits, own) if Path(table).is_dir() else [Path(table)]
-    lister = _Lister(class_index, splits, own, skip_strays, are_recordings)
+    lister = _Lister(class_index, splits, own, skip_strays, reads_logs)
     sources = [source for path in paths for source in lister.sources(replace(table, path=path))]
     if paths[0] != Path(table) and paths[0].suffix.lower() in TABLE_SUFFIXES:
         sources += _unlisted(paths[0].parent, sources)
@@ -106,11 +110,11 @@ class _Lister:
         splits: Splits,
         remarks: Remarks,
         skip_strays: bool,
-        are_recordings: bool,
+        reads_logs: bool,
     ) -> None:
         self._classes, self._splits = classes, splits
         self._remarks, self._skip_strays = remarks, skip_strays
-        self._is_data = data_test(are_recordings)
+        self._is_data = data_test(reads_logs)
 
     def sources(self, table: Table) -> Iterator[Source]:
         path = Path(table)

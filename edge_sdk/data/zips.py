@@ -47,8 +47,9 @@ def list_zip(
         names = [name for name in archive.namelist() if name and not name.endswith("/")]
     parts = {name: re.split(r"[/\\]", name) for name in sorted(names)}
     parts = {name: own for name, own in parts.items() if not any(map(is_clutter, own))}
-    has_table = any(name.lower().endswith((".csv", ".jsonl")) for name in parts)
-    parts = {name: own for name, own in parts.items() if is_data(name)}
+    others = [own[-1] for own in parts.values() if not is_data(own[-1])]
+    has_table = any(name.lower().endswith((".csv", ".jsonl")) for name in others)
+    parts = {name: own for name, own in parts.items() if is_data(own[-1])}
     while tops := {own[0] for own in parts.values() if len(own) > 1}:
         wanted = [top for split in splits for top in sorted(tops) if split_in(top) == split]
         is_wrapper = len(tops) == 1 or (wanted and all(map(split_in, tops)))

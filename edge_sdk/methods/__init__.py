@@ -71,7 +71,7 @@ class DeviceHalf(Generic[Settings]):
         return network.arrays(), effort
 
     def objective(self, network: "Network", work: Assignment) -> "Objective":
-        """For a loss that only torch can state. It takes the network, uint8 images and labels."""
+        """For a loss that only torch can state. It takes the network, a raw batch and labels."""
         from edge_sdk.engines.torch.trainer import cross_entropy
 
         return cross_entropy

@@ -23,6 +23,7 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import method_named
 from fedfit_core.support.classes import REMOVED
 from fedfit_core.support.errors import DataError
+from fedfit_export.images import Decoder
 
 _FIRST_RELOAD_SECONDS = 30.0
 
@@ -40,7 +41,10 @@ class Listing(NamedTuple):
         if path and state.path.is_relative_to(path):
             raise DataError(f"the state folder must lie outside the data folder {path}")
         remarks, classes = Remarks(), spec.class_index
-        how = {"skip_strays": skip_strays, "are_recordings": bool(spec.blueprint.image.signal)}
+        how = {
+            "skip_strays": skip_strays,
+            "reads_logs": Decoder.of(spec.blueprint.image).reads_logs,
+        }
         sources = list_sources(path, classes, remarks, splits=FOR_TRAINING, **how) if path else []
         if path == state.given_images:
             indices = tuple(index_named(names, classes) for names in state.saved.labels)
@@ -80,6 +84,7 @@ class Library:
         self.listing_seconds, is_first = time.thread_time() - began, self.stamp is None
         # A file that could not be read may have been away only for a moment.
         is_whole = len(self.images or ()) >= sum(one.label != REMOVED for one in sources)
+        is_whole &= not (self.images and self.images.has_unread_files)
         if stamp != self.stamp:
             self._reload_seconds = _FIRST_RELOAD_SECONDS
         elif is_whole or time.monotonic() < self._loaded_at + self._reload_seconds:

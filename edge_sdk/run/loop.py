@@ -28,6 +28,8 @@ from fedfit_core.support.errors import BudgetError, DataError, PrivacyError
 
 Result = TypeVar("Result")
 
+_ABOUT_LOGS = "CSV recordings count only in a federation with --input motion"
+
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 10.0
@@ -147,7 +149,7 @@ class Run:
     def _decide_to_take_part(self) -> bool:
         images = self._library.images
         if self._data and not images and not self._follows:
-            raise DataError(f"there are no images in {self._data}")
+            raise DataError(f"there are no images in {self._data}. {_ABOUT_LOGS}")
         if self._rounds == 0:
             return False
         self._participant.discretion.require_protection()

@@ -1,5 +1,6 @@
 """Make the latest version this device's own, and keep it if it is no worse."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,10 +17,12 @@ from edge_sdk.state.saved import SavedModel, SharedModel
 from edge_sdk.status import Phase
 from edge_sdk.worker.link import Worker
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.support.errors import BudgetError, OutOfMemoryError
+from fedfit_core.support.errors import BudgetError, OutOfMemoryError, WorkerError
 
 Fetch = Callable[[int], bytes]
 """From a rung to the shared model at that size."""
+
+logger = logging.getLogger(__name__)
 
 _DETAIL = "fitting a model to this device"
 
@@ -58,6 +61,9 @@ class Personaliser:
                 tuned, self.owes_fine_tuning = self._fine_tuned(served, rung, fetch), False
             except HeldTooLong:
                 tuned, self.owes_fine_tuning = None, True
+            except WorkerError as error:
+                logger.warning("the personal model is not fine-tuned: %s", error)
+                tuned, self.owes_fine_tuning = None, False
             self._control.report(Phase.PERSONALISING, _DETAIL)
             kept = state.saved.model
             is_outdated = self.lacks_valid_model() or (images and kept and kept.lean != self._lean)

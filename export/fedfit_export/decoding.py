@@ -4,7 +4,6 @@ import io
 import math
 import os
 from functools import cache
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -17,13 +16,15 @@ from fedfit_core.support.extras import has_extra, install_command
 from fedfit_export.depth import as_bytes, with_low_bytes
 from fedfit_export.pixels import (
     MAX_PIXELS,
-    MAX_STREAM_BYTES,
+    SOUND_MARKS,
     ChannelOrder,
+    Encoded,
     ImageLike,
     ImageShape,
     Pixels,
     as_array,
     is_tensor,
+    opened_input,
 )
 
 # Left to itself Pillow also tries decoders that run other programs, such as EPS.
@@ -31,7 +32,6 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _AVIF_BRANDS = (b"ftypavif", b"ftypavis")
 _CHANNEL_COUNTS = (1, 3, 4)
-_Encoded = bytes | bytearray | memoryview
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -56,9 +56,7 @@ def decode(
     if isinstance(image, np.ndarray) or is_tensor(image):
         return _fit(_from_array(as_array(image), order), shape, resize)
     path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-    if not (
-        path is not None or isinstance(image, Image.Image | _Encoded) or hasattr(image, "read")
-    ):
+    if not (path is not None or isinstance(image, Image.Image | Encoded) or hasattr(image, "read")):
         raise DataError(
             "an image is a path, bytes, an open file, a PIL image or an array, "
             f"not a {type(image).__name__}"
@@ -66,39 +64,13 @@ def decode(
     try:
         if isinstance(image, Image.Image):
             return _fit(image, shape, resize)
-        with _opened(image) as file:
+        with opened_input(image) as file:
             return _decode_file(file, shape, resize)
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders fail with many unrelated types.
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"cannot read {path or 'the image'}: {cause}") from error
-
-
-def _opened(image: Any) -> IO[bytes]:
-    if isinstance(image, str | os.PathLike):
-        return Path(image).open("rb")
-    return io.BytesIO(image if isinstance(image, _Encoded) else _whole_stream(image))
-
-
-def _whole_stream(stream: Any) -> bytes:
-    """It stays open. One that can seek is read from its start, and is left where it was."""
-    if isinstance(stream, io.TextIOBase):
-        raise DataError("open the file in binary mode")
-    position = stream.tell() if getattr(stream, "seekable", bool)() else None
-    content = bytearray()
-    try:
-        if position is not None:
-            stream.seek(0)
-        # A pipe or a socket may give less than it was asked for.
-        while piece := stream.read(2**16):
-            content += piece
-            if len(content) > MAX_STREAM_BYTES:
-                raise DataError(f"it is over the limit of {MAX_STREAM_BYTES // 2**20} MiB")
-    finally:
-        if position is not None:
-            stream.seek(position)
-    return bytes(content)
 
 
 def _decode_file(file: IO[bytes], shape: ImageShape, resize: ResizeRule) -> tuple[Pixels, float]:
@@ -114,6 +86,8 @@ def _decode_file(file: IO[bytes], shape: ImageShape, resize: ResizeRule) -> tupl
     try:
         opened = Image.open(file, formats=formats)
     except UnidentifiedImageError:
+        if start.startswith(SOUND_MARKS) and b"WEBP" not in start:
+            raise DataError("it is sound, which needs a federation with --input sound") from None
         raise DataError(f"it is damaged, or none of {', '.join(formats)}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large() from None

@@ -34,6 +34,11 @@ class Decoder:
     def dtype(self) -> str:
         return dtype_of(self.signal)
 
+    @property
+    def reads_logs(self) -> bool:
+        """Whether a CSV file is a recording, and not a note or a table of labels."""
+        return self.signal is not None and self.signal.kind == "motion"
+
     def examples(self, image: ImageLike) -> Iterator[Pixels]:
         """All that there is to learn from in one file or array. A recording may give many."""
         yield self(image)

@@ -1,11 +1,15 @@
 """What counts as an image, and as a model's input."""
 
+import io
 import os
 from tokenize import TokenError
 from typing import IO, TYPE_CHECKING, Any, Literal, Union
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fedfit_core.support.errors import DataError
+from fedfit_core.support.files import expanded
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -24,6 +28,9 @@ ImageLike = Union[
     str, os.PathLike[str], bytes, IO[bytes], "Image.Image", NDArray[Any], tuple[Any, Any]
 ]
 """The pair is a signal's samples with their rate."""
+Encoded = bytes | bytearray | memoryview
+SOUND_MARKS = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3")
+"""What sound files start with."""
 ChannelOrder = Literal["rgb", "bgr"]
 
 
@@ -38,3 +45,29 @@ def as_array(values: Any) -> NDArray[Any]:
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() else values
     return np.asarray(values)
+
+
+def opened_input(image: Any) -> IO[bytes]:
+    if isinstance(image, str | os.PathLike):
+        return expanded(image).open("rb")
+    return io.BytesIO(image if isinstance(image, Encoded) else _whole_stream(image))
+
+
+def _whole_stream(stream: Any) -> bytes:
+    """It stays open. One that can seek is read from its start, and is left where it was."""
+    if isinstance(stream, io.TextIOBase):
+        raise DataError("open the file in binary mode")
+    position = stream.tell() if getattr(stream, "seekable", bool)() else None
+    content = bytearray()
+    try:
+        if position is not None:
+            stream.seek(0)
+        # A pipe or a socket may give less than it was asked for.
+        while piece := stream.read(2**16):
+            content += piece
+            if len(content) > MAX_STREAM_BYTES:
+                raise DataError(f"it is over the limit of {MAX_STREAM_BYTES // 2**20} MiB")
+    finally:
+        if position is not None:
+            stream.seek(position)
+    return bytes(content)

@@ -92,7 +92,7 @@ def image_format(parser: Parser, other_models: str = "") -> None:
 def input_shape(parser: Parser) -> None:
     add = parser.add_argument
     add("--image-size", type=image_size, metavar="PIXELS", help="a side, or HEIGHTxWIDTH (32)")
-    add("--channels", type=whole(1), metavar="N", help="1 for grey, 3 for colour; or of motion (3)")
+    add("--channels", type=whole(1), metavar="N", help="1 for grey, 3 for colour (3)")
 
 
 def input_kind(parser: Parser) -> None:
@@ -101,7 +101,7 @@ def input_kind(parser: Parser) -> None:
         "--input",
         type=one_of("image", "sound", "motion"),
         metavar="KIND",
-        help="image, sound or motion (image)",
+        help="image, sound, or motion with --channels (image)",
     )
     add(
         "--seconds",

@@ -33,7 +33,7 @@ def given_classes(given: list[str], arguments: argparse.Namespace, kind: str) ->
             raise InputError(f"classes: give at least 2, or a folder; there is no folder {data}")
         from edge_sdk.data.class_names import classes_in
 
-        given = classes_in(data, are_recordings=kind != "image")
+        given = classes_in(data, reads_logs=kind == "motion")
     if len(given) > 1 and all(map(split_in, given)):
         log_warnings([f"{', '.join(given)} look like a data set's splits, and not like classes"])
     return given

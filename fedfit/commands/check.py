@@ -6,8 +6,9 @@ from edge_sdk.data.class_names import classes_in
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.sources import refuse_if_mostly_broken
 from fedfit.commands._data import given_classes, given_data
+from fedfit.contact_sheet import write_contact_sheet
 from fedfit.models.choice import with_preset
-from fedfit.survey import Survey, survey, write_contact_sheet
+from fedfit.survey import Survey, survey
 from fedfit.terminal import live_line, say, say_json, say_table
 from fedfit_core.input_choice import InputChoice
 from fedfit_core.support.classes import ClassIndex
@@ -55,7 +56,7 @@ def run_check(arguments: argparse.Namespace) -> None:
         _show(found, shown, decode, sheet)
     refuse_if_mostly_broken(found.counts.total(), found.unreadable)
     if not found.counts.total():
-        raise DataError(f"there are no images in {data}")
+        raise DataError(f"there are no images in {data}; CSV recordings need --input motion")
 
 
 def _what_is_wanted(arguments: argparse.Namespace) -> tuple[ClassIndex, Decoder]:
@@ -69,7 +70,7 @@ def _what_is_wanted(arguments: argparse.Namespace) -> tuple[ClassIndex, Decoder]
     with validating("the input"):
         choice = InputChoice(**{key: given[key] for key in given.keys() & InputChoice.model_fields})
     names = arguments.classes and given_classes(arguments.classes, arguments, choice.input)
-    names = names or classes_in(given_data(arguments), are_recordings=choice.input != "image")
+    names = names or classes_in(given_data(arguments), reads_logs=choice.input == "motion")
     return ClassIndex(names), Decoder.of(choice.input_format())
 
 

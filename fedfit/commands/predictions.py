@@ -18,11 +18,11 @@ def run_predict(arguments: argparse.Namespace) -> int:
     if not predictor.info.trained:
         note("warning: nobody had trained this model when it was exported")
     answers = []
-    is_data = data_test(are_recordings=bool(predictor.info.signal))
+    is_data = data_test(reads_logs=(decode := predictor.info.decoder()).reads_logs)
     files = [file for given in arguments.images for file in _files_in(given, is_data)]
     for file in files:
         try:
-            prediction = predictor.predict(file)
+            prediction = predictor.predict(decode.views(file) if decode.reads_logs else file)
         except DataError as error:
             note(f"fedfit: {error}")
             continue
@@ -37,6 +37,8 @@ def run_predict(arguments: argparse.Namespace) -> int:
         if not arguments.json:
             doubt = ", but unlike every class" if prediction.familiar is False else ""
             say(f"{file}: {prediction.label} ({prediction.confidence:.1%}){doubt}")
+    for warning in decode.warnings_for(len(files)):
+        note(f"warning: {warning}")
     if arguments.json:
         say_json(answers)
     return int(len(answers) < len(files))

@@ -116,7 +116,7 @@ def _show_one(status: FederationStatus) -> None:
         (
             index,
             f"{rung.macs / status.ladder[0].macs:.0%}",
-            rung.pixels,
+            "" if status.signal else rung.pixels,
             f"{rung.parameters:,}",
             f"{rung.macs:,}",
             rung.devices,
@@ -125,7 +125,15 @@ def _show_one(status: FederationStatus) -> None:
         for index, rung in enumerate(status.ladder)
     )
     say_table(
-        ("rung", "size", "pixels", "parameters", "MACs", "devices", "rounds trained"),
+        (
+            "rung",
+            "size",
+            "" if status.signal else "pixels",
+            "parameters",
+            "MACs",
+            "devices",
+            "rounds trained",
+        ),
         rows,
         left=2,
     )

@@ -42,6 +42,8 @@ def with_preset(preset: object, given: Mapping[str, Any]) -> dict[str, Any]:
         return dict(given)
     if not isinstance(preset, str) or preset not in PRESETS:
         raise InputError(f"unknown preset {preset!r}; choose among: {', '.join(PRESETS)}")
+    if (kind := given.get("input")) not in (None, "image"):
+        raise InputError(f"the preset {preset!r} is for pictures, and not for {kind}")
     usual = dict(PRESETS[preset])
     if (model := given.get("model")) is not None:
         usual["weights"] = _PUBLISHED.get(model) if isinstance(model, str) else None

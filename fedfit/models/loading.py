@@ -68,10 +68,10 @@ def load_model(
     if module is None and ":" in name:
         module = build_module(name, request.seed)
     elif module is None:
-        sizes = (len(request.classes), request.channels)
+        sizes = (len(request.classes), request.input_format().features[0])
         module = build_timm_module(name.removeprefix(_TIMM), *sizes, request.seed)
         config: Any = module.pretrained_cfg
-        request = _with_timms_input(request, config)
+        request = _with_timms_input(request, config) if request.input == "image" else request
         if not (weights or choice.pretrained is False or (weights := config.get("hf_hub_id"))):
             raise InputError(
                 f"{name} has no weights on Hugging Face: add --weights or --no-pretrained"

@@ -38,9 +38,8 @@ def prepare(
     if loaded is None:
         _refuse_idle_options(choice, calibration)
         if not method_named(request.method).needs_engine:
-            logger.warning(
-                "this method never trains the body, which is random: add --preset photos"
-            )
+            remedy = "--preset photos" if request.input == "image" else "--weights"
+            logger.warning("this method never trains the body, which is random: add %s", remedy)
         return request.model_copy(update={"model": choice.model}), None
     model, pretrained = loaded.model, choice.pretrained
     if pretrained is None:
@@ -70,12 +69,16 @@ def prepare(
     even_ladder = request.to_spec().ladder
     if not is_signal:
         _advise(request, max(blueprint.image.shape[:2]), has_calibration=calibration is not None)
+    if request.epsilon and calibration:
+        logger.warning("the calibration images are not protected: use public ones, not devices'")
+    elif request.epsilon:
+        logger.warning("public photos (--calibration) also make the noise cost far less accuracy")
     start = Start(model.weights)
     if not (repaired or request.epsilon):
         return request, start
-    from fedfit.models.calibration import synthetic_images
     from fedfit.models.projecting import with_projections
     from fedfit.models.searching import rank_and_search
+    from fedfit.models.stand_ins import synthetic_images
 
     decode = Decoder.of(blueprint.image)
     images = calibration(decode) if calibration else synthetic_images(decode.shape)
@@ -112,9 +115,5 @@ def _advise(request: NewFederation, side: int, *, has_calibration: bool) -> None
             "no calibration images: channels are ranked on synthetic ones. A hundred photos like "
             "the devices' (--calibration) start the smaller sizes better"
         )
-    if request.epsilon and has_calibration:
-        logger.warning("the calibration images are not protected: use public ones, not devices'")
-    elif request.epsilon:
-        logger.warning("public photos (--calibration) also make the noise cost far less accuracy")
     if request.origin.pretrained and not request.origin.trained and side < _SMALLEST_USEFUL_SIDE:
         logger.warning("pre-trained networks do poorly on images this small; try --image-size 96")

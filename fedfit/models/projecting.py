@@ -1,7 +1,7 @@
 """Fit the projections of a head under differential privacy, on public images."""
 
 from edge_sdk.data.examples import Examples
-from fedfit.models.calibration import with_views
+from fedfit.models.stand_ins import with_views
 from fedfit_core.creation import NewFederation, Start
 from fedfit_core.methods.directions import direction_count, fit_projections
 from fedfit_core.methods.sums import feature_count

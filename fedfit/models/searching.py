@@ -11,8 +11,8 @@ from contextlib import suppress
 import numpy as np
 
 from edge_sdk.data.examples import Examples
-from fedfit.models.calibration import with_views
 from fedfit.models.ranking import RankedModel
+from fedfit.models.stand_ins import with_views
 from fedfit_core.model.blueprint import scaled_down
 from fedfit_core.model.folding import fold
 from fedfit_core.model.ladder import Rung, allowed_widths

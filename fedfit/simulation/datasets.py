@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from edge_sdk.data.archives import StoredImages, decode_arrays, labels_in, opened_archive
 from edge_sdk.data.examples import UNLABELLED, Examples, Indices
-from edge_sdk.data.folders import subfolders
+from edge_sdk.data.folders import FOR_TESTING, split_in, subfolders
 from edge_sdk.data.location import warn_of_skipped
 from edge_sdk.data.sources import list_sources, read_source, refuse_if_mostly_broken
 from edge_sdk.resources.profile import read_profile
@@ -86,8 +86,8 @@ def _from_folder(path: Path, data: Data) -> Dataset:
 
 def _splits_in(path: Path) -> list[Path]:
     """Its training and test folders, or else itself."""
-    inner = {comparable(folder.name): folder for folder in subfolders(path)}
-    tests = [inner[name] for name in ("test", "val", "valid", "validation") if name in inner]
+    inner = {split_in(folder.name): folder for folder in reversed(subfolders(path))}
+    tests = [inner[name] for name in FOR_TESTING if name in inner]
     return [inner["train"], tests[0]] if tests and "train" in inner else [path]
 
 
@@ -141,7 +141,7 @@ def _from_folders(owners: Mapping[str, Sequence[Path]], data: Data) -> Dataset:
     sources = [
         (owner, is_test, source)
         for owner, is_test, folder in folders
-        for source in list_sources(folder, ClassIndex(classes), are_recordings=bool(decode.signal))
+        for source in list_sources(folder, ClassIndex(classes), reads_logs=decode.reads_logs)
         if source.label != UNLABELLED
     ]
     if not sources:

@@ -1,14 +1,12 @@
 """A simulated device: the SDK's participant, with a clock of its own. It may be an attacker."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate
 
-import numpy as np
 from pydantic import JsonValue
 
 from edge_sdk import jobs
@@ -18,21 +16,17 @@ from edge_sdk.run.enrolment import Membership
 from edge_sdk.run.participant import Participant
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.worker.link import Arguments, Link, Result
+from fedfit.simulation.attacks import is_attacker, spoiled
 from fedfit.simulation.backends import Backend
 from fedfit.simulation.checkpoints import Trip
 from fedfit.simulation.experiment import Experiment
 from fedfit.simulation.fleet import Member
-from fedfit.simulation.scenario import Attack
 from fedfit.simulation.speed import Metered, run_metered
 from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupView, Phase
-from fedfit_core.messages.protocol import DeviceProfile, UpdateReport
+from fedfit_core.messages.protocol import DeviceProfile
 from fedfit_core.support.errors import RefusedError, StateError
-
-_CLAIMED_IMAGES = 10_000_000
-_USUAL_SIZES = {"huge": 1e4, "noise": 10, "sign-flip": 4}
 
 # Memory is not simulated: a worker's real peak belongs to all the devices that it has computed.
 _PROFILE = DeviceProfile(
@@ -44,27 +38,6 @@ _PROFILE = DeviceProfile(
     system="simulated",
     machine="simulated",
 )
-
-
-def is_attacker(attack: Attack | None, number: int) -> bool:
-    """Evenly spread over the devices, and so over the tiers."""
-    return attack is not None and int((number + 1) * attack.share + 1e-9) > int(
-        number * attack.share + 1e-9
-    )
-
-
-def spoiled(attack: Attack, update: bytes) -> bytes:
-    """It also claims as many images as it may."""
-    payload, facts = wire.decode(update)
-    rng, arrays = np.random.default_rng(zlib.crc32(update)), {}
-    factor = attack.size or _USUAL_SIZES[attack.kind]
-    factor *= -1 if attack.kind == "sign-flip" else 1
-    for name, array in sorted(payload.arrays.items()):
-        if attack.kind == "noise":
-            array = array.std() * rng.standard_normal(array.shape, np.float32)
-        arrays[name] = array * np.float32(factor)
-    report = UpdateReport.model_validate(facts | {"images": _CLAIMED_IMAGES})
-    return wire.encode(replace(payload, arrays=arrays), report)
 
 
 @dataclass(frozen=True)

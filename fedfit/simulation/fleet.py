@@ -41,6 +41,10 @@ class Fleet:
         checksums = [zlib.crc32(image.data) for image in examples.pixels()]
         marked = with_thumbnails(zip(examples.pixels(), repeat(0)), from_one_file=False)
         thumbnails = [thumbnail for *_, thumbnail in marked]
+        if self.dataset.files is not None:
+            files = self.dataset.files[member.share.training]
+            _, firsts, own = np.unique(files, return_index=True, return_inverse=True)
+            thumbnails = [thumbnails[first] for first in firsts[own]]
         return LocalImages.split(examples, checksums, thumbnails) if checksums else None
 
     def sample(self, count: int) -> Examples:

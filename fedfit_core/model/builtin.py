@@ -96,7 +96,6 @@ _BUILDERS: dict[str, Callable[[ImageFormat, int], Blueprint]] = {
     "mobilenet-v3-small": partial(mobilenet_v3, size="small", hidden_features=1024),
     "mobilenet-v3-large": partial(mobilenet_v3, size="large", hidden_features=1280),
 }
-BUILT_IN = tuple(_BUILDERS)
 
 
 def builtin_blueprint(

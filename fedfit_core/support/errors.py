@@ -1,4 +1,4 @@
-"""Every error that fedfit raises on purpose, grouped by how a caller recovers.
+"""The public errors, grouped by how a caller recovers.
 
 FedfitError
 ├── InputError          mend an argument or a file

@@ -42,7 +42,7 @@ def test_a_finished_federation_is_extended_and_a_running_one_ended(run):
     tasks = run.task(one), run.task(other)
     run.upload(one, tasks[0])
     change(run, rounds=2)
-    with pytest.raises(RefusedError, match="called that work off"):
+    with pytest.raises(RefusedError, match="called off"):
         run.upload(other, tasks[1])
     assert run.sweep() == 2 == run.status().updates and run.status().finished
     change(run, rounds=None, updates_per_round=1)

@@ -58,7 +58,7 @@ def test_nothing_from_before_a_rollback_counts_after_it(run, asynchronous):
     roll_back(run, 0)
     run.coordinator.closing.publish(sealed)
     for device, task in ((slow, held), (one, tasks[0])):
-        with pytest.raises(RefusedError, match="called that work off"):
+        with pytest.raises(RefusedError, match="called off"):
             run.upload(device, task, value=50)
     refused = run.coordinator.inspection.tasks("f", 2, "refused", Window()).items
     assert [task.reason for task in refused] == ["an admin rolled back to version 0"] * 2

@@ -31,6 +31,7 @@ def example(name, *arguments):
 
 def test_words_are_learnt_and_heard(server):
     clips, test = write_words("clips", 4), write_words("test", 5, seed=1)
+    (clips / "steady" / "transcript.txt").write_text("hm")
     flags = ("--input", "sound", "--rate", "8000", "--classes", clips, *QUICK)
     token = fedfit_json("create", "words", *flags, env=server.env)["join_token"]
     said = [np.pad(word(name, 7, 22_050), 22_050) for name in ("rising", "falling")]
@@ -47,7 +48,8 @@ def test_words_are_learnt_and_heard(server):
     )
     Path("log.csv").write_text(log_text(movement("lying")))
     assert (
-        "log.csv: it is not sound" in fedfit("predict", "words.onnx", "log.csv", check=False).stderr
+        "log.csv: it is damaged, or not sound"
+        in fedfit("predict", "words.onnx", "log.csv", check=False).stderr
     )
 
 

@@ -181,7 +181,7 @@ def test_the_hold_out_is_split_by_recording(as_arrays):
     if as_arrays:
         data = [(movement(name, [0, number]), name) for name in MOVES for number in range(12)]
     path = as_path(data, Path("given.npz").absolute(), decode, classes, lambda *_: None)
-    sources = list_sources(path, classes, are_recordings=True)
+    sources = list_sources(path, classes, reads_logs=True)
     images = ImageCache(Path("cache"), decode, classes).load(sources, lambda *_: None)
     held_out, training = (set(one.rows // 5) for one in (images.hold_out, images.training))
     assert len(images) == 36 * 5 and held_out and not held_out & training
@@ -191,9 +191,18 @@ def test_a_recording_that_fails_late_leaves_no_window_behind():
     decode, classes = Decoder.of(model_for(MOTION).blueprint.image), ClassIndex(MOVES)
     late = log_text(movement("lying", seconds=200)) + "200,nan,0,0,0,0,0\n"
     (write_movements("moves", 1) / "lying" / "1.csv").write_text(late)
-    sources = list_sources(Path("moves"), classes, are_recordings=True)
+    sources = list_sources(Path("moves"), classes, reads_logs=True)
     images = ImageCache(Path("cache"), decode, classes).load(sources, lambda *_: None)
     assert len(images.labelled().pixels()) == 15 and "line 10002 has NaN" in images.skipped[0]
+
+
+def test_one_long_recording_does_not_outvote_broken_files():
+    decode, classes = Decoder.of(model_for(MOTION).blueprint.image), ClassIndex(MOVES)
+    for number in range(1, 5):
+        (write_movements("moves", 1) / "lying" / f"{number}.csv").write_text("junk")
+    sources = list_sources(Path("moves"), classes, reads_logs=True)
+    with pytest.raises(DataError, match="4 of 7 files"):
+        ImageCache(Path("cache"), decode, classes).load(sources, lambda *_: None)
 
 
 def test_a_stream_gives_the_mean_of_its_last_windows_whatever_the_blocks():
@@ -206,6 +215,10 @@ def test_a_stream_gives_the_mean_of_its_last_windows_whatever_the_blocks():
     assert not Stream(predictor).push(values[:200], np.arange(200) / 50 + np.arange(200) // 100)
     with pytest.raises(DataError, match="6 channels"):
         stream.push(values[:, :3])
+    with pytest.raises(DataError, match="rate=100"):
+        stream.push((values, 100))
+    with pytest.raises(DataError, match="must be in seconds"):
+        stream.push(values, 20 * np.arange(400))
 
 
 def test_a_stream_of_sound_is_resampled_and_gives_silence_no_label():

@@ -65,6 +65,23 @@ LOGS = {
         VALUES[:, [3, 4, 5, 0, 1, 2]],
         heading=("Time (s)", *(f"{n} {a} (m/s²)" for n in ("Gyroscope", "Accel") for a in "XYZ")),
     ).encode("cp1252"),
+    "comments": CLEAN.replace("\n1.0,", "\n# lap 2, uphill\n1.0,"),
+    "numpy's heading": "# " + log_text(VALUES, delimiter=" "),
+    "a note with a date": "Start time,2026-03-01 12:00,Device,Pixel,a,b,c\n" + CLEAN,
+    "mostly text": CLEAN.replace("\n", ",a,b,c,d,e,f,g,h\n"),
+    "semicolons at the end": CLEAN.replace("\n", ";\n"),
+    "a serial monitor": "15,0.33\n"
+    + "".join(
+        f"{one:%H:%M:%S.%f} -> {row}\n"
+        for one, row in zip(MOMENTS, _without_time(CLEAN).split()[1:], strict=True)
+    )
+    + "Done\n",
+    "whole seconds": log_text(VALUES, times=ROWS // 50),
+    "a spreadsheet's days": log_text(VALUES, times=ROWS / 50 / 86_400),
+    "bare axes": log_text(VALUES, heading=("Temps (s)", "x", "y", "z", "gx", "gy", "gz")),
+    "axes in brackets": log_text(
+        VALUES[:, ::-1], heading=("t", *(f"{n} ({a})" for n in ("Gyro", "Acc") for a in "zyx"))
+    ),
     "cut off": CLEAN + "8.0,0.5,-",
 }
 
@@ -95,6 +112,21 @@ def test_another_rate_with_jitter_is_resampled(rate):
     times[1:] += np.random.default_rng(0).uniform(-0.1, 0.1, len(times) - 1) / rate
     for given_ in (log_text(values := movement("walking", rate=rate), times=times), (values, rate)):
         assert np.abs(windows(given_) - windows(CLEAN)).max() < 0.025
+
+
+@pytest.mark.parametrize(
+    ("heading", "written"),
+    [
+        ("time", "{0:%H:%M:%S}:{1:03}"),
+        ("Time", "{0:%m/%d/%Y %I:%M:%S.%f %p}"),
+        ("elapsed", "0 days {0:%H:%M:%S.%f}"),
+        ("", "{0}"),
+    ],
+)
+def test_a_slower_log_is_not_taken_to_be_at_the_models_rate(heading, written):
+    times = [written.format(one, one.microsecond // 1000) for one in MOMENTS[::2]]
+    found = windows(log_text(VALUES[::2], times=times, heading=(heading, *HEADING)))
+    assert np.abs(found - windows(CLEAN)).max() < 0.025
 
 
 def test_a_fast_vibration_does_not_alias():
@@ -141,11 +173,12 @@ def test_a_damaged_log_gives_finite_windows_or_a_clear_error(place, text):
         (log_text(VALUES[:100]), "too short: it has 2 s"),
         (log_text(VALUES, times=ROWS / 50 + ROWS // 100), "2 s between gaps"),
         (log_text(0 * VALUES), "silent"),
-        (log_text(VALUES, times=ROWS // 50), "does not rise"),
+        (log_text(VALUES, times=0 * ROWS), "does not rise"),
+        (log_text(VALUES, times=["noon"] * 400), "'time' has no numbers"),
         (log_text(VALUES, heading=("time_s", *HEADING), rate=1), "1 Hz, too far"),
         ("RIFF....WAVE", "it is sound"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_log_is_named_with_its_cause(content, cause):
     Path("bad.csv").write_text(content)

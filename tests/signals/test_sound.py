@@ -60,6 +60,21 @@ def test_arrays_as_libraries_return_them():
         assert decode(given).max() == pytest.approx(CLEAN.max(), rel=0.01)
 
 
+def test_bytes_and_open_files_are_files():
+    (written := io.BytesIO()).write(content := _wav(CLEAN))
+    for given in (bytearray(content), memoryview(content), written):
+        assert np.array_equal(decode(given), decode(content))
+
+
+def test_a_microphone_of_opposite_polarity_does_not_cancel_the_other():
+    assert likeness(np.column_stack([CLEAN, -CLEAN]), CLEAN) > 0.9999
+
+
+def test_sound_in_a_federation_of_pictures_is_named():
+    with pytest.raises(DataError, match="--input sound"):
+        Decoder((8, 8, 3))(_wav(CLEAN))
+
+
 def test_loudness_and_a_microphones_offset_change_nothing():
     assert likeness(CLEAN / 1000, CLEAN) > 0.9999
     assert likeness(CLEAN + 0.3, CLEAN) > 0.99
@@ -113,6 +128,8 @@ def _png():
         (_wav(CLEAN, 50), "rate is 50 Hz"),
         (_wav(CLEAN, 1), "rate is 1 Hz"),
         (_wav(np.tile(CLEAN, 3), 1), "6 hours"),
+        (_wav(np.full(4000, 0.25), 8000), "silent"),
+        (_wav(CLEAN[4000:4003]), "3 samples"),
         (_png(), "an image"),
         (b"time,x\n0,1\n", "not sound"),
         (_wav(CLEAN)[:30], "not sound"),
@@ -133,6 +150,8 @@ def test_a_bad_file_is_named_with_its_cause(content, cause):
         (np.ones((64, 64, 3)), "samples x channels"),
         (Image.new("L", (4, 4)), "not Image"),
         ((CLEAN, 0), "a rate is"),
+        (np.tile(CLEAN, (3, 1)), "samples x channels"),
+        (np.zeros((1, 16_000, 1)), "silent"),
         (None, "not NoneType"),
     ],
 )

@@ -1,6 +1,5 @@
 """A federation's life: create, change, pause, extend and delete it, pin a version or go back."""
 
-import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,9 +10,7 @@ from fedfit_coordinator.fleet.tokens import issue
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.progress import (
-    add_version,
     call_off_round,
-    drop_old_payloads,
     open_next_round,
     wake,
 )
@@ -21,10 +18,9 @@ from fedfit_coordinator.store import audit, devices, federations, repairs, round
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import Federation
-from fedfit_core.creation import NewFederation, Start
+from fedfit_core.creation import NewFederation, Start, check_average
 from fedfit_core.messages.admin import NewToken
 from fedfit_core.messages.federation import Origin, Policy, PolicyChange
-from fedfit_core.methods import method_named
 from fedfit_core.privacy.settings import check_policy
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_core.support.records import validating
@@ -104,10 +100,7 @@ class Administration:
             policy = Policy.model_validate(old.policy.model_dump() | values)
         if policy.rounds is not None and policy.rounds < old.rounds_completed:
             raise InputError(f"rounds: {old.name!r} has completed {old.rounds_completed} already")
-        if policy.average != "mean" and method_named(old.spec.method).keeps_updates:
-            raise InputError(
-                f"method {old.spec.method!r} adds its updates up, so it takes no average"
-            )
+        check_average(old.spec.method, policy)
         check_policy(old.spec.privacy, policy)
         if policy == old.policy:
             return
@@ -118,53 +111,3 @@ class Administration:
         elif old.finished:
             open_next_round(connection, new, now)
         audit.record(connection, by, now, action, old.name, **values)
-
-
-class Versioning:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
-
-    def set_pinned(self, by: Actor, name: str, number: int, pinned: bool) -> None:
-        with self._database.write() as connection:
-            federation = federations.named(connection, name, lock=True)
-            find = versions.get_kept if pinned else versions.get
-            if (version := find(connection, federation.id, number)).pinned != pinned:
-                versions.change(connection, version, pinned=pinned)
-                drop_old_payloads(connection, federation)
-                action = "pin" if pinned else "unpin"
-                audit.record(connection, by, self._clock(), action, name, version=number)
-
-    def roll_back(self, by: Actor, name: str, number: int) -> int:
-        """Publish an earlier version's weights as a new one, and return its number.
-
-        Numbers only rise, so every cache and waiting device sees it as news.
-        """
-        with self._database.write() as connection:
-            federation, now = federations.named(connection, name, lock=True), self._clock()
-            if not method_named((spec := federation.spec).method).shares_model:
-                raise InputError(f"method {spec.method!r} has no shared model to roll back")
-            if method_named(spec.method).keeps_updates:
-                raise InputError(
-                    f"method {spec.method!r} makes each version afresh, so a rollback would not "
-                    "last: revoke or erase the device whose photos should not count"
-                )
-            target = versions.get_kept(connection, federation.id, number)
-            half, state = server_half(spec), versions.load(connection, target)
-            if earlier := versions.earlier_spec(connection, target):
-                state = half.state_from(earlier, state)
-            state = half.at_rest(state)
-            call_off_round(connection, federation, f"an admin rolled back to version {number}")
-            published = add_version(
-                connection,
-                federation,
-                versions.EncodedState.of(spec.layout, state),
-                now,
-                round=federation.rounds_completed,
-                rounds_trained=target.rounds_trained,
-                rollback_of=number,
-            ).version
-            wake(connection, federation, now)
-            rollback = {"rollback_version": published, "rollback_id": secrets.token_hex(8)}
-            federations.change(connection, federation.id, **rollback)
-            audit.record(connection, by, now, "rollback", name, to=number, published=published)
-        return published

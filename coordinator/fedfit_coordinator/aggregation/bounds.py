@@ -46,7 +46,7 @@ class Bounds:
         """Of an update's changes: 1 if it is within all bounds, and 0 if it is to be left out."""
         policy = self._policy
         # A device with more images takes more steps, and honestly gets further.
-        more_steps = max(1, min(policy.max_weight, steps / self._usual_steps))
+        more_steps = max(1, min(policy.max_weight or math.inf, steps / self._usual_steps))
         size /= math.sqrt(more_steps)
         if policy.discard and size > policy.discard * self._agreed_size:
             return 0

@@ -129,7 +129,9 @@ class BodyBuffers:
             try:
                 file = stack.enter_context(self._place_for(expected))
                 if body:
-                    await run_in_threadpool(self._pieces.copy, body, file, expected - own)
+                    # A proxy may send the end in chunks, and then its length is not known.
+                    before = expected if is_chunked else expected - own
+                    await run_in_threadpool(self._pieces.copy, body, file, before)
                 async for chunk in request.stream():
                     if file.tell() + len(chunk) > limit:
                         raise too_large

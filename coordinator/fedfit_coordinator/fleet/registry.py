@@ -7,16 +7,15 @@ from typing import Any
 from sqlalchemy import Connection
 
 from fedfit_coordinator.fleet.tokens import device_token, hash_token, require_valid
-from fedfit_coordinator.store import devices, federations, reports, tokens
+from fedfit_coordinator.store import devices, federations, tokens
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.store.federations import Federation, check_rung
+from fedfit_coordinator.store.federations import Federation
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
     PROTOCOLS,
     Enrolment,
     EnrolmentRequest,
-    ModelReport,
     NewRun,
     RunReply,
 )
@@ -147,22 +146,3 @@ def _is_run(device: Device, key: str | None) -> bool:
 def _require_not_revoked(device: Device) -> None:
     if device.revoked_at is not None:
         raise RefusedError(Refusal.UNAUTHORISED, "an admin has revoked this device", Cause.SHUT_OUT)
-
-
-class Reports:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
-
-    def accept(self, device: Device, report: ModelReport) -> None:
-        with self._database.write(durable=False) as connection:
-            federation = federations.get(connection, device.federation_id, lock=True)
-            check_rung(federation, report.rung)
-            if report.version > federation.version:
-                raise RefusedError(Refusal.INVALID, f"there is no version {report.version}")
-            counted = devices.get(connection, device.id).reported_version
-            if report.hold_out_images and (counted is None or report.version > counted):
-                reports.add(connection, federation.id, report)
-                counted = report.version
-            values = {"report": report.model_dump(), "reported_version": counted}
-            devices.record_contact(connection, device, self._clock(), **values)
-            federations.count_on(connection, federation.id, served_bytes=report.download_bytes)

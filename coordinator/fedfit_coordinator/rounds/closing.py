@@ -13,7 +13,7 @@ from fedfit_coordinator.rounds.downloads import LatestVersions
 from fedfit_coordinator.rounds.groups import Groups
 from fedfit_coordinator.rounds.progress import add_version, count_round, rest_if_learnt
 from fedfit_coordinator.store import channel_use, federations, groups, rounds, updates, versions
-from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.database import OUTAGES, Database
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.methods import method_named
@@ -139,6 +139,12 @@ class Closing:
         try:
             return self._groups.advance(round_)
         except federations.FederationGoneError:
+            return False
+        except OUTAGES:
+            raise
+        except Exception:
+            # It must not hold up the other federations' rounds.
+            logger.exception("could not sum the groups of round %d", round_.number)
             return False
 
     def _is_complete(self, connection: Connection, round_: Round, *, lock: bool = False) -> bool:

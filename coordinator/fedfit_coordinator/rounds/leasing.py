@@ -126,7 +126,7 @@ def own_lease(connection: Connection, device: Device, task_id: int) -> Lease:
 def staleness_of(federation: Federation, leased_in: Round) -> int:
     """By how many rounds a lease is late. Raises if its update can no longer count."""
     if leased_in.state == RoundState.VOID or leased_in.base_version < federation.rollback_version:
-        raise RefusedError(Refusal.ROUND_CLOSED, "an admin has called that work off")
+        raise RefusedError(Refusal.ROUND_CLOSED, "that work has been called off")
     policy, missed = federation.policy, federation.rounds_completed + 1 - leased_in.number
     if policy.asynchronous:
         is_too_late = missed > policy.max_staleness or federation.finished

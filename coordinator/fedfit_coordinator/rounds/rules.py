@@ -1,4 +1,4 @@
-"""When a round closes and which sizes count as trained, as pure functions."""
+"""The rules of rounds, as pure functions: closing, resting, waiting, and trained sizes."""
 
 import math
 from collections.abc import Sequence

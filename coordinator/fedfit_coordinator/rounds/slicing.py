@@ -19,7 +19,6 @@ from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods.sums import FIT, Fit
-from fedfit_core.model.folding import exported_layout
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.support.errors import InputError
@@ -116,14 +115,13 @@ class VersionSlicer:
     def _candidates(self, request: ModelRequest) -> list[int]:
         """The rungs within every limit that can be told without making the file. Never empty."""
         spec = self.federation.spec
-        layout, exported = spec.layout, exported_layout(spec.blueprint)
         rungs = list(range(len(spec.ladder)))
         if request.rung is None:
             rungs = rungs[self._trained_rung(0) :]
         elif not (rungs := rungs[request.rung : request.rung + 1]):
             raise InputError(f"the ladder has rungs 0 to {len(spec.ladder) - 1}")
         for limit, costs in (
-            ("max_macs_fraction", [spec.macs(widths) / layout.macs() for widths in spec.ladder]),
+            ("max_macs_fraction", [spec.macs_fraction(widths) for widths in spec.ladder]),
             ("max_macs", [spec.macs(widths) for widths in spec.ladder]),
             ("max_parameters", [exported.parameters(widths) for widths in spec.ladder]),
         ):

@@ -17,6 +17,7 @@ from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_coordinator.store.updates import CheckedUpdate
+from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import GRACE_SECONDS
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
@@ -72,6 +73,14 @@ class Uploads:
         lease, spec, leased_in = expected
         try:
             checked = check_update(spec, lease.rung, leased_in.base_version, body)
+        except RefusedError:
+            # The classes may have changed since it was stored, and its receipt was lost.
+            with self._database.read() as connection:
+                if (digest := wire.digest_of(body)) == updates.digest_for_lease(
+                    connection, lease.id
+                ):
+                    return digest
+            raise
         except InputError as error:
             self.note_refusal(lease.id, str(error))
             raise RefusedError(Refusal.INVALID, f"the update was refused: {error}") from error

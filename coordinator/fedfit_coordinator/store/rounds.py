@@ -15,7 +15,7 @@ class RoundState(StrEnum):
     """It takes no more updates, and waits to be aggregated."""
     CLOSED = "closed"
     VOID = "void"
-    """An admin called it off. It stays for its leases' sake."""
+    """An admin called it off, or its groups failed. It stays for its leases' sake."""
 
 
 @dataclass(frozen=True)

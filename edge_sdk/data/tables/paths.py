@@ -17,7 +17,22 @@ from edge_sdk.data.folders import IMAGE_NAME, split_in, subfolders
 from edge_sdk.data.location import Table
 from fedfit_core.support.errors import DataError
 
-_ENDINGS = (".jpg", ".png", ".jpeg", ".JPG", ".PNG", ".JPEG", ".tif", ".tiff", ".bmp", ".webp")
+_ENDINGS = (
+    ".jpg",
+    ".png",
+    ".jpeg",
+    ".JPG",
+    ".PNG",
+    ".JPEG",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".webp",
+    ".wav",
+    ".flac",
+    ".ogg",
+    ".mp3",
+)
 _NAMES_TO_JUDGE_BY = 8
 _DEEPEST, _MOST_FOLDERS = 3, 100
 _LABEL_STUDIO_FILE = re.compile(r"^.*/data/local-files/\?d=")

@@ -13,13 +13,14 @@ _TIME = re.compile(
 )
 _BOOKKEEPING = re.compile(
     r"|unnamed\d*|index|idx|id|n|no|row|seq(uence)?|count(er)?|packet.*|sample(s|no|number)?"
-    r"|label|class|activity(id)?|subject(id)?|user(id)?"
+    r"|label|class|activity(id)?|subject(id)?|user(id)?|absolute.*|.*magnitude|tgf"
 )
 _SENSORS = (
-    re.compile(r".*acc.*|a|gf|accl"),
-    re.compile(r".*(gyr|rot|angular).*|g|w"),
+    re.compile(r".*(acc|beschl|aceler).*|ac?|gf|"),
+    re.compile(r".*(gyr|rot|angular).*|gy?|w"),
     re.compile(r".*(mag|compass).*|m|b"),
 )
+_ANGLES = {"roll": "x", "pitch": "y", "yaw": "z"}
 _UNITS = {
     1e-3: re.compile(r"(?<![a-z])(ms|msecs?)(?![a-z])|milli"),
     1e-6: re.compile(r"(?<![a-z])([uµμ]s|usecs?)(?![a-z])|micro"),
@@ -48,14 +49,14 @@ class Columns:
         return next((unit for unit, pattern in _UNITS.items() if pattern.search(text)), None)
 
     @property
+    def may_count_rows(self) -> bool:
+        return not (self.heading and self.time is not None and _is_time(self.heading[self.time]))
+
+    @property
     def new_order(self) -> list[str]:
         """The channels' headings, if they are not taken in the order of the file."""
         is_reordered = list(self.channels) != sorted(self.channels)
         return [self.heading[at] for at in self.channels] if self.heading and is_reordered else []
-
-
-def has_clock_heading(heading: Sequence[str]) -> bool:
-    return any(_TIME.fullmatch(_plain(cell)) for cell in heading)
 
 
 def find_columns(
@@ -67,11 +68,15 @@ def find_columns(
     table = np.array(rows, np.float64)
     numeric = [at for at in range(width) if any(row[at] is not None for row in rows)]
     plain = [_plain(cell) for cell in heading or ()]
-    clocks = [at for at in numeric if plain and _TIME.fullmatch(plain[at])]
+    timed = [at for at, cell in enumerate(heading or ()) if _is_time(cell)]
+    clocks = [at for at in timed if at in numeric]
+    if heading and timed and not clocks:
+        raise DataError(f"its column {heading[timed[0]][:40]!r} has no numbers or times of day")
     others = [at for at in numeric if at not in clocks]
     others = [at for at in others if not (plain and _BOOKKEEPING.fullmatch(plain[at]))]
-    if not clocks and others and _runs_like_a_clock(table[:, others[0]]):
-        clocks = [others.pop(0)]
+    for at in () if clocks else {*others[:1], *numeric[:1]}:
+        if _runs_like_a_clock(table[:, at]):
+            clocks, others = [at], [other for other in others if other != at]
     # Of a date and a time, the one that changes most often.
     time = max(clocks, key=lambda at: len(np.unique(table[:, at])), default=None)
     if heading and names:
@@ -79,7 +84,7 @@ def find_columns(
     if len(others) != channels:
         listed = ", ".join(heading[at][:40] for at in others[:20]) if heading else ""
         advice = (
-            "; create the federation with --columns to choose" if len(others) > channels else ""
+            "; create the federation with --channels or --columns" if len(others) > channels else ""
         )
         raise DataError(
             f"it has {len(others)} channels{f' ({listed})' if listed else ''}, "
@@ -92,11 +97,17 @@ def find_columns(
 
 def _plain(cell: str) -> str:
     """Without its unit, case and punctuation."""
-    return re.sub(r"[(\[].*|[\W_]", "", cell.casefold())
+    return re.sub(r"[(\[](?![xyz]\W).*|[\W_]", "", cell.casefold())
+
+
+def _is_time(cell: str) -> bool:
+    return bool(_TIME.fullmatch(_plain(cell)) or re.search(r"[(\[][mnuµ]?s[)\]]", cell))
 
 
 def _order_of(plain: str) -> tuple[int, list[str], str]:
     """Accelerometer, gyroscope, magnetometer, then others by name; in each x, y and z."""
+    if plain in _ANGLES:
+        return len(_SENSORS), ["angle"], _ANGLES[plain]
     found = re.fullmatch(
         r"(.*?)([xyz])(?:axis|out)?(?:g|mg|ms2|dps|rads|ut)?|([xyz])(?:axis)?(.*)", plain
     )

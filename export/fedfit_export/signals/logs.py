@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,12 +15,12 @@ from numpy.typing import NDArray
 
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.files import encoding_of
-from fedfit_export.signals.columns import Columns, find_columns, has_clock_heading
+from fedfit_export.signals.columns import find_columns
 from fedfit_export.signals.recordings import LARGEST_VALUE
 
 _START_BYTES, _LONGEST_LINE = 2**16, 2**14
 _ROWS_A_BLOCK = 4096
-_CLOCK = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d*)?)")
+_CLOCK = re.compile(r"(?:\d.* )?(?:(\d+):)?(\d\d?):(\d\d)(?:[.,:](\d+))?(?: [AP]M)?")
 
 
 class Row(NamedTuple):
@@ -42,36 +43,42 @@ def as_text(file: IO[bytes]) -> IO[str]:
 
 
 class Log:
-    """Lines before the first row of numbers are a preamble, which may hold a heading."""
+    """Lines before the first usual row of numbers are a preamble, which may hold a heading."""
 
     def __init__(self, text: IO[str], channels: int, names: Sequence[str]) -> None:
-        self._text = text
-        self.ends_within_a_row, self._unfinished_line = False, 0
+        self._text, self._unfinished_line = text, 0
+        self.remarks: dict[str, None] = {}
         rows = self._rows()
-        preamble, first = list[Row](), list[Row]()
-        for row in islice(rows, 200):
-            if _is_data(row.cells):
-                first = [row, *islice(rows, _ROWS_A_BLOCK - 1)]
-                break
-            preamble.append(row)
-        if not first:
+        start = list(islice(rows, _ROWS_A_BLOCK))
+        numbers = [list(map(_number_or_none, row.cells)) for row in start]
+        counts = [len(own) - own.count(None) for own in numbers]
+        forms = Counter((len(row.cells), n) for row, n in zip(start, counts, strict=True) if n)
+        if not forms:
             raise DataError("it has no rows of numbers, as a CSV recording of motion has")
-        width = len(first[0].cells)
-        headings = [row.cells for row in preamble if len(row.cells) >= width]
-        self._preamble = [row.cells for row in preamble]
-        self._rest = chain(first, rows)
-        heading = max(headings, key=has_clock_heading, default=None)
-        numbers = [[_number_or_none(cell) for cell in row.cells] for row in first]
-        self.columns: Columns = find_columns(heading, numbers, channels, names)
+        width, usual = forms.most_common(1)[0][0]
+        usual_rows = (
+            at
+            for at, row in enumerate(start)
+            if 2 * counts[at] > usual and len(row.cells) >= width and not _is_note(row.cells, at)
+        )
+        first = next(usual_rows, 0)
+        headings = [row.cells for row, n in zip(start[:first], counts, strict=False) if not n]
+        data = [own for own, n in zip(numbers[first:], counts[first:], strict=True) if n]
+        self.columns = find_columns(_heading_among(headings, width), data, channels, names)
+        self._rest = chain(start[first:], rows)
 
     def blocks(self) -> Iterator[Block | None]:
-        """None stands for a repeated heading, where a logger started again."""
+        """None stands for a line of text, such as the heading of a logger that started again."""
         time, wanted = self.columns.time, list(self.columns.channels)
         wanted += [] if time is None else [time]
         found: list[list[float]] = []
         for row in chain(self._rest, [None]):
-            is_break = row is None or row.cells in self._preamble
-            if row and not is_break and (numbers := self._numbers(row, wanted)):
+            if row and row.cells[0].startswith("#"):
+                continue
+            is_break = row is None or all(_number_or_none(cell) is None for cell in row.cells)
+            if row and is_break:
+                self.remarks["a line of text within a recording is taken for a gap"] = None
+            elif row and (numbers := self._numbers(row, wanted)):
                 found.append(numbers)
             if found and (is_break or len(found) == _ROWS_A_BLOCK):
                 table, found = np.array(found), []
@@ -88,7 +95,7 @@ class Log:
             if number is None or not abs(number) < largest:
                 # A logger that lost power stops within its last row.
                 if row.line == self._unfinished_line and number is None:
-                    self.ends_within_a_row = True
+                    self.remarks["a recording ends within a row, which is left out"] = None
                     return []
                 cause = "NaN" if cell.lower() == "nan" else f"{cell[:40]!r}" if cell else "nothing"
                 raise DataError(
@@ -100,16 +107,20 @@ class Log:
     def _rows(self) -> Iterator[Row]:
         lines = self._lines()
         start = list(islice(lines, 300))
-        with_numbers = (line for line in reversed(start[:-1] or start) if re.search(r"\d", line))
+        with_numbers = (
+            line for line in reversed(start[:-1] or start) if re.match(r"[^#]*\d", line)
+        )
         sample = next(with_numbers, "")
         delimiter = next((one for one in "\t;|," if one in sample), " ")
-        reader = csv.reader(chain(start, lines), delimiter=delimiter, skipinitialspace=True)
+        # Arduino's serial monitor puts a time and an arrow before each line.
+        cleaned = (line.replace(" -> ", delimiter) for line in chain(start, lines))
+        reader = csv.reader(cleaned, delimiter=delimiter, skipinitialspace=True)
         try:
             for cells in reader:
                 cells = [cell.strip() for cell in cells]
                 while cells and not cells[-1]:
                     cells.pop()
-                if cells and not (cells[0].startswith("#") and reader.line_num > len(start)):
+                if cells:
                     yield Row(reader.line_num, cells)
         except csv.Error as error:
             raise DataError(f"line {reader.line_num} is not CSV: {error}") from error
@@ -120,13 +131,22 @@ class Log:
                 raise DataError("it is not a CSV recording of motion")
             if not line.endswith("\n"):
                 self._unfinished_line = number
-            yield line.rstrip("\0")
+            yield line.rstrip("\0\n;")
 
 
-def _is_data(cells: list[str]) -> bool:
-    """A row of the preamble may be a name with a value, such as the rate."""
-    numbers = sum(_number_or_none(cell) is not None for cell in cells)
-    return not cells[0].startswith("#") and 2 * numbers > len(cells)
+def _is_note(cells: list[str], place: int) -> bool:
+    """pandas heads unnamed columns with their numbers."""
+    named = cells[cells[0] == "" :]
+    is_numbering = not place and len(named) > 1 and named == list(map(str, range(len(named))))
+    return is_numbering or cells[0].startswith("#")
+
+
+def _heading_among(rows: list[list[str]], width: int) -> list[str] | None:
+    """The last that fits. A row of units, which repeat, may stand below it."""
+    rows = [row[1:] if row[0] == "#" else row for row in rows]
+    fitting = [row for row in rows if len(row) >= width or len(row) == width - 1 > 1]
+    fitting = [row + [""] * (width - len(row)) for row in fitting]
+    return max(reversed(fitting), key=lambda row: len(set(row)) == len(row), default=None)
 
 
 def _number_or_none(cell: str) -> float | None:
@@ -137,12 +157,11 @@ def _number_or_none(cell: str) -> float | None:
         pass
     with suppress(ValueError):
         return float(cell.replace(",", "."))
-    if found := _CLOCK.fullmatch(cell):
-        hours, minutes, seconds = (float((one or "0").replace(",", ".")) for one in found.groups())
-        return 3600 * hours + 60 * minutes + seconds
     with suppress(ValueError):
         moment = datetime.fromisoformat(cell.replace("/", "-"))
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    # With the day or the month first, the time of day is still plain.
-    day, _, time = cell.partition(" ")
-    return _number_or_none(time) if re.fullmatch(r"[\d./-]{8,10}", day) and ":" in time else None
+    # However the date before it is written, the time of day is plain.
+    if found := _CLOCK.fullmatch(cell):
+        hours, minutes, seconds, fraction = (one or "0" for one in found.groups())
+        return 3600 * float(hours) + 60 * float(minutes) + float(f"{seconds}.{fraction}")
+    return None

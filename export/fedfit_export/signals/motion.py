@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from fedfit_core.support.errors import DataError
 from fedfit_export.pixels import Pixels
-from fedfit_export.signals.logs import Block, Log, as_text
+from fedfit_export.signals.columns import Columns
+from fedfit_export.signals.logs import Log, as_text
 from fedfit_export.signals.recordings import RecordingDecoder, checked_finite
 from fedfit_export.signals.windows import Samples, Windows
 
@@ -18,6 +19,7 @@ GAP = 5
 """A step in time of over so many usual ones is a gap."""
 
 _BLOCK = 4096
+_TIME_UNITS = (1, 1e-3, 1e-6, 1e-9, 86_400)  # A spreadsheet counts in days.
 _MOST_UPSAMPLING, _MOST_DOWNSAMPLING = 10, 1000
 
 Piece = Samples | None
@@ -34,12 +36,13 @@ class MotionDecoder(RecordingDecoder):
     def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Pixels]:
         with as_text(file) as text:
             log = Log(text, self.shape[2], self.signal.columns)
-            yield from self._windows(self._resampled(log))
+            # All or nothing: a fault may lie in the last row. An hour's windows take a few MB.
+            windows = list(self._windows(self._resampled(log)))
         if (order := log.columns.new_order) and not self.signal.columns:
             remark = f"columns are taken in the order {', '.join(order)}; give arrays in it too"
             self.remarks[remark] = None
-        if log.ends_within_a_row:
-            self.remarks["a recording ends within a row, which is left out"] = None
+        self.remarks |= log.remarks
+        return iter(windows)
 
     def _from_array(
         self, values: NDArray[Any], rate: float, is_for_a_prediction: bool
@@ -50,33 +53,14 @@ class MotionDecoder(RecordingDecoder):
         return self._windows(piece for block in blocks for piece in resampler.push(block))
 
     def _resampled(self, log: Log) -> Iterator[Piece]:
-        resampler, unit, origin = None, 1.0, 0.0
+        clock, resampler = None, None
         for block in log.blocks():
             if block is None or block.times is None:
                 yield block and checked_finite(block.values)
                 continue
-            if resampler is None:
-                step, unit = self._step_and_unit(block, log.columns.time_unit)
-                resampler, origin = (
-                    MotionResampler(1 / (step * unit), self.signal.rate),
-                    block.times[0],
-                )
-            yield from resampler.push(block.values, (block.times - origin) * unit)
-
-    def _step_and_unit(self, block: Block, unit: float | None) -> tuple[float, float]:
-        """Unless the heading says, the unit is the one that comes closest to the model's rate."""
-        steps, wanted = np.diff(np.asarray(block.times)), 1 / self.signal.rate
-        if not len(steps):
-            return wanted, 1
-        if (step := float(np.median(steps))) <= 0:
-            raise DataError(
-                "its time column does not rise from row to row. Log finer times, or remove the "
-                f"column if the rows are at {self.signal.rate:g} Hz"
-            )
-        if unit is None and step == 1:
-            return step, wanted  # It counts the rows.
-        units = (1, 1e-3, 1e-6, 1e-9)
-        return step, unit or min(units, key=lambda one: abs(math.log(step * one / wanted)))
+            clock = clock or _Clock(block.times, log.columns, self.signal.rate)
+            resampler = resampler or MotionResampler(clock.rate, self.signal.rate)
+            yield from resampler.push(block.values, clock.seconds(block.times))
 
     def _windows(self, pieces: Iterable[Piece]) -> Iterator[Pixels]:
         length = self.shape[1]
@@ -102,6 +86,31 @@ class MotionDecoder(RecordingDecoder):
             raise DataError("it is silent: all of its values are zero")
         if any(0 < one < length for one in stretches):
             self.remarks[f"stretches of under {seconds:g} s between gaps are left out"] = None
+
+
+class _Clock:
+    """Turns a time column into seconds. Rows that share a coarse time are spread evenly."""
+
+    def __init__(self, times: NDArray[Any], columns: Columns, wanted_rate: float) -> None:
+        steps, self._last, self._seconds = np.diff(times), times[0], 0.0
+        self._tick, step = 0.0, float(np.median(steps)) if len(steps) else 1
+        if step <= 0:
+            if len(ticks := np.flatnonzero(steps > 0)) < 2:
+                raise DataError(f"its time, in {columns.name(columns.time or 0)}, does not rise")
+            self._tick = float(np.median(steps[ticks]))
+            step = self._tick * (len(ticks) - 1) / float(ticks[-1] - ticks[0])
+        nearest = min(_TIME_UNITS, key=lambda one: abs(math.log(step * one * wanted_rate)))
+        counts_rows = step == 1 and (columns.may_count_rows or not len(steps))
+        self._unit = 1 / wanted_rate if counts_rows else columns.time_unit or nearest
+        self._step, self.rate = step, 1 / (step * self._unit)
+
+    def seconds(self, times: NDArray[Any]) -> NDArray[Any]:
+        steps, self._last = np.diff(times, prepend=self._last), times[-1]
+        if self._tick:
+            steps[(steps >= 0) & (steps < 1.5 * self._tick)] = self._step
+        seconds = self._seconds + np.cumsum(steps * self._unit)
+        self._seconds = seconds[-1]
+        return seconds
 
 
 class MotionResampler:

@@ -1,6 +1,5 @@
 """What the readers of sound and of motion share."""
 
-import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,18 +12,18 @@ from numpy.typing import NDArray
 
 from fedfit_core.model.signals import Signal
 from fedfit_core.support.errors import DataError
-from fedfit_core.support.files import expanded
 from fedfit_export.images import Decoder
-from fedfit_export.pixels import NPY_ERRORS, Pixels, as_array
+from fedfit_export.pixels import NPY_ERRORS, SOUND_MARKS, Encoded, Pixels, as_array, opened_input
 
 MOST_BYTES = 4 * 2**30
 LARGEST_VALUE = 1e15
 """Its square still fits a float32."""
 
+_PAIRS = ([False, True], [True, False])
 _NUMPY = b"\x93NUMPY"
 _OTHER_KINDS = {
     "an image": (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"II*\0", b"MM\0*"),
-    "sound": (b"RIFF", b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3"),
+    "sound": SOUND_MARKS,
     "a zip or a spreadsheet's own format": (b"PK\3\4",),
 }
 
@@ -53,7 +52,7 @@ class RecordingDecoder(Decoder):
         return array.shape in (self.shape, self.shape[1:], (length,) if channels == 1 else None)
 
     def _read(self, given: Any, *, is_for_a_prediction: bool) -> Iterator[Pixels]:
-        if not (isinstance(given, str | os.PathLike | bytes) or hasattr(given, "read")):
+        if not (isinstance(given, str | os.PathLike | Encoded) or hasattr(given, "read")):
             yield from self._from_values(given, is_for_a_prediction)
             return
         with _opened(given) as file:
@@ -70,6 +69,8 @@ class RecordingDecoder(Decoder):
     def _from_values(self, given: Any, is_for_a_prediction: bool) -> Iterator[Pixels]:
         values, rate = with_rate(given, self.signal.rate)
         if values.shape in (self.shape, (len(values), *self.shape)) and rate == self.signal.rate:
+            if not values.any():
+                raise DataError("it is empty or silent")
             yield from checked_finite(values).reshape(-1, *self.shape)
         else:
             yield from self._from_array(values, rate, is_for_a_prediction)
@@ -86,13 +87,15 @@ class RecordingDecoder(Decoder):
 def with_rate(given: Any, usual_rate: float) -> tuple[NDArray[Any], float]:
     """An array alone, or with its rate in either order, as soundfile and SciPy return them."""
     rate = usual_rate
-    if isinstance(given, tuple) and len(given) == 2:
+    if isinstance(given, tuple | list) and [isinstance(one, Real) for one in given[:3]] in _PAIRS:
         given, rate = given[::-1] if isinstance(given[0], Real) else given
     rate = checked_rate(rate)
     try:
         values = as_array(given)
     except ValueError as error:
-        raise DataError(f"the samples are no array of numbers: {error}") from error
+        raise DataError(
+            "the samples are no array of numbers, and no pair of one and a rate"
+        ) from error
     if values.dtype.kind not in "fiu" or not values.ndim or hasattr(given, "getbands"):
         raise DataError(f"a recording is a file or an array of numbers, not {type(given).__name__}")
     return values, rate
@@ -118,11 +121,7 @@ def _opened(given: Any) -> Iterator[IO[bytes]]:
     """Any failure inside the block is reported with the file's name."""
     is_path = isinstance(given, str | os.PathLike)
     try:
-        if is_path:
-            file: IO[bytes] = expanded(given).open("rb")
-        else:
-            file = io.BytesIO(given if isinstance(given, bytes) else given.read(MOST_BYTES + 1))
-        with file:
+        with opened_input(given) as file:
             if not (size := file.seek(0, os.SEEK_END)):
                 raise DataError("it is empty")
             if size > MOST_BYTES:

@@ -18,7 +18,7 @@ LONGEST_CLIP_SECONDS = 30
 """To learn from, a longer file is cut into many clips."""
 
 _BLOCK = 2**16
-_LEAST_RATE = 1000
+_LEAST_RATE, _LEAST_SECONDS = 1000, 0.01
 _MOST_CHANNELS = 32
 _SILENCE = 1e-7
 _PLACES_A_CLIP = 16
@@ -45,7 +45,7 @@ class SoundDecoder(RecordingDecoder):
                 yield from self._clips(blocks, sound.frames, sound.samplerate, is_for_a_prediction)
         except soundfile.LibsndfileError as error:
             raise DataError(
-                f"it is not sound in WAV, FLAC, OGG or MP3 ({error.error_string.rstrip('.')})"
+                f"it is damaged, or not sound in WAV, FLAC, OGG or MP3: {error.error_string}"
             ) from error
 
     def _from_array(
@@ -61,6 +61,8 @@ class SoundDecoder(RecordingDecoder):
         if count / rate > MOST_HOURS * 3600:
             raise DataError(f"it is longer than the limit of {MOST_HOURS} hours")
         length, resampler = self.shape[1], SoundResampler(rate, self.signal.rate)
+        if count / rate < _LEAST_SECONDS:
+            raise DataError(f"it is empty, or nearly: it has {count} samples")
         mono = chain(map(resampler.push, blocks), map(resampler.push, [None]))
         clip_seconds = length / self.signal.rate
         if count / rate > max(LONGEST_CLIP_SECONDS, 4 * clip_seconds) and not is_for_a_prediction:
@@ -71,7 +73,7 @@ class SoundDecoder(RecordingDecoder):
             clips = [_centred(np.concatenate(list(mono))[:length], length)]
         is_silent = True
         for clip in clips:
-            if np.ptp(clip) > _SILENCE:
+            if resampler.has_sound and np.ptp(clip) > _SILENCE:
                 is_silent = False
                 yield clip
         if is_silent:
@@ -100,11 +102,13 @@ class SoundResampler:
 
         if rate < _LEAST_RATE:
             raise DataError(f"its rate is {rate:g} Hz, and sound has at least {_LEAST_RATE}")
+        self.has_sound = False
         self._stream = None if rate == wanted_rate else soxr.ResampleStream(rate, wanted_rate, 1)
 
     def push(self, block: NDArray[Any] | None) -> Samples:
         """None ends the sound."""
-        mono = np.empty(0, np.float32) if block is None else _as_floats(block).mean(axis=1)
+        mono = np.empty(0, np.float32) if block is None else _mixed(_as_floats(block))
+        self.has_sound |= bool(len(mono) and np.ptp(mono) > _SILENCE)
         if self._stream:
             mono = self._stream.resample_chunk(mono, last=block is None)
         return np.asarray(mono[:, None])
@@ -113,9 +117,19 @@ class SoundResampler:
 def time_first(values: NDArray[Any]) -> NDArray[Any]:
     """soundfile puts the channels last, and librosa and torchaudio put them first."""
     values = values[:, None] if values.ndim == 1 else values
-    if values.ndim != 2 or min(values.shape) > _MOST_CHANNELS or not values.shape[1]:
+    if values.ndim == 2 and len(values) <= 2 < values.shape[1]:
+        return values.T
+    if values.ndim != 2 or not 0 < values.shape[1] <= _MOST_CHANNELS:
         raise DataError(f"sound is samples, or samples x channels, not an array of {values.shape}")
-    return values.T if values.shape[1] > _MOST_CHANNELS else values
+    return values
+
+
+def _mixed(channels: Samples) -> Samples:
+    """A microphone that is wired the wrong way round would cancel the other."""
+    if channels.shape[1] > 1 and len(channels):
+        loudest = channels[:, channels.var(axis=0).argmax()]
+        channels = np.where(loudest @ channels < 0, -channels, channels)
+    return np.asarray(channels.mean(axis=1))
 
 
 def _as_floats(block: NDArray[Any]) -> Samples:
@@ -127,8 +141,6 @@ def _as_floats(block: NDArray[Any]) -> Samples:
 
 
 def _centred(samples: Samples, length: int) -> Pixels:
-    if not len(samples):
-        raise DataError("it is empty: it has no samples")
     missing = length - len(samples)
     # With the mean, as a step from a microphone's offset to zero would be a click.
     return np.pad(samples, ((missing // 2, missing - missing // 2), (0, 0)), "mean")[None]

@@ -15,6 +15,7 @@ from fedfit_export.signals.sound import SoundResampler, time_first
 from fedfit_export.signals.windows import Windows
 
 _PREDICTIONS_A_WINDOW = {"sound": 10, "motion": 4}
+_MOST_GAPS_IN_A_ROW = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,8 @@ class Stream:
         smoothing: int = 3,
         quietest: float = 0.01,
     ) -> None:
+        if not (isinstance(model, Predictor) or callable(model)):
+            raise InputError(f"model is a Predictor, such as Predictor({model!r:.60})")
         self._model: Callable[[], Predictor] = (
             (lambda: model) if isinstance(model, Predictor) else model
         )
@@ -67,6 +70,7 @@ class Stream:
         )(self._rate, info.signal.rate)
         self._quietest = quietest if info.signal.kind == "sound" else 0
         self._windows, self._classes = Windows(length, round(hop)), info.classes
+        self._gaps_in_a_row, self._follows_gap = 0, False
         self._recent = deque[Any](maxlen=smoothing)
 
     def push(self, samples: Any, times: Any = None) -> list[StreamPrediction]:
@@ -74,14 +78,29 @@ class Stream:
 
         For motion, `times` gives each row's time in seconds. No window then bridges a gap.
         """
-        answers = []
-        for piece in self._resampled(with_rate(samples, self._rate)[0], times):
+        answers, (values, rate) = [], with_rate(samples, self._rate)
+        if rate != self._rate:
+            raise DataError(f"this stream is at {self._rate:g} Hz; open one with rate={rate:g}")
+        for piece in self._resampled(values, times):
             if piece is None:
+                self._note_gap()
                 self._windows.start_again()
                 self._recent.clear()
             else:
+                if len(piece) > 1 or not self._follows_gap:
+                    self._gaps_in_a_row = 0
+                self._follows_gap = False
                 answers += [self._answer(window) for window in self._windows.push(piece)]
         return answers
+
+    def _note_gap(self) -> None:
+        self._gaps_in_a_row, self._follows_gap = self._gaps_in_a_row + 1, True
+        if self._gaps_in_a_row == _MOST_GAPS_IN_A_ROW:
+            self._gaps_in_a_row = 0
+            raise DataError(
+                f"every row follows a gap: times must be in seconds, and at about {self._rate:g} "
+                "Hz unless the stream is opened with another rate"
+            )
 
     def _resampled(self, values: Any, times: Any) -> Iterable[Piece]:
         if isinstance(self._resampler, SoundResampler):
@@ -90,8 +109,9 @@ class Stream:
             return [self._resampler.push(time_first(values))]
         values = channels_last(values, self._channels)
         if times is not None:
-            times = np.atleast_1d(np.asarray(times, np.float64))
-            if times.shape != (len(values),) or not np.isfinite(times).all():
+            times = np.atleast_1d(times)
+            is_numeric = times.dtype.kind in "fiu" and np.isfinite(times).all()
+            if times.shape != (len(values),) or not is_numeric:
                 raise DataError(f"give one time in seconds for each of the {len(values)} rows")
         return self._resampler.push(values, times)
 
