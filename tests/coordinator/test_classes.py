@@ -39,6 +39,7 @@ def test_an_update_that_arrived_counts_and_one_under_way_is_redone(run):
 
     upload(early, first)
     assert change(run, remove=["a"], add=["c"]).version == 1
+    upload(early, first)  # As if its receipt had been lost.
     with pytest.raises(RefusedError, match="changed the classes"):
         upload(late, second)
     changes.arrays["head.bias"][:] = (0, 0.1)

@@ -57,8 +57,10 @@ def small(server):
 
 
 @settings(max_examples=10)
-@given(st.lists(st.floats(0, 1), max_size=4), st.booleans())
-def test_pieces_cut_anywhere_and_sent_twice_give_the_same_update(server, small, cuts, spoiled):
+@given(st.lists(st.floats(0, 1), max_size=4), st.booleans(), st.booleans())
+def test_pieces_cut_anywhere_and_sent_twice_give_the_same_update(
+    server, small, cuts, spoiled, chunked
+):
     device = RawDevice(server, small)
     update = encoded(device.changes)
     digest, ends = wire.digest_of(update), [0, *sorted(int(cut * len(update)) for cut in cuts)]
@@ -68,7 +70,8 @@ def test_pieces_cut_anywhere_and_sent_twice_give_the_same_update(server, small, 
             stored = device.request("PUT", f"/pieces/{digest}?offset={start}", content=piece)
             assert stored.json() == {"received": end}
     path = f"/tasks/{device.task['id']}/update?receipt=true&pieces={digest}"
-    answer = device.request("PUT", path, content=update[ends[-1] :])
+    rest = update[ends[-1] :]
+    answer = device.request("PUT", path, content=iter([rest]) if chunked else rest)
     assert answer.json().get("digest") == (None if spoiled and ends[-1] else digest)
     assert device.request("PUT", f"/pieces/{digest}").json() == {"received": 0}
 

@@ -116,6 +116,7 @@ class VersionSlicer:
         """The rungs within every limit that can be told without making the file. Never empty."""
         spec = self.federation.spec
         rungs = list(range(len(spec.ladder)))
+        exported = exported_layout(spec.blueprint)
         if request.rung is None:
             rungs = rungs[self._trained_rung(0) :]
         elif not (rungs := rungs[request.rung : request.rung + 1]):
