@@ -8,5 +8,4 @@ project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 for requirements in (project["dependencies"], *project["optional-dependencies"].values()):
     for requirement in requirements:
         if not requirement.startswith("fedfit["):
-            name, bound = re.fullmatch(r"(.+)>=([\d.]+)", requirement).groups()
-            print(f"{name}=={bound}")
+            print(re.sub(r",<[\d.]+", "", requirement).replace(">=", "=="))

@@ -126,3 +126,5 @@ def test_more_steps_allow_a_larger_change_but_claiming_them_has_a_limit():
     limits = bounds.Bounds(LAYOUT, Policy(), usual, 1, {})
     allowed = [limits.share_kept(1, steps) for steps in (1, 16, 64, 10**9)]
     np.testing.assert_allclose(allowed, 0.05 * np.sqrt([1, 1, 4, 5]))
+    unlimited = bounds.Bounds(LAYOUT, Policy(max_weight=0), usual, 1, {})
+    assert unlimited.share_kept(1, 1600) == pytest.approx(0.5)

@@ -19,6 +19,7 @@ from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods.sums import FIT, Fit
+from fedfit_core.model.folding import exported_layout
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.support.errors import InputError
@@ -115,8 +116,8 @@ class VersionSlicer:
     def _candidates(self, request: ModelRequest) -> list[int]:
         """The rungs within every limit that can be told without making the file. Never empty."""
         spec = self.federation.spec
-        rungs = list(range(len(spec.ladder)))
         exported = exported_layout(spec.blueprint)
+        rungs = list(range(len(spec.ladder)))
         if request.rung is None:
             rungs = rungs[self._trained_rung(0) :]
         elif not (rungs := rungs[request.rung : request.rung + 1]):
