@@ -157,13 +157,15 @@ def test_a_newcomers_mistake_in_joining_says_what_to_do(
         command("join", *words, "--rounds", "0")
 
 
-def test_a_log_shows_only_the_waits_that_last(monkeypatch):
+def test_a_log_shows_the_start_and_only_the_waits_that_last(monkeypatch):
     lines, line = [], _status_line.StatusLine(print)
     monkeypatch.setattr(_status_line, "note", lines.append)
-    line(Status(Phase.WAITING, "briefly", 0, None)), line(Status(Phase.TRAINING, "", 0, None))
+    line(Status(Phase.WAITING, "briefly", 0, None)), line(Status(Phase.TRAINING, "one", 0, None))
+    line(Status(Phase.TRAINING, "two", 0, None))
     monkeypatch.setattr(_status_line, "_NOTABLE_WAIT_SECONDS", 0.01)
     line(Status(Phase.WAITING, "for more devices", 0, None))
-    assert eventually(lambda: lines) == ["waiting: for more devices"]
+    assert eventually(lambda: lines[1:]) == ["waiting: for more devices"]
+    assert lines[0] == "training: one"
 
 
 def test_evaluate_counts_the_files_that_it_cannot_use(server, command):

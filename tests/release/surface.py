@@ -88,7 +88,7 @@ def routes():
             asked = operation.get("parameters", ())
             yield from (f"{route} ?{one['name']}" for one in asked if one["in"] == "query")
     for name, schema in document["components"]["schemas"].items():
-        name = "Page" if name.startswith("Page_") else name
+        name = "Page" if name.startswith("Page_") else name.partition("-")[0]
         yield from (f"json {name}.{key}" for key in schema.get("properties", ()))
 
 
