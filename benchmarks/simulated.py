@@ -15,6 +15,7 @@ from benchmarks.measuring import SMOKE
 from edge_sdk.data.examples import Examples
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.state.files import write_atomically
+from fedfit.models import searching
 from fedfit.simulation.backends import LocalBackend
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.fleet import build_fleet
@@ -25,6 +26,9 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.layout import Model
 
 SCENARIOS = Path(__file__).with_name("scenarios")
+if SMOKE:
+    # Pruning a pre-trained network is most of a smoke run. These give it the fewest images.
+    searching._RANKING_MACS = searching._JUDGING_MACS = 0
 
 
 def simulation_flags(description):

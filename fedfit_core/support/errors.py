@@ -86,6 +86,7 @@ class Cause(StrEnum):
     """An admin has revoked or erased the device, or deleted its federation."""
     PROXY = "proxy"
     """Something on the way refused it. No coordinator says this."""
+    LOST_PIECES = "lost_pieces"
 
 
 class RefusedError(FedfitError):

@@ -11,14 +11,7 @@ import pytest
 from fedfit import Admin
 from fedfit.demo.dataset import share_out
 from fedfit_export import Predictor
-from tests.support.server import FEDFIT, eventually, fedfit, fedfit_json, is_gone, workers_of
-
-
-@pytest.mark.slow
-def test_the_whole_demo_beats_training_alone():
-    result = fedfit_json("demo")
-    assert result["personal_accuracy"] > max(0.85, result["alone_accuracy"])
-    assert result["absent_accuracy"] > 0.3 > result["absent_alone_accuracy"]
+from tests.support.server import FEDFIT, eventually, fedfit, is_gone, workers_of
 
 
 def allow_interrupts():
@@ -26,9 +19,9 @@ def allow_interrupts():
 
 
 @pytest.mark.slow
-def test_a_short_demo_learns_and_leaves_a_model_for_each_device_and_the_dashboard():
+def test_the_demo_beats_training_alone_and_leaves_a_model_for_each_device_and_the_dashboard():
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [*FEDFIT, "demo", "--out", "out", "--json", "--keep-open", "--rounds", "3"]
+    command = [*FEDFIT, "demo", "--out", "out", "--json", "--keep-open"]
     with subprocess.Popen(command, preexec_fn=allow_interrupts, **options) as demo:
         line = next(line for line in demo.stderr if "dashboard stays" in line)
         url, token = re.search(r"(http\S+)/#/fashion\?token=(\w+)", line).groups()
@@ -38,7 +31,8 @@ def test_a_short_demo_learns_and_leaves_a_model_for_each_device_and_the_dashboar
             demo.send_signal(signal.SIGINT)
         result = json.loads(demo.communicate()[0])
     assert demo.returncode == 0 and latest.accuracy[0].validation > 0.5
-    assert result["personal_accuracy"] > 0.7 and result["alone_accuracy"] > 0.6
+    assert result["personal_accuracy"] > max(0.85, result["alone_accuracy"])
+    assert result["absent_accuracy"] > 0.3 > result["absent_alone_accuracy"]
     assert len({row["parameters"] for row in result["devices"]}) == 5
     for row in result["devices"]:
         assert Predictor(row["file"]).info.widths == row["widths"]

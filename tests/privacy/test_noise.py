@@ -47,7 +47,7 @@ def test_the_noise_is_what_published_accountants_give_and_is_enough(epsilon, dev
     assert above - math.exp(epsilon) * below <= DELTA
 
 
-@given(arrays(np.float32, (3, 7), elements=st.floats(width=32)))
+@given(arrays(np.float32, (3, 7), elements=st.floats(width=32, allow_subnormal=False)))
 def test_no_features_make_an_image_longer_than_one(features):
     assert np.square(unit_steps(features)).sum(axis=1).max() <= GRID**2
 

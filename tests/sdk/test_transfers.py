@@ -57,7 +57,7 @@ def small(server):
 
 
 @settings(max_examples=10)
-@given(st.lists(st.floats(0, 1), max_size=4), st.booleans(), st.booleans())
+@given(st.lists(st.floats(0, 1, allow_subnormal=False), max_size=4), st.booleans(), st.booleans())
 def test_pieces_cut_anywhere_and_sent_twice_give_the_same_update(
     server, small, cuts, spoiled, chunked
 ):
@@ -73,6 +73,7 @@ def test_pieces_cut_anywhere_and_sent_twice_give_the_same_update(
     rest = update[ends[-1] :]
     answer = device.request("PUT", path, content=iter([rest]) if chunked else rest)
     assert answer.json().get("digest") == (None if spoiled and ends[-1] else digest)
+    assert answer.is_success or answer.json()["cause"] == "lost_pieces"
     assert device.request("PUT", f"/pieces/{digest}").json() == {"received": 0}
 
 

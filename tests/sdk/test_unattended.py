@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import BudgetError, DataError, Phase, RefusedError, StateError, WorkerError
+from edge_sdk.connection import transport
 from edge_sdk.data.given import GivenData
 from edge_sdk.run.endurance import Record, ends_run
 from edge_sdk.state import folder
@@ -33,8 +34,10 @@ def goes_on(device, rounds=2):
 
 @pytest.mark.slow
 def test_no_answer_from_something_else_ends_it_or_passes_for_the_coordinators(
-    server, open_device, photos
+    server, open_device, photos, monkeypatch
 ):
+    # So that an upload's answer seldom brings the next task, and the device has to ask.
+    monkeypatch.setattr(transport, "_NEXT_ROUND_SECONDS", 0)
     federation, waiting, reports, details = server.create(**QUICK), {}, [], []
 
     def once(_, path):
@@ -46,12 +49,7 @@ def test_no_answer_from_something_else_ends_it_or_passes_for_the_coordinators(
         options = {"on_round": reports.append, "on_status": lambda one: details.append(one.detail)}
         (device := open_device(federation, url=proxy.url, **options)).start(photos)
         for fault in FAULTS.values():
-            waiting.update(dict.fromkeys(("/model", "/update"), fault))
-            # While rounds close at once, only a device that has paused asks for a task.
-            waiting["/tasks"] = fault
-            device.pause()
-            eventually(lambda: device.status.phase == "paused" or device.status.error)
-            device.resume()
+            waiting.update(dict.fromkeys(("/tasks", "/model", "/update"), fault))
             eventually(lambda: not waiting or device.status.error)
             goes_on(device, 1)
         device.stop()

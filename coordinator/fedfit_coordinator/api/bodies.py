@@ -18,7 +18,7 @@ from fedfit_coordinator.rounds.slicing import Download
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.pieces import Body
 from fedfit_core.formats import wire
-from fedfit_core.support.errors import Refusal, RefusedError
+from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 BINARY_BODY = {
     "requestBody": {
@@ -142,7 +142,8 @@ class BodyBuffers:
                 raise RefusedError(Refusal.UNAVAILABLE, message) from error
             if body and await run_in_threadpool(wire.digest_of_file, file) != pieces:
                 await run_in_threadpool(self._pieces.remove, body)
-                raise RefusedError(Refusal.UNAVAILABLE, "some pieces were lost; send them again")
+                message = "some pieces were lost; send them again"
+                raise RefusedError(Refusal.CONFLICT, message, cause=Cause.LOST_PIECES)
             yield file
         if body:
             await run_in_threadpool(self._pieces.remove, body)
