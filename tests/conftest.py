@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from fedfit import Admin
 from tests.support.released import install_release
-from tests.support.server import RunningCoordinator
+from tests.support.server import ADMIN_TOKEN, RunningCoordinator
 
 # Tests run two at a time, and tiny tensors gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -35,10 +36,21 @@ def _isolated_environment(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """A coordinator process that tests share. Each makes its own federations."""
+def _shared_coordinator(tmp_path_factory):
     with RunningCoordinator(tmp_path_factory.mktemp("coordinator")) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def server(_shared_coordinator):
+    """A coordinator process that tests share. Each makes its own federations.
+
+    Those of earlier files are deleted, as they would push a test's own off a list's first page.
+    """
+    admin = Admin(_shared_coordinator.url, token=ADMIN_TOKEN)
+    for federation in admin.federations():
+        admin.delete(federation.name)
+    return _shared_coordinator
 
 
 @pytest.fixture(scope="session")
