@@ -39,7 +39,7 @@ with coordinator_and_folder() as (coordinator, folder):
         ),
         ("Quantises to 200 kB while serving", 0, {"file_bytes": 200_000}, torch_free),
     ]
-    for index, (label, rounds, budget, options) in enumerate(cases):
+    for index, (label, rounds, budget, options) in enumerate(scaled(cases, cases[::2])):
         run = run_app(federation, folder / str(index), data, rounds, budget, **options)
         peaks = (f"{run[f'{key}_mib']:.0f}" for key in ("app", "worker", "together", "physical"))
         print(f"| {label} | {' | '.join(peaks)} |", flush=True)

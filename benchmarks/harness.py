@@ -51,7 +51,7 @@ def run_watched(command):
         while app.poll() is None:
             with suppress(psutil.Error, OSError, KeyError):
                 _sample(psutil.Process(app.pid), peaks)
-            time.sleep(0.01)
+            time.sleep(scaled(0.01, 0.2))
         output = app.stdout.read()
     if app.returncode:
         sys.exit("the app failed")

@@ -47,12 +47,12 @@ with coordinator_and_folder() as (coordinator, folder):
     federation = coordinator.admin.create(**request.model_dump(exclude_unset=True))
     for number, (label, write) in enumerate(CASES.items()):
         data, state, cells = write(folder / f"data{number}"), folder / f"state{number}", []
-        for rounds in (0, 0, scaled(1, int(number == 0))):
+        for rounds in scaled((0, 0, 1), [int(number == 0)]):
             began = time.perf_counter()
             budget = {"memory_mb": BUDGET_MIB, "macs_fraction": 1 / 32}
             peak = run_app(federation, state, data, rounds, budget)["together_mib"]
             cells.append((time.perf_counter() - began, peak))
-        (first, loading), (again, _), (_, training) = cells
+        (first, loading), (again, _), (_, training) = scaled(cells, 3 * cells)
         print(
             f"| {label} | {first:.1f} | {again:.1f} | {loading:.0f} | {training:.0f} |", flush=True
         )

@@ -15,7 +15,6 @@ from benchmarks.measuring import SMOKE
 from edge_sdk.data.examples import Examples
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.state.files import write_atomically
-from fedfit.models import searching
 from fedfit.simulation.backends import LocalBackend
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.fleet import build_fleet
@@ -26,9 +25,8 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.layout import Model
 
 SCENARIOS = Path(__file__).with_name("scenarios")
-if SMOKE:
-    # Pruning a pre-trained network is most of a smoke run. These give it the fewest images.
-    searching._RANKING_MACS = searching._JUDGING_MACS = 0
+SMOKE_MODEL = {"model": "cnn-bn", "weights": "smoke-weights"}
+"""Takes the place of a pre-trained network, whose pruning would be most of a smoke run."""
 
 
 def simulation_flags(description):
@@ -71,8 +69,9 @@ def _shrunk(scenario):
         "tiers": tuple(tiers),
         "data": scenario.data.model_copy(update=data),
         "split": scenario.split.model_copy(update=counts),
-        "settings": scenario.settings | {"min_steps": 1, "fine_tuning_steps": 0},
+        "settings": scenario.settings | {"min_steps": 1, "batch_size": 4, "fine_tuning_steps": 0},
     }
+    changes |= SMOKE_MODEL if scenario.preset or scenario.weights else {}
     return scenario.model_copy(update=changes)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from edge_sdk.worker.link import Link, as_fedfit_error
-from fedfit_core.support.process import take_standard_input
+from fedfit_core.support.process import take_standard_input, without_collection
 
 
 class _PipeLink(Link):
@@ -95,9 +95,13 @@ def main() -> NoReturn:
     link = _PipeLink(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)
     _step_back()
-    jobs = queue.SimpleQueue[Any]()
+    jobs, pipe = queue.SimpleQueue[Any](), take_standard_input()
     threading.Thread(target=_watch_parent, args=(os.getppid(),), daemon=True).start()
-    threading.Thread(target=_receive, args=(take_standard_input(), jobs, link), daemon=True).start()
+    # Unpickling the first job imports what the jobs need.
+    with without_collection():
+        threading.Thread(target=_receive, args=(pipe, jobs, link), daemon=True).start()
+        # The app sends one job at a time, so this one keeps its turn.
+        jobs.put(jobs.get())
     while True:
         _run_job(link, *jobs.get())
 

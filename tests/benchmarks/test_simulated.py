@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.simulated import SMOKE_MODEL
 from tests.support.scenarios import write_scenario
 from tests.support.weights import stand_in_for, stand_in_for_the_preset
 
@@ -20,8 +21,7 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_it_prints_its_tables(smoke_run, data, name, last_table):
-    stand_in_for("timm/resnet18.a1_in1k", "resnet18")
-    stand_in_for_the_preset()
+    stand_in_for(SMOKE_MODEL["weights"], SMOKE_MODEL["model"])
     assert last_table in smoke_run(name, "--data", data, "--workers", 1)
 
 

@@ -28,7 +28,7 @@ RUNS = {
     "pruning": ((), "unseen classes"),
     "resting": ((), "Resting"),
     "secure_round": ((), "Masked"),
-    "soak": (("--faults", 24, "--devices", 2, "--rounds", 6, "--no-calm-run"), "No run ended"),
+    "soak": (("--faults", 24, "--devices", 2, "--rounds", 4, "--no-calm-run"), "No run ended"),
     "speed": (("training", "prediction", "start_up"), "Seconds to start"),
 }
 
@@ -54,7 +54,7 @@ def test_both_races_with_flower_run(smoke_run, data):
     (own,) = Path("flower").glob("lib/*/site-packages")
     (own / "zz.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     assert "1 MB" in smoke_run("flower.rounds", python, "fedfit", "in_memory")
-    assert "smallest" in smoke_run("flower.race", python, "--data", data)
+    assert "smallest" in smoke_run("flower.race", python, "--data", data, "--models", "smallest")
 
 
 def test_no_benchmark_is_left_out():

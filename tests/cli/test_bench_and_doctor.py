@@ -8,6 +8,7 @@ from PIL import Image
 
 from edge_sdk.engines.torch.network import Network
 from fedfit.bench.masked import masked_network
+from tests.release.outputs import assert_output_is_pinned
 from tests.support.learning import spec_for
 from tests.support.server import fedfit, fedfit_json
 
@@ -20,6 +21,7 @@ def test_bench_measures_every_size_and_real_rounds_and_merges_devices(server):
     rounds = ("--url", server.url, "--token", federation["join_token"], "--rounds", 2)
     results = fedfit_json("bench", *QUICK, *rounds, "--name", "$pi_[b]$", "--out", "one.json")
     assert results == json.loads(Path("one.json").read_text())
+    assert_output_is_pinned("bench", results)
     (device,) = results["devices"]
     files = [size["float32"]["file_bytes"] for size in device["sizes"]]
     assert len(files) == 6 and files == sorted(files, reverse=True)
@@ -59,6 +61,7 @@ def test_the_masked_rival_keeps_full_size_tensors_with_as_many_live_weights():
 @pytest.mark.slow
 def test_doctor_passes_a_sound_install():
     report = fedfit_json("doctor")
+    assert_output_is_pinned("doctor", report)
     assert report["healthy"] and {check["state"] for check in report["checks"]} <= {"ok", "warning"}
 
 

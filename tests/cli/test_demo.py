@@ -11,6 +11,7 @@ import pytest
 from fedfit import Admin
 from fedfit.demo.dataset import share_out
 from fedfit_export import Predictor
+from tests.release.outputs import assert_output_is_pinned
 from tests.support.server import FEDFIT, eventually, fedfit, is_gone, workers_of
 
 
@@ -31,6 +32,7 @@ def test_the_demo_beats_training_alone_and_leaves_a_model_for_each_device_and_th
             demo.send_signal(signal.SIGINT)
         result = json.loads(demo.communicate()[0])
     assert demo.returncode == 0 and latest.accuracy[0].validation > 0.5
+    assert_output_is_pinned("demo", result)
     assert result["personal_accuracy"] > max(0.85, result["alone_accuracy"])
     assert result["absent_accuracy"] > 0.3 > result["absent_alone_accuracy"]
     assert len({row["parameters"] for row in result["devices"]}) == 5

@@ -16,6 +16,8 @@ from tests.support.scenarios import write_scenario
 from tests.support.server import RunningCoordinator, eventually
 
 PINNED = Path(__file__).with_name("outputs.txt")
+LONG_COMMANDS = ("bench", "demo", "doctor")
+"""Their own tests check their keys, so that the suite runs each once."""
 # Their keys are the user's own names, or are pinned with the surface.
 _MAPPINGS = ("widths", "per_class", "tiers", "settings", "versions")
 
@@ -45,23 +47,38 @@ class Commands:
         return value
 
 
-def output_keys():
+def assert_pinned(keys, commands):
+    lines = PINNED.read_text().splitlines()
+    pinned = {line for line in lines if line.partition(":")[0] in commands}
+    assert pinned - keys == set()
+    # A battery's readings are there only on a machine that has one.
+    new = {key for key in keys - pinned if ".battery." not in key}
+    assert new == set(), "pin these with: python -m tests.release.outputs"
+
+
+def assert_output_is_pinned(command, value):
+    assert command in LONG_COMMANDS
+    assert_pinned({f"{command}: {key}" for key in keys_in(value)}, [command])
+
+
+def output_keys(*, with_long_commands):
     """From a federation's whole life, in the current folder."""
     run = Commands()
     with RunningCoordinator(Path.cwd()) as server, patch.dict(os.environ, server.env):
         flags = ("--classes", ",".join(CLASSES), "--image-size", 16, "--rounds", 2)
         created = run("create", "bench", *flags, "--sizes", "1/16")
+        if with_long_commands:
+            quick = ("--seconds", 0.2, "--image-size", 16, "--rounds", 1)
+            run("bench", *quick, "--url", server.url, "--token", created["join_token"])
+            run("doctor"), run("demo", "--rounds", 1)
         _on_a_device(run, server.url, created["join_token"])
         _as_an_admin(run, server, created)
-    run("profile"), run("doctor")
-    run("simulate", write_scenario("rounds = 1"), "--workers", 1)
-    run("demo", "--rounds", 1)
+    run("profile"), run("simulate", write_scenario("rounds = 1"), "--workers", 1)
     return run.keys
 
 
 def _on_a_device(run, url, token):
-    photos, quick = write_folder(Path("photos"), 60), ("--seconds", 0.2, "--image-size", 16)
-    run("bench", *quick, "--url", url, "--token", token, "--rounds", 1)
+    photos = write_folder(Path("photos"), 60)
     run("join", url, "--token", token, "--data", photos, "--out", "own.onnx")
     run("predict", "own.onnx", photos), run("evaluate", "own.onnx", photos)
     run("check", photos)
@@ -77,7 +94,7 @@ def _as_an_admin(run, server, created):
     run("pause", "bench"), run("resume", "bench"), run("pin", "bench", 1)
     run("unpin", "bench", 1, "--yes"), run("rollback", "bench", 1, "--yes")
     run("classes", "bench", "--add", "dots", "--yes"), run("classes", "bench")
-    joined = run("devices", "bench")[1]["id"]
+    joined = run("devices", "bench")[-2]["id"]
     run("devices", "bench", "--show", joined)
     run("devices", "bench", "--revoke", joined, "--yes")
     run("token revoke", run("token create", "read")["id"]), run("token list")
@@ -88,4 +105,5 @@ def _as_an_admin(run, server, created):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         kept = PINNED.read_text().splitlines() if PINNED.exists() else []
-        PINNED.write_text("\n".join(sorted({*kept, *output_keys()})) + "\n")
+        keys = {*kept, *output_keys(with_long_commands=True)}
+        PINNED.write_text("\n".join(sorted(keys)) + "\n")

@@ -2,17 +2,14 @@
 
 import pytest
 
-from tests.release.outputs import PINNED, output_keys
+from tests.release.outputs import LONG_COMMANDS, PINNED, assert_pinned, output_keys
 from tests.release.surface import flags
 
 
 @pytest.mark.slow
 def test_json_outputs_only_grow_and_only_on_purpose():
-    pinned, present = set(PINNED.read_text().splitlines()), output_keys()
-    assert pinned - present == set()
-    # A battery's readings are there only on a machine that has one.
-    new = {key for key in present - pinned if ".battery." not in key}
-    assert new == set(), "pin these with: python -m tests.release.outputs"
+    commands = {line.partition(":")[0] for line in PINNED.read_text().splitlines()}
+    assert_pinned(output_keys(with_long_commands=False), commands - {*LONG_COMMANDS})
 
 
 def test_every_command_with_json_is_pinned():
