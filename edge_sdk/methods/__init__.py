@@ -129,6 +129,10 @@ class DeviceHalf(Generic[Settings]):
         """What the personal model adds to its logits, for this device's label mix."""
         return np.zeros(len(self.spec.classes), np.float32)
 
+    def home_advantage(self) -> float:
+        """The lead in logits that its own classes have on a device's data, once it has trained."""
+        return 0
+
     def log_prior(self, examples: Examples, smoothing: float) -> Array:
         counts = np.bincount(examples.labels, minlength=len(self.spec.classes)) + smoothing
         return np.asarray(np.log(counts / counts.sum()), np.float32)

@@ -40,6 +40,9 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
             return self.solved_head_prior(examples)
         return self.bounded_prior(examples, self.settings.largest_handicap)
 
+    def home_advantage(self) -> float:
+        return self.settings.home_advantage
+
     def steps_to_measure(self, widths: Widths) -> int:
         return max(4, len(self._sizes_inside(widths)))
 

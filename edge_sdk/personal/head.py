@@ -45,6 +45,8 @@ class HeadRecipe:
     lean: float = DEFAULT_LEAN
     taught: NDArray[np.bool_] | bool = True
     """The classes that the shared model knows."""
+    home_advantage: float = 0
+    """How far the shared model favours the device's classes, for having trained on its data."""
 
 
 def with_personal_head(
@@ -98,6 +100,7 @@ def _personal_change(
         # It lifts the likeliest seen class on any image, so the others are lifted as much.
         lift = (features @ weight[seen].T + shift).max(axis=1).mean()
         bias[lacking] += min(1, 2 - strength) * min(lift, _LARGEST_COMPENSATION)
+    bias[lacking] += min(strength, 2 - strength) * recipe.home_advantage
     return weight, bias
 
 

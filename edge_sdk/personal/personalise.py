@@ -173,6 +173,7 @@ def _gather(
         fitted=fitted,
         lean=request.lean if half.settings.personal_head else 0,
         taught=fit.counts > 0 if fit else method.shares_model and facts.trained,
+        home_advantage=half.home_advantage() if has_seen else 0,
     )
     logits = (features @ weight.T + bias + left_out)[judged]
     return replace(material, head=recipe, features=features), score_logits(logits, examples[judged])

@@ -17,6 +17,14 @@ FROM_SOLVED_HEAD: dict[str, JsonValue] = {
 }
 """The defaults where a pre-trained body gets a new head."""
 
+_FOR_SOUND: dict[str, JsonValue] = {
+    "label_smoothing": 0.3,
+    # Which words a person recorded says little about which ones they will say.
+    "largest_handicap": 0,
+    # The network has heard a voice say only its own words, and leans to those when it hears it.
+    "home_advantage": 0.6,
+}
+
 
 class FedfitSettings(TrainingSettings):
     schedule: Schedule = "plateau"
@@ -39,6 +47,13 @@ class FedfitSettings(TrainingSettings):
         default=2,
         ge=0,
         description="How far behind a class may start in a personal model, in logits",
+    )
+    home_advantage: float = Field(
+        default=0,
+        ge=0,
+        le=10,
+        description="The lead that training gives a device's own classes on its data, in logits. "
+        "Its personal model takes that back",
     )
     server_momentum: float = Field(default=0.7, ge=0, lt=1)
     rare_channel_floor: float = Field(
@@ -71,9 +86,7 @@ class FedfitSettings(TrainingSettings):
 
     @classmethod
     def defaults_for_signal(cls, kind: str) -> dict[str, JsonValue]:
-        # Which words a person recorded says little about which ones they will say.
-        for_sound: dict[str, JsonValue] = {"label_smoothing": 0.3, "largest_handicap": 0}
-        return super().defaults_for_signal(kind) | (for_sound if kind == "sound" else {})
+        return super().defaults_for_signal(kind) | (_FOR_SOUND if kind == "sound" else {})
 
 
 METHOD = Method(FedfitSettings, allows_stale_updates=True, needs_torch=False, sums_securely=True)

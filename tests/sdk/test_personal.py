@@ -92,6 +92,25 @@ def test_odd_data_still_gives_a_model_that_knows_every_class(examples):
         assert score(result, TEST[TEST.labels == label]) > 0.8
 
 
+@pytest.mark.parametrize(
+    ("has_trained", "lean", "lift"), [(True, 0.5, 0.4), (False, 0.5, 0), (True, 0, 0), (True, 1, 0)]
+)
+def test_a_device_that_trained_gives_up_its_home_advantage(has_trained, lean, lift):
+    spec, state = trained_federation()
+    served = server_half(spec).serve(state, spec.ladder[2])
+    served = wire.encode(served, ModelFacts(version=4, trained=True))
+    plan = ServingPlan(limits=ServingLimits(threads=1, rung=0), float32=Size(widths=spec.ladder[2]))
+    images = split(patterns(20, labels=(0, 1)))
+
+    def leads(advantage):
+        own = spec.model_copy(update={"settings": spec.settings | {"home_advantage": advantage}})
+        request = PersonalRequest(own, served, None, images, plan, None, None, lean, has_trained)
+        chances = Predictor(personalise(request).replacement).probabilities(TEST[:4].pixels())
+        return np.log(chances / chances[:, :1])
+
+    assert leads(0.4) - leads(0) == pytest.approx(np.tile([0, 0, lift], (4, 1)), abs=1e-3)
+
+
 def test_without_images_the_shared_model_is_served():
     result = run(None)
     assert (result.info.personalised, result.hold_out_accuracy, result.info.version) == (
