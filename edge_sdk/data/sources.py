@@ -28,6 +28,7 @@ from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
 from edge_sdk.data.zips import ZIP_SUFFIXES, class_of_zip, file_of, list_zip, read_member
 from fedfit_core.support.classes import ClassIndex, Labeller
 from fedfit_core.support.errors import DataError, MissingDataError
+from fedfit_core.support.wording import amount
 from fedfit_export.images import Decoder
 from fedfit_export.pixels import Pixels
 
@@ -215,5 +216,5 @@ def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:
 
 def left_out_notice(count: int, classes: ClassIndex) -> list[str]:
     names = ", ".join(repr(one.name) for one in classes.roster if one.removed)
-    notice = f"{count} image{'s' * (count != 1)} of classes that the federation no longer has"
+    notice = f"{amount(count, 'image')} of classes that the federation no longer has"
     return [f"{notice} ({names})" if names else notice] if count else []

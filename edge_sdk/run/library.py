@@ -23,6 +23,7 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import method_named
 from fedfit_core.support.classes import REMOVED
 from fedfit_core.support.errors import DataError
+from fedfit_core.support.wording import amount
 from fedfit_export.images import Decoder
 
 _FIRST_RELOAD_SECONDS = 30.0
@@ -95,7 +96,7 @@ class Library:
         self.added_files = frozenset(source.path for source in sources if source.is_added)
         notices, has_forgotten = tuple(remarks.skipped), False
         if sources or state.image_cache.exists():
-            self._control.report(Phase.LOADING, f"{len(sources)} files")
+            self._control.report(Phase.LOADING, amount(len(sources), "file"))
             self._sizer.before_light_work()
             try:
                 images = self._worker.run(

@@ -16,8 +16,8 @@ def run_classes(arguments: argparse.Namespace) -> None:
         _list(ClassIndex(status.classes, status.roster).roster, as_json=arguments.json)
         return
     planned = admin.change_classes(status.name, **change, dry_run=True)
-    note(f"Devices too old to follow: {planned.outdated_devices} of {status.devices}.")
     if planned.outdated_devices:
+        note(f"Devices too old to follow: {planned.outdated_devices} of {status.devices}.")
         note("They go on predicting with the old classes, and train again once they are upgraded.")
     confirm(arguments, f"change the classes of {status.name} and shut out older releases")
     done = admin.change_classes(status.name, **change)

@@ -13,6 +13,7 @@ from fedfit_core.messages.federation import Privacy
 from fedfit_core.messages.groups import FEWEST_HOLDERS
 from fedfit_core.privacy.noise import photos_needed
 from fedfit_core.support.errors import InputError
+from fedfit_core.support.wording import amount
 
 _NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set", "config", *TABLE_FLAGS)
 
@@ -48,7 +49,7 @@ def _instructions(created: CreatedFederation, authority: Path | str | None, fold
     if authority and created.url.startswith("https:"):
         command += ["--ca-file", str(authority)]
     text = (
-        f"Created {created.name} in {len(created.ladder)} sizes, "
+        f"Created {created.name} in {amount(len(created.ladder), 'size')}, "
         f"for {format_classes(created.classes)}.\n"
         f"{_protection(created.privacy)}"
         "Run this on each device, beside its folder of class folders. The token is shown only now."

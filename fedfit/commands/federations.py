@@ -7,6 +7,7 @@ from fedfit.commands._federation_file import read_federation_file, with_unset_ke
 from fedfit.terminal import note
 from fedfit_core.messages.federation import PolicyChange
 from fedfit_core.support.errors import InputError
+from fedfit_core.support.wording import amount
 
 
 def run_set(arguments: argparse.Namespace) -> None:
@@ -51,6 +52,8 @@ def run_extend(arguments: argparse.Namespace) -> None:
 def run_delete(arguments: argparse.Namespace) -> None:
     admin = connect(arguments)
     status = admin.status(arguments.name)
-    confirm(arguments, f"delete {status.name}, with its models and {status.devices} devices")
+    confirm(
+        arguments, f"delete {status.name}, with its models and {amount(status.devices, 'device')}"
+    )
     admin.delete(status.name)
     report(arguments, status, f"Deleted {status.name}.")

@@ -32,6 +32,7 @@ from fedfit.terminal import (
     say_json,
 )
 from fedfit_core.messages.admin import Estimate
+from fedfit_core.support.wording import amount
 from fedfit_export.predictor import time_predictions
 
 # A run may never end.
@@ -122,7 +123,7 @@ def run_join(arguments: argparse.Namespace) -> None:
 
 
 def _describe_round(report: RoundReport) -> str:
-    work = f"loss {report.loss:.3f}" if report.steps else f"summed {report.images:,} images"
+    work = f"loss {report.loss:.3f}" if report.steps else f"summed {amount(report.images, 'image')}"
     if not report.download_bytes:
         work = "no new images"
     return (

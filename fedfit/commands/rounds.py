@@ -3,6 +3,7 @@ import argparse
 from fedfit.commands._admin import connect, report
 from fedfit.terminal import format_bytes, format_time, say_table
 from fedfit_core.messages.admin import RoundStatus, TaskStatus
+from fedfit_core.support.wording import amount
 
 
 def run_rounds(arguments: argparse.Namespace) -> None:
@@ -48,7 +49,8 @@ def _show_tasks(tasks: list[TaskStatus]) -> None:
             _figure(task.loss, ".3f"),
             _figure(task.seconds, ".1f"),
             format_bytes(task.upload_bytes) if task.upload_bytes else "",
-            task.reason or (f"counted {task.staleness} rounds later" if task.staleness else ""),
+            task.reason
+            or (f"counted {amount(task.staleness, 'round')} later" if task.staleness else ""),
         )
         for task in tasks
     )

@@ -8,6 +8,7 @@ from fedfit.commands._admin import as_json, connect, format_rounds, report
 from fedfit.terminal import format_bytes, note, say, say_facts, say_json, say_table
 from fedfit_core.messages.admin import FederationStatus, FederationSummary
 from fedfit_core.support.errors import UnreachableError
+from fedfit_core.support.wording import amount
 
 Shown = TypeVar("Shown", FederationStatus, list[FederationSummary])
 
@@ -98,7 +99,9 @@ def _show_one(status: FederationStatus) -> None:
         "updates": status.updates,
     }
     if status.epsilon_spent is not None:
-        facts["epsilon spent"] = f"{status.epsilon_spent:g}, by {status.devices_that_spent} devices"
+        facts["epsilon spent"] = (
+            f"{status.epsilon_spent:g}, by {amount(status.devices_that_spent, 'device')}"
+        )
     if status.caution:
         facts["warning"] = status.caution
     if status.round and status.round.stragglers:

@@ -14,6 +14,7 @@ from fedfit.terminal import (
     say_table,
 )
 from fedfit_core.messages.admin import ModelRequest, VersionStatus
+from fedfit_core.support.wording import amount
 from fedfit_export import Predictor
 
 
@@ -56,7 +57,7 @@ def run_validation(arguments: argparse.Namespace) -> None:
         status = connect(arguments).set_validation(arguments.name, optional_data(arguments))
     text = "It has no validation set now."
     if count := status.validation_images:
-        text = f"Uploaded {count:,} images. For the scores: fedfit versions {status.name}"
+        text = f"Uploaded {amount(count, 'image')}. For the scores: fedfit versions {status.name}"
     report(arguments, status, text)
 
 

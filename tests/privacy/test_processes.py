@@ -70,7 +70,7 @@ def test_epsilon_from_the_command_line(server):
     assert fedfit_json(*join, "--max-epsilon", 3)["epsilon_spent"] == 3
     again = fedfit(*join)
     assert "3 of 3" in again.stdout and "too few photos" in again.stderr
-    assert "3, by 1 devices" in fedfit("status", "private", env=env).stdout
+    assert "3, by 1 device" in fedfit("status", "private", env=env).stdout
 
 
 @pytest.mark.parametrize("fields", [{"epsilon": 3}, {"secure_aggregation": True}])

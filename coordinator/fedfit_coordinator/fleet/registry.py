@@ -20,6 +20,7 @@ from fedfit_core.messages.protocol import (
     RunReply,
 )
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
+from fedfit_core.support.wording import amount
 
 
 class Registry:
@@ -126,7 +127,9 @@ def _use_join_token(connection: Connection, token_id: int, now: float, code: Ref
         raise RefusedError(code, "the join token is gone")
     require_valid(token, now, code)
     if token.max_uses is not None and token.uses >= token.max_uses:
-        raise RefusedError(code, f"the join token is used up: it admits {token.max_uses} devices")
+        raise RefusedError(
+            code, f"the join token is used up: it admits {amount(token.max_uses or 0, 'device')}"
+        )
     tokens.count_use(connection, token_id)
 
 

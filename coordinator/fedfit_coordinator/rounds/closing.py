@@ -17,6 +17,7 @@ from fedfit_coordinator.store.database import OUTAGES, Database
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.methods import method_named
+from fedfit_core.support.wording import amount
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +126,9 @@ class Closing:
                 downloaded_bytes=totals.download_bytes,
             )
         self._latest.keep(federation, version, state)
-        counts = f"{totals.accepted} updates" + (f", {clipped} of them clipped" if clipped else "")
+        counts = amount(totals.accepted, "update") + (
+            f", {clipped} of them clipped" if clipped else ""
+        )
         logger.info("%s: round %d closed with %s", spec.name, round_.number, counts)
         if federation.caution:
             logger.warning("%s: %s", spec.name, federation.caution)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedfit_core.support.errors import DataError
+from fedfit_core.support.wording import amount
 
 _TIME = re.compile(
     r".*(time|stamp|elapsed|epoch|date|zeit).*|t|ts|sec(ond)?s?|(milli|micro|nano)s?(econds)?|[mun]s"
@@ -87,7 +88,7 @@ def find_columns(
             "; create the federation with --channels or --columns" if len(others) > channels else ""
         )
         raise DataError(
-            f"it has {len(others)} channels{f' ({listed})' if listed else ''}, "
+            f"it has {amount(len(others), 'channel')}{f' ({listed})' if listed else ''}, "
             f"and the model takes {channels}{advice if heading else ''}"
         )
     if heading:
