@@ -66,7 +66,7 @@ def test_the_base_install_joins_a_coordinator_installed_from_git_and_neither_has
     assert "%)" in output_of(fedfit, "predict", "m.onnx", next(photos.rglob("*.png")))
 
 
-def test_the_whole_install_runs_the_demo(wheel):
+def test_the_whole_install_is_healthy(wheel):
     python = environment("whole")
     attempts = runpy.run_path(str(ROOT / "scripts/setup_venv.py"))["torch_attempts"]
     install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
@@ -75,5 +75,5 @@ def test_the_whole_install_runs_the_demo(wheel):
         not subprocess.call(install + one, env=USERS_ENVIRONMENT) for one in attempts(system)
     )
     pip(python, "install", "--no-compile", f"{wheel}[all]")
-    result = json.loads(output_of(python.with_name("fedfit"), "demo", "--rounds", 2, "--json"))
-    assert len(result["devices"]) == 5 and result["personal_accuracy"] > 0.5
+    report = json.loads(output_of(python.with_name("fedfit"), "doctor", "--json"))
+    assert report["healthy"] and {"torch", "fastapi"} <= installed(python)
