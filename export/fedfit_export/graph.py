@@ -113,10 +113,7 @@ class GraphBuilder:
             case PRelu():
                 self.emit("PRelu", [*inputs, self._by_channel(node, "slope")], output)
             case ops.Pad():
-                pads = (0, 0, *node.before, 0, 0, *node.after)
-                self.emit(
-                    "Pad", [*inputs, self.constant(f"{node.name}/pads", pads, np.int64)], output
-                )
+                self._add_pad(node, inputs[0], output)
             case ops.Select():
                 indices = self.constant(f"{node.name}/indices", node.indices, np.int64)
                 self.emit("Gather", [*inputs, indices], output, axis=1)
@@ -179,6 +176,15 @@ class GraphBuilder:
         shape = self._shapes[node.name]
         sizes = self.constant(f"{node.name}/{role}_shape", (shape[0], 1, 1)[: len(shape)], np.int64)
         return self.emit("Reshape", [*self._tensors(node, role), sizes], f"{node.name}/{role}")
+
+    def _add_pad(self, node: ops.Pad, source: str, output: str) -> None:
+        pads = (0, 0, *node.before, 0, 0, *node.after)
+        inputs = [source, self.constant(f"{node.name}/pads", pads, np.int64)]
+        nodes = self.model.blueprint.nodes
+        if any(isinstance(one, ops.MaxPool) and node.name in one.inputs for one in nodes):
+            # ONNX Runtime 1.22 merges plain zeros into the pool's padding, which never wins.
+            inputs.append(self.constant(f"{node.name}/value", -0.0))
+        self.emit("Pad", inputs, output)
 
     def _add_activation(self, node: ops.Activation, source: str, output: str) -> None:
         def constant(role: str, value: float) -> str:
