@@ -8,7 +8,7 @@ SEEDS = scaled((10, 11, 12), (11,))
 
 def pruning(simulate):
     rows = []
-    for name in scaled(("fedfit", "unpruned", "local"), ["fedfit"]):
+    for name in ("fedfit", "unpruned", "local"):
         runs = [simulate("offices-pretrained", name, seed) for seed in SEEDS]
         parts = [*([run] for run in runs), runs]
         rows.append([name, *(percent(part, "weighted_accuracy") for part in parts)])
@@ -17,8 +17,7 @@ def pruning(simulate):
 
 def batch_norm(simulate):
     rows = []
-    policies = (("fixed", "fedfit"), ("shared", "shared-statistics"))
-    for policy, name in scaled(policies, policies[:1]):
+    for policy, name in (("fixed", "fedfit"), ("shared", "shared-statistics")):
         run = simulate("offices-pretrained", name, 11)
         generic = [f"{100 * tier.generic_accuracy:.1f}" for tier in run.tiers.values()]
         rows.append([policy, percent([run], "weighted_accuracy"), *generic])

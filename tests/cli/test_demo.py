@@ -34,6 +34,7 @@ def test_the_demo_beats_training_alone_and_leaves_a_model_for_each_device_and_th
     assert demo.returncode == 0 and latest.accuracy[0].validation > 0.5
     assert_output_is_pinned("demo", result)
     assert result["personal_accuracy"] > max(0.85, result["alone_accuracy"])
+    assert result["alone_accuracy"] > 0.6
     assert result["absent_accuracy"] > 0.3 > result["absent_alone_accuracy"]
     assert len({row["parameters"] for row in result["devices"]}) == 5
     for row in result["devices"]:

@@ -1,5 +1,6 @@
 """Private federations as users run them: commands, sockets, kills and replicas."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -70,7 +71,7 @@ def test_epsilon_from_the_command_line(server):
     assert fedfit_json(*join, "--max-epsilon", 3)["epsilon_spent"] == 3
     again = fedfit(*join)
     assert "3 of 3" in again.stdout and "too few photos" in again.stderr
-    assert "3, by 1 device" in fedfit("status", "private", env=env).stdout
+    assert re.search(r"3, by 1 device\b", fedfit("status", "private", env=env).stdout)
 
 
 @pytest.mark.parametrize("fields", [{"epsilon": 3}, {"secure_aggregation": True}])

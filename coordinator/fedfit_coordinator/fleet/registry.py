@@ -127,9 +127,8 @@ def _use_join_token(connection: Connection, token_id: int, now: float, code: Ref
         raise RefusedError(code, "the join token is gone")
     require_valid(token, now, code)
     if token.max_uses is not None and token.uses >= token.max_uses:
-        raise RefusedError(
-            code, f"the join token is used up: it admits {amount(token.max_uses or 0, 'device')}"
-        )
+        admitted = amount(token.max_uses, "device")
+        raise RefusedError(code, f"the join token is used up: it admits {admitted}")
     tokens.count_use(connection, token_id)
 
 
