@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo docs test test-quick test-ray test-oldest test-arm test-windows coverage check pytest install setup
+.PHONY: demo docs test test-release test-ray test-oldest test-arm test-windows coverage check pytest install setup
 
 # Tests start hundreds of processes, which must be free to cache their bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile
@@ -15,8 +15,9 @@ demo: install
 test: setup
 	@$(MAKE) --no-print-directory -j2 check pytest
 
-test-quick: setup
-	$(PYTEST) -m "not slow and not ray and not arm and not windows"
+# Fresh installs, Flower and the benchmarks' smoke runs. They need a package index.
+test-release: setup
+	$(PYTEST) -m release
 
 # Ray is large, and only this test needs it.
 test-ray: setup

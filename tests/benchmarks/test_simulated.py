@@ -6,7 +6,7 @@ from benchmarks.simulated import SMOKE_MODEL
 from tests.support.scenarios import write_scenario
 from tests.support.weights import stand_in_for, stand_in_for_the_preset
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from tests.benchmarks.conftest import ROOT
 from tests.release.test_installs import pip
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 SCHEMATHESIS = Path(sysconfig.get_path("scripts"), "schemathesis")
 RUNS = {
     "aggregation": ((), "Every rung in turn"),

@@ -2,7 +2,6 @@ import json
 import os
 from pathlib import Path
 
-import pytest
 import torch
 from PIL import Image
 
@@ -15,7 +14,6 @@ from tests.support.server import fedfit, fedfit_json
 QUICK = ("--seconds", 0.5, "--image-size", 16)
 
 
-@pytest.mark.slow
 def test_bench_measures_every_size_and_real_rounds_and_merges_devices(server):
     federation = server.create(name="bench-test")
     rounds = ("--url", server.url, "--token", federation["join_token"], "--rounds", 2)
@@ -58,14 +56,12 @@ def test_the_masked_rival_keeps_full_size_tensors_with_as_many_live_weights():
     assert weight.count_nonzero() == 9 * spec.ladder[2]["conv1"] * spec.ladder[2]["conv2"]
 
 
-@pytest.mark.slow
 def test_doctor_passes_a_sound_install():
     report = fedfit_json("doctor")
     assert_output_is_pinned("doctor", report)
     assert report["healthy"] and {check["state"] for check in report["checks"]} <= {"ok", "warning"}
 
 
-@pytest.mark.slow
 def test_doctor_survives_a_library_that_crashes_and_says_what_to_do():
     Path("broken").mkdir()
     Path("broken/torch.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGILL)")

@@ -14,7 +14,6 @@ from tests.support.images import CLASSES, write_folder
 from tests.support.server import FEDFIT, eventually, fedfit, fedfit_json
 
 
-@pytest.mark.slow
 def test_a_federation_of_unequal_devices_and_a_latecomer_over_real_sockets(server):
     flags = ["--classes", ", ".join(CLASSES), "--image-size", 16, "--rounds", 8]
     created = fedfit_json("create", "cli", *flags, "--updates-per-round", 2, env=server.env)

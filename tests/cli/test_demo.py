@@ -19,7 +19,6 @@ def allow_interrupts():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-@pytest.mark.slow
 def test_the_demo_beats_training_alone_and_leaves_a_model_for_each_device_and_the_dashboard():
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [*FEDFIT, "demo", "--out", "out", "--json", "--keep-open"]
@@ -43,7 +42,7 @@ def test_the_demo_beats_training_alone_and_leaves_a_model_for_each_device_and_th
     assert len(fedfit("predict", "out/latecomer.onnx", *samples).stdout.splitlines()) == 3
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", pytest.param("kill -9", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["Ctrl-C", "kill -9"])
 def test_an_interrupted_demo_leaves_no_process(tmp_path, how):
     with subprocess.Popen(
         [*FEDFIT, "demo"],

@@ -36,7 +36,6 @@ def front(tmp_path_factory):
     assert not [status for status in statuses if status.startswith("5")]
 
 
-@pytest.mark.slow
 def test_a_federation_with_bodies_above_the_proxys_limit(front):
     flags = ("--model", "resnet18", "--image-size", 32, "--sizes", "1/16", "--method", "fedavg")
     rounds = ("--classes", ",".join(CLASSES), "--rounds", 2, "--quorum", 2)

@@ -44,7 +44,6 @@ def teach(page, label, outcome=None):
     expect(page.get_by_role("status")).to_contain_text(outcome or f"Noted as {label}.", **PATIENCE)
 
 
-@pytest.mark.slow
 def test_one_page_learns_a_new_class_from_the_other(server, browser, page, start_app):
     federation = server.create(method="head", classes=["rows", "columns"], sizes=[])
     teacher, pupil = page, browser.new_page()

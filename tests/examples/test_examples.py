@@ -55,7 +55,6 @@ def test_an_own_module_becomes_a_ladder_of_sizes(server):
     assert token and len(ladder) == 6 and ladder[0]["macs"] > 20 * ladder[-1]["macs"]
 
 
-@pytest.mark.slow
 def test_a_pretrained_start_trains_the_smaller_size(server):
     blueprint = builtin_blueprint("resnet18", classes=2, image_size=64, channels=3)
     Path("weights.safetensors").write_bytes(encode_model(initial_model(blueprint, 0), ("a", "b")))

@@ -19,14 +19,11 @@ from tests.support.images import accuracy, patterns, write_folder
 from tests.support.learning import spec_for
 from tests.support.models import PLAIN
 
-SLOW = pytest.mark.slow
 METHODS = sorted(entry_points(group="fedfit.methods").names)
-# The baselines share most of their code with the others.
-LEFT_FOR_LATER = ("fedavg", "feddrop", "local")
-VARIANTS = [pytest.param(name, {}, marks=[SLOW] * (name in LEFT_FOR_LATER)) for name in METHODS] + [
-    pytest.param("attending", {"matching": "index"}, marks=SLOW),
-    pytest.param("subfedavg", {"pruning": "unstructured"}, marks=SLOW),
-    pytest.param("subfedavg", {"pruning": "hybrid"}, marks=SLOW),
+VARIANTS = [(name, {}) for name in METHODS] + [
+    ("attending", {"matching": "index"}),
+    ("subfedavg", {"pruning": "unstructured"}),
+    ("subfedavg", {"pruning": "hybrid"}),
 ]
 TEST = patterns(90, seed=9)
 
@@ -83,10 +80,7 @@ def test_its_export_agrees_with_torch(method):
 
 
 # This one differs most on the wire from `fedfit`, which other tests run this way.
-@pytest.mark.parametrize(
-    "method",
-    [name if name == "spafl" else pytest.param(name, marks=SLOW) for name in METHODS],
-)
+@pytest.mark.parametrize("method", METHODS)
 def test_a_real_device_runs_it_over_http(server, method):
     federation = server.create(method=method, rounds=2)
     budget = Budget(macs_fraction=1 / 16)

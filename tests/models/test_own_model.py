@@ -75,7 +75,6 @@ def test_a_trained_module_serves_every_size_at_once_and_comes_back_as_torch(serv
         admin.download("own", "tiny.onnx", max_macs_fraction=0.001)
 
 
-@pytest.mark.slow
 def test_the_command_imports_a_factory_from_the_current_folder(server):
     shutil.copy(modules.__file__, "my_nets.py")
     safetensors.torch.save_file(trained().state_dict(), "weights.safetensors")

@@ -73,7 +73,6 @@ def create(server, name, **fields):
     return admin.create(name, classes=CLASSES, preset="photos", image_size=48, **fields)
 
 
-@pytest.mark.slow
 def test_fine_tuning_begins_and_ends_with_a_round_of_sums(server):
     stand_in_for_the_preset()
     created = create(server, "tuned", method="fedfit", rounds=3)
@@ -87,7 +86,6 @@ def test_fine_tuning_begins_and_ends_with_a_round_of_sums(server):
     assert model.macs == created.ladder[1].macs
 
 
-@pytest.mark.slow
 def test_the_released_sdk_fine_tunes_a_searched_ladder_and_is_refused_by_head(server, released):
     stand_in_for_the_preset()
     photos = write_folder(Path("photos"), 30)

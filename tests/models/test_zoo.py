@@ -60,7 +60,6 @@ def zoo_module(name):
     return module.eval()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["timm/tf_efficientnet_lite0", "timm/convnext_atto", "torchvision/shufflenet_v2_x0_5"]
 )
@@ -82,7 +81,6 @@ def test_a_real_network_is_imported_pruned_and_exported(name):
         np.testing.assert_allclose(in_opencv(content, pixels), expected, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_a_timm_name_brings_its_weights_and_its_input():
     module = zoo_module("timm/test_efficientnet_gn")
     Path(hub := module.pretrained_cfg["hf_hub_id"]).mkdir(parents=True)

@@ -25,7 +25,6 @@ class Balancer:
         return self._replicas[self._turn % len(self._replicas)].request(*arguments, **options)
 
 
-@pytest.mark.slow
 def test_secure_rounds_outlast_a_kill_in_every_phase(tmp_path, location):
     phases, turn = {"update", "share", "upload", "unmask"}, threading.Lock()
 
@@ -59,7 +58,6 @@ def test_secure_rounds_outlast_a_kill_in_every_phase(tmp_path, location):
     assert all(rounds == 3 and score > 0.8 for rounds, score in results)
 
 
-@pytest.mark.slow
 def test_epsilon_from_the_command_line(server):
     photos, env = write_folder(Path("photos"), 30), server.env
     flags = ("--classes", ",".join(CLASSES), "--image-size", 16, "--epsilon", 3, "--sizes", "1/16")

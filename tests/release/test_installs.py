@@ -14,7 +14,7 @@ import pytest
 from tests.support.images import write_folder
 from tests.support.server import RunningCoordinator
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 ROOT = Path(__file__).parents[2]
 # Taken before each test gets a home of its own, so that pip finds the user's settings and cache.

@@ -1,12 +1,9 @@
 """Scripts read what commands print, so no key of a `--json` output may go."""
 
-import pytest
-
 from tests.release.outputs import LONG_COMMANDS, PINNED, assert_pinned, output_keys
 from tests.release.surface import flags
 
 
-@pytest.mark.slow
 def test_json_outputs_only_grow_and_only_on_purpose():
     commands = {line.partition(":")[0] for line in PINNED.read_text().splitlines()}
     assert_pinned(output_keys(with_long_commands=False), commands - {*LONG_COMMANDS})

@@ -42,7 +42,6 @@ def join(server, federation, *flags):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", RELEASED_METHODS)
 def test_it_trains_in_every_federation_that_it_could(server, released, method):
     federation = server.create(method=method, rounds=2, settings={"min_steps": 2})
@@ -59,7 +58,6 @@ def test_it_is_refused_at_enrolment_and_leaves_no_trace(server, released):
     assert server.status(federation)["devices"] == 0
 
 
-@pytest.mark.slow
 def test_it_is_refused_in_the_middle_of_a_run_and_keeps_predicting(server, released):
     federation, photos = server.create(), write_folder(Path("photos"), 30)
     command = ["-m", "fedfit", *join(server, federation, "--data", photos)]

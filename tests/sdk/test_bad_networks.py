@@ -80,7 +80,6 @@ def test_an_upload_is_resumed_after_the_app_is_killed(server, open_device, photo
     assert Phase.TRAINING not in phases and server.status(federation)["updates"] == 1
 
 
-@pytest.mark.slow
 def test_a_device_that_keeps_missing_deadlines_steps_down(server, open_device, photos):
     too_late = (409, {}, b'{"code": "round_closed", "detail": "round 1 has closed"}')
     answers, reports = [too_late] * 2, []
@@ -98,7 +97,6 @@ def test_a_device_that_keeps_missing_deadlines_steps_down(server, open_device, p
     assert [(r.rung, r.accepted) for r in reports] == [(4, False), (4, False), (5, True)]
 
 
-@pytest.mark.slow
 def test_a_device_rides_out_a_killed_coordinator(tmp_path, open_device, photos):
     with RunningCoordinator(tmp_path) as own:
         federation, reports = own.create(rounds=4), []

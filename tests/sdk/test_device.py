@@ -135,7 +135,6 @@ def test_training_waits_for_the_apps_consent_and_pauses_within_a_round(server, o
     assert "in training" not in server.status(federation)["waiting_for"]
 
 
-@pytest.mark.slow
 def test_a_device_whose_worker_is_killed_for_memory_steps_down(server, open_device, photos):
     federation, reports = server.create(settings={"min_steps": 400}), []
     device = open_device(federation, on_round=reports.append)
@@ -151,7 +150,6 @@ def test_a_device_whose_worker_is_killed_for_memory_steps_down(server, open_devi
     assert [report.rung for report in reports] == [5]
 
 
-@pytest.mark.slow
 def test_upload_and_file_budgets_hold(server, open_device, photos):
     reports, budget = [], {"upload_bytes": 60_000, "file_bytes": 15_000}
     device = open_device(
@@ -203,7 +201,6 @@ def test_a_background_failure_reaches_the_status_and_wait(server, open_device):
     assert device.status.phase == Phase.FAILED and isinstance(device.status.error, RefusedError)
 
 
-@pytest.mark.slow
 def test_a_device_that_may_not_train_follows_the_federation_to_its_end(server, open_device, photos):
     federation = server.create(rounds=2)
     Path("watched/rows").mkdir(parents=True)

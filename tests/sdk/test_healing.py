@@ -35,7 +35,6 @@ def fill_state(server, open_device):
     return federation, sorted(file for file in STATE.rglob("*") if file.is_file())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
 def test_it_predicts_with_any_one_file_damaged_and_trains_on(server, open_device, damage):
     federation, files = fill_state(server, open_device)

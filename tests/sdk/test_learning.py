@@ -169,7 +169,6 @@ def test_a_small_one_class_device_left_alone_does_not_undo_the_federation():
     assert accuracy_of(model, patterns(150, seed=9)) > 0.9
 
 
-@pytest.mark.slow
 def test_devices_with_one_class_each_teach_the_shared_model_all_of_them():
     spec = spec_for()
     state = federate(spec, [(3, patterns(80, label, (label,))) for label in range(3)], 8, 16)

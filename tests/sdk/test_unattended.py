@@ -32,7 +32,6 @@ def goes_on(device, rounds=2):
     assert device.status.error is None
 
 
-@pytest.mark.slow
 def test_no_answer_from_something_else_ends_it_or_passes_for_the_coordinators(
     server, open_device, photos, monkeypatch
 ):
@@ -67,7 +66,6 @@ def test_in_the_foreground_a_proxys_lasting_limit_is_an_error(server, open_devic
             device.train(photos, rounds=1)
 
 
-@pytest.mark.slow
 def test_trouble_on_the_device_is_reported_and_passes(server, open_device, photos, monkeypatch):
     (device := open_device(server.create(**QUICK))).start(photos)
     goes_on(device)
@@ -105,7 +103,6 @@ def test_a_mistake_still_fails_at_once(server, open_device, photos, options, dat
         device.wait(90)
 
 
-@pytest.mark.slow
 def test_it_outlasts_a_wrong_database_and_a_restore_and_then_follows_a_rollback(
     tmp_path, open_device, photos
 ):
@@ -151,7 +148,6 @@ def test_it_rests_when_the_federation_finishes_and_wakes_when_that_is_extended(
         device.wait(90)
 
 
-@pytest.mark.slow
 def test_it_rests_when_nothing_improves_until_an_image_is_added(server, admin, open_device, photos):
     still = {"min_steps": 1, "batch_size": 64, "shift": 0, "learning_rate": 1e-9, "filter_rate": 0}
     name = (federation := server.create(**QUICK | {"settings": still, "patience": 1}))["name"]

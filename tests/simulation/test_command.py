@@ -50,7 +50,6 @@ def expected(tmp_path_factory):
         return outcome(fedfit_json(*SIMULATE, "--workers", 1))
 
 
-@pytest.mark.slow
 def test_a_killed_run_resumes_on_more_cores_to_the_same_result(expected):
     write()
     with subprocess.Popen([*FEDFIT, *SIMULATE], stderr=subprocess.DEVNULL) as killed:
@@ -66,7 +65,6 @@ def test_a_killed_run_resumes_on_more_cores_to_the_same_result(expected):
     assert not any(one.is_running() and one.status() != "zombie" for one in workers)
 
 
-@pytest.mark.slow
 def test_several_methods_share_a_table_and_a_plot():
     write()
     flags = ("--method", "fedfit,local", "--rounds", 1, "--out", "out", "--workers", 1)

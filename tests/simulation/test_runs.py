@@ -41,7 +41,6 @@ def test_the_clock_adds_the_download_the_arithmetic_and_the_upload(backend):
     assert weights < usage.upload_bytes < weights + 2 * 3000 and usage.cpu_seconds > 0
 
 
-@pytest.mark.slow
 def test_a_method_pays_for_its_extra_passes(backend):
     fleet = fleet_for(QUICK + "1", ONE_DEVICE.replace("1/32", "1/8"))
     plain, nested = (simulate(backend, fleet, method)[1].usage for method in ("fedavg", "fedfit"))
@@ -83,7 +82,6 @@ def test_a_round_waits_out_its_deadline_for_a_device_that_drops_out(backend):
     assert result.simulated_seconds == pytest.approx(50 * lost, abs=1)
 
 
-@pytest.mark.slow
 def test_an_update_that_comes_after_the_deadline_costs_bytes_and_does_not_count(backend):
     top = "deadline_seconds = 10\n" + QUICK + "2"
     _, result = simulate(backend, fleet_for(top, TIERS + "upload_mbps = 0.001"), "fedfit")
@@ -93,7 +91,6 @@ def test_an_update_that_comes_after_the_deadline_costs_bytes_and_does_not_count(
     assert small.upload_bytes > 0
 
 
-@pytest.mark.slow
 def test_a_slow_device_picks_the_size_that_fits_its_round_time(backend):
     tier = '[[tiers]]\nname = "slow"\ndevices = 1\nspeed = 0.1\nround_seconds = {}'
     _, result = simulate(backend, fleet_for(QUICK + "1", tier.format(5)))
@@ -121,13 +118,11 @@ def test_the_figures_follow_from_the_devices_scores(backend):
     assert result.personal_accuracy > 0.9 > result.guess_accuracy
 
 
-@pytest.mark.slow
 def test_budgets_can_be_ignored_for_a_reference(backend):
     top = "methods.reference = { method = 'fedavg', ignore_budgets = true }\n" + QUICK + "1"
     assert simulate(backend, fleet_for(top, ONE_DEVICE), "reference")[1].macs_share == 1
 
 
-@pytest.mark.slow
 def test_fine_tuning_trains_a_latecomer_that_has_nothing_shared_to_start_from(backend):
     endings = [{"personal_head": False, "fine_tuning_epochs": epochs} for epochs in (0, 40)]
     _, plain, tuned = simulate(backend, fleet_for(QUICK + "1"), "local", endings)
@@ -144,7 +139,6 @@ def test_a_run_cannot_be_started_twice_at_once(backend):
         simulate(backend, fleet)
 
 
-@pytest.mark.slow
 def test_asynchronous_rounds_do_not_wait_for_a_slow_tier(backend):
     tiers = TIERS + "upload_mbps = 0.05"
     top = """devices_per_round = 2
@@ -158,7 +152,6 @@ def test_asynchronous_rounds_do_not_wait_for_a_slow_tier(backend):
     assert buffered.simulated_seconds < waiting.simulated_seconds / 4
 
 
-@pytest.mark.slow
 def test_a_median_holds_where_a_plain_mean_is_wrecked_by_one_device_in_five(backend):
     top = """
         methods.plain = { method = "fedavg", attack = { kind = "huge" }, policy = { clip = 0 } }
@@ -181,7 +174,6 @@ def test_a_median_holds_where_a_plain_mean_is_wrecked_by_one_device_in_five(back
     )
 
 
-@pytest.mark.slow
 def test_losing_races_for_a_spare_place_does_not_shrink_a_device(backend):
     tiers = ONE_DEVICE.replace("1/32", "1/8") + ONE_DEVICE.replace("1/32", "1/8").replace(
         "only", "slow"

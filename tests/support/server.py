@@ -1,17 +1,24 @@
-"""Real fedfit processes."""
+"""The command line, and real coordinator processes."""
 
+import io
 import itertools
 import json
+import logging
 import os
 import re
+import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
+from unittest.mock import patch
 
 import httpx
 import psutil
 
+from fedfit import cli
 from tests.support.images import CLASSES, SIDE
 
 ADMIN_TOKEN = "test-admin-token"
@@ -30,13 +37,66 @@ def eventually(condition, seconds=90):
 
 
 def fedfit(*arguments, env=None, check=True):
-    command = [*FEDFIT, *map(str, arguments)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env={**os.environ, **(env or {})}, timeout=400
+    """Run a command in this process. It must succeed, or with `check=False` fail.
+
+    It gets a process of its own where it could not do without: on a second thread, or with
+    variables other than fedfit's, which Python and libraries read only as they load.
+    """
+    env = env or {}
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or not all(name.startswith("FEDFIT_") for name in env):
+        return fedfit_process(*arguments, env=env, check=check)
+    words = list(map(str, arguments))
+    with _as_a_new_process(env) as streams:
+        try:
+            status = cli.main(words)
+        except SystemExit as ending:
+            status = ending.code or 0
+    stdout, stderr = (stream.buffer.getvalue().decode() for stream in streams)
+    return _checked(subprocess.CompletedProcess(words, status, stdout, stderr), check)
+
+
+def fedfit_process(*arguments, env=None, check=True):
+    command, env = [*FEDFIT, *map(str, arguments)], os.environ | (env or {})
+    return _checked(
+        subprocess.run(command, capture_output=True, text=True, env=env, timeout=400), check
     )
+
+
+def _checked(result, must_succeed):
     assert "Traceback" not in result.stderr, result.stderr
-    assert (result.returncode == 0) == check, result.stderr
+    assert (result.returncode == 0) == must_succeed, result.stderr
     return result
+
+
+@contextmanager
+def _as_a_new_process(env):
+    """Yields its standard output and error, and undoes what a command sets for its process."""
+    stdout = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
+    stderr = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True)
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        stack.callback(_restore_log_levels, {logger: logger.level for logger in _loggers()})
+        stack.enter_context(patch.object(logging.root, "handlers", []))
+        stack.enter_context(patch.object(tempfile, "tempdir", tempfile.tempdir))
+        stack.enter_context(patch.dict(os.environ, env))
+        stack.enter_context(patch.multiple(sys, stdin=io.StringIO(), stdout=stdout, stderr=stderr))
+        yield stdout, stderr
+
+
+def _loggers():
+    named = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
+
+
+def _restore_log_levels(levels):
+    for logger in _loggers():
+        # A library that was first imported meanwhile keeps the level that it chose.
+        is_ours = logger.name.startswith(("fedfit", "edge_sdk"))
+        level = levels.get(logger, logging.NOTSET if is_ours else logger.level)
+        if logger.level != level:
+            logger.setLevel(level)
 
 
 def fedfit_json(*arguments, env=None):
