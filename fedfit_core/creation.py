@@ -3,15 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    JsonValue,
-    StrictBool,
-    model_validator,
-)
+from pydantic import Field, JsonValue, StrictBool, model_validator
 
 from fedfit_core.formats import wire
 from fedfit_core.formats.encodings import EXACT
@@ -26,6 +20,7 @@ from fedfit_core.messages.federation import (
     FederationName,
     FederationSpec,
     Label,
+    MacsShare,
     Origin,
     Policy,
     Privacy,
@@ -61,51 +56,45 @@ MAX_GROUPS = 500
 MAX_CHANNELS = 200_000
 
 
-def _from_fraction(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    numerator, slash, denominator = value.partition("/")
-    try:
-        return float(numerator) / float(denominator if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise ValueError("write a share like 0.25 or 1/4") from None
+class FederationOptions(InputChoice, Policy):
+    """Each field is a flag of `fedfit create`, a key of its file and an argument in Python."""
 
-
-MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
-"""Of the full model's multiply-accumulates."""
-
-
-class NewFederation(InputChoice, Policy):
     name: FederationName
     classes: tuple[Label, ...] = Field(min_length=2, max_length=MOST_CLASSES)
-    model: str | None = Field(default=None, description="A built-in model; by default the method's")
-    blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
-    origin: Origin = Field(default=Origin(), description="Only for a request that has weights")
     sizes: tuple[MacsShare, ...] = Field(
-        default=HALVING, max_length=16, description="The ladder. It always has the full model"
+        default=HALVING, max_length=16, description="Shares of the full model's MACs, such as 1/4"
     )
-    ladder: tuple[Rung, ...] | None = Field(
-        default=None, min_length=1, max_length=17, description="A searched one, in place of `sizes`"
-    )
-    method: str = "fedfit"
+    method: str = Field(default="fedfit", description="How devices learn together")
     settings: dict[str, JsonValue] = Field(default={}, description="The method's settings")
-    seed: int = Field(default=0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31, description="For initial weights and batches")
     join_token_days: float = Field(
         default=JOIN_TOKEN_DAYS, ge=0, le=36_500, description="Until it expires; 0 is never"
     )
-    join_token_uses: int | None = Field(default=None, ge=1, le=10**9)
+    join_token_uses: int | None = Field(
+        default=None, ge=1, le=10**9, description="Devices that it admits; by default, any number"
+    )
 
     epsilon: float | None = Field(
         default=None,
         ge=LEAST_EPSILON,
         le=MOST_EPSILON,
-        description="Differential privacy for each image. It implies the method head",
+        description="Differential privacy for each image; lower is stronger, and 3 is usual. "
+        "It implies the method head",
     )
     directions: int | None = Field(
-        default=None, ge=1, le=MOST_DIRECTIONS, description="That features are reduced to for it"
+        default=None, ge=1, le=MOST_DIRECTIONS, description="That epsilon reduces the features to"
     )
     secure_aggregation: StrictBool = Field(
-        default=False, description="Show the coordinator only sums"
+        default=False, description="Show the coordinator only sums of three devices or more"
+    )
+
+
+class NewFederation(FederationOptions):
+    model: str | None = Field(default=None, description="A built-in model; by default the method's")
+    blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
+    origin: Origin = Field(default=Origin(), description="Only for a request that has weights")
+    ladder: tuple[Rung, ...] | None = Field(
+        default=None, min_length=1, max_length=17, description="A searched one, in place of `sizes`"
     )
 
     @model_validator(mode="before")

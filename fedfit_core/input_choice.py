@@ -1,5 +1,6 @@
 """What an admin says about a federation's input: pictures, sound or motion."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -27,7 +28,7 @@ _USUAL = {"sound": {"seconds": 1.0, "rate": 16_000}, "motion": {"seconds": 2.56,
 
 def _from_sides(value: object) -> object:
     """Checked here, as a union would report a mistake once for each of its forms."""
-    sides = value.lower().split("x") if isinstance(value, str) else value
+    sides = re.split("[xX\u00d7]", value) if isinstance(value, str) else value
     sides = sides if isinstance(sides, list | tuple) else [sides]
     texts = [str(side).strip().removesuffix(".0") for side in sides]
     if len(texts) not in (1, 2) or not all(
@@ -40,15 +41,20 @@ def _from_sides(value: object) -> object:
 
 
 class InputChoice(StrictRecord):
-    input: InputKind = "image"
+    input: InputKind = Field(default="image", description="What the model classifies")
     image_size: Annotated[Side | tuple[Side, Side], BeforeValidator(_from_sides)] = Field(
-        default=32, description="A side, or the height and the width"
+        default=32, description="A side, or a height and a width, as in 48x96"
     )
-    resize: OptionalResizeRule = "crop"
+    resize: OptionalResizeRule = Field(default="crop", description="For another shape")
     channels: int = Field(default=3, ge=1, le=MOST_CHANNELS, description="Of an image or of motion")
-    seconds: float | None = Field(default=None, gt=0, le=86_400, description="A clip's or window's")
+    seconds: float | None = Field(
+        default=None, gt=0, le=86_400, description="Of a clip (1) or a window of motion (2.56)"
+    )
     rate: float | None = Field(
-        default=None, ge=0.01, le=MOST_SOUND_RATE, description="Samples a second"
+        default=None,
+        ge=0.01,
+        le=MOST_SOUND_RATE,
+        description="Samples a second of sound (16000) or motion (50)",
     )
     columns: tuple[Label, ...] = Field(
         default=(), max_length=MOST_CHANNELS, description="The headings of motion's channels"

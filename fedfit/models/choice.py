@@ -7,18 +7,21 @@ from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord
 
 
-class ModelChoice(StrictRecord):
+class ModelChoice(StrictRecord, use_attribute_docstrings=True):
     model: str | None = None
-    """A built-in model, `timm/NAME`, or `package.module:factory`."""
+    """A built-in model, such as cnn or resnet18; `timm/NAME`; or `package.module:factory`."""
     weights: str | None = None
     """A safetensors file, a torch checkpoint, or a name on Hugging Face."""
     pretrained: bool | None = None
-    """By default: if there are weights, calibration images or used batch-norm statistics."""
+    """By default, if there are weights, calibration images or used batch-norm statistics."""
     freeze: tuple[str, ...] = ()
+    """Layers not to train; `body` is all but the head."""
     batch_norm: Literal["fixed", "shared"] | None = None
-    """By default fixed in a pre-trained model."""
+    """Its statistics; by default fixed in a pre-trained model."""
     mean: tuple[float, ...] | None = None
+    """Of each channel's pixels in 0..1; by default the weights' own."""
     std: tuple[float, ...] | None = None
+    """Their standard deviation."""
 
 
 _PUBLISHED = {

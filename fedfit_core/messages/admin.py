@@ -4,7 +4,13 @@ from typing import Generic, Literal, Self, TypeVar
 
 from pydantic import Field, JsonValue, model_validator
 
-from fedfit_core.messages.federation import JOIN_TOKEN_DAYS, FederationName, Label, Privacy
+from fedfit_core.messages.federation import (
+    JOIN_TOKEN_DAYS,
+    FederationName,
+    Label,
+    MacsShare,
+    Privacy,
+)
 from fedfit_core.messages.protocol import Costs
 from fedfit_core.model.blueprint import ResizeRule
 from fedfit_core.model.signals import Signal
@@ -206,20 +212,18 @@ class Confusion(OpenRecord):
 class ModelRequest(StrictRecord):
     """By default the latest version, at its largest trained size within every limit."""
 
-    version: int | None = Field(default=None, ge=0, lt=2**31)
-    rung: int | None = Field(default=None, ge=0, description="Exactly this size, even untrained")
-    max_macs_fraction: float | None = Field(
-        default=None, gt=0, le=1, description="Of the full model"
-    )
-    max_macs: int | None = Field(default=None, ge=1)
-    max_parameters: int | None = Field(default=None, ge=1)
-    max_file_bytes: int | None = Field(default=None, ge=1)
+    version: int | None = Field(default=None, ge=0, lt=2**31, description="By default, the latest")
+    rung: int | None = Field(default=None, ge=0, description="Exactly this size; 0 is the full one")
+    max_macs_fraction: MacsShare | None = Field(default=None, description="Of the full model")
+    max_macs: int | None = Field(default=None, ge=1, description="Multiply-accumulates")
+    max_parameters: int | None = Field(default=None, ge=1, description="Weights in the model")
+    max_file_bytes: int | None = Field(default=None, ge=1, description="Size of the file")
 
 
 class NewToken(StrictRecord):
     role: Literal["admin", "read", "join"]
     federation: FederationName | None = Field(default=None, description="Of a join token")
-    label: Label | None = None
+    label: Label | None = Field(default=None, description="To recognise it in the list")
     days: float | None = Field(
         default=None,
         ge=0,

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     JsonValue,
     StringConstraints,
@@ -38,6 +39,16 @@ def _federation_name(name: str) -> str:
     return name
 
 
+def _from_fraction(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    numerator, slash, denominator = value.partition("/")
+    try:
+        return float(numerator) / float(denominator if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("write a share like 0.25 or 1/4") from None
+
+
 Label = Annotated[
     str,
     StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
@@ -46,6 +57,8 @@ Label = Annotated[
 FederationName = Annotated[
     str, Field(min_length=1, max_length=64), AfterValidator(_federation_name)
 ]
+MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
+"""Of the full model's multiply-accumulates."""
 
 
 class Origin(OpenRecord):
@@ -140,12 +153,16 @@ class FederationSpec(OpenRecord):
 class PolicyChange(StrictRecord):
     """What an admin may change at any time. In a request, a key left out keeps its value."""
 
-    rounds: int | None = Field(default=None, ge=1, le=10**9, description="By default, no end")
+    rounds: int | None = Field(
+        default=None, ge=1, le=10**9, description="Finish after so many; by default, never"
+    )
     updates_per_round: int | None = Field(
-        default=None, ge=1, le=10**6, description="By default, one from every device that is there"
+        default=None, ge=1, le=10**6, description="That close a round; by default, one a device"
     )
     quorum: int = Field(default=1, ge=1, le=10**6, description="Fewest updates that close a round")
-    deadline_seconds: float = Field(default=300, gt=0, le=30 * 86_400)
+    deadline_seconds: float = Field(
+        default=300, gt=0, le=30 * 86_400, description="A round's longest wait"
+    )
     over_selection: float = Field(
         default=0, ge=0, le=100, description="Spare places, as a share of updates_per_round"
     )
@@ -163,13 +180,17 @@ class PolicyChange(StrictRecord):
         default=5, ge=0, description="Largest change, in times the median one; 0 is no limit"
     )
     discard: float = Field(
-        default=0, ge=0, description="A change past this many times the median one is left out"
+        default=0, ge=0, description="Leave out a change past so many times the median; 0 is off"
     )
     max_weight: float = Field(
         default=5, ge=0, description="Most images counted, in times the median; 0 is no limit"
     )
-    average: Literal["mean", "trimmed", "median"] = "mean"
-    trim: float = Field(default=0.2, gt=0, lt=0.5, description="The share dropped at each end")
+    average: Literal["mean", "trimmed", "median"] = Field(
+        default="mean", description="Of each coordinate"
+    )
+    trim: float = Field(
+        default=0.2, gt=0, lt=0.5, description="The share that `trimmed` drops at each end"
+    )
 
 
 class Policy(PolicyChange):
