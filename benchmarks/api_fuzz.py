@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support.postgres import Postgres
-from tests.support.protocol import RawDevice, encoded
+from tests.support.protocol import HEADERS, RawDevice, encoded
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator
 
 CONFORMING = ("status_code", "content_type", "response_schema")
@@ -52,6 +52,7 @@ with ExitStack() as stack:
     ]
     command += [f"--max-examples={flags.examples}", "--phases=examples,coverage,fuzzing"]
     command += ["--request-timeout=20", "--warnings=off", "--no-color"]
+    command += [f"--header={name}: {value}" for name, value in HEADERS.items()]
     statuses = [
         subprocess.call([*command, f"--header=Authorization: Bearer {token}", *only], cwd=folder)
         for token, *only in runs

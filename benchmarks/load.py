@@ -28,7 +28,7 @@ from fedfit_coordinator.store import tables
 from fedfit_coordinator.store.database import Database
 from fedfit_core.messages.federation import FederationSpec
 from tests.support.postgres import Postgres
-from tests.support.protocol import constant_changes, encoded
+from tests.support.protocol import HEADERS, constant_changes, encoded
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator
 
 RUNG = 2
@@ -46,7 +46,7 @@ class Line:
             self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self.port)
             self._http = h11.Connection(h11.CLIENT)
         body = json.dumps(body).encode() if isinstance(body, dict) else body
-        headers = {"Host": "x", "Authorization": f"Bearer {self.token}"}
+        headers = {"Host": "x", "Authorization": f"Bearer {self.token}"} | HEADERS
         headers |= {"Content-Length": str(len(body)), "Content-Type": "application/json"}
         request = h11.Request(method=method, target=f"/v1{path}", headers=list(headers.items()))
         for event in (request, h11.Data(data=body), h11.EndOfMessage()):
@@ -74,7 +74,7 @@ async def enrol(ports, join_tokens, count):
     async def some(number):
         with closing(Line(ports[number % len(ports)], join_tokens[number])) as line:
             bodies = (
-                {"protocols": [1], "key": secrets.token_hex(16), "name": f"device {index}"}
+                {"key": secrets.token_hex(16), "name": f"device {index}"}
                 for index in range(number, count, len(join_tokens))
             )
             return [

@@ -25,13 +25,6 @@ from fedfit_core.messages.federation import (
     Policy,
     Privacy,
 )
-from fedfit_core.messages.protocol import (
-    DIFFERENTIAL_PRIVACY,
-    MORE_OPERATIONS,
-    RESIZE_RULES,
-    SECURE_AGGREGATION,
-    SIGNALS,
-)
 from fedfit_core.methods import Method, TrainingSettings, method_named
 from fedfit_core.methods.directions import direction_count, projection_name, projection_shape
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
@@ -125,22 +118,6 @@ class NewFederation(FederationOptions):
     @property
     def policy(self) -> Policy:
         return Policy.model_validate(self.model_dump(include=set(Policy.model_fields)))
-
-    @property
-    def required_features(self) -> list[str]:
-        """Empty for every federation that format 1 could make, so its SDK can still join those."""
-        features, blueprint = set(method_named(self.method).required_features), self.blueprint
-        if self.resize != "crop" or (blueprint and blueprint.image.resize != "crop"):
-            features.add(RESIZE_RULES)
-        if blueprint and any(node.first_format > 1 for node in blueprint.nodes):
-            features.add(MORE_OPERATIONS)
-        if self.input != "image" or (blueprint and blueprint.image.signal):
-            features.add(SIGNALS)
-        if self.epsilon:
-            features.add(DIFFERENTIAL_PRIVACY)
-        if self.secure_aggregation:
-            features.add(SECURE_AGGREGATION)
-        return sorted(features)
 
     def to_spec(self) -> FederationSpec:
         """Fill in the defaults, so that a later release cannot change them for this federation."""

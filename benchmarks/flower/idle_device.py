@@ -12,7 +12,7 @@ from fedfit_core.messages.protocol import EnrolmentRequest, TaskRequest, UpdateR
 
 url, join_token = sys.argv[1:]
 line = HttpTransport(HttpClient(url))
-request = EnrolmentRequest(protocols=(1,), key=secrets.token_hex(16), name="idle")
+request = EnrolmentRequest(key=secrets.token_hex(16), name="idle")
 token = line.enrol(join_token, request).device_token
 tasks, wanted = Tasks(line, token, wire.MAX_BYTES, time.perf_counter), TaskRequest(rung=0)
 while not (reply := tasks.request(wanted, needs_model=True)).progress.finished:

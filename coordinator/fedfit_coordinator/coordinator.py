@@ -18,10 +18,17 @@ from fedfit_coordinator.rounds.groups import Groups
 from fedfit_coordinator.rounds.leasing import Leasing
 from fedfit_coordinator.rounds.uploads import Uploads
 from fedfit_coordinator.store.database import Database
+from fedfit_core.messages.protocol import SILENCE_SECONDS
 
 
 class Coordinator:
-    def __init__(self, database: Database, clock: Callable[[], float] | None = None) -> None:
+    def __init__(
+        self,
+        database: Database,
+        clock: Callable[[], float] | None = None,
+        *,
+        silence_seconds: float = SILENCE_SECONDS,
+    ) -> None:
         clock, latest = clock or SteadyClock(), LatestVersions()
         self.administration = Administration(database, clock)
         self.classes = Classes(database, clock)
@@ -29,9 +36,9 @@ class Coordinator:
         self.inspection = Inspection(database, clock)
         self.access = Access(database, clock)
         self.registry = Registry(database, clock)
-        self.leasing = Leasing(database, clock)
+        self.leasing = Leasing(database, clock, silence_seconds)
         self.downloads = Downloads(database, latest)
-        self.uploads = Uploads(database, clock)
+        self.uploads = Uploads(database, clock, silence_seconds)
         self.pieces = Pieces(database, clock)
         self.reporting = Reports(database, clock)
         self.validating = Validation(database, clock, latest)

@@ -17,7 +17,7 @@ import httpx
 from pydantic import BaseModel
 
 from fedfit_core.formats.wire import in_pieces
-from fedfit_core.messages.protocol import LONGEST_WAIT_SECONDS
+from fedfit_core.messages.protocol import LONGEST_WAIT_SECONDS, PROTOCOL, PROTOCOL_HEADER
 from fedfit_core.support.errors import (
     Cause,
     FormatError,
@@ -67,6 +67,7 @@ class Answer(NamedTuple):
     content: bytes
     seconds: float
     """From its first byte to its last."""
+    protocol: str | None
 
 
 class BrokenLinkError(UnreachableError):
@@ -131,9 +132,11 @@ class HttpClient:
         body: BaseModel | None = None,
         **query: float,
     ) -> Reply:
-        content = self.send(method, path, token, body, _LARGEST_JSON_BYTES, **query)
-        with self.believing(content):
-            return reply.model_validate_json(content)
+        answer = self.exchange(method, path, token, body, _LARGEST_JSON_BYTES, **query)
+        with self.believing(answer.content):
+            message = reply.model_validate_json(answer.content)
+        self._require_protocol(path, answer)
+        return message
 
     @contextmanager
     def believing(self, content: bytes) -> Iterator[None]:
@@ -175,6 +178,7 @@ class HttpClient:
         """An answer of more than `limit` bytes is abandoned."""
         # A compressed answer could unpack to any size at once.
         headers = {"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"}
+        headers[PROTOCOL_HEADER] = str(PROTOCOL)
         if isinstance(body, BaseModel | dict):
             headers["Content-Type"] = "application/json"
             body = (json.dumps(body) if isinstance(body, dict) else body.model_dump_json()).encode()
@@ -187,9 +191,18 @@ class HttpClient:
         request.extensions["timeout"] = timeout.as_dict()
         response, answer = self._in_thread(request, limit)
         if not response.is_success:
-            raise self._failure(response, answer.content, len(body or b""))
+            raise self._failure(path, response, answer, len(body or b""))
         self._has_answered = True
         return answer
+
+    def _require_protocol(self, path: str, answer: Answer) -> None:
+        """Of an answer that is surely a coordinator's. One that names its protocol checks ours."""
+        if path.startswith("v1/device/") and answer.protocol is None:
+            raise RefusedError(
+                Refusal.UPGRADE_REQUIRED,
+                f"upgrade fedfit on the coordinator at {self.label}: it is older than this "
+                "device's. Any model that the device has goes on predicting",
+            )
 
     def _advice_on(self, failure: str) -> str:
         if "CERTIFICATE_VERIFY_FAILED" in failure:
@@ -229,7 +242,8 @@ class HttpClient:
         response, content, began = None, io.BytesIO(), 0.0
 
         def answer(response: httpx.Response) -> Answer:
-            return Answer(response.status_code, content.getvalue(), time.perf_counter() - began)
+            seconds, protocol = time.perf_counter() - began, response.headers.get(PROTOCOL_HEADER)
+            return Answer(response.status_code, content.getvalue(), seconds, protocol)
 
         try:
             with closing(response := self._client.send(request, stream=True)):
@@ -249,11 +263,11 @@ class HttpClient:
             raise BrokenLinkError(message, partial) from error
         return response, answer(response)
 
-    def _failure(self, response: httpx.Response, content: bytes, sent: int) -> Exception:
+    def _failure(self, path: str, response: httpx.Response, answer: Answer, sent: int) -> Exception:
         status = f"HTTP {response.status_code} {response.reason_phrase}"
         problem: Any = None
         with suppress(ValueError, RecursionError):
-            problem = json.loads(content)
+            problem = json.loads(answer.content)
         is_ours = isinstance(problem, dict) and {"code", "detail"} <= problem.keys()
         if response.is_server_error or response.status_code in _WORTH_RETRYING:
             hint = response.headers.get("Retry-After", "")
@@ -268,6 +282,11 @@ class HttpClient:
                 f"the token did not reach {self.label}: a proxy drops the Authorization header"
             )
         if is_ours:
+            self._require_protocol(path, answer)
+            if problem["code"] == Refusal.UPGRADE_REQUIRED and answer.protocol == str(PROTOCOL):
+                return NotCoordinatorError(
+                    f"a proxy before {self.label} drops the {PROTOCOL_HEADER} header"
+                )
             return RefusedError(str(problem["code"]), str(problem["detail"]), problem.get("cause"))
         if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
             message = f"a proxy before {self.label} refused {sent:,} bytes as too large"

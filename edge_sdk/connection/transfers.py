@@ -6,7 +6,7 @@ from http import HTTPStatus
 from edge_sdk.connection.http import Answer, BrokenLinkError, GatewayError, HttpClient
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import LARGEST_PIECE_BYTES, StoredPieces
-from fedfit_core.support.errors import Cause, Refusal, RefusedError, UnreachableError
+from fedfit_core.support.errors import Cause, RefusedError, UnreachableError
 
 # Within what nginx and Kubernetes' ingress take unless they are told otherwise.
 _USUAL_PIECE_BYTES = 2**20
@@ -44,9 +44,6 @@ class Transfers:
             except RefusedError as error:
                 if error.cause == Cause.LOST_PIECES:
                     raise UnreachableError(str(error)) from error
-                if error.code == Refusal.NOT_FOUND and sent + len(piece) < len(body):
-                    # An earlier coordinator takes no pieces.
-                    return self._client.exchange(method, path, token, body, limit, **query)
                 if error.cause != Cause.PROXY or len(piece) <= _SMALLEST_PIECE_BYTES:
                     raise
                 self._most_bytes = self._shrink(len(piece))

@@ -76,7 +76,7 @@ class Transport(Protocol):
 
 class HttpTransport:
     def __init__(self, client: HttpClient) -> None:
-        self._client, self._gets_receipts = client, False
+        self._client = client
         self._transfers = Transfers(client, "v1/device/pieces")
         # It is the heartbeat, and one that hangs would hold up the next.
         client.hurry(_CHECK_IN)
@@ -85,9 +85,7 @@ class HttpTransport:
         return self._client.fetch(Enrolment, "POST", "v1/device/enrolment", join_token, request)
 
     def start_run(self, token: str, run: NewRun) -> RunReply:
-        reply = self._client.fetch(RunReply, "POST", "v1/device/runs", token, run)
-        self._gets_receipts = reply.gives_receipts
-        return reply
+        return self._client.fetch(RunReply, "POST", "v1/device/runs", token, run)
 
     def read_spec(self, token: str) -> FederationSpec:
         return self._client.fetch(FederationSpec, "GET", "v1/device/federation", token)
@@ -117,14 +115,12 @@ class HttpTransport:
         then: TaskRequest | None = None,
         model_limit: int = 0,
     ) -> Uploaded:
-        query: dict[str, float | str] = {"receipt": "true"}
+        query: dict[str, float | str] = {}
         if then:
             query |= then.model_dump(exclude={"rung"})
             query |= {"next_rung": then.rung, "wait": _NEXT_ROUND_SECONDS}
         put = partial(self._transfers.upload, "PUT", f"v1/device/tasks/{task_id}/update", token)
         head, rest, is_whole = _split(lambda: put(update, _HEAD_BYTES + model_limit, **query))
-        if not (head or self._gets_receipts):
-            return Uploaded()
         with self._client.believing(head):
             if (receipt := Receipt.model_validate_json(head)).digest != wire.digest_of(update):
                 raise FormatError("the receipt is for another update")

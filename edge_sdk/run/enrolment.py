@@ -11,7 +11,7 @@ from edge_sdk.connection.transport import Transport
 from edge_sdk.state.class_changes import adopt, labels_with_all_names
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.saved import Saved
-from fedfit_core.messages.protocol import FEATURES, PROTOCOLS, Enrolment, EnrolmentRequest, NewRun
+from fedfit_core.messages.protocol import Enrolment, EnrolmentRequest, NewRun
 from fedfit_core.support.errors import Cause, ForeignStateError, InputError, Refusal, RefusedError
 from fedfit_core.support.records import validating
 
@@ -126,8 +126,6 @@ class Membership:
             raise InputError(f"a join token is needed: {path} holds no enrolment yet")
         with validating("this device"):
             request = EnrolmentRequest(
-                protocols=PROTOCOLS,
-                features=FEATURES,
                 key=key,
                 name=self._name,
                 federation_id=earlier.federation_id if earlier else None,
@@ -159,10 +157,9 @@ class Membership:
         return enrolment.model_copy(update={"device_token": token})
 
     def _announce(self, enrolment: Enrolment, run: NewRun) -> Enrolment:
-        # This release's, even for a run that an earlier one began.
         state = self._state
         with validating("this device"):
-            run = NewRun.model_validate(dict(run) | {"features": FEATURES, "name": self._new_name})
+            run = NewRun.model_validate(dict(run) | {"name": self._new_name})
         reply = self._transport.start_run(enrolment.device_token, run)
         state.ledger.learn(reply.epsilon_spent)
         if own := reply.enrolment:

@@ -228,7 +228,7 @@ class Run:
         self._presence.assume(expected=True)
         deadline = self._progress.deadline_seconds
         request = partial(participant.request_task, len(examples), deadline)
-        reply = self._retrying(partial(request, heartbeats=True, may_rest=may_rest))
+        reply = self._retrying(partial(request, may_rest=may_rest))
         self._progress, self._record.budget = reply.progress, True
         if task := reply.task:
             self._last_task, self._worked_at = task, time.monotonic()
@@ -303,7 +303,7 @@ class Run:
     def _upload(self, *, goes_on: bool = False) -> None:
         if pending := self._state.saved.pending:
             goes_on &= self._accepted + 1 != self._rounds and not self._control.reason_to_wait()
-            terms = {"heartbeats": True, "may_rest": not self._rounds} if goes_on else {}
+            terms = {"may_rest": not self._rounds} if goes_on else {}
             state, upload = self._state, self._participant.upload
             report = self._retrying(lambda: upload(state.saved.pending or pending, **terms))
             if report is None:

@@ -15,11 +15,9 @@ def run_classes(arguments: argparse.Namespace) -> None:
     if not any(change.values()):
         _list(ClassIndex(status.classes, status.roster).roster, as_json=arguments.json)
         return
-    planned = admin.change_classes(status.name, **change, dry_run=True)
-    if planned.outdated_devices:
-        note(f"Devices too old to follow: {planned.outdated_devices} of {status.devices}.")
-        note("They go on predicting with the old classes, and train again once they are upgraded.")
-    confirm(arguments, f"change the classes of {status.name} and shut out older releases")
+    # A mistake is named before anything is asked.
+    admin.change_classes(status.name, **change, dry_run=True)
+    confirm(arguments, f"change the classes of {status.name}")
     done = admin.change_classes(status.name, **change)
     report(arguments, done, f"Version {done.version} has {format_classes(done.classes)}.")
     if arguments.add and status.finished:

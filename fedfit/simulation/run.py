@@ -67,7 +67,8 @@ class Simulation:
         self._scenario, self._spec = self._fleet.scenario, experiment.federation.to_spec()
         self._database = database
         self.history = history or History(join_token="")
-        coordinator = Coordinator(database, lambda: self.history.now)
+        # Simulated devices send no heartbeats.
+        coordinator = Coordinator(database, lambda: self.history.now, silence_seconds=math.inf)
         if history is None:
             self.history.join_token = coordinator.administration.create(
                 Actor("the simulator"), experiment.federation, experiment.start

@@ -38,7 +38,7 @@ class DirectTransport:
         return self._coordinator.leasing.progress(self._device(token).federation_id)
 
     def request_task(self, token: str, request: TaskRequest, model_limit: int = 0) -> Work:
-        return Work(self._coordinator.leasing.request_task(self._device(token), **dict(request)))
+        return Work(self._coordinator.leasing.request_task(self._device(token), request))
 
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
         return self._coordinator.downloads.for_task(self._device(token), task_id)

@@ -125,9 +125,6 @@ class FederationStatus(FederationSummary):
     epsilon_spent: float | None = Field(default=None, description="The most by any device")
     devices_that_spent: int = 0
     caution: str | None = Field(default=None, description="Why the latest version may be poor")
-    required_features: tuple[str, ...] = Field(
-        default=(), description="A device whose SDK lacks one is told to upgrade"
-    )
     classes: tuple[str, ...]
     roster: Roster = Field(default=(), description="Once they have changed, all that it has had")
     image_shape: tuple[int, int, int]
@@ -149,7 +146,6 @@ class Extension(StrictRecord):
 
 class ChangedClasses(OpenRecord):
     classes: tuple[str, ...]
-    outdated_devices: int = Field(description="Their SDK cannot follow. They go on predicting")
     version: int | None = Field(description="The first with these classes; null in a dry run")
 
 

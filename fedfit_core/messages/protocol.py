@@ -9,25 +9,11 @@ from fedfit_core.messages.groups import PublicKeys
 from fedfit_core.model.tensors import MAX_MAGNITUDE
 from fedfit_core.support.records import OpenRecord
 
-PROTOCOLS = (1,)
-"""The protocol versions that this release speaks."""
+PROTOCOL = 2
+"""Raise it for any change that the other side could misread. Both sides must have the same, as a
+device that ignored a new setting could give away what its federation promises to protect."""
+PROTOCOL_HEADER = "Fedfit-Protocol"
 
-CHANGING_CLASSES = "changing classes"
-RESIZE_RULES = "resizing without a crop"
-MORE_OPERATIONS = "padding, group and layer norm, PReLU and channel shuffle"
-DIFFERENTIAL_PRIVACY, SECURE_AGGREGATION = "differential privacy", "secure aggregation"
-SIGNALS = "sound and motion"
-FEATURES: tuple[str, ...] = (
-    "the head method",
-    CHANGING_CLASSES,
-    RESIZE_RULES,
-    MORE_OPERATIONS,
-    DIFFERENTIAL_PRIVACY,
-    SECURE_AGGREGATION,
-    SIGNALS,
-)
-"""What this release's SDK understands and format 1's does not. An SDK ignores settings that it
-does not know, so a federation names those of these that a device must not ignore."""
 LONGEST_WAIT_SECONDS = 30.0
 
 GRACE_SECONDS = 30.0
@@ -36,7 +22,7 @@ device would close every round alone."""
 
 HEARTBEAT_SECONDS = 10.0
 SILENCE_SECONDS = 40.0
-"""A device that promised heartbeats loses its place in a round after this long without one."""
+"""A device at work loses its place in a round after this long without a heartbeat."""
 
 RESTING_REASON = "it rests until the federation goes on"
 """A device that gives this reason is counted on as soon as that happens."""
@@ -45,9 +31,6 @@ LARGEST_PIECE_BYTES = 16 * 2**20
 
 
 Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{32,128}$")]
-Features = Annotated[
-    tuple[Label, ...], Field(max_length=256, description="What the device's SDK understands")
-]
 
 
 class Battery(OpenRecord):
@@ -75,17 +58,14 @@ class DeviceProfile(OpenRecord):
 
 
 class EnrolmentRequest(OpenRecord):
-    protocols: tuple[int, ...] = Field(max_length=64)
     key: Key = Field(description="The device's own secret. With it, enrolling again is harmless")
     name: Label
-    features: Features = ()
     federation_id: str | None = Field(
         default=None, max_length=64, description="Refuse a join token of any other federation"
     )
 
 
 class Enrolment(OpenRecord):
-    protocol: int
     device_token: str
     federation_id: str
     spec: FederationSpec
@@ -95,7 +75,6 @@ class NewRun(OpenRecord):
     number: int = Field(ge=1, le=2**53)
     key: Key
     previous: Key | None
-    features: Features = ()
     name: Label | None = Field(default=None, description="In place of the one that it has")
 
 
@@ -103,7 +82,6 @@ class RunReply(OpenRecord):
     enrolment: Enrolment | None = Field(
         description="Only for a copy, which must use it from now on"
     )
-    gives_receipts: bool = Field(default=False, description="For uploads that ask for one")
     roster_id: str = Field(default="", description="If it is not the device's, classes changed")
     epsilon_spent: float = Field(default=0, ge=0, description="By it, or by what it is a copy of")
 
@@ -184,7 +162,6 @@ class Progress(OpenRecord):
 
 class TaskRequest(OpenRecord):
     rung: int = Field(ge=0)
-    heartbeats: bool = Field(default=False, description="It will check in while it works")
     may_rest: bool = Field(
         default=False, description="It has nothing new, and needs no rounds. False ends a rest"
     )

@@ -146,8 +146,6 @@ class Method:
     """False if devices compute no gradient."""
     keeps_updates: bool = False
     """Whether each version is made from every device's latest update, and not from its round's."""
-    required_features: tuple[str, ...] = ()
-    """An SDK without one of these is refused."""
     needs_torch: bool = True
     """False if its device half states its loss as data, so that any engine can run it."""
     sums_securely: bool = False

@@ -36,7 +36,6 @@ METHOD = Method(
     allows_stale_updates=True,
     needs_engine=False,
     keeps_updates=True,
-    required_features=("the head method",),
     needs_torch=False,
     sums_securely=True,
     has_private_halves=True,

@@ -221,4 +221,4 @@ def test_a_large_fleet_is_sent_away_during_a_pause(run, monkeypatch):
     monkeypatch.setattr(rules, "_FLEET_AT_HAND", 1)
     device, _ = run.create(2)
     run.coordinator.administration.set_paused(ADMIN, "f", True)
-    assert 8 <= run.coordinator.leasing.request_task(device, 5).retry_after <= 16
+    assert 8 <= run.ask(device).retry_after <= 16

@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 from fedfit_core.formats import wire
-from tests.support.protocol import RawDevice, constant_changes, encoded, enrol, enrolment_request
+from tests.support.protocol import (
+    HEADERS,
+    RawDevice,
+    constant_changes,
+    encoded,
+    enrol,
+    enrolment_request,
+)
 from tests.support.server import ADMIN_TOKEN, eventually, fedfit, fedfit_json
 
 
@@ -48,7 +55,7 @@ def test_a_bad_update_is_refused_with_the_reason_and_the_round_goes_on(server, r
     response = bad.upload(BAD_UPDATES[reason](bad.changes))
     assert response.status_code == 422
     assert re.search(reason, response.json()["detail"])
-    assert good.upload(encoded(good.changes)).status_code == 204
+    assert good.upload(encoded(good.changes)).status_code == 200
     eventually(lambda: server.status(federation)["rounds_completed"] == 1)
     assert good.model().arrays["head.bias"].tolist() == [1, 1, 1]
 
@@ -56,7 +63,7 @@ def test_a_bad_update_is_refused_with_the_reason_and_the_round_goes_on(server, r
 def test_a_refused_device_may_send_a_sound_update_after_all(server):
     device = RawDevice(server, server.create())
     assert device.upload(b"hello").status_code == 422
-    assert device.upload(encoded(device.changes)).status_code == 204
+    assert device.upload(encoded(device.changes)).status_code == 200
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -73,7 +80,7 @@ def test_a_model_above_the_json_limit_can_be_uploaded(server):
     task = device.request("POST", "/tasks", json={"rung": 0}).json()["task"]
     body = encoded(constant_changes(device.spec.layout, device.spec.ladder[0]))
     assert len(body) > 4 * 2**20
-    assert device.upload(body, task).status_code == 204
+    assert device.upload(body, task).status_code == 200
 
 
 def test_a_device_cannot_touch_anothers_task(server):
@@ -108,7 +115,7 @@ def test_every_route_refuses_every_token_but_its_own(server):
         role = "join" if "enrolment" in path else "device" if "/device/" in path else "admin"
         for method, (name, token) in itertools.product(operations, tokens):
             # Malformed, so that a route which read its body first would answer 422.
-            options = {"content": b"{", "headers": {"Content-Type": "application/json"}}
+            options = {"content": b"{", "headers": HEADERS | {"Content-Type": "application/json"}}
             status = server.request(
                 method, re.sub(r"{\w+}", "999999", path), token, **options
             ).status_code
@@ -147,13 +154,6 @@ def test_enrolling_twice_with_one_key_makes_one_device(server):
     federation, request = server.create(), enrolment_request()
     assert [enrol(server, federation, request).status_code for _ in range(2)] == [200, 200]
     assert server.status(federation)["devices"] == 1
-
-
-def test_enrolment_agrees_on_a_protocol(server):
-    federation = server.create()
-    assert enrol(server, federation, enrolment_request(protocols=(1, 7))).json()["protocol"] == 1
-    refusal = enrol(server, federation, enrolment_request(protocols=(7,)))
-    assert refusal.status_code == 422 and "upgrade" in refusal.json()["detail"]
 
 
 def test_a_long_poll_returns_with_the_new_version(server):

@@ -12,7 +12,7 @@ from fedfit_core.support.errors import RefusedError
 from fedfit_export import Predictor
 from tests.coordinator.test_standing_sums import head, send, sums_of
 from tests.support.harness import ADMIN
-from tests.support.protocol import check_in, constant_changes, enrolment_request
+from tests.support.protocol import check_in, constant_changes
 
 
 def change(run, **fields):
@@ -96,17 +96,10 @@ def test_standing_sums_outlive_the_change_and_can_be_withdrawn(run):
     assert run.served(stays, 4)[0].arrays["counts"].tolist() == [6, 6, 0]
 
 
-def test_a_dry_run_counts_old_devices_and_the_real_one_shuts_them_out(run):
-    run.create(1)
-    old = run.enrol(request=enrolment_request())
+def test_a_dry_run_changes_nothing(run):
+    run.create(0)
     planned = change(run, add=["c"], dry_run=True)
-    assert (planned.outdated_devices, planned.version, run.status().classes) == (
-        1,
-        None,
-        ("a", "b"),
-    )
-    run.coordinator.registry.device_for(old.device_token)
+    assert (planned.classes, planned.version) == (("a", "b", "c"), None)
+    assert run.status().classes == ("a", "b")
     change(run, add=["c"])
-    with pytest.raises(RefusedError, match=r"upgrade fedfit.*changing classes"):
-        run.coordinator.registry.device_for(old.device_token)
     assert run.scalar("SELECT count(*) FROM audit_entries WHERE action = 'change classes'") == 1

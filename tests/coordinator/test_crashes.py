@@ -89,7 +89,7 @@ def test_a_disk_that_takes_no_more_gives_503_until_there_is_room(tmp_path):
         process.rlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
         assert [one.upload(encoded(one.changes)).status_code for one in (small, large)] == [503] * 2
         process.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-        assert [one.upload(encoded(one.changes)).status_code for one in (small, large)] == [204] * 2
+        assert [one.upload(encoded(one.changes)).status_code for one in (small, large)] == [200] * 2
         eventually(lambda: server.status(federation)["rounds_completed"] == 1)
         assert server.status(federation)["updates"] == 2
 
@@ -110,7 +110,7 @@ def test_a_live_backup_carries_a_deployment_to_postgresql_and_back_in_time(tmp_p
             fedfit("restore", "saved.db", "--db", location, *flags)
             for array in waiting.changes.arrays.values():
                 array[...] = value
-            assert waiting.upload(encoded(waiting.changes)).status_code == 204
+            assert waiting.upload(encoded(waiting.changes)).status_code == 200
             eventually(lambda: new.status(federation)["rounds_completed"] == 1)
             assert set(waiting.model().arrays["head.bias"]) == {(1 + value) / 2}
         assert "--replace" in fedfit("restore", "saved.db", "--db", location, check=False).stderr

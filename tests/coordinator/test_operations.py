@@ -33,13 +33,13 @@ def metric(server, name, **labels):
 
 def test_metrics_count_requests_by_route_and_follow_federations(server):
     created, route = server.create(), "/v1/device/tasks/{task_id}/update"
-    before = metric(server, "fedfit_requests_total", route=route, status="204")
+    before = metric(server, "fedfit_requests_total", route=route, status="200")
     device = RawDevice(server, created)
     device.upload(body := encoded(device.changes))
     own = {"federation": created["name"]}
     eventually(lambda: metric(server, "fedfit_rounds_total", **own) == 1)
     assert metric(server, "fedfit_uploaded_bytes_total", **own) == len(body)
-    assert metric(server, "fedfit_requests_total", route=route, status="204") == before + 1
+    assert metric(server, "fedfit_requests_total", route=route, status="200") == before + 1
     server.request("BREW", "/secret-path")
     assert not re.search("BREW|secret", server.request("GET", "/metrics").text)
 
@@ -83,6 +83,7 @@ def test_it_logs_json_with_request_ids_and_stops_without_losing_an_upload(tmp_pa
         eventually(lambda: metric(server, "fedfit_long_polls") == 1)
         body = encoded(device.changes)
         head = f"PUT /v1/device/tasks/{device.task['id']}/update HTTP/1.1\r\nHost: x\r\n"
+        head += f"{protocol.PROTOCOL_HEADER}: {protocol.PROTOCOL}\r\n"
         head += f"Authorization: Bearer {device.token}\r\nContent-Length: {len(body)}\r\n"
         with socket.create_connection(("127.0.0.1", server.port), timeout=60) as line:
             line.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
@@ -90,7 +91,7 @@ def test_it_logs_json_with_request_ids_and_stops_without_losing_an_upload(tmp_pa
             server.process.terminate()
             assert waiting.result().status_code == 200
             line.sendall(body)
-            assert b" 204 " in line.recv(4096)
+            assert b" 200 " in line.recv(4096)
         assert server.process.wait() == 143
         entries = [json.loads(line) for line in server.log.read_text().splitlines()]
         (mine,) = (entry for entry in entries if entry.get("request_id") == "mine-1")

@@ -41,7 +41,7 @@ def test_an_update_may_hold_any_index_list(run):
 def test_by_default_one_device_closes_a_round_and_the_last_round_ends_it(run):
     (device,) = run.create(1, rounds=2)
     assert [run.train(device), run.train(device)] == [1, 2]
-    reply = run.coordinator.leasing.request_task(device, 5)
+    reply = run.ask(device)
     assert reply.task is None and reply.progress.finished
 
 

@@ -152,7 +152,7 @@ def test_a_device_that_dies_with_a_lease_still_counts_by_its_standing_sums(run):
     digests = [send(run, device, sums_of(run.spec, 0)) for device in (dies, works)]
     run.sweep()
     assert run.coordinator.leasing.check_in(dies, check_in(True)).standing_update == digests[0]
-    run.task(dies, RUNG, heartbeats=True)
+    run.task(dies, RUNG)
     send(run, works, sums_of(run.spec, 1))
     assert run.sweep() == 1
     run.now += 41

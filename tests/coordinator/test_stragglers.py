@@ -56,7 +56,7 @@ def test_a_device_far_back_in_the_queue_is_told_when_to_return(run):
     hints = []
     for device in queue:
         run.now += 0.1
-        hints.append(run.coordinator.leasing.request_task(device, 5).retry_after)
+        hints.append(run.ask(device).retry_after)
     assert hints[:2] == [None, None] and 40 <= hints[2] <= 80 and 240 <= hints[7] <= 480
     assert len({hint / (ahead - 1) for ahead, hint in enumerate(hints) if hint}) > 1
 

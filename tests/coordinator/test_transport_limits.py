@@ -18,6 +18,7 @@ from fedfit_coordinator.api.app import create_app
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.server import Server
 from fedfit_coordinator.store.database import Database
+from fedfit_core.messages.protocol import PROTOCOL, PROTOCOL_HEADER
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit
 
 
@@ -129,9 +130,8 @@ def answer_to(port, text):
 
 
 def test_a_request_that_stalls_is_given_up_and_one_without_a_token_is_not_read(impatient):
-    head = (
-        "POST {} HTTP/1.1\r\nHost: x\r\nContent-Length: 999\r\nAuthorization: Bearer {}\r\n\r\n{{"
-    )
+    head = f"POST {{}} HTTP/1.1\r\nHost: x\r\n{PROTOCOL_HEADER}: {PROTOCOL}\r\n"
+    head += "Content-Length: 999\r\nAuthorization: Bearer {}\r\n\r\n{{"
     assert answer_to(impatient, "") == answer_to(impatient, "GET /healthz HTT") == ""
     for path in ("/v1/federations", "/v1/federations/with-weights"):
         assert answer_to(impatient, head.format(path, ADMIN_TOKEN)).startswith("HTTP/1.1 408")

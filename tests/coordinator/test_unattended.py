@@ -1,6 +1,7 @@
 """Rounds through dead devices, outages, pauses and jumps of the clock; rests; pruning."""
 
 import asyncio
+import math
 import time
 
 import numpy as np
@@ -35,7 +36,7 @@ def pass_time(run, seconds, *alive):
 
 def test_a_dead_device_is_given_up_within_45_seconds(run):
     alive, dead = run.create(2)
-    task, _ = (run.task(device, heartbeats=True) for device in (alive, dead))
+    task, _ = (run.task(device) for device in (alive, dead))
     run.upload(alive, task)
     pass_time(run, 30, alive)
     assert (run.sweep(), states(run)[1]) == (0, "training")
@@ -43,10 +44,12 @@ def test_a_dead_device_is_given_up_within_45_seconds(run):
     assert (run.sweep(), states(run)[1]) == (1, "idle")
 
 
-@pytest.mark.parametrize("heartbeats", [True, False], ids=["with heartbeats", "promising none"])
+@pytest.mark.parametrize("heartbeats", [True, False], ids=["with heartbeats", "simulated"])
 def test_a_slow_device_has_until_the_deadline(run, heartbeats):
+    if not heartbeats:
+        run.coordinator = Coordinator(run.database, lambda: run.now, silence_seconds=math.inf)
     fast, slow = run.create(2)
-    task = run.task(slow, heartbeats=heartbeats)
+    task = run.task(slow)
     assert task.seconds_left == 300 and run.train(fast) == 0
     pass_time(run, 290, *[slow] * heartbeats)
     assert run.sweep() == 0
@@ -57,7 +60,7 @@ def test_a_slow_device_has_until_the_deadline(run, heartbeats):
 @pytest.mark.parametrize("network", [True, False], ids=["the network", "the coordinator"])
 def test_after_an_outage_the_default_policy_waits_for_every_update(run, network):
     devices = run.create(3)
-    tasks = [run.task(device, heartbeats=network) for device in devices]
+    tasks = [run.task(device) for device in devices]
     run.now += 3600
     if not network:
         run.coordinator.closing.allow_for_outage()
@@ -85,10 +88,9 @@ def test_the_allowance_is_given_even_if_another_query_succeeds_first(run, monkey
     assert not sweeper._close_rounds()
 
 
-@pytest.mark.parametrize("heartbeats", [True, False])
-def test_a_pause_stops_the_deadlines_clock(run, heartbeats):
+def test_a_pause_stops_the_deadlines_clock(run):
     done, slow = run.create(2)
-    task, pause = run.task(slow, heartbeats=heartbeats), run.coordinator.administration.set_paused
+    task, pause = run.task(slow), run.coordinator.administration.set_paused
     run.train(done)
     pause(ADMIN, "f", True)
     pass_time(run, 400, slow)
@@ -110,11 +112,12 @@ def test_a_jump_of_the_clock_neither_expires_nor_stalls_a_round(run, monkeypatch
     run.task(slow)
     run.train(done)
     closed = []
-    for seconds in (jump, 290, 20):
+    for seconds in (jump, *[29] * 10, 20):
         wall, steady = wall + seconds, steady + seconds * (seconds != jump)
         run.coordinator.closing.follow_clock()
         closed.append(run.sweep())
-    assert closed == [0, 0, 1]
+        run.coordinator.leasing.check_in(slow, check_in(will_train=True))
+    assert closed == [*[0] * 11, 1]
 
 
 def test_a_clock_that_went_back_across_a_restart_does_not_stall_a_round(run):
@@ -216,7 +219,7 @@ def test_old_tasks_are_pruned_but_totals_and_each_devices_last_stay(run):
 def test_only_an_admins_act_is_told_as_final(run):
     run.create(0)
     tokens = [run.enrol().device_token for _ in range(2)]
-    identify = run.coordinator.registry.identify
+    identify = run.coordinator.registry.device_for
     run.coordinator.access.erase_device(ADMIN, "f", identify(tokens[0]).id)
     run.coordinator.administration.delete(ADMIN, "f")
     for token, message, cause in (
@@ -231,11 +234,11 @@ def test_only_an_admins_act_is_told_as_final(run):
 
 def test_a_straggler_of_a_closed_round_does_not_keep_a_dead_device_alive(run):
     alive, straggler, dead = run.create(3)
-    run.task(straggler, heartbeats=True)
+    run.task(straggler)
     run.train(alive)
     pass_time(run, 40, alive)
     assert run.sweep() == 1
-    run.task(dead, heartbeats=True)
+    run.task(dead)
     run.train(alive)
     pass_time(run, 40, straggler)
     run.coordinator.leasing.check_in(straggler, check_in(will_train=False))

@@ -157,7 +157,7 @@ def test_an_admin_changes_the_classes_after_hearing_who_cannot_follow(page, serv
     page.get_by_label("Classes to add").fill(f"dots, {MARKUP}")
     page.get_by_label("What to do with it").select_option("remove")
     page.get_by_role("button", name="Continue").click()
-    expect(page.get_by_text("Too old to follow: 2 devices")).to_be_visible()
+    expect(page.get_by_text("It will have")).to_be_visible()
     assert server.status(created)["classes"] == created["classes"]
     page.get_by_role("button", name="Change", exact=True).click()
     expect(page.get_by_text(f"columns, checks, dots, {MARKUP}")).to_be_visible()

@@ -167,7 +167,6 @@ def test_the_newer_operations_train_on_padded_oblong_frames_from_opencv(server, 
         mean=[0.5],
         std=[0.25],
     )
-    assert len(created.required_features) == 2
     examples, losses = patterns(60), []
     frames = examples.pixels()[..., ::-1]
     options = {"engine": engine, "channel_order": "bgr", "budget": Budget(macs_fraction=0.6)}

@@ -69,7 +69,7 @@ def test_pieces_cut_anywhere_and_sent_twice_give_the_same_update(
             piece = bytes(np.frombuffer(update[start:end], np.uint8) ^ spoiled)
             stored = device.request("PUT", f"/pieces/{digest}?offset={start}", content=piece)
             assert stored.json() == {"received": end}
-    path = f"/tasks/{device.task['id']}/update?receipt=true&pieces={digest}"
+    path = f"/tasks/{device.task['id']}/update?pieces={digest}"
     rest = update[ends[-1] :]
     answer = device.request("PUT", path, content=iter([rest]) if chunked else rest)
     assert answer.json().get("digest") == (None if spoiled and ends[-1] else digest)

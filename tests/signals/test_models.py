@@ -121,8 +121,7 @@ def test_settings_of_another_kind_are_refused(keys, cause):
         request(keys).to_spec()
 
 
-def test_older_devices_are_refused_and_older_blueprints_are_unchanged():
-    assert request(SOUND).required_features == ["sound and motion"]
+def test_older_blueprints_are_unchanged():
     assert "signal" not in request({}).to_spec().model_dump_json()
 
 

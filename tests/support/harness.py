@@ -7,7 +7,7 @@ from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats import wire
-from fedfit_core.messages.protocol import FEATURES
+from fedfit_core.messages.protocol import TaskRequest
 from tests.support.protocol import constant_changes, encoded, enrolment_request
 
 ADMIN = Actor("a test")
@@ -31,12 +31,13 @@ class Harness:
 
     def enrol(self, token=None, request=None):
         found = self.coordinator.access.recognise(token or self.join_token, ("join",))
-        return self.coordinator.registry.enrol(
-            found.id, request or enrolment_request(features=FEATURES)
-        )
+        return self.coordinator.registry.enrol(found.id, request or enrolment_request())
+
+    def ask(self, device, rung=5, **terms):
+        return self.coordinator.leasing.request_task(device, TaskRequest(rung=rung, **terms))
 
     def task(self, device, rung=5, **terms):
-        reply = self.coordinator.leasing.request_task(device, rung, **terms)
+        reply = self.ask(device, rung, **terms)
         if reply.task:
             self._bases[reply.task.id] = reply.progress.version
         return reply.task

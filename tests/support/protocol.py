@@ -1,23 +1,32 @@
 """Hand-made protocol messages."""
 
 import secrets
+from functools import cache
 
 import numpy as np
 
 from edge_sdk.resources.profile import read_profile
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.messages.protocol import CheckIn, EnrolmentRequest, ModelReport, UpdateReport
+from fedfit_core.messages.protocol import (
+    PROTOCOL,
+    PROTOCOL_HEADER,
+    CheckIn,
+    EnrolmentRequest,
+    ModelReport,
+    UpdateReport,
+)
+
+HEADERS = {PROTOCOL_HEADER: str(PROTOCOL)}
+_profile = cache(read_profile)
 
 
 def enrolment_request(**fields):
-    return EnrolmentRequest(
-        **{"protocols": (1,), "key": secrets.token_hex(16), "name": "d"} | fields
-    )
+    return EnrolmentRequest(**{"key": secrets.token_hex(16), "name": "d"} | fields)
 
 
 def check_in(will_train, **fields):
-    return CheckIn(profile=read_profile(), will_train=will_train, **fields)
+    return CheckIn(profile=_profile(), will_train=will_train, **fields)
 
 
 def model_report(**fields):
@@ -44,7 +53,9 @@ RUNG = 4
 
 def enrol(server, federation, request=None):
     body = (request or enrolment_request()).model_dump()
-    return server.request("POST", "/v1/device/enrolment", federation["join_token"], json=body)
+    return server.request(
+        "POST", "/v1/device/enrolment", federation["join_token"], json=body, headers=HEADERS
+    )
 
 
 class RawDevice:
@@ -56,6 +67,7 @@ class RawDevice:
         self.changes = constant_changes(self.spec.layout, self.spec.ladder[rung])
 
     def request(self, method, path, **options):
+        options["headers"] = HEADERS | options.get("headers", {})
         return self.server.request(method, f"/v1/device{path}", self.token, **options)
 
     def upload(self, content, task=None):

@@ -7,6 +7,9 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
+from fedfit_core.messages.protocol import PROTOCOL_HEADER
+from tests.support.protocol import HEADERS
+
 LOSE_REQUEST, LOSE_REPLY = "lose request", "lose reply"
 CUT_REPLY, STRIP_TOKEN = "cut reply", "strip token"
 _PAGE = b"<html>Please sign in to the Wi-Fi</html>"
@@ -32,16 +35,22 @@ class FlakyProxy:
                 seen.append((self.command, self.path, time.monotonic()))
                 action = fault(self.command, self.path)
                 if action in (None, LOSE_REPLY, CUT_REPLY, STRIP_TOKEN):
-                    kept = ("Content-Type", action != STRIP_TOKEN and "Authorization")
+                    kept = (
+                        "Content-Type",
+                        PROTOCOL_HEADER,
+                        action != STRIP_TOKEN and "Authorization",
+                    )
                     headers = {name: value for name, value in self.headers.items() if name in kept}
                     reply = server.request(
                         self.command, self.path, None, content=body, headers=headers
                     )
                     length = len(reply.content) // (2 if action == CUT_REPLY else 1)
                     if action != LOSE_REPLY:
-                        action = (reply.status_code, {}, reply.content[:length])
+                        action = (reply.status_code, HEADERS, reply.content[:length])
                 if isinstance(action, tuple):
                     status, headers, content = action
+                    # A made-up refusal stands for the coordinator's own.
+                    headers = (HEADERS if b'"code"' in content[:9] else {}) | headers
                     self.send_response(status)
                     for name, value in {**headers, "Content-Length": len(content)}.items():
                         self.send_header(name, value)

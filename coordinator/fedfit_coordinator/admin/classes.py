@@ -7,14 +7,13 @@ from sqlalchemy import Connection
 from fedfit_coordinator.admin import validation
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.rounds.progress import add_version, begin_round_again, wake
-from fedfit_coordinator.store import audit, devices, federations, leases, updates, versions
+from fedfit_coordinator.store import audit, federations, updates, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import Federation
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.messages.admin import ChangedClasses
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.messages.protocol import CHANGING_CLASSES
 
 
 class Classes:
@@ -29,14 +28,11 @@ class Classes:
         with self._database.write() as connection:
             federation, now = federations.named(connection, name, lock=True), self._clock()
             spec, version = change.applied_to(federation.spec), None
-            outdated = devices.lacking(connection, federation.id, CHANGING_CLASSES)
             if not change.dry_run:
                 version = _publish(connection, federation, spec, now)
-                for device_id in outdated:
-                    leases.release(connection, device_id)
                 detail = change.model_dump(mode="json", exclude_defaults=True)
                 audit.record(connection, by, now, "change classes", name, **detail)
-        return ChangedClasses(classes=spec.classes, outdated_devices=len(outdated), version=version)
+        return ChangedClasses(classes=spec.classes, version=version)
 
 
 def _publish(connection: Connection, old: Federation, spec: FederationSpec, now: float) -> int:
@@ -47,12 +43,7 @@ def _publish(connection: Connection, old: Federation, spec: FederationSpec, now:
     versions.record_spec(connection, old.id, old.spec)
     updates.record_classes(connection, old.id, old.spec.class_index.numbers)
     wake(connection, old, now)
-    new = federations.change(
-        connection,
-        old.id,
-        spec=spec.model_dump_json(),
-        required_features=sorted({*old.required_features, CHANGING_CLASSES}),
-    )
+    new = federations.change(connection, old.id, spec=spec.model_dump_json())
     validation.follow_classes(connection, new)
     return add_version(
         connection,

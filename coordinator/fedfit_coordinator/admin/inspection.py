@@ -186,7 +186,6 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
         epsilon_spent=spent,
         devices_that_spent=spenders,
         caution=federation.caution,
-        required_features=tuple(federation.required_features),
         classes=spec.classes,
         roster=spec.roster,
         image_shape=spec.blueprint.image.shape,

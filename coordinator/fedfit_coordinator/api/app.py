@@ -38,7 +38,6 @@ MAX_JSON_BYTES = 4 * 2**20
 _ROUTERS = (
     device_routes.router,
     device_routes.joining,
-    device_routes.starting,
     group_routes.router,
     piece_routes.of_devices,
     piece_routes.of_admins,

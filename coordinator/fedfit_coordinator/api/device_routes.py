@@ -42,14 +42,12 @@ from fedfit_core.messages.protocol import (
 from fedfit_core.support.errors import Refusal, RefusedError
 
 joining = guarded_router(guards.joiner, "/v1/device", "device")
-starting = guarded_router(guards.starting_device, "/v1/device", "device")
 router = guarded_router(guards.device, "/v1/device", "device")
 
 TaskId = Annotated[int, Path(ge=0, lt=2**63)]
 
 _SMALL_BYTES = 64 * 2**10
 _AND_MODEL: dict[str, Any] = {"content": {wire.MEDIA_TYPE: {}}}
-_TASK_TERMS = {"heartbeats", "may_rest"}
 
 
 @joining.post("/enrolment", max_body_size=_SMALL_BYTES)
@@ -58,7 +56,7 @@ async def enrol(service: Running, token_id: JoinTokenId, body: EnrolmentRequest)
     return await service.for_whole_fleet(service.coordinator.registry.enrol, token_id, body)
 
 
-@starting.post("/runs", max_body_size=_SMALL_BYTES)
+@router.post("/runs", max_body_size=_SMALL_BYTES)
 async def start_run(service: Running, device: Caller, body: NewRun) -> RunReply:
     """Begin a run. A device that turns out to be a copy of another gets an enrolment of its own."""
     return await service.for_whole_fleet(service.coordinator.registry.start_run, device, body)
@@ -125,22 +123,20 @@ async def download_task_model(
 
 
 class UploadTerms(BaseModel):
-    receipt: bool = False
     pieces: Earlier = None
     next_rung: int | None = Field(
         default=None, ge=0, description="Ask for a task in the next round, and for its model"
     )
-    heartbeats: bool = False
     may_rest: bool = False
     wait: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS, description="For that round")
 
 
 @router.put(
     "/tasks/{task_id}/update",
-    status_code=204,
+    response_model=Receipt,
     max_body_size=wire.MAX_BYTES,
     openapi_extra=BINARY_BODY,
-    responses={200: {"model": Receipt, "description": "If one was asked for", **_AND_MODEL}},
+    responses={200: _AND_MODEL},
 )
 async def upload_update(
     service: Running,
@@ -148,7 +144,7 @@ async def upload_update(
     task_id: TaskId,
     request: Request,
     terms: Annotated[UploadTerms, Query()],
-) -> Response:
+) -> Receipt | Response:
     """Store an update. Sending the same bytes again is harmless.
 
     If the receipt has the next task, it is one line, and that task's model follows it.
@@ -162,16 +158,12 @@ async def upload_update(
             later = await waiting.await_version(device.federation_id, version, terms.wait)
             receipt = receipt.model_copy(update={"waited_seconds": time.monotonic() - began})
     if later and later.version > version:
-        wanted = TaskRequest(rung=terms.next_rung or 0, **terms.model_dump(include=_TASK_TERMS))
+        wanted = TaskRequest(rung=terms.next_rung or 0, may_rest=terms.may_rest)
         # The update is stored, so the answer must say so. The next request meets the same fault.
         with suppress(RefusedError, *OUTAGES):
             reply, model = await service.for_whole_fleet(_take_task, service, device, wanted, True)
             receipt = receipt.model_copy(update={"next": reply})
-    if model:
-        return BinaryResponse(model, head=receipt)
-    if terms.receipt or terms.next_rung is not None:
-        return Response(receipt.model_dump_json(), media_type="application/json")
-    return Response(status_code=204)
+    return BinaryResponse(model, head=receipt) if model else receipt
 
 
 @router.get("/model", **FILE_REPLY)
@@ -197,7 +189,7 @@ def _take_task(
     service: Service, device: Device, request: TaskRequest, with_model: bool
 ) -> tuple[TaskReply, bytes | None]:
     coordinator = service.coordinator
-    reply = coordinator.leasing.request_task(device, **dict(request))
+    reply = coordinator.leasing.request_task(device, request)
     if reply.task and with_model:
         # Its round may have closed already, which the device learns when it asks for the model.
         with suppress(RefusedError):

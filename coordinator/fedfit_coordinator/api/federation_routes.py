@@ -93,7 +93,7 @@ def extend_federation(service: Running, by: By, name: Name, body: Extension) -> 
 
 @router.post("/{name}/classes")
 def change_classes(service: Running, by: By, name: Name, body: ClassChange) -> ChangedClasses:
-    """Add, rename or remove classes. Devices whose SDK is too old to follow stop training."""
+    """Add, rename or remove classes. It publishes a version at once."""
     return service.coordinator.classes.change(by, name, body)
 
 

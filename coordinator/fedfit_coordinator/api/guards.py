@@ -16,6 +16,7 @@ from fedfit_coordinator.fleet.tokens import hash_token
 from fedfit_coordinator.logs import request_id
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.devices import Device
+from fedfit_core.messages.protocol import PROTOCOL, PROTOCOL_HEADER
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 Guard = Callable[[Service, Request, str], Awaitable[object]]
@@ -66,17 +67,29 @@ def _require_in_time(not_after: str) -> None:
         raise RefusedError(Refusal.TOO_SLOW, "the request came too late, so nothing was changed")
 
 
-async def joiner(service: Service, _: Request, token: str) -> int:
+async def joiner(service: Service, request: Request, token: str) -> int:
+    _require_protocol(request)
     return (await service.for_device(service.coordinator.access.recognise, token, ("join",))).id
 
 
-async def device(service: Service, _: Request, token: str) -> Device:
+async def device(service: Service, request: Request, token: str) -> Device:
+    _require_protocol(request)
     return await service.for_device(service.coordinator.registry.device_for, token)
 
 
-async def starting_device(service: Service, _: Request, token: str) -> Device:
-    """Its SDK may have been upgraded since its last run, and only the body says so."""
-    return await service.for_device(service.coordinator.registry.identify, token)
+def _require_protocol(request: Request) -> None:
+    """The first two releases spoke protocol 1, and sent no header."""
+    spoken = request.headers.get(PROTOCOL_HEADER, "1")
+    if spoken != str(PROTOCOL):
+        is_newer = re.fullmatch(r"[0-9]{1,9}", spoken) and int(spoken) > PROTOCOL
+        older, newer = "this device", "the coordinator"
+        if is_newer:
+            older, newer = newer, older
+        raise RefusedError(
+            Refusal.UPGRADE_REQUIRED,
+            f"upgrade fedfit on {older}: {newer} has a later release. "
+            "Any model that the device has goes on predicting",
+        )
 
 
 async def _caller(request: Request) -> Any:

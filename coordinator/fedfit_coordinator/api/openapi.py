@@ -3,8 +3,10 @@
 from typing import Any
 
 from fedfit_coordinator.api.problems import MEDIA_TYPE, Problem
+from fedfit_core.messages.protocol import PROTOCOL, PROTOCOL_HEADER
 
-DESCRIPTION = """Send a token as `Authorization: Bearer TOKEN`. A read-only token may use GET.
+DESCRIPTION = f"""Send a token as `Authorization: Bearer TOKEN`. A read-only token may use GET.
+A device also sends `{PROTOCOL_HEADER}: {PROTOCOL}`.
 Lists come in pages: pass a page's `next` as `cursor`. Times are seconds since the epoch."""
 
 _TIME = 1_790_000_000.0
@@ -40,11 +42,7 @@ EXAMPLES: dict[str, dict[str, Any]] = {
     "PolicyChange": {"deadline_seconds": 600, "updates_per_round": 10},
     "Extension": {"rounds": 10},
     "NewToken": {"role": "join", "federation": "pets", "label": "shelter", "max_uses": 20},
-    "EnrolmentRequest": {
-        "protocols": [1],
-        "key": "32-or-more-random-characters-here",
-        "name": "pi",
-    },
+    "EnrolmentRequest": {"key": "32-or-more-random-characters-here", "name": "pi"},
     "TaskRequest": {"rung": 2},
     "FederationSummary": _SUMMARY,
     "RoundStatus": _ROUND,

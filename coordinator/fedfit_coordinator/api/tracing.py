@@ -11,8 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fedfit_coordinator.admin.metrics import Metrics
 from fedfit_coordinator.logs import request_id
+from fedfit_core.messages.protocol import PROTOCOL, PROTOCOL_HEADER
 
 _HEADER = "X-Request-ID"
+_ON_EVERY_ANSWER = {"X-Content-Type-Options": "nosniff", PROTOCOL_HEADER: str(PROTOCOL)}
 _PLAIN_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 logger = logging.getLogger("fedfit_coordinator.requests")
@@ -33,9 +35,7 @@ class Tracing:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message).update(
-                    {_HEADER: own_id, "X-Content-Type-Options": "nosniff"}
-                )
+                MutableHeaders(scope=message).update({_HEADER: own_id, **_ON_EVERY_ANSWER})
             await send(message)
 
         try:

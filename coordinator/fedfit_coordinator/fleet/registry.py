@@ -1,7 +1,7 @@
 """Enrol devices, recognise them by their tokens, and take in their reports."""
 
 import hmac
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import Connection
@@ -13,7 +13,7 @@ from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
-    PROTOCOLS,
+    PROTOCOL,
     Enrolment,
     EnrolmentRequest,
     NewRun,
@@ -28,12 +28,6 @@ class Registry:
         self._database, self._clock = database, clock
 
     def device_for(self, credential: str) -> Device:
-        """A device that understands all that its federation requires."""
-        device = self.identify(credential)
-        _require_features(device.features, device.required_features)
-        return device
-
-    def identify(self, credential: str) -> Device:
         """`credential` is a device token, and after a dot the key of its run."""
         token, _, run_key = credential.partition(".")
         with self._database.read() as connection:
@@ -48,21 +42,12 @@ class Registry:
         return device
 
     def enrol(self, join_token_id: int, request: EnrolmentRequest) -> Enrolment:
-        protocol = max(set(PROTOCOLS) & set(request.protocols), default=None)
-        if protocol is None:
-            raise RefusedError(
-                Refusal.INVALID,
-                f"the device speaks protocols {list(request.protocols)} and the coordinator "
-                f"{list(PROTOCOLS)}: upgrade the older one",
-            )
         with self._database.write() as connection:
             federation = federations.of_token(connection, join_token_id)
             if request.federation_id not in (None, federation.public_id):
                 message = f"the join token is for a different federation, named {federation.name!r}"
                 raise RefusedError(Refusal.CONFLICT, message)
-            _require_features(request.features, federation.required_features)
-            fields = {"name": request.name, "protocol": protocol, "join_token_id": join_token_id}
-            fields["features"] = request.features
+            fields = {"name": request.name, "protocol": PROTOCOL, "join_token_id": join_token_id}
             return self._admit(connection, federation, request.key, Refusal.UNAUTHORISED, **fields)
 
     def start_run(self, caller: Device, run: NewRun) -> RunReply:
@@ -73,23 +58,20 @@ class Registry:
         with self._database.write() as connection:
             federation = federations.get(connection, caller.federation_id, lock=True)
             device, roster_id = devices.get(connection, caller.id), federation.spec.roster_id
-            _require_features(run.features, federation.required_features)
             fields = {
                 "run_number": run.number,
                 "run_hash": hash_token(run.key),
-                "features": run.features,
+                "protocol": PROTOCOL,
                 "name": run.name or device.name,
             }
-            facts: dict[str, Any] = {"gives_receipts": True, "roster_id": roster_id}
+            facts: dict[str, Any] = {"roster_id": roster_id}
             facts["epsilon_spent"] = device.epsilon_spent or 0
             # A number further on means that this database was restored from a backup.
             follows = _is_run(device, run.previous) or run.number > device.run_number + 1
             if follows or _is_run(device, run.key) or device.run_hash is None:
                 devices.record_contact(connection, device, self._clock(), **fields)
                 return RunReply(enrolment=None, **facts)
-            inherited = {
-                key: getattr(device, key) for key in ("protocol", "join_token_id", "epsilon_spent")
-            }
+            inherited = {key: getattr(device, key) for key in ("join_token_id", "epsilon_spent")}
             copy = self._admit(
                 connection, federation, run.key, Refusal.COPIED, **inherited | fields
             )
@@ -115,7 +97,6 @@ class Registry:
             _use_join_token(connection, fields["join_token_id"], now, code)
             devices.add(connection, federation.id, hash_token(key), now, **fields)
         return Enrolment(
-            protocol=fields["protocol"],
             device_token=token,
             federation_id=federation.public_id,
             spec=federation.spec,
@@ -130,15 +111,6 @@ def _use_join_token(connection: Connection, token_id: int, now: float, code: Ref
         admitted = amount(token.max_uses, "device")
         raise RefusedError(code, f"the join token is used up: it admits {admitted}")
     tokens.count_use(connection, token_id)
-
-
-def _require_features(known: Collection[str], required: Collection[str]) -> None:
-    if lacking := sorted(set(required) - set(known)):
-        raise RefusedError(
-            Refusal.UPGRADE_REQUIRED,
-            f"upgrade fedfit on this device: the federation needs {', '.join(lacking)}, which "
-            "this release lacks. Any model that the device has goes on predicting",
-        )
 
 
 def _is_run(device: Device, key: str | None) -> bool:

@@ -9,7 +9,7 @@ from fedfit_coordinator.rounds.progress import current_round
 from fedfit_coordinator.store import devices, federations, groups, leases, rounds
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import LeaseState
-from fedfit_core.messages.protocol import GRACE_SECONDS, SILENCE_SECONDS
+from fedfit_core.messages.protocol import GRACE_SECONDS
 
 RETURN_SECONDS = 45
 """Above the longest wait between a device's tries."""
@@ -57,16 +57,18 @@ def resume(connection: Connection, federation: Federation, now: float) -> None:
     _move(connection, federation, now, lambda deadline: deadline + paused_for)
 
 
-def hear_from(connection: Connection, federation: Federation, device_id: int, now: float) -> None:
+def hear_from(
+    connection: Connection, federation: Federation, device_id: int, now: float, until: float
+) -> None:
     """A device that was given up and is still at work shows that the network was down."""
-    if lease := leases.working_with_heartbeats(connection, device_id):
+    if lease := leases.find_working(connection, device_id):
         if rounds.get(connection, lease.round_id).number < _earliest_round(federation):
             leases.end(connection, lease.id, LeaseState.RELEASED)
         # One that merely ran past its deadline was heard to the end.
-        elif lease.expires_at <= min(now, lease.deadline_at - 1e-3):
+        elif lease.expires_at <= min(now, lease.due_at - 1e-3):
             allow_for_outage(connection, federation, now)
         else:
-            leases.move(connection, lease, lease.deadline_at, now + SILENCE_SECONDS)
+            leases.move(connection, lease, lease.due_at, until)
 
 
 def _earliest_round(federation: Federation) -> int:
@@ -84,4 +86,4 @@ def _move(
     for group in groups.in_round(connection, round_.id):
         groups.change(connection, group, deadline_at=moved(group.deadline_at))
     for lease in leases.working_in(connection, federation.id, _earliest_round(federation)):
-        leases.move(connection, lease, moved(lease.deadline_at), now + RETURN_SECONDS)
+        leases.move(connection, lease, moved(lease.due_at), now + RETURN_SECONDS)

@@ -47,8 +47,10 @@ _MOST_ROUNDS_AHEAD = 50
 
 
 class Leasing:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
+    def __init__(
+        self, database: Database, clock: Callable[[], float], silence_seconds: float
+    ) -> None:
+        self._database, self._clock, self._silence_seconds = database, clock, silence_seconds
 
     def progress(self, federation_id: int) -> Progress:
         with self._database.read() as connection:
@@ -68,7 +70,7 @@ class Leasing:
             if request.withdraws_update:
                 federation = withdraw_standing_update(connection, federation, device.id, now)
             if request.will_train:
-                hear_from(connection, federation, device.id, now)
+                hear_from(connection, federation, device.id, now, now + self._silence_seconds)
             devices.record_contact(
                 connection,
                 device,
@@ -87,23 +89,23 @@ class Leasing:
             digest = standing_digest(connection, federation, device.id)
             return progress.model_copy(update={"standing_update": digest})
 
-    def request_task(
-        self, device: Device, rung: int, *, heartbeats: bool = False, may_rest: bool = False
-    ) -> TaskReply:
+    def request_task(self, device: Device, request: TaskRequest) -> TaskReply:
         """It does not wait for the disk: a lease that a power cut undoes costs only one round."""
-        now = self._clock()
-        request = TaskRequest(rung=rung, heartbeats=heartbeats, may_rest=may_rest)
+        now, rung = self._clock(), request.rung
         with self._database.write(durable=False) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
             check_rung(federation, rung)
             devices.record_contact(
                 connection, device, now, rung=rung, reason=None, expected_until=now + GRACE_SECONDS
             )
-            if not (may_rest or federation.finished):
+            if not (request.may_rest or federation.finished):
                 federation = wake(connection, federation, now)
             is_held = federation.paused or federation.resting
             round_ = None if is_held else current_round(connection, federation)
-            if round_ and (reply := _grant(connection, federation, round_, device, request, now)):
+            heard_until = now + self._silence_seconds
+            if round_ and (
+                reply := _grant(connection, federation, round_, device, request, now, heard_until)
+            ):
                 return reply
             if hint := _hint_for(connection, federation, device, now):
                 devices.record_contact(connection, device, now, expected_until=None)
@@ -171,6 +173,7 @@ def _grant(
     device: Device,
     request: TaskRequest,
     now: float,
+    heard_until: float,
 ) -> TaskReply | None:
     """None if there is no place, and then the device joins the queue."""
     held, policy = leases.find_in_round(connection, device.id, round_.id), federation.policy
@@ -201,8 +204,10 @@ def _grant(
         # A round that missed its quorum, or that all have left, starts its clock again.
         deadline_at = rounds.start_clock(connection, round_.id, now, policy.deadline_seconds)
     due_at = now + policy.deadline_seconds if policy.asynchronous else deadline_at
-    terms = {"heartbeats": request.heartbeats, "renews": held is not None}
-    lease = leases.grant(connection, round_.id, device.id, request.rung, now, due_at, **terms)
+    times = {"granted_at": now, "due_at": due_at, "expires_at": min(due_at, heard_until)}
+    lease = leases.grant(
+        connection, round_.id, device.id, renews=held is not None, rung=request.rung, **times
+    )
     task = Task(
         id=lease.id,
         round=round_.number,

@@ -46,8 +46,10 @@ class Expected(NamedTuple):
 
 
 class Uploads:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
+    def __init__(
+        self, database: Database, clock: Callable[[], float], silence_seconds: float
+    ) -> None:
+        self._database, self._clock, self._silence_seconds = database, clock, silence_seconds
 
     def expect(self, device: Device, task_id: int) -> Expected:
         with self._database.read() as connection:
@@ -112,7 +114,7 @@ class Uploads:
 
         with self._database.write_together(announce) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
-            hear_from(connection, federation, device.id, now)
+            hear_from(connection, federation, device.id, now, now + self._silence_seconds)
             devices.record_contact(connection, device, now, expected_until=now + GRACE_SECONDS)
             if (stored := updates.digest_for_lease(connection, lease.id)) == checked.digest:
                 return
@@ -126,7 +128,7 @@ class Uploads:
                 # It can hold the leases of several rounds.
                 if updates.has_one_from(connection, round_.id, device.id):
                     raise RefusedError(Refusal.ROUND_CLOSED, "a device counts once in a round")
-            update_id = updates.add(connection, lease, round_.id, checked, staleness, now)
+            update_id = updates.add(connection, lease, round_.id, checked, staleness)
             privacy, report = federation.spec.privacy, checked.report
             if privacy.secure_aggregation and report.keys and not report.repeats:
                 groups.add_member(connection, update_id, report.keys)

@@ -21,6 +21,7 @@ from fedfit_core.messages.admin import (
     Item,
     Page,
 )
+from fedfit_core.messages.protocol import PROTOCOL
 from fedfit_core.support.errors import Refusal, RefusedError
 
 AnyRow = Row[*tuple[Any, ...]]
@@ -145,7 +146,7 @@ def _reason(federation: Federation, row: AnyRow) -> str | None:
         return None
     causes = (
         (row.state == "revoked", "an admin revoked it"),
-        (set(federation.required_features) - set(row.features), "its SDK needs an upgrade"),
+        (row.protocol < PROTOCOL, "its SDK needs an upgrade"),
         (federation.finished, "the federation has finished"),
         (row.reason, row.reason),
         (federation.paused, "the federation is paused"),

@@ -16,7 +16,7 @@ from sqlalchemy import (
     update,
 )
 
-from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys, federations
+from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys
 from fedfit_core.messages.protocol import GRACE_SECONDS, IDLE_CHECK_IN_SECONDS, RESTING_REASON
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
@@ -30,21 +30,15 @@ class Device:
     federation_id: int
     name: str
     namesake: int
-    protocol: int
-    features: list[str]
     join_token_id: int
     revoked_at: float | None
     run_number: int
     run_hash: str | None
     reported_version: int | None
     epsilon_spent: float | None
-    required_features: list[str]
-    """Its federation's."""
 
 
-_DEVICE: Select[*tuple[Any, ...]] = select(
-    *(devices.c[field.name] for field in fields(Device)[:-1]), federations.c.required_features
-).join_from(devices, federations)
+_DEVICE: Select[*tuple[Any, ...]] = select(*(devices.c[field.name] for field in fields(Device)))
 _THIS = devices.c.id == bindparam("device")
 _MEMBER = devices.c.federation_id == bindparam("federation")
 _EARLIER = devices.c.waiting_since < bindparam("since")
@@ -178,12 +172,6 @@ def spending(connection: Connection, federation_id: int) -> tuple[float, int]:
     query = select(func.max(spent), func.count(spent)).where(_MEMBER)
     most, count = connection.execute(query, {"federation": federation_id}).one()
     return most or 0, count
-
-
-def lacking(connection: Connection, federation_id: int, feature: str) -> list[int]:
-    query = select(devices.c.id, devices.c.features).where(_MEMBER, devices.c.revoked_at.is_(None))
-    found = connection.execute(query, {"federation": federation_id})
-    return [row.id for row in found if feature not in row.features]
 
 
 def _shut_out() -> RefusedError:

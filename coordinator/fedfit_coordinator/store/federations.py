@@ -39,7 +39,6 @@ class Federation:
     rounds_completed: int
     version: int
     created_at: float
-    required_features: list[str]
     paused: bool
     paused_at: float | None
     resting: bool
@@ -87,7 +86,6 @@ def add(
         version=0,
         created_at=now,
         name=request.name,
-        required_features=request.required_features,
         policy=request.policy.model_dump_json(),
     )
     return _from_row(connection.execute(statement.returning(federations)).one())

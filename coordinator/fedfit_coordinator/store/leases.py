@@ -8,7 +8,6 @@ from typing import Any
 from sqlalchemy import Connection, Executable, bindparam, delete, func, insert, select, update
 
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
-from fedfit_core.messages.protocol import SILENCE_SECONDS
 
 
 class LeaseState(StrEnum):
@@ -27,12 +26,8 @@ class Lease:
     state: str
     granted_at: float
     expires_at: float
-    due_at: float | None
+    due_at: float
     refusal: str | None
-
-    @property
-    def deadline_at(self) -> float:
-        return self.due_at or self.expires_at
 
 
 _OWN = leases.c.device_id == bindparam("device")
@@ -40,7 +35,7 @@ _IN_ROUND = leases.c.round_id == bindparam("round")
 _WORKING = leases.c.state == LeaseState.WORKING
 _BY_ID = select(leases).where(_OWN, leases.c.id == bindparam("lease"))
 _BY_ROUND = select(leases).where(_OWN, _IN_ROUND)
-_BEATING = select(leases).where(_OWN, _WORKING, leases.c.due_at.is_not(None))
+_AT_WORK = select(leases).where(_OWN, _WORKING)
 _RENEW = update(leases).where(_OWN, _IN_ROUND).returning(leases)
 _ADD = insert(leases).returning(leases)
 _END = update(leases).where(leases.c.id == bindparam("lease"), leases.c.state != LeaseState.DONE)
@@ -49,20 +44,10 @@ _RELEASE = update(leases).where(_OWN, _WORKING, ~_IN_ROUND).values(state=LeaseSt
 
 
 def grant(
-    connection: Connection,
-    round_id: int,
-    device_id: int,
-    rung: int,
-    now: float,
-    due_at: float,
-    *,
-    heartbeats: bool,
-    renews: bool,
+    connection: Connection, round_id: int, device_id: int, *, renews: bool, **terms: Any
 ) -> Lease:
     """A device has at most one lease a round: asking again renews it."""
-    terms = {"rung": rung, "state": LeaseState.WORKING, "granted_at": now}
-    terms["expires_at"] = min(due_at, now + SILENCE_SECONDS) if heartbeats else due_at
-    terms["due_at"] = due_at if heartbeats else None
+    terms["state"] = LeaseState.WORKING
     if renews:
         result = connection.execute(_RENEW, {"round": round_id, "device": device_id, **terms})
     else:
@@ -90,8 +75,8 @@ def release(connection: Connection, device_id: int, *, but_in_round: int = 0) ->
     connection.execute(_RELEASE, {"device": device_id, "round": but_in_round})
 
 
-def working_with_heartbeats(connection: Connection, device_id: int) -> Lease | None:
-    return _first(connection, _BEATING, device=device_id)
+def find_working(connection: Connection, device_id: int) -> Lease | None:
+    return _first(connection, _AT_WORK, device=device_id)
 
 
 def working_in(connection: Connection, federation_id: int, from_round: int) -> list[Lease]:
@@ -102,10 +87,8 @@ def working_in(connection: Connection, federation_id: int, from_round: int) -> l
 
 
 def move(connection: Connection, lease: Lease, due_at: float, heard_until: float) -> None:
-    """A lease with heartbeats ends at the earlier of the two."""
-    times = {"expires_at": due_at}
-    if lease.due_at is not None:
-        times = {"expires_at": min(due_at, heard_until), "due_at": due_at}
+    """It ends at the earlier of the two."""
+    times = {"expires_at": min(due_at, heard_until), "due_at": due_at}
     connection.execute(_END, {"lease": lease.id, **times})
 
 

@@ -54,7 +54,6 @@ federations = _table(
     Column("rounds_completed", Integer, nullable=False),
     Column("version", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
-    Column("required_features", JSON, nullable=False, server_default="[]"),
     Column("paused", Boolean, nullable=False, default=False),
     Column("paused_at", Double),
     Column("resting", Boolean, nullable=False, server_default=false()),
@@ -124,9 +123,8 @@ devices = _table(
     Column("key_hash", Text, nullable=False),
     Column("token_hash", Text, nullable=False, unique=True),
     Column("name", Text, nullable=False),
+    # That its SDK spoke when it last enrolled or started a run.
     Column("protocol", Integer, nullable=False),
-    # What its SDK understood when it last enrolled or started a run.
-    Column("features", JSON, nullable=False, server_default="[]"),
     # Gives devices of one name different random seeds.
     Column("namesake", BigInteger, nullable=False, server_default="0"),
     Column("profile", JSON),
@@ -241,7 +239,7 @@ leases = _table(
     Column("state", Text, nullable=False),
     Column("granted_at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),
-    # Only where heartbeats keep `expires_at` moving: how far they can take it.
+    # Heartbeats keep `expires_at` moving, as far as this.
     Column("due_at", Double),
     # Of its last refused update. It stays if the device tries again.
     Column("refusal", Text),
@@ -265,7 +263,6 @@ updates = _table(
     Column("seconds", Double, nullable=False),
     Column("size_bytes", BigInteger, nullable=False),
     Column("download_bytes", BigInteger, nullable=False),
-    Column("received_at", Double, nullable=False),
     # Of the classes that it has rows for, if they have changed since.
     Column("class_numbers", JSON(none_as_null=True)),
 )

@@ -77,12 +77,7 @@ class Totals(NamedTuple):
 
 
 def add(
-    connection: Connection,
-    lease: Lease,
-    round_id: int,
-    checked: CheckedUpdate,
-    staleness: int,
-    now: float,
+    connection: Connection, lease: Lease, round_id: int, checked: CheckedUpdate, staleness: int
 ) -> int:
     packed_payload = checked.packed_payload
     row = {
@@ -93,7 +88,6 @@ def add(
         "digest": checked.digest,
         "selection": packed_payload.selection,
         "size_bytes": checked.size_bytes,
-        "received_at": now,
         **checked.report.model_dump(exclude={"base_version", "roster_id", "repeats", "keys"}),
     }
     update_id = connection.execute(_ADD, row).scalar_one()

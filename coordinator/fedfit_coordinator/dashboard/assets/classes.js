@@ -3,8 +3,7 @@
 import { ask, attempt } from "./actions.js";
 import { send } from "./api.js";
 import { h } from "./dom.js";
-import { plural } from "./format.js";
-import { hint, option } from "./parts.js";
+import { option } from "./parts.js";
 
 function changeIn({ add, changed, name, action }) {
   return {
@@ -27,11 +26,8 @@ export async function changeClasses(path, status) {
   const change = changeIn({ ...form, action: form.action || (form.name.trim() && "rename") });
   const post = (dry_run) => send("POST", `${path}/classes`, {}, { ...change, dry_run });
   await attempt(async () => {
-    const { classes, outdated_devices } = await (await post(true)).json();
-    const outcome = [
-      h("p", {}, `It will have ${classes.length} classes. Too old to follow: ${plural(outdated_devices, "device")}.`),
-      hint("Devices of older releases go on predicting with the old classes, and train again once they are upgraded."),
-    ];
+    const { classes } = await (await post(true)).json();
+    const outcome = [h("p", {}, `It will have ${classes.length} classes.`)];
     return Boolean(await ask("Change the classes?", outcome, "Change")) && post(false);
   }, "Changed the classes.");
 }
