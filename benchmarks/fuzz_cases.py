@@ -21,8 +21,8 @@ from fedfit_core.privacy.shells import Shells
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import InputError, PrivacyError
 from fedfit_core.support.records import validating
-from fedfit_export.decoding import encode_png
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import ImageModality, modality_of
+from fedfit_export.inputs.images.decoding import encode_png
 from tests.support.signals import word
 
 _PIECES = [
@@ -76,10 +76,12 @@ def _files(valid, read, rng):
 
 
 def _recordings(**keys):
-    decode = Decoder.of(InputChoice(**keys).input_format())
+    modality = modality_of(InputChoice(**keys).input_format())
 
     def read(path):
-        assert all(np.isfinite(one).all() for one in (*decode.examples(path), decode(path)))
+        assert all(
+            np.isfinite(one).all() for one in (*modality.examples(path), modality.decode(path))
+        )
 
     return read
 
@@ -107,7 +109,7 @@ def labels(rng, mutated):
 
     def read(path):
         for source in list_sources(path, classes := ClassIndex(["cat", "dog"]), Remarks()):
-            list(read_source(source, Decoder((4, 4, 3)), classes))
+            list(read_source(source, ImageModality((4, 4, 3)), classes))
 
     def write_zip(file):
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -16,8 +16,8 @@ import numpy as np
 from benchmarks.harness import coordinator_and_folder
 from benchmarks.measuring import interleaved, print_table, scaled
 from edge_sdk import Budget, Device, Predictor
-from fedfit_export.endings import Ending
-from fedfit_export.images import decode_image
+from fedfit_export.editor import GraphEditor
+from fedfit_export.inputs.images import decode_image
 
 SHARES = scaled((1, 1, 1 / 2, 1 / 2, 1 / 4), (1, 1))
 SIDE, TEST_PHOTOS, CALIBRATION_PHOTOS = scaled((192, 60, 20), (32, 6, 4))
@@ -170,9 +170,9 @@ class Run:
 
 def added_latency(device, photo):
     file = device.export(folder / "model.onnx").read_bytes()
-    (ending := Ending(file, "/familiarity/")).take_out()
-    del ending.graph.output[1:], ending.graph.node[-1]
-    models = {"with": Predictor(file), "without": Predictor(ending.content())}
+    (editor := GraphEditor(file, "/familiarity/")).take_out()
+    del editor.graph.output[1:], editor.graph.node[-1]
+    models = {"with": Predictor(file), "without": Predictor(editor.content())}
     seconds = interleaved({key: partial(one.predict, photo) for key, one in models.items()}, 200)
     return seconds["with"] / seconds["without"] - 1
 

@@ -14,7 +14,7 @@ from collections import defaultdict
 import numpy as np
 
 from benchmarks.measuring import scaled
-from edge_sdk.data.examples import LocalImages
+from edge_sdk.data.examples import LocalSamples
 from edge_sdk.learning.assignment import Assignment
 from edge_sdk.methods import device_half
 from edge_sdk.personal.head import HeadRecipe, with_personal_head
@@ -95,7 +95,7 @@ for seed in SEEDS:
     shares, test = share_out([600] * len(FLEET) + [200] * LATECOMERS, seed)
     state = federate(spec, shares[: len(FLEET)])
     for share in shares[len(FLEET) :]:
-        images = LocalImages(share.training[25:], share.training[:25])
+        images = LocalSamples(share.training[25:], share.training[:25])
         for fraction in FRACTIONS:
             widths = widths_for_macs(spec.layout, fraction * spec.layout.macs())
             for name, file in files_for(spec, state, images, widths).items():

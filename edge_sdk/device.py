@@ -39,8 +39,8 @@ from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import DataError, InputError
 from fedfit_core.support.files import expanded
 from fedfit_export import Prediction, Predictor, Stream
-from fedfit_export.images import Decoder, checked_order
-from fedfit_export.pixels import ImageLike, Pixels
+from fedfit_export.inputs import modality_of
+from fedfit_export.inputs.samples import SampleLike, Samples, checked_order
 
 Value = TypeVar("Value")
 PathLike = str | os.PathLike[str]
@@ -113,7 +113,7 @@ class Device:
             name or platform.node() or _NAMELESS,
             renames=bool(name),
         )
-        self._model = ServedModel(self._state, self._budget, threads)
+        self._model = ServedModel(self._state, self._budget, threads, self._channel_order)
         self._corrector = Corrector(self._state, self._budget.file_bytes, self._model.follow_state)
         self._thread = RunThread(self._control, self._release)
         self._labelling = Labelling(self._enrolment, partial(HttpClient, url, ca_file=ca_file))
@@ -211,7 +211,7 @@ class Device:
         """Under differential privacy, over the life of the state folder."""
         return self._state.ledger.epsilon_spent
 
-    def predict(self, image: ImageLike) -> Prediction:
+    def predict(self, image: SampleLike) -> Prediction:
         """Classify a path, an open file, encoded bytes, a PIL image or an array.
 
         A signal's array may come with its rate, as `(samples, rate)`.
@@ -219,10 +219,7 @@ class Device:
         It is safe from any thread, works offline and never waits for training. Only a device that
         has no model yet fetches one first.
         """
-        predictor = self._predictor()
-        if self._channel_order != "rgb" and not predictor.info.signal:
-            image = predictor.info.decoder(self._channel_order)(image)
-        return predictor.predict(image)
+        return self._predictor().predict(image)
 
     def stream(self, **options: Any) -> Stream:
         """For sound or motion as it comes, with the options of `Stream`. It follows new models."""
@@ -245,7 +242,7 @@ class Device:
         export_file(target, content)
         return target
 
-    def add(self, image: ImageLike, label: str | int | None = None) -> None:
+    def add(self, image: SampleLike, label: str | int | None = None) -> None:
         """Keep an image for training, with a class name or number. Safe while training runs.
 
         The model in use follows within seconds. Adding the same image again corrects its label.
@@ -254,7 +251,8 @@ class Device:
         own = (
             UNLABELLED if label is None else own_label(state, self._labelling.current_class(label))
         )
-        file = save_added(state.added_images, self._examples_in(image, wanted), own)
+        examples = self._examples_in(image, wanted)
+        file = save_added(state.added_images, modality_of(wanted), examples, own)
         self._control.has_new_images = True
         if label is not None:
             self._corrector.note(file)
@@ -266,7 +264,7 @@ class Device:
             return []
         return describe_added(state.added_images, saved.labels, saved.enrolment.spec.class_index)
 
-    def remove(self, image: ImageLike) -> None:
+    def remove(self, image: SampleLike) -> None:
         """Take back an added image, and wait until the personal model is rebuilt without it."""
         state = self._state
         spec = state.saved.enrolment and state.saved.enrolment.spec
@@ -295,8 +293,8 @@ class Device:
         )
         self._model.forget()
 
-    def _examples_in(self, image: ImageLike, wanted: ImageFormat) -> Pixels:
-        return np.stack(list(Decoder.of(wanted, self._channel_order).examples(image)))
+    def _examples_in(self, image: SampleLike, wanted: ImageFormat) -> Samples:
+        return np.stack(list(modality_of(wanted, self._channel_order).examples(image)))
 
     def _predictor(self) -> Predictor:
         return self._model.loaded or self._thread.obtain(self._model.load, self._fetch_model)

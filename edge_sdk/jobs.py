@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edge_sdk.data.cache import ImageCache
-from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.data.cache import SampleCache
+from edge_sdk.data.examples import Examples, LocalSamples
 from edge_sdk.engines import load_engine
 from edge_sdk.learning.assignment import Assignment, Effort, Engine
 from edge_sdk.learning.compression import compress
@@ -33,7 +33,7 @@ from fedfit_core.model.tensors import MAX_MAGNITUDE, Array
 from fedfit_core.privacy.shells import Shells
 from fedfit_core.support.errors import FormatError, WorkerError
 from fedfit_core.support.records import OpenRecord
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import modality_of
 
 if TYPE_CHECKING:
     from edge_sdk.data.sources import Source
@@ -61,7 +61,7 @@ class RoundRequest:
     spec: FederationSpec
     task: Task
     offer: bytes
-    images: LocalImages
+    images: LocalSamples
     memory: bytes | None = None
     remainder: bytes | None = None
     most_seconds: float = math.inf
@@ -91,8 +91,8 @@ def load_images(
     sources: Sequence[Source],
     verify: bool = True,
     is_complete: bool = True,
-) -> LocalImages:
-    images = ImageCache(cache, Decoder.of(spec.blueprint.image), spec.class_index)
+) -> LocalSamples:
+    images = SampleCache(cache, modality_of(spec.blueprint.image), spec.class_index)
     return images.load(sources, link.progress, verify=verify, is_complete=is_complete)
 
 
@@ -178,12 +178,12 @@ def measure_training(
     facts = ModelFacts(version=0, trained=False)
     offer = wire.encode(half.stand_in(widths), facts, half.settings.download_bits)
     examples = Examples.noise(half.settings.batch_size, spec.blueprint.image, len(spec.classes))
-    images = LocalImages(examples, examples)
+    images = LocalSamples(examples, examples)
     task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
     if not method_named(spec.method).needs_engine:
         stand_ins = map(half.served_stand_in, spec.ladder[rung + 1 :])
         smaller = [wire.encode(one, facts) for one in stand_ins]
-        images = LocalImages(examples, examples[:0])
+        images = LocalSamples(examples, examples[:0])
         return _rehearse(
             link, RoundRequest(spec, task, offer, images, smaller=smaller, threads=threads)
         )[0]

@@ -30,7 +30,7 @@ def load_module(path: str | os.PathLike[str]) -> "nn.Module":
     module = standalone_module(model_from(description.blueprint, tensors))
     image = description.blueprint.image
     vars(module).update(classes=description.classes, mean=image.mean, std=image.std)
-    if image.signal:
+    if image.has_front_end:
         vars(module)["front_end"] = partial(front_end, image)
     # Where timm keeps them, and `Admin.create` looks.
     vars(module)["pretrained_cfg"] = {"mean": image.mean, "std": image.std}

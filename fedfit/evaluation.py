@@ -22,22 +22,22 @@ from fedfit_core.formats.validation_set import ValidationSet, most_images
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_core.support.errors import DataError
 from fedfit_export import Predictor
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import Modality
+from fedfit_export.inputs.samples import Samples
 
 
 def read_labelled(
-    data: Location, classes: ClassIndex, decode: Decoder, splits: Splits, remarks: Remarks
-) -> Iterator[tuple[Pixels, int]]:
+    data: Location, classes: ClassIndex, modality: Modality, splits: Splits, remarks: Remarks
+) -> Iterator[tuple[Samples, int]]:
     count, left_out, unlabelled, broken = 0, 0, 0, list[str]()
     readable = 0
-    for source in _first_with_labels(data, classes, decode, splits, remarks):
+    for source in _first_with_labels(data, classes, modality, splits, remarks):
         if source.label == UNLABELLED:
             remarks.skipped.append(f"{source.path} has no label")
             continue
         before = count
         try:
-            for pixels, label in read_source(source, decode, classes):
+            for pixels, label in read_source(source, modality, classes):
                 left_out += label == REMOVED
                 unlabelled += label == UNLABELLED
                 if label not in (UNLABELLED, REMOVED):
@@ -53,16 +53,16 @@ def read_labelled(
         raise DataError(f"there are no labelled images in {data}")
     remarks.skipped += broken + left_out_notice(left_out, classes)
     remarks.skipped += [f"{unlabelled:,} images of {data} have no label"] * bool(unlabelled)
-    remarks.warnings += decode.warnings_for(count)
+    remarks.warnings += modality.warnings_for(count)
 
 
 def _first_with_labels(
-    data: Location, classes: ClassIndex, decode: Decoder, splits: Splits, remarks: Remarks
+    data: Location, classes: ClassIndex, modality: Modality, splits: Splits, remarks: Remarks
 ) -> list[Source]:
     """A competition's test split has none."""
     for order in (splits, splits[::-1]):
         sources = list_sources(
-            data, classes, own := Remarks(), splits=order, reads_logs=decode.reads_logs
+            data, classes, own := Remarks(), splits=order, is_sample=modality.may_be_sample
         )
         if any(source.label != UNLABELLED for source in sources):
             break
@@ -71,16 +71,16 @@ def _first_with_labels(
     return sources
 
 
-def load_validation_set(data: DataLike, classes: ClassIndex, decode: Decoder) -> ValidationSet:
+def load_validation_set(data: DataLike, classes: ClassIndex, modality: Modality) -> ValidationSet:
     found, remarks, most = (
-        list[tuple[Pixels, int]](),
+        list[tuple[Samples, int]](),
         Remarks(),
-        most_images(decode.shape, decode.dtype),
+        most_images(modality.shape, modality.dtype),
     )
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder) / "given.npz"
-        path = as_path(data, scratch, replace(decode), classes.number, lambda *_: None)
-        for example in read_labelled(path, classes, decode, FOR_VALIDATION, remarks):
+        path = as_path(data, scratch, replace(modality), classes.number, lambda *_: None)
+        for example in read_labelled(path, classes, modality, FOR_VALIDATION, remarks):
             if len(found) == most:
                 raise DataError(f"a validation set has at most {most:,} images of this size")
             found.append(example)
@@ -104,7 +104,7 @@ class Evaluation:
 def evaluate(predictor: Predictor, data: Location) -> Evaluation:
     info, classes = predictor.info, predictor.info.classes
     result = Evaluation([0] * len(classes), [0] * len(classes), Remarks())
-    images = read_labelled(data, info.class_index, info.decoder(), FOR_TESTING, result.remarks)
+    images = read_labelled(data, info.class_index, info.modality(), FOR_TESTING, result.remarks)
     for pixels, label in images:
         result.images[label] += 1
         result.correct[label] += predictor.predict(pixels).label == classes[label]

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edge_sdk.data.duplicates import duplicate_groups
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.location import Location, Remarks
-from edge_sdk.data.near_copies import first_of_scene
 from edge_sdk.data.sources import left_out_notice, list_sources, read_with_thumbnails
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import Modality
+from fedfit_export.inputs.samples import Samples
 
 SAMPLES_A_CLASS, _MOST_ROWS = 10, 40
 
@@ -20,7 +20,7 @@ SAMPLES_A_CLASS, _MOST_ROWS = 10, 40
 @dataclass(frozen=True)
 class Survey:
     counts: Counter[int]
-    samples: dict[int, list[Pixels]]
+    samples: dict[int, list[Samples]]
     """Both by class index."""
     near_copies: list[list[str]]
     """Each group counts as one image."""
@@ -30,14 +30,14 @@ class Survey:
     remarks: Remarks
 
 
-def survey(data: Location, classes: ClassIndex, decode: Decoder) -> Survey:
+def survey(data: Location, classes: ClassIndex, modality: Modality) -> Survey:
     remarks, rng, unreadable = Remarks(), np.random.default_rng(0), list[str]()
-    counts, samples = Counter[int](), defaultdict[int, list[Pixels]](list)
+    counts, samples = Counter[int](), defaultdict[int, list[Samples]](list)
     names, labels, thumbnails, contents = list[str](), list[int](), list[bytes](), list[int]()
-    for source in list_sources(data, classes, remarks, reads_logs=decode.reads_logs):
+    for source in list_sources(data, classes, remarks, is_sample=modality.may_be_sample):
         try:
             for row, (pixels, label, thumbnail) in enumerate(
-                read_with_thumbnails(source, decode, classes)
+                read_with_thumbnails(source, modality, classes)
             ):
                 counts[label] += 1
                 names.append(f"{source.path}[{row}]" if source.label is None else source.path)
@@ -56,15 +56,16 @@ def survey(data: Location, classes: ClassIndex, decode: Decoder) -> Survey:
             unreadable.append(str(error))
     samples.pop(REMOVED, None)
     remarks.skipped += unreadable + left_out_notice(counts.pop(REMOVED, 0), classes)
-    remarks.warnings += decode.warnings_for(len(names))
-    scenes = first_of_scene(thumbnails, np.array(labels, np.int64)).tolist()
+    remarks.warnings += modality.warnings_for(len(names))
+    duplicates = duplicate_groups(thumbnails, np.array(labels, np.int64)).tolist()
     conflicts = [
         group for group in _groups(contents) if len({labels[at] for at in group} - {UNLABELLED}) > 1
     ]
     near_copies, conflicting = (
-        [[names[at] for at in group] for group in groups] for groups in (_groups(scenes), conflicts)
+        [[names[at] for at in group] for group in groups]
+        for groups in (_groups(duplicates), conflicts)
     )
-    if decode.signal:
+    if modality.cuts_windows:
         # One recording's windows are no news.
         near_copies = [own for group in near_copies if len(own := sorted(set(group))) > 1]
     return Survey(counts, dict(samples), near_copies, conflicting, unreadable, remarks)

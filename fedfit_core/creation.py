@@ -34,6 +34,7 @@ from fedfit_core.model.builtin import blueprint_for
 from fedfit_core.model.ladder import HALVING, Rung, build_ladder
 from fedfit_core.model.layout import Layout, layout_of
 from fedfit_core.model.repairs import REPAIR, matrix_sizes, repair_name
+from fedfit_core.model.signals import KINDS
 from fedfit_core.model.slicing import check_selection
 from fedfit_core.model.tensors import Arrays, Widths
 from fedfit_core.privacy.settings import SECURE_POLICY, check_policy, check_settings
@@ -110,8 +111,7 @@ class NewFederation(FederationOptions):
             seen[comparable(name)] = name
         if self.blueprint and self.model:
             raise ValueError("give a model or a blueprint, not both")
-        signal = self.blueprint and self.blueprint.image.signal
-        if self.blueprint and self.input not in ("image", signal and signal.kind):
+        if self.blueprint and self.input not in ("image", self.blueprint.image.kind):
             raise ValueError(f"the blueprint is not for {self.input}")
         return self
 
@@ -200,8 +200,9 @@ class NewFederation(FederationOptions):
         defaults = method.settings.defaults_for(
             pretrained=self.origin.pretrained, asynchronous=self.asynchronous
         )
-        if (signal := blueprint.image.signal) and method.needs_engine:
-            defaults = method.settings.defaults_for_signal(signal.kind) | defaults
+        if method.needs_engine:
+            for_input = KINDS[blueprint.image.kind].settings
+            defaults = {key: for_input[key] for key in for_input.keys() & fields} | defaults
         if "solved_head" in fields and self.origin.repaired and not self.origin.trained:
             # Sums are of one version's features, and would slip past a robust average.
             is_plain = self.average == "mean" and not self.asynchronous

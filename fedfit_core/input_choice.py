@@ -10,6 +10,7 @@ from fedfit_core.model.blueprint import ImageFormat, OptionalResizeRule
 from fedfit_core.model.builtin import usual_format
 from fedfit_core.model.operations import MAX_IMAGE_SIDE, Side
 from fedfit_core.model.signals import (
+    KINDS,
     MOST_CHANNELS,
     MOST_SAMPLES,
     MOST_SOUND_RATE,
@@ -17,13 +18,6 @@ from fedfit_core.model.signals import (
     Signal,
 )
 from fedfit_core.support.records import StrictRecord, validating
-
-_KEYS = {
-    "image": ("image_size", "resize", "channels"),
-    "sound": ("seconds", "rate"),
-    "motion": ("seconds", "rate", "channels", "columns"),
-}
-_USUAL = {"sound": {"seconds": 1.0, "rate": 16_000}, "motion": {"seconds": 2.56, "rate": 50}}
 
 
 def _from_sides(value: object) -> object:
@@ -70,7 +64,7 @@ class InputChoice(StrictRecord):
     @model_validator(mode="after")
     def _suits_the_kind(self) -> Self:
         for key, field in InputChoice.model_fields.items():
-            is_idle = key not in ("input", *_KEYS[self.input])
+            is_idle = key not in ("input", *KINDS[self.input].choices)
             is_mono = (key, self.input, self.channels) == ("channels", "sound", 1)
             if is_idle and not is_mono and getattr(self, key) != field.default:
                 raise ValueError(f"{key} has no meaning with input {self.input!r}")
@@ -84,8 +78,8 @@ class InputChoice(StrictRecord):
         if self.input == "image":
             image = usual_format(self.image_size, self.channels)
             return image.model_copy(update={"resize": self.resize})
-        is_sound = self.input == "sound"
-        channels = 1 if is_sound else self.channels
+        kind = KINDS[self.input]
+        channels = self.channels if "channels" in kind.choices else 1
         with validating("the input"):
             return ImageFormat(
                 height=1,
@@ -96,7 +90,7 @@ class InputChoice(StrictRecord):
                 signal=Signal(
                     kind=self.input,
                     rate=self._value("rate"),
-                    front_end="spectrogram" if is_sound else "sensors",
+                    front_end=kind.front_ends[0],
                     columns=self.columns,
                 ),
             )
@@ -105,4 +99,4 @@ class InputChoice(StrictRecord):
         return round(self._value("seconds") * self._value("rate"))
 
     def _value(self, key: str) -> float:
-        return float(getattr(self, key) or _USUAL[self.input][key])
+        return float(getattr(self, key) or KINDS[self.input].usual[key])

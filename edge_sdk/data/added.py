@@ -5,19 +5,17 @@ of the federation's classes has to touch the files.
 """
 
 import hashlib
-import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.sources import Source
 from edge_sdk.state.files import write_atomically, writing
 from fedfit_core.support.classes import REMOVED, ClassIndex
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import Modality
+from fedfit_export.inputs.samples import Samples
 
 _NAME = re.compile(r"[0-9a-f]+\.(-?\d+)\.(png|npy)")
 
@@ -31,22 +29,16 @@ class AddedImage(NamedTuple):
     label: str | None
 
 
-def save_added(folder: Path, pixels: Pixels, label: int) -> Path:
-    """`pixels` are an image, or a batch of windows. Adding the same again replaces its label."""
-    earlier = _copies(stem := _stem(folder, pixels))
-    if pixels.dtype == np.uint8:
-        from fedfit_export.decoding import encode_png
-
-        suffix, content = "png", encode_png(pixels.reshape(pixels.shape[-3:]))
-    else:
-        np.save(buffer := io.BytesIO(), pixels)
-        suffix, content = "npy", buffer.getvalue()
+def save_added(folder: Path, modality: Modality, examples: Samples, label: int) -> Path:
+    """`examples` are the batch that one sample gave. Adding it again replaces its label."""
+    earlier = _copies(stem := _stem(folder, examples))
+    suffix, content = modality.encode(examples)
     write_atomically(path := stem.with_suffix(f".{label}.{suffix}"), content)
     _delete([file for file in earlier if file != path])
     return path
 
 
-def remove_added(folder: Path, pixels: Pixels) -> bool:
+def remove_added(folder: Path, pixels: Samples) -> bool:
     """False if it is not there."""
     _delete(found := _copies(_stem(folder, pixels)))
     return bool(found)
@@ -87,7 +79,7 @@ def _names_of(file: Path, labels: Labels) -> Sequence[str]:
     return labels[label] if 0 <= label < len(labels) else ()
 
 
-def _stem(folder: Path, pixels: Pixels) -> Path:
+def _stem(folder: Path, pixels: Samples) -> Path:
     identity = hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
     # Subfolders keep the search for an earlier label short.
     return folder / identity[:2] / identity

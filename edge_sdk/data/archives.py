@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import repeat
 from typing import IO, Any
@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 from edge_sdk.data.examples import UNLABELLED
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import MAX_PIXELS, NPY_ERRORS, Pixels
+from fedfit_export.inputs import Modality
+from fedfit_export.inputs.samples import MAX_PIXELS, NPY_ERRORS, Samples
 
 
-def read_archive(path: str, decode: Decoder, class_index: Labeller) -> Iterator[tuple[Pixels, int]]:
+def read_archive(
+    path: str, modality: Modality, class_index: Labeller
+) -> Iterator[tuple[Samples, int]]:
     with opened_archive(path) as archive:
-        images = StoredImages(archive, "x", are_signals=bool(decode.signal))
+        images = StoredImages(archive, "x", least_axes=modality.least_axes)
         labels = labels_in(archive, "y", len(images))
         indices = (
             [UNLABELLED] * len(images)
@@ -28,7 +30,7 @@ def read_archive(path: str, decode: Decoder, class_index: Labeller) -> Iterator[
             else [UNLABELLED if label == UNLABELLED else class_index(label) for label in labels]
         )
         for examples, index in zip(
-            decode_arrays(images, images.dtype, decode), indices, strict=True
+            modality.examples_of_each(images, images.dtype), indices, strict=True
         ):
             yield from zip(examples, repeat(index))
 
@@ -48,9 +50,7 @@ def opened_archive(path: str) -> Iterator[np.lib.npyio.NpzFile]:
 class StoredImages:
     """An archive's array of images, read one at a time so that its size does not matter."""
 
-    def __init__(
-        self, archive: np.lib.npyio.NpzFile, name: str, *, are_signals: bool = False
-    ) -> None:
+    def __init__(self, archive: np.lib.npyio.NpzFile, name: str, *, least_axes: int = 2) -> None:
         if name not in archive:
             raise DataError(
                 f"it needs images in 'x' and labels in 'y', and holds {sorted(archive)}"
@@ -58,7 +58,7 @@ class StoredImages:
         self._archive, self._name = archive, name
         with self._open() as file:
             self.shape, self._is_column_major, self.dtype = _read_header(file)
-        if len(self.shape) not in (2 if are_signals else 3, 3, 4) or self.dtype.hasobject:
+        if not least_axes < len(self.shape) <= 4 or self.dtype.hasobject:
             raise DataError(f"{name} must be N x H x W or N x H x W x C numbers, not {self.shape}")
         if math.prod(self.shape[1:]) > 4 * MAX_PIXELS:
             raise DataError(f"its images have more than {MAX_PIXELS:,} pixels")
@@ -117,19 +117,3 @@ def plain_labels(labels: NDArray[Any], name: str) -> list[int | str]:
     if labels.ndim != 1 or labels.dtype.kind not in "iubU":
         raise DataError(f"{name} must hold one class index or class name for each image")
     return list(labels.tolist())
-
-
-def decode_arrays(
-    images: Iterable[NDArray[Any]], dtype: np.dtype[Any], decode: Decoder
-) -> Iterator[Iterable[Pixels]]:
-    """The examples of each array in turn.
-
-    It goes through floats twice: alone, a dark image in 0..255 looks like one in 0..1.
-    """
-    is_float_image = dtype.kind == "f" and not decode.signal
-    is_float_bytes = is_float_image and any(image.max(initial=0) > 1.001 for image in images)
-    for image in images:
-        if is_float_bytes and 0 <= image.min() <= image.max() <= 255:
-            yield decode.examples(np.rint(image).astype(np.uint8))
-        else:
-            yield decode.examples(image)

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from edge_sdk.data.examples import Examples, LocalImages, OnProgress, PixelFile, report_decoding
+from edge_sdk.data.examples import Examples, LocalSamples, OnProgress, SampleFile, report_decoding
 from edge_sdk.data.sources import (
     MISSING,
     Source,
@@ -25,7 +25,7 @@ from edge_sdk.data.zips import file_of
 from edge_sdk.state.files import write_atomically, writing
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import Modality
 
 _FORMAT = 4
 FORGOTTEN = "forgotten"
@@ -53,16 +53,15 @@ class _Index:
     entries: dict[str, _Entry] = field(default_factory=dict)
 
 
-class ImageCache:
+class SampleCache:
     """Only a cache: if it is damaged, deleted or of another format, it is built again."""
 
-    def __init__(self, folder: Path, decode: Decoder, classes: ClassIndex) -> None:
-        self._folder, self._shape, self._classes = folder, decode.shape, classes
-        self._decode = decode
-        self._row_bytes = math.prod(decode.shape) * np.dtype(decode.dtype).itemsize
+    def __init__(self, folder: Path, modality: Modality, classes: ClassIndex) -> None:
+        self._folder, self._shape, self._classes = folder, modality.shape, classes
+        self._modality = modality
+        self._row_bytes = math.prod(modality.shape) * np.dtype(modality.dtype).itemsize
         self._index_path = folder / "index.json"
-        self._signature = [_FORMAT, list(decode.shape), decode.resize]
-        self._signature += [decode.signal.model_dump_json()] if decode.signal else []
+        self._signature = [_FORMAT, *modality.signature]
 
     def load(
         self,
@@ -71,7 +70,7 @@ class ImageCache:
         *,
         verify: bool = True,
         is_complete: bool = True,
-    ) -> LocalImages:
+    ) -> LocalSamples:
         """To `verify` reads every cached image once. Later reads are always checked.
 
         Unless the sources are complete, the images of other files stay for as long as those do.
@@ -132,7 +131,7 @@ class ImageCache:
         entry = _Entry(self._stamp(source), index.rows, [], [], [], None)
         try:
             for pixels, label, thumbnail in read_with_thumbnails(
-                source, self._decode, self._classes
+                source, self._modality, self._classes
             ):
                 file.write(data := pixels.tobytes())
                 entry.checksums.append(zlib.crc32(data))
@@ -150,7 +149,7 @@ class ImageCache:
             return _Entry(entry.stamp, index.rows, [], [], [], None if went else str(error))
         return entry
 
-    def _split(self, index: _Index, sources: Sequence[Source], left_out: int) -> LocalImages:
+    def _split(self, index: _Index, sources: Sequence[Source], left_out: int) -> LocalSamples:
         # A correction replaces the same picture, under whatever label, in the user's own data.
         corrected = {c for s in sources if s.corrects for c in index.entries[s.path].checksums}
         rows: list[int] = []
@@ -180,17 +179,19 @@ class ImageCache:
         refuse_if_mostly_broken(sum(one.weight(count) for one, count in counts), skipped)
         by_row = np.zeros(index.rows, np.int64)
         by_row[rows] = checksums
-        store = PixelFile(self._folder / index.pixel_file, self._shape, by_row, self._decode.dtype)
+        store = SampleFile(
+            self._folder / index.pixel_file, self._shape, by_row, self._modality.dtype
+        )
         examples = Examples(
             store, np.array(rows, np.int64), np.array(labels, np.int64), np.arange(len(rows))
         )
         notes = (*skipped, *lost, *left_out_notice(left_out, self._classes))
         corrections = sorted(added_at, key=added_at.__getitem__)
-        images = LocalImages.split(examples, checksums, thumbnails, notes, corrections)
+        images = LocalSamples.split(examples, checksums, thumbnails, notes, corrections)
         return replace(
             images,
             has_unread_files=bool(skipped),
-            warnings=tuple(self._decode.warnings_for(len(rows))),
+            warnings=tuple(self._modality.warnings_for(len(rows))),
         )
 
     def _read_index(self) -> _Index:

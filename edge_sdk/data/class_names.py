@@ -8,11 +8,12 @@ from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.folders import subfolders
 from edge_sdk.data.location import Location, Remarks, log_warnings
 from edge_sdk.data.sources import list_sources, read_source
+from fedfit_core.model.signals import InputKind
 from fedfit_core.support.classes import comparable
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import MODALITIES, ImageModality
 
 
-def classes_in(data: Location, *, reads_logs: bool = False) -> list[str]:
+def classes_in(data: Location, kind: InputKind = "image") -> list[str]:
     """Those that have an image, in order of name, or of number where the labels are numbers."""
     names: dict[str, str] = {}
 
@@ -20,14 +21,14 @@ def classes_in(data: Location, *, reads_logs: bool = False) -> list[str]:
         names.setdefault(comparable(str(label)), str(label).strip())
         return 0
 
-    for source in list_sources(data, note, Remarks(), reads_logs=reads_logs):
+    for source in list_sources(data, note, Remarks(), is_sample=MODALITIES[kind].may_be_sample):
         if source.label is None and source.path.lower().endswith(".npz"):
             with opened_archive(source.path) as archive:
                 for label in plain_labels(archive["y"], "y") if "y" in archive else ():
                     if label != UNLABELLED:
                         note(label)
         elif source.label is None:
-            for _ in read_source(source, Decoder((1, 1, 1)), note):
+            for _ in read_source(source, ImageModality((1, 1, 1)), note):
                 pass
     found = sorted(names.values())
     if all(re.fullmatch("[0-9]{1,9}", name) for name in found):

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.data.near_copies import first_of_scene
+from edge_sdk.data.duplicates import duplicate_groups
 from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import StateError
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import ImageShape, Pixels
+from fedfit_export.inputs import Modality
+from fedfit_export.inputs.samples import Samples, SampleShape
 
 UNLABELLED = -1
 _HOLD_OUT_ONE_IN = 8
@@ -32,19 +32,19 @@ def report_decoding(progress: OnProgress, done: int, total: int | None) -> None:
 
 
 @dataclass(frozen=True)
-class PixelFile:
+class SampleFile:
     """An N x H x W x C array on disk.
 
     Rows are read, not mapped: mapped pages would count against the memory budget.
     """
 
     path: Path
-    image_shape: ImageShape
+    image_shape: SampleShape
     checksums: Indices | None = None
     """For each row."""
     dtype: str = "uint8"
 
-    def __getitem__(self, rows: Indices) -> Pixels:
+    def __getitem__(self, rows: Indices) -> Samples:
         batch = np.empty((len(rows), math.prod(self.image_shape)), self.dtype)
         with self.path.open("rb", buffering=0) as file:
             for row, target in zip(rows.tolist(), batch, strict=True):
@@ -60,18 +60,18 @@ class PixelFile:
 class Examples:
     """Some rows of one array of images. Over a file, it is cheap to send to the worker."""
 
-    store: PixelFile | Pixels
+    store: SampleFile | Samples
     rows: Indices
     labels: Indices
-    scenes: Indices
-    """Equal for near-copies."""
+    groups: Indices
+    """The duplicate group of each."""
 
     @classmethod
-    def of(cls, pixels: Pixels, labels: Indices) -> "Examples":
+    def of(cls, pixels: Samples, labels: Indices) -> "Examples":
         return cls(pixels, np.arange(len(pixels)), labels, np.arange(len(pixels)))
 
     @classmethod
-    def noise(cls, count: int, like: ImageFormat | Decoder, classes: int) -> "Examples":
+    def noise(cls, count: int, like: ImageFormat | Modality, classes: int) -> "Examples":
         """Stand-ins for measuring, which cost what real images do."""
         pixels = np.random.default_rng(0).integers(0, 256, (count, *like.shape), np.uint8)
         return cls.of(pixels.astype(like.dtype, copy=False), np.arange(count) % classes)
@@ -80,7 +80,7 @@ class Examples:
         return len(self.rows)
 
     def __getitem__(self, which: Indices | NDArray[np.bool_] | slice) -> "Examples":
-        return Examples(self.store, self.rows[which], self.labels[which], self.scenes[which])
+        return Examples(self.store, self.rows[which], self.labels[which], self.groups[which])
 
     def __add__(self, other: "Examples") -> "Examples":
         if not (self and other):
@@ -88,20 +88,20 @@ class Examples:
         labels = np.concatenate([self.labels, other.labels])
         if self.store is not other.store:
             return Examples.of(np.concatenate([self.pixels(), other.pixels()]), labels)
-        rows, scenes = np.concatenate(
-            [(self.rows, self.scenes), (other.rows, other.scenes)], axis=1
+        rows, groups = np.concatenate(
+            [(self.rows, self.groups), (other.rows, other.groups)], axis=1
         )
-        return Examples(self.store, rows, labels, scenes)
+        return Examples(self.store, rows, labels, groups)
 
-    def scene_weights(self) -> NDArray[np.float64]:
-        """Those of one scene add up to 1."""
-        _, scenes, sizes = np.unique(self.scenes, return_inverse=True, return_counts=True)
-        return np.asarray(1 / sizes[scenes])
+    def group_weights(self) -> NDArray[np.float64]:
+        """Those of one duplicate group add up to 1."""
+        _, groups, sizes = np.unique(self.groups, return_inverse=True, return_counts=True)
+        return np.asarray(1 / sizes[groups])
 
-    def pixels(self) -> Pixels:
+    def pixels(self) -> Samples:
         return self.store[self.rows]
 
-    def batches(self, size: int) -> Iterator[Pixels]:
+    def batches(self, size: int) -> Iterator[Samples]:
         for start in range(0, len(self), size):
             yield self.store[self.rows[start : start + size]]
 
@@ -114,7 +114,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class LocalImages:
+class LocalSamples:
     """No gradient comes from the hold-out, so it can judge a model that this device trained."""
 
     training: Examples
@@ -135,16 +135,16 @@ class LocalImages:
         thumbnails: list[bytes],
         skipped: tuple[str, ...] = (),
         corrected: Sequence[int] = (),
-    ) -> "LocalImages":
-        """By content, so that an image keeps its side as the folder grows. A scene has one side.
+    ) -> "LocalSamples":
+        """By content, so that an image keeps its side as the folder grows. A group has one side.
 
         `corrected` are the positions of the corrections.
         """
-        examples = replace(examples, scenes=first_of_scene(thumbnails, examples.labels))
+        examples = replace(examples, groups=duplicate_groups(thumbnails, examples.labels))
         contents = np.array(checksums, np.int64)
-        held_out = contents[examples.scenes] % _HOLD_OUT_ONE_IN == 0
+        held_out = contents[examples.groups] % _HOLD_OUT_ONE_IN == 0
         corrections = examples[np.array(corrected, np.int64)]
-        held_out &= ~np.isin(examples.scenes, corrections.scenes)
+        held_out &= ~np.isin(examples.groups, corrections.groups)
         labelled = examples.labels != UNLABELLED
         # A class of one burst is worth more as something to learn from.
         held_out &= np.isin(examples.labels, examples.labels[~held_out])

@@ -12,8 +12,8 @@ from fedfit_core.support.errors import DataError, MissingDataError
 Split = Literal["train", "valid", "test"]
 Splits = tuple[Split, ...]
 """In order of preference."""
-DataTest = Callable[[str], bool]
-"""Whether a file of this name may be an example."""
+SampleTest = Callable[[str], bool]
+"""Whether a file of this name may be a sample."""
 
 FOR_TRAINING: Splits = ("train",)
 FOR_VALIDATION: Splits = ("valid", "test")
@@ -24,12 +24,6 @@ IMAGE_NAME = re.compile(
 )
 
 _CLUTTER = {"__macosx", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
-_NOT_IMAGES = (
-    *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".aae", ".yaml"),
-    *(".mov", ".mp4", ".onnx", ".safetensors"),
-)
-_LOGS = (".csv", ".tsv", ".txt")
-_NOTE = re.compile(r"readme|licen[cs]e|notes?\.|metadata\.", re.IGNORECASE)
 _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "valid"),
@@ -73,27 +67,18 @@ def subfolders(path: Path) -> list[Path]:
     return [Path(entry.path) for entry in entries(path) if entry.is_dir()]
 
 
-def image_files(
-    folder: str | Path, is_data: DataTest, ancestors: frozenset[Path] = frozenset()
+def sample_files(
+    folder: str | Path, is_sample: SampleTest, ancestors: frozenset[Path] = frozenset()
 ) -> Iterator[str]:
-    """At any depth. Whatever is not known to be something else counts."""
+    """At any depth."""
     real = Path(folder).resolve()
     if real in ancestors:  # A link back up would never end.
         return
     for entry in entries(folder):
         if entry.is_dir():
-            yield from image_files(entry.path, is_data, ancestors | {real})
-        elif is_data(entry.name):
+            yield from sample_files(entry.path, is_sample, ancestors | {real})
+        elif is_sample(entry.name):
             yield entry.path
-
-
-def data_test(reads_logs: bool) -> DataTest:
-    def may_be_data(name: str) -> bool:
-        if reads_logs and name.lower().endswith(_LOGS):
-            return not _NOTE.match(name)
-        return not name.lower().endswith(_NOT_IMAGES)
-
-    return may_be_data
 
 
 def is_clutter(name: str) -> bool:

@@ -11,7 +11,7 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
-from edge_sdk.data.archives import decode_arrays, plain_labels
+from edge_sdk.data.archives import plain_labels
 from edge_sdk.data.examples import UNLABELLED, OnProgress, report_decoding
 from edge_sdk.data.folders import IMAGE_NAME
 from edge_sdk.data.items import IMAGE_KEYS, LABEL_KEYS, first_key, image_and_label, own_classes
@@ -20,8 +20,8 @@ from edge_sdk.data.sources import Source
 from edge_sdk.state.files import PARTIAL_SUFFIX, writing
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import Pixels, as_array
+from fedfit_export.inputs import Modality
+from fedfit_export.inputs.samples import Samples, as_array
 
 
 class Indexable(Protocol):
@@ -35,12 +35,12 @@ DataLike = str | os.PathLike[str] | Iterable[Any] | Indexable
 
 
 def as_path(
-    data: DataLike, archive: Path, decode: Decoder, class_index: Labeller, progress: OnProgress
+    data: DataLike, archive: Path, modality: Modality, class_index: Labeller, progress: OnProgress
 ) -> Location:
     """A path stays as it is. Anything else is written to `archive`."""
     if isinstance(data, str | os.PathLike):
         return absolute(data)
-    images, labels, total = _parts(data, decode)
+    images, labels, total = _parts(data, modality)
     indices, partial = list[int](), archive.with_name(f".{archive.name}{PARTIAL_SUFFIX}")
     done = 0
     with writing(archive), tempfile.TemporaryFile(dir=archive.parent) as raw:
@@ -53,15 +53,15 @@ def as_path(
                 done += 1
         except DataError as error:
             raise DataError(f"item {done} of the data: {error}") from error
-        _write_archive(partial, raw, decode, indices)
+        _write_archive(partial, raw, modality, indices)
         partial.replace(archive)
-    log_warnings(decode.warnings_for(len(indices)))
+    log_warnings(modality.warnings_for(len(indices)))
     return archive
 
 
 def _parts(
-    data: Any, decode: Decoder
-) -> tuple[Iterator[Iterable[Pixels]], Iterable[Any], int | None]:
+    data: Any, modality: Modality
+) -> tuple[Iterator[Iterable[Samples]], Iterable[Any], int | None]:
     if isinstance(data, Mapping) and "train" in data:
         data = data["train"]
     if isinstance(data, Mapping) and (key := first_key(data, IMAGE_KEYS)):
@@ -74,9 +74,9 @@ def _parts(
             raise DataError(f"there are {len(labels)} labels, and not as many images")
         if hasattr(labels, "dtype") and labels.dtype != np.dtype(object):
             labels = plain_labels(np.asarray(labels), "the labels")
-        return _decoded(images, decode), labels, len(images)
+        return _decoded(images, modality), labels, len(images)
     if hasattr(data, "ndim"):
-        return _decoded(data, decode), itertools.repeat(None), len(data)
+        return _decoded(data, modality), itertools.repeat(None), len(data)
     if isinstance(data, Mapping | bytes) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):
@@ -90,7 +90,7 @@ def _parts(
     items = map(data.__getitem__, range(total or 0)) if is_indexed else data
     one, other = itertools.tee(map(image_and_label, _with_known_keys(items)))
     labels = (_named(label, own_classes(data, index)) for index, (_, label) in enumerate(other))
-    return (decode.examples(image) for image, _ in one), labels, total
+    return (modality.examples(image) for image, _ in one), labels, total
 
 
 def _with_known_keys(items: Iterable[Any]) -> Iterator[Any]:
@@ -121,15 +121,15 @@ def _is_label(value: Any) -> bool:
     return value is None or isinstance(value, str | int | float) or getattr(value, "ndim", 1) == 0
 
 
-def _decoded(images: Any, decode: Decoder) -> Iterator[Iterable[Pixels]]:
+def _decoded(images: Any, modality: Modality) -> Iterator[Iterable[Samples]]:
     if not hasattr(images, "ndim") or images.dtype == np.dtype(object):
-        return map(decode.examples, images)
+        return map(modality.examples, images)
     array = as_array(images)
     if array.dtype.kind == "U":
-        return (decode.examples(str(path)) for path in array)
-    if array.ndim not in (3, 4) and not (decode.signal and array.ndim == 2):
+        return (modality.examples(str(path)) for path in array)
+    if not modality.least_axes < array.ndim <= 4:
         raise DataError(f"images are N x H x W, with or without channels, not {array.shape}")
-    return decode_arrays(array, array.dtype, decode)
+    return modality.examples_of_each(array, array.dtype)
 
 
 def _named(label: Any, names: Sequence[object]) -> Any:
@@ -153,11 +153,11 @@ def _index_of(label: Any, class_index: Labeller) -> int:
     return UNLABELLED if label in (None, UNLABELLED) else class_index(label)
 
 
-def _write_archive(path: Path, raw: IO[bytes], decode: Decoder, labels: list[int]) -> None:
+def _write_archive(path: Path, raw: IO[bytes], modality: Modality, labels: list[int]) -> None:
     header = {
-        "descr": np.dtype(decode.dtype).str,
+        "descr": np.dtype(modality.dtype).str,
         "fortran_order": False,
-        "shape": (len(labels), *decode.shape),
+        "shape": (len(labels), *modality.shape),
     }
     raw.seek(0)
     with zipfile.ZipFile(path, "w") as archive:
@@ -176,14 +176,14 @@ class GivenData:
         self._written: Source | None = None
         self._failure: Exception | None = None
 
-    def path(self, decode: Decoder, class_index: Labeller) -> Location:
+    def path(self, modality: Modality, class_index: Labeller) -> Location:
         is_whole = self._written == Source.of(str(self._archive), None)
         if is_whole or (self._written and isinstance(self._data, Iterator)):
             return self._archive
         if self._failure and isinstance(self._data, Iterator):
             raise DataError(f"{self._failure}, and an iterator cannot be read again")
         try:
-            path = as_path(self._data, self._archive, decode, class_index, self._progress)
+            path = as_path(self._data, self._archive, modality, class_index, self._progress)
         except Exception as error:
             self._failure = error
             raise

@@ -10,13 +10,13 @@ from edge_sdk.data.items import IMAGE_KEYS, LABEL_KEYS, encoded_in, first_key
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.extras import require_extra
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import Modality
+from fedfit_export.inputs.samples import Samples
 
 _ROWS_AT_A_TIME = 16
 
 
-def read_parquet(path: str, decode: Decoder, classes: Labeller) -> Iterator[tuple[Pixels, int]]:
+def read_parquet(path: str, modality: Modality, classes: Labeller) -> Iterator[tuple[Samples, int]]:
     require_extra("parquet", "reading Parquet")
     import pyarrow
     import pyarrow.parquet
@@ -37,7 +37,7 @@ def read_parquet(path: str, decode: Decoder, classes: Labeller) -> Iterator[tupl
                     row, own = row + 1, item[label]
                     is_unlabelled = own in (None, UNLABELLED)
                     index = UNLABELLED if is_unlabelled else classes(names[own] if names else own)
-                    yield from zip(decode.examples(encoded_in(item[image])), repeat(index))
+                    yield from zip(modality.examples(encoded_in(item[image])), repeat(index))
     except (
         OSError,
         ValueError,

@@ -12,25 +12,24 @@ from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.folders import (
     FOR_TRAINING,
     IMAGE_NAME,
+    SampleTest,
     Splits,
-    data_test,
     entries,
-    image_files,
     is_class,
     means_no_label,
+    sample_files,
     subfolders,
 )
 from edge_sdk.data.layouts import find_data
 from edge_sdk.data.location import Location, Remarks, Table
-from edge_sdk.data.near_copies import with_thumbnails
 from edge_sdk.data.parquet import read_parquet
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
 from edge_sdk.data.zips import ZIP_SUFFIXES, class_of_zip, file_of, list_zip, read_member
 from fedfit_core.support.classes import ClassIndex, Labeller
 from fedfit_core.support.errors import DataError, MissingDataError
 from fedfit_core.support.wording import amount
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import Modality
+from fedfit_export.inputs.samples import Samples
 
 MISSING = "missing"
 """The stamp of a file that a table or a link names, and that is not there."""
@@ -77,18 +76,17 @@ def list_sources(
     *,
     splits: Splits = FOR_TRAINING,
     skip_strays: bool = False,
-    reads_logs: bool = False,
+    is_sample: SampleTest = Modality.may_be_sample,
 ) -> list[Source]:
-    """Images outside a class folder have no label. Without `remarks` to add to, it logs them.
+    """Samples outside a class folder have no label. Without `remarks` to add to, it logs them.
 
-    A folder that is no class is an error, unless such strays are to be skipped. With
-    `reads_logs`, a CSV file in a folder is a recording, and not a note.
+    A folder that is no class is an error, unless such strays are to be skipped.
     """
     table, own = data if isinstance(data, Table) else Table(data), remarks or Remarks()
     if not os.path.exists(table):  # noqa: PTH110 - pathlib raises for an overlong name.
         raise MissingDataError(f"there is no folder or file {table}")
     paths = find_data(table, class_index, splits, own) if Path(table).is_dir() else [Path(table)]
-    lister = _Lister(class_index, splits, own, skip_strays, reads_logs)
+    lister = _Lister(class_index, splits, own, skip_strays, is_sample)
     sources = [source for path in paths for source in lister.sources(replace(table, path=path))]
     if paths[0] != Path(table) and paths[0].suffix.lower() in TABLE_SUFFIXES:
         sources += _unlisted(paths[0].parent, sources)
@@ -111,11 +109,11 @@ class _Lister:
         splits: Splits,
         remarks: Remarks,
         skip_strays: bool,
-        reads_logs: bool,
+        is_sample: SampleTest,
     ) -> None:
         self._classes, self._splits = classes, splits
         self._remarks, self._skip_strays = remarks, skip_strays
-        self._is_data = data_test(reads_logs)
+        self._is_sample = is_sample
 
     def sources(self, table: Table) -> Iterator[Source]:
         path = Path(table)
@@ -140,7 +138,7 @@ class _Lister:
         for entry in found:
             name = class_of_zip(entry.name)
             if entry.is_dir():
-                files = [*image_files(entry.path, self._is_data, frozenset({path.resolve()}))]
+                files = [*sample_files(entry.path, self._is_sample, frozenset({path.resolve()}))]
                 is_exact = is_class(entry.name, self._classes)
                 yield from self._labelled(files, entry.name if is_exact else name, Path(entry.path))
             elif name != entry.name and (is_class(name, self._classes) or "-samples" in entry.name):
@@ -148,11 +146,13 @@ class _Lister:
                     self._remarks.skipped.append(f"{entry.path}: its class has a folder beside it")
                 else:
                     yield from self._zip(Path(entry.path))
-            elif self._is_data(entry.name):
+            elif self._is_sample(entry.name):
                 yield Source.of(entry.path, UNLABELLED)
 
     def _zip(self, path: Path) -> Iterator[Source]:
-        members = list_zip(path, self._classes, self._splits, self._remarks.warnings, self._is_data)
+        members = list_zip(
+            path, self._classes, self._splits, self._remarks.warnings, self._is_sample
+        )
         for name, group in groupby(members, members.get):
             yield from self._labelled([*group], name, path)
 
@@ -183,27 +183,27 @@ class MostlyUnreadableError(DataError):
 
 
 def read_source(
-    source: Source, decode: Decoder, class_index: Labeller
-) -> Iterator[tuple[Pixels, int]]:
+    source: Source, modality: Modality, class_index: Labeller
+) -> Iterator[tuple[Samples, int]]:
     path, indices = source.path, source.indices
     if source.label is None:
         read = read_parquet if path.lower().endswith(".parquet") else read_archive
-        yield from read(path, decode, (lambda own: indices[int(own)]) if indices else class_index)
+        yield from read(path, modality, (lambda own: indices[int(own)]) if indices else class_index)
     elif file_of(path) == path:
-        yield from zip(decode.examples(path), repeat(source.label))
+        yield from zip(modality.examples(path), repeat(source.label))
     else:
         content = read_member(path)
         try:
-            yield from zip(decode.examples(content), repeat(source.label))
+            yield from zip(modality.examples(content), repeat(source.label))
         except DataError as error:
             raise DataError(f"in {path}: {error}") from error
 
 
 def read_with_thumbnails(
-    source: Source, decode: Decoder, class_index: Labeller
-) -> Iterator[tuple[Pixels, int, bytes]]:
-    examples = read_source(source, decode, class_index)
-    return with_thumbnails(examples, from_one_file=source.label is not None)
+    source: Source, modality: Modality, class_index: Labeller
+) -> Iterator[tuple[Samples, int, bytes]]:
+    examples = read_source(source, modality, class_index)
+    return modality.with_thumbnails(examples, from_one_file=source.label is not None)
 
 
 def refuse_if_mostly_broken(readable: int, skipped: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from edge_sdk.data.folders import (
     IMAGE_NAME,
-    DataTest,
+    SampleTest,
     Splits,
     is_class,
     is_clutter,
@@ -19,7 +19,7 @@ from edge_sdk.data.folders import (
 )
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
-from fedfit_export.pixels import MAX_STREAM_BYTES
+from fedfit_export.inputs.samples import MAX_STREAM_BYTES
 
 ZIP_SUFFIXES = (".zip", ".tm")
 
@@ -40,16 +40,16 @@ def file_of(path: str) -> str:
 
 
 def list_zip(
-    path: Path, classes: Labeller, splits: Splits, warnings: list[str], is_data: DataTest
+    path: Path, classes: Labeller, splits: Splits, warnings: list[str], is_sample: SampleTest
 ) -> dict[str, str | None]:
     """Each member's path, with the name of its class."""
     with _blaming(str(path)), zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name and not name.endswith("/")]
     parts = {name: re.split(r"[/\\]", name) for name in sorted(names)}
     parts = {name: own for name, own in parts.items() if not any(map(is_clutter, own))}
-    others = [own[-1] for own in parts.values() if not is_data(own[-1])]
+    others = [own[-1] for own in parts.values() if not is_sample(own[-1])]
     has_table = any(name.lower().endswith((".csv", ".jsonl")) for name in others)
-    parts = {name: own for name, own in parts.items() if is_data(own[-1])}
+    parts = {name: own for name, own in parts.items() if is_sample(own[-1])}
     while tops := {own[0] for own in parts.values() if len(own) > 1}:
         wanted = [top for split in splits for top in sorted(tops) if split_in(top) == split]
         is_wrapper = len(tops) == 1 or (wanted and all(map(split_in, tops)))

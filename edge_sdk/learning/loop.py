@@ -8,20 +8,19 @@ import numpy as np
 
 from edge_sdk.data.examples import Examples, Indices
 from edge_sdk.learning.assignment import Assignment, Effort
-from edge_sdk.learning.augmentation import augmented
 from fedfit_core.messages.protocol import Task
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model.signals import Signal
 from fedfit_core.model.tensors import Arrays
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import Modality
+from fedfit_export.inputs.samples import Samples
 
 
 class Trainer(Protocol):
     """A model that an engine has opened."""
 
-    signal: Signal | None
+    modality: Modality
 
-    def step(self, images: Pixels, labels: Indices, pace: float) -> float:
+    def step(self, samples: Samples, labels: Indices, pace: float) -> float:
         """Returns the batch's loss. `pace` is the schedule's share of the full rates."""
 
     def arrays(self) -> Arrays: ...
@@ -30,7 +29,7 @@ class Trainer(Protocol):
 def take_steps(trainer: Trainer, work: Assignment, settings: TrainingSettings) -> Effort:
     """For the assignment's steps, or until its time is about to run out."""
     batches = training_batches(
-        work.examples, settings, np.random.default_rng(work.task.seed), trainer.signal
+        work.examples, settings, np.random.default_rng(work.task.seed), trainer.modality
     )
     losses: list[float] = []
     started = work.link.now()
@@ -60,14 +59,14 @@ def training_batches(
     examples: Examples,
     settings: TrainingSettings,
     rng: np.random.Generator,
-    signal: Signal | None = None,
-) -> Iterator[tuple[Pixels, Indices]]:
+    modality: Modality,
+) -> Iterator[tuple[Samples, Indices]]:
     """Endless, and all of one size, so that steps cost the same and kernels are built once."""
-    # Batch norm cannot train on a single image.
+    # Batch norm cannot train on a single sample.
     size = max(2, min(settings.batch_size, len(examples)))
     order = np.empty(0, np.int64)
     while True:
         while len(order) < size:
             order = np.concatenate([order, rng.permutation(len(examples))])
         batch, order = examples[order[:size]], order[size:]
-        yield augmented(batch.pixels(), settings, rng, signal), batch.labels
+        yield modality.augmented(batch.pixels(), settings, rng), batch.labels

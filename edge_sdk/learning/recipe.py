@@ -63,7 +63,7 @@ class Optimiser:
     target_loss: float | None
     filter_rate: float
 
-    def body_stretch(self, loss: float, slope: float) -> float:
+    def backbone_stretch(self, loss: float, slope: float) -> float:
         """The factor on `body_rate`. `slope` is how fast the loss falls as that rate grows."""
         if self.target_loss is None or not self.body_rate:
             return 1

@@ -17,13 +17,13 @@ class PrivateHeadDevice(DeviceHalf[HeadSettings]):
     def sum_features(self, work: Assignment) -> Outcome:
         """Every labelled image counts, alone and in full. Weighing near-copies, or stopping when
         time runs out, would let one image change what the others add."""
-        from fedfit_export.taps import open_taps
+        from fedfit_export.intermediates import open_intermediates
 
         weights, extras = work.offer.split_off(PROJECTION)
         form = TensorForm(PROJECTION, projection_shape(self.spec, work.task.rung))
         check_tensors(Payload().with_extras(extras, PROJECTION), {PROJECTION: form})
         folded, link = fold(self.model_from(weights)), work.link
-        read = open_taps(folded, folded.blueprint.head.inputs, work.threads)
+        read = open_intermediates(folded, folded.blueprint.head.inputs, work.threads)
         examples = work.examples + work.hold_out if work.hold_out else work.examples
         sums, began = np.zeros((len(self.spec.classes), form.shape[1]), np.int64), link.now()
         # One at a time, as even a product's rounding can depend on the size of its batch.

@@ -10,7 +10,7 @@ from edge_sdk.personal.plan import DEFAULT_LEAN
 from edge_sdk.personal.scoring import Score, score_logits
 from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Array
-from fedfit_export.taps import read_features
+from fedfit_export.intermediates import read_features
 
 # In units of images: with many fewer than this, the shared head hardly moves.
 PENALTY = 30.0
@@ -64,9 +64,9 @@ def with_personal_head(
         return _personal_change(features[kept], logits[kept], examples.labels[kept], recipe)
 
     unseen = logits.copy()
-    scenes = np.unique(examples.scenes, return_inverse=True)[1]
+    groups = np.unique(examples.groups, return_inverse=True)[1]
     # A hold-out is a fold already.
-    folds = np.where(recipe.judged, scenes % _FOLDS * (recipe.judged.mean() > 0.5), -1)
+    folds = np.where(recipe.judged, groups % _FOLDS * (recipe.judged.mean() > 0.5), -1)
     for fold in np.unique(folds[recipe.judged]):
         weight_change, bias_change = change(folds != fold)
         unseen[folds == fold] += features[folds == fold] @ weight_change.T + bias_change

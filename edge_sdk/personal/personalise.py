@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
+from edge_sdk.data.examples import UNLABELLED, Examples, LocalSamples
 from edge_sdk.methods import device_half
 from edge_sdk.personal.candidates import Material, candidates
 from edge_sdk.personal.head import HeadRecipe, most_images
@@ -24,8 +24,8 @@ from fedfit_export import ModelInfo, Predictor
 from fedfit_export.corrections import MOST_CHECKED, with_corrections
 from fedfit_export.familiarity import Familiarity, with_familiarity
 from fedfit_export.graph import export_onnx
+from fedfit_export.intermediates import read_features
 from fedfit_export.metadata import Provenance
-from fedfit_export.taps import read_features
 
 _CALIBRATION_IMAGES = 256
 _MOST_JUDGED = 2048
@@ -93,7 +93,7 @@ def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
         int8=Size(widths=widths) if int8 else None,
     )
     served = wire.encode(half.served_stand_in(widths), ModelFacts(version=0, trained=True))
-    images = LocalImages(noise, noise[:16])
+    images = LocalSamples(noise, noise[:16])
     personalise(PersonalRequest(spec, served, None, images, plan, current=None))
 
 
@@ -129,7 +129,7 @@ def _gather(
         personalised=request.fine_tuned is not None,
     )
     nothing = Examples.of(np.empty(0, np.uint8), np.empty(0, np.int64))
-    images = request.images or LocalImages(nothing, nothing)
+    images = request.images or LocalSamples(nothing, nothing)
     hold_out = images.hold_out.labelled() if _is_judged_by_labels(images) else images.hold_out
     calibration, hold_out = (
         images.training.sample(_CALIBRATION_IMAGES),
@@ -180,7 +180,7 @@ def _gather(
 
 
 def _for_the_head(
-    images: LocalImages, source: Model, has_seen_training: bool
+    images: LocalSamples, source: Model, has_seen_training: bool
 ) -> tuple[Examples, NDArray[np.bool_]]:
     """As many labelled images as a head is fitted on, and which of them can judge it."""
     most = most_images(feature_count(source.blueprint), source.blueprint.head.channels)
@@ -200,7 +200,7 @@ def _teaches_the_head(examples: Examples, corrections: Examples | None) -> NDArr
     return np.asarray(np.isin(examples.labels, np.flatnonzero(usual)) | is_enough)
 
 
-def _is_judged_by_labels(images: LocalImages) -> bool:
+def _is_judged_by_labels(images: LocalSamples) -> bool:
     """A handful of labels among many unlabelled images is too few to choose a model by."""
     return len(images.hold_out.labelled()) >= min(_ENOUGH_LABELS, len(images.hold_out))
 

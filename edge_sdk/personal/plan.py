@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edge_sdk.data.examples import LocalImages
+from edge_sdk.data.examples import LocalSamples
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.model.ladder import is_inside
@@ -82,7 +82,7 @@ class PersonalRequest:
     spec: FederationSpec
     served: bytes
     memory: bytes | None
-    images: LocalImages | None
+    images: LocalSamples | None
     plan: ServingPlan
     current: bytes | None
     """The ONNX file in use."""
@@ -100,7 +100,7 @@ class PersonalResult:
     info: ModelInfo
     served: ModelFacts
     hold_out_images: int = 0
-    """The labelled scenes that the accuracies are on. No model is judged on what it has seen."""
+    """The duplicate groups that the accuracies are on. No model is judged on what it has seen."""
     hold_out_accuracy: float | None = None
     """Of the model now in use."""
     accuracy_before: float | None = None

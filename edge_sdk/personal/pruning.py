@@ -1,4 +1,4 @@
-"""Fit a model's body to local images: prune it with a repair, or collect its statistics."""
+"""Fit a model's backbone to local images: prune it with a repair, or collect its statistics."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import Widths
 from fedfit_core.model.topology import Reader, readers_of
-from fedfit_export.taps import Images, read_taps
+from fedfit_export.intermediates import Batches, read_intermediates
 
 Matrix = NDArray[np.float64]
 
@@ -22,7 +22,7 @@ _RIDGE = 1e-3
 _SAMPLES_A_PRODUCT = 128
 
 
-def prune_with_repair(folded: Model, widths: Widths, images: Images, threads: int) -> Model:
+def prune_with_repair(folded: Model, widths: Widths, images: Batches, threads: int) -> Model:
     """Front to back, so that each cut sees what the earlier ones really left."""
     model = folded
     for group, width in widths.items():
@@ -78,12 +78,12 @@ def outgoing_gains(model: Model, reader: Reader) -> Matrix:
 
 
 def second_moments(
-    folded: Model, readers: Sequence[Reader], images: Images, threads: int
+    folded: Model, readers: Sequence[Reader], images: Batches, threads: int
 ) -> list[Matrix]:
     sources = list(dict.fromkeys(reader.source for reader in readers))
     moments = [np.zeros((reader.width, reader.width)) for reader in readers]
     waiting = [np.empty((reader.width, 0), np.float32) for reader in readers]
-    for values in read_taps(folded, sources, images, threads):
+    for values in read_intermediates(folded, sources, images, threads):
         for index, reader in enumerate(readers):
             channels = reader.by_channel(values[sources.index(reader.source)])
             samples = np.hstack([waiting[index], *channels])
@@ -97,7 +97,7 @@ def second_moments(
     return moments
 
 
-def _cut_group(model: Model, group: str, width: int, images: Images, threads: int) -> Model:
+def _cut_group(model: Model, group: str, width: int, images: Batches, threads: int) -> Model:
     readers = [reader for reader in readers_of(model.blueprint) if reader.group == group]
     moments = second_moments(model, readers, images, threads)
     kept = sorted(rank_channels(moments, [outgoing_gains(model, one) for one in readers], width))
@@ -125,9 +125,9 @@ def with_local_statistics(model: Model, images: Examples, threads: int) -> Model
         }
         probe = weights | {f"{norm.name}.{role}": values for role, values in idle.items()}
         folded = fold(Model(model.blueprint, probe))
-        tap = norm.name if norm.name in folded.layout.shapes else norm.inputs[0]
+        output = norm.name if norm.name in folded.layout.shapes else norm.inputs[0]
         count, sums, squares = 0, np.zeros(len(zeros)), np.zeros(len(zeros))
-        for (values,) in read_taps(folded, [tap], images, threads):
+        for (values,) in read_intermediates(folded, [output], images, threads):
             by_channel = values.swapaxes(0, 1).reshape(len(zeros), -1).astype(np.float64)
             count += by_channel.shape[1]
             sums += by_channel.sum(axis=1)

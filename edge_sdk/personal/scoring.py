@@ -36,7 +36,7 @@ def answers(predictor: Predictor, examples: Examples) -> Indices:
 
 
 def is_surely_better(one: bytes, other: bytes, examples: Examples, threads: int) -> bool:
-    examples = examples[np.unique(examples.scenes, return_index=True)[1]]
+    examples = examples[np.unique(examples.groups, return_index=True)[1]]
     first, second = (
         answers(Predictor(file, threads=threads), examples) == examples.labels
         for file in (one, other)
@@ -61,7 +61,7 @@ def _score(found: Indices, losses: Array, examples: Examples) -> Score:
     """With no examples, every model scores the same."""
     if not len(examples):
         return Score(0.0, 0.0)
-    weights = examples.scene_weights()
+    weights = examples.group_weights()
     # The ceiling keeps one wrong label from deciding a comparison.
     accuracy, loss = (
         float(np.average(values, weights=weights))

@@ -15,7 +15,7 @@ from edge_sdk.state.blobs import MODEL_SUFFIX
 from edge_sdk.state.folder import StateFolder
 from fedfit_core.support.errors import DataError, FedfitError
 from fedfit_export import ModelInfo
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs.samples import Samples
 
 logger = logging.getLogger(__name__)
 
@@ -93,12 +93,12 @@ class Corrector:
             state.commit(model=now.model_copy(update={"file": file}))
         return True
 
-    def _labelled(self, files: list[Path], model: ModelInfo) -> Iterator[tuple[Pixels, int]]:
+    def _labelled(self, files: list[Path], model: ModelInfo) -> Iterator[tuple[Samples, int]]:
         classes = model.class_index
         for file in files:
             if (index := index_of(file, self._state.saved.labels, classes)) >= 0:
                 # It may have been removed or relabelled since.
                 with suppress(DataError):
                     yield from zip(
-                        islice(model.decoder().examples(file), _MOST_WINDOWS), repeat(index)
+                        islice(model.modality().examples(file), _MOST_WINDOWS), repeat(index)
                     )

@@ -3,12 +3,12 @@
 import hashlib
 import time
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from edge_sdk import jobs
 from edge_sdk.data.added import index_named, list_added
 from edge_sdk.data.cache import FORGOTTEN
-from edge_sdk.data.examples import Examples, LocalImages
+from edge_sdk.data.examples import Examples, LocalSamples
 from edge_sdk.data.folders import FOR_TRAINING
 from edge_sdk.data.location import Location, Remarks, log_warnings, warn_of_skipped
 from edge_sdk.data.sources import Source, list_sources
@@ -24,7 +24,7 @@ from fedfit_core.methods import method_named
 from fedfit_core.support.classes import REMOVED
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.wording import amount
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import modality_of
 
 _FIRST_RELOAD_SECONDS = 30.0
 
@@ -42,9 +42,9 @@ class Listing(NamedTuple):
         if path and state.path.is_relative_to(path):
             raise DataError(f"the state folder must lie outside the data folder {path}")
         remarks, classes = Remarks(), spec.class_index
-        how = {
+        how: dict[str, Any] = {
             "skip_strays": skip_strays,
-            "reads_logs": Decoder.of(spec.blueprint.image).reads_logs,
+            "is_sample": modality_of(spec.blueprint.image).may_be_sample,
         }
         sources = list_sources(path, classes, remarks, splits=FOR_TRAINING, **how) if path else []
         if path == state.given_images:
@@ -67,7 +67,7 @@ class Library:
         self._spec, self._state, self._worker = spec, state, worker
         self._sizer, self._control = sizer, control
         self._keeps_updates = method_named(spec.method).keeps_updates
-        self.images: LocalImages | None = None
+        self.images: LocalSamples | None = None
         self.stamp: str | None = None
         self.added_files = frozenset[str]()
         self.listing_seconds = self._loaded_at = self._reload_seconds = 0.0

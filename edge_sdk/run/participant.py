@@ -11,7 +11,7 @@ from functools import partial
 from edge_sdk import jobs
 from edge_sdk.budget import Budget, serving_limits
 from edge_sdk.connection.transport import Transport
-from edge_sdk.data.examples import LocalImages
+from edge_sdk.data.examples import LocalSamples
 from edge_sdk.engines import AUTO, usable_engines, why_unusable
 from edge_sdk.learning.assignment import Engine
 from edge_sdk.methods import device_half
@@ -185,7 +185,7 @@ class Participant:
             self._had_fair_chance = reply.task.seconds_left > deadline_seconds / 2
         return reply
 
-    def train(self, task: Task, images: LocalImages, waited: float) -> bool:
+    def train(self, task: Task, images: LocalSamples, waited: float) -> bool:
         """Leave an update on disk. False if the round closed first, or a smaller size must try."""
         size = self._spec.macs_fraction(self._spec.ladder[task.rung])
         self._control.report(Phase.TRAINING, f"round {task.round}, at {size:.0%} of the full model")
@@ -204,7 +204,7 @@ class Participant:
         download_seconds = self._clock() - began + early_seconds
         if self.privacy.epsilon and self._state.ledger.has_release_for(self._enrolment):
             # New sums would be thrown away, and the last may have come too late for taking long.
-            images = LocalImages(images.labelled()[:1], images.hold_out[:0])
+            images = LocalSamples(images.labelled()[:1], images.hold_out[:0])
         try:
             limits = self.sizer.before_round(task.rung, self._lease_ends_at)
             request = jobs.RoundRequest(

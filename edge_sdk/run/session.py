@@ -27,8 +27,8 @@ from edge_sdk.status import Phase, RoundReport, TrainingResult
 from edge_sdk.worker.process import ChildWorker
 from fedfit_core.messages.protocol import Enrolment
 from fedfit_core.support.errors import FedfitError, Refusal, RefusedError, UnreachableError
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import ChannelOrder
+from fedfit_export.inputs import modality_of
+from fedfit_export.inputs.samples import ChannelOrder
 
 logger = logging.getLogger(__name__)
 
@@ -72,10 +72,10 @@ class Session:
 
         def prepare() -> Location | None:
             spec, fresh.token = self.enrol(attempts).spec, True
-            decode = Decoder.of(spec.blueprint.image, self.channel_order)
+            modality = modality_of(spec.blueprint.image, self.channel_order)
             # An iterator cannot be read again.
             with control.restartable(False):
-                path = given.path(decode, label_of) if given else None
+                path = given.path(modality, label_of) if given else None
             if path or rounds != 0:
                 self._remember(path)
             return path

@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+from functools import partial
 from pathlib import Path
 
 from edge_sdk.budget import Budget, serving_limits
@@ -24,8 +25,11 @@ def require_known_format(path: Path) -> None:
 class ServedModel:
     """Loads on first use, so that an app that only trains never pays for ONNX Runtime."""
 
-    def __init__(self, state: StateFolder, budget: Budget, threads: int) -> None:
-        self._state, self._budget, self._threads = state, budget, threads
+    def __init__(
+        self, state: StateFolder, budget: Budget, threads: int, channel_order: str
+    ) -> None:
+        self._state, self._budget = state, budget
+        self._open = partial(Predictor, threads=threads, channel_order=channel_order)
         self._loading = threading.Lock()
         self._file: str | None = None
         self.loaded: Predictor | None = None
@@ -48,7 +52,7 @@ class ServedModel:
         with self._loading:
             saved = self._state.saved.model
             if saved and saved.file != self._file and (content := self.read()):
-                self.loaded, self._file = Predictor(content, threads=self._threads), saved.file
+                self.loaded, self._file = self._open(content), saved.file
             return self.loaded
 
     def forget(self) -> None:

@@ -2,6 +2,6 @@
 
 from fedfit_export.metadata import ModelInfo
 from fedfit_export.predictor import Prediction, Predictor
-from fedfit_export.signals.stream import Stream, StreamPrediction
+from fedfit_export.stream import Stream, StreamPrediction
 
 __all__ = ["ModelInfo", "Prediction", "Predictor", "Stream", "StreamPrediction"]

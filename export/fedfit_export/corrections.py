@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedfit_core.model.tensors import Array
-from fedfit_export.endings import Ending
+from fedfit_export.editor import GraphEditor
+from fedfit_export.inputs.samples import Samples
 from fedfit_export.metadata import FAMILIARITY, INPUT, OUTPUT
-from fedfit_export.pixels import Pixels
 from fedfit_export.runtime import open_session
 
 MOST_CHECKED = 256
@@ -45,7 +45,7 @@ class Exemplar:
 
 def with_corrections(
     onnx_file: bytes,
-    corrections: Iterable[tuple[Pixels, int]],
+    corrections: Iterable[tuple[Samples, int]],
     *,
     most_bytes: float | None = None,
     threads: int = 1,
@@ -54,8 +54,8 @@ def with_corrections(
 
     Those that the file holds already stay. Past `most_bytes`, the oldest go.
     """
-    ending = Ending(onnx_file, _PREFIX)
-    exemplars, reader = _exemplars_in(ending.take_out()), _Reader(ending, threads)
+    editor = GraphEditor(onnx_file, _PREFIX)
+    exemplars, reader = _exemplars_in(editor.take_out()), _Reader(editor, threads)
     seen = [(one.features, one.label) for one in exemplars]
     for pixels, label in corrections:
         features, logits, is_familiar = reader.read(pixels)
@@ -79,43 +79,43 @@ def with_corrections(
     classes, exemplars = reader.classes, exemplars[-MOST_KEPT:]
     del reader
     while True:
-        _add(ending, exemplars, classes)
-        if len(content := ending.content()) <= (most_bytes or np.inf) or not exemplars:
+        _add(editor, exemplars, classes)
+        if len(content := editor.content()) <= (most_bytes or np.inf) or not exemplars:
             return content
-        ending.take_out()
+        editor.take_out()
         del exemplars[0]
 
 
 def without_corrections(onnx_file: bytes) -> bytes:
-    (ending := Ending(onnx_file, _PREFIX)).take_out()
-    return ending.content()
+    (editor := GraphEditor(onnx_file, _PREFIX)).take_out()
+    return editor.content()
 
 
 def with_stand_ins(onnx_file: bytes, count: int, features: int, classes: int) -> bytes:
     """It costs what a file with so many corrections does."""
-    ending = Ending(onnx_file, _PREFIX)
-    _add(ending, [Exemplar(np.ones(features, np.float32), 1, 0, 1)] * count, classes)
-    return ending.content()
+    editor = GraphEditor(onnx_file, _PREFIX)
+    _add(editor, [Exemplar(np.ones(features, np.float32), 1, 0, 1)] * count, classes)
+    return editor.content()
 
 
 class _Reader:
     """Runs the file without its corrections."""
 
-    def __init__(self, ending: Ending, threads: int) -> None:
-        outputs, count = ending.graph.output, len(ending.graph.output)
+    def __init__(self, editor: GraphEditor, threads: int) -> None:
+        outputs, count = editor.graph.output, len(editor.graph.output)
         self.classes: int = outputs[0].type.tensor_type.shape.dim[1].dim_value
-        self._outputs = [ending.features, ending.logits, *(one.name for one in outputs[1:])]
+        self._outputs = [editor.features, editor.logits, *(one.name for one in outputs[1:])]
         for name in self._outputs[:2]:
             outputs.add(name=name)
-        self._session = open_session(ending.content(), threads)
+        self._session = open_session(editor.content(), threads)
         del outputs[count:]
 
-    def read(self, pixels: Pixels) -> tuple[Array, Array, bool]:
+    def read(self, pixels: Samples) -> tuple[Array, Array, bool]:
         features, logits, *familiarity = self._session.run(self._outputs, {INPUT: pixels[None]})
         return features[0].copy(), logits[0], all(one.item() >= 1 for one in familiarity)
 
 
-def _shifted(pixels: Pixels) -> list[Pixels]:
+def _shifted(pixels: Samples) -> list[Samples]:
     step = max(1, round(_SHIFT * max(pixels.shape[:2])))
     rows, columns = (np.arange(length) for length in pixels.shape[:2])
     return [
@@ -133,21 +133,21 @@ def _exemplars_in(constants: dict[str, Array]) -> list[Exemplar]:
     ]
 
 
-def _add(ending: Ending, exemplars: Sequence[Exemplar], classes: int) -> None:
+def _add(editor: GraphEditor, exemplars: Sequence[Exemplar], classes: int) -> None:
     """A lift is whole within half of its radius, and fades to nothing at all of it."""
     if not exemplars:
         return
-    emit, constant = ending.emit, ending.constant
+    emit, constant = editor.emit, editor.constant
     lifts = np.zeros((len(exemplars), classes))
     for row, one in zip(lifts, exemplars, strict=True):
         row[one.label] = one.lift
     kept = constant("features", [one.features for one in exemplars])
-    own = emit("Unsqueeze", [ending.features, constant("axis", [1], np.int64)], "own")
+    own = emit("Unsqueeze", [editor.features, constant("axis", [1], np.int64)], "own")
     gaps = emit("ReduceL2", [emit("Sub", [own, kept], "offsets")], "gaps", axes=[2], keepdims=0)
     shares = emit("Div", [gaps, constant("radii", [one.radius for one in exemplars])], "shares")
     nearness = emit("HardSigmoid", [shares], "nearness", alpha=-2.0, beta=2.0)
     lifted = emit("MatMul", [nearness, constant("lifts", lifts)], "lifted")
-    ending.maker_of(OUTPUT).input[0] = emit("Add", [ending.logits, lifted], "logits")
-    if last := ending.maker_of(FAMILIARITY):
+    editor.maker_of(OUTPUT).input[0] = emit("Add", [editor.logits, lifted], "logits")
+    if last := editor.maker_of(FAMILIARITY):
         nearest = emit("ReduceMax", [nearness], "nearest", axes=[1])
         last.input.append(emit("Add", [nearest, nearest], "familiarity"))

@@ -8,7 +8,7 @@ import numpy as np
 from fedfit_core.methods.sums import Fit
 from fedfit_core.model.tensors import Array
 from fedfit_export import protos
-from fedfit_export.endings import Ending
+from fedfit_export.editor import GraphEditor
 from fedfit_export.metadata import FAMILIARITY
 
 # Of the usual likeness. About one photo of a known class in twenty falls below it. In a smaller
@@ -36,15 +36,15 @@ def with_familiarity(onnx_file: bytes, familiarity: Familiarity | None) -> bytes
         return onnx_file
     centred = familiarity.means - familiarity.means.mean(axis=1, keepdims=True)
     lengths = np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-12)
-    ending = Ending(onnx_file, "/familiarity/")
-    emit, constant = ending.emit, ending.constant
+    editor = GraphEditor(onnx_file, "/familiarity/")
+    emit, constant = editor.emit, editor.constant
     directions = constant("directions", (centred / lengths / familiarity.least_likeness).T)
-    mean = emit("ReduceMean", [ending.features], "mean", axes=[1])
-    features = emit("Sub", [ending.features, mean], "centred")
+    mean = emit("ReduceMean", [editor.features], "mean", axes=[1])
+    features = emit("Sub", [editor.features, mean], "centred")
     best = emit("ReduceMax", [emit("MatMul", [features, directions], "along")], "best", axes=[1])
     length = emit("ReduceL2", [features], "length", axes=[1])
     score = emit("Div", [best, emit("Add", [length, constant("tiny", 1e-12)], "divisor")], "score")
     # Corrections give this a second input.
-    protos.add_operation(ending.graph, "Max", [score], FAMILIARITY)
-    protos.add_batched_value(ending.graph.output, FAMILIARITY, "float32", (1,))
-    return ending.content()
+    protos.add_operation(editor.graph, "Max", [score], FAMILIARITY)
+    protos.add_batched_value(editor.graph.output, FAMILIARITY, "float32", (1,))
+    return editor.content()

@@ -15,8 +15,8 @@ from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Line
 from fedfit_core.model.layout import Model, initial_model
 from fedfit_core.model.operations import IMAGE
 from fedfit_export import protos
+from fedfit_export.inputs import modality_of
 from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo, Provenance
-from fedfit_export.signals.front_ends import add_front_end
 
 _PLAIN_ACTIVATIONS = {
     "relu": "Relu",
@@ -47,22 +47,24 @@ class GraphBuilder:
         self._file = protos.new_model()
         self._graph = self._file.graph
 
-    def build(self, taps: Sequence[str] = (), properties: Mapping[str, str] | None = None) -> bytes:
-        """With `taps`, the graph ends at those nodes and returns their outputs, in that order."""
+    def build(
+        self, outputs: Sequence[str] = (), properties: Mapping[str, str] | None = None
+    ) -> bytes:
+        """With `outputs`, the graph ends at those nodes and returns their values in order."""
         blueprint, graph = self.model.blueprint, self._graph
         head = blueprint.head.name
-        wanted, needed = set(taps) or {head}, []
+        wanted, needed = set(outputs) or {head}, []
         for node in reversed(blueprint.nodes):
             if node.name in wanted:
                 needed.append(node)
                 wanted.update(node.inputs)
         protos.add_batched_value(graph.input, INPUT, blueprint.image.dtype, blueprint.image.shape)
-        self._add_input()
+        modality_of(blueprint.image).add_front_end(graph, blueprint.image, value_name(IMAGE))
         for node in reversed(needed):
             self.add_node(node, value_name(node.name))
-        for tap in taps:
-            protos.add_batched_value(graph.output, value_name(tap), "float32", self._shapes[tap])
-        if not taps:
+        for name in outputs:
+            protos.add_batched_value(graph.output, value_name(name), "float32", self._shapes[name])
+        if not outputs:
             self.emit("Softmax", [value_name(head)], OUTPUT, axis=1)
             protos.add_batched_value(graph.output, OUTPUT, "float32", self._shapes[head])
         for key, value in (properties or {}).items():
@@ -79,18 +81,6 @@ class GraphBuilder:
 
     def layer_tensors(self, node: Conv | Linear) -> list[str]:
         return self._tensors(node, "weight", "bias")
-
-    def _add_input(self) -> None:
-        image = self.model.blueprint.image
-        if image.signal:
-            add_front_end(self._graph, image, value_name(IMAGE))
-            return
-        offset = self.constant("image/mean", 255 * np.reshape(image.mean, (-1, 1, 1)))
-        scale = self.constant("image/scale", 1 / (255 * np.reshape(image.std, (-1, 1, 1))))
-        planes = self.emit("Transpose", [INPUT], "image/planes", perm=[0, 3, 1, 2])
-        floats = self.emit("Cast", [planes], "image/floats", to=protos.element_type("float32"))
-        centred = self.emit("Sub", [floats, offset], "image/centred")
-        self.emit("Mul", [centred, scale], value_name(IMAGE))
 
     def add_node(self, node: Node, output: str) -> None:
         inputs = [value_name(name) for name in node.inputs]

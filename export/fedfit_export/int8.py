@@ -16,8 +16,8 @@ from fedfit_core.model.layers import Conv, Linear
 from fedfit_core.model.layout import Model
 from fedfit_core.model.operations import IMAGE
 from fedfit_export.graph import GraphBuilder, value_name
+from fedfit_export.intermediates import Batches, read_intermediates
 from fedfit_export.metadata import ModelInfo, Provenance
-from fedfit_export.taps import Images, read_taps
 
 Range = tuple[float, float]
 
@@ -28,7 +28,7 @@ _LARGEST_BIAS = 2**30
 def export_int8(
     folded: Model,
     provenance: Provenance,
-    images: Images,
+    images: Batches,
     *,
     cpu_features: Collection[str],
     threads: int,
@@ -50,11 +50,11 @@ def export_int8(
     return builder.build(properties=info.to_properties())
 
 
-def _value_ranges(folded: Model, images: Images, threads: int) -> dict[str, Range]:
+def _value_ranges(folded: Model, images: Batches, threads: int) -> dict[str, Range]:
     """What each node outputs, widened to hold zero, which padding needs."""
     nodes = [node.name for node in folded.blueprint.nodes[:-1]]
     lowest, highest = np.zeros((2, len(nodes)))
-    for values in read_taps(folded, nodes, images, threads):
+    for values in read_intermediates(folded, nodes, images, threads):
         lowest = np.minimum(lowest, [value.min() for value in values])
         highest = np.maximum(highest, [value.max() for value in values])
     return dict(zip(nodes, zip(lowest.tolist(), highest.tolist(), strict=True), strict=True))

@@ -10,8 +10,8 @@ from fedfit_core.model.signals import OptionalSignal
 from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import OpenRecord, validating
-from fedfit_export.images import Decoder, decoder_for
-from fedfit_export.pixels import ChannelOrder
+from fedfit_export.inputs import Modality, modality_for
+from fedfit_export.inputs.samples import ChannelOrder
 
 FORMAT = 1
 INPUT = "image"
@@ -73,10 +73,10 @@ class ModelInfo(Provenance):
             if key != "roster" or value
         }
 
-    def decoder(self, channel_order: ChannelOrder = "rgb") -> Decoder:
+    def modality(self, channel_order: ChannelOrder = "rgb") -> Modality:
         if self.resize not in _RULES:
             raise FormatError(f"its resize rule is {self.resize!r}: upgrade fedfit to read it")
-        return decoder_for(self.image_shape, _RULES[self.resize], self.signal, channel_order)
+        return modality_for(self.image_shape, _RULES[self.resize], self.signal, channel_order)
 
     @property
     def class_index(self) -> ClassIndex:

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from fedfit_core.support.errors import DataError, FormatError
 from fedfit_core.support.files import expanded
-from fedfit_export.images import checked_order
+from fedfit_export.inputs.samples import SampleLike, Samples, checked_order
 from fedfit_export.metadata import FAMILIARITY, INPUT, OUTPUT, ModelInfo
-from fedfit_export.pixels import ImageLike, Pixels
 from fedfit_export.runtime import open_session, useful_threads
 
 
@@ -45,19 +44,19 @@ class Predictor:
             raise FormatError(f"cannot load {name}: {error.strerror}") from error
         except FormatError as error:
             raise FormatError(f"cannot load {name}: {error}") from error
-        self._decode = self.info.decoder(checked_order(channel_order))
+        self.modality = self.info.modality(checked_order(channel_order))
         if (useful := useful_threads(self.info.macs, threads)) > 1:
             self._session = open_session(data, useful)
         has_familiarity = any(one.name == FAMILIARITY for one in self._session.get_outputs())
         self._outputs = [OUTPUT, FAMILIARITY] if has_familiarity else [OUTPUT]
 
-    def predict(self, image: ImageLike) -> Prediction:
+    def predict(self, image: SampleLike) -> Prediction:
         """Classify a path, an open file, encoded bytes, a PIL image or an array, of any size.
 
         A signal's array may come with its rate, as `(samples, rate)`. Sound is judged by its
         loudest stretch, and motion by the mean over its windows.
         """
-        views = self._decode.views(image)
+        views = self.modality.views(image)
         if len(views) == 1:
             outputs = self._session.run(self._outputs, {INPUT: views})
         else:
@@ -69,12 +68,12 @@ class Predictor:
         label = self.info.classes[probabilities.index(confidence)]
         return Prediction(label, confidence, probabilities, familiar)
 
-    def probabilities(self, batch: Pixels) -> NDArray[np.float32]:
+    def probabilities(self, batch: Samples) -> NDArray[np.float32]:
         """N x classes, for a batch that already has the model's shape and type."""
-        if batch.dtype != self._decode.dtype or batch.shape[1:] != self.info.image_shape:
+        if batch.dtype != self.modality.dtype or batch.shape[1:] != self.info.image_shape:
             wanted = " x ".join(map(str, self.info.image_shape))
             raise DataError(
-                f"a batch is {self._decode.dtype}, N x {wanted}; got {batch.dtype} {batch.shape}"
+                f"a batch is {self.modality.dtype}, N x {wanted}; got {batch.dtype} {batch.shape}"
             )
         result: NDArray[np.float32] = self._session.run([OUTPUT], {INPUT: batch})[0]
         return result
@@ -92,7 +91,7 @@ def _open(data: bytes) -> Any:
 def time_predictions(predictor: Predictor, seconds: float) -> NDArray[np.float64]:
     """The milliseconds of each of many single predictions from an array, after a warm-up."""
     pixels = np.random.default_rng(0).integers(0, 256, predictor.info.image_shape)
-    pixels = pixels.astype(predictor.info.decoder().dtype)
+    pixels = pixels.astype(predictor.modality.dtype)
     for _ in range(3):
         predictor.predict(pixels)
     marks = [time.perf_counter()]

@@ -175,14 +175,14 @@ class Admin:
         if data is None:
             return self._line.fetch(FederationStatus, "DELETE", path)
         from fedfit.evaluation import load_validation_set
-        from fedfit_export.images import decoder_for
+        from fedfit_export.inputs import modality_for
 
         status = self.status(name)
         if not status.has_shared_model:
             raise InputError(f"method {status.method!r} has no whole shared model to score")
         classes = ClassIndex(status.classes, status.roster)
         body = load_validation_set(
-            data, classes, decoder_for(status.image_shape, status.resize, status.signal)
+            data, classes, modality_for(status.image_shape, status.resize, status.signal)
         ).encode()
         return self._line.fetch(FederationStatus, "PUT", path, body)
 

@@ -50,6 +50,6 @@ def _write_noise(device: Device, path: Path) -> Path:
             f"training on noise would spoil federation {model.federation!r}: give --data, or "
             "make one to spare with `fedfit create bench --classes a,b`"
         )
-    noise = Examples.noise(_NOISE_IMAGES, model.decoder(), len(model.classes))
+    noise = Examples.noise(_NOISE_IMAGES, model.modality(), len(model.classes))
     np.savez(path, x=noise.pixels(), y=noise.labels)
     return path

@@ -15,7 +15,7 @@ from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import DataError, InputError
 from fedfit_core.support.records import validating
 from fedfit_export import Predictor
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import Modality, modality_of
 
 _INPUT_FLAGS = ("preset", *InputChoice.model_fields)
 _MOST_LISTED = 20
@@ -23,14 +23,14 @@ _MOST_LISTED = 20
 
 def run_check(arguments: argparse.Namespace) -> None:
     """It reports first, and then fails if a device would."""
-    data, (classes, decode) = given_data(arguments), _what_is_wanted(arguments)
+    data, (classes, modality) = given_data(arguments), _what_is_wanted(arguments)
     with live_line() as show:
         show("reading the images")
-        found = survey(data, classes, decode)
+        found = survey(data, classes, modality)
     names = dict(enumerate(classes.roster[number].name for number in classes.numbers))
     shown = names | ({UNLABELLED: "(no label)"} if found.counts[UNLABELLED] else {})
     rows = {
-        f"{name}: {found.counts[index]:,}": found.samples[index]
+        f"{name}: {found.counts[index]:,}": list(map(modality.picture, found.samples[index]))
         for index, name in shown.items()
         if index in found.samples
     }
@@ -42,8 +42,8 @@ def run_check(arguments: argparse.Namespace) -> None:
                 "images": found.counts.total(),
                 "per_class": {name: found.counts[index] for index, name in names.items()},
                 "unlabelled": found.counts[UNLABELLED],
-                "image_shape": decode.shape,
-                "resize": decode.resize,
+                "image_shape": modality.shape,
+                "resize": modality.resize,
                 "images_skipped": len(found.remarks.skipped),
                 "skipped": found.remarks.skipped,
                 "near_copies": found.near_copies,
@@ -53,25 +53,25 @@ def run_check(arguments: argparse.Namespace) -> None:
             }
         )
     else:
-        _show(found, shown, decode, sheet)
+        _show(found, shown, modality, sheet)
     refuse_if_mostly_broken(found.counts.total(), found.unreadable)
     if not found.counts.total():
         raise DataError(f"there are no images in {data}; CSV recordings need --input motion")
 
 
-def _what_is_wanted(arguments: argparse.Namespace) -> tuple[ClassIndex, Decoder]:
+def _what_is_wanted(arguments: argparse.Namespace) -> tuple[ClassIndex, Modality]:
     given = {flag: value for flag in _INPUT_FLAGS if (value := getattr(arguments, flag))}
     if arguments.model:
         if given or arguments.classes:
             raise InputError("--model brings its own classes and input, so give no others")
         info = Predictor(arguments.model).info
-        return info.class_index, info.decoder()
+        return info.class_index, info.modality()
     given = with_preset(arguments.preset, given)
     with validating("the input"):
         choice = InputChoice(**{key: given[key] for key in given.keys() & InputChoice.model_fields})
     names = arguments.classes and given_classes(arguments.classes, arguments, choice.input)
-    names = names or classes_in(given_data(arguments), reads_logs=choice.input == "motion")
-    return ClassIndex(names), Decoder.of(choice.input_format())
+    names = names or classes_in(given_data(arguments), choice.input)
+    return ClassIndex(names), modality_of(choice.input_format())
 
 
 def _place_outside(data: Path) -> Path:
@@ -80,7 +80,7 @@ def _place_outside(data: Path) -> Path:
     return Path(tempfile.mkdtemp() if is_inside else "", "fedfit-check.png")
 
 
-def _show(found: Survey, names: dict[int, str], decode: Decoder, sheet: Path | None) -> None:
+def _show(found: Survey, names: dict[int, str], modality: Modality, sheet: Path | None) -> None:
     rows = [(name, found.counts[index]) for index, name in names.items()]
     say_table(("class", "images"), [*rows, ("(all)", found.counts.total())])
     for heading, lines in {
@@ -95,13 +95,7 @@ def _show(found: Survey, names: dict[int, str], decode: Decoder, sheet: Path | N
         if len(lines) > _MOST_LISTED:
             say(f"  and {len(lines) - _MOST_LISTED:,} more, which --json lists")
     if sheet:
-        height, width, channels = decode.shape
-        size = (
-            decode.signal.describe(width, channels)
-            if decode.signal
-            else f"{height} x {width} pixels"
-        )
-        say(f"\n{sheet} shows them as the model sees them, at {size}.")
+        say(f"\n{sheet} shows them as the model sees them, at {modality.describe()}.")
 
 
 def _joined(files: list[str]) -> str:

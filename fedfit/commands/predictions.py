@@ -4,7 +4,7 @@ import argparse
 import glob
 import os
 
-from edge_sdk.data.folders import DataTest, data_test, image_files
+from edge_sdk.data.folders import SampleTest, sample_files
 from fedfit.commands._data import given_data
 from fedfit.evaluation import evaluate
 from fedfit.terminal import note, say, say_json, say_table
@@ -18,11 +18,11 @@ def run_predict(arguments: argparse.Namespace) -> int:
     if not predictor.info.trained:
         note("warning: nobody had trained this model when it was exported")
     answers = []
-    is_data = data_test(reads_logs=(decode := predictor.info.decoder()).reads_logs)
-    files = [file for given in arguments.images for file in _files_in(given, is_data)]
+    is_sample = predictor.modality.may_be_sample
+    files = [file for given in arguments.images for file in _files_in(given, is_sample)]
     for file in files:
         try:
-            prediction = predictor.predict(decode.views(file) if decode.reads_logs else file)
+            prediction = predictor.predict(file)
         except DataError as error:
             note(f"fedfit: {error}")
             continue
@@ -37,17 +37,17 @@ def run_predict(arguments: argparse.Namespace) -> int:
         if not arguments.json:
             doubt = ", but unlike every class" if prediction.familiar is False else ""
             say(f"{file}: {prediction.label} ({prediction.confidence:.1%}){doubt}")
-    for warning in decode.warnings_for(len(files)):
+    for warning in predictor.modality.remarks:
         note(f"warning: {warning}")
     if arguments.json:
         say_json(answers)
     return int(len(answers) < len(files))
 
 
-def _files_in(given: str, is_data: DataTest) -> list[str]:
+def _files_in(given: str, is_sample: SampleTest) -> list[str]:
     """What leads to no image stays as it is, and is reported as any unreadable file is."""
     if os.path.isdir(given):  # noqa: PTH112
-        return list(image_files(given, is_data)) or [given]
+        return list(sample_files(given, is_sample)) or [given]
     # Windows' shells leave a pattern such as *.jpg to the program.
     is_file = os.path.lexists(given)
     return [given] if is_file else sorted(glob.glob(given)) or [given]  # noqa: PTH207

@@ -9,6 +9,7 @@ from fedfit.terminal import format_bytes, note, say, say_facts, say_json, say_ta
 from fedfit_core.messages.admin import FederationStatus, FederationSummary
 from fedfit_core.support.errors import UnreachableError
 from fedfit_core.support.wording import amount
+from fedfit_export.inputs import modality_for
 
 Shown = TypeVar("Shown", FederationStatus, list[FederationSummary])
 
@@ -86,11 +87,12 @@ def _show_all(federations: list[FederationSummary]) -> None:
 
 
 def _show_one(status: FederationStatus) -> None:
+    modality = modality_for(status.image_shape, status.resize, status.signal)
     facts = {
         "federation": status.name,
         "method": status.method,
         "classes": ", ".join(status.classes),
-        **_input_of(status),
+        **modality.facts(),
         "protection": status.privacy.describe(),
         "rounds": format_rounds(status),
         "version": status.version,
@@ -119,7 +121,7 @@ def _show_one(status: FederationStatus) -> None:
         (
             index,
             f"{rung.macs / status.ladder[0].macs:.0%}",
-            "" if status.signal else rung.pixels,
+            "" if modality.cuts_windows else rung.pixels,
             f"{rung.parameters:,}",
             f"{rung.macs:,}",
             rung.devices,
@@ -131,7 +133,7 @@ def _show_one(status: FederationStatus) -> None:
         (
             "rung",
             "size",
-            "" if status.signal else "pixels",
+            "" if modality.cuts_windows else "pixels",
             "parameters",
             "MACs",
             "devices",
@@ -140,10 +142,3 @@ def _show_one(status: FederationStatus) -> None:
         rows,
         left=2,
     )
-
-
-def _input_of(status: FederationStatus) -> dict[str, str]:
-    if status.signal:
-        return {"input": status.signal.describe(*status.image_shape[1:])}
-    rule = "" if status.resize == "crop" else f", resized by {status.resize}"
-    return {"images": " x ".join(map(str, status.image_shape)) + rule}

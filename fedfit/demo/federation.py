@@ -18,7 +18,7 @@ from fedfit.demo.processes import Children, LocalCoordinator
 from fedfit.evaluation import evaluate
 from fedfit.terminal import live_line, note
 from fedfit_core.messages.admin import CreatedFederation
-from fedfit_export.decoding import encode_png
+from fedfit_export.inputs.images.decoding import encode_png
 from fedfit_export.predictor import Predictor, time_predictions
 
 

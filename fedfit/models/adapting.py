@@ -18,7 +18,7 @@ from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import validating
 
-BODY = "body"
+BACKBONE = "body"
 """In a list of layers to freeze: all but the head."""
 
 
@@ -38,30 +38,6 @@ def image_format(
     fields = {**sides_of(size), "channels": channels, "resize": resize}
     with validating("the normalisation"):
         return ImageFormat.model_validate(fields | {"mean": fitted(mean), "std": fitted(std)})
-
-
-def for_own_module(
-    image: ImageFormat,
-    first_layer: tuple[int, int] | None,
-    mean: Sequence[float] | None,
-    std: Sequence[float] | None,
-) -> ImageFormat:
-    """The front end that a module was written for, told from its first convolution.
-
-    `first_layer` is that one's number of axes, and of input channels.
-    """
-    fields, (axes, channels) = image.model_dump(), first_layer or (1, 1)
-    if fields["signal"]["kind"] == "motion" or (axes, channels) == (1, 1):
-        fields["signal"]["front_end"] = "plain"
-        for key, values in (("mean", mean), ("std", std)):
-            if values:
-                fields[key] = tuple(values) * (image.channels if len(values) == 1 else 1)
-    elif mean or std:
-        raise InputError("mean and std have no meaning for a model that reads a spectrogram")
-    elif axes == 1:
-        fields["signal"] |= {"front_end": "bands", "bands": channels}
-    with validating("the model's input"):
-        return ImageFormat.model_validate(fields)
 
 
 def with_classes(blueprint: Blueprint, count: int) -> Blueprint:
@@ -129,11 +105,13 @@ def with_frozen(blueprint: Blueprint, names: Sequence[str], *, fixed_statistics:
     layers = [n.name for n in blueprint.nodes[:-1] if isinstance(n, Weighted)]
     frozen: set[str] = set()
     for name in names:
-        matches = {layer for layer in layers if name == BODY or f"{layer}.".startswith(f"{name}.")}
+        matches = {
+            layer for layer in layers if name == BACKBONE or f"{layer}.".startswith(f"{name}.")
+        }
         if not matches:
             known = list(dict.fromkeys(layer.partition(".")[0] for layer in layers))
             raise InputError(
-                f"cannot freeze {name!r}; choose {BODY} or among: {', '.join(known[:30])}"
+                f"cannot freeze {name!r}; choose {BACKBONE} or among: {', '.join(known[:30])}"
             )
         frozen |= matches
 

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,30 +16,31 @@ from edge_sdk.data.sources import (
     read_source,
     refuse_if_mostly_broken,
 )
+from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import Modality, modality_of
+from fedfit_export.inputs.samples import Samples
 
 MOST_IMAGES = 256
 
 
-def load_calibration(data: DataLike, decode: Decoder) -> Examples:
+def load_calibration(data: DataLike, modality: Modality) -> Examples:
     """An even sample. Labels and folder names do not matter."""
 
     def ignore(_: object) -> int:
         return UNLABELLED
 
-    images, skipped, rng = list[Pixels](), list[str](), np.random.default_rng(0)
+    images, skipped, rng = list[Samples](), list[str](), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         sources = list_sources(
-            as_path(data, Path(folder) / "given.npz", replace(decode), ignore, lambda *_: None),
+            as_path(data, Path(folder) / "given.npz", replace(modality), ignore, lambda *_: None),
             ignore,
-            reads_logs=decode.reads_logs,
+            is_sample=modality.may_be_sample,
         )
         seen = itertools.count()
         for index in rng.permutation(len(sources)):
             try:
-                for pixels, _ in read_source(sources[index], decode, ignore):
+                for pixels, _ in read_source(sources[index], modality, ignore):
                     # An archive's length is not known yet, so later images replace earlier ones.
                     if (number := next(seen)) < MOST_IMAGES:
                         images.append(pixels)
@@ -48,10 +50,25 @@ def load_calibration(data: DataLike, decode: Decoder) -> Examples:
                 if sources[index].label is None:
                     raise
                 skipped.append(str(error))
-            if len(images) == MOST_IMAGES and not decode.signal:  # One recording may fill it.
+            if (
+                len(images) == MOST_IMAGES and not modality.cuts_windows
+            ):  # One recording may fill it.
                 break
     refuse_if_mostly_broken(len(images), skipped)
     if not images:
         raise DataError("there are no calibration images there")
-    Remarks(skipped, decode.warnings_for(len(images))).log()
-    return Examples.of(np.stack(images), np.full(len(images), UNLABELLED))
+    Remarks(skipped, modality.warnings_for(len(images))).log()
+    return unlabelled(images)
+
+
+def topped_up(samples: Examples, image: ImageFormat, count: int) -> Examples:
+    """With variants of the given ones. Late layers need hundreds of samples."""
+    rng, given = np.random.default_rng(0), samples.sample(count).pixels()
+    variant = modality_of(image).variant
+    originals = itertools.islice(itertools.cycle(given), count - len(given))
+    return unlabelled([*given, *(variant(one, rng) for one in originals)])
+
+
+def unlabelled(samples: Iterable[Samples]) -> Examples:
+    batch = np.stack(list(samples))
+    return Examples.of(batch, np.full(len(batch), UNLABELLED))

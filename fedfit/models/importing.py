@@ -47,7 +47,7 @@ def import_module(module: nn.Module, image: ImageFormat) -> Model:
     """The module takes normalised N x C x H x W floats, or N x C x time. It is left as it was."""
     rng = np.random.default_rng(0)
     pixels = torch.from_numpy(rng.integers(0, 256, (_BATCH, *image.shape), np.uint8))
-    if image.signal:
+    if image.has_front_end:
         images = front_end(image, pixels := pixels / 128 - 1)
         images = images if isinstance(first_convolution(module), nn.Conv2d) else images.squeeze(2)
         given = f"{' x '.join(map(str, images.shape[1:]))} values (--channels, --seconds, --rate)"

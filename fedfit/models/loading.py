@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedfit.models.adapting import (
     for_grey_images,
-    for_own_module,
     image_format,
     require_all_used,
     thawed,
@@ -29,6 +28,7 @@ from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.extras import require_extra
+from fedfit_export.inputs import modality_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -100,18 +100,18 @@ def _from_module(
         unloaded, known = load_into(module, published.tensors), published.normalisation or known
     description = published.description if published else None
     image = _image(request, choice, known, description)
-    if image.signal and not description:
+    if not description:
         first = first_convolution(module)
         layer = (first.weight.ndim - 2, first.in_channels) if first else None
-        image = for_own_module(image, layer, choice.mean, choice.std)
+        image = modality_of(image).format_for_module(image, layer, choice.mean, choice.std)
     model = import_module(module, image)
-    *body, head = model.blueprint.layers
-    if missing := unloaded - {head.name} - {layer.name for layer in body if not layer.prunable}:
+    *backbone, head = model.blueprint.layers
+    if missing := unloaded - {head.name} - {layer.name for layer in backbone if not layer.prunable}:
         raise InputError(
             f"the weights have nothing of the model's shape for layer {min(missing)!r}"
         )
     scale = model.blueprint.nodes[0]
-    if isinstance(scale, BatchNorm) and scale.frozen and not (choice.std or image.signal):
+    if isinstance(scale, BatchNorm) and scale.frozen and not (choice.std or image.has_front_end):
         logger.warning("the model scales its input itself; if it takes 0..1, add --mean 0 --std 1")
     if head.channels == 1 and len(request.classes) == 2:
         model = with_two_outputs(model)
@@ -138,7 +138,7 @@ def _from_weights(request: NewFederation, choice: ModelChoice, published: Publis
             if name == "mobilenet-v2" and "conv_stem.weight" in tensors
             else tensors
         )
-    if image.channels == 1 and not image.signal:
+    if image.channels == 1 and not image.has_front_end:
         firsts = (f"{node.name}.weight" for node in blueprint.nodes if IMAGE in node.inputs)
         tensors = for_grey_images(tensors, firsts)
     try:

@@ -8,6 +8,7 @@ import numpy as np
 
 from edge_sdk.data.examples import Examples
 from fedfit.models.adapting import with_frozen
+from fedfit.models.calibration import MOST_IMAGES, unlabelled
 from fedfit.models.choice import ModelChoice
 from fedfit.models.loading import load_model
 from fedfit_core.creation import NewFederation, Start
@@ -15,7 +16,7 @@ from fedfit_core.messages.federation import Origin
 from fedfit_core.methods import method_named
 from fedfit_core.model.layout import Model
 from fedfit_core.support.errors import InputError
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import Modality, modality_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -31,7 +32,7 @@ def prepare(
     choice: ModelChoice,
     *,
     module: "nn.Module | None" = None,
-    calibration: Callable[[Decoder], Examples] | None = None,
+    calibration: Callable[[Modality], Examples] | None = None,
     threads: int = 1,
 ) -> tuple[NewFederation, Start | None]:
     loaded = load_model(request, choice, module)
@@ -39,7 +40,7 @@ def prepare(
         _refuse_idle_options(choice, calibration)
         if not method_named(request.method).needs_engine:
             remedy = "--preset photos" if request.input == "image" else "--weights"
-            logger.warning("this method never trains the body, which is random: add %s", remedy)
+            logger.warning("this method never trains the backbone, which is random: add %s", remedy)
         return request.model_copy(update={"model": choice.model}), None
     model, pretrained = loaded.model, choice.pretrained
     if pretrained is None:
@@ -54,10 +55,11 @@ def prepare(
     blueprint = with_frozen(model.blueprint, choice.freeze, fixed_statistics=is_fixed)
     # A standardised filter is rescaled in each slice, which would undo a repair.
     repaired = pretrained and not model.layout.standardised_layers
-    if is_signal := bool(blueprint.image.signal):
-        # Nothing made up resembles a user's signals, so only their own can guide a repair.
-        repaired &= calibration is not None
-        if request.epsilon and calibration is None:
+    modality, reads_pixels = modality_of(blueprint.image), not blueprint.image.has_front_end
+    stand_ins = modality.stand_ins(MOST_IMAGES)
+    if not (calibration or stand_ins):
+        repaired = False
+        if request.epsilon:
             raise InputError("epsilon needs public recordings to calibrate on (--calibration)")
     origin = Origin(
         given=True,
@@ -67,7 +69,7 @@ def prepare(
     )
     request = request.model_copy(update={"model": None, "blueprint": blueprint, "origin": origin})
     even_ladder = request.to_spec().ladder
-    if not is_signal:
+    if reads_pixels:
         _advise(request, max(blueprint.image.shape[:2]), has_calibration=calibration is not None)
     if request.epsilon and calibration:
         logger.warning("the calibration images are not protected: use public ones, not devices'")
@@ -78,13 +80,11 @@ def prepare(
         return request, start
     from fedfit.models.projecting import with_projections
     from fedfit.models.searching import rank_and_search
-    from fedfit.models.stand_ins import synthetic_images
 
-    decode = Decoder.of(blueprint.image)
-    images = calibration(decode) if calibration else synthetic_images(decode.shape)
+    images = calibration(modality) if calibration else unlabelled(stand_ins or ())
     if repaired:
         shares = (
-            request.sizes if method_named(request.method).keeps_rungs and not is_signal else None
+            request.sizes if method_named(request.method).keeps_rungs and reads_pixels else None
         )
         ranked, ladder = rank_and_search(model, shares, images, threads, are_real=bool(calibration))
         start = ranked.start([rung.widths for rung in ladder] or even_ladder)

@@ -1,7 +1,7 @@
 """Fit the projections of a head under differential privacy, on public images."""
 
 from edge_sdk.data.examples import Examples
-from fedfit.models.stand_ins import with_views
+from fedfit.models.calibration import topped_up
 from fedfit_core.creation import NewFederation, Start
 from fedfit_core.methods.directions import direction_count, fit_projections
 from fedfit_core.methods.sums import feature_count
@@ -9,7 +9,7 @@ from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
 from fedfit_core.model.repairs import repair_name, repaired_slice
 from fedfit_core.model.slicing import slice_weights
-from fedfit_export.taps import read_features
+from fedfit_export.intermediates import read_features
 
 _VIEWS = 500
 
@@ -20,7 +20,8 @@ def with_projections(
     features = feature_count(request.to_spec().blueprint)
     usual = direction_count(len(request.classes), features, from_photos=from_photos)
     request = request.model_copy(update={"directions": request.directions or usual})
-    spec, views = request.to_spec(), with_views(images, _VIEWS) if from_photos else images
+    spec = request.to_spec()
+    views = topped_up(images, spec.blueprint.image, _VIEWS) if from_photos else images
     by_rung = []
     for rung, widths in enumerate(spec.ladder):
         if (repair := start.repairs.get(repair_name(rung))) is None:

@@ -12,13 +12,13 @@ from fedfit_core.model.repairs import repair_name
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import Array, Widths
 from fedfit_core.model.topology import Reader, readers_of
-from fedfit_export.taps import Images
+from fedfit_export.intermediates import Batches
 
 
 class RankedModel:
     """Its full size computes exactly what the given model does: only the order changes."""
 
-    def __init__(self, model: Model, images: Images, threads: int) -> None:
+    def __init__(self, model: Model, images: Batches, threads: int) -> None:
         folded = fold(model)
         readers = readers_of(folded.blueprint)
         moments = dict(zip(readers, second_moments(folded, readers, images, threads), strict=True))

@@ -11,8 +11,8 @@ from contextlib import suppress
 import numpy as np
 
 from edge_sdk.data.examples import Examples
+from fedfit.models.calibration import topped_up
 from fedfit.models.ranking import RankedModel
-from fedfit.models.stand_ins import with_views
 from fedfit_core.model.blueprint import scaled_down
 from fedfit_core.model.folding import fold
 from fedfit_core.model.ladder import Rung, allowed_widths
@@ -21,7 +21,7 @@ from fedfit_core.model.repairs import repaired_slice
 from fedfit_core.model.slicing import resize_blueprint
 from fedfit_core.model.tensors import WEIGHT, Array, TensorSpec, Widths
 from fedfit_core.support.errors import InputError
-from fedfit_export.taps import Images, read_features
+from fedfit_export.intermediates import Batches, read_features
 
 MOST_PARAMETERS_KEPT = 3 / 4
 """Of the rung above."""
@@ -40,18 +40,19 @@ def rank_and_search(
     # A repair fits the images that it was made on all too well, so others judge it.
     is_judge = np.arange(len(images)) % 3 == 2
     ranking_count = int(np.clip(_RANKING_MACS / layout.macs(), 32, 384))
-    ranked = RankedModel(model, with_views(images[~is_judge], ranking_count), threads)
+    image = model.blueprint.image
+    ranked = RankedModel(model, topped_up(images[~is_judge], image, ranking_count), threads)
     if shares is None:
         return ranked, []
     passes = len(layout.widths) + _SIDES_TRIED * sum(shares)
     judging_count = int(np.clip(_JUDGING_MACS / (passes * layout.macs()), 12, 48))
-    judges = with_views(images[is_judge] or images, judging_count)
+    judges = topped_up(images[is_judge] or images, image, judging_count)
     # Made-up images hide much of the harm that cutting channels does to photos.
     return ranked, _search_ladder(ranked, shares, judges, threads, _SIDES_TRIED if are_real else 1)
 
 
 def _search_ladder(
-    ranked: RankedModel, shares: Sequence[float], images: Images, threads: int, sides_tried: int
+    ranked: RankedModel, shares: Sequence[float], images: Batches, threads: int, sides_tried: int
 ) -> list[Rung]:
     """Each rung is the one within its share whose features are most like the full model's."""
     search, layout = _Search(ranked, images, threads), ranked.model.layout
@@ -63,7 +64,7 @@ def _search_ladder(
 
 
 class _Search:
-    def __init__(self, ranked: RankedModel, images: Images, threads: int) -> None:
+    def __init__(self, ranked: RankedModel, images: Batches, threads: int) -> None:
         self._ranked, self._images, self._threads = ranked, images, threads
         self._blueprint, self._layout = ranked.model.blueprint, ranked.model.layout
         self._original = self._behaviour(ranked.model)

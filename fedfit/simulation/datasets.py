@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.data.archives import StoredImages, decode_arrays, labels_in, opened_archive
+from edge_sdk.data.archives import StoredImages, labels_in, opened_archive
 from edge_sdk.data.examples import UNLABELLED, Examples, Indices
 from edge_sdk.data.folders import FOR_TESTING, split_in, subfolders
 from edge_sdk.data.location import warn_of_skipped
@@ -23,8 +23,8 @@ from fedfit_core.support.classes import ClassIndex, comparable
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.files import expanded
 from fedfit_core.support.records import validating
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import ImageModality, Modality, modality_of
+from fedfit_export.inputs.samples import Samples
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Dataset:
     classes: tuple[str, ...]
-    pixels: Pixels
+    pixels: Samples
     labels: Indices
     training: Indices
     test: Indices
@@ -121,9 +121,10 @@ def _from_arrays(
     own_channels = 1 if len(own) == 2 or 1 in (own[0], own[2]) else 3
     side = data.image_size or sorted(own)[-2]
     shape = (side, side, data.channels or own_channels)
-    pixels, start = np.empty(_room_for(len(labels), Decoder(shape)), np.uint8), 0
+    pixels, start = np.empty(_room_for(len(labels), ImageModality(shape)), np.uint8), 0
     for images, _ in parts:
-        for row, (image,) in enumerate(decode_arrays(images, images.dtype, Decoder(shape)), start):
+        decoded = ImageModality(shape).examples_of_each(images, images.dtype)
+        for row, (image,) in enumerate(decoded, start):
             pixels[row] = image
         start += len(images)
     classes = tuple(names if len(names) == len(values) else map(str, values.tolist()))
@@ -137,20 +138,20 @@ def _from_folders(owners: Mapping[str, Sequence[Path]], data: Data) -> Dataset:
     names = {comparable(each.name): each.name for *_, one in folders for each in subfolders(one)}
     classes = tuple(names[key] for key in sorted(names))
     with validating("data"):
-        decode = Decoder.of(InputChoice(**data.input_keys).input_format())
+        modality = modality_of(InputChoice(**data.input_keys).input_format())
     sources = [
         (owner, is_test, source)
         for owner, is_test, folder in folders
-        for source in list_sources(folder, ClassIndex(classes), reads_logs=decode.reads_logs)
+        for source in list_sources(folder, ClassIndex(classes), is_sample=modality.may_be_sample)
         if source.label != UNLABELLED
     ]
     if not sources:
         raise DataError("it holds no IDX files, CIFAR batches or class folders with images")
-    _room_for(len(sources), decode)
+    _room_for(len(sources), modality)
     content, kept, skipped = bytearray(), list[object](), []
     for number, (owner, is_test, source) in enumerate(sources):
         try:
-            for pixels, label in list(read_source(source, decode, int)):
+            for pixels, label in list(read_source(source, modality, int)):
                 content += pixels.tobytes()
                 kept.append((owner, is_test, number, label))
         except DataError as error:
@@ -159,14 +160,14 @@ def _from_folders(owners: Mapping[str, Sequence[Path]], data: Data) -> Dataset:
     warn_of_skipped(skipped)
     numbers, are_tests, files, labels = np.array(kept, np.int64).T
     rows = {name: np.flatnonzero(numbers == number) for number, name in enumerate(owners)}
-    pixels = np.frombuffer(content, decode.dtype).reshape(-1, *decode.shape)
+    pixels = np.frombuffer(content, modality.dtype).reshape(-1, *modality.shape)
     training, test = (np.flatnonzero(are_tests == side) for side in (0, 1))
     has_windows = len(np.unique(files)) < len(files)
     return Dataset(classes, pixels, labels, training, test, rows, files if has_windows else None)
 
 
-def _room_for(count: int, decode: Decoder) -> tuple[int, ...]:
-    size = count * math.prod(decode.shape) * np.dtype(decode.dtype).itemsize
+def _room_for(count: int, modality: Modality) -> tuple[int, ...]:
+    size = count * math.prod(modality.shape) * np.dtype(modality.dtype).itemsize
     if size > read_profile().memory_bytes:
         raise DataError(f"its images need {size / 2**30:.0f} GiB; lower data.image_size")
-    return count, *decode.shape
+    return count, *modality.shape

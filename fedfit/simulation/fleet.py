@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_sdk.data.examples import Examples, Indices, LocalImages
-from edge_sdk.data.near_copies import with_thumbnails
+from edge_sdk.data.examples import Examples, Indices, LocalSamples
 from fedfit.simulation.datasets import Dataset, load_dataset
 from fedfit.simulation.scenario import Scenario, Tier
 from fedfit.simulation.speed import Speed, speed_of
 from fedfit.simulation.splits import Share, deal, with_drawn_test_set
+from fedfit_core.input_choice import InputChoice
 from fedfit_core.support.errors import InputError
+from fedfit_export.inputs import modality_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +37,17 @@ class Fleet:
     onlookers: list[Member]
     """One for each tier, with no training images and the whole test set."""
 
-    def images_of(self, member: Member) -> LocalImages | None:
+    def images_of(self, member: Member) -> LocalSamples | None:
         examples = self.dataset.examples(member.share.training)
         checksums = [zlib.crc32(image.data) for image in examples.pixels()]
-        marked = with_thumbnails(zip(examples.pixels(), repeat(0)), from_one_file=False)
+        modality = modality_of(InputChoice(**self.scenario.data.input_keys).input_format())
+        marked = modality.with_thumbnails(zip(examples.pixels(), repeat(0)), from_one_file=False)
         thumbnails = [thumbnail for *_, thumbnail in marked]
         if self.dataset.files is not None:
             files = self.dataset.files[member.share.training]
             _, firsts, own = np.unique(files, return_index=True, return_inverse=True)
             thumbnails = [thumbnails[first] for first in firsts[own]]
-        return LocalImages.split(examples, checksums, thumbnails) if checksums else None
+        return LocalSamples.split(examples, checksums, thumbnails) if checksums else None
 
     def sample(self, count: int) -> Examples:
         """Of the images that no device has, or if those are too few, of the first devices' own."""

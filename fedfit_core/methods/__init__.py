@@ -92,11 +92,6 @@ class TrainingSettings(StrictRecord):
         }
         return gentle if pretrained else {}
 
-    @classmethod
-    def defaults_for_signal(cls, kind: str) -> dict[str, JsonValue]:
-        shift = 0.2 if kind == "sound" else 0.05
-        return {"shift": shift, "fine_tuning_steps": 64, "fine_tuning_rate": 0.02}
-
     @property
     def serving_bits(self) -> float:
         """Training forgives coarse weights. A model that is to predict gets finer ones."""

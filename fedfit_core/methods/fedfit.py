@@ -15,15 +15,7 @@ FROM_SOLVED_HEAD: dict[str, JsonValue] = {
     "rare_channel_floor": 1,
     "upload_bits": 4,
 }
-"""The defaults where a pre-trained body gets a new head."""
-
-_FOR_SOUND: dict[str, JsonValue] = {
-    "label_smoothing": 0.3,
-    # Which words a person recorded says little about which ones they will say.
-    "largest_handicap": 0,
-    # The network has heard a voice say only its own words, and leans to those when it hears it.
-    "home_advantage": 0.6,
-}
+"""The defaults where a pre-trained backbone gets a new head."""
 
 
 class FedfitSettings(TrainingSettings):
@@ -83,10 +75,6 @@ class FedfitSettings(TrainingSettings):
             # Late updates act as a momentum already.
             defaults["server_momentum"] = 0
         return defaults
-
-    @classmethod
-    def defaults_for_signal(cls, kind: str) -> dict[str, JsonValue]:
-        return super().defaults_for_signal(kind) | (_FOR_SOUND if kind == "sound" else {})
 
 
 METHOD = Method(FedfitSettings, allows_stale_updates=True, needs_torch=False, sums_securely=True)

@@ -24,7 +24,14 @@ from fedfit_core.model.operations import (
     Side,
     Unflatten,
 )
-from fedfit_core.model.signals import MOST_CHANNELS, MOST_SAMPLES, OptionalSignal, dtype_of
+from fedfit_core.model.signals import (
+    KINDS,
+    MOST_CHANNELS,
+    MOST_SAMPLES,
+    InputKind,
+    OptionalSignal,
+    kind_of,
+)
 from fedfit_core.support.records import StrictRecord
 
 ResizeRule = Literal["crop", "pad", "stretch"]
@@ -70,8 +77,20 @@ class ImageFormat(StrictRecord):
         return self.height, self.width, self.channels
 
     @property
+    def kind(self) -> InputKind:
+        return kind_of(self.signal)
+
+    @property
     def dtype(self) -> str:
-        return dtype_of(self.signal)
+        return KINDS[self.kind].dtype
+
+    @property
+    def has_front_end(self) -> bool:
+        """Whether a graph of its own runs before the first layer, on a sample of fixed size.
+
+        Without one, the layers read scaled pixels, and so can work on fewer or on grey ones.
+        """
+        return bool(KINDS[self.kind].front_ends)
 
     @property
     def features(self) -> tuple[int, int, int]:

@@ -25,7 +25,7 @@ class _Stage(NamedTuple):
 
 def _stages(image: ImageFormat) -> list[_Stage]:
     _, rows, _ = image.features
-    if not image.signal:
+    if not image.has_front_end:
         return [*(_Stage(n, (3, 3), pool=(2, 2)) for n in (32, 64, 128)), _Stage(128, (3, 3))]
     if rows == 1:
         return [_Stage(32, (1, 5), (1, 2)), _Stage(64, (1, 5), (1, 2)), _Stage(64, (1, 5))]

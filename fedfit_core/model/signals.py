@@ -1,8 +1,11 @@
-"""Sound and motion as a model's input: one row of samples in time, with channels."""
+"""The kinds of input with their defaults, and the format of sound and motion.
 
-from typing import Annotated, Literal
+A signal is one row of samples in time, with channels.
+"""
 
-from pydantic import Field
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, JsonValue
 
 from fedfit_core.support.records import StrictRecord
 
@@ -22,7 +25,48 @@ BLOCKS_A_FRAME, BLOCKS_A_HOP = 8, 5
 
 _BLOCK_SECONDS = 0.004
 _FEWEST_SAMPLES = 8
-_FRONT_ENDS = {"sound": ("spectrogram", "bands"), "motion": ("sensors",)}
+_FINE_TUNING: dict[str, JsonValue] = {"fine_tuning_steps": 64, "fine_tuning_rate": 0.02}
+
+
+class Kind(NamedTuple):
+    """The part of a modality that is plain data. The rest is in `fedfit_export.inputs`."""
+
+    dtype: str
+    choices: tuple[str, ...]
+    """What an admin may say about such an input."""
+    usual: dict[str, float]
+    """For the choices that are left open."""
+    front_ends: tuple[FrontEnd, ...]
+    """Beside `plain`. The first is the default."""
+    settings: dict[str, JsonValue]
+    """Defaults for training, for each method that has such a setting."""
+
+
+KINDS: dict[InputKind, Kind] = {
+    "image": Kind("uint8", ("image_size", "resize", "channels"), {}, (), {}),
+    "sound": Kind(
+        "float32",
+        choices=("seconds", "rate"),
+        usual={"seconds": 1.0, "rate": 16_000},
+        front_ends=("spectrogram", "bands"),
+        settings={
+            **_FINE_TUNING,
+            "shift": 0.2,
+            "label_smoothing": 0.3,
+            # Which words a person recorded says little about which ones they will say.
+            "largest_handicap": 0,
+            # The network has heard a voice say only its own words, and leans to those with it.
+            "home_advantage": 0.6,
+        },
+    ),
+    "motion": Kind(
+        "float32",
+        choices=("seconds", "rate", "channels", "columns"),
+        usual={"seconds": 2.56, "rate": 50},
+        front_ends=("sensors",),
+        settings={**_FINE_TUNING, "shift": 0.05},
+    ),
+}
 
 
 class Signal(StrictRecord):
@@ -58,7 +102,7 @@ class Signal(StrictRecord):
             raise ValueError(f"a signal is one row of at least {_FEWEST_SAMPLES} samples")
         if self.kind == "sound" and (channels != 1 or self.rate < LEAST_SOUND_RATE):
             raise ValueError(f"sound has one channel, and a rate from {LEAST_SOUND_RATE} Hz up")
-        if self.front_end not in ("plain", *_FRONT_ENDS[self.kind]):
+        if self.front_end not in ("plain", *KINDS[self.kind].front_ends):
             raise ValueError(f"the front end {self.front_end!r} is not for {self.kind}")
         if self.features(samples, channels)[2] < _FEWEST_SAMPLES:
             raise ValueError("a sound clip needs at least 0.25 seconds")
@@ -73,8 +117,8 @@ class Signal(StrictRecord):
 OptionalSignal = Annotated[Signal | None, Field(exclude_if=lambda signal: signal is None)]
 
 
-def dtype_of(signal: Signal | None) -> str:
-    return "float32" if signal else "uint8"
+def kind_of(signal: Signal | None) -> InputKind:
+    return signal.kind if signal else "image"
 
 
 def axes_of(channels: int) -> int:

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from fedfit_core.support.errors import DataError
-from fedfit_export import decoding
-from fedfit_export.images import Decoder, decode_image
+from fedfit_export.inputs import ImageModality
+from fedfit_export.inputs.images import decode_image, decoding
 
 SHAPE = (16, 16, 3)
 _rows, _columns = np.mgrid[:48, :64]
@@ -156,16 +156,16 @@ def test_opencvs_channel_order_applies_to_arrays_only():
     file, expected = saved(PHOTO, "PNG"), decode_image(PHOTO, SHAPE)
     frame = cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR)
     for image in (frame, cv2.cvtColor(frame, cv2.COLOR_BGR2BGRA), expected[:, :, ::-1], file):
-        assert (Decoder(SHAPE, channel_order="bgr")(image) == expected).all()
+        assert (ImageModality(SHAPE, channel_order="bgr").decode(image) == expected).all()
 
 
 def test_padding_and_stretching_keep_the_edges_that_a_crop_drops():
     wide = np.zeros((16, 64, 3), np.uint8)
     wide[:, :16] = 255
-    crop, pad, stretch = (Decoder(SHAPE, rule) for rule in ("crop", "pad", "stretch"))
-    assert crop(wide).max() == 0 and (stretch(wide)[:, 0] == 255).all()
-    assert pad(wide)[:, 0, 0].tolist() == [114] * 6 + [255] * 4 + [114] * 6
-    assert pad(np.zeros((1, 500), np.uint8)).min() == 0
+    crop, pad, stretch = (ImageModality(SHAPE, rule) for rule in ("crop", "pad", "stretch"))
+    assert crop.decode(wide).max() == 0 and (stretch.decode(wide)[:, 0] == 255).all()
+    assert pad.decode(wide)[:, 0, 0].tolist() == [114] * 6 + [255] * 4 + [114] * 6
+    assert pad.decode(np.zeros((1, 500), np.uint8)).min() == 0
     assert "--resize pad" in crop.warnings_for(1)[0]
     assert not crop.warnings_for(2) and not pad.warnings_for(1)
 

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 
 import pytest
 
-from edge_sdk.data.examples import LocalImages
+from edge_sdk.data.examples import LocalSamples
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
 from fedfit_core.class_changes import ClassChange
@@ -19,7 +19,7 @@ TEST = patterns(90, seed=9)
 
 def holding(*labels):
     examples = patterns(48, sum(labels), labels)
-    return 1 / 16, LocalImages(examples[:40], examples[40:], fingerprint=str(labels))
+    return 1 / 16, LocalSamples(examples[:40], examples[40:], fingerprint=str(labels))
 
 
 def change(fleet, **fields):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from edge_sdk import Budget, Device, InputError, Predictor
-from edge_sdk.data.examples import LocalImages
+from edge_sdk.data.examples import LocalSamples
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.methods import device_half
 from fedfit_coordinator.methods import server_half
@@ -29,7 +29,7 @@ TEST = patterns(90, seed=9)
 
 
 def images(seed, labels):
-    return LocalImages(patterns(96, seed, labels), patterns(24, seed + 10, labels))
+    return LocalSamples(patterns(96, seed, labels), patterns(24, seed + 10, labels))
 
 
 DEVICES = {"a": (1 / 4, images(1, (0, 0, 1, 2))), "b": (1 / 8, images(2, (0, 1, 2, 2)))}

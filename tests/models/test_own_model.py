@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from edge_sdk import Budget, Device, Predictor, RefusedError, load_module
-from edge_sdk.data.examples import LocalImages
+from edge_sdk.data.examples import LocalSamples
 from fedfit import Admin
 from fedfit.models.choice import ModelChoice
 from fedfit.models.preparing import prepare
@@ -105,7 +105,7 @@ def test_other_methods_start_from_it_too_with_layers_frozen(method):
     request, start = creation(method, freeze=("stem",))
     fleet = Fleet(
         Path("run"),
-        {"a": (0.5, LocalImages(patterns(48), patterns(12, 1)))},
+        {"a": (0.5, LocalSamples(patterns(48), patterns(12, 1)))},
         start,
         **dict(request),
     )

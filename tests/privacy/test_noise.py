@@ -57,7 +57,7 @@ def test_one_more_image_moves_the_sums_by_at_most_one_and_changes_nothing_else(f
     run = fleet([SMALL] * 2, epsilon=3)
     run.images = [images_of(40, 0), images_of(41, 0)]
     # All of one scene, and held out: neither may let one image change another's part.
-    burst = replace(run.images[1].training, scenes=np.zeros(41, np.int64))
+    burst = replace(run.images[1].training, groups=np.zeros(41, np.int64))
     run.images[1] = replace(run.images[1], training=burst[:30], hold_out=burst[30:])
     run.round()
     for number in run.everyone:

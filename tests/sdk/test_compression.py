@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edge_sdk.data.examples import LocalImages
+from edge_sdk.data.examples import LocalSamples
 from edge_sdk.learning.compression import compress
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import UpdateReport
@@ -69,7 +69,7 @@ def test_impossible_settings_are_refused(settings, message):
 
 def test_the_default_method_moves_a_fraction_of_the_bytes_and_keeps_its_remainder(tmp_path):
     devices, exact = (
-        {"a": (1, LocalImages(patterns(40), patterns(8, 1)))},
+        {"a": (1, LocalSamples(patterns(40), patterns(8, 1)))},
         {"upload_bits": 32, "download_bits": 32},
     )
     sizes = []

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from edge_sdk.data.added import list_added, save_added
-from edge_sdk.data.cache import ImageCache
+from edge_sdk.data.cache import SampleCache
 from edge_sdk.data.sources import list_sources
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import ImageModality
 from tests.support.images import CLASSES, SIDE, patterns, write_folder
 
 PHOTOS = Path("photos")
@@ -17,7 +17,7 @@ PHOTOS = Path("photos")
 
 def load(path=PHOTOS, extra=()):
     sources = [*list_sources(Path(path), ClassIndex(CLASSES)), *extra]
-    return ImageCache(Path("cache"), Decoder((SIDE, SIDE, 3)), ClassIndex(CLASSES)).load(
+    return SampleCache(Path("cache"), ImageModality((SIDE, SIDE, 3)), ClassIndex(CLASSES)).load(
         sources, lambda *_: None
     )
 
@@ -68,8 +68,8 @@ def test_broken_files_are_skipped_and_listed_unless_they_are_most():
 
 
 def test_each_image_is_decoded_once_and_the_cache_follows_the_folder(monkeypatch):
-    decoded, real = [], Decoder.__call__
-    monkeypatch.setattr(Decoder, "__call__", lambda *args: decoded.append(args) or real(*args))
+    decoded, real = [], ImageModality.decode
+    monkeypatch.setattr(ImageModality, "decode", lambda *args: decoded.append(args) or real(*args))
     write_folder(PHOTOS, 9)
     load()
     write_folder(PHOTOS, 3, seed=1)
@@ -146,7 +146,7 @@ def test_adding_an_image_again_corrects_its_label():
     PHOTOS.mkdir()
     (pixels,) = patterns(1).pixels()
     for label in (-1, 0, 2):
-        save_added(Path("added"), pixels, label)
+        save_added(Path("added"), ImageModality(pixels.shape), pixels, label)
     assert everything(
         load(extra=list_added(Path("added"), [[name] for name in CLASSES], ClassIndex(CLASSES)))
     ) == [(pixels.tobytes(), 2)]
@@ -155,16 +155,16 @@ def test_adding_an_image_again_corrects_its_label():
 def test_an_image_relabelled_after_the_scan_is_not_counted_as_broken():
     PHOTOS.mkdir()
     (pixels,) = patterns(1).pixels()
-    save_added(Path("added"), pixels, 0)
+    save_added(Path("added"), ImageModality(pixels.shape), pixels, 0)
     stale = list_added(Path("added"), [[name] for name in CLASSES], ClassIndex(CLASSES))
-    save_added(Path("added"), pixels, 1)
+    save_added(Path("added"), ImageModality(pixels.shape), pixels, 1)
     assert (len(images := load(extra=stale)), images.skipped) == (0, ())
 
 
 def test_a_correction_replaces_the_same_picture_in_the_folder():
     write_folder(PHOTOS, 1)
     (pixels,) = patterns(1).pixels()
-    save_added(Path("added"), pixels, 2)
+    save_added(Path("added"), ImageModality(pixels.shape), pixels, 2)
     assert everything(
         load(extra=list_added(Path("added"), [[name] for name in CLASSES], ClassIndex(CLASSES)))
     ) == [(pixels.tobytes(), 2)]

@@ -17,8 +17,8 @@ from edge_sdk.data.folders import FOR_TESTING
 from edge_sdk.data.location import Remarks
 from edge_sdk.data.sources import list_sources, read_source
 from fedfit_core.support.classes import ClassIndex
-from fedfit_export.decoding import encode_png
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import ImageModality
+from fedfit_export.inputs.images.decoding import encode_png
 
 # Not in alphabetical order, so that another tool's numbering would show.
 CLASSES = ClassIndex(["dog", "cat"])
@@ -60,7 +60,9 @@ def zipped(path, pattern, only=None):
 
 def read(data, remarks=None, **options):
     sources = list_sources(data, CLASSES, remarks or Remarks(), **options)
-    pairs = (pair for one in sources for pair in read_source(one, Decoder((4, 4, 1)), CLASSES))
+    pairs = (
+        pair for one in sources for pair in read_source(one, ImageModality((4, 4, 1)), CLASSES)
+    )
     return sorted((int(pixels.max()), label) for pixels, label in pairs)
 
 

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from edge_sdk import InputError, Phase
-from edge_sdk.data.examples import Examples, LocalImages
-from edge_sdk.data.near_copies import thumbnail
+from edge_sdk.data.examples import Examples, LocalSamples
 from fedfit_core.support.evidence import is_beyond_noise, wilson_interval
+from fedfit_export.inputs.images import thumbnail
 from tests.support.images import accuracy, patterns, write_folder
 from tests.support.server import eventually, fedfit
 
@@ -82,10 +82,10 @@ def test_a_bursts_frames_stay_on_one_side_and_count_once(frames):
     pixels = np.stack(list(scenes(40, frames, rng := np.random.default_rng(0))))
     examples = Examples.of(pixels, np.zeros(len(pixels), np.int64))
     checksums = rng.integers(2**32, size=len(pixels)).tolist()
-    images = LocalImages.split(examples, checksums, list(map(thumbnail, pixels)))
+    images = LocalSamples.split(examples, checksums, list(map(thumbnail, pixels)))
     held_out, training = (set(part.rows // frames) for part in (images.hold_out, images.training))
     assert held_out and not held_out & training
-    assert images.labelled().scene_weights().sum() == pytest.approx(40)
+    assert images.labelled().group_weights().sum() == pytest.approx(40)
 
 
 def test_copies_of_the_photos_do_not_raise_the_count(server, open_device, photos):
@@ -108,6 +108,6 @@ def test_no_correction_is_held_out():
     examples = patterns(64)
     thumbnails = list(map(thumbnail, examples.pixels()))
     plain, corrected = (
-        LocalImages.split(examples, range(64), thumbnails, (), added) for added in ((), range(32))
+        LocalSamples.split(examples, range(64), thumbnails, (), added) for added in ((), range(32))
     )
     assert plain.hold_out.rows.min() < 32 <= corrected.hold_out.rows.min()

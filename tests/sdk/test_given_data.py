@@ -13,14 +13,14 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from edge_sdk import DataError
-from edge_sdk.data.cache import ImageCache
+from edge_sdk.data.cache import SampleCache
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import as_path
 from edge_sdk.data.sources import list_sources
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.files import read_text
-from fedfit_export.decoding import encode_png
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import ImageModality
+from fedfit_export.inputs.images.decoding import encode_png
 from tests.support.images import CLASSES, SIDE, patterns, write_folder
 
 SHAPE = (SIDE, SIDE, 3)
@@ -32,10 +32,14 @@ EXPECTED = sorted((pixels.tobytes(), label) for pixels, label in zip(X, Y.tolist
 
 def load(data, classes=CLASSES):
     path = as_path(
-        data, Path("given.npz").absolute(), Decoder(SHAPE), ClassIndex(classes), lambda *_: None
+        data,
+        Path("given.npz").absolute(),
+        ImageModality(SHAPE),
+        ClassIndex(classes),
+        lambda *_: None,
     )
     sources = list_sources(path, ClassIndex(classes))
-    images = ImageCache(Path("cache"), Decoder(SHAPE), ClassIndex(classes)).load(
+    images = SampleCache(Path("cache"), ImageModality(SHAPE), ClassIndex(classes)).load(
         sources, lambda *_: None
     )
     parts = (images.training, images.hold_out)

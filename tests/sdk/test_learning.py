@@ -16,6 +16,7 @@ from fedfit_coordinator.methods import server_half
 from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import slice_model
+from fedfit_export.inputs import ImageModality, modality_of
 from tests.support.images import patterns
 from tests.support.learning import federate, spec_for, task, trained_federation
 from tests.support.models import CNN, PLAIN, random_model
@@ -60,7 +61,8 @@ def test_the_trainer_takes_the_steps_that_torchs_own_optimiser_does():
     ours, theirs = Network(random_model(CNN)), Network(random_model(CNN))
     fit(ours, Assignment(task(), None, None, examples, 3, Link()), settings)
     optimiser = torch.optim.SGD(theirs.parameters(), momentum=0.9, weight_decay=5e-4)
-    batches = training_batches(examples, settings, np.random.default_rng(task().seed))
+    rng = np.random.default_rng(task().seed)
+    batches = training_batches(examples, settings, rng, modality_of(CNN.image))
     for step in range(3):
         images, labels = map(torch.from_numpy, next(batches))
         optimiser.zero_grad()
@@ -149,7 +151,10 @@ def test_images_are_mirrored_only_where_the_federation_allows_it():
     examples = Examples.of(left_lit, np.zeros(32, np.int64))
     for flips, corners in ((False, {255}), (True, {0, 255})):
         batches = training_batches(
-            examples, TrainingSettings(flips=flips), np.random.default_rng(0)
+            examples,
+            TrainingSettings(flips=flips),
+            np.random.default_rng(0),
+            ImageModality((16, 16, 3)),
         )
         assert set(next(batches)[0][:, 0, 0, 0]) == corners
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from edge_sdk.data.examples import UNLABELLED, Examples, LocalImages
+from edge_sdk.data.examples import UNLABELLED, Examples, LocalSamples
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.personal import head
 from edge_sdk.personal.candidates import Material, candidates
@@ -19,8 +19,8 @@ from fedfit_core.model.ladder import is_inside
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import slice_model
 from fedfit_export import Predictor, int8
+from fedfit_export.intermediates import read_intermediates
 from fedfit_export.metadata import Provenance
-from fedfit_export.taps import read_taps
 from tests.support.images import accuracy, patterns
 from tests.support.learning import trained_federation
 from tests.support.models import ALL, random_images, random_model
@@ -30,7 +30,7 @@ BELOW_THE_LADDER = {"conv1": 4, "conv2": 4, "conv3": 8, "conv4": 8}
 
 
 def split(examples):
-    return LocalImages(examples[len(examples) // 5 :], examples[: len(examples) // 5])
+    return LocalSamples(examples[len(examples) // 5 :], examples[: len(examples) // 5])
 
 
 def run(images, widths=None, int8_widths=None, current=None, trained=True):
@@ -53,7 +53,9 @@ def score(result, examples=TEST):
 
 
 def logits(model, examples):
-    return np.concatenate([values[0] for values in read_taps(model, ["head"], examples, 1)])
+    return np.concatenate(
+        [values[0] for values in read_intermediates(model, ["head"], examples, 1)]
+    )
 
 
 @pytest.mark.parametrize("width", [6, 500], ids=["more images than features", "fewer"])

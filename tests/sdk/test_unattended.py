@@ -13,7 +13,7 @@ from edge_sdk.data.given import GivenData
 from edge_sdk.run.endurance import Record, ends_run
 from edge_sdk.state import folder
 from fedfit import Admin
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import ImageModality
 from tests.support.images import patterns, write_folder
 from tests.support.proxy import FAULTS, IMPOSTORS, FlakyProxy
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit, workers_of
@@ -236,4 +236,4 @@ def test_an_iterator_that_failed_halfway_is_not_read_on():
     given = GivenData(items(), Path("given.npz"), lambda *_: None)
     for error in (StateError, DataError):
         with pytest.raises(error, match="unplugged"):
-            given.path(Decoder((16, 16, 3)), int)
+            given.path(ImageModality((16, 16, 3)), int)

@@ -9,13 +9,12 @@ from pydantic import ValidationError
 from torch import nn
 
 from edge_sdk import DataError, InputError, Predictor, Stream, load_module
-from edge_sdk.data.cache import ImageCache
+from edge_sdk.data.cache import SampleCache
 from edge_sdk.data.given import as_path
 from edge_sdk.data.sources import list_sources
 from edge_sdk.engines.onnx.sizes import usual
 from edge_sdk.engines.onnx.trainer import OnnxTrainer
 from edge_sdk.engines.torch.network import Network
-from edge_sdk.learning.augmentation import augmented
 from edge_sdk.learning.recipe import Loss, Optimiser
 from edge_sdk.worker.link import Link
 from fedfit.models.choice import ModelChoice
@@ -27,9 +26,9 @@ from fedfit_core.model.layout import Model, initial_model
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.support.classes import ClassIndex
 from fedfit_export.graph import export_onnx
-from fedfit_export.images import Decoder
+from fedfit_export.inputs import modality_of
+from fedfit_export.inputs.signals.front_ends import open_front_end
 from fedfit_export.metadata import Provenance
-from fedfit_export.signals.front_ends import open_front_end
 from tests.support.signals import MOVES, eager_front_end, log_text, movement, word, write_movements
 
 SOUND, MOTION = {"input": "sound"}, {"input": "motion", "channels": 6}
@@ -90,16 +89,16 @@ def test_any_unit_of_motion_lands_in_a_small_range():
 
 @pytest.mark.parametrize("keys", INPUTS)
 def test_augmentation_keeps_the_form(keys):
-    batch, signal = noise(model := model_for(keys)), model.blueprint.image.signal
-    changed = augmented(batch.copy(), TrainingSettings(), np.random.default_rng(0), signal)
+    batch, modality = noise(model := model_for(keys)), modality_of(model.blueprint.image)
+    changed = modality.augmented(batch.copy(), TrainingSettings(), np.random.default_rng(0))
     assert (changed.shape, changed.dtype) == (batch.shape, batch.dtype)
     assert np.isfinite(changed).all() and not np.allclose(changed, batch, atol=0.1)
 
 
 def test_a_turned_sensor_still_feels_one_gravity():
     resting = np.tile(np.float32([0, 0, 1, 0, 0, 0]), (50, 1, 128, 1))
-    signal = model_for(MOTION).blueprint.image.signal
-    turned = augmented(resting, TrainingSettings(), np.random.default_rng(0), signal)
+    modality = modality_of(model_for(MOTION).blueprint.image)
+    turned = modality.augmented(resting, TrainingSettings(), np.random.default_rng(0))
     assert np.allclose(np.linalg.norm(turned, axis=3), 1) and 0.9 < turned[..., 2].mean() < 0.99
 
 
@@ -175,40 +174,40 @@ def test_a_conv1d_module_for_pictures_is_told_what_is_missing():
 
 @pytest.mark.parametrize("as_arrays", [False, True])
 def test_the_hold_out_is_split_by_recording(as_arrays):
-    decode, classes = Decoder.of(model_for(MOTION).blueprint.image), ClassIndex(MOVES)
+    decode, classes = modality_of(model_for(MOTION).blueprint.image), ClassIndex(MOVES)
     data = write_movements("moves", 12)
     if as_arrays:
         data = [(movement(name, [0, number]), name) for name in MOVES for number in range(12)]
     path = as_path(data, Path("given.npz").absolute(), decode, classes, lambda *_: None)
-    sources = list_sources(path, classes, reads_logs=True)
-    images = ImageCache(Path("cache"), decode, classes).load(sources, lambda *_: None)
+    sources = list_sources(path, classes, is_sample=decode.may_be_sample)
+    images = SampleCache(Path("cache"), decode, classes).load(sources, lambda *_: None)
     held_out, training = (set(one.rows // 5) for one in (images.hold_out, images.training))
     assert len(images) == 36 * 5 and held_out and not held_out & training
 
 
 def test_a_recording_that_fails_late_leaves_no_window_behind():
-    decode, classes = Decoder.of(model_for(MOTION).blueprint.image), ClassIndex(MOVES)
+    decode, classes = modality_of(model_for(MOTION).blueprint.image), ClassIndex(MOVES)
     late = log_text(movement("lying", seconds=200)) + "200,nan,0,0,0,0,0\n"
     (write_movements("moves", 1) / "lying" / "1.csv").write_text(late)
-    sources = list_sources(Path("moves"), classes, reads_logs=True)
-    images = ImageCache(Path("cache"), decode, classes).load(sources, lambda *_: None)
+    sources = list_sources(Path("moves"), classes, is_sample=decode.may_be_sample)
+    images = SampleCache(Path("cache"), decode, classes).load(sources, lambda *_: None)
     assert len(images.labelled().pixels()) == 15 and "line 10002 has NaN" in images.skipped[0]
 
 
 def test_one_long_recording_does_not_outvote_broken_files():
-    decode, classes = Decoder.of(model_for(MOTION).blueprint.image), ClassIndex(MOVES)
+    decode, classes = modality_of(model_for(MOTION).blueprint.image), ClassIndex(MOVES)
     for number in range(1, 5):
         (write_movements("moves", 1) / "lying" / f"{number}.csv").write_text("junk")
-    sources = list_sources(Path("moves"), classes, reads_logs=True)
+    sources = list_sources(Path("moves"), classes, is_sample=decode.may_be_sample)
     with pytest.raises(DataError, match="4 of 7 files"):
-        ImageCache(Path("cache"), decode, classes).load(sources, lambda *_: None)
+        SampleCache(Path("cache"), decode, classes).load(sources, lambda *_: None)
 
 
 def test_a_stream_gives_the_mean_of_its_last_windows_whatever_the_blocks():
     predictor, values = predictor_of(model_for(MOTION)), movement("running")
     stream = Stream(predictor, every=1.28, smoothing=2)
     answers = [one for block in np.array_split(values, 37) for one in stream.push(block)]
-    each = predictor.probabilities(predictor.info.decoder().views(values))
+    each = predictor.probabilities(predictor.info.modality().views(values))
     assert [one.seconds for one in answers] == pytest.approx([2.56, 3.84, 5.12, 6.4, 7.68])
     assert np.allclose([one.probabilities for one in answers[1:]], (each[1:] + each[:-1]) / 2)
     assert not Stream(predictor).push(values[:200], np.arange(200) / 50 + np.arange(200) // 100)

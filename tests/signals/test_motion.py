@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from fedfit_core.input_choice import InputChoice
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import Decoder
-from fedfit_export.signals.motion import MotionResampler
+from fedfit_export.inputs import modality_of
+from fedfit_export.inputs.signals.motion import MotionResampler
 from tests.support.signals import HEADING, log_text, movement
 
 VALUES = movement("walking")
@@ -22,7 +22,7 @@ MOMENTS = [START + timedelta(milliseconds=20 * int(row)) for row in ROWS]
 
 
 def decoder(**keys):
-    return Decoder.of(InputChoice(input="motion", **{"channels": 6} | keys).input_format())
+    return modality_of(InputChoice(input="motion", **{"channels": 6} | keys).input_format())
 
 
 def windows(content, **keys):

@@ -11,8 +11,8 @@ from PIL import Image
 
 from fedfit_core.input_choice import InputChoice
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import Decoder
-from fedfit_export.signals.front_ends import open_front_end
+from fedfit_export.inputs import ImageModality, modality_of
+from fedfit_export.inputs.signals.front_ends import open_front_end
 from tests.support.signals import word
 
 SOUND = InputChoice(input="sound").input_format()
@@ -20,7 +20,7 @@ CLEAN = word("rising")
 
 
 def decode(given):
-    return Decoder.of(SOUND)(given)
+    return modality_of(SOUND).decode(given)
 
 
 def likeness(one, other):
@@ -72,7 +72,7 @@ def test_a_microphone_of_opposite_polarity_does_not_cancel_the_other():
 
 def test_sound_in_a_federation_of_pictures_is_named():
     with pytest.raises(DataError, match="--input sound"):
-        Decoder((8, 8, 3))(_wav(CLEAN))
+        ImageModality((8, 8, 3)).decode(_wav(CLEAN))
 
 
 def test_loudness_and_a_microphones_offset_change_nothing():
@@ -90,10 +90,10 @@ def test_a_word_is_found_in_a_longer_clip(start):
 
 
 def test_clips_that_lose_much_are_warned_of():
-    (decoder := Decoder.of(SOUND))(word("steady", seconds=5))
-    assert "--seconds" in decoder.warnings_for(1)[0]
-    (decoder := Decoder.of(SOUND))(np.pad(CLEAN, 30_000))
-    assert not decoder.warnings_for(1)
+    (modality := modality_of(SOUND)).decode(word("steady", seconds=5))
+    assert "--seconds" in modality.warnings_for(1)[0]
+    (modality := modality_of(SOUND)).decode(np.pad(CLEAN, 30_000))
+    assert not modality.warnings_for(1)
 
 
 def test_a_long_recording_gives_many_clips_and_is_never_held_whole():
@@ -101,7 +101,7 @@ def test_a_long_recording_gives_many_clips_and_is_never_held_whole():
         for _ in range(600):
             file.write(word("steady", seconds=1))
     tracemalloc.start()
-    count, clip = sum(1 for _ in Decoder.of(SOUND).examples("long.wav")), decode("long.wav")
+    count, clip = sum(1 for _ in modality_of(SOUND).examples("long.wav")), decode("long.wav")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (count, clip.shape) == (600, SOUND.shape) and peak < 600 * 64_000 / 10

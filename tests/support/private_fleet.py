@@ -3,7 +3,7 @@
 from contextlib import closing, contextmanager
 
 from edge_sdk import Budget
-from edge_sdk.data.examples import LocalImages
+from edge_sdk.data.examples import LocalSamples
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.run.control import Control
 from edge_sdk.run.enrolment import Membership
@@ -19,7 +19,7 @@ from tests.support.images import patterns
 
 def images_of(count, seed):
     examples = patterns(count, seed, labels=(0, 1), side=8)
-    return LocalImages(examples, examples[:0], fingerprint=f"{count} {seed}")
+    return LocalSamples(examples, examples[:0], fingerprint=f"{count} {seed}")
 
 
 class Recording:

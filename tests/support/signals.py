@@ -6,7 +6,7 @@ import numpy as np
 import soundfile
 
 from fedfit_core.model.signals import BLOCKS_A_FRAME, BLOCKS_A_HOP, axes_of
-from fedfit_export.signals import front_ends
+from fedfit_export.inputs.signals import front_ends
 
 WORDS = ("falling", "rising", "steady")
 MOVES = ("lying", "running", "walking")

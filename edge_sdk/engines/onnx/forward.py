@@ -55,7 +55,7 @@ class Forward:
     def _input(self, name: str) -> Map:
         tape, images, (channels, *sides) = self._tape, self._images, self._layout.shapes[name]
         places = line_by_line(tuple(sides or (1, 1)))
-        if name != IMAGE or self._blueprint.image.signal:
+        if name != IMAGE or self._blueprint.image.has_front_end:
             given = tape.input(value_name(name), (images, channels, *sides))
             return Map(tape.transpose(tape.reshape(given, -1, places.size), 1, 0), places, images)
         image = self._blueprint.image

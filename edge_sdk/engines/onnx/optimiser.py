@@ -21,7 +21,7 @@ class ArrayOptimiser:
     def __init__(self, model: Model, weights: Arrays, settings: Optimiser, threads: int) -> None:
         self._weights, self._settings, self._threads = weights, settings, threads
         self._filter_norms: dict[str, float] = {}
-        self._body, self._others = list[str](), list[str]()
+        self._backbone, self._others = list[str](), list[str]()
         self._velocities: Arrays = {}
         for name, spec in model.layout.tensors.items():
             if spec.kind != WEIGHT or spec.frozen:
@@ -30,7 +30,7 @@ class ArrayOptimiser:
             if spec.scale_free and settings.filter_rate:
                 self._filter_norms[name] = _norm(weights[name])
             elif settings.body_rate and spec.node != model.blueprint.head.name:
-                self._body.append(name)
+                self._backbone.append(name)
             else:
                 self._others.append(name)
 
@@ -39,10 +39,10 @@ class ArrayOptimiser:
         length = math.hypot(*(_norm(gradients[name]) for name in self._others))
         share = min(1, settings.max_gradient_norm / (length + 1e-6))
         self._descend(self._others, gradients, share, pace * settings.learning_rate)
-        if settings.body_rate and self._body:
-            slope = sum(self._scale_to_own_size(name, gradients[name]) for name in self._body)
-            stretch = settings.body_stretch(loss, slope)
-            self._descend(self._body, gradients, stretch, pace * settings.body_rate)
+        if settings.body_rate and self._backbone:
+            slope = sum(self._scale_to_own_size(name, gradients[name]) for name in self._backbone)
+            stretch = settings.backbone_stretch(loss, slope)
+            self._descend(self._backbone, gradients, stretch, pace * settings.body_rate)
         # The largest first, so that those which run together take about as long.
         names = sorted(self._filter_norms, key=lambda name: -gradients[name].size)
         is_large = names and gradients[names[0]].size > _VALUES_A_THREAD

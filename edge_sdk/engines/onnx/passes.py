@@ -14,9 +14,9 @@ from fedfit_core.model.layout import Model, layout_of
 from fedfit_core.model.operations import IMAGE, Dropout
 from fedfit_core.model.tensors import Array, Arrays
 from fedfit_export.graph import value_name
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs.samples import Samples
+from fedfit_export.intermediates import open_intermediates
 from fedfit_export.runtime import open_training_session
-from fedfit_export.taps import open_taps
 
 TARGETS, FACTORS, OFFSETS, SHARE = "/targets", "/factors", "/offsets", "/share"
 """The loss is `SHARE` times the summed cross-entropy of the logits x `FACTORS` + `OFFSETS`."""
@@ -91,7 +91,7 @@ def frozen_nodes(blueprint: Blueprint) -> frozenset[str]:
     return frozenset(found - {IMAGE} if has_layer else ())
 
 
-def open_frozen(model: Model, frozen: frozenset[str], threads: int) -> Callable[[Pixels], Arrays]:
+def open_frozen(model: Model, frozen: frozenset[str], threads: int) -> Callable[[Samples], Arrays]:
     """Those nodes as an ordinary inference graph. It gives what the others read of them."""
     weights, nodes = dict(model.weights), model.blueprint.nodes
     read = sorted(
@@ -101,7 +101,7 @@ def open_frozen(model: Model, frozen: frozenset[str], threads: int) -> Callable[
         node.fold(weights, None) if isinstance(node, Layer) and node.name in frozen else node
         for node in nodes
     )
-    run = open_taps(
+    run = open_intermediates(
         Model(model.blueprint.model_copy(update={"nodes": plain}), weights), read, threads
     )
     return lambda pixels: dict(zip(map(value_name, read), run(pixels), strict=True))

@@ -27,8 +27,8 @@ from fedfit_core.model.operations import IMAGE, Dropout
 from fedfit_core.model.slicing import resize_blueprint, slice_model, tensor_index
 from fedfit_core.model.tensors import Array, Arrays, Widths
 from fedfit_export.graph import value_name
-from fedfit_export.pixels import Pixels
-from fedfit_export.signals.front_ends import open_front_end
+from fedfit_export.inputs.samples import Samples
+from fedfit_export.inputs.signals.front_ends import open_front_end
 
 # A batch runs in parts of about so many activations, which bounds memory at any image size.
 _VALUES_A_PART = 7_000_000
@@ -54,7 +54,7 @@ class Size:
             OFFSETS: np.full(row, 0 if prior is None else prior, np.float32),
         }
         self._passes: dict[int, Pass] = {}
-        self._frozen: Callable[[Pixels], Arrays] | None = None
+        self._frozen: Callable[[Samples], Arrays] | None = None
 
     @cached_property
     def parts(self) -> dict[str, tuple[Any, ...]]:
@@ -141,10 +141,10 @@ def _training_macs(blueprint: Blueprint) -> int:
     return total
 
 
-def inputs_of(model: Model, images: Pixels) -> Arrays:
+def inputs_of(model: Model, images: Samples) -> Arrays:
     """What every size reads of a batch. A signal's front end runs once for all of them."""
     image = model.blueprint.image
-    features = {value_name(IMAGE): open_front_end(image)(images)} if image.signal else {}
+    features = {value_name(IMAGE): open_front_end(image)(images)} if image.has_front_end else {}
     return {IMAGE: images, **features}
 
 

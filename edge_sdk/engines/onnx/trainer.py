@@ -13,7 +13,8 @@ from edge_sdk.learning.recipe import Loss, Optimiser
 from edge_sdk.worker.link import Link
 from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Arrays
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import modality_of
+from fedfit_export.inputs.samples import Samples
 
 
 class OnnxTrainer:
@@ -21,7 +22,7 @@ class OnnxTrainer:
         self, model: Model, loss: Loss, optimiser: Optimiser, seed: int, threads: int, link: Link
     ) -> None:
         self._model, self._loss, self._link = model, loss, link
-        self.signal = model.blueprint.image.signal
+        self.modality = modality_of(model.blueprint.image)
         self._weights = held_weights(model)
         self._optimiser = ArrayOptimiser(model, self._weights, optimiser, threads)
         self._whole, *self._smaller = (
@@ -30,7 +31,7 @@ class OnnxTrainer:
         self._turns, self._rng = loss.turns(seed), np.random.default_rng([seed, 2])
         self._momenta = {node.name: node.momentum for node in model.blueprint.norms}
 
-    def step(self, images: Pixels, labels: Indices, pace: float) -> float:
+    def step(self, images: Samples, labels: Indices, pace: float) -> float:
         expect_batches_of(len(images))
         # A diverged round must end with the check of its update, and not with warnings.
         with np.errstate(all="ignore"):
@@ -41,7 +42,7 @@ class OnnxTrainer:
                 running += self._momenta[name.rpartition(".")[0]] * (now - running)
         return loss
 
-    def gradients(self, images: Pixels, labels: Indices) -> tuple[float, Result]:
+    def gradients(self, images: Samples, labels: Indices) -> tuple[float, Result]:
         """The whole model's loss and result. Its gradients include those of a smaller size."""
         loss, classes = self._loss, self._model.blueprint.head.channels
         targets = np.zeros((len(labels), classes), np.float32)

@@ -23,7 +23,7 @@ from fedfit_core.model.layout import Model
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import WEIGHT, Arrays, Widths
-from fedfit_export.signals.front_ends import open_front_end
+from fedfit_export.inputs.signals.front_ends import open_front_end
 
 SliceIndex = Mapping[str, Mapping[str, tuple[Any, ...]]]
 """For each node and role, the index of a slice's part of that tensor."""
@@ -79,7 +79,7 @@ class Network(nn.Module):
         return part
 
     def forward(self, images: Tensor, part: SliceIndex | None = None) -> Tensor:
-        if self.image.signal:
+        if self.image.has_front_end:
             output = front_end(self.image, images)
         else:
             # N x H x W x C in memory is torch's channels-last, so the permute moves nothing.

@@ -16,16 +16,16 @@ class TorchOptimiser:
         free = (spec for spec in network.layout.tensors.values() if spec.scale_free and filter_rate)
         in_filters = {id(network.layers[spec.node].weight) for spec in free}
         layers = (layer for name, layer in network.layers.items() if name != network.head)
-        in_body = {id(p) for layer in layers for p in layer.parameters() if settings.body_rate}
+        in_backbone = {id(p) for layer in layers for p in layer.parameters() if settings.body_rate}
         # From the network and not its layout, as a method may have added parameters of its own.
         learning: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
         self._filters = [p for p in learning if id(p) in in_filters]
-        self._body = [p for p in learning if id(p) in in_body - in_filters]
-        self._others = [p for p in learning if id(p) not in in_body | in_filters]
+        self._backbone = [p for p in learning if id(p) in in_backbone - in_filters]
+        self._others = [p for p in learning if id(p) not in in_backbone | in_filters]
         self._filter_norms = [filters.detach().norm().item() for filters in self._filters]
         self._filter_velocities = [torch.zeros_like(_rows(filters)) for filters in self._filters]
         self._velocities: list[list[Tensor | None]] = [
-            [None] * len(group) for group in (self._others, self._body)
+            [None] * len(group) for group in (self._others, self._backbone)
         ]
 
     @torch.no_grad()
@@ -33,9 +33,9 @@ class TorchOptimiser:
         settings = self._settings
         torch.nn.utils.clip_grad_norm_(self._others, settings.max_gradient_norm, foreach=True)
         self._descend(self._others, self._velocities[0], pace * settings.learning_rate)
-        if settings.body_rate and self._body:
-            self._scale_body_gradients(loss)
-            self._descend(self._body, self._velocities[1], pace * settings.body_rate)
+        if settings.body_rate and self._backbone:
+            self._scale_backbone_gradients(loss)
+            self._descend(self._backbone, self._velocities[1], pace * settings.body_rate)
         for filters, velocity, norm in zip(
             self._filters, self._filter_velocities, self._filter_norms, strict=True
         ):
@@ -47,9 +47,9 @@ class TorchOptimiser:
             _rows(filters).sub_(direction, alpha=length / max(direction.norm().item(), FAINT))
             filters.grad = None
 
-    def _scale_body_gradients(self, loss: float) -> None:
+    def _scale_backbone_gradients(self, loss: float) -> None:
         by_filter, slope, gradients = self._settings.target_loss is not None, 0.0, []
-        for parameter in self._body:
+        for parameter in self._backbone:
             if (gradient := parameter.grad) is not None:
                 axes = tuple(range(1, parameter.ndim)) if by_filter else ()
                 size, steepness = (
@@ -58,7 +58,7 @@ class TorchOptimiser:
                 )
                 gradients.append(gradient.mul_(size / steepness.clamp(min=FAINT)))
                 slope += (size * steepness).sum().item()
-        if (stretch := self._settings.body_stretch(loss, slope)) != 1:
+        if (stretch := self._settings.backbone_stretch(loss, slope)) != 1:
             for gradient in gradients:
                 gradient.mul_(stretch)
 

@@ -16,7 +16,8 @@ from edge_sdk.learning.recipe import Loss, Optimiser
 from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import InputError
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs import modality_of
+from fedfit_export.inputs.samples import Samples
 
 Objective = Callable[[Network, Tensor, Tensor], Iterable[Tensor]]
 """The terms of one batch's loss, the main one first.
@@ -83,10 +84,10 @@ class TorchTrainer:
         torch.manual_seed(seed)
         self._network, self._objective = network.train(), objective
         self._optimiser = TorchOptimiser(network, optimiser)
-        self.signal = network.image.signal
+        self.modality = modality_of(network.image)
         self._after_step, self._steps = after_step, count()
 
-    def step(self, images: Pixels, labels: Indices, pace: float) -> float:
+    def step(self, images: Samples, labels: Indices, pace: float) -> float:
         losses = []
         batch = (torch.from_numpy(array).to(self._network.processor) for array in (images, labels))
         for term in self._objective(self._network, *batch):

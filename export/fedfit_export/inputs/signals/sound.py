@@ -1,6 +1,6 @@
-"""From a sound file or an array to clips of the model's length and rate."""
+"""Sound as a model's input: from a file or an array to clips of the model's length and rate."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, repeat, takewhile
 from typing import IO, Any
@@ -8,10 +8,18 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.support.errors import DataError
-from fedfit_export.pixels import Pixels
-from fedfit_export.signals.recordings import RecordingDecoder, checked_finite
-from fedfit_export.signals.windows import Samples, Windows
+from fedfit_core.methods import TrainingSettings
+from fedfit_core.model.blueprint import ImageFormat
+from fedfit_core.support.errors import DataError, InputError
+from fedfit_export.inputs.modality import LITTLE_KEPT, Feed
+from fedfit_export.inputs.samples import Samples
+from fedfit_export.inputs.signals.augmentation import augmented_sound
+from fedfit_export.inputs.signals.recordings import (
+    RecordingModality,
+    changed_format,
+    checked_finite,
+)
+from fedfit_export.inputs.signals.windows import Series, Windows
 
 MOST_HOURS = 6
 LONGEST_CLIP_SECONDS = 30
@@ -22,10 +30,9 @@ _LEAST_RATE, _LEAST_SECONDS = 1000, 0.01
 _MOST_CHANNELS = 32
 _SILENCE = 1e-7
 _PLACES_A_CLIP = 16
-_LITTLE_KEPT = 0.6
 
 
-class SoundDecoder(RecordingDecoder):
+class SoundModality(RecordingModality):
     def warnings_for(self, total: int) -> list[str]:
         if 2 * self.much_cropped <= total:
             return []
@@ -35,7 +42,37 @@ class SoundDecoder(RecordingDecoder):
             "To keep it, create the federation with more --seconds"
         ]
 
-    def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Pixels]:
+    def open_feed(self, rate: float | None) -> Feed:
+        rate = rate or self.signal.rate
+        resampler = SoundResampler(rate, self.signal.rate)
+
+        def resample(values: NDArray[Any], times: Any) -> list[Series]:
+            if times is not None:
+                raise DataError("sound comes at a steady rate, and takes no times")
+            return [resampler.push(time_first(values))]
+
+        return Feed(rate, self.signal.rate, resample, answers_a_window=10, can_be_quiet=True)
+
+    def format_for_module(
+        self,
+        image: ImageFormat,
+        first_layer: tuple[int, int] | None,
+        mean: Sequence[float] | None,
+        std: Sequence[float] | None,
+    ) -> ImageFormat:
+        axes, channels = first_layer or (1, 1)
+        if (axes, channels) == (1, 1):
+            return super().format_for_module(image, first_layer, mean, std)
+        if mean or std:
+            raise InputError("mean and std have no meaning for a model that reads a spectrogram")
+        return changed_format(image, {"front_end": "bands", "bands": channels} if axes == 1 else {})
+
+    def augmented(
+        self, batch: Samples, settings: TrainingSettings, rng: np.random.Generator
+    ) -> Samples:
+        return augmented_sound(batch, settings, rng)
+
+    def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Samples]:
         import soundfile
 
         try:
@@ -50,14 +87,14 @@ class SoundDecoder(RecordingDecoder):
 
     def _from_array(
         self, values: NDArray[Any], rate: float, is_for_a_prediction: bool
-    ) -> Iterator[Pixels]:
+    ) -> Iterator[Samples]:
         values = time_first(values)
         blocks = (values[at : at + _BLOCK] for at in range(0, len(values), _BLOCK))
         return self._clips(blocks, len(values), rate, is_for_a_prediction)
 
     def _clips(
         self, blocks: Iterable[Any], count: int, rate: float, is_for_a_prediction: bool
-    ) -> Iterator[Pixels]:
+    ) -> Iterator[Samples]:
         if count / rate > MOST_HOURS * 3600:
             raise DataError(f"it is longer than the limit of {MOST_HOURS} hours")
         length, resampler = self.shape[1], SoundResampler(rate, self.signal.rate)
@@ -66,7 +103,7 @@ class SoundDecoder(RecordingDecoder):
         mono = chain(map(resampler.push, blocks), map(resampler.push, [None]))
         clip_seconds = length / self.signal.rate
         if count / rate > max(LONGEST_CLIP_SECONDS, 4 * clip_seconds) and not is_for_a_prediction:
-            clips: Iterable[Pixels] = chain.from_iterable(map(Windows(length, length).push, mono))
+            clips: Iterable[Samples] = chain.from_iterable(map(Windows(length, length).push, mono))
         elif round(count / rate * self.signal.rate) > length:
             clips = [self._loudest(mono)]
         else:
@@ -79,7 +116,7 @@ class SoundDecoder(RecordingDecoder):
         if is_silent:
             raise DataError("it is silent")
 
-    def _loudest(self, blocks: Iterable[Samples]) -> Pixels:
+    def _loudest(self, blocks: Iterable[Series]) -> Samples:
         """The clip with the most sound near its middle."""
         length = self.shape[1]
         windows, weights = Windows(length, length // _PLACES_A_CLIP), _bell(length)
@@ -90,7 +127,7 @@ class SoundDecoder(RecordingDecoder):
                 total += float(power.sum()) / _PLACES_A_CLIP
                 if (score := float(power @ weights)) > most:
                     best, most = window, score
-        self.much_cropped += length * float(best.var()) < _LITTLE_KEPT * total
+        self.much_cropped += length * float(best.var()) < LITTLE_KEPT * total
         return best
 
 
@@ -105,7 +142,7 @@ class SoundResampler:
         self.has_sound = False
         self._stream = None if rate == wanted_rate else soxr.ResampleStream(rate, wanted_rate, 1)
 
-    def push(self, block: NDArray[Any] | None) -> Samples:
+    def push(self, block: NDArray[Any] | None) -> Series:
         """None ends the sound."""
         mono = np.empty(0, np.float32) if block is None else _mixed(_as_floats(block))
         self.has_sound |= bool(len(mono) and np.ptp(mono) > _SILENCE)
@@ -124,7 +161,7 @@ def time_first(values: NDArray[Any]) -> NDArray[Any]:
     return values
 
 
-def _mixed(channels: Samples) -> Samples:
+def _mixed(channels: Series) -> Series:
     """A microphone that is wired the wrong way round would cancel the other."""
     if channels.shape[1] > 1 and len(channels):
         loudest = channels[:, channels.var(axis=0).argmax()]
@@ -132,7 +169,7 @@ def _mixed(channels: Samples) -> Samples:
     return np.asarray(channels.mean(axis=1))
 
 
-def _as_floats(block: NDArray[Any]) -> Samples:
+def _as_floats(block: NDArray[Any]) -> Series:
     if block.dtype.kind == "f":
         return checked_finite(block)
     # Python's own whole numbers arrive as int64, and are taken as 16-bit sound.
@@ -140,13 +177,13 @@ def _as_floats(block: NDArray[Any]) -> Samples:
     return checked_finite(block / half - (block.dtype.kind == "u"))
 
 
-def _centred(samples: Samples, length: int) -> Pixels:
+def _centred(samples: Series, length: int) -> Samples:
     missing = length - len(samples)
     # With the mean, as a step from a microphone's offset to zero would be a click.
     return np.pad(samples, ((missing // 2, missing - missing // 2), (0, 0)), "mean")[None]
 
 
-def _with_margins(blocks: Iterable[Samples], margin: int) -> Iterator[Samples]:
+def _with_margins(blocks: Iterable[Series], margin: int) -> Iterator[Series]:
     level = None
     for block in filter(len, blocks):
         if level is None:

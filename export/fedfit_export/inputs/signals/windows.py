@@ -5,19 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-Samples = NDArray[np.float32]
+Series = NDArray[np.float32]
 """Time x channels."""
 
 
 class Windows:
     def __init__(self, length: int, hop: int) -> None:
         self._length, self._hop = length, min(max(1, hop), length)
-        self._held: Samples | None = None
+        self._held: Series | None = None
         self.end = 0
         """How many samples lie before the end of the latest window."""
         self._taken = 0
 
-    def push(self, block: Samples) -> Iterator[Samples]:
+    def push(self, block: Series) -> Iterator[Series]:
         """Each is 1 x time x channels, as a model takes it."""
         self._held = block if self._held is None else np.concatenate([self._held, block])
         while len(self._held) >= self._length:

@@ -12,8 +12,8 @@ from fedfit_export.corrections import with_corrections
 from fedfit_export.familiarity import Familiarity, with_familiarity
 from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8
+from fedfit_export.intermediates import read_features
 from fedfit_export.metadata import Provenance
-from fedfit_export.taps import read_features
 from tests.support.images import CLASSES, SIDE, patterns
 
 MODEL = fold(initial_model(builtin_blueprint("cnn", classes=3, image_size=SIDE, channels=3), 0))

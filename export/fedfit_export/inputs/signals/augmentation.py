@@ -1,11 +1,10 @@
-"""Random changes to a training batch that keep its labels true, for each kind of input."""
+"""Random changes to a training batch that keep its labels true, for sound and motion."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model.signals import Signal, axes_of
-from fedfit_export.pixels import Pixels
+from fedfit_core.model.signals import axes_of
+from fedfit_export.inputs.samples import Samples
 
 _SOUND_SPEED, _SOUND_TEMPO = 0.2, 0.25
 _PIECES, _TEMPOS = 50, 10
@@ -14,27 +13,9 @@ _MOTION_SPEED = _MOTION_VIGOUR = 0.1
 _TURN_DEGREES = 12
 
 
-def augmented(
-    batch: Pixels, settings: TrainingSettings, rng: np.random.Generator, signal: Signal | None
-) -> Pixels:
-    change = {"sound": _sound, "motion": _motion}[signal.kind] if signal else _pictures
-    return change(batch, settings, rng)
-
-
-def _pictures(pixels: Pixels, settings: TrainingSettings, rng: np.random.Generator) -> Pixels:
-    count, height, width, channels = pixels.shape
-    if shift := round(settings.shift * min(height, width)):
-        padded = np.pad(pixels, ((0, 0), (shift, shift), (shift, shift), (0, 0)), mode="edge")
-        windows = sliding_window_view(padded, (1, height, width, channels))
-        top, left = rng.integers(0, 2 * shift + 1, (2, count))
-        pixels = np.ascontiguousarray(windows[np.arange(count), top, left, 0, 0])
-    if settings.flips:
-        mirrored = rng.random(count) < 0.5
-        pixels[mirrored] = pixels[mirrored, :, ::-1]
-    return pixels
-
-
-def _sound(clips: Pixels, settings: TrainingSettings, rng: np.random.Generator) -> Pixels:
+def augmented_sound(
+    clips: Samples, settings: TrainingSettings, rng: np.random.Generator
+) -> Samples:
     """Another pitch and tempo, another place in the clip, another microphone, and hiss."""
     import soxr
 
@@ -53,7 +34,7 @@ def _sound(clips: Pixels, settings: TrainingSettings, rng: np.random.Generator) 
     return result.reshape(clips.shape)
 
 
-def _at_uneven_tempo(clip: Pixels, distortion: float, rng: np.random.Generator) -> Pixels:
+def _at_uneven_tempo(clip: Samples, distortion: float, rng: np.random.Generator) -> Samples:
     """Short pieces are skipped or repeated, which leaves the pitch as it is."""
     size = len(clip) // _PIECES
     pieces = clip[: size * _PIECES].reshape(_PIECES, size)
@@ -63,13 +44,15 @@ def _at_uneven_tempo(clip: Pixels, distortion: float, rng: np.random.Generator) 
     return np.ravel(pieces[np.rint(places).astype(np.int64) % _PIECES])
 
 
-def _middle_of(clip: Pixels) -> float:
+def _middle_of(clip: Samples) -> float:
     """Where its power is centred."""
     power = np.square(clip - clip.mean())
     return float(power @ np.arange(len(clip), dtype=np.float32) / max(power.sum(), 1e-30))
 
 
-def _motion(windows: Pixels, settings: TrainingSettings, rng: np.random.Generator) -> Pixels:
+def augmented_motion(
+    windows: Samples, settings: TrainingSettings, rng: np.random.Generator
+) -> Samples:
     """Another pace, another vigour, and the sensor worn at another angle."""
     count, _, length, channels = windows.shape
     speed, vigour, turn = settings.distortion * rng.standard_normal((3, count, 3))

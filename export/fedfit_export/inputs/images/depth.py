@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
 from fedfit_core.support.errors import DataError
-from fedfit_export.pixels import Pixels
+from fedfit_export.inputs.samples import Samples
 
 # Resizing in floats overshoots a little.
 _FLOAT_SLACK = 1e-3
@@ -17,7 +17,7 @@ _LEVELS, _STRAYS = 2**16, 0.005
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 
 
-def as_bytes(array: NDArray[Any]) -> Pixels:
+def as_bytes(array: NDArray[Any]) -> Samples:
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind == "u" and array.dtype.itemsize == 2:
@@ -35,7 +35,7 @@ def as_bytes(array: NDArray[Any]) -> Pixels:
     )
 
 
-def _from_sixteen_bits(array: NDArray[np.uint16]) -> Pixels:
+def _from_sixteen_bits(array: NDArray[np.uint16]) -> Samples:
     """Thermal and machine-vision cameras use a small part of the range, so that is stretched."""
     has_alpha = array.shape[2:] == (4,)
     colours = array[:, :, :3] if has_alpha else array

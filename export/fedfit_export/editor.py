@@ -1,4 +1,4 @@
-"""Open an exported file, to add operations after its head."""
+"""Edit an exported file, to add operations after its head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from fedfit_export import protos
 from fedfit_export.metadata import OUTPUT
 
 
-class Ending:
+class GraphEditor:
     """All that it adds has a name with this prefix, and can be taken out again."""
 
     def __init__(self, onnx_file: bytes, prefix: str) -> None:

@@ -13,15 +13,15 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from fedfit_core.model.blueprint import ResizeRule
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.extras import has_extra, install_command
-from fedfit_export.depth import as_bytes, with_low_bytes
-from fedfit_export.pixels import (
+from fedfit_export.inputs.images.depth import as_bytes, with_low_bytes
+from fedfit_export.inputs.samples import (
     MAX_PIXELS,
     SOUND_MARKS,
     ChannelOrder,
     Encoded,
-    ImageLike,
-    ImageShape,
-    Pixels,
+    SampleLike,
+    Samples,
+    SampleShape,
     as_array,
     is_tensor,
     opened_input,
@@ -50,8 +50,8 @@ _PADDING_GREY = 114
 
 
 def decode(
-    image: ImageLike, shape: ImageShape, resize: ResizeRule, order: ChannelOrder
-) -> tuple[Pixels, float]:
+    image: SampleLike, shape: SampleShape, resize: ResizeRule, order: ChannelOrder
+) -> tuple[Samples, float]:
     """With the share of the picture that they show."""
     if isinstance(image, np.ndarray) or is_tensor(image):
         return _fit(_from_array(as_array(image), order), shape, resize)
@@ -73,7 +73,7 @@ def decode(
         raise DataError(f"cannot read {path or 'the image'}: {cause}") from error
 
 
-def _decode_file(file: IO[bytes], shape: ImageShape, resize: ResizeRule) -> tuple[Pixels, float]:
+def _decode_file(file: IO[bytes], shape: SampleShape, resize: ResizeRule) -> tuple[Samples, float]:
     start = file.read(12)
     file.seek(0)
     if not start:
@@ -118,7 +118,7 @@ def _require_within_limit(sides: tuple[int, ...]) -> None:
         raise _too_large()
 
 
-def _fit(image: Image.Image, shape: ImageShape, resize: ResizeRule) -> tuple[Pixels, float]:
+def _fit(image: Image.Image, shape: SampleShape, resize: ResizeRule) -> tuple[Samples, float]:
     height, width, channels = shape
     _require_within_limit(image.size)
     image.load()
@@ -197,7 +197,7 @@ def _from_array(array: NDArray[Any], order: ChannelOrder) -> Image.Image:
     return Image.fromarray(as_bytes(array))
 
 
-def encode_png(pixels: Pixels) -> bytes:
+def encode_png(pixels: Samples) -> bytes:
     encoded = io.BytesIO()
     Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).save(encoded, "PNG")
     return encoded.getvalue()

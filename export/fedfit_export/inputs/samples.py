@@ -1,14 +1,14 @@
-"""What counts as an image, and as a model's input."""
+"""What a caller may give as a sample, and what a model takes."""
 
 import io
 import os
 from tokenize import TokenError
-from typing import IO, TYPE_CHECKING, Any, Literal, Union
+from typing import IO, TYPE_CHECKING, Any, Literal, Union, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.support.errors import DataError
+from fedfit_core.support.errors import DataError, InputError
 from fedfit_core.support.files import expanded
 
 if TYPE_CHECKING:
@@ -21,10 +21,13 @@ MAX_STREAM_BYTES = 512 * 2**20
 NPY_ERRORS = (ValueError, EOFError, OverflowError, MemoryError, SyntaxError, TokenError)
 """NumPy raises these for a damaged file."""
 
-Pixels = NDArray[Any]
-"""Rows x columns x channels: uint8 for a picture, and one row of float32 for a signal."""
-ImageShape = tuple[int, int, int]
-ImageLike = Union[
+Samples = NDArray[Any]
+"""One decoded sample, or a batch of them.
+
+Each is rows x columns x channels: uint8 for an image, and one row of float32 for a signal.
+"""
+SampleShape = tuple[int, int, int]
+SampleLike = Union[
     str, os.PathLike[str], bytes, IO[bytes], "Image.Image", NDArray[Any], tuple[Any, Any]
 ]
 """The pair is a signal's samples with their rate."""
@@ -32,6 +35,12 @@ Encoded = bytes | bytearray | memoryview
 SOUND_MARKS = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3")
 """What sound files start with."""
 ChannelOrder = Literal["rgb", "bgr"]
+
+
+def checked_order(order: object) -> ChannelOrder:
+    if (lower := str(order).lower()) in get_args(ChannelOrder):
+        return cast(ChannelOrder, lower)
+    raise InputError(f"channel_order is 'rgb' or 'bgr', not {order!r}")
 
 
 def is_tensor(value: object) -> bool:
@@ -47,10 +56,10 @@ def as_array(values: Any) -> NDArray[Any]:
     return np.asarray(values)
 
 
-def opened_input(image: Any) -> IO[bytes]:
-    if isinstance(image, str | os.PathLike):
-        return expanded(image).open("rb")
-    return io.BytesIO(image if isinstance(image, Encoded) else _whole_stream(image))
+def opened_input(given: Any) -> IO[bytes]:
+    if isinstance(given, str | os.PathLike):
+        return expanded(given).open("rb")
+    return io.BytesIO(given if isinstance(given, Encoded) else _whole_stream(given))
 
 
 def _whole_stream(stream: Any) -> bytes:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.files import encoding_of
-from fedfit_export.signals.columns import find_columns
-from fedfit_export.signals.recordings import LARGEST_VALUE
+from fedfit_export.inputs.signals.columns import find_columns
+from fedfit_export.inputs.signals.recordings import LARGEST_VALUE
 
 _START_BYTES, _LONGEST_LINE = 2**16, 2**14
 _ROWS_A_BLOCK = 4096

@@ -1,20 +1,17 @@
 """Predict on samples as they come from a microphone or a sensor."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fedfit_core.support.errors import DataError, InputError
+from fedfit_export.inputs.signals.recordings import checked_rate, with_rate
+from fedfit_export.inputs.signals.windows import Windows
 from fedfit_export.predictor import Predictor
-from fedfit_export.signals.motion import MotionResampler, Piece, channels_last
-from fedfit_export.signals.recordings import checked_rate, with_rate
-from fedfit_export.signals.sound import SoundResampler, time_first
-from fedfit_export.signals.windows import Windows
 
-_PREDICTIONS_A_WINDOW = {"sound": 10, "motion": 4}
 _MOST_GAPS_IN_A_ROW = 50
 
 
@@ -51,24 +48,15 @@ class Stream:
             (lambda: model) if isinstance(model, Predictor) else model
         )
         info = self._model().info
-        if info.signal is None:
-            raise InputError("a stream is for sound or motion, and this model takes images")
-        self._signal, (_, length, self._channels) = info.signal, info.image_shape
-        hop = (
-            length / _PREDICTIONS_A_WINDOW[info.signal.kind]
-            if every is None
-            else every * info.signal.rate
-        )
+        feed = self._feed = info.modality().open_feed(None if rate is None else checked_rate(rate))
+        length = info.image_shape[1]
+        hop = length / feed.answers_a_window if every is None else every * feed.model_rate
         if not (0 < hop <= length and isinstance(smoothing, int) and smoothing >= 1):
             raise InputError(
-                f"every is above 0 and at most {length / info.signal.rate:g} s, "
+                f"every is above 0 and at most {length / feed.model_rate:g} s, "
                 "and smoothing is a whole number from 1 up"
             )
-        self._rate = info.signal.rate if rate is None else checked_rate(rate)
-        self._resampler: SoundResampler | MotionResampler = (
-            SoundResampler if info.signal.kind == "sound" else MotionResampler
-        )(self._rate, info.signal.rate)
-        self._quietest = quietest if info.signal.kind == "sound" else 0
+        self._quietest = quietest if feed.can_be_quiet else 0
         self._windows, self._classes = Windows(length, round(hop)), info.classes
         self._gaps_in_a_row, self._follows_gap = 0, False
         self._recent = deque[Any](maxlen=smoothing)
@@ -78,10 +66,11 @@ class Stream:
 
         For motion, `times` gives each row's time in seconds. No window then bridges a gap.
         """
-        answers, (values, rate) = [], with_rate(samples, self._rate)
-        if rate != self._rate:
-            raise DataError(f"this stream is at {self._rate:g} Hz; open one with rate={rate:g}")
-        for piece in self._resampled(values, times):
+        own_rate = self._feed.rate
+        answers, (values, rate) = [], with_rate(samples, own_rate)
+        if rate != own_rate:
+            raise DataError(f"this stream is at {own_rate:g} Hz; open one with rate={rate:g}")
+        for piece in self._feed.resample(values, times):
             if piece is None:
                 self._note_gap()
                 self._windows.start_again()
@@ -98,25 +87,12 @@ class Stream:
         if self._gaps_in_a_row == _MOST_GAPS_IN_A_ROW:
             self._gaps_in_a_row = 0
             raise DataError(
-                f"every row follows a gap: times must be in seconds, and at about {self._rate:g} "
-                "Hz unless the stream is opened with another rate"
+                "every row follows a gap: times must be in seconds, and at about "
+                f"{self._feed.rate:g} Hz unless the stream is opened with another rate"
             )
 
-    def _resampled(self, values: Any, times: Any) -> Iterable[Piece]:
-        if isinstance(self._resampler, SoundResampler):
-            if times is not None:
-                raise DataError("sound comes at a steady rate, and takes no times")
-            return [self._resampler.push(time_first(values))]
-        values = channels_last(values, self._channels)
-        if times is not None:
-            times = np.atleast_1d(times)
-            is_numeric = times.dtype.kind in "fiu" and np.isfinite(times).all()
-            if times.shape != (len(values),) or not is_numeric:
-                raise DataError(f"give one time in seconds for each of the {len(values)} rows")
-        return self._resampler.push(values, times)
-
     def _answer(self, window: Any) -> StreamPrediction:
-        predictor, seconds = self._model(), self._windows.end / self._signal.rate
+        predictor, seconds = self._model(), self._windows.end / self._feed.model_rate
         # A word at the window's edge is cut off, and would be taken for another.
         length = window.shape[1]
         is_quiet = np.ptp(window[:, length * 2 // 5 : length * 3 // 5 + 1]) < 2 * self._quietest

@@ -1,24 +1,40 @@
-"""What the readers of sound and of motion share."""
+"""What the modalities of sound and of motion share."""
 
+import hashlib
+import io
 import os
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle
 from numbers import Real
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.model.signals import Signal
 from fedfit_core.support.errors import DataError
-from fedfit_export.images import Decoder
-from fedfit_export.pixels import NPY_ERRORS, SOUND_MARKS, Encoded, Pixels, as_array, opened_input
+from fedfit_core.support.records import validating
+from fedfit_export.inputs.modality import Modality
+from fedfit_export.inputs.samples import (
+    NPY_ERRORS,
+    SOUND_MARKS,
+    Encoded,
+    Samples,
+    as_array,
+    opened_input,
+)
+from fedfit_export.inputs.signals.front_ends import add_front_end
 
 MOST_BYTES = 4 * 2**30
 LARGEST_VALUE = 1e15
 """Its square still fits a float32."""
 
+_PLOT_SIZE = (192, 96)
+_COLOURS = ("navy", "firebrick", "green", "darkorange", "purple", "teal")
 _PAIRS = ([False, True], [True, False])
 _NUMPY = b"\x93NUMPY"
 _OTHER_KINDS = {
@@ -29,29 +45,85 @@ _OTHER_KINDS = {
 
 
 @dataclass(kw_only=True)
-class RecordingDecoder(Decoder):
+class RecordingModality(Modality):
     """Gives float windows of 1 x time x channels, from a file or from an array with its rate."""
 
     signal: Signal
 
-    def __call__(self, image: Any) -> Pixels:
-        return np.asarray(self.views(image)[0])
+    least_axes, cuts_windows = 1, True
 
-    def examples(self, image: Any) -> Iterator[Pixels]:
-        return self._read(image, is_for_a_prediction=False)
+    def describe(self) -> str:
+        return self.signal.describe(*self.shape[1:])
 
-    def views(self, image: Any) -> Pixels:
-        is_ready = isinstance(image, np.ndarray) and image.dtype == np.float32
+    def facts(self) -> dict[str, str]:
+        return {"input": self.describe()}
+
+    def examples(self, sample: Any) -> Iterator[Samples]:
+        return self._read(sample, is_for_a_prediction=False)
+
+    def views(self, sample: Any) -> Samples:
+        is_array = isinstance(sample, np.ndarray) and sample.dtype == np.float32
+        is_ready = is_array and self._has_own_layout(sample)
         # One product tells of NaN, of infinity and of silence.
-        if is_ready and self._has_own_layout(image) and 0 < np.vdot(image, image) < LARGEST_VALUE:
-            return np.reshape(image, (1, *self.shape))
-        return np.stack(list(self._read(image, is_for_a_prediction=True)))
+        if is_ready and 0 < np.vdot(sample, sample) < LARGEST_VALUE:
+            return np.reshape(sample, (1, *self.shape))
+        return np.stack(list(self._read(sample, is_for_a_prediction=True)))
+
+    def add_front_end(self, graph: Any, image: ImageFormat, output: str) -> None:
+        add_front_end(graph, image, output)
+
+    def format_for_module(
+        self,
+        image: ImageFormat,
+        first_layer: tuple[int, int] | None,
+        mean: Sequence[float] | None,
+        std: Sequence[float] | None,
+    ) -> ImageFormat:
+        scaling = {
+            key: tuple(values) * (image.channels if len(values) == 1 else 1)
+            for key, values in (("mean", mean), ("std", std))
+            if values
+        }
+        return changed_format(image, {"front_end": "plain"}, **scaling)
+
+    def variant(self, sample: Samples, rng: np.random.Generator) -> Samples:
+        return np.roll(sample, rng.integers(self.shape[1]), axis=1)
+
+    @property
+    def signature(self) -> list[object]:
+        return [*super().signature, self.signal.model_dump_json()]
+
+    def encode(self, examples: Samples) -> tuple[str, bytes]:
+        np.save(buffer := io.BytesIO(), examples)
+        return "npy", buffer.getvalue()
+
+    def with_thumbnails(
+        self, examples: Iterable[tuple[Samples, int]], *, from_one_file: bool
+    ) -> Iterator[tuple[Samples, int, bytes]]:
+        """All windows of a recording get the same. Among others, they are told by their overlap."""
+        last, mark = None, b""
+        for window, label in examples:
+            if last is None or not (from_one_file or _overlap(last, window)):
+                mark = hashlib.sha512(window.tobytes()).digest()
+            last = window
+            yield window, label, mark
+
+    def picture(self, sample: Samples) -> NDArray[np.uint8]:
+        """A small plot, with a line for each channel."""
+        from PIL import Image, ImageDraw
+
+        plot, values = Image.new("RGB", _PLOT_SIZE, "whitesmoke"), sample[0]
+        across = np.linspace(0, plot.width - 1, len(values))
+        down = (values.max() - values) / max(float(np.ptp(values)), 1e-30) * (plot.height - 1)
+        for channel, colour in zip(down.T, cycle(_COLOURS)):
+            ImageDraw.Draw(plot).line(np.column_stack([across, channel]).ravel().tolist(), colour)
+        return np.asarray(plot)
 
     def _has_own_layout(self, array: NDArray[Any]) -> bool:
         _, length, channels = self.shape
         return array.shape in (self.shape, self.shape[1:], (length,) if channels == 1 else None)
 
-    def _read(self, given: Any, *, is_for_a_prediction: bool) -> Iterator[Pixels]:
+    def _read(self, given: Any, *, is_for_a_prediction: bool) -> Iterator[Samples]:
         if not (isinstance(given, str | os.PathLike | Encoded) or hasattr(given, "read")):
             yield from self._from_values(given, is_for_a_prediction)
             return
@@ -66,7 +138,7 @@ class RecordingDecoder(Decoder):
                     raise DataError(f"it is {kind}, and this model takes {self.signal.kind}")
             yield from self._from_file(file, is_for_a_prediction)
 
-    def _from_values(self, given: Any, is_for_a_prediction: bool) -> Iterator[Pixels]:
+    def _from_values(self, given: Any, is_for_a_prediction: bool) -> Iterator[Samples]:
         values, rate = with_rate(given, self.signal.rate)
         if values.shape in (self.shape, (len(values), *self.shape)) and rate == self.signal.rate:
             if not values.any():
@@ -75,13 +147,25 @@ class RecordingDecoder(Decoder):
         else:
             yield from self._from_array(values, rate, is_for_a_prediction)
 
-    def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Pixels]:
-        raise NotImplementedError
+    @abstractmethod
+    def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Samples]: ...
 
+    @abstractmethod
     def _from_array(
         self, values: NDArray[Any], rate: float, is_for_a_prediction: bool
-    ) -> Iterator[Pixels]:
-        raise NotImplementedError
+    ) -> Iterator[Samples]: ...
+
+
+def changed_format(image: ImageFormat, signal: dict[str, object], **changes: object) -> ImageFormat:
+    fields = image.model_dump()
+    fields["signal"] |= signal
+    with validating("the model's input"):
+        return ImageFormat.model_validate(fields | changes)
+
+
+def _overlap(earlier: Samples, later: Samples) -> bool:
+    hop = later.shape[1] // 2
+    return np.array_equal(earlier[:, hop:], later[:, :-hop]) and bool(later[:, :-hop].any())
 
 
 def with_rate(given: Any, usual_rate: float) -> tuple[NDArray[Any], float]:

@@ -1,39 +1,65 @@
-"""From a sensor's log or an array to windows at the model's rate, which overlap by half."""
+"""Motion as a model's input: from a log or an array to windows, which overlap by half."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfit_core.methods import TrainingSettings
 from fedfit_core.support.errors import DataError
-from fedfit_export.pixels import Pixels
-from fedfit_export.signals.columns import Columns
-from fedfit_export.signals.logs import Log, as_text
-from fedfit_export.signals.recordings import RecordingDecoder, checked_finite
-from fedfit_export.signals.windows import Samples, Windows
+from fedfit_export.inputs.modality import Feed, Modality
+from fedfit_export.inputs.samples import Samples
+from fedfit_export.inputs.signals.augmentation import augmented_motion
+from fedfit_export.inputs.signals.columns import Columns
+from fedfit_export.inputs.signals.logs import Log, as_text
+from fedfit_export.inputs.signals.recordings import RecordingModality, checked_finite
+from fedfit_export.inputs.signals.windows import Series, Windows
 
 GAP = 5
 """A step in time of over so many usual ones is a gap."""
 
+_LOGS = (".csv", ".tsv", ".txt")
+_NOTE = re.compile(r"readme|licen[cs]e|notes?\.|metadata\.", re.IGNORECASE)
 _BLOCK = 4096
 _TIME_UNITS = (1, 1e-3, 1e-6, 1e-9, 86_400)  # A spreadsheet counts in days.
 _MOST_UPSAMPLING, _MOST_DOWNSAMPLING = 10, 1000
 
-Piece = Samples | None
+Piece = Series | None
 """None stands for a gap."""
 
 
-@dataclass(kw_only=True)
-class MotionDecoder(RecordingDecoder):
-    remarks: dict[str, None] = field(default_factory=dict)
+class MotionModality(RecordingModality):
+    @staticmethod
+    def may_be_sample(file_name: str) -> bool:
+        """Here a CSV file is a recording, unless it is named like a note."""
+        if file_name.lower().endswith(_LOGS):
+            return not _NOTE.match(file_name)
+        return Modality.may_be_sample(file_name)
 
-    def warnings_for(self, total: int) -> list[str]:
-        return list(self.remarks)
+    def open_feed(self, rate: float | None) -> Feed:
+        rate = rate or self.signal.rate
+        resampler = MotionResampler(rate, self.signal.rate)
 
-    def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Pixels]:
+        def resample(values: NDArray[Any], times: Any) -> Iterator[Piece]:
+            values = channels_last(values, self.shape[2])
+            if times is not None:
+                times = np.atleast_1d(times)
+                is_numeric = times.dtype.kind in "fiu" and np.isfinite(times).all()
+                if times.shape != (len(values),) or not is_numeric:
+                    raise DataError(f"give one time in seconds for each of the {len(values)} rows")
+            return resampler.push(values, times)
+
+        return Feed(rate, self.signal.rate, resample, answers_a_window=4, can_be_quiet=False)
+
+    def augmented(
+        self, batch: Samples, settings: TrainingSettings, rng: np.random.Generator
+    ) -> Samples:
+        return augmented_motion(batch, settings, rng)
+
+    def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Samples]:
         with as_text(file) as text:
             log = Log(text, self.shape[2], self.signal.columns)
             # All or nothing: a fault may lie in the last row. An hour's windows take a few MB.
@@ -46,7 +72,7 @@ class MotionDecoder(RecordingDecoder):
 
     def _from_array(
         self, values: NDArray[Any], rate: float, is_for_a_prediction: bool
-    ) -> Iterator[Pixels]:
+    ) -> Iterator[Samples]:
         values = channels_last(values, self.shape[2])
         resampler = MotionResampler(rate, self.signal.rate)
         blocks = (values[at : at + _BLOCK] for at in range(0, len(values), _BLOCK))
@@ -62,7 +88,7 @@ class MotionDecoder(RecordingDecoder):
             resampler = resampler or MotionResampler(clock.rate, self.signal.rate)
             yield from resampler.push(block.values, clock.seconds(block.times))
 
-    def _windows(self, pieces: Iterable[Piece]) -> Iterator[Pixels]:
+    def _windows(self, pieces: Iterable[Piece]) -> Iterator[Samples]:
         length = self.shape[1]
         windows, stretches, is_flat = Windows(length, length // 2), [0], True
         for piece in pieces:
@@ -150,7 +176,7 @@ class MotionResampler:
             yield self._interpolated(np.maximum.accumulate(own_times), own)
             is_continued = False
 
-    def _interpolated(self, times: NDArray[Any], values: Samples) -> Samples:
+    def _interpolated(self, times: NDArray[Any], values: Series) -> Series:
         # Rounded times may fall a little short of the last sample's place.
         count = max(self._made, math.floor((times[-1] - self._start) / self._step + 0.05) + 1)
         grid, self._made = self._start + self._step * np.arange(self._made, count), count

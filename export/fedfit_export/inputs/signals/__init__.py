@@ -1,0 +1,1 @@
+"""Sound and motion: their readers, their front ends in ONNX, and their random changes."""
