@@ -1,4 +1,4 @@
-"""The images that the app has added. A file's name holds its content's hash and its label.
+"""The samples that the app has added. A file's name holds its content's hash and its label.
 
 That label is a place in the device's own list of class names, which only ever grows. So no change
 of the federation's classes has to touch the files.

@@ -1,4 +1,4 @@
-"""Read an `.npz` with images in `x` and, optionally, labels in `y`."""
+"""Read an `.npz` with samples in `x` and, optionally, labels in `y`."""
 
 import math
 import zipfile
@@ -22,15 +22,15 @@ def read_archive(
     path: str, modality: Modality, class_index: Labeller
 ) -> Iterator[tuple[Samples, int]]:
     with opened_archive(path) as archive:
-        images = StoredImages(archive, "x", least_axes=modality.least_axes)
-        labels = labels_in(archive, "y", len(images))
+        samples = StoredSamples(archive, "x", least_axes=modality.least_axes)
+        labels = labels_in(archive, "y", len(samples))
         indices = (
-            [UNLABELLED] * len(images)
+            [UNLABELLED] * len(samples)
             if labels is None
             else [UNLABELLED if label == UNLABELLED else class_index(label) for label in labels]
         )
         for examples, index in zip(
-            modality.examples_of_each(images, images.dtype), indices, strict=True
+            modality.examples_of_each(samples, samples.dtype), indices, strict=True
         ):
             yield from zip(examples, repeat(index))
 
@@ -47,8 +47,8 @@ def opened_archive(path: str) -> Iterator[np.lib.npyio.NpzFile]:
         raise DataError(f"cannot read {path}: {error}") from error
 
 
-class StoredImages:
-    """An archive's array of images, read one at a time so that its size does not matter."""
+class StoredSamples:
+    """An archive's array of samples, read one at a time so that its size does not matter."""
 
     def __init__(self, archive: np.lib.npyio.NpzFile, name: str, *, least_axes: int = 2) -> None:
         if name not in archive:

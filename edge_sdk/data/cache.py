@@ -1,4 +1,4 @@
-"""Decode each image once, into one array on disk that follows the user's files."""
+"""Decode each sample once, into one array on disk that follows the user's files."""
 
 import json
 import math
@@ -29,7 +29,7 @@ from fedfit_export.inputs import Modality
 
 _FORMAT = 4
 FORGOTTEN = "forgotten"
-"""This file says that an image has gone for good, until the app has acted on that."""
+"""This file says that a sample has gone for good, until the app has acted on that."""
 
 # So that a long first pass, if it is interrupted, need not start again.
 _SAVE_EVERY_SECONDS = 30
@@ -71,15 +71,15 @@ class SampleCache:
         verify: bool = True,
         is_complete: bool = True,
     ) -> LocalSamples:
-        """To `verify` reads every cached image once. Later reads are always checked.
+        """To `verify` reads every cached sample once. Later reads are always checked.
 
-        Unless the sources are complete, the images of other files stay for as long as those do.
+        Unless the sources are complete, the samples of other files stay for as long as those do.
         """
         index = self._read_index()
         left_out = sum(source.label == REMOVED for source in sources)
         sources = [source for source in sources if source.label != REMOVED]
         dropped = self._drop_outdated(index, sources, verify, is_complete)
-        # Removed images leave dead rows. Start afresh when they are most of the file.
+        # Removed samples leave dead rows. Start afresh when they are most of the file.
         is_sparse = index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values())
         if is_sparse and index.entries.keys() <= {source.path for source in sources}:
             index = _Index()
@@ -141,7 +141,7 @@ class SampleCache:
         except DataError as error:
             if source.label is None:
                 raise
-            # One that went after the scan, as a relabelled image does, is not a broken one.
+            # One that went after the scan, as a relabelled sample does, is not a broken one.
             went = source.stamp != MISSING and not os.path.lexists(file_of(source.path))
             # A recording may have failed after its first windows.
             index.rows = entry.first_row
@@ -158,7 +158,7 @@ class SampleCache:
         thumbnails: list[bytes] = []
         skipped: list[str] = []
         added_at: dict[int, int] = {}
-        # Damaged images from `add` are no sign of a wrong folder.
+        # Damaged samples from `add` are no sign of a wrong folder.
         lost: list[str] = []
         for source in sources:
             entry = index.entries[source.path]
@@ -187,9 +187,9 @@ class SampleCache:
         )
         notes = (*skipped, *lost, *left_out_notice(left_out, self._classes))
         corrections = sorted(added_at, key=added_at.__getitem__)
-        images = LocalSamples.split(examples, checksums, thumbnails, notes, corrections)
+        samples = LocalSamples.split(examples, checksums, thumbnails, notes, corrections)
         return replace(
-            images,
+            samples,
             has_unread_files=bool(skipped),
             warnings=tuple(self._modality.warnings_for(len(rows))),
         )

@@ -14,7 +14,7 @@ from fedfit_export.inputs import MODALITIES, ImageModality
 
 
 def classes_in(data: Location, kind: InputKind = "image") -> list[str]:
-    """Those that have an image, in order of name, or of number where the labels are numbers."""
+    """Those that have a sample, in order of name, or of number where the labels are numbers."""
     names: dict[str, str] = {}
 
     def note(label: str | int) -> int:

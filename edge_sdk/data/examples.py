@@ -1,4 +1,4 @@
-"""Decoded images with their labels."""
+"""Decoded samples with their labels."""
 
 import hashlib
 import math
@@ -39,13 +39,13 @@ class SampleFile:
     """
 
     path: Path
-    image_shape: SampleShape
+    sample_shape: SampleShape
     checksums: Indices | None = None
     """For each row."""
     dtype: str = "uint8"
 
     def __getitem__(self, rows: Indices) -> Samples:
-        batch = np.empty((len(rows), math.prod(self.image_shape)), self.dtype)
+        batch = np.empty((len(rows), math.prod(self.sample_shape)), self.dtype)
         with self.path.open("rb", buffering=0) as file:
             for row, target in zip(rows.tolist(), batch, strict=True):
                 file.seek(row * target.nbytes)
@@ -53,12 +53,12 @@ class SampleFile:
                     self.checksums is not None and zlib.crc32(target.data) != self.checksums[row]
                 ):
                     raise StateError(f"the image cache {self.path} is damaged")
-        return batch.reshape(-1, *self.image_shape)
+        return batch.reshape(-1, *self.sample_shape)
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Some rows of one array of images. Over a file, it is cheap to send to the worker."""
+    """Some rows of one array of samples. Over a file, it is cheap to send to the worker."""
 
     store: SampleFile | Samples
     rows: Indices
@@ -72,7 +72,7 @@ class Examples:
 
     @classmethod
     def noise(cls, count: int, like: ImageFormat | Modality, classes: int) -> "Examples":
-        """Stand-ins for measuring, which cost what real images do."""
+        """Stand-ins for measuring, which cost what real samples do."""
         pixels = np.random.default_rng(0).integers(0, 256, (count, *like.shape), np.uint8)
         return cls.of(pixels.astype(like.dtype, copy=False), np.arange(count) % classes)
 
@@ -121,7 +121,7 @@ class LocalSamples:
     hold_out: Examples
     skipped: tuple[str, ...] = ()
     fingerprint: str = ""
-    """Changes with any labelled image or its label."""
+    """Changes with any labelled sample or its label."""
     corrections: Examples | None = None
     """The labelled ones that the app has added, the latest last. None is held out."""
     warnings: tuple[str, ...] = ()
@@ -136,7 +136,7 @@ class LocalSamples:
         skipped: tuple[str, ...] = (),
         corrected: Sequence[int] = (),
     ) -> "LocalSamples":
-        """By content, so that an image keeps its side as the folder grows. A group has one side.
+        """By content, so that a sample keeps its side as the folder grows. A group has one side.
 
         `corrected` are the positions of the corrections.
         """

@@ -19,7 +19,7 @@ FOR_TRAINING: Splits = ("train",)
 FOR_VALIDATION: Splits = ("valid", "test")
 FOR_TESTING: Splits = ("test", "valid")
 
-IMAGE_NAME = re.compile(
+SAMPLE_NAME = re.compile(
     r".+\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|hei[cf]|avif|wav|flac|ogg|mp3)", re.IGNORECASE
 )
 

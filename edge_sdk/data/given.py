@@ -1,4 +1,4 @@
-"""Images that the app hands over in memory. They are decoded into an archive, for the worker."""
+"""Samples that the app hands over in memory. They are decoded into an archive, for the worker."""
 
 import itertools
 import os
@@ -13,8 +13,8 @@ import numpy as np
 
 from edge_sdk.data.archives import plain_labels
 from edge_sdk.data.examples import UNLABELLED, OnProgress, report_decoding
-from edge_sdk.data.folders import IMAGE_NAME
-from edge_sdk.data.items import IMAGE_KEYS, LABEL_KEYS, first_key, image_and_label, own_classes
+from edge_sdk.data.folders import SAMPLE_NAME
+from edge_sdk.data.items import LABEL_KEYS, SAMPLE_KEYS, first_key, own_classes, sample_and_label
 from edge_sdk.data.location import Location, absolute, log_warnings
 from edge_sdk.data.sources import Source
 from edge_sdk.state.files import PARTIAL_SUFFIX, writing
@@ -31,7 +31,7 @@ class Indexable(Protocol):
 
 
 DataLike = str | os.PathLike[str] | Iterable[Any] | Indexable
-"""A path; a pair of images and labels; or items that are each an image, or an image and a label."""
+"""A path; a pair of samples and labels; or items that are each a sample, perhaps with a label."""
 
 
 def as_path(
@@ -40,12 +40,12 @@ def as_path(
     """A path stays as it is. Anything else is written to `archive`."""
     if isinstance(data, str | os.PathLike):
         return absolute(data)
-    images, labels, total = _parts(data, modality)
+    samples, labels, total = _parts(data, modality)
     indices, partial = list[int](), archive.with_name(f".{archive.name}{PARTIAL_SUFFIX}")
     done = 0
     with writing(archive), tempfile.TemporaryFile(dir=archive.parent) as raw:
         try:
-            for examples, label in zip(images, labels, strict=False):
+            for examples, label in zip(samples, labels, strict=False):
                 report_decoding(progress, done, total)
                 for pixels in examples:
                     indices.append(_index_of(label, class_index))
@@ -64,17 +64,17 @@ def _parts(
 ) -> tuple[Iterator[Iterable[Samples]], Iterable[Any], int | None]:
     if isinstance(data, Mapping) and "train" in data:
         data = data["train"]
-    if isinstance(data, Mapping) and (key := first_key(data, IMAGE_KEYS)):
+    if isinstance(data, Mapping) and (key := first_key(data, SAMPLE_KEYS)):
         label_key = first_key(data, LABEL_KEYS)
         _warn_of_unknown_keys(data)
         data = (data[key], data[label_key]) if label_key else data[key]
     if isinstance(data, tuple | list) and len(data) == 2 and _is_column(data[1]):
-        images, labels = data
-        if not isinstance(images, Sized) or len(images) != len(labels):
+        samples, labels = data
+        if not isinstance(samples, Sized) or len(samples) != len(labels):
             raise DataError(f"there are {len(labels)} labels, and not as many images")
         if hasattr(labels, "dtype") and labels.dtype != np.dtype(object):
             labels = plain_labels(np.asarray(labels), "the labels")
-        return _decoded(images, modality), labels, len(images)
+        return _decoded(samples, modality), labels, len(samples)
     if hasattr(data, "ndim"):
         return _decoded(data, modality), itertools.repeat(None), len(data)
     if isinstance(data, Mapping | bytes) or not (
@@ -88,9 +88,9 @@ def _parts(
     total = len(data) if isinstance(data, Sized) else None
     is_indexed = total is not None and not isinstance(data, Iterable)
     items = map(data.__getitem__, range(total or 0)) if is_indexed else data
-    one, other = itertools.tee(map(image_and_label, _with_known_keys(items)))
+    one, other = itertools.tee(map(sample_and_label, _with_known_keys(items)))
     labels = (_named(label, own_classes(data, index)) for index, (_, label) in enumerate(other))
-    return (modality.examples(image) for image, _ in one), labels, total
+    return (modality.examples(sample) for sample, _ in one), labels, total
 
 
 def _with_known_keys(items: Iterable[Any]) -> Iterator[Any]:
@@ -106,14 +106,14 @@ def _warn_of_unknown_keys(item: Any) -> None:
 
 
 def _is_column(value: Any) -> bool:
-    """Whether it holds labels, unlike the second of two images or of two labelled images."""
+    """Whether it holds labels, unlike the second of two samples or of two labelled samples."""
     if hasattr(value, "ndim"):
         is_one_hot = value.ndim == 2 and np.isin(value, (0, 1)).all()
         return bool(value.ndim == 1 or value.shape[1:] == (1,) or is_one_hot)
     if not (isinstance(value, list | tuple | range) and all(map(_is_label, value))):
         return False
     return not (
-        len(value) == 2 and (IMAGE_NAME.fullmatch(name := str(value[0])) or name.endswith(".csv"))
+        len(value) == 2 and (SAMPLE_NAME.fullmatch(name := str(value[0])) or name.endswith(".csv"))
     )
 
 
@@ -121,10 +121,10 @@ def _is_label(value: Any) -> bool:
     return value is None or isinstance(value, str | int | float) or getattr(value, "ndim", 1) == 0
 
 
-def _decoded(images: Any, modality: Modality) -> Iterator[Iterable[Samples]]:
-    if not hasattr(images, "ndim") or images.dtype == np.dtype(object):
-        return map(modality.examples, images)
-    array = as_array(images)
+def _decoded(samples: Any, modality: Modality) -> Iterator[Iterable[Samples]]:
+    if not hasattr(samples, "ndim") or samples.dtype == np.dtype(object):
+        return map(modality.examples, samples)
+    array = as_array(samples)
     if array.dtype.kind == "U":
         return (modality.examples(str(path)) for path in array)
     if not modality.least_axes < array.ndim <= 4:

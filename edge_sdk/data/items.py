@@ -6,7 +6,7 @@ from typing import Any
 
 from fedfit_core.support.errors import DataError
 
-IMAGE_KEYS = (
+SAMPLE_KEYS = (
     *("image", "images", "img", "pixel_values", "x", "X", "input", "inputs", "data", "jpg", "png"),
     "audio",
     *(
@@ -26,12 +26,12 @@ LABEL_KEYS = (
 )
 
 
-def image_and_label(item: Any) -> tuple[Any, Any]:
+def sample_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        image, label = (first_key(item, keys) for keys in (IMAGE_KEYS, LABEL_KEYS))
-        if image is None:
+        sample, label = (first_key(item, keys) for keys in (SAMPLE_KEYS, LABEL_KEYS))
+        if sample is None:
             raise DataError(f"it has none of the keys image, img, pixel_values or x: {list(item)}")
-        return encoded_in(item[image]), None if label is None else item[label]
+        return encoded_in(item[sample]), None if label is None else item[label]
     if isinstance(item, tuple | list) and len(item) in (1, 2):
         return item[0], item[1] if len(item) == 2 else None
     return item, None
@@ -41,11 +41,11 @@ def first_key(item: Any, keys: Sequence[str]) -> str | None:
     return next((key for key in keys if key in item), None)
 
 
-def encoded_in(image: Any) -> Any:
-    """Hugging Face holds an image that it has not decoded as its bytes or its path."""
-    if isinstance(image, Mapping) and {"array", "sampling_rate"} <= image.keys():
-        return image["array"], image["sampling_rate"]
-    return (image.get("bytes") or image.get("path")) if isinstance(image, Mapping) else image
+def encoded_in(sample: Any) -> Any:
+    """Hugging Face holds a sample that it has not decoded as its bytes or its path."""
+    if isinstance(sample, Mapping) and {"array", "sampling_rate"} <= sample.keys():
+        return sample["array"], sample["sampling_rate"]
+    return (sample.get("bytes") or sample.get("path")) if isinstance(sample, Mapping) else sample
 
 
 def own_classes(dataset: Any, index: int) -> Sequence[object]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.folders import IMAGE_NAME, Splits, entries, is_class, split_in
+from edge_sdk.data.folders import SAMPLE_NAME, Splits, entries, is_class, split_in
 from edge_sdk.data.location import Remarks, Table
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
 from edge_sdk.data.zips import ZIP_SUFFIXES, class_of_zip
@@ -41,7 +41,7 @@ class _Search:
         """None if it has no labels."""
         found = entries(folder)
         folders = [Path(entry.path) for entry in found if entry.is_dir()]
-        files = [Path(e.path) for e in found if not (IMAGE_NAME.fullmatch(e.name) or e.is_dir())]
+        files = [Path(e.path) for e in found if not (SAMPLE_NAME.fullmatch(e.name) or e.is_dir())]
         zips = [file for file in files if file.suffix.lower() in ZIP_SUFFIXES]
         names = [class_of_zip(one.name) for one in folders + zips]
         if not self._table.hints and any(is_class(name, self._classes) for name in names):

@@ -1,4 +1,4 @@
-"""Read a Parquet shard of a Hugging Face data set, which has its images inside."""
+"""Read a Parquet shard of a Hugging Face data set, which has its samples inside."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from itertools import repeat
 from pathlib import Path
 
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.items import IMAGE_KEYS, LABEL_KEYS, encoded_in, first_key
+from edge_sdk.data.items import LABEL_KEYS, SAMPLE_KEYS, encoded_in, first_key
 from fedfit_core.support.classes import Labeller
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.extras import require_extra
@@ -26,18 +26,18 @@ def read_parquet(path: str, modality: Modality, classes: Labeller) -> Iterator[t
         with Path(path).open("rb") as file:
             shard = pyarrow.parquet.ParquetFile(file)
             schema = shard.schema_arrow
-            image, label = (first_key(schema.names, keys) for keys in (IMAGE_KEYS, LABEL_KEYS))
-            if not (image and label):
+            sample, label = (first_key(schema.names, keys) for keys in (SAMPLE_KEYS, LABEL_KEYS))
+            if not (sample and label):
                 raise DataError(f"it needs the columns image and label, and has {schema.names}")
             about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
             features = about.get("info", {}).get("features") or {}
             names = features.get(label, {}).get("names")
-            for batch in shard.iter_batches(_ROWS_AT_A_TIME, columns=[image, label]):
+            for batch in shard.iter_batches(_ROWS_AT_A_TIME, columns=[sample, label]):
                 for item in batch.to_pylist():
                     row, own = row + 1, item[label]
                     is_unlabelled = own in (None, UNLABELLED)
                     index = UNLABELLED if is_unlabelled else classes(names[own] if names else own)
-                    yield from zip(modality.examples(encoded_in(item[image])), repeat(index))
+                    yield from zip(modality.examples(encoded_in(item[sample])), repeat(index))
     except (
         OSError,
         ValueError,

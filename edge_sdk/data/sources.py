@@ -11,7 +11,7 @@ from edge_sdk.data.archives import read_archive
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.folders import (
     FOR_TRAINING,
-    IMAGE_NAME,
+    SAMPLE_NAME,
     SampleTest,
     Splits,
     entries,
@@ -96,10 +96,10 @@ def list_sources(
 
 
 def _unlisted(folder: Path, listed: list[Source]) -> list[Source]:
-    """The user gave the folder, so the images that its table leaves out count too."""
+    """The user gave the folder, so the samples that its table leaves out count too."""
     known = {source.path for source in listed}
     files = (os.path.normpath(entry.path) for entry in entries(folder))
-    return [Source.of(f, UNLABELLED) for f in files if IMAGE_NAME.fullmatch(f) and f not in known]
+    return [Source.of(f, UNLABELLED) for f in files if SAMPLE_NAME.fullmatch(f) and f not in known]
 
 
 class _Lister:

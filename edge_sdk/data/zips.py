@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from edge_sdk.data.folders import (
-    IMAGE_NAME,
+    SAMPLE_NAME,
     SampleTest,
     Splits,
     is_class,
@@ -62,7 +62,7 @@ def list_zip(
         parts = {
             name: own[1:] or own
             for name, own in parts.items()
-            if (own[0] == kept if len(own) > 1 else IMAGE_NAME.fullmatch(own[0]))
+            if (own[0] == kept if len(own) > 1 else SAMPLE_NAME.fullmatch(own[0]))
         }
     own_class = class_of_zip(path.name)
     is_one_class = is_class(own_class, classes) or "-samples" in path.name

@@ -1,7 +1,7 @@
-"""Make a file answer rightly on corrected images, and leave its other answers as they are.
+"""Make a file answer rightly on corrected samples, and leave its other answers as they are.
 
-A head cannot bend to one image without moving on many. So the file keeps the features of each
-image that it would get wrong, and lifts that image's class for any input that lies close to them.
+A head cannot bend to one sample without moving on many. So the file keeps the features of each
+sample that it would get wrong, and lifts that sample's class for any input that lies close to them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,9 +22,9 @@ MOST_KEPT = 64
 _PREFIX = "/corrections/"
 # The class's lead over all others together, in logits. Below the first it is raised to the second.
 _ENOUGH_LEAD, _GIVEN_LEAD = 1.0, 3.0
-# A correction reaches as far as its features move, at the least, when the image shifts this much.
+# A correction reaches as far as its features move, at the least, when the sample shifts this much.
 _SHIFT = 1 / 32
-# Of the features' length: how close two inputs are if they are the same image, and the most reach.
+# Of the features' length: how close two inputs are if they are the same sample, and the most reach.
 _SAME, _FURTHEST = 1e-3, 0.2
 
 
@@ -50,7 +50,7 @@ def with_corrections(
     most_bytes: float | None = None,
     threads: int = 1,
 ) -> bytes:
-    """`corrections` are images with their class's index, the latest last.
+    """`corrections` are samples with their class's index, the latest last.
 
     Those that the file holds already stay. Past `most_bytes`, the oldest go.
     """

@@ -1,4 +1,4 @@
-"""Static int8 quantisation, calibrated on the images at hand.
+"""Static int8 quantisation, calibrated on the samples at hand.
 
 This writes the standard QuantizeLinear and DequantizeLinear pairs itself. ONNX Runtime's
 quantiser needs 30 MB more, and calibrates on every core whatever the budget.
@@ -28,7 +28,7 @@ _LARGEST_BIAS = 2**30
 def export_int8(
     folded: Model,
     provenance: Provenance,
-    images: Batches,
+    samples: Batches,
     *,
     cpu_features: Collection[str],
     threads: int,
@@ -42,7 +42,7 @@ def export_int8(
     saturates = is_x86 and not any("vnni" in feature for feature in cpu_features)
     builder = _QuantisingBuilder(
         folded,
-        _shared_ranges(folded, _value_ranges(folded, images, threads)),
+        _shared_ranges(folded, _value_ranges(folded, samples, threads)),
         activation_type=np.uint8 if is_x86 else np.int8,
         largest_weight=63 if saturates else 127,
     )
@@ -50,11 +50,11 @@ def export_int8(
     return builder.build(properties=info.to_properties())
 
 
-def _value_ranges(folded: Model, images: Batches, threads: int) -> dict[str, Range]:
+def _value_ranges(folded: Model, samples: Batches, threads: int) -> dict[str, Range]:
     """What each node outputs, widened to hold zero, which padding needs."""
     nodes = [node.name for node in folded.blueprint.nodes[:-1]]
     lowest, highest = np.zeros((2, len(nodes)))
-    for values in read_intermediates(folded, nodes, images, threads):
+    for values in read_intermediates(folded, nodes, samples, threads):
         lowest = np.minimum(lowest, [value.min() for value in values])
         highest = np.maximum(highest, [value.max() for value in values])
     return dict(zip(nodes, zip(lowest.tolist(), highest.tolist(), strict=True), strict=True))

@@ -1,4 +1,4 @@
-"""The images on which a pre-trained model's channels are ranked. They stay on this machine."""
+"""The samples on which a pre-trained model's channels are ranked. They stay on this machine."""
 
 import itertools
 import tempfile
@@ -21,7 +21,7 @@ from fedfit_core.support.errors import DataError
 from fedfit_export.inputs import Modality, modality_of
 from fedfit_export.inputs.samples import Samples
 
-MOST_IMAGES = 256
+MOST_SAMPLES = 256
 
 
 def load_calibration(data: DataLike, modality: Modality) -> Examples:
@@ -30,7 +30,7 @@ def load_calibration(data: DataLike, modality: Modality) -> Examples:
     def ignore(_: object) -> int:
         return UNLABELLED
 
-    images, skipped, rng = list[Samples](), list[str](), np.random.default_rng(0)
+    samples, skipped, rng = list[Samples](), list[str](), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         sources = list_sources(
             as_path(data, Path(folder) / "given.npz", replace(modality), ignore, lambda *_: None),
@@ -41,24 +41,24 @@ def load_calibration(data: DataLike, modality: Modality) -> Examples:
         for index in rng.permutation(len(sources)):
             try:
                 for pixels, _ in read_source(sources[index], modality, ignore):
-                    # An archive's length is not known yet, so later images replace earlier ones.
-                    if (number := next(seen)) < MOST_IMAGES:
-                        images.append(pixels)
-                    elif (place := rng.integers(number + 1)) < MOST_IMAGES:
-                        images[place] = pixels
+                    # An archive's length is not known yet, so later samples replace earlier ones.
+                    if (number := next(seen)) < MOST_SAMPLES:
+                        samples.append(pixels)
+                    elif (place := rng.integers(number + 1)) < MOST_SAMPLES:
+                        samples[place] = pixels
             except DataError as error:
                 if sources[index].label is None:
                     raise
                 skipped.append(str(error))
             if (
-                len(images) == MOST_IMAGES and not modality.cuts_windows
+                len(samples) == MOST_SAMPLES and not modality.cuts_windows
             ):  # One recording may fill it.
                 break
-    refuse_if_mostly_broken(len(images), skipped)
-    if not images:
+    refuse_if_mostly_broken(len(samples), skipped)
+    if not samples:
         raise DataError("there are no calibration images there")
-    Remarks(skipped, modality.warnings_for(len(images))).log()
-    return unlabelled(images)
+    Remarks(skipped, modality.warnings_for(len(samples))).log()
+    return unlabelled(samples)
 
 
 def topped_up(samples: Examples, image: ImageFormat, count: int) -> Examples:

@@ -8,7 +8,7 @@ import numpy as np
 
 from edge_sdk.data.examples import Examples
 from fedfit.models.adapting import with_frozen
-from fedfit.models.calibration import MOST_IMAGES, unlabelled
+from fedfit.models.calibration import MOST_SAMPLES, unlabelled
 from fedfit.models.choice import ModelChoice
 from fedfit.models.loading import load_model
 from fedfit_core.creation import NewFederation, Start
@@ -56,7 +56,7 @@ def prepare(
     # A standardised filter is rescaled in each slice, which would undo a repair.
     repaired = pretrained and not model.layout.standardised_layers
     modality, reads_pixels = modality_of(blueprint.image), not blueprint.image.has_front_end
-    stand_ins = modality.stand_ins(MOST_IMAGES)
+    stand_ins = modality.stand_ins(MOST_SAMPLES)
     if not (calibration or stand_ins):
         repaired = False
         if request.epsilon:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.data.archives import StoredImages, labels_in, opened_archive
+from edge_sdk.data.archives import StoredSamples, labels_in, opened_archive
 from edge_sdk.data.examples import UNLABELLED, Examples, Indices
 from edge_sdk.data.folders import FOR_TESTING, split_in, subfolders
 from edge_sdk.data.location import warn_of_skipped
@@ -98,7 +98,7 @@ def _from_archive(path: Path, data: Data) -> Dataset:
             suffixes.append("_test")
         parts = []
         for suffix in suffixes:
-            images = StoredImages(archive, f"x{suffix}")
+            images = StoredSamples(archive, f"x{suffix}")
             if not (labels := labels_in(archive, f"y{suffix}", len(images))):
                 raise DataError(f"it has no labels in 'y{suffix}'")
             if UNLABELLED in labels:
@@ -110,7 +110,7 @@ def _from_archive(path: Path, data: Data) -> Dataset:
 
 
 def _from_arrays(
-    parts: Sequence[tuple[NDArray[Any] | StoredImages, NDArray[Any]]],
+    parts: Sequence[tuple[NDArray[Any] | StoredSamples, NDArray[Any]]],
     data: Data,
     names: Sequence[str] = (),
 ) -> Dataset:

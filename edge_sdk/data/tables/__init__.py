@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.folders import IMAGE_NAME, Splits, is_class, split_in
+from edge_sdk.data.folders import SAMPLE_NAME, Splits, is_class, split_in
 from edge_sdk.data.location import Remarks, Table
 from edge_sdk.data.tables.columns import NUMBER, Columns, find_columns, is_heading
 from edge_sdk.data.tables.paths import file_finder
@@ -98,7 +98,7 @@ class _Reading:
 
     def _is_an_image(self, name: str) -> bool:
         """Unlike a total below the rows. A missing image is reported when it is read."""
-        return bool(IMAGE_NAME.fullmatch(name)) or os.path.isfile(self._find(name))  # noqa: PTH113
+        return bool(SAMPLE_NAME.fullmatch(name)) or os.path.isfile(self._find(name))  # noqa: PTH113
 
     def _labeller(self, written: set[str]) -> Callable[[str], int]:
         """Numbers are class numbers, unless classes have numbers for names."""

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from edge_sdk.data.folders import IMAGE_NAME, is_class, means_no_label, split_in
+from edge_sdk.data.folders import SAMPLE_NAME, is_class, means_no_label, split_in
 from edge_sdk.data.location import Table
 from edge_sdk.data.tables.rows import Row
 from fedfit_core.support.classes import Labeller, comparable
@@ -49,7 +49,7 @@ class Columns:
 
 def is_heading(row: Row) -> bool:
     """Tables that were joined end to end repeat theirs."""
-    if any(map(IMAGE_NAME.fullmatch, row.cells)):
+    if any(map(SAMPLE_NAME.fullmatch, row.cells)):
         return False
     return bool(_headed(row, _LABEL) and (_headed(row, _PATH) or _headed(row, _ID)))
 
@@ -59,11 +59,11 @@ def find_columns(rows: list[Row], table: Table, classes: Labeller) -> Columns:
     body = [row for row in rows if row.line > heading.line and not is_heading(row)]
     path = _chosen(heading, table.path_column) if table.path_column else _path_column(heading, body)
     # Totals and notes below the rows say nothing about the columns.
-    entries = [row for row in body if IMAGE_NAME.fullmatch(row.cell(path))] or body
+    entries = [row for row in body if SAMPLE_NAME.fullmatch(row.cell(path))] or body
     values: dict[int, Counter[str]] = {}
     for row in entries:
         for at, cell in enumerate(row.cells):
-            if cell and at != path and not IMAGE_NAME.fullmatch(cell):
+            if cell and at != path and not SAMPLE_NAME.fullmatch(cell):
                 values.setdefault(at, Counter())[cell] += 1
     splits = (at for at in _headed(heading, _SPLIT) if all(map(split_in, values.get(at, [""]))))
     values.pop(-1 if (split := next(splits, None)) is None else split, None)
@@ -81,7 +81,7 @@ def _heading_of(rows: list[Row], table: Table, classes: Labeller) -> Row:
     """One without cells, if the table has none."""
     above = []
     for row in rows[:_MOST_TITLES]:
-        if any(map(IMAGE_NAME.fullmatch, row.cells)):
+        if any(map(SAMPLE_NAME.fullmatch, row.cells)):
             break
         above.append(row)
     hinted = {comparable(name) for name in (table.path_column, table.label_column) if name}
@@ -111,7 +111,7 @@ def _chosen(heading: Row, name: str) -> int:
 
 def _path_column(heading: Row, body: list[Row]) -> int:
     named = Counter(
-        at for row in body for at, cell in enumerate(row.cells) if IMAGE_NAME.fullmatch(cell)
+        at for row in body for at, cell in enumerate(row.cells) if SAMPLE_NAME.fullmatch(cell)
     )
     headed = _headed(heading, _PATH)
     found = [at for at in headed if at in named] or list(named)

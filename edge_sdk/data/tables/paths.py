@@ -13,7 +13,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from edge_sdk.data.folders import IMAGE_NAME, split_in, subfolders
+from edge_sdk.data.folders import SAMPLE_NAME, split_in, subfolders
 from edge_sdk.data.location import Table
 from fedfit_core.support.errors import DataError
 
@@ -44,7 +44,7 @@ def file_finder(table: Table, names: list[str]) -> Callable[[str], str]:
     start = Path(table.images or Path(table).parent)
     if not os.path.isdir(start):  # noqa: PTH112 - pathlib raises for an overlong name.
         raise DataError(f"there is no folder {start}")
-    names = [name for name in names if IMAGE_NAME.fullmatch(name)] or list(filter(None, names))
+    names = [name for name in names if SAMPLE_NAME.fullmatch(name)] or list(filter(None, names))
     sample = names[:: -(-len(names) // _NAMES_TO_JUDGE_BY) or 1]
 
     def found_in(folder: Path, dropped: int) -> set[str]:
@@ -100,6 +100,6 @@ def _locate(folder: Path, dropped: int, name: str) -> str:
         paths.append("/".join([*folders[dropped:], _LABEL_STUDIO_UPLOAD.sub("", last)]))
     spellings = paths if dropped else [name, *paths]
     spellings += [unicodedata.normalize(form, paths[0]) for form in ("NFC", "NFD")]
-    spellings += [] if IMAGE_NAME.fullmatch(name) else [paths[0] + end for end in _ENDINGS]
+    spellings += [] if SAMPLE_NAME.fullmatch(name) else [paths[0] + end for end in _ENDINGS]
     files = [os.path.normpath(folder / spelling) for spelling in dict.fromkeys(spellings)]
     return next(filter(os.path.isfile, files), files[0]) if len(files) > 1 else files[0]

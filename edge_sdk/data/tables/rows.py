@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from edge_sdk.data.folders import IMAGE_NAME
+from edge_sdk.data.folders import SAMPLE_NAME
 from fedfit_core.support.errors import DataError
 
 _DELIMITERS = ",;\t|"
@@ -68,7 +68,7 @@ def _fit_of(text: str, delimiter: str) -> tuple[int, int]:
     """How many of the first rows it splits with an image's name in a cell, and at all."""
     rows = islice(_from_csv(text[:100_000], delimiter), _ROWS_TO_JUDGE_BY)
     split = [cells for _, cells in rows if len(cells) > 1]
-    return sum(any(map(IMAGE_NAME.fullmatch, cells)) for cells in split), len(split)
+    return sum(any(map(SAMPLE_NAME.fullmatch, cells)) for cells in split), len(split)
 
 
 def _from_json(text: str) -> list[Row]:
