@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fedfit_core.messages.federation import Label
-from fedfit_core.model.blueprint import ImageFormat, OptionalResizeRule
+from fedfit_core.model.blueprint import ImageFormat, ResizeRule
 from fedfit_core.model.builtin import usual_format
 from fedfit_core.model.operations import MAX_IMAGE_SIDE, Side
 from fedfit_core.model.signals import (
@@ -39,7 +39,7 @@ class InputChoice(StrictRecord):
     image_size: Annotated[Side | tuple[Side, Side], BeforeValidator(_from_sides)] = Field(
         default=32, description="A side, or a height and a width, as in 48x96"
     )
-    resize: OptionalResizeRule = Field(default="crop", description="For another shape")
+    resize: ResizeRule = Field(default="crop", description="For another shape")
     channels: int = Field(default=3, ge=1, le=MOST_CHANNELS, description="Of an image or of motion")
     seconds: float | None = Field(
         default=None, gt=0, le=86_400, description="Of a clip (1) or a window of motion (2.56)"

@@ -6,14 +6,14 @@ from typing import Literal
 
 from fedfit_core.model.blueprint import ResizeRule
 from fedfit_core.model.layout import Model
-from fedfit_core.model.signals import OptionalSignal
+from fedfit_core.model.signals import Signal
 from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import OpenRecord, validating
 from fedfit_export.inputs import Modality, modality_for
 from fedfit_export.inputs.samples import ChannelOrder
 
-FORMAT = 1
+FORMAT = 2
 INPUT = "image"
 OUTPUT = "probabilities"
 FAMILIARITY = "familiarity"
@@ -24,8 +24,6 @@ _RULES: dict[str, ResizeRule] = {
     "pad_bilinear": "pad",
     "stretch_bilinear": "stretch",
 }
-# A reader of format 1 would crop a picture, whatever the file says.
-_SECOND_FORMAT = 2
 _FORMAT_KEY = "fedfit_format"
 _PLAIN_TEXT_KEYS = ("federation", "resize", "precision")
 
@@ -47,7 +45,7 @@ class Provenance(OpenRecord):
 class ModelInfo(Provenance):
     resize: str = RESIZE_RULE
     image_shape: tuple[int, int, int]
-    signal: OptionalSignal = None
+    signal: Signal | None = None
     """For sound and motion, whose shape is 1 x samples x channels."""
     widths: dict[str, int]
     parameters: int
@@ -66,11 +64,9 @@ class ModelInfo(Provenance):
         )
 
     def to_properties(self) -> dict[str, str]:
-        version = FORMAT if self.resize == RESIZE_RULE and not self.signal else _SECOND_FORMAT
-        return {_FORMAT_KEY: str(version)} | {
+        return {_FORMAT_KEY: str(FORMAT)} | {
             key: value if key in _PLAIN_TEXT_KEYS else json.dumps(value)
             for key, value in self.model_dump(mode="json").items()
-            if key != "roster" or value
         }
 
     def modality(self, channel_order: ChannelOrder = "rgb") -> Modality:
@@ -86,7 +82,7 @@ class ModelInfo(Provenance):
     def from_properties(cls, properties: Mapping[str, str]) -> "ModelInfo":
         if _FORMAT_KEY not in properties:
             raise FormatError("it was not exported by fedfit")
-        if properties[_FORMAT_KEY] not in map(str, (FORMAT, _SECOND_FORMAT)):
+        if properties[_FORMAT_KEY] not in map(str, range(1, FORMAT + 1)):
             raise FormatError(f"it has format {properties[_FORMAT_KEY]}: upgrade fedfit to read it")
         try:
             values = {

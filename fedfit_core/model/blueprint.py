@@ -29,15 +29,13 @@ from fedfit_core.model.signals import (
     MOST_CHANNELS,
     MOST_SAMPLES,
     InputKind,
-    OptionalSignal,
+    Signal,
     kind_of,
 )
 from fedfit_core.support.records import StrictRecord
 
 ResizeRule = Literal["crop", "pad", "stretch"]
 """How a picture of another shape is made to fit."""
-# Left out of JSON at its default, as format 1's SDK refuses any key that it does not know.
-OptionalResizeRule = Annotated[ResizeRule, Field(exclude_if=lambda rule: rule == "crop")]
 
 ImageSize = int | tuple[int, int]
 """A square's side, or a height and a width."""
@@ -59,8 +57,8 @@ class ImageFormat(StrictRecord):
     channels: int = Field(ge=1, le=MOST_CHANNELS)
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(ge=1e-6)], ...]
-    resize: OptionalResizeRule = "crop"
-    signal: OptionalSignal = None
+    resize: ResizeRule = "crop"
+    signal: Signal | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -161,7 +161,6 @@ class ImageNorm(Weighted):
     """It takes its statistics from each image alone, over the channels that a slice holds."""
 
     epsilon: float = Field(default=1e-5, gt=0)
-    first_format = 2
 
     @property
     def couples_channels(self) -> bool:
@@ -202,7 +201,6 @@ class PRelu(Weighted):
     """A leaky ReLU that learns a slope for each channel."""
 
     op: Literal["prelu"] = "prelu"
-    first_format = 2
 
     def tensors(self, outputs: Axis, inputs: Axis, source: Shape) -> Iterator[TensorSpec]:
         yield self._tensor("slope", outputs, start=0.25)

@@ -46,8 +46,6 @@ class Operation(StrictRecord):
 
     keeps_positions: ClassVar[bool] = True
     """False if it averages or flattens a channel's pixels."""
-    first_format: ClassVar[int] = 1
-    """An SDK from before this format does not know it."""
 
     @property
     def couples_channels(self) -> bool:
@@ -146,7 +144,6 @@ class Pad(Unary):
     op: Literal["pad"] = "pad"
     before: tuple[Margin, Margin]
     after: tuple[Margin, Margin]
-    first_format = 2
 
     def output_shape(self, inputs: list[Shape]) -> Shape:
         _require_image(inputs[0])
@@ -166,7 +163,6 @@ class Select(Unary):
 
     op: Literal["select"] = "select"
     indices: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1, max_length=65_536)
-    first_format = 2
 
     @property
     def couples_channels(self) -> bool:

@@ -3,7 +3,7 @@
 A signal is one row of samples in time, with channels.
 """
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import Field, JsonValue
 
@@ -112,9 +112,6 @@ class Signal(StrictRecord):
     def describe(self, samples: int, channels: int) -> str:
         width = f" with {channels} channels" if channels > 1 else ""
         return f"{samples / self.rate:g} s of {self.kind} at {self.rate:g} Hz{width}"
-
-
-OptionalSignal = Annotated[Signal | None, Field(exclude_if=lambda signal: signal is None)]
 
 
 def kind_of(signal: Signal | None) -> InputKind:

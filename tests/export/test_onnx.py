@@ -132,6 +132,22 @@ def test_a_predictor_names_what_is_wrong_with_a_file(tmp_path):
             Predictor(tmp_path / f"{name}.onnx")
 
 
+def with_properties(content, **changes):
+    """A key that is given as None is left out."""
+    file = onnx.load_from_string(content)
+    properties = {entry.key: entry.value for entry in file.metadata_props} | changes
+    onnx.helper.set_model_props(file, {k: v for k, v in properties.items() if v is not None})
+    return file.SerializeToString()
+
+
+def test_a_file_of_the_first_format_opens_and_one_of_a_later_format_is_refused():
+    content = export_onnx(random_model(CNN), PROVENANCE)
+    first = with_properties(content, fedfit_format="1", roster=None, signal=None)
+    assert Predictor(first).info == Predictor(content).info
+    with pytest.raises(FormatError, match="it has format 3: upgrade fedfit"):
+        Predictor(with_properties(content, fedfit_format="3"))
+
+
 def test_a_prediction_names_the_likeliest_class():
     predictor = Predictor(export_onnx(random_model(CNN), PROVENANCE))
     (image,) = batch = random_images(CNN, count=1)

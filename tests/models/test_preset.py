@@ -84,17 +84,3 @@ def test_fine_tuning_begins_and_ends_with_a_round_of_sums(server):
     assert [bool(report.steps) for report in reports] == [False, True, False]
     assert all(report.accepted for report in reports) and model.trained
     assert model.macs == created.ladder[1].macs
-
-
-def test_the_released_sdk_fine_tunes_a_searched_ladder_and_is_refused_by_head(server, released):
-    stand_in_for_the_preset()
-    photos = write_folder(Path("photos"), 30)
-
-    def join(method, check):
-        created = create(server, f"old-{method}", method=method, rounds=2)
-        flags = ("--token", created.join_token, "--data", photos, "--state", method)
-        return fedfit("join", server.url, *flags, env=released, check=check)
-
-    join("fedfit", check=True)
-    assert server.status({"name": "old-fedfit"})["updates"] == 2
-    assert "upgrade fedfit on this device" in join("head", check=False).stderr

@@ -120,10 +120,6 @@ def test_settings_of_another_kind_are_refused(keys, cause):
         request(keys).to_spec()
 
 
-def test_older_blueprints_are_unchanged():
-    assert "signal" not in request({}).to_spec().model_dump_json()
-
-
 class Gated(nn.Module):
     def __init__(self, inputs):
         super().__init__()
