@@ -14,6 +14,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["MPLCONFIGDIR"] = str(Path(__file__).parents[1] / ".pytest_cache/matplotlib")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+RunningCoordinator.may_fork = True
+
 settings.register_profile(
     "seeded",
     derandomize=True,

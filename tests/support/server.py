@@ -19,6 +19,7 @@ import httpx
 import psutil
 
 from fedfit import cli
+from tests.support.forking import ForkedCommand, can_fork
 from tests.support.images import CLASSES, SIDE
 
 ADMIN_TOKEN = "test-admin-token"
@@ -104,6 +105,11 @@ def fedfit_json(*arguments, env=None):
 
 
 class RunningCoordinator:
+    """`fedfit serve` in a process of its own. With `python`, that is a new one and never a fork."""
+
+    may_fork = False
+    """Tests set it. Benchmarks do not, as they read the process's memory."""
+
     def __init__(
         self,
         folder,
@@ -113,7 +119,7 @@ class RunningCoordinator:
         flags=(),
         python=None,
     ):
-        self._fedfit = [python or sys.executable, *FEDFIT[1:]]
+        self._python = python
         self.database, self.log = folder / "coordinator.db", folder / f"{name}.log"
         self.location, self._flags = location or f"sqlite:///{self.database}", flags
         self.admin_token, self.port = admin_token, 0
@@ -127,12 +133,14 @@ class RunningCoordinator:
 
     def start(self):
         flags = ["--db", self.location, "--port", str(self.port), *self._flags]
+        words = ["serve", *map(str, flags)]
+        env = os.environ | {"FEDFIT_ADMIN_TOKEN": self.admin_token}
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*self._fedfit, "serve", *flags],
-                stderr=log,
-                env={**os.environ, "FEDFIT_ADMIN_TOKEN": self.admin_token},
-            )
+            if self.may_fork and can_fork() and not self._python:
+                self.process = ForkedCommand(words, self.log, env)
+            else:
+                command = [self._python or sys.executable, *FEDFIT[1:], *words]
+                self.process = subprocess.Popen(command, stderr=log, env=env)
         address = re.compile(r'https?://127.0.0.1:(\d+)(?=[\n"])')
         found = eventually(lambda: address.search(self.log.read_text()))
         self.port, self.url = int(found[1]), found[0]
