@@ -1,6 +1,8 @@
-"""Read settings as people type them: `--set KEY=VALUE`, and TOML files."""
+"""Read settings as people type them: lists, `--set KEY=VALUE`, and TOML files."""
 
+import ast
 import json
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +14,17 @@ from fedfit_core.support.errors import InputError
 from fedfit_core.support.files import read_text
 
 _MOST_TOML_BYTES = 2**20
+
+
+def listed(text: str) -> list[str]:
+    """With commas between them, or as a list is written in JSON or Python."""
+    if not (found := re.fullmatch(r"\s*\[([^\[\]]*)\]\s*", text)):
+        return [part.strip() for part in text.split(",") if part.strip()]
+    try:
+        return [str(value).strip() for value in ast.literal_eval(text.strip())]
+    except (ValueError, SyntaxError):
+        # A shell has taken the quotation marks.
+        return listed(found[1])
 
 
 def parse_settings(assignments: Iterable[str]) -> dict[str, JsonValue]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fedfit.arguments import build_parser
+from fedfit.cli import build_parser
 from fedfit_coordinator.api.app import create_app
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
@@ -33,16 +33,16 @@ def table(headings, rows):
 def commands(parser=None, path="fedfit"):
     if parser is None:
         yield "# Commands"
-        yield "A value in brackets is the default, or the environment variable that is read."
+        yield "A flag wins over its environment variable."
         parser = build_parser()
     rows, below = [], {}
-    for action in parser._actions:
+    for action in (one for group in parser._action_groups for one in group._group_actions):
         if isinstance(action, argparse._SubParsersAction):
             below = action.choices
         elif not isinstance(action, argparse._HelpAction):
-            value = action.metavar or ",".join(map(str, action.choices or [action.dest.upper()]))
+            value = action.metavar or action.dest.upper()
             words = [", ".join(action.option_strings), value * (action.nargs != 0)]
-            rows.append([f"`{' '.join(words).strip()}`", action.help % vars(action)])
+            rows.append([f"`{' '.join(words).strip()}`", action.help])
     if not below:
         yield f"## `{path}`"
         yield f"{parser.description[0].upper()}{parser.description[1:]}."

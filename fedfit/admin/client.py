@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from edge_sdk.state.files import export_file
@@ -24,6 +24,7 @@ from fedfit_core.messages.admin import (
     ModelRequest,
     NewToken,
     Page,
+    Role,
     RoundStatus,
     TaskStatus,
     TokenStatus,
@@ -63,16 +64,10 @@ class Admin:
         classes: Sequence[str],
         preset: str | None = None,
         model: "str | nn.Module | None" = None,
-        weights: str | os.PathLike[str] | None = None,
         calibration: "DataLike | None" = None,
-        pretrained: bool | None = None,
-        freeze: Sequence[str] = (),
-        batch_norm: Literal["fixed", "shared"] | None = None,
-        mean: Sequence[float] | None = None,
-        std: Sequence[float] | None = None,
         **fields: Any,
     ) -> CreatedFederation:
-        """Takes what `fedfit create` does, with `settings` as a dict. `model` may be a module.
+        """Takes each flag of `fedfit create`, with `settings` as a dict. `model` may be a module.
 
         Only the blueprint and numbers are uploaded: no code, and no calibration image.
         """
@@ -84,17 +79,15 @@ class Admin:
 
         if not (model is None or isinstance(model, str) or hasattr(model, "state_dict")):
             raise InputError(f"model is a name or a torch.nn.Module, not a {type(model).__name__}")
-        fields = with_preset(preset, fields | {"model": model, "weights": weights})
-        model, weights = fields.pop("model"), fields.pop("weights")
+        fields = with_preset(preset, fields | {"name": name, "classes": classes, "model": model})
+        chosen = {key: fields.pop(key) for key in ModelChoice.model_fields if key in fields}
+        chosen["model"] = model if isinstance(model, str) else None
+        if isinstance(weights := chosen.get("weights"), os.PathLike):
+            chosen["weights"] = os.fspath(weights)
+        if isinstance(freeze := chosen.get("freeze"), str):
+            chosen["freeze"] = (freeze,)
         with validating("cannot create the federation"):
-            request = NewFederation.model_validate({"name": name, "classes": classes, **fields})
-            options = {"pretrained": pretrained, "batch_norm": batch_norm, "mean": mean, "std": std}
-            named = {
-                "model": model if isinstance(model, str) else None,
-                "weights": weights and os.fspath(weights),
-                "freeze": (freeze,) if isinstance(freeze, str) else freeze,
-            }
-            choice = ModelChoice.model_validate(options | named)
+            request, choice = NewFederation(**fields), ModelChoice(**chosen)
         # Before a download and a minute of ranking, not after.
         self._require_unused(name)
         request, start = prepare(
@@ -228,7 +221,7 @@ class Admin:
     def erase_device(self, name: str, device_id: int) -> None:
         self._line.send("DELETE", _path_of(name, "devices", device_id))
 
-    def create_token(self, role: Literal["admin", "read", "join"], **fields: Any) -> CreatedToken:
+    def create_token(self, role: Role, **fields: Any) -> CreatedToken:
         """`fields` are `federation` and `max_uses` for a join token, `label` and `days`."""
         with validating("cannot create the token"):
             request = NewToken(role=role, **fields)

@@ -1,15 +1,38 @@
-"""A function `run_NAME(arguments)` for each command."""
+"""The commands. Each is a model whose fields are its flags, in a module that is loaded late."""
 
-_SHARED_MODULES = {
-    "federations": ("set", "pause", "resume", "extend", "delete"),
-    "versions": ("versions", "validation", "download", "pin", "unpin", "rollback"),
-    "access": ("token", "audit"),
-    "backups": ("backup", "restore"),
-    "predictions": ("predict", "evaluate"),
-    "diagnosis": ("profile", "doctor"),
+COMMANDS = {
+    "demo": ("demo:Demo", "run a whole federation on this machine"),
+    "serve": ("serve:Serve", "run the coordinator and its dashboard"),
+    "create": ("create:Create", "create a federation and print its join command"),
+    "check": ("check:Check", "show what a device would read from some data"),
+    "join": ("join:Join", "take part in a federation from this device"),
+    "status": ("status:Status", "show the federations, or one in detail"),
+    "devices": ("devices:Devices", "list a federation's devices; show, revoke or erase one"),
+    "rounds": ("rounds:Rounds", "list rounds, or one round's accepted and refused updates"),
+    "versions": ("versions:Versions", "list versions, with their accuracy"),
+    "validation": ("versions:Validation", "have every version scored on labelled images"),
+    "download": ("versions:Download", "save a version of the shared model, at any size"),
+    "pin": ("versions:Pin", "keep a version, however old it gets"),
+    "unpin": ("versions:Unpin", "let a pinned version go"),
+    "rollback": ("versions:Rollback", "publish an earlier version again"),
+    "set": ("federations:Set", "change how a federation's rounds run"),
+    "classes": ("classes:Classes", "list, add, rename or remove a federation's classes"),
+    "pause": ("federations:Pause", "stop giving out work"),
+    "resume": ("federations:Resume", "give out work again"),
+    "extend": ("federations:Extend", "add rounds to a federation"),
+    "delete": ("federations:Delete", "delete a federation and all that it holds"),
+    "token": (None, "create, list and revoke tokens"),
+    "token create": ("access:CreateToken", "make a token"),
+    "token list": ("access:ListTokens", "list the tokens"),
+    "token revoke": ("access:RevokeToken", "end a token"),
+    "audit": ("access:Audit", "show what admins have done"),
+    "backup": ("backups:Backup", "copy a coordinator's database to a file, even while it runs"),
+    "restore": ("backups:Restore", "fill a SQLite or PostgreSQL database from a backup"),
+    "predict": ("predictions:Predict", "classify images or recordings with an exported model"),
+    "evaluate": ("predictions:Evaluate", "measure an exported model's accuracy"),
+    "profile": ("diagnosis:Profile", "show what this device has to offer"),
+    "bench": ("bench:Bench", "time training and prediction at every size on this device"),
+    "simulate": ("simulate:Simulate", "compare methods on a simulated fleet"),
+    "doctor": ("diagnosis:Doctor", "check this installation, and say how to mend it"),
 }
-
-
-def module_of(command: str) -> str:
-    shared = (module for module, commands in _SHARED_MODULES.items() if command in commands)
-    return f"{__name__}.{next(shared, command)}"
+"""Each one's `module:class`, or None if it only gathers others, and its summary."""

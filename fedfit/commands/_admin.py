@@ -1,49 +1,48 @@
 """What the admin commands share."""
 
-import argparse
 import sys
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from functools import cached_property
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import Field, NonNegativeInt
+from pydantic_settings import CliPositionalArg
 
 from fedfit.admin.client import Admin
-from fedfit.terminal import note, say, say_json
+from fedfit.admin.connection import DEFAULT_PORT
+from fedfit.commands._command import Authority, Command, ReportingCommand
+from fedfit.terminal import note
 from fedfit_core.messages.admin import FederationSummary
 from fedfit_core.support.errors import InputError
 
-Result = TypeVar("Result", bound=BaseModel | Sequence[BaseModel])
+Limit = Annotated[NonNegativeInt, Field(description="List at most so many; 0 lists all")]
 
 
-def connect(arguments: argparse.Namespace) -> Admin:
-    return Admin(arguments.url, ca_file=arguments.ca_file)
+class AdminCommand(ReportingCommand):
+    url: str | None = Field(
+        None, description=f"The coordinator (FEDFIT_URL, or port {DEFAULT_PORT} here)"
+    )
+    ca_file: Authority = None
+
+    @cached_property
+    def admin(self) -> Admin:
+        return Admin(self.url, ca_file=self.ca_file)
 
 
-def as_json(result: BaseModel | Sequence[BaseModel]) -> object:
-    if isinstance(result, BaseModel):
-        return result.model_dump(mode="json")
-    return [as_json(item) for item in result]
+class FederationCommand(AdminCommand):
+    name: CliPositionalArg[str] = Field(description="The federation")
 
 
-def report(
-    arguments: argparse.Namespace, result: Result, show: Callable[[Result], None] | str
-) -> None:
-    if arguments.json:
-        say_json(as_json(result))
-    elif isinstance(show, str):
-        say(show)
-    else:
-        show(result)
+class Irreversible(Command):
+    yes: bool = Field(False, description="Do not ask first")
 
-
-def confirm(arguments: argparse.Namespace, action: str) -> None:
-    if arguments.yes:
-        return
-    if not sys.stdin.isatty():
-        raise InputError(f"this would {action}, which cannot be undone: add --yes")
-    note(f"This will {action}, which cannot be undone. Go on? [y/N]")
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise InputError("nothing was changed")
+    def confirm(self, action: str) -> None:
+        if self.yes:
+            return
+        if not sys.stdin.isatty():
+            raise InputError(f"this would {action}, which cannot be undone: add --yes")
+        note(f"This will {action}, which cannot be undone. Go on? [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise InputError("nothing was changed")
 
 
 def format_rounds(federation: FederationSummary) -> str:

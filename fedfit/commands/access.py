@@ -1,30 +1,47 @@
 """The commands for tokens and the audit log."""
 
-import argparse
 import json
 import math
 import time
 
-from fedfit.commands._admin import connect, report
+from pydantic import Field, PositiveInt
+from pydantic_settings import CliPositionalArg
+
+from fedfit.commands._admin import AdminCommand, Limit
 from fedfit.terminal import format_time, say_table
-from fedfit_core.messages.admin import AuditEntry, TokenStatus
+from fedfit_core.messages.admin import AuditEntry, NewToken, Role, TokenStatus
 
 
-def run_token(arguments: argparse.Namespace) -> None:
-    admin = connect(arguments)
-    if arguments.action == "create":
-        options = {
-            key: getattr(arguments, key) for key in ("federation", "label", "days", "max_uses")
-        }
-        created = admin.create_token(arguments.role, **options)
-        report(arguments, created, created.token)
-    elif arguments.action == "revoke":
-        report(arguments, admin.revoke_token(arguments.id), f"Revoked token {arguments.id}.")
-    else:
-        report(arguments, admin.tokens(), _show_token)
+class CreateToken(AdminCommand, NewToken):
+    role: CliPositionalArg[Role] = Field(description="What it allows: admin, read or join")
+
+    def run(self) -> None:
+        created = self.admin.create_token(**self.given(NewToken))
+        self.report(created, created.token)
 
 
-def _show_token(tokens: list[TokenStatus]) -> None:
+class ListTokens(AdminCommand):
+    def run(self) -> None:
+        self.report(self.admin.tokens(), _show_tokens)
+
+
+class RevokeToken(AdminCommand):
+    id: CliPositionalArg[PositiveInt] = Field(description="From the list")
+
+    def run(self) -> None:
+        self.report(self.admin.revoke_token(self.id), f"Revoked token {self.id}.")
+
+
+class Audit(AdminCommand):
+    name: CliPositionalArg[str | None] = Field(None, description="Of one federation")
+    limit: Limit = 20
+
+    def run(self) -> None:
+        entries = self.admin.audit_log(self.name, limit=self.limit or None)
+        self.report(entries, _show_audit if entries else "The audit log has nothing on that.")
+
+
+def _show_tokens(tokens: list[TokenStatus]) -> None:
     say_table(("id", "role", "federation", "label", "expires", "uses"), map(_row, tokens), left=5)
 
 
@@ -34,11 +51,6 @@ def _row(token: TokenStatus) -> tuple[object, ...]:
         ends = "expired"
     uses = f"{token.uses} of {token.max_uses}" if token.max_uses else token.uses
     return token.id, token.role, token.federation or "", token.label or "", ends, uses
-
-
-def run_audit(arguments: argparse.Namespace) -> None:
-    entries = connect(arguments).audit_log(arguments.name, limit=arguments.limit or None)
-    report(arguments, entries, _show_audit if entries else "The audit log has nothing on that.")
 
 
 def _show_audit(entries: list[AuditEntry]) -> None:

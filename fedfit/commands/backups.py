@@ -1,81 +1,85 @@
 """The commands that copy a coordinator's database."""
 
-import argparse
 import secrets
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from pydantic import Field
+from pydantic_settings import CliPositionalArg
 
 from edge_sdk.state.files import writing
-from fedfit.terminal import format_bytes, say, say_json
+from fedfit.commands._command import ReportingCommand
+from fedfit.commands.serve import DatabaseSettings
+from fedfit.terminal import format_bytes
 from fedfit_core.support.errors import InputError, StateError
 from fedfit_core.support.extras import require_extra
 from fedfit_core.support.files import expanded
 
-if TYPE_CHECKING:
-    from fedfit_coordinator.store.database import Database
+
+class _Copying(ReportingCommand):
+    file: CliPositionalArg[Path] = Field(description="The backup, which is a SQLite file")
+    db: str = Field(
+        default_factory=lambda: DatabaseSettings().db,
+        description="A SQLite file, or postgresql://... (FEDFIT_DB, or fedfit.db)",
+    )
 
 
-def run_backup(arguments: argparse.Namespace) -> None:
-    file = expanded(arguments.file)
-    if file.exists():
-        raise InputError(f"{file} exists already; a backup never replaces a file")
-    partial = file.with_name(f".{secrets.token_hex(6)}.partial")
-    with closing(open_existing(arguments.db, migrate=False)) as source:
-        from fedfit_coordinator.store.backups import copy_database
-        from fedfit_coordinator.store.database import Database
-
+class Backup(_Copying):
+    def run(self) -> None:
+        file = expanded(self.file)
+        if file.exists():
+            raise InputError(f"{file} exists already; a backup never replaces a file")
+        partial = file.with_name(f".{secrets.token_hex(6)}.partial")
         try:
             with writing(file):
                 partial.touch(0o600)
-            with copying(), closing(Database(str(partial))) as target:
-                rows = copy_database(source, target, replace=False)
+            _, rows = _copy(self.db, str(partial), migrate=False, replace=False)
             with writing(file):
                 partial.replace(file)
         finally:
-            partial.unlink(missing_ok=True)
-    if arguments.json:
-        say_json({"file": str(file), "rows": rows})
-    else:
-        size = format_bytes(file.stat().st_size)
-        say(f"Wrote {file} ({size}): {rows['federations']} federations, {rows['devices']} devices")
+            with suppress(OSError):
+                partial.unlink()
+        text = f"Wrote {file} ({format_bytes(file.stat().st_size)}): {_describe(rows)}"
+        self.report({"file": file, "rows": rows}, text)
 
 
-def run_restore(arguments: argparse.Namespace) -> None:
-    file = expanded(arguments.file)
-    require_database_file(file)
-    with tempfile.TemporaryDirectory() as folder:
-        # Opening an older backup migrates it, and the user's own file must stay as it is.
-        with writing(Path(folder)):
-            for suffix in ("", "-wal"):
-                if (part := file.with_name(file.name + suffix)).exists():
-                    shutil.copyfile(part, Path(folder) / part.name)
-        with closing(open_existing(str(Path(folder) / file.name), migrate=True)) as source:
-            from fedfit_coordinator.store.backups import copy_database
-            from fedfit_coordinator.store.database import Database
+class Restore(_Copying):
+    replace: bool = Field(False, description="Overwrite a database that is in use")
 
-            with copying(), closing(Database(arguments.db)) as target:
-                rows = copy_database(source, target, replace=arguments.replace)
-    if arguments.json:
-        say_json({"database": target.label, "rows": rows})
-    else:
-        say(f"{target.label} now has {rows['federations']} federations, {rows['devices']} devices")
+    def run(self) -> None:
+        _require_database_file(file := expanded(self.file))
+        with tempfile.TemporaryDirectory() as folder:
+            # Opening an older backup migrates it, and the user's own file must stay as it is.
+            with writing(Path(folder)):
+                for suffix in ("", "-wal"):
+                    if (part := file.with_name(file.name + suffix)).exists():
+                        shutil.copyfile(part, Path(folder, part.name))
+            source = str(Path(folder, file.name))
+            label, rows = _copy(source, self.db, migrate=True, replace=self.replace)
+        self.report({"database": label, "rows": rows}, f"{label} now has {_describe(rows)}")
 
 
-def open_existing(location: str, *, migrate: bool) -> "Database":
+def _copy(source: str, target: str, *, migrate: bool, replace: bool) -> tuple[str, dict[str, int]]:
+    """Returns the target's label, and the rows of each table."""
     require_extra("coordinator", "a coordinator's database")
-    from fedfit_coordinator.store.database import Database, sqlite_file
+    from sqlalchemy.exc import DBAPIError
 
-    if file := sqlite_file(location):
-        require_database_file(file)
-    return Database(location, migrate=migrate)
+    from fedfit_coordinator.store.backups import copy_database
+    from fedfit_coordinator.store.database import Database, first_line, sqlite_file
+
+    if file := sqlite_file(source):
+        _require_database_file(file)
+    try:
+        with closing(Database(source, migrate=migrate)) as old, closing(Database(target)) as new:
+            return new.label, copy_database(old, new, replace=replace)
+    except DBAPIError as error:
+        raise StateError(f"nothing was copied: {first_line(error.orig)}") from error
 
 
-def require_database_file(file: Path) -> None:
+def _require_database_file(file: Path) -> None:
     """Opening a missing or empty file would make a new database, with nothing to copy."""
     if not file.is_file():
         raise InputError(f"there is no database file {file}")
@@ -86,13 +90,5 @@ def require_database_file(file: Path) -> None:
         raise InputError(f"{file} is not a whole fedfit database: {error}") from error
 
 
-@contextmanager
-def copying() -> Iterator[None]:
-    from sqlalchemy.exc import DBAPIError
-
-    from fedfit_coordinator.store.database import first_line
-
-    try:
-        yield
-    except DBAPIError as error:
-        raise StateError(f"nothing was copied: {first_line(error.orig)}") from error
+def _describe(rows: dict[str, int]) -> str:
+    return f"{rows['federations']} federations, {rows['devices']} devices"

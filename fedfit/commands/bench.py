@@ -1,9 +1,10 @@
-import argparse
-import os
 import platform
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+
+from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic_settings import CliVariadicArg
 
 from edge_sdk import Budget, InputError
 from edge_sdk.resources.profile import read_profile
@@ -13,59 +14,61 @@ from fedfit.bench import tables
 from fedfit.bench.measure import measure_device
 from fedfit.bench.results import Results, merge
 from fedfit.bench.rounds import time_rounds
+from fedfit.commands._command import ReportingCommand
+from fedfit.commands._device import JoinToken
 from fedfit.commands._status_line import StatusLine
-from fedfit.terminal import live_line, note, say_json
+from fedfit.terminal import live_line, note
 from fedfit_core.creation import NewFederation
 from fedfit_core.support.extras import has_extra, install_command
 from fedfit_core.support.records import validating
 
 
-def run_bench(arguments: argparse.Namespace) -> None:
-    out = arguments.out or Path(f"fedfit-bench{'-merged' if arguments.merge else ''}.json")
-    if out.suffix.lower() != ".json":
-        raise InputError(f"--out must name a .json file, not {out}")
-    with live_line() as show:
-        results = merge(arguments.merge) if arguments.merge else _measure(arguments, show)
-    if arguments.json:
-        say_json(results.model_dump(mode="json"))
-    else:
-        tables.show(results)
-    write_atomically(out, results.model_dump_json(indent=2).encode())
-    if find_spec("matplotlib"):
-        from fedfit.bench.plot import draw
+class Bench(ReportingCommand):
+    model: str = Field("cnn", description="A built-in one, such as resnet18 or mobilenet-v2")
+    image_size: str = Field("32", description="A side, or a height and a width, as in 48x96")
+    channels: PositiveInt = Field(3, description="1 for grey, 3 for colour")
+    name: str | None = Field(None, description="Of this device; by default its host name")
+    threads: PositiveInt | None = Field(None, description="By default half the cores, at most 4")
+    seconds: PositiveFloat = Field(45, description="Of timing")
+    out: Path | None = Field(None, description="With the plot beside it (fedfit-bench.json)")
+    merge: CliVariadicArg[list[Path]] = Field([], min_length=1, description="Results to compare")
+    url: str | None = Field(None, description="A coordinator with which to time rounds as well")
+    token: JoinToken
+    data: Path | None = Field(
+        None, description="To train on; by default noise, if the federation's name has 'bench'"
+    )
+    rounds: PositiveInt = Field(5, description="To time")
 
-        write_atomically(out.with_suffix(".png"), draw(results))
-        note(f"Wrote {out} and {out.with_suffix('.png')}")
-    else:
-        note(f"Wrote {out}. For a plot, `pip install matplotlib` or --merge it on another machine")
+    def run(self) -> None:
+        out = self.out or Path(f"fedfit-bench{'-merged' if self.merge else ''}.json")
+        if out.suffix.lower() != ".json":
+            raise InputError(f"--out must name a .json file, not {out}")
+        with live_line() as show:
+            results = merge(self.merge) if self.merge else self._measure(show)
+        self.report(results, tables.show)
+        write_atomically(out, results.model_dump_json(indent=2).encode())
+        if find_spec("matplotlib"):
+            from fedfit.bench.plot import draw
 
+            write_atomically(out.with_suffix(".png"), draw(results))
+            note(f"Wrote {out} and {out.with_suffix('.png')}")
+        else:
+            note(f"Wrote {out}. For a plot, `pip install matplotlib` or --merge it elsewhere")
 
-def _measure(arguments: argparse.Namespace, show: Callable[[str], None]) -> Results:
-    name, model = arguments.name or platform.node() or "device", arguments.model or "cnn"
-    threads = thread_allowance(Budget(threads=arguments.threads), read_profile())
-    with validating("cannot benchmark that"):
-        spec = NewFederation(
-            name="bench",
-            classes=tuple("0123456789"),
-            model=model,
-            image_size=arguments.image_size or 32,
-            channels=arguments.channels or 3,
-        ).to_spec()
-    rounds = []
-    if arguments.url:
-        # First, so that devices which were started together share their rounds.
-        token = arguments.token or os.environ.get("FEDFIT_JOIN_TOKEN")
-        rounds = time_rounds(
-            arguments.url,
-            token,
-            arguments.data,
-            arguments.rounds,
-            name,
-            threads,
-            StatusLine(show),
-        )
-    if not has_extra("train"):
-        note(f"Timing the ONNX engine only. To time torch too: {install_command('train')}")
-    note("Timing every size. Keep the device quiet meanwhile.")
-    device = measure_device(spec, model, name, threads, arguments.seconds, show)
-    return Results(devices=[device.model_copy(update={"rounds": rounds})])
+    def _measure(self, show: Callable[[str], None]) -> Results:
+        name = self.name or platform.node() or "device"
+        threads = thread_allowance(Budget(threads=self.threads), read_profile())
+        workload = self.model_dump(include={"model", "image_size", "channels"})
+        with validating("cannot benchmark that"):
+            spec = NewFederation(name="bench", classes=tuple("0123456789"), **workload).to_spec()
+        rounds = []
+        if self.url:
+            # First, so that devices which were started together share their rounds.
+            rounds = time_rounds(
+                self.url, self.token, self.data, self.rounds, name, threads, StatusLine(show)
+            )
+        if not has_extra("train"):
+            note(f"Timing the ONNX engine only. To time torch too: {install_command('train')}")
+        note("Timing every size. Keep the device quiet meanwhile.")
+        device = measure_device(spec, self.model, name, threads, self.seconds, show)
+        return Results(devices=[device.model_copy(update={"rounds": rounds})])

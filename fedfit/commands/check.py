@@ -1,15 +1,19 @@
-import argparse
 import tempfile
 from pathlib import Path
+
+from pydantic import Field
+from pydantic_settings import CliPositionalArg
 
 from edge_sdk.data.class_names import classes_in
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.sources import refuse_if_mostly_broken
-from fedfit.commands._data import given_classes, given_data
+from fedfit.commands._command import ReportingCommand
+from fedfit.commands._data import DATA, TableHints
+from fedfit.commands._federation_file import Preset
 from fedfit.contact_sheet import write_contact_sheet
 from fedfit.models.choice import with_preset
 from fedfit.survey import Survey, survey
-from fedfit.terminal import live_line, say, say_json, say_table
+from fedfit.terminal import live_line, say, say_table
 from fedfit_core.input_choice import InputChoice
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import DataError, InputError
@@ -17,61 +21,63 @@ from fedfit_core.support.records import validating
 from fedfit_export import Predictor
 from fedfit_export.inputs import Modality, modality_of
 
-_INPUT_FLAGS = ("preset", *InputChoice.model_fields)
 _MOST_LISTED = 20
 
 
-def run_check(arguments: argparse.Namespace) -> None:
-    """It reports first, and then fails if a device would."""
-    data, (classes, modality) = given_data(arguments), _what_is_wanted(arguments)
-    with live_line() as show:
-        show("reading the images")
-        found = survey(data, classes, modality)
-    names = dict(enumerate(classes.roster[number].name for number in classes.numbers))
-    shown = names | ({UNLABELLED: "(no label)"} if found.counts[UNLABELLED] else {})
-    rows = {
-        f"{name}: {found.counts[index]:,}": list(map(modality.picture, found.samples[index]))
-        for index, name in shown.items()
-        if index in found.samples
-    }
-    if sheet := (arguments.out or _place_outside(Path(data))) if rows else None:
-        write_contact_sheet(rows, sheet)
-    if arguments.json:
-        say_json(
-            {
-                "images": found.counts.total(),
-                "per_class": {name: found.counts[index] for index, name in names.items()},
-                "unlabelled": found.counts[UNLABELLED],
-                "image_shape": modality.shape,
-                "resize": modality.resize,
-                "images_skipped": len(found.remarks.skipped),
-                "skipped": found.remarks.skipped,
-                "near_copies": found.near_copies,
-                "conflicts": found.conflicts,
-                "warnings": found.remarks.warnings,
-                "sheet": sheet and str(sheet),
-            }
-        )
-    else:
-        _show(found, shown, modality, sheet)
-    refuse_if_mostly_broken(found.counts.total(), found.unreadable)
-    if not found.counts.total():
-        raise DataError(f"there are no images in {data}; CSV recordings need --input motion")
+class Check(ReportingCommand, TableHints, InputChoice):
+    groups = {"input": InputChoice}
 
+    data: CliPositionalArg[Path] = Field(description=DATA)
+    model: Path | None = Field(None, description="An ONNX file with the classes and the input")
+    classes: tuple[str, ...] = Field((), description="To expect; by default, those in the data")
+    preset: Preset | None = Field(None, description="Take the input's size from it")
+    out: Path | None = Field(None, description="The contact sheet (fedfit-check.png)")
 
-def _what_is_wanted(arguments: argparse.Namespace) -> tuple[ClassIndex, Modality]:
-    given = {flag: value for flag in _INPUT_FLAGS if (value := getattr(arguments, flag))}
-    if arguments.model:
-        if given or arguments.classes:
-            raise InputError("--model brings its own classes and input, so give no others")
-        info = Predictor(arguments.model).info
-        return info.class_index, info.modality()
-    given = with_preset(arguments.preset, given)
-    with validating("the input"):
-        choice = InputChoice(**{key: given[key] for key in given.keys() & InputChoice.model_fields})
-    names = arguments.classes and given_classes(arguments.classes, arguments, choice.input)
-    names = names or classes_in(given_data(arguments), choice.input)
-    return ClassIndex(names), modality_of(choice.input_format())
+    def run(self) -> None:
+        """It reports first, and then fails if a device would."""
+        data, (classes, modality) = self.locate(self.data), self._what_is_wanted()
+        with live_line() as show:
+            show("reading the images")
+            found = survey(data, classes, modality)
+        names = dict(enumerate(classes.roster[number].name for number in classes.numbers))
+        shown = names | ({UNLABELLED: "(no label)"} if found.counts[UNLABELLED] else {})
+        rows = {
+            f"{name}: {found.counts[index]:,}": list(map(modality.picture, found.samples[index]))
+            for index, name in shown.items()
+            if index in found.samples
+        }
+        if sheet := (self.out or _place_outside(Path(data))) if rows else None:
+            write_contact_sheet(rows, sheet)
+        facts = {
+            "images": found.counts.total(),
+            "per_class": {name: found.counts[index] for index, name in names.items()},
+            "unlabelled": found.counts[UNLABELLED],
+            "image_shape": modality.shape,
+            "resize": modality.resize,
+            "images_skipped": len(found.remarks.skipped),
+            "skipped": found.remarks.skipped,
+            "near_copies": found.near_copies,
+            "conflicts": found.conflicts,
+            "warnings": found.remarks.warnings,
+            "sheet": sheet,
+        }
+        self.report(facts, lambda _: _show(found, shown, modality, sheet))
+        refuse_if_mostly_broken(found.counts.total(), found.unreadable)
+        if not found.counts.total():
+            raise DataError(f"there are no images in {data}; CSV recordings need --input motion")
+
+    def _what_is_wanted(self) -> tuple[ClassIndex, Modality]:
+        given = self.given(InputChoice)
+        if self.model:
+            if given or self.preset or self.classes:
+                raise InputError("--model brings its own classes and input, so give no others")
+            info = Predictor(self.model).info
+            return info.class_index, info.modality()
+        with validating("the input"):
+            choice = InputChoice.model_validate(with_preset(self.preset, given), extra="ignore")
+        names = self.classes_from(self.classes, choice.input)
+        names = names or classes_in(self.locate(self.data), choice.input)
+        return ClassIndex(names), modality_of(choice.input_format())
 
 
 def _place_outside(data: Path) -> Path:

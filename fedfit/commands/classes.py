@@ -1,27 +1,40 @@
 """`fedfit classes`: list a federation's classes, or change them."""
 
-import argparse
+from functools import partial
+from typing import Any
 
-from fedfit.commands._admin import confirm, connect, report
-from fedfit.terminal import format_classes, note, say_json, say_table
-from fedfit_core.support.classes import ClassIndex, Roster
+from pydantic import Field
+
+from fedfit.commands._admin import FederationCommand, Irreversible
+from fedfit.commands._command import Names
+from fedfit.terminal import format_classes, note, say_table
+from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import InputError
 
 
-def run_classes(arguments: argparse.Namespace) -> None:
-    change = {"add": arguments.add, "rename": _pairs(arguments.rename), "remove": arguments.remove}
-    admin = connect(arguments)
-    status = admin.status(arguments.name)
-    if not any(change.values()):
-        _list(ClassIndex(status.classes, status.roster).roster, as_json=arguments.json)
-        return
-    # A mistake is named before anything is asked.
-    admin.change_classes(status.name, **change, dry_run=True)
-    confirm(arguments, f"change the classes of {status.name}")
-    done = admin.change_classes(status.name, **change)
-    report(arguments, done, f"Version {done.version} has {format_classes(done.classes)}.")
-    if arguments.add and status.finished:
-        note(f"It has finished, so nobody can teach them yet: fedfit extend {status.name} ROUNDS")
+class Classes(Irreversible, FederationCommand):
+    add: Names = Field([], description="New classes, or removed ones to bring back, as in a,b")
+    rename: Names = Field([], description="As old=new. Folders under the old name still count")
+    remove: Names = Field([], description="Devices keep their photos, and leave them out")
+
+    def run(self) -> None:
+        renamed, status = _pairs(self.rename), self.admin.status(self.name)
+        if not (self.add or renamed or self.remove):
+            roster = ClassIndex(status.classes, status.roster).roster
+            self.report([{"number": at, **dict(one)} for at, one in enumerate(roster)], _show)
+            return
+        change = partial(
+            self.admin.change_classes, status.name, add=self.add, rename=renamed, remove=self.remove
+        )
+        # A mistake shows before the question.
+        change(dry_run=True)
+        self.confirm(f"change the classes of {status.name}")
+        done = change()
+        self.report(done, f"Version {done.version} has {format_classes(done.classes)}.")
+        if self.add and status.finished:
+            note(
+                f"It has finished, so nobody can teach them yet: fedfit extend {status.name} ROUNDS"
+            )
 
 
 def _pairs(given: list[str]) -> dict[str, str]:
@@ -35,12 +48,9 @@ def _pairs(given: list[str]) -> dict[str, str]:
     return pairs
 
 
-def _list(roster: Roster, *, as_json: bool) -> None:
-    if as_json:
-        say_json([{"number": number, **one.model_dump()} for number, one in enumerate(roster)])
-        return
+def _show(roster: list[dict[str, Any]]) -> None:
     rows = (
-        (number, one.name, ", ".join(one.former_names), "removed" if one.removed else "")
-        for number, one in enumerate(roster)
+        (one["number"], one["name"], ", ".join(one["former_names"]), "removed" * one["removed"])
+        for one in roster
     )
     say_table(("number", "class", "former names", ""), rows)

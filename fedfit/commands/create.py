@@ -1,47 +1,61 @@
-import argparse
 import os
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-from fedfit.commands._admin import connect, report
-from fedfit.commands._data import TABLE_FLAGS, given_classes
-from fedfit.commands._federation_file import read_federation_file
+from pydantic import Field, model_validator
+from pydantic_settings import CliPositionalArg
+
+from fedfit.commands._admin import AdminCommand
+from fedfit.commands._command import Assignments
+from fedfit.commands._data import TableHints
+from fedfit.commands._federation_file import ConfigFile, ModelOptions, read_federation_file
 from fedfit.settings import parse_settings
 from fedfit.terminal import format_classes, format_command, live_line, note
+from fedfit_core.creation import FederationOptions
+from fedfit_core.input_choice import InputChoice
 from fedfit_core.messages.admin import CreatedFederation
-from fedfit_core.messages.federation import Privacy
+from fedfit_core.messages.federation import Policy, Privacy
 from fedfit_core.messages.groups import FEWEST_HOLDERS
 from fedfit_core.privacy.noise import photos_needed
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.wording import amount
 
-_NOT_FOR_THE_FEDERATION = ("command", "json", "url", "ca_file", "set", "config", *TABLE_FLAGS)
 
+class Create(AdminCommand, TableHints, ModelOptions, FederationOptions):
+    groups = {"model": ModelOptions, "input": InputChoice, "rounds": Policy}
 
-def run_create(arguments: argparse.Namespace) -> None:
-    given = read_federation_file(arguments.config) if arguments.config else {}
-    given |= {
-        key: value
-        for key, value in vars(arguments).items()
-        if key not in _NOT_FOR_THE_FEDERATION and value is not None
-    }
-    given["settings"] = given.get("settings", {}) | parse_settings(arguments.set)
-    if "name" not in given or "classes" not in given:
-        raise InputError("a federation needs a NAME and --classes, or a --config file with them")
-    given["classes"] = given_classes(
-        given["classes"], arguments, kind := given.get("input", "image")
-    )
-    with live_line() as show:
-        show("preparing the model")
-        created = connect(arguments).create(**given)
-    authority = arguments.ca_file or os.environ.get("FEDFIT_CA_FILE")
-    report(
-        arguments,
-        created,
-        _instructions(created, authority, "photos" if kind == "image" else "recordings"),
-    )
-    if kind == "image" and not (arguments.json or given.keys() & {"preset", "weights", "model"}):
-        note("\nThis model starts from nothing. With few photos, --preset photos does far better.")
+    name: CliPositionalArg[str] = Field("", description="Of the new federation")
+    classes: tuple[str, ...] = Field((), description="Or data from which to read them")
+    assignments: Assignments = []
+    config: ConfigFile = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_file(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        return read_federation_file(Path(flags["config"])) | flags if "config" in flags else flags
+
+    def run(self) -> None:
+        given = self.given(FederationOptions, ModelOptions)
+        if "name" not in given or "classes" not in given:
+            raise InputError(
+                "a federation needs a NAME and --classes, or a --config file with them"
+            )
+        given["classes"] = self.classes_from(self.classes, self.input)
+        given["settings"] = self.settings | parse_settings(self.assignments)
+        with live_line() as show:
+            show("preparing the model")
+            created = self.admin.create(**given)
+        authority = self.ca_file or os.environ.get("FEDFIT_CA_FILE")
+        folder = "photos" if self.input == "image" else "recordings"
+        self.report(created, _instructions(created, authority, folder))
+        if self.input == "image" and not (
+            self.as_json or self.preset or self.weights or self.model
+        ):
+            note(
+                "\nThis model starts from nothing. "
+                "With few photos, --preset photos does far better."
+            )
 
 
 def _instructions(created: CreatedFederation, authority: Path | str | None, folder: str) -> str:

@@ -1,52 +1,47 @@
-import argparse
 import shutil
 import sys
 import sysconfig
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
+from pydantic import Field, PositiveInt
+
+from fedfit.commands._command import ReportingCommand
 from fedfit.demo.federation import Row, running_demo
-from fedfit.terminal import (
-    format_command,
-    format_share,
-    note,
-    say,
-    say_json,
-    say_table,
-)
+from fedfit.terminal import format_command, format_share, note, say, say_table
 from fedfit_core.support.extras import require_extra
 
 
-def run_demo(arguments: argparse.Namespace) -> None:
-    require_extra("coordinator", "fedfit demo")
-    began = time.monotonic()
-    out, keep_open = arguments.out, arguments.keep_open
-    with running_demo(out, arguments.rounds, arguments.seed, watched=keep_open) as (
-        rows,
-        dashboard,
-    ):
-        _report(arguments, rows, time.monotonic() - began)
-        if keep_open:
-            sys.stdout.flush()
-            with suppress(KeyboardInterrupt):
-                note(f"\nThe dashboard stays at {dashboard} until Ctrl-C.")
-                while True:
-                    time.sleep(1)
+class Demo(ReportingCommand):
+    out: Path = Field(Path("fedfit-demo"), description="A folder for the models")
+    rounds: PositiveInt = Field(20, description="Of training")
+    seed: int = Field(10, ge=0, lt=2**31, description="It deals out the images")
+    keep_open: bool = Field(False, description="Leave the dashboard up until Ctrl-C")
+
+    def run(self) -> None:
+        require_extra("coordinator", "fedfit demo")
+        began = time.monotonic()
+        with running_demo(self.out, self.rounds, self.seed, watched=self.keep_open) as (rows, url):
+            summary = {
+                "personal_accuracy": fmean(row.accuracy for row in rows),
+                "alone_accuracy": fmean(row.alone for row in rows),
+                "seconds": time.monotonic() - began,
+                "absent_accuracy": _mean(row.absent_accuracy for row in rows),
+                "absent_alone_accuracy": _mean(row.absent_alone for row in rows),
+            }
+            self.report(summary | {"devices": rows}, lambda _: _show(summary, rows, self.out))
+            if self.keep_open:
+                sys.stdout.flush()
+                with suppress(KeyboardInterrupt):
+                    note(f"\nThe dashboard stays at {url} until Ctrl-C.")
+                    while True:
+                        time.sleep(1)
 
 
-def _report(arguments: argparse.Namespace, rows: list[Row], seconds: float) -> None:
-    together, alone = fmean(row.accuracy for row in rows), fmean(row.alone for row in rows)
-    absent = _mean(row.absent_accuracy for row in rows)
-    absent_alone = _mean(row.absent_alone for row in rows)
-    if arguments.json:
-        summary = {"personal_accuracy": together, "alone_accuracy": alone, "seconds": seconds}
-        lacking = {"absent_accuracy": absent, "absent_alone_accuracy": absent_alone}
-        say_json(summary | lacking | {"devices": [asdict(row) for row in rows]})
-        return
+def _show(summary: dict[str, float | None], rows: list[Row], out: Path) -> None:
     say()
     headings = ("device", "budget", "images", "parameters", "file", "latency", "accuracy", "alone")
     say_table(headings, list(map(_cells, rows)), left=2)
@@ -54,17 +49,17 @@ def _report(arguments: argparse.Namespace, rows: list[Row], seconds: float) -> N
         "\nThe latecomer joined after the last round, and trained in none.\n\nDid federating pay?\n"
     )
     gains = [
-        ("its own mix of classes", together, alone),
-        ("classes that it never saw", absent, absent_alone),
+        ("its own mix of classes", summary["personal_accuracy"], summary["alone_accuracy"]),
+        ("classes that it never saw", summary["absent_accuracy"], summary["absent_alone_accuracy"]),
     ]
     say_table(
         ("a device's accuracy on", "federated", "alone"),
         [(name, *map(format_share, shares)) for name, *shares in gains],
     )
-    files = format_command(rows[-1].file, arguments.out / "samples")
+    files = format_command(rows[-1].file, out / "samples")
     say(
         "\nThat is on unseen images. Alone, each device took as many steps within the same budget."
-        f"\nThe demo took {seconds:.0f} s."
+        f"\nThe demo took {summary['seconds']:.0f} s."
         "\n\nTry next:"
         f"\n  {_program()} predict {files}"
         f"\n  {_program()} profile"

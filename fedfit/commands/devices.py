@@ -1,6 +1,8 @@
-import argparse
+from typing import Any
 
-from fedfit.commands._admin import confirm, connect, report
+from pydantic import Field, PositiveInt
+
+from fedfit.commands._admin import FederationCommand, Irreversible, Limit
 from fedfit.terminal import (
     format_estimate,
     format_share,
@@ -10,31 +12,43 @@ from fedfit.terminal import (
     say_facts,
     say_table,
 )
-from fedfit_core.messages.admin import DeviceStatus
+from fedfit_core.messages.admin import DeviceState, DeviceStatus
 
 
-def run_devices(arguments: argparse.Namespace) -> None:
-    admin, name = connect(arguments), arguments.name
-    if arguments.show:
-        report(arguments, admin.device(name, arguments.show), _show_one)
-    elif arguments.revoke:
-        device = admin.device(name, arguments.revoke)
-        confirm(arguments, f"shut out device {device.id}, {device.name!r}")
-        report(arguments, admin.revoke_device(name, arguments.revoke), _show_one)
-        if token := device.join_token_id:
-            note(f"Its join token can admit it as a new device: fedfit token revoke {token}")
-    elif arguments.erase:
-        device = admin.device(name, arguments.erase)
-        confirm(arguments, f"erase device {device.id}, {device.name!r}")
-        admin.erase_device(name, device.id)
-        report(arguments, device, f"Erased device {device.id}.")
-    else:
-        only = {"search": arguments.search, "state": arguments.state}
-        found = admin.devices(name, limit=arguments.limit or None, **only)
-        none = "No device matches." if any(only.values()) else "No device has joined."
-        report(arguments, found, _show_all if found else none)
-        if found and len(found) == arguments.limit:
-            note(f"These are the first {len(found)}; --limit 0 lists all.")
+class Devices(Irreversible, FederationCommand):
+    limit: Limit = 200
+    search: str | None = Field(None, description="A part of the name")
+    state: DeviceState | None = Field(None, description="List only these")
+    show: PositiveInt | None = Field(None, description="This device's profile and budget")
+    revoke: PositiveInt | None = Field(None, description="Shut this device out")
+    erase: PositiveInt | None = Field(None, description="Delete all that is stored of it")
+
+    def model_post_init(self, _: Any) -> None:
+        self.allow_only_one("show", "revoke", "erase")
+
+    def run(self) -> None:
+        admin, name = self.admin, self.name
+        if self.show:
+            self.report(admin.device(name, self.show), _show_one)
+        elif self.revoke:
+            device = admin.device(name, self.revoke)
+            self.confirm(f"shut out device {device.id}, {device.name!r}")
+            self.report(admin.revoke_device(name, device.id), _show_one)
+            if token := device.join_token_id:
+                note(f"Its join token can admit it as a new device: fedfit token revoke {token}")
+        elif self.erase:
+            device = admin.device(name, self.erase)
+            self.confirm(f"erase device {device.id}, {device.name!r}")
+            admin.erase_device(name, device.id)
+            self.report(device, f"Erased device {device.id}.")
+        else:
+            found = admin.devices(
+                name, search=self.search, state=self.state, limit=self.limit or None
+            )
+            none = "No device matches." if self.search or self.state else "No device has joined."
+            self.report(found, _show_all if found else none)
+            if found and len(found) == self.limit:
+                note(f"These are the first {len(found)}; --limit 0 lists all.")
 
 
 def _show_all(devices: list[DeviceStatus]) -> None:

@@ -1,21 +1,35 @@
 """The commands that describe this device and its installation."""
 
-import argparse
-from dataclasses import asdict
-
 from edge_sdk.resources.profile import read_profile
+from fedfit.commands._command import ReportingCommand
 from fedfit.doctor import examine
 from fedfit.terminal import format_bytes, say, say_facts, say_json
-from fedfit_core.messages.protocol import Battery
+from fedfit_core.messages.protocol import Battery, DeviceProfile
 
 _NO_SENSOR = "no sensor"
 
 
-def run_profile(arguments: argparse.Namespace) -> None:
-    profile = read_profile()
-    if arguments.json:
-        say_json(profile.model_dump(mode="json"))
-        return
+class Profile(ReportingCommand):
+    def run(self) -> None:
+        self.report(read_profile(), _show_profile)
+
+
+class Doctor(ReportingCommand):
+    def run(self) -> int:
+        findings = []
+        for finding in examine():
+            findings.append(finding)
+            if not self.as_json:
+                say(f"{finding.state:<8} {finding.check:<12} {finding.detail}")
+                if finding.remedy:
+                    say(f"{'':<21} -> {finding.remedy}")
+        healthy = all(finding.state != "failed" for finding in findings)
+        if self.as_json:
+            say_json({"healthy": healthy, "checks": findings})
+        return int(not healthy)
+
+
+def _show_profile(profile: DeviceProfile) -> None:
     celsius, throttling = profile.temperature_celsius, profile.throttling
     disk = profile.free_disk_bytes
     say_facts(
@@ -39,17 +53,3 @@ def _describe_battery(battery: Battery | None) -> str:
     if battery is None:
         return "none"
     return f"{battery.percent:.0f}%" + (", plugged in" if battery.plugged_in else "")
-
-
-def run_doctor(arguments: argparse.Namespace) -> int:
-    findings = []
-    for finding in examine():
-        findings.append(finding)
-        if not arguments.json:
-            say(f"{finding.state:<8} {finding.check:<12} {finding.detail}")
-            if finding.remedy:
-                say(f"{'':<21} -> {finding.remedy}")
-    healthy = all(finding.state != "failed" for finding in findings)
-    if arguments.json:
-        say_json({"healthy": healthy, "checks": [asdict(finding) for finding in findings]})
-    return int(not healthy)

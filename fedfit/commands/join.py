@@ -1,13 +1,11 @@
-import argparse
-import os
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
 from edge_sdk import (
-    Budget,
     BudgetError,
     Device,
     InputError,
@@ -20,17 +18,11 @@ from edge_sdk import (
     WaitTimeoutError,
 )
 from edge_sdk.state.served_model import require_known_format
-from fedfit.commands._data import optional_data
+from fedfit.commands._command import ReportingCommand
+from fedfit.commands._data import DATA, TableHints
+from fedfit.commands._device import DeviceCommand
 from fedfit.commands._status_line import StatusLine
-from fedfit.terminal import (
-    format_bytes,
-    format_estimate,
-    format_size,
-    live_line,
-    note,
-    say_facts,
-    say_json,
-)
+from fedfit.terminal import format_bytes, format_estimate, format_size, live_line, note, say_facts
 from fedfit_core.messages.admin import Estimate
 from fedfit_core.support.wording import amount
 from fedfit_export.predictor import time_predictions
@@ -39,74 +31,64 @@ from fedfit_export.predictor import time_predictions
 _ROUNDS_REPORTED = 1000
 
 
-def run_join(arguments: argparse.Namespace) -> None:
-    budget = Budget(
-        macs_fraction=arguments.max_macs_fraction,
-        memory_mb=arguments.max_memory_mb,
-        round_seconds=arguments.max_round_seconds,
-        upload_bytes=arguments.max_upload_bytes,
-        latency_ms=arguments.max_latency_ms,
-        file_bytes=arguments.max_file_bytes,
-        threads=arguments.threads,
-        int8=not arguments.no_int8,
+class Join(ReportingCommand, TableHints, DeviceCommand):
+    data: Path | None = Field(None, description=DATA)
+    rounds: NonNegativeInt | None = Field(
+        None, description="By default all; 0 only fetches and personalises"
     )
-    if arguments.out and arguments.out.is_dir():
-        raise InputError(f"--out names a file, and {arguments.out} is a folder")
-    if arguments.out:
-        require_known_format(arguments.out)
-    rounds = deque[RoundReport](maxlen=_ROUNDS_REPORTED)
-    exported: ModelInfo | None = None
+    timeout: PositiveFloat | None = Field(None, description="Give up after so many seconds")
+    out: Path | None = Field(None, description="Export the personal model: .onnx or .safetensors")
+    rejoin: bool = Field(False, description="Enrol as a new device, and keep the added images")
 
-    def on_round(report: RoundReport) -> None:
-        rounds.append(report)
-        note(_describe_round(report))
+    def run(self) -> None:
+        if self.out and self.out.is_dir():
+            raise InputError(f"--out names a file, and {self.out} is a folder")
+        if self.out:
+            require_known_format(self.out)
+        rounds = deque[RoundReport](maxlen=_ROUNDS_REPORTED)
+        exported: ModelInfo | None = None
 
-    def on_status(status: Status) -> None:
-        nonlocal exported
-        print_status(status)
-        # An app that reads the file should not have to wait for a run that may never end.
-        if arguments.out and status.model and status.model is not exported:
-            exported = status.model
-            device.export(arguments.out)
+        def on_round(report: RoundReport) -> None:
+            rounds.append(report)
+            note(_describe_round(report))
 
-    with (
-        live_line() as show,
-        Device(
-            arguments.url,
-            token=arguments.token or os.environ.get("FEDFIT_JOIN_TOKEN"),
-            state_dir=arguments.state,
-            name=arguments.name,
-            share_host_name=not arguments.no_host_name,
-            budget=budget,
-            ca_file=arguments.ca_file,
-            max_celsius=arguments.max_celsius or "auto",
-            min_battery_percent=arguments.min_battery_percent,
-            lean=arguments.lean,
-            engine=arguments.engine,
-            max_epsilon=arguments.max_epsilon,
-            require_secure_aggregation=arguments.require_secure_aggregation,
-            on_status=on_status,
-            on_round=on_round,
-        ) as device,
-    ):
-        print_status = StatusLine(show)
-        if arguments.rejoin:
+        def on_status(status: Status) -> None:
+            nonlocal exported
+            print_status(status)
+            # An app that reads the file should not have to wait for a run that may never end.
+            if self.out and status.model and status.model is not exported:
+                exported = status.model
+                device.export(self.out)
+
+        with (
+            live_line() as show,
+            self.open_device(on_status=on_status, on_round=on_round) as device,
+        ):
+            print_status = StatusLine(show)
+            result = self._train(device)
+            out = device.export(self.out) if self.out else None
+            total = device.status.rounds_trained
+        _warn_about(result, rounds)
+        self.report(_as_json(result, rounds, total, out), lambda _: _show(result, total, out))
+
+    def _train(self, device: Device) -> TrainingResult:
+        if self.rejoin:
             device.rejoin()
         try:
-            result = device.train(
-                optional_data(arguments), rounds=arguments.rounds, timeout=arguments.timeout
-            )
+            data = self.locate_if_given(self.data)
+            return device.train(data, rounds=self.rounds, timeout=self.timeout)
         except (KeyboardInterrupt, SystemExit, WaitTimeoutError, UnreachableError):
             # A federation with no last round ends no other way.
-            if arguments.out and (model := device.status.model):
-                device.export(arguments.out)
-                note(f"Wrote the model in use, from version {model.version}, to {arguments.out}")
+            if self.out and (model := device.status.model):
+                device.export(self.out)
+                note(f"Wrote the model in use, from version {model.version}, to {self.out}")
             raise
         except BudgetError as error:
             flag = "--max-" + error.field.replace("_", "-")
             raise InputError(str(error).replace(f"{error.field}=", f"{flag} ")) from error
-        out = device.export(arguments.out) if arguments.out else None
-        total = device.status.rounds_trained
+
+
+def _warn_about(result: TrainingResult, rounds: Sequence[RoundReport]) -> None:
     if not result.model.trained:
         note("warning: nobody has trained this model yet, so it knows little or nothing")
     elif rounds and sum(rounds[-1].widths.values()) > sum(result.model.widths.values()):
@@ -116,10 +98,6 @@ def run_join(arguments: argparse.Namespace) -> None:
         )
     if result.caution:
         note(f"warning: {result.caution}")
-    if arguments.json:
-        say_json(_as_json(result, rounds, total, out))
-    else:
-        _show(result, total, out)
 
 
 def _describe_round(report: RoundReport) -> str:
@@ -134,7 +112,7 @@ def _describe_round(report: RoundReport) -> str:
 
 
 def _as_json(
-    result: TrainingResult, rounds: Iterable[RoundReport], total: int, out: Path | None
+    result: TrainingResult, rounds: Sequence[RoundReport], total: int, out: Path | None
 ) -> dict[str, object]:
     return result.model.model_dump(mode="json") | {
         "rounds_trained": result.rounds_trained,
@@ -145,13 +123,13 @@ def _as_json(
         "hold_out_interval": result.hold_out_interval,
         "engine": result.engine,
         "macs_fraction": result.macs_fraction,
-        "privacy": result.privacy.model_dump(),
+        "privacy": result.privacy,
         "epsilon_spent": result.epsilon_spent,
         "images": result.images,
         "images_skipped": len(result.skipped),
         "skipped": result.skipped,
-        "out": str(out) if out else None,
-        "rounds": [asdict(report) for report in rounds],
+        "out": out,
+        "rounds": list(rounds),
     }
 
 
@@ -170,8 +148,8 @@ def _show(result: TrainingResult, total: int, out: Path | None) -> None:
         "rounds trained": f"{result.rounds_trained} in this run, {total} in all",
         "images": f"{result.images} used, {len(result.skipped)} skipped",
         "model": _describe_model(result, out),
+        "protection": result.privacy.describe(),
     }
-    facts["protection"] = result.privacy.describe()
     if result.epsilon_spent is not None:
         facts["epsilon spent"] = f"{result.epsilon_spent:g} of {result.privacy.epsilon:g}"
     if result.rounds_trained and result.engine:

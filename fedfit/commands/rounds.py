@@ -1,18 +1,22 @@
-import argparse
+from pydantic import Field, PositiveInt
+from pydantic_settings import CliPositionalArg
 
-from fedfit.commands._admin import connect, report
+from fedfit.commands._admin import FederationCommand, Limit
 from fedfit.terminal import format_bytes, format_time, say_table
 from fedfit_core.messages.admin import RoundStatus, TaskStatus
 from fedfit_core.support.wording import amount
 
 
-def run_rounds(arguments: argparse.Namespace) -> None:
-    admin = connect(arguments)
-    if arguments.number:
-        tasks = admin.tasks(arguments.name, arguments.number)
-        report(arguments, tasks, _show_tasks if tasks else "That round has given out no work.")
-    else:
-        report(arguments, admin.rounds(arguments.name, limit=arguments.limit or None), _show_rounds)
+class Rounds(FederationCommand):
+    round: CliPositionalArg[PositiveInt | None] = Field(None, description="List its updates")
+    limit: Limit = 20
+
+    def run(self) -> None:
+        if self.round:
+            tasks = self.admin.tasks(self.name, self.round)
+            self.report(tasks, _show_tasks if tasks else "That round has given out no work.")
+        else:
+            self.report(self.admin.rounds(self.name, limit=self.limit or None), _show_rounds)
 
 
 def _figure(value: float | None, form: str = "") -> str:

@@ -1,21 +1,24 @@
 from __future__ import annotations
 
-import argparse
 import json
-from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field, PositiveInt
+from pydantic_settings import CliPositionalArg
 
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.state.files import write_atomically, writing
+from fedfit.commands._command import Assignments, Names, ReportingCommand
+from fedfit.commands._device import EngineChoice
 from fedfit.settings import parse_settings
 from fedfit.simulation import tables
 from fedfit.simulation.backends import Backend, LocalBackend
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.fleet import build_fleet
 from fedfit.simulation.scenario import Scenario, load_scenario
-from fedfit.terminal import format_classes, live_line, note, progress_bar, say_json
+from fedfit.terminal import format_classes, live_line, note, progress_bar
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.extras import require_extra
 
@@ -27,61 +30,67 @@ if TYPE_CHECKING:
 _WORKER_BYTES = 600 * 2**20
 
 
-def run_simulate(arguments: argparse.Namespace) -> None:
-    require_extra("coordinator", "fedfit simulate")
-    from fedfit.simulation.run import open_simulation
+class Simulate(ReportingCommand):
+    scenario: CliPositionalArg[Path] = Field(description="TOML: the data, devices and methods")
+    data: Path = Field(Path(), description="Where the scenario's data.path starts")
+    method: Names = Field([], description="Repeat it to compare; `all` is every one listed")
+    assignments: Assignments = []
+    seed: int | None = Field(None, ge=0, lt=2**31, description="In place of the scenario's")
+    rounds: PositiveInt | None = Field(None, description="In place of the scenario's")
+    engine: EngineChoice | None = Field(None, description="In place of the scenario's")
+    out: Path | None = Field(None, description="For results (fedfit-simulation/SCENARIO)")
+    fresh: bool = Field(False, description="Start again, even if a run could be resumed")
+    workers: int | None = Field(None, ge=1, le=4096, description="By default, one for each core")
+    backend: Literal["local", "ray"] = Field("local", description="Where devices compute")
+    ray_address: str | None = Field(None, description="Of a cluster; by default Ray starts here")
 
-    scenario = load_scenario(
-        arguments.scenario, seed=arguments.seed, rounds=arguments.rounds, engine=arguments.engine
-    )
-    settings = parse_settings(arguments.set)
-    with live_line() as show:
-        show("loading the data")
-        fleet = build_fleet(scenario, arguments.data)
-    count, *shape = fleet.dataset.pixels.shape
-    classes = format_classes(fleet.dataset.classes)
-    note(f"{count:,} images of {' x '.join(map(str, shape))} in {classes}")
-    # All are planned first, so that a mistake in the last one shows before hours of work.
-    experiments = [plan_experiment(fleet, n, settings) for n in _names(arguments.method, scenario)]
-    out = arguments.out or Path("fedfit-simulation") / arguments.scenario.stem
-    with writing(out):
-        (out / "runs").mkdir(parents=True, exist_ok=True)
-    results = []
-    with ExitStack() as cleanup:
-        backend = _backend(arguments, out / "runs")
-        cleanup.callback(backend.stop)
-        for experiment in experiments:
-            with open_simulation(
-                experiment, backend, out / "runs", fresh=arguments.fresh
-            ) as opened:
-                results.append(_finish(opened, experiment.name, scenario.rounds))
-            # After each, so that a method that fails does not take the others' results with it.
-            document = _write(results, out, arguments.scenario.stem)
-    if arguments.json:
-        say_json(document)
-    else:
-        tables.show(results)
-    note(f"Wrote the results to {out}")
+    def run(self) -> None:
+        require_extra("coordinator", "fedfit simulate")
+        from fedfit.simulation.run import open_simulation
 
+        scenario = load_scenario(
+            self.scenario, seed=self.seed, rounds=self.rounds, engine=self.engine
+        )
+        settings = parse_settings(self.assignments)
+        with live_line() as show:
+            show("loading the data")
+            fleet = build_fleet(scenario, self.data)
+        count, *shape = fleet.dataset.pixels.shape
+        classes = format_classes(fleet.dataset.classes)
+        note(f"{count:,} images of {' x '.join(map(str, shape))} in {classes}")
+        # All are planned first, so that a mistake in the last one shows before hours of work.
+        experiments = [plan_experiment(fleet, name, settings) for name in self._methods(scenario)]
+        out = self.out or Path("fedfit-simulation") / self.scenario.stem
+        with writing(out):
+            (runs := out / "runs").mkdir(parents=True, exist_ok=True)
+        results, backend = [], self._start_backend(runs)
+        try:
+            for experiment in experiments:
+                with open_simulation(experiment, backend, runs, fresh=self.fresh) as opened:
+                    results.append(_finish(opened, experiment.name, scenario.rounds))
+                # After each, so that a method that fails does not take the others' results with it.
+                document = _write(results, out, self.scenario.stem)
+        finally:
+            backend.stop()
+        self.report(document, lambda _: tables.show(results))
+        note(f"Wrote the results to {out}")
 
-def _names(given: list[str] | None, scenario: Scenario) -> list[str]:
-    typed = [name.strip() for text in given or [] for name in text.split(",") if name.strip()]
-    everything = list(scenario.methods) or [scenario.method]
-    names = [name for each in typed for name in (everything if each == "all" else [each])]
-    return list(dict.fromkeys(names)) or [scenario.method]
+    def _methods(self, scenario: Scenario) -> list[str]:
+        everything = list(scenario.methods) or [scenario.method]
+        names = [name for one in self.method for name in (everything if one == "all" else [one])]
+        return list(dict.fromkeys(names)) or [scenario.method]
 
+    def _start_backend(self, log_folder: Path) -> Backend:
+        if self.backend == "local":
+            if self.ray_address:
+                raise InputError("--ray-address needs --backend ray")
+            profile = read_profile()
+            room = max(1, profile.available_memory_bytes // _WORKER_BYTES)
+            return LocalBackend(self.workers or min(profile.cores, room), log_folder)
+        require_extra("ray", "--backend ray")
+        from fedfit.simulation.ray_backend import RayBackend
 
-def _backend(arguments: argparse.Namespace, log_folder: Path) -> Backend:
-    if arguments.backend == "local":
-        if arguments.ray_address:
-            raise InputError("--ray-address needs --backend ray")
-        profile = read_profile()
-        room = max(1, profile.available_memory_bytes // _WORKER_BYTES)
-        return LocalBackend(arguments.workers or min(profile.cores, room), log_folder)
-    require_extra("ray", "--backend ray")
-    from fedfit.simulation.ray_backend import RayBackend
-
-    return RayBackend(arguments.ray_address, arguments.workers)
+        return RayBackend(self.ray_address, self.workers)
 
 
 def _finish(simulation: Simulation, name: str, rounds: int) -> RunResult:

@@ -1,10 +1,12 @@
-import argparse
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from fedfit.commands._admin import as_json, connect, format_rounds, report
+from pydantic import Field
+from pydantic_settings import CliPositionalArg
+
+from fedfit.commands._admin import AdminCommand, format_rounds
 from fedfit.terminal import format_bytes, note, say, say_facts, say_json, say_table
 from fedfit_core.messages.admin import FederationStatus, FederationSummary
 from fedfit_core.support.errors import UnreachableError
@@ -17,29 +19,29 @@ _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
-def run_status(arguments: argparse.Namespace) -> None:
-    admin = connect(arguments)
-    if arguments.name:
-        _present(arguments, lambda: admin.status(arguments.name), _show_one)
-    else:
-        _present(arguments, admin.federations, _show_all)
+class Status(AdminCommand):
+    name: CliPositionalArg[str | None] = Field(None, description="One federation, in detail")
+    watch: bool = Field(False, description="Follow it until it finishes")
 
-
-def _present(
-    arguments: argparse.Namespace, read: Callable[[], Shown], show: Callable[[Shown], None]
-) -> None:
-    if not arguments.watch:
-        report(arguments, read(), show)
-        return
-    for latest in _changes(read):
-        if arguments.json:
-            say_json(as_json(latest), indent=None)
+    def run(self) -> None:
+        if name := self.name:
+            self._present(lambda: self.admin.status(name), _show_one)
         else:
-            sys.stdout.write(_CLEAR_SCREEN if sys.stdout.isatty() else "\n")
-            show(latest)
-        sys.stdout.flush()
-        if isinstance(latest, FederationStatus) and latest.finished:
+            self._present(self.admin.federations, _show_all)
+
+    def _present(self, read: Callable[[], Shown], show: Callable[[Shown], None]) -> None:
+        if not self.watch:
+            self.report(read(), show)
             return
+        for latest in _changes(read):
+            if self.as_json:
+                say_json(latest, indent=None)
+            else:
+                sys.stdout.write(_CLEAR_SCREEN if sys.stdout.isatty() else "\n")
+                show(latest)
+            sys.stdout.flush()
+            if isinstance(latest, FederationStatus) and latest.finished:
+                return
 
 
 def _changes(read: Callable[[], Shown]) -> Iterator[Shown]:

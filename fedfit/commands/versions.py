@@ -1,26 +1,83 @@
 """The commands that list, score, keep and fetch versions."""
 
-import argparse
+from pathlib import Path
+from typing import Any
 
-from fedfit.commands._admin import confirm, connect, report
-from fedfit.commands._data import optional_data
-from fedfit.terminal import (
-    format_bytes,
-    format_estimate,
-    format_share,
-    live_line,
-    say,
-    say_json,
-    say_table,
-)
+from pydantic import Field, NonNegativeInt
+from pydantic_settings import CliPositionalArg
+
+from fedfit.commands._admin import FederationCommand, Irreversible, Limit
+from fedfit.commands._data import DATA, TableHints
+from fedfit.terminal import format_bytes, format_estimate, format_share, live_line, say, say_table
 from fedfit_core.messages.admin import ModelRequest, VersionStatus
 from fedfit_core.support.wording import amount
 from fedfit_export import Predictor
 
 
-def run_versions(arguments: argparse.Namespace) -> None:
-    found = connect(arguments).versions(arguments.name, limit=arguments.limit or None)
-    report(arguments, found, _show_versions)
+class Versions(FederationCommand):
+    limit: Limit = 20
+
+    def run(self) -> None:
+        self.report(self.admin.versions(self.name, limit=self.limit or None), _show_versions)
+
+
+class Validation(TableHints, FederationCommand):
+    data: Path | None = Field(None, description=f"{DATA}. It is uploaded")
+    remove: bool = Field(False, description="Delete the set and its scores")
+
+    def model_post_init(self, _: Any) -> None:
+        self.allow_only_one("data", "remove", required=True)
+
+    def run(self) -> None:
+        with live_line() as show:
+            show("reading the images")
+            status = self.admin.set_validation(self.name, self.locate_if_given(self.data))
+        text = "It has no validation set now."
+        if count := status.validation_images:
+            text = f"Uploaded {amount(count, 'image')}. For the scores: fedfit versions {self.name}"
+        self.report(status, text)
+
+
+class Download(FederationCommand, ModelRequest):
+    groups = {"which model; by default the largest trained size within the limits": ModelRequest}
+
+    out: Path = Field(description="Ending in .onnx or .safetensors")
+
+    def run(self) -> None:
+        out = self.admin.download(self.name, self.out, **self.given(ModelRequest))
+        size = out.stat().st_size
+        facts: dict[str, object] = {"out": out, "bytes": size}
+        text = f"Wrote {out} ({format_bytes(size)})"
+        if out.suffix.lower() == ".onnx":
+            info = Predictor(out).info
+            facts |= info.model_dump(include={"version", "parameters", "macs", "trained"})
+            text += f": version {info.version}, {info.parameters:,} parameters"
+            text += "" if info.trained else ", untrained"
+        self.report(facts, text)
+
+
+class _VersionCommand(FederationCommand):
+    version: CliPositionalArg[NonNegativeInt] = Field(description="As `fedfit versions` lists it")
+
+
+class Pin(_VersionCommand):
+    def run(self) -> None:
+        self.report(self.admin.pin(self.name, self.version), f"Pinned version {self.version}.")
+
+
+class Unpin(Irreversible, _VersionCommand):
+    def run(self) -> None:
+        self.confirm(f"delete the weights of version {self.version}, unless it is recent")
+        version = self.admin.unpin(self.name, self.version)
+        fate = "It is recent, and stays for now" if version.kept else "Its weights are gone"
+        self.report(version, f"Unpinned version {version.number}. {fate}.")
+
+
+class Rollback(Irreversible, _VersionCommand):
+    def run(self) -> None:
+        self.confirm("drop the round under way, and what devices keep between rounds")
+        new = self.admin.rollback(self.name, self.version)
+        self.report(new, f"Published version {new.number}, with the weights of {new.rollback_of}.")
 
 
 def _show_versions(versions: list[VersionStatus]) -> None:
@@ -49,50 +106,3 @@ def _show_versions(versions: list[VersionStatus]) -> None:
     )
     if rungs:
         say("The rungs are on the validation set.")
-
-
-def run_validation(arguments: argparse.Namespace) -> None:
-    with live_line() as show:
-        show("reading the images")
-        status = connect(arguments).set_validation(arguments.name, optional_data(arguments))
-    text = "It has no validation set now."
-    if count := status.validation_images:
-        text = f"Uploaded {amount(count, 'image')}. For the scores: fedfit versions {status.name}"
-    report(arguments, status, text)
-
-
-def run_download(arguments: argparse.Namespace) -> None:
-    wanted = {key: getattr(arguments, key) for key in ModelRequest.model_fields}
-    out = connect(arguments).download(arguments.name, arguments.out, **wanted)
-    size = out.stat().st_size
-    facts: dict[str, object] = {"out": str(out), "bytes": size}
-    text = f"Wrote {out} ({format_bytes(size)})"
-    if out.suffix.lower() == ".onnx":
-        info = Predictor(out).info
-        facts |= info.model_dump(include={"version", "parameters", "macs", "trained"})
-        text += f": version {info.version}, {info.parameters:,} parameters"
-        text += "" if info.trained else ", untrained"
-    if arguments.json:
-        say_json(facts)
-    else:
-        say(text)
-
-
-def run_pin(arguments: argparse.Namespace) -> None:
-    version = connect(arguments).pin(arguments.name, arguments.version)
-    report(arguments, version, f"Pinned version {version.number}.")
-
-
-def run_unpin(arguments: argparse.Namespace) -> None:
-    confirm(arguments, f"delete the weights of version {arguments.version}, unless it is recent")
-    version = connect(arguments).unpin(arguments.name, arguments.version)
-    fate = "It is recent, and stays for now" if version.kept else "Its weights are gone"
-    report(arguments, version, f"Unpinned version {version.number}. {fate}.")
-
-
-def run_rollback(arguments: argparse.Namespace) -> None:
-    confirm(arguments, "drop the round under way, and what devices keep between rounds")
-    new = connect(arguments).rollback(arguments.name, arguments.version)
-    report(
-        arguments, new, f"Published version {new.number}, with the weights of {new.rollback_of}."
-    )

@@ -20,6 +20,7 @@ from fedfit_core.support.records import OpenRecord, StrictRecord
 
 Item = TypeVar("Item")
 
+Role = Literal["admin", "read", "join"]
 DeviceState = Literal["training", "waiting", "idle", "revoked"]
 DeviceOrder = Literal["name", "round_seconds", "trains", "predicts", "version", "last_seen"]
 TaskState = Literal["training", "accepted", "refused", "released", "expired"]
@@ -217,7 +218,7 @@ class ModelRequest(StrictRecord):
 
 
 class NewToken(StrictRecord):
-    role: Literal["admin", "read", "join"]
+    role: Role
     federation: FederationName | None = Field(default=None, description="Of a join token")
     label: Label | None = Field(default=None, description="To recognise it in the list")
     days: float | None = Field(

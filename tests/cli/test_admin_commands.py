@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import Phase, Status
-from fedfit.arguments import build_parser
 from fedfit.cli import run_command
 from fedfit.commands import _status_line
 from fedfit_core.support.errors import FedfitError
@@ -24,7 +23,7 @@ def command(server, monkeypatch, capsys):
         monkeypatch.setenv(name, value)
 
     def run(*words):
-        run_command(build_parser().parse_args([str(word) for word in words]))
+        run_command([str(word) for word in words])
         out = capsys.readouterr().out
         return json.loads(out) if "--json" in words else out
 
@@ -88,7 +87,7 @@ def test_settings_come_from_a_file_and_a_flag_wins(command):
     [
         ("round = 3", "unknown key 'round'"),
         ("rounds = -3", "rounds: Input should be greater"),
-        ("weights = 3", "weights must be text"),
+        ("weights = 3", "weights: Input should be a valid string"),
         ("settings = 3", "settings must be a table"),
         ("rounds = true", "rounds cannot be true or false"),
         ("rounds = 3\nno-end = true", "give no_end or rounds, not both"),

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from fedfit.arguments.common import listed
+from fedfit.settings import listed
 from tests.support.images import CLASSES, write_folder
 from tests.support.server import fedfit, fedfit_json
 

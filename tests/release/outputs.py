@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from fedfit.arguments import build_parser
 from fedfit.cli import run_command
 from tests.support.images import CLASSES, write_folder
 from tests.support.protocol import RawDevice
@@ -39,9 +38,8 @@ class Commands:
         self.keys = set()
 
     def __call__(self, command, *words):
-        arguments = build_parser().parse_args([*command.split(), *map(str, words), "--json"])
         with contextlib.redirect_stdout(io.StringIO()) as out:
-            run_command(arguments)
+            run_command([*command.split(), *map(str, words), "--json"])
         value = json.loads(out.getvalue())
         self.keys |= {f"{command}: {key}" for key in keys_in(value)}
         return value

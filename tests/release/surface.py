@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fedfit.arguments import build_parser
+from fedfit.cli import build_parser
 from fedfit_coordinator.admin.metrics import Metrics
 from fedfit_coordinator.api.app import create_app
 from fedfit_coordinator.coordinator import Coordinator

@@ -1,0 +1,77 @@
+"""The flags that set up a device, for every command that opens one."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, TypeAdapter, create_model
+from pydantic_settings import CliPositionalArg
+
+from edge_sdk import Budget, Device
+from fedfit.commands._command import Authority, Command
+from fedfit_core.messages.federation import MacsShare
+
+EngineChoice = Literal["auto", "onnx", "torch", "torch-gpu"]
+JoinToken = Annotated[
+    str | None,
+    Field(
+        default_factory=lambda: os.environ.get("FEDFIT_JOIN_TOKEN"),
+        description="The join token, which is needed the first time (FEDFIT_JOIN_TOKEN)",
+    ),
+]
+
+
+def _budget_flags() -> Any:
+    """A model with the fields of `Budget`, in which a limit's flag starts with --max."""
+    # Only a schema has the strings below a dataclass's fields.
+    adapter = TypeAdapter(list[Budget], config=ConfigDict(use_attribute_docstrings=True))
+    described = adapter.json_schema()["$defs"]["Budget"]["properties"]
+    flags: dict[str, Any] = {}
+    for key, kind in get_type_hints(Budget).items():
+        flags[key] = (
+            MacsShare | None if key == "macs_fraction" else kind,
+            Field(
+                described[key]["default"],
+                alias=key if key in ("threads", "int8") else f"max_{key}",
+                gt=None if kind is bool else 0,
+                description=described[key]["description"],
+            ),
+        )
+    return create_model("BudgetFlags", **flags)
+
+
+BudgetFlags: type[BaseModel] = _budget_flags()
+
+
+class DeviceFlags(Command):
+    """Each is the argument of `Device` of that name."""
+
+    ca_file: Authority = None
+    state_dir: Path = Field(Path("fedfit-state"), alias="state", description="For its own files")
+    name: str | None = Field(None, description="How it appears to admins; by default its host name")
+    share_host_name: bool = Field(
+        True, alias="host_name", description="Use the host name, and not 'device'"
+    )
+    lean: float = Field(0.5, description="How far to favour its own classes, from 0 to 1")
+    engine: EngineChoice = Field("auto", description="What trains; auto measures")
+    max_epsilon: PositiveFloat | None = Field(None, description="Refuse less differential privacy")
+    require_secure_aggregation: bool = Field(False, description="Refuse to send unmasked updates")
+    max_celsius: PositiveFloat | None = Field(
+        None, description="Training waits from this heat; by default 78 on a Pi, else 95"
+    )
+    min_battery_percent: int = Field(
+        30, ge=0, le=100, description="Training waits below this, while unplugged"
+    )
+
+
+class DeviceCommand(DeviceFlags, BudgetFlags):  # type: ignore[misc, valid-type]
+    groups = {"device": DeviceFlags, "budget": BudgetFlags}
+
+    url: CliPositionalArg[str] = Field(description="The coordinator")
+    token: JoinToken
+
+    def open_device(self, **callbacks: Any) -> Device:
+        budget = Budget(**self.given(BudgetFlags))
+        return Device(
+            self.url, token=self.token, budget=budget, **self.given(DeviceFlags), **callbacks
+        )
