@@ -30,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = run_command(words)
         sys.stdout.flush()
     except SystemExit as ending:
-        return int(ending.code or 0)
+        if not isinstance(ending.code, int):
+            raise
+        return ending.code
     except FedfitError as error:
         return _fail(str(error))
     except KeyboardInterrupt:

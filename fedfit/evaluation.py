@@ -29,8 +29,8 @@ from fedfit_export.inputs.samples import Samples
 def read_labelled(
     data: Location, classes: ClassIndex, modality: Modality, splits: Splits, remarks: Remarks
 ) -> Iterator[tuple[Samples, int]]:
-    count, left_out, unlabelled, broken = 0, 0, 0, list[str]()
-    readable = 0
+    count = left_out = unlabelled = readable = 0
+    broken: list[str] = []
     for source in _first_with_labels(data, classes, modality, splits, remarks):
         if source.label == UNLABELLED:
             remarks.skipped.append(f"{source.path} has no label")
@@ -72,11 +72,8 @@ def _first_with_labels(
 
 
 def load_validation_set(data: DataLike, classes: ClassIndex, modality: Modality) -> ValidationSet:
-    found, remarks, most = (
-        list[tuple[Samples, int]](),
-        Remarks(),
-        most_images(modality.shape, modality.dtype),
-    )
+    found, remarks = list[tuple[Samples, int]](), Remarks()
+    most = most_images(modality.shape, modality.dtype)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder) / "given.npz"
         path = as_path(data, scratch, replace(modality), classes.number, lambda *_: None)
@@ -95,10 +92,6 @@ class Evaluation:
     correct: list[int]
     """Both for each class, in the model's order."""
     remarks: Remarks
-
-    @property
-    def accuracy(self) -> float:
-        return sum(self.correct) / sum(self.images)
 
 
 def evaluate(predictor: Predictor, data: Location) -> Evaluation:

@@ -16,8 +16,11 @@ from fedfit_core.support.files import read_text
 _MOST_TOML_BYTES = 2**20
 
 
-def listed(text: str) -> list[str]:
-    """With commas between them, or as a list is written in JSON or Python."""
+def listed(given: object) -> list[str]:
+    """From a file's list, or from text with commas, or from a list as JSON or Python writes it."""
+    if isinstance(given, list):
+        return list(map(str, given))
+    text = str(given)
     if not (found := re.fullmatch(r"\s*\[([^\[\]]*)\]\s*", text)):
         return [part.strip() for part in text.split(",") if part.strip()]
     try:

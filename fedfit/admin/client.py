@@ -122,7 +122,7 @@ class Admin:
         remove: Sequence[str] = (),
         dry_run: bool = False,
     ) -> ChangedClasses:
-        """A `dry_run` only checks the change, and counts the devices that could not follow it."""
+        """A `dry_run` only checks the change."""
         given = {"add": add, "rename": rename or {}, "remove": remove, "dry_run": dry_run}
         with validating(f"cannot change the classes of {name!r}"):
             change = ClassChange.model_validate(given)

@@ -2,7 +2,7 @@
 
 import platform
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from edge_sdk import jobs
@@ -24,6 +24,7 @@ from fedfit.bench.results import (
     Training,
     Workload,
 )
+from fedfit.bench.training_jobs import masked_peak_bytes, time_training
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import UpdateReport
@@ -54,9 +55,9 @@ def measure_device(
             masked_peak = None
             if Engine.TORCH in engines:
                 _restart(worker, Engine.TORCH)
-                masked_peak = worker.run(_masked_peak_bytes, spec)
+                masked_peak = worker.run(masked_peak_bytes, spec)
             rates = worker.run(
-                _time_training, spec, engines, threads, (1 - _SERVING_SHARE) * seconds
+                time_training, spec, engines, threads, (1 - _SERVING_SHARE) * seconds
             )
         finally:
             worker.stop()
@@ -113,27 +114,13 @@ def _restart(worker: Worker, engine: Engine) -> None:
     worker.run(jobs.start_engine, engine)
 
 
-# These run in the worker. Each loads only its own libraries, so that memory figures are its own.
 def _time_serving(
     link: Link, spec: FederationSpec, limits: ServingLimits, seconds: float
 ) -> list[Serving]:
+    """Only the worker loads ONNX Runtime, as a small device has no room for two."""
     from fedfit.bench.serving_jobs import time_serving
 
     return time_serving(link, spec, limits, seconds)
-
-
-def _masked_peak_bytes(link: Link, spec: FederationSpec) -> int:
-    from fedfit.bench.training_jobs import masked_peak_bytes
-
-    return masked_peak_bytes(spec)
-
-
-def _time_training(
-    link: Link, spec: FederationSpec, engines: Sequence[Engine], threads: int, seconds: float
-) -> list[dict[str, float]]:
-    from fedfit.bench.training_jobs import time_training
-
-    return time_training(link, spec, engines, threads, seconds)
 
 
 def _traffic(offer: wire.Payload, settings: TrainingSettings) -> int:

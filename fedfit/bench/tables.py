@@ -2,11 +2,19 @@
 
 from statistics import median
 
-from fedfit.bench.results import DeviceResult, Results, Serving, SizeResult
+from fedfit.bench.results import (
+    DeviceResult,
+    EngineTraining,
+    Results,
+    Serving,
+    SizeResult,
+    Training,
+)
 from fedfit.terminal import format_bytes, format_widths, say, say_facts, say_table
 from fedfit_core.messages.protocol import DeviceProfile
 
 _ABSENT = "-"
+_ROUND_PARTS = ("waiting", "download", "training", "upload")
 
 
 def show(results: Results) -> None:
@@ -16,20 +24,7 @@ def show(results: Results) -> None:
         _show_comparison(results)
     if timed := [device for device in results.devices if device.rounds]:
         say("Real rounds, median seconds")
-        parts = ("waiting", "download", "training", "upload")
-        rows = (
-            (
-                device.name,
-                format_widths(device.rounds[-1].widths),
-                len(device.rounds),
-                *(
-                    f"{median(getattr(r, f'{part}_seconds') for r in device.rounds):.3f}"
-                    for part in parts
-                ),
-            )
-            for device in timed
-        )
-        say_table(("device", "widths", "rounds", *parts), rows, left=2)
+        say_table(("device", "widths", "rounds", *_ROUND_PARTS), map(_rounds_row, timed), left=2)
         say()
 
 
@@ -51,13 +46,15 @@ def _show_device(device: DeviceResult) -> None:
     if full.onnx_training:
         say("\nTraining with the ONNX engine, in images a second")
         headings: tuple[str, ...] = ("widths", "pruned", "method", "peak memory", "a round")
-        say_table(headings, map(_onnx_row, device.sizes))
+        say_table(headings, (_training_row(size, size.onnx_training) for size in device.sizes))
     if full.training:
         say("\nTraining with torch, in images a second")
         headings = ("widths", "pruned", "masked", "speed-up", "method", "peak memory", "a round")
         peak = format_bytes(masked.peak_bytes or 0)
         masked_row = ("masked", *[_ABSENT] * 4, peak, format_bytes(full.bytes_per_round))
-        say_table(headings, [*map(_training_row, device.sizes), masked_row])
+        say_table(
+            headings, [*(_training_row(size, size.training) for size in device.sizes), masked_row]
+        )
     say("\nOne prediction, in ms")
     headings = ("widths", "p50", "p99", "file", "int8 p50", "int8 p99", "int8 file")
     rows = [
@@ -83,29 +80,30 @@ def _headline(size: SizeResult) -> str:
     return f"{rate} / {size.float32.p50_ms:.3f}"
 
 
-def _onnx_row(size: SizeResult) -> tuple[str, ...]:
-    if (training := size.onnx_training) is None:
+def _training_row(size: SizeResult, training: EngineTraining | None) -> tuple[str, ...]:
+    if training is None:
         return (format_widths(size.widths),)
+    speeds = [f"{training.images_per_second:,.0f}"]
+    if isinstance(training, Training):
+        masked = training.masked_images_per_second
+        speeds += [f"{masked:,.0f}", f"{training.images_per_second / masked:.1f}x"]
     return (
         format_widths(size.widths),
-        f"{training.images_per_second:,.0f}",
+        *speeds,
         f"{training.method_images_per_second:,.0f}",
         format_bytes(training.peak_bytes),
         format_bytes(size.bytes_per_round),
     )
 
 
-def _training_row(size: SizeResult) -> tuple[str, ...]:
-    if (training := size.training) is None:
-        return (format_widths(size.widths),)
+def _rounds_row(device: DeviceResult) -> tuple[object, ...]:
+    rounds = device.rounds
+    seconds = (median(getattr(one, f"{part}_seconds") for one in rounds) for part in _ROUND_PARTS)
     return (
-        format_widths(size.widths),
-        f"{training.images_per_second:,.0f}",
-        f"{training.masked_images_per_second:,.0f}",
-        f"{training.images_per_second / training.masked_images_per_second:.1f}x",
-        f"{training.method_images_per_second:,.0f}",
-        format_bytes(training.peak_bytes),
-        format_bytes(size.bytes_per_round),
+        device.name,
+        format_widths(rounds[-1].widths),
+        len(rounds),
+        *map("{:.3f}".format, seconds),
     )
 
 

@@ -40,7 +40,7 @@ def time_training(
     return [{name: half.settings.batch_size * next(rates) for name in own} for own in by_rung]
 
 
-def masked_peak_bytes(spec: FederationSpec) -> int:
+def masked_peak_bytes(link: Link, spec: FederationSpec) -> int:
     trainers_for(spec, spec.ladder[-1], [Engine.TORCH], 1)["masked"](4)
     return peak_resident_bytes()
 

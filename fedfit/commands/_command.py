@@ -117,8 +117,7 @@ class Command(BaseSettings):
     def _from_text(cls, value: Any, info: ValidationInfo) -> Any:
         field = cls.model_fields[str(info.field_name)]
         if value is not None and _is_listed(field):
-            # Each is read as text, so that a file's classes may be digits.
-            return list(map(str, value)) if isinstance(value, list) else listed(str(value))
+            return listed(value)
         return value.strip().lower() if _has_choices(field) and isinstance(value, str) else value
 
 

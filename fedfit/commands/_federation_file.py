@@ -45,7 +45,7 @@ def read_federation_file(path: Path) -> dict[str, Any]:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     # Paths start at the file. Weights that are not there may be a name on Hugging Face.
-    if len(classes := listed(str(values.get("classes", "")))) == 1:
+    if len(classes := listed(values.get("classes", ""))) == 1:
         values["classes"] = [str(path.parent / expanded(classes[0]))]
     for key in ("calibration", "weights"):
         if isinstance(values.get(key), str):

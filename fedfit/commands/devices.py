@@ -84,16 +84,14 @@ def _show_one(device: DeviceStatus) -> None:
     say_facts({key: value for key, value in facts.items() if value not in (None, "", [])})
     limits = device.budget.model_dump()
     rows = [
-        (
-            key,
-            *(
-                "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-                for value in (used, limits[key])
-            ),
-        )
+        (key, _figure(used), _figure(limits[key]))
         for key, used in device.used
         if used is not None or limits[key] is not None
     ]
     if rows:
         say()
         say_table(("", "used", "budget"), rows)
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

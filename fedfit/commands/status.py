@@ -76,14 +76,7 @@ def _show_all(federations: list[FederationSummary]) -> None:
         say("No federations yet. Create one: fedfit create NAME --classes a,b,c")
         return
     rows = (
-        (
-            each.name,
-            each.method,
-            each.state,
-            format_rounds(each),
-            each.devices,
-        )
-        for each in federations
+        (one.name, one.method, one.state, format_rounds(one), one.devices) for one in federations
     )
     say_table(("federation", "method", "state", "rounds", "devices"), rows, left=3)
 
@@ -119,11 +112,15 @@ def _show_one(status: FederationStatus) -> None:
         )
     say_facts(facts)
     say()
+    _show_ladder(status, with_pixels=not modality.cuts_windows)
+
+
+def _show_ladder(status: FederationStatus, *, with_pixels: bool) -> None:
     rows = (
         (
             index,
             f"{rung.macs / status.ladder[0].macs:.0%}",
-            "" if modality.cuts_windows else rung.pixels,
+            rung.pixels if with_pixels else "",
             f"{rung.parameters:,}",
             f"{rung.macs:,}",
             rung.devices,
@@ -131,16 +128,6 @@ def _show_one(status: FederationStatus) -> None:
         )
         for index, rung in enumerate(status.ladder)
     )
-    say_table(
-        (
-            "rung",
-            "size",
-            "" if modality.cuts_windows else "pixels",
-            "parameters",
-            "MACs",
-            "devices",
-            "rounds trained",
-        ),
-        rows,
-        left=2,
-    )
+    pixels = "pixels" if with_pixels else ""
+    headings = ("rung", "size", pixels, "parameters", "MACs", "devices", "rounds trained")
+    say_table(headings, rows, left=2)

@@ -33,7 +33,7 @@ class Page(OpenRecord, Generic[Item]):
 
 class RungStatus(OpenRecord):
     widths: dict[str, int]
-    pixels: int | None = Field(default=None, description="The rows that it scales an image to")
+    pixels: int | None = Field(description="The rows that it scales an image to")
     parameters: int
     macs: int
     rounds_trained: int
@@ -100,8 +100,8 @@ class FederationSummary(OpenRecord):
     method: str
     finished: bool
     paused: bool
-    finishing_round: bool = Field(default=False, description="Paused, with work still under way")
-    resting: bool = Field(default=False, description="Until photos or devices change")
+    finishing_round: bool = Field(description="Paused, with work still under way")
+    resting: bool = Field(description="Until photos or devices change")
     rounds_completed: int
     rounds: int | None
     devices: int = Field(description="Those that are not revoked")
@@ -122,15 +122,15 @@ class FederationStatus(FederationSummary):
     validation_images: int
     has_shared_model: bool = Field(description="One that can be downloaded and validated")
     can_roll_back: bool
-    privacy: Privacy = Privacy()
-    epsilon_spent: float | None = Field(default=None, description="The most by any device")
-    devices_that_spent: int = 0
-    caution: str | None = Field(default=None, description="Why the latest version may be poor")
+    privacy: Privacy
+    epsilon_spent: float | None = Field(description="The most by any device")
+    devices_that_spent: int
+    caution: str | None = Field(description="Why the latest version may be poor")
     classes: tuple[str, ...]
-    roster: Roster = Field(default=(), description="Once they have changed, all that it has had")
+    roster: Roster = Field(description="Once they have changed, all that it has had")
     image_shape: tuple[int, int, int]
-    resize: ResizeRule = "crop"
-    signal: Signal | None = Field(default=None, description="For sound and motion")
+    resize: ResizeRule
+    signal: Signal | None = Field(description="For sound and motion")
     settings: dict[str, JsonValue]
     policy: dict[str, JsonValue]
     ladder: list[RungStatus]
@@ -187,8 +187,8 @@ class VersionStatus(OpenRecord):
     rollback_of: int | None = Field(description="The version whose weights it brought back")
     rounds_trained: list[int] = Field(description="For each rung")
     accuracy: list[RungAccuracy] = Field(description="For the sizes that have any figure")
-    shared: Estimate | None = Field(default=None, description="On devices' images, at all sizes")
-    personal: Estimate | None = Field(default=None, description="The same after personalising")
+    shared: Estimate | None = Field(description="On devices' images, at all sizes")
+    personal: Estimate | None = Field(description="The same after personalising")
 
 
 class ClassAccuracy(OpenRecord):
@@ -257,8 +257,8 @@ class TokenStatus(OpenRecord):
 class Identity(OpenRecord):
     name: str
     role: str
-    url: str = Field(default="", description="Where devices reach the coordinator")
-    time: float = Field(default=0, description="By the coordinator's clock, for `Not-After`")
+    url: str = Field(description="Where devices reach the coordinator")
+    time: float = Field(description="By the coordinator's clock, for `Not-After`")
 
 
 class CreatedToken(TokenStatus):
@@ -272,16 +272,16 @@ class DeviceStatus(OpenRecord):
     reason: str | None = Field(description="Why it is not training")
     training_since: float | None
     rung: int | None = Field(description="The size that it trains")
-    round_seconds: float | None = Field(default=None, description="That its last update took")
-    epsilon_spent: float | None = None
-    join_token_id: int | None = Field(default=None, description="Of the token that admitted it")
+    round_seconds: float | None = Field(description="That its last update took")
+    epsilon_spent: float | None
+    join_token_id: int | None = Field(description="Of the token that admitted it")
     profile: dict[str, JsonValue] | None
     budget: Costs
     used: Costs = Field(description="By its last round, and by the model that it predicts with")
     version: int | None = Field(description="Of that model")
     hold_out_before: float | None = Field(description="Of the last version that it fetched")
     hold_out_in_use: float | None = Field(description="Of the model that it predicts with")
-    hold_out: Estimate | None = Field(default=None, description="That figure, with its interval")
+    hold_out: Estimate | None = Field(description="That figure, with its interval")
     enrolled_at: float
     last_seen_at: float
     revoked_at: float | None
