@@ -1,36 +1,35 @@
-"""The admin commands, against a real coordinator. They run in this process, which is quicker."""
+"""The admin commands, against a real coordinator."""
 
+import itertools
 import json
 import re
-import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from edge_sdk import Phase, Status
-from fedfit.cli import run_command
-from fedfit.commands import _status_line
-from fedfit_core.support.errors import FedfitError
+from fedfit.commands import _status_line, status
 from fedfit_export import Predictor
 from tests.support.images import write_folder
 from tests.support.protocol import RawDevice, encoded
-from tests.support.server import FEDFIT, eventually
+from tests.support.server import eventually, fedfit
+
+pytestmark = pytest.mark.usefixtures("coordinator")
 
 
-@pytest.fixture
-def command(server, monkeypatch, capsys):
-    for name, value in server.env.items():
-        monkeypatch.setenv(name, value)
-
-    def run(*words):
-        run_command([str(word) for word in words])
-        out = capsys.readouterr().out
-        return json.loads(out) if "--json" in words else out
-
-    return run
+def command(*words):
+    out = fedfit(*words).stdout
+    return json.loads(out) if "--json" in words else out
 
 
-def test_a_federations_whole_life(server, command):
+def refusal(*words):
+    result = fedfit(*words, check=False)
+    assert result.returncode == 1
+    return result.stderr.splitlines()[-1]
+
+
+def test_a_federations_whole_life(server):
     created = server.create(rounds=1)
     name, device, bad = created["name"], RawDevice(server, created), RawDevice(server, created)
     bad.upload(b"junk"), device.upload(encoded(device.changes))
@@ -58,8 +57,7 @@ def test_a_federations_whole_life(server, command):
     first = command("devices", name, "--json")[0]["id"]
     assert re.search(r"trains rung +4", command("devices", name, "--show", first))
     for words in (("devices", name, "--erase", first), ("delete", name)):
-        with pytest.raises(FedfitError, match="cannot be undone: add --yes"):
-            command(*words)
+        assert "cannot be undone: add --yes" in refusal(*words)
         command(*words, "--yes")
     assert device.request("GET", "/progress").status_code == 401
     log = command("audit", name, "--limit", 2, "--json")
@@ -67,7 +65,7 @@ def test_a_federations_whole_life(server, command):
     assert re.search(r"first admin token +\S+ +extend +rounds=4", command("audit", name))
 
 
-def test_settings_come_from_a_file_and_a_flag_wins(command):
+def test_settings_come_from_a_file_and_a_flag_wins():
     text = 'name = "filed"\r\nclasses = [0, 1]\r\nimage-size = 8\r\nrounds = 5\r\nquorum = 2\r\n'
     Path("f.toml").write_text(f"{text}[settings]\r\nflips = true\r\n", encoding="utf-8-sig")
     created = command("create", "--config", "f.toml", "--rounds", 7, "--set", "epochs=2", "--json")
@@ -78,8 +76,7 @@ def test_settings_come_from_a_file_and_a_flag_wins(command):
     )
     assert created["settings"]["flips"] and created["settings"]["epochs"] == 2
     assert command("set", "filed", "--config", "f.toml") == "rounds: from 7 to 5\n"
-    with pytest.raises(FedfitError, match="for another federation"):
-        command("set", "other", "--config", "f.toml")
+    assert "for another federation" in refusal("set", "other", "--config", "f.toml")
 
 
 @pytest.mark.parametrize(
@@ -98,38 +95,40 @@ def test_settings_come_from_a_file_and_a_flag_wins(command):
         ("rounds: 3", "not valid TOML"),
     ],
 )
-def test_a_mistake_in_the_file_is_named(command, line, message):
+def test_a_mistake_in_the_file_is_named(line, message):
     Path("f.toml").write_text(f'classes = ["a", "b"]\n{line}')
-    with pytest.raises(FedfitError, match=message):
-        command("create", "mistaken", "--config", "f.toml")
+    assert re.search(message, refusal("create", "mistaken", "--config", "f.toml"))
 
 
 @pytest.mark.parametrize("name", ["", "..", "absent/devices", "a?b", "\udcff"])
-def test_a_name_never_becomes_another_path(command, name):
-    with pytest.raises(FedfitError, match="no federation named"):
-        command("pause", name)
+def test_a_name_never_becomes_another_path(name):
+    assert "no federation named" in refusal("pause", name)
 
 
-def test_watching_prints_each_change_and_ends_with_the_federation(server, command):
-    created = server.create(rounds=1)
-    watch = [*FEDFIT, "status", created["name"], "--watch", "--json"]
-    with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True) as process:
-        assert json.loads(process.stdout.readline())["rounds_completed"] == 0
-        device = RawDevice(server, created)
-        device.upload(encoded(device.changes))
-        assert json.loads(process.stdout.readlines()[-1])["finished"]
-    assert process.returncode == 0
+def test_watching_prints_each_change_and_ends_with_the_federation(server, monkeypatch):
+    created, looks = server.create(rounds=1), itertools.count()
+
+    def between_looks(_):
+        if next(looks) == 1:
+            device = RawDevice(server, created)
+            device.upload(encoded(device.changes))
+            eventually(lambda: server.status(created)["finished"])
+
+    monkeypatch.setattr(status, "time", SimpleNamespace(sleep=between_looks))
+    lines = fedfit("status", created["name"], "--watch", "--json").stdout.splitlines()
+    seen = [(one["rounds_completed"], one["finished"]) for one in map(json.loads, lines)]
+    assert seen == [(0, False), (1, True)]
 
 
-def test_a_folder_names_the_classes_and_is_predicted_whole(command):
+def test_a_folder_names_the_classes_and_is_predicted_whole():
     photos = write_folder(Path("photos"), 4)
     Path("photos/empty").mkdir()
     created = command("create", "from-folder", "--classes", photos, "--sizes", 1, "--json")
     assert created["classes"] == ["checks", "columns", "rows"]
     command("download", "from-folder", "--out", "m.onnx")
-    files = [
-        answer["file"] for answer in command("predict", "m.onnx", "photos/empty", ".", "--json")
-    ]
+    result = fedfit("predict", "m.onnx", "photos/empty", ".", "--json", check=False)
+    assert "cannot read photos/empty" in result.stderr
+    files = [answer["file"] for answer in json.loads(result.stdout)]
     assert list(map(Path, files)) == sorted(photos.rglob("*.png"))
 
 
@@ -144,16 +143,17 @@ def test_a_folder_names_the_classes_and_is_predicted_whole(command):
         ("{url} --out model.pt", "as .onnx or .safetensors, not as .pt"),
     ],
 )
-def test_a_newcomers_mistake_in_joining_says_what_to_do(
-    server, command, monkeypatch, flags, message
-):
+def test_a_newcomers_mistake_in_joining_says_what_to_do(server, monkeypatch, flags, message):
     monkeypatch.setattr("edge_sdk.run.control.retry_delay", lambda *_: 0)
     for folder in ("all/amazon", "all/webcam", "stray", "stray/old"):
         write_folder(Path(folder), 3)
     token, https = server.create()["join_token"], server.url.replace("http", "https")
-    with pytest.raises(FedfitError, match=message):
-        words = flags.format(url=server.url, https=https, token=token).split()
-        command("join", *words, "--rounds", "0")
+    assert re.search(
+        message,
+        refusal(
+            "join", *flags.format(url=server.url, https=https, token=token).split(), "--rounds", 0
+        ),
+    )
 
 
 def test_a_log_shows_the_start_and_only_the_waits_that_last(monkeypatch):
@@ -167,7 +167,7 @@ def test_a_log_shows_the_start_and_only_the_waits_that_last(monkeypatch):
     assert lines[0] == "training: one"
 
 
-def test_evaluate_counts_the_files_that_it_cannot_use(server, command):
+def test_evaluate_counts_the_files_that_it_cannot_use(server):
     command("download", server.create()["name"], "--out", "m.onnx")
     photos = write_folder(Path("photos"), 6)
     (photos / "rows/broken.png").write_text("<html>")

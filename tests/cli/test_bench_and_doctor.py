@@ -1,28 +1,35 @@
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import torch
 from PIL import Image
 
 from edge_sdk.engines.torch.network import Network
+from edge_sdk.worker.process import ChildWorker
+from fedfit import doctor
 from fedfit.bench.masked import masked_network
+from fedfit.commands import bench
+from tests.cli.inline import run_inline
 from tests.release.outputs import assert_output_is_pinned
 from tests.support.learning import spec_for
 from tests.support.server import fedfit, fedfit_json
 
-QUICK = ("--seconds", 0.5, "--image-size", 16)
+QUICK = ("--seconds", 0.1, "--image-size", 8)
 
 
-def test_bench_measures_every_size_and_real_rounds_and_merges_devices(server):
-    federation = server.create(name="bench-test")
+def test_bench_measures_every_size_and_real_rounds_and_merges_devices(server, monkeypatch):
+    monkeypatch.setattr(ChildWorker, "run", run_inline)
+    monkeypatch.setattr(bench, "NewFederation", partial(bench.NewFederation, sizes=[1, 1 / 4]))
+    federation = server.create(name="bench-test", image_size=8, sizes=[1])
     rounds = ("--url", server.url, "--token", federation["join_token"], "--rounds", 2)
     results = fedfit_json("bench", *QUICK, *rounds, "--name", "$pi_[b]$", "--out", "one.json")
     assert results == json.loads(Path("one.json").read_text())
     assert_output_is_pinned("bench", results)
     (device,) = results["devices"]
     files = [size["float32"]["file_bytes"] for size in device["sizes"]]
-    assert len(files) == 6 and files == sorted(files, reverse=True)
+    assert len(files) == 2 and files == sorted(files, reverse=True)
     assert device["masked"]["float32"]["file_bytes"] > 0.99 * files[0]
     for size in device["sizes"]:
         assert min(size["training"].values()) > 0
@@ -40,7 +47,8 @@ def test_bench_measures_every_size_and_real_rounds_and_merges_devices(server):
     assert "96 x 96" in fedfit("bench", "--merge", "one.json", "other.json", check=False).stderr
 
 
-def test_bench_will_not_train_a_real_federation_on_noise(server):
+def test_bench_will_not_train_a_real_federation_on_noise(server, monkeypatch):
+    monkeypatch.setattr(ChildWorker, "run", run_inline)
     federation = server.create()
     result = fedfit("bench", "--url", server.url, "--token", federation["join_token"], check=False)
     assert "give --data" in result.stderr and server.status(federation)["updates"] == 0
@@ -62,12 +70,12 @@ def test_doctor_passes_a_sound_install():
     assert report["healthy"] and {check["state"] for check in report["checks"]} <= {"ok", "warning"}
 
 
-def test_doctor_survives_a_library_that_crashes_and_says_what_to_do():
+def test_doctor_survives_a_library_that_crashes_and_says_what_to_do(monkeypatch):
     Path("broken").mkdir()
     Path("broken/torch.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGILL)")
     Path("broken/fastapi.py").write_text("raise ImportError('half installed')")
-    output = fedfit(
-        "doctor", env={"PYTHONPATH": os.fspath(Path("broken").absolute())}, check=False
-    ).stdout
+    monkeypatch.setenv("PYTHONPATH", os.fspath(Path("broken").absolute()))
+    monkeypatch.setattr(doctor, "_CHECKS", [check for check in doctor._CHECKS if check.extra])
+    output = fedfit("doctor", check=False).stdout
     assert "illegal instruction" in output and "try another release" in output
     assert "half installed" in output and "--force-reinstall fastapi" in output

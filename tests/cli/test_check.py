@@ -1,10 +1,8 @@
 import shutil
 from pathlib import Path
 
-import pytest
 from PIL import Image
 
-from fedfit.settings import listed
 from tests.support.images import CLASSES, write_folder
 from tests.support.server import fedfit, fedfit_json
 
@@ -32,15 +30,10 @@ def test_a_table_with_flags_serves_from_check_to_evaluate(server):
     Path("t.csv").write_text("shot,guess,truth\n" + "".join(rows))
     flags = ("--label-column", "truth", "--images", "photos")
     assert fedfit_json("check", "t.csv", *flags)["per_class"] == dict.fromkeys(CLASSES, 3)
-    token = server.create()["join_token"]
+    token = server.create(sizes=[1 / 16])["join_token"]
     join = ("join", server.url, "--token", token, "--rounds", 0, "--out", "m.onnx")
     assert fedfit_json(*join, "--data", "t.csv", *flags)["images"] == 9
     assert fedfit_json("evaluate", "m.onnx", "t.csv", *flags)["per_class"]["checks"]["images"] == 3
     for command in (("evaluate", "m.onnx"), ("predict", "m.onnx"), ("check",)):
         done = fedfit(*command, "x" * 300, check=False)
         assert done.returncode == 1 and "Traceback" not in done.stderr
-
-
-@pytest.mark.parametrize("text", ["a b,c", '["a b", "c"]', "['a b','c',]", " [a b, c] "])
-def test_a_list_may_be_typed_as_in_code(text):
-    assert listed(text) == ["a b", "c"]

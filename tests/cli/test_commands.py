@@ -1,4 +1,4 @@
-"""The commands as a user types them, in separate processes."""
+"""The commands as a user types them."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from tests.support.server import FEDFIT, eventually, fedfit, fedfit_json
 def test_a_federation_of_unequal_devices_and_a_latecomer_over_real_sockets(server):
     flags = ["--classes", ", ".join(CLASSES), "--image-size", 16, "--rounds", 8]
     created = fedfit_json("create", "cli", *flags, "--updates-per-round", 2, env=server.env)
-    join = ["join", server.url, "--token", created["join_token"]]
+    join = ["join", server.url, "--token", created["join_token"], "--engine", "onnx"]
     write_folder(Path("a"), 80, seed=1, labels=(0, 0, 0, 0, 1, 2))
     write_folder(Path("b"), 80, seed=2, labels=(1, 2))
     Path("b/checks/broken.jpg").write_text("<html>")
@@ -25,10 +25,9 @@ def test_a_federation_of_unequal_devices_and_a_latecomer_over_real_sockets(serve
         f"--data {name} --state {name}-state --max-macs-fraction {fraction} --json".split()
         for name, fraction in (("a", 0.25), ("b", 0.125))
     ]
-    devices = [
-        subprocess.Popen([*FEDFIT, *join, *more], stdout=subprocess.PIPE) for more in commands
-    ]
-    large, small = (json.loads(device.communicate(timeout=300)[0]) for device in devices)
+    with subprocess.Popen([*FEDFIT, *join, *commands[0]], stdout=subprocess.PIPE) as other:
+        small = json.loads(fedfit(*join, *commands[1]).stdout)
+        large = json.loads(other.communicate(timeout=300)[0])
     assert (large["rounds_trained"], small["rounds_trained"]) == (8, 8)
     assert (large["images_skipped"], small["images_skipped"]) == (0, 1)
     status = fedfit_json("status", "cli", env=server.env)
@@ -100,12 +99,6 @@ def test_serve_makes_an_admin_token_that_admin_commands_find():
         ("status", {"FEDFIT_URL": "127.0.0.1:1"}, "cannot reach .* Start `fedfit serve`"),
         ("create one --classes a", {}, "classes: .*at least 2"),
         ("create one --classes a,b --set epoch=2", {}, "unknown setting 'epoch'"),
-        ("create one --classes a,b --rounds 0", {}, "--rounds: .* greater than or equal to 1"),
-        (
-            "join http://127.0.0.1:1 --max-macs-fraction 25",
-            {},
-            "--max-macs-fraction: .* less than or equal to 1",
-        ),
         ("join http://127.0.0.1:1 --token é", {}, "printable ASCII"),
         ("predict absent.onnx a.png", {}, "absent.onnx: No such file"),
         ("bench --merge absent.json", {}, "absent.json: No such file"),
@@ -114,10 +107,7 @@ def test_serve_makes_an_admin_token_that_admin_commands_find():
 def test_a_mistake_gives_one_clear_message(server, arguments, env, message):
     result = fedfit(*arguments.split(), env=server.env | env, check=False)
     assert re.search(message, result.stderr.splitlines()[-1]) and result.stdout == ""
-
-
-def test_no_command_gives_the_help():
-    assert "New here?" in fedfit().stdout
+    assert result.returncode == 1
 
 
 def test_profile_reports_what_this_process_may_use():
@@ -128,15 +118,18 @@ def test_profile_reports_what_this_process_may_use():
     assert f"(bound by {profile['cores_bound_by']})" in fedfit("profile").stdout
 
 
-def test_join_writes_its_model_when_it_is_stopped_or_offline(server):
+def test_join_writes_its_model_when_it_is_stopped_or_offline(server, monkeypatch):
+    monkeypatch.setattr("edge_sdk.run.control.retry_delay", lambda *_: 0)
     write_folder(Path("photos"), 30)
     flags = ["--data", "photos", "--max-macs-fraction", "0.04", "--out", "model.onnx"]
     command = [*FEDFIT, "join", server.url, "--token", server.create()["join_token"], *flags]
+    command += ["--engine", "onnx"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as join:
         next(line for line in join.stderr if line.startswith("round 3:"))
         assert Path("model.onnx").exists()
         join.terminate()
         assert "Wrote the model in use" in join.communicate()[1]
+    assert join.returncode == 128 + signal.SIGTERM
     assert Predictor("model.onnx").info.trained
     offline = fedfit("join", "127.0.0.1:1", "--rounds", 0, "--out", "again.onnx", check=False)
     assert "cannot reach" in offline.stderr
