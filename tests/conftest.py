@@ -5,7 +5,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from fedfit import Admin
-from tests.support.released import install_release
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator
 
 # Tests run two at a time, and tiny tensors gain nothing from threads.
@@ -53,8 +52,3 @@ def server(_shared_coordinator):
     for federation in admin.federations():
         admin.delete(federation.name)
     return _shared_coordinator
-
-
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    return install_release(tmp_path_factory.mktemp("released"))

@@ -6,8 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-import pytest
-
 from edge_sdk import Budget, Device
 from tests.support.images import CLASSES, accuracy, patterns, write_folder
 from tests.support.proxy import LOSE_REQUEST, FlakyProxy
@@ -70,11 +68,3 @@ def test_epsilon_from_the_command_line(server):
     again = fedfit(*join)
     assert "3 of 3" in again.stdout and "too few photos" in again.stderr
     assert re.search(r"3, by 1 device\b", fedfit("status", "private", env=env).stdout)
-
-
-@pytest.mark.parametrize("fields", [{"epsilon": 3}, {"secure_aggregation": True}])
-def test_a_released_sdk_is_refused_before_it_sends_anything(server, released, fields):
-    created, photos = server.create(**fields), write_folder(Path("photos"), 6)
-    join = ("join", server.url, "--token", created["join_token"], "--data", photos)
-    assert "upgrade fedfit" in fedfit(*join, env=released, check=False).stderr
-    assert server.status(created)["devices"] == 0

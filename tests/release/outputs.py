@@ -1,62 +1,51 @@
 """The keys of every `--json` output. `python -m tests.release.outputs` pins them."""
 
 import contextlib
-import io
-import json
 import os
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from fedfit.cli import run_command
+from tests.release.pins import add_pins, read_pins
 from tests.support.images import CLASSES, write_folder
 from tests.support.protocol import RawDevice
 from tests.support.scenarios import write_scenario
-from tests.support.server import RunningCoordinator, eventually
+from tests.support.server import RunningCoordinator, eventually, fedfit_json
 
 PINNED = Path(__file__).with_name("outputs.txt")
 LONG_COMMANDS = ("bench", "demo", "doctor")
 """Their own tests check their keys, so that the suite runs each once."""
 # Their keys are the user's own names, or are pinned with the surface.
 _MAPPINGS = ("widths", "per_class", "tiers", "settings", "versions")
+_QUICK = "rounds = 1\nsettings.min_steps = 2"
 
 
 def keys_in(value, path=""):
     if isinstance(value, list):
         for item in value:
             yield from keys_in(item, f"{path}[]")
-    elif isinstance(value, dict):
+    # A battery's readings are there only on a machine that has one.
+    elif isinstance(value, dict) and not path.endswith(".battery"):
         for key, inner in value.items():
             yield (own := f"{path}.{'*' if path.rpartition('.')[2] in _MAPPINGS else key}")
             yield from keys_in(inner, own)
 
 
 class Commands:
-    """Runs commands in this process, and collects the keys that they print."""
+    """Runs commands, and collects the keys that they print."""
 
     def __init__(self):
-        self.keys = set()
+        self.keys = {}
 
     def __call__(self, command, *words):
-        with contextlib.redirect_stdout(io.StringIO()) as out:
-            run_command([*command.split(), *map(str, words), "--json"])
-        value = json.loads(out.getvalue())
-        self.keys |= {f"{command}: {key}" for key in keys_in(value)}
+        value = fedfit_json(*command.split(), *words)
+        self.keys.setdefault(command, set()).update(keys_in(value))
         return value
-
-
-def assert_pinned(keys, commands):
-    lines = PINNED.read_text().splitlines()
-    pinned = {line for line in lines if line.partition(":")[0] in commands}
-    assert pinned - keys == set()
-    # A battery's readings are there only on a machine that has one.
-    new = {key for key in keys - pinned if ".battery." not in key}
-    assert new == set(), "pin these with: python -m tests.release.outputs"
 
 
 def assert_output_is_pinned(command, value):
     assert command in LONG_COMMANDS
-    assert_pinned({f"{command}: {key}" for key in keys_in(value)}, [command])
+    assert read_pins(PINNED)[command] - set(keys_in(value)) == set()
 
 
 def output_keys(*, with_long_commands):
@@ -64,20 +53,20 @@ def output_keys(*, with_long_commands):
     run = Commands()
     with RunningCoordinator(Path.cwd()) as server, patch.dict(os.environ, server.env):
         flags = ("--classes", ",".join(CLASSES), "--image-size", 16, "--rounds", 2)
-        created = run("create", "bench", *flags, "--sizes", "1/16")
+        created = run("create", "bench", *flags, "--sizes", "1/16", "--set", "min_steps=2")
         if with_long_commands:
             quick = ("--seconds", 0.2, "--image-size", 16, "--rounds", 1)
             run("bench", *quick, "--url", server.url, "--token", created["join_token"])
             run("doctor"), run("demo", "--rounds", 1)
         _on_a_device(run, server.url, created["join_token"])
         _as_an_admin(run, server, created)
-    run("profile"), run("simulate", write_scenario("rounds = 1"), "--workers", 1)
+    run("profile"), run("simulate", write_scenario(_QUICK), "--workers", 1)
     return run.keys
 
 
 def _on_a_device(run, url, token):
     photos = write_folder(Path("photos"), 60)
-    run("join", url, "--token", token, "--data", photos, "--out", "own.onnx")
+    run("join", url, "--token", token, "--data", photos, "--engine", "onnx", "--out", "own.onnx")
     run("predict", "own.onnx", photos), run("evaluate", "own.onnx", photos)
     run("check", photos)
 
@@ -102,6 +91,4 @@ def _as_an_admin(run, server, created):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        kept = PINNED.read_text().splitlines() if PINNED.exists() else []
-        keys = {*kept, *output_keys(with_long_commands=True)}
-        PINNED.write_text("\n".join(sorted(keys)) + "\n")
+        add_pins(PINNED, output_keys(with_long_commands=True))

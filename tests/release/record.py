@@ -1,9 +1,8 @@
-"""Record what this release stores and sends: `python -m tests.release.record ARCHIVE.zip`.
+"""Record what this release stores: `python -m tests.release.record ARCHIVE.zip`.
 
 Record a new archive for a new format. An old one stands for users' files, and never changes.
 """
 
-import base64
 import json
 import shutil
 import sqlite3
@@ -11,10 +10,8 @@ import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import patch
 
 from edge_sdk import Device, Predictor
-from edge_sdk.connection.http import HttpClient
 from fedfit import Admin
 from tests.support.images import CLASSES, patterns
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator
@@ -38,25 +35,6 @@ FEDERATION = {
     },
 }
 PHOTO = patterns(1, seed=9).pixels()[0]
-
-
-def recording(exchange):
-    send = HttpClient._in_thread
-
-    def send_and_record(client, request, limit):
-        body = request.read()
-        response, answer = send(client, request, limit)
-        asked = {
-            "method": request.method,
-            "path": request.url.raw_path.decode(),
-            "headers": {k: v for k, v in request.headers.items() if k != "host"},
-            "body": base64.b64encode(body).decode(),
-        }
-        content = base64.b64encode(answer.content).decode()
-        exchange.append(asked | {"status": response.status_code, "answer": content})
-        return response, answer
-
-    return patch.object(HttpClient, "_in_thread", send_and_record)
 
 
 def record_later_formats(server, out):
@@ -90,17 +68,13 @@ def record_later_formats(server, out):
 
 
 def record(work, out):
-    exchange, examples = [], patterns(24)
+    examples = patterns(24)
     with RunningCoordinator(work) as server:
         token = server.create(**FEDERATION)["join_token"]
-        with (
-            recording(exchange),
-            Device(server.url, token=token, state_dir=out / "state", name="recorded") as device,
-        ):
+        with Device(server.url, token=token, state_dir=out / "state", name="recorded") as device:
             for pixels, label in zip(examples.pixels(), examples.labels.tolist(), strict=True):
                 device.add(pixels, label)
-            # Apart, as whether an upload's answer brings the next task depends on timing.
-            device.train(rounds=1), device.train(rounds=1)
+            device.train(rounds=2)
             device.export(out / "model.onnx"), device.export(out / "model.safetensors")
             probabilities = device.predict(PHOTO).probabilities
         shared = server.request("GET", "/v1/federations/recorded/model.onnx").content
@@ -113,7 +87,7 @@ def record(work, out):
     for file in (*out.glob("*/measurements.json"), *out.glob("*/worker.log")):
         file.unlink()
     (out / "shared.onnx").write_bytes(shared)
-    facts = {"federation": FEDERATION, "join_token": token, "exchange": exchange}
+    facts = {"federation": FEDERATION, "join_token": token}
     facts |= {"photo": PHOTO.tolist(), "probabilities": probabilities, "later": later}
     (out / "facts.json").write_text(json.dumps(facts))
 

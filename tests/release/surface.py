@@ -1,6 +1,5 @@
-"""List all that a program can rely on. `python -m tests.release.surface` pins it."""
+"""The names that the user docs show. `python -m tests.release.surface` pins them."""
 
-import argparse
 import dataclasses
 import enum
 import inspect
@@ -8,109 +7,105 @@ import re
 import tempfile
 from contextlib import closing
 from importlib import import_module
-from importlib.metadata import entry_points
+from importlib.metadata import distribution
 from pathlib import Path
 
-from pydantic import BaseModel
-
-from fedfit.cli import build_parser
+from fedfit.models.choice import ModelChoice
 from fedfit_coordinator.admin.metrics import Metrics
 from fedfit_coordinator.api.app import create_app
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
 from fedfit_core.methods import method_named
 from fedfit_core.support.errors import Refusal
+from tests.release.pins import add_pins
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = ("edge_sdk", "fedfit", "fedfit_export")
+COMMANDS = Path(__file__).parents[2] / "docs/reference/commands.md"
 
 
 def surface():
-    return {*python_names(), *flags(), *routes(), *settings(), *other_names()}
+    with tempfile.TemporaryDirectory() as folder, closing(Database(f"{folder}/db")) as database:
+        coordinator = Coordinator(database)
+        api = create_app(coordinator, "token", None).openapi()
+        metrics = {one.name for one in Metrics(coordinator.inspection).registry.collect()}
+    methods = distribution("fedfit").entry_points.select(group="fedfit.methods").names
+    python = dict(python_names())
+    # It takes these through `**fields`.
+    python["fedfit.Admin.create()"] |= {
+        name + mark for name in ModelChoice.model_fields for mark in ("", "=")
+    }
+    return {
+        **python,
+        **dict(commands()),
+        **dict(admin_routes(api)),
+        **{f"method {name}": set(method_named(name).settings.model_fields) for name in methods},
+        "error codes": {code.value for code in Refusal},
+        "metrics": {name for name in metrics if name.startswith("fedfit_")},
+        "variables": set(re.findall(r"\bFEDFIT_\w+", COMMANDS.read_text())),
+    }
 
 
 def python_names():
-    for package in map(import_module, PACKAGES):
+    for package in map(import_module, ("edge_sdk", "fedfit", "fedfit_export")):
         for name in package.__all__:
-            yield from described(f"python {package.__name__}.{name}", getattr(package, name))
+            yield from described(f"{package.__name__}.{name}", getattr(package, name))
 
 
 def described(path, value):
-    yield path
     if inspect.isfunction(value):
-        for position, one in enumerate(inspect.signature(value).parameters.values()):
-            place = "" if one.kind >= one.KEYWORD_ONLY else f"{position}:"
-            optional = "" if one.default is one.empty else "="
-            yield from [f"{path}({place}{one.name}{optional})"] * (one.name != "self")
-    elif inspect.isclass(value) and issubclass(value, BaseModel):
-        yield from (f"{path}.{name}" for name in value.model_fields)
-    elif inspect.isclass(value) and issubclass(value, enum.Enum):
-        yield from (f"{path}.{member.name}" for member in value)
-    elif inspect.isclass(value) and issubclass(value, Exception):
-        yield from attributes(path, value)
-        yield from (f"{path} is {base.__name__}" for base in value.__bases__)
-    elif inspect.isclass(value):
-        yield from attributes(path, value)
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        yield from (f"{path}.{field.name}" for field in fields)
-        for name, member in vars(value).items():
-            if not name.startswith("_") or (name == "__init__" and not fields):
-                yield from described(f"{path}.{name}", member)
+        yield path, set(arguments(value))
+    elif issubclass(value, enum.Enum):
+        yield path, {f"{member.name}={member.value}" for member in value}
+    elif issubclass(value, Exception):
+        yield path, {base.__name__ for base in value.__mro__[1:-2]}
+    elif dataclasses.is_dataclass(value):
+        yield path, {field.name for field in dataclasses.fields(value)}
+    elif hasattr(value, "model_fields"):
+        yield path, set(value.model_fields)
+    else:
+        members = {name: member for name, member in vars(value).items() if name[0] != "_"}
+        yield path, set(members)
+        yield f"{path}()", set(arguments(value.__init__))
+        for name, member in members.items():
+            if inspect.isfunction(member):
+                yield f"{path}.{name}()", set(arguments(member))
 
 
-def attributes(path, kind):
-    assigned = (re.findall(r"self\.([a-z]\w*)", line) for line in assignments(kind))
-    return (f"{path}.{name}" for names in assigned for name in names)
+def arguments(function):
+    """With its place if a caller may rely on that, and with `=` if it may be left out."""
+    for place, one in enumerate(inspect.signature(function).parameters.values()):
+        if one.name != "self" and one.kind != one.VAR_KEYWORD:
+            name = one.name if one.kind == one.KEYWORD_ONLY else f"{one.name}@{place}"
+            yield from [name] if one.default is one.empty else [name, f"{name}="]
 
 
-def assignments(kind):
-    return re.findall(r"^ +(self\.[^=(\n]*) = ", inspect.getsource(kind), re.MULTILINE)
+def commands():
+    """From the reference page, which another test holds to the code."""
+    for section in COMMANDS.read_text().split("\n## `")[1:]:
+        typed = " ".join(re.findall(r"^\| `(.*?)`", section, re.MULTILINE))
+        yield section.partition("`")[0], set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", typed))
 
 
-def flags(parser=None):
-    parser = parser or build_parser()
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for command in action.choices.values():
-                yield f"command {command.prog}"
-                yield from flags(command)
-        elif action.dest != "help":
-            for name in action.option_strings or [action.dest.upper()]:
-                yield f"command {parser.prog} {name}"
+def admin_routes(api):
+    """With what each is asked and answers. A device's routes change with the protocol instead."""
 
+    def keys(schema):
+        if reference := schema.get("$ref"):
+            schema = api["components"]["schemas"][reference.rpartition("/")[2]]
+        properties = schema.get("properties", {})
+        rows = schema.get("items") or properties.get("items", {}).get("items")
+        return {*properties, *(keys(rows) if rows else ())}
 
-def routes():
-    with tempfile.TemporaryDirectory() as folder, closing(Database(f"{folder}/db")) as database:
-        document = create_app(Coordinator(database), "token", None).openapi()
-    for path, methods in document["paths"].items():
-        for method, operation in methods.items():
-            yield (route := f"route {method.upper()} {path}")
-            asked = operation.get("parameters", ())
-            yield from (f"{route} ?{one['name']}" for one in asked if one["in"] == "query")
-    for name, schema in document["components"]["schemas"].items():
-        name = "Page" if name.startswith("Page_") else name.partition("-")[0]
-        yield from (f"json {name}.{key}" for key in schema.get("properties", ()))
+    def json_keys(body):
+        return keys(body.get("content", {}).get("application/json", {}).get("schema", {}))
 
-
-def settings():
-    for name in entry_points(group="fedfit.methods").names:
-        yield from (f"setting {name} {key}" for key in method_named(name).settings.model_fields)
-
-
-def other_names():
-    yield from (f"error code {code}" for code in Refusal)
-    source = "".join(
-        file.read_text()
-        for package in map(import_module, PACKAGES)
-        for file in Path(package.__file__).parent.rglob("*.py")
-    )
-    helps = (command.format_help() for command in build_parser()._actions[-1].choices.values())
-    yield from (f"variable {one}" for one in re.findall(r"\bFEDFIT_\w+", source + "".join(helps)))
-    with tempfile.TemporaryDirectory() as folder, closing(Database(f"{folder}/db")) as database:
-        families = Metrics(Coordinator(database).inspection).registry.collect()
-        yield from (f"metric {one.name}" for one in families if one.name.startswith("fedfit_"))
+    for path, operations in api["paths"].items():
+        for method, one in operations.items() if "/device/" not in path else ():
+            names = {f"?{own['name']}" for own in one.get("parameters", ()) if own["in"] == "query"}
+            names |= {f"+{key}" for key in json_keys(one.get("requestBody", {}))}
+            answers = (body for status, body in one["responses"].items() if status[0] == "2")
+            yield f"{method.upper()} {path}", names.union(*map(json_keys, answers))
 
 
 if __name__ == "__main__":
-    kept = PINNED.read_text().splitlines() if PINNED.exists() else []
-    PINNED.write_text("\n".join(sorted({*kept, *surface()})) + "\n")
+    add_pins(PINNED, surface())

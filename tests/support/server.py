@@ -142,7 +142,9 @@ class RunningCoordinator:
                 command = [self._python or sys.executable, *FEDFIT[1:], *words]
                 self.process = subprocess.Popen(command, stderr=log, env=env)
         address = re.compile(r'https?://127.0.0.1:(\d+)(?=[\n"])')
-        found = eventually(lambda: address.search(self.log.read_text()))
+        eventually(lambda: address.search(self.log.read_text()) or self.process.poll() is not None)
+        found = address.search(self.log.read_text())
+        assert found, f"the coordinator did not start: {self.log.read_text()}"
         self.port, self.url = int(found[1]), found[0]
         self.env = {"FEDFIT_URL": self.url, "FEDFIT_ADMIN_TOKEN": self.admin_token}
 
