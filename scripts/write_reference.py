@@ -15,9 +15,11 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fedfit.cli import build_parser
+from fedfit.models.choice import ModelChoice
 from fedfit_coordinator.api.app import create_app
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
+from fedfit_core.creation import FederationOptions
 from fedfit_core.methods import TrainingSettings, method_named
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
@@ -99,6 +101,10 @@ def describe(name, thing):
             if inspect.isfunction(value):
                 yield f"```python\n{signature(member, value)}\n```"
             yield from own_text(value)
+            if (name, member) == ("Admin", "create"):
+                keys = (*FederationOptions.model_fields, *ModelChoice.model_fields)
+                others = (key for key in keys if key not in inspect.signature(value).parameters)
+                yield f"The [`fields`](commands.md#fedfit-create) are `{'`, `'.join(others)}`."
 
 
 def python():

@@ -14,7 +14,7 @@ from fedfit.terminal import note
 from fedfit_core.messages.admin import FederationSummary
 from fedfit_core.support.errors import InputError
 
-Limit = Annotated[NonNegativeInt, Field(description="List at most so many; 0 lists all")]
+Limit = Annotated[NonNegativeInt, Field(description="List only the first so many; 0 lists all")]
 
 
 class AdminCommand(ReportingCommand):

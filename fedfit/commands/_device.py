@@ -16,7 +16,7 @@ JoinToken = Annotated[
     str | None,
     Field(
         default_factory=lambda: os.environ.get("FEDFIT_JOIN_TOKEN"),
-        description="The join token, which is needed the first time (FEDFIT_JOIN_TOKEN)",
+        description="The join token, with which a new device enrols (FEDFIT_JOIN_TOKEN)",
     ),
 ]
 
@@ -34,7 +34,7 @@ def _budget_flags() -> Any:
                 described[key]["default"],
                 alias=key if key in ("threads", "int8") else f"max_{key}",
                 gt=None if kind is bool else 0,
-                description=described[key]["description"],
+                description=described[key]["description"].removesuffix("."),
             ),
         )
     return create_model("BudgetFlags", **flags)
@@ -54,7 +54,7 @@ class DeviceFlags(Command):
     )
     lean: float = Field(0.5, description="How far to favour its own classes, from 0 to 1")
     engine: EngineChoice = Field("auto", description="What trains; auto measures")
-    max_epsilon: PositiveFloat | None = Field(None, description="Refuse less differential privacy")
+    max_epsilon: PositiveFloat | None = Field(None, description="Refuse a federation with more")
     require_secure_aggregation: bool = Field(False, description="Refuse to send unmasked updates")
     max_celsius: PositiveFloat | None = Field(
         None, description="Training waits from this heat; by default 78 on a Pi, else 95"

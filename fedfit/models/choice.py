@@ -3,25 +3,30 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from pydantic import Field
+
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord
 
 
-class ModelChoice(StrictRecord, use_attribute_docstrings=True):
-    model: str | None = None
-    """A built-in model, such as cnn or resnet18; `timm/NAME`; or `package.module:factory`."""
-    weights: str | None = None
-    """A safetensors file, a torch checkpoint, or a name on Hugging Face."""
-    pretrained: bool | None = None
-    """By default, if there are weights, calibration images or used batch-norm statistics."""
-    freeze: tuple[str, ...] = ()
-    """Layers not to train; `body` is all but the head."""
-    batch_norm: Literal["fixed", "shared"] | None = None
-    """Its statistics; by default fixed in a pre-trained model."""
-    mean: tuple[float, ...] | None = None
-    """Of each channel's pixels in 0..1; by default the weights' own."""
-    std: tuple[float, ...] | None = None
-    """Their standard deviation."""
+class ModelChoice(StrictRecord):
+    model: str | None = Field(
+        default=None, description="Built in, such as resnet18; timm/NAME; or package.module:factory"
+    )
+    weights: str | None = Field(
+        default=None, description="A safetensors file, a torch checkpoint, or a Hugging Face name"
+    )
+    pretrained: bool | None = Field(
+        default=None, description="By default, if it has weights, calibration or used batch norms"
+    )
+    freeze: tuple[str, ...] = Field(default=(), description="Layers; body is all but the head")
+    batch_norm: Literal["fixed", "shared"] | None = Field(
+        default=None, description="Its statistics; by default fixed in a pre-trained model"
+    )
+    mean: tuple[float, ...] | None = Field(
+        default=None, description="Of each channel's pixels in 0..1; by default the weights' own"
+    )
+    std: tuple[float, ...] | None = Field(default=None, description="Their standard deviation")
 
 
 _PUBLISHED = {

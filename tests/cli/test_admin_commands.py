@@ -174,3 +174,9 @@ def test_evaluate_counts_the_files_that_it_cannot_use(server):
     (photos / "loose.png").write_bytes((photos / "rows/0-0.png").read_bytes())
     result = command("evaluate", "m.onnx", photos, "--json")
     assert (result["images"], result["images_skipped"]) == (6, 2)
+
+
+def test_classes_lists_former_names_and_removed_classes(server):
+    name = server.create()["name"]
+    command("classes", name, "--rename", "rows=stripes", "--remove", "checks", "--yes")
+    assert re.search(r"stripes +rows\n.*checks +removed", command("classes", name), re.S)
