@@ -17,7 +17,7 @@ from benchmarks.harness import coordinator_and_folder
 from benchmarks.measuring import interleaved, print_table, scaled
 from edge_sdk import Budget, Device, Predictor
 from fedfit_export.editor import GraphEditor
-from fedfit_export.inputs.images import decode_image
+from fedfit_export.inputs import ImageModality
 
 SHARES = scaled((1, 1, 1 / 2, 1 / 2, 1 / 4), (1, 1))
 SIDE, TEST_PHOTOS, CALIBRATION_PHOTOS = scaled((192, 60, 20), (32, 6, 4))
@@ -33,7 +33,7 @@ figures = defaultdict(lambda: defaultdict(list))
 
 
 def decoded(files):
-    return [decode_image(file, (SIDE, SIDE, 3)) for file in files]
+    return [ImageModality((SIDE, SIDE, 3)).decode(file) for file in files]
 
 
 def copy(files, folder):

@@ -17,6 +17,7 @@ from fedfit_core.model.signals import (
     InputKind,
     Signal,
 )
+from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord, validating
 
 
@@ -94,6 +95,14 @@ class InputChoice(StrictRecord):
                     columns=self.columns,
                 ),
             )
+
+    def require_agreement_with(self, weights: ImageFormat) -> None:
+        """Weights for a signal fix its form, so an admin can only repeat it."""
+        if signal := weights.signal:
+            stored = {"input": signal.kind, "rate": signal.rate, "channels": weights.channels}
+            stored["seconds"] = weights.width / signal.rate
+            if any(getattr(self, key) != stored[key] for key in self.model_fields_set & {*stored}):
+                raise InputError(f"the weights are for {signal.describe(*weights.shape[1:])}")
 
     def _samples(self) -> int:
         return round(self._value("seconds") * self._value("rate"))

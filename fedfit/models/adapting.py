@@ -40,18 +40,15 @@ def image_format(
         return ImageFormat.model_validate(fields | {"mean": fitted(mean), "std": fitted(std)})
 
 
-def with_classes(blueprint: Blueprint, count: int) -> Blueprint:
-    head = blueprint.head.model_copy(update={"channels": count, "bias": True, "frozen": False})
-    return blueprint.model_copy(update={"nodes": (*blueprint.nodes[:-1], head)})
-
-
 def with_new_head(model: Model, count: int) -> Model:
     """At zero, so that the first steps do not send noise back into trained layers."""
     name = model.blueprint.head.name
     features = model.weights[f"{name}.weight"].shape[1]
     head: Arrays = {f"{name}.weight": np.zeros((count, features), np.float32)}
     head[f"{name}.bias"] = np.zeros(count, np.float32)
-    return Model(with_classes(model.blueprint, count), model.weights | head)
+    fresh = {"channels": count, "bias": True, "frozen": False}
+    nodes = (*model.blueprint.nodes[:-1], model.blueprint.head.model_copy(update=fresh))
+    return Model(model.blueprint.model_copy(update={"nodes": nodes}), model.weights | head)
 
 
 def with_head_rows(model: Model, rows: list[int]) -> Model:

@@ -11,11 +11,7 @@ import numpy as np
 from edge_sdk.data.examples import UNLABELLED, Examples
 from edge_sdk.data.given import DataLike, as_path
 from edge_sdk.data.location import Remarks
-from edge_sdk.data.sources import (
-    list_sources,
-    read_source,
-    refuse_if_mostly_broken,
-)
+from edge_sdk.data.sources import list_sources, read_source, refuse_if_mostly_broken
 from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import DataError
 from fedfit_export.inputs import Modality, modality_of
@@ -50,9 +46,8 @@ def load_calibration(data: DataLike, modality: Modality) -> Examples:
                 if sources[index].label is None:
                     raise
                 skipped.append(str(error))
-            if (
-                len(samples) == MOST_SAMPLES and not modality.cuts_windows
-            ):  # One recording may fill it.
+            # One recording alone may fill it.
+            if len(samples) == MOST_SAMPLES and not modality.cuts_windows:
                 break
     refuse_if_mostly_broken(len(samples), skipped)
     if not samples:

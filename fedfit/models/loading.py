@@ -24,11 +24,13 @@ from fedfit_core.model.imagenet import timm_names
 from fedfit_core.model.layers import BatchNorm
 from fedfit_core.model.layout import Model, layout_of
 from fedfit_core.model.operations import IMAGE
+from fedfit_core.model.signals import KINDS
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.extras import require_extra
 from fedfit_export.inputs import modality_of
+from fedfit_export.inputs.modality import OwnModule
 
 if TYPE_CHECKING:
     from torch import nn
@@ -71,7 +73,7 @@ def load_model(
         sizes = (len(request.classes), request.input_format().features[0])
         module = build_timm_module(name.removeprefix(_TIMM), *sizes, request.seed)
         config: Any = module.pretrained_cfg
-        request = _with_timms_input(request, config) if request.input == "image" else request
+        request = _with_timms_input(request, config)
         if not (weights or choice.pretrained is False or (weights := config.get("hf_hub_id"))):
             raise InputError(
                 f"{name} has no weights on Hugging Face: add --weights or --no-pretrained"
@@ -84,8 +86,8 @@ def _with_timms_input(request: NewFederation, config: Mapping[str, Any]) -> NewF
         "image_size": tuple(config.get("input_size", (3, 224, 224))[1:]),
         "resize": {"squash": "stretch", "border": "pad"}.get(config.get("crop_mode", ""), "crop"),
     }
-    given = request.model_fields_set
-    return request.model_copy(update={key: usual[key] for key in usual.keys() - given})
+    open_keys = set(KINDS[request.input].choices) - request.model_fields_set
+    return request.model_copy(update={key: usual[key] for key in usual.keys() & open_keys})
 
 
 def _from_module(
@@ -102,8 +104,9 @@ def _from_module(
     image = _image(request, choice, known, description)
     if not description:
         first = first_convolution(module)
-        layer = (first.weight.ndim - 2, first.in_channels) if first else None
-        image = modality_of(image).format_for_module(image, layer, choice.mean, choice.std)
+        layer = (first.weight.ndim - 2, first.in_channels) if first else (1, 1)
+        scaling = {key: given for key in ("mean", "std") if (given := getattr(choice, key))}
+        image = modality_of(image).format_for_module(image, OwnModule(*layer, scaling))
     model = import_module(module, image)
     *backbone, head = model.blueprint.layers
     if missing := unloaded - {head.name} - {layer.name for layer in backbone if not layer.prunable}:
@@ -189,15 +192,11 @@ def _image(
     known: Normalisation | None,
     file: Description | None,
 ) -> ImageFormat:
-    if file and (own := file.blueprint.image).signal:
-        stored = {"input": own.signal.kind, "rate": own.signal.rate, "channels": own.channels}
-        stored["seconds"] = own.width / own.signal.rate
-        for key in request.model_fields_set & stored.keys():
-            if getattr(request, key) != stored[key]:
-                raise InputError(f"the weights are for {own.signal.describe(*own.shape[1:])}")
+    if file and (own := file.blueprint.image).has_front_end:
+        request.require_agreement_with(own)
         return own
-    if request.input != "image":
-        return request.input_format()
+    if (chosen := request.input_format()).has_front_end:
+        return chosen
     if known is None and not (choice.mean and choice.std):
         logger.warning("assuming ImageNet's normalisation; --mean and --std set another")
     mean, std = known or _IMAGENET

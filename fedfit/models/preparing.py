@@ -39,7 +39,7 @@ def prepare(
     if loaded is None:
         _refuse_idle_options(choice, calibration)
         if not method_named(request.method).needs_engine:
-            remedy = "--preset photos" if request.input == "image" else "--weights"
+            remedy = "--weights" if request.input_format().has_front_end else "--preset photos"
             logger.warning("this method never trains the backbone, which is random: add %s", remedy)
         return request.model_copy(update={"model": choice.model}), None
     model, pretrained = loaded.model, choice.pretrained

@@ -1,4 +1,4 @@
-"""Fit the projections of a head under differential privacy, on public images."""
+"""Fit the projections of a head under differential privacy, on public samples."""
 
 from edge_sdk.data.examples import Examples
 from fedfit.models.calibration import topped_up
@@ -15,13 +15,13 @@ _VIEWS = 500
 
 
 def with_projections(
-    request: NewFederation, start: Start, images: Examples, threads: int, *, from_photos: bool
+    request: NewFederation, start: Start, samples: Examples, threads: int, *, from_photos: bool
 ) -> tuple[NewFederation, Start]:
     features = feature_count(request.to_spec().blueprint)
     usual = direction_count(len(request.classes), features, from_photos=from_photos)
     request = request.model_copy(update={"directions": request.directions or usual})
     spec = request.to_spec()
-    views = topped_up(images, spec.blueprint.image, _VIEWS) if from_photos else images
+    views = topped_up(samples, spec.blueprint.image, _VIEWS) if from_photos else samples
     by_rung = []
     for rung, widths in enumerate(spec.ladder):
         if (repair := start.repairs.get(repair_name(rung))) is None:

@@ -18,10 +18,10 @@ from fedfit_export.intermediates import Batches
 class RankedModel:
     """Its full size computes exactly what the given model does: only the order changes."""
 
-    def __init__(self, model: Model, images: Batches, threads: int) -> None:
+    def __init__(self, model: Model, samples: Batches, threads: int) -> None:
         folded = fold(model)
         readers = readers_of(folded.blueprint)
-        moments = dict(zip(readers, second_moments(folded, readers, images, threads), strict=True))
+        moments = dict(zip(readers, second_moments(folded, readers, samples, threads), strict=True))
         gains = {one: _relative(outgoing_gains(folded, one), moments[one]) for one in readers}
         order = {}
         for group, width in model.layout.widths.items():

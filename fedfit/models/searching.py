@@ -33,29 +33,29 @@ _STEP = 1 / 16
 
 
 def rank_and_search(
-    model: Model, shares: Sequence[float] | None, images: Examples, threads: int, *, are_real: bool
+    model: Model, shares: Sequence[float] | None, samples: Examples, threads: int, *, are_real: bool
 ) -> tuple[RankedModel, list[Rung]]:
-    """Without `shares` it only ranks. A costly model gets fewer images, to bound the time."""
+    """Without `shares` it only ranks. A costly model gets fewer samples, to bound the time."""
     layout = model.layout
-    # A repair fits the images that it was made on all too well, so others judge it.
-    is_judge = np.arange(len(images)) % 3 == 2
+    # A repair fits the samples that it was made on all too well, so others judge it.
+    is_judge = np.arange(len(samples)) % 3 == 2
     ranking_count = int(np.clip(_RANKING_MACS / layout.macs(), 32, 384))
     image = model.blueprint.image
-    ranked = RankedModel(model, topped_up(images[~is_judge], image, ranking_count), threads)
+    ranked = RankedModel(model, topped_up(samples[~is_judge], image, ranking_count), threads)
     if shares is None:
         return ranked, []
     passes = len(layout.widths) + _SIDES_TRIED * sum(shares)
     judging_count = int(np.clip(_JUDGING_MACS / (passes * layout.macs()), 12, 48))
-    judges = topped_up(images[is_judge] or images, image, judging_count)
+    judges = topped_up(samples[is_judge] or samples, image, judging_count)
     # Made-up images hide much of the harm that cutting channels does to photos.
     return ranked, _search_ladder(ranked, shares, judges, threads, _SIDES_TRIED if are_real else 1)
 
 
 def _search_ladder(
-    ranked: RankedModel, shares: Sequence[float], images: Batches, threads: int, sides_tried: int
+    ranked: RankedModel, shares: Sequence[float], samples: Batches, threads: int, sides_tried: int
 ) -> list[Rung]:
     """Each rung is the one within its share whose features are most like the full model's."""
-    search, layout = _Search(ranked, images, threads), ranked.model.layout
+    search, layout = _Search(ranked, samples, threads), ranked.model.layout
     ladder = [Rung(widths=dict(layout.widths), side=ranked.model.blueprint.image.height)]
     for share in sorted(set(shares) - {1}, reverse=True):
         if rungs := list(search.candidates(ladder[-1], share * layout.macs(), sides_tried)):
@@ -64,8 +64,8 @@ def _search_ladder(
 
 
 class _Search:
-    def __init__(self, ranked: RankedModel, images: Batches, threads: int) -> None:
-        self._ranked, self._images, self._threads = ranked, images, threads
+    def __init__(self, ranked: RankedModel, samples: Batches, threads: int) -> None:
+        self._ranked, self._samples, self._threads = ranked, samples, threads
         self._blueprint, self._layout = ranked.model.blueprint, ranked.model.layout
         self._original = self._behaviour(ranked.model)
         self._harm = {group: self._harm_of_cutting(group) for group in self._layout.widths}
@@ -77,9 +77,9 @@ class _Search:
         return float(np.square(self._behaviour(Model(blueprint, weights)) - self._original).sum())
 
     def _behaviour(self, model: Model) -> Array:
-        """A kept head's answers must agree. For a new one, only which images look alike must."""
+        """A kept head's answers must agree. For a new one, only which samples look alike must."""
         folded, head = fold(model), self._blueprint.head.name
-        features = read_features(folded, self._images, self._threads)
+        features = read_features(folded, self._samples, self._threads)
         if not (weight := folded.weights[f"{head}.weight"]).any():
             return _likeness(features)
         logits = features @ weight.T + folded.weights.get(f"{head}.bias", 0)
@@ -154,7 +154,7 @@ def _cost(tensors: Sequence[TensorSpec], widths: Widths) -> Array:
 
 
 def _likeness(features: Array) -> Array:
-    """The cosine between each two images' centred features, scaled to unit norm over all pairs."""
+    """The cosine between each two samples' centred features, scaled to unit norm over all pairs."""
     centred = features - features.mean(axis=0)
     centred /= np.linalg.norm(centred, axis=1, keepdims=True) + 1e-12
     cosines = centred @ centred.T

@@ -158,7 +158,7 @@ class BatchNorm(Weighted):
 
 
 class ImageNorm(Weighted):
-    """It takes its statistics from each image alone, over the channels that a slice holds."""
+    """It takes its statistics from each sample alone, over the channels that a slice holds."""
 
     epsilon: float = Field(default=1e-5, gt=0)
 

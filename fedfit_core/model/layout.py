@@ -34,12 +34,12 @@ class Layout:
         return sum(math.prod(spec.shape(widths or self.widths)) for spec in trained)
 
     def macs(self, widths: Widths | None = None) -> int:
-        """Multiply-accumulates of the convolutions and linear layers, for one image."""
+        """Multiply-accumulates of the convolutions and linear layers, for one sample."""
         used = (spec for spec in self.tensors.values() if spec.uses)
         return sum(spec.uses * math.prod(spec.shape(widths or self.widths)) for spec in used)
 
     def activations(self, widths: Widths | None = None) -> int:
-        """Values in all the nodes' outputs, for one image."""
+        """Values in all the nodes' outputs, for one sample."""
         return sum(
             axis_length(axis, widths or self.widths) * math.prod(self.shapes[name][1:])
             for name, axis in self.channels.items()

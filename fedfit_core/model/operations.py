@@ -38,7 +38,7 @@ ActivationName = Literal[
 class Operation(StrictRecord):
     """The defaults suit one that has no weights, and works on each value alone.
 
-    A shape is that of one image: (C, H, W), or (features,) once flattened.
+    A shape is that of one sample: (C, H, W), or (features,) once flattened.
     """
 
     name: NodeName

@@ -56,7 +56,7 @@ class TensorSpec:
     scale_free: bool = False
     """Multiplying it by a positive number changes nothing that the model computes."""
     uses: int = 0
-    """The multiply-accumulates that each of its values costs for one image."""
+    """The multiply-accumulates that each of its values costs for one sample."""
     start: float = 0
     """Its value before training, unless it is a random `weight`."""
 

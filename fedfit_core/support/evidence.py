@@ -1,4 +1,4 @@
-"""How much a few images can say about a model."""
+"""How much a few samples can say about a model."""
 
 import math
 
@@ -6,15 +6,15 @@ _Z = 1.96
 _SIGNIFICANCE = 0.05
 
 
-def wilson_interval(accuracy: float, images: int) -> tuple[float, float]:
+def wilson_interval(accuracy: float, samples: int) -> tuple[float, float]:
     """At 95%. Unlike the usual interval, it is not empty at 100% right."""
-    pull = _Z**2 / images
+    pull = _Z**2 / samples
     centre = (accuracy + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4) / (1 + pull)
     return max(0, centre - margin), min(1, centre + margin)
 
 
 def is_beyond_noise(wins: int, losses: int) -> bool:
-    """The sign test, on the images that only one of two models gets right."""
+    """The sign test, on the samples that only one of two models gets right."""
     as_lopsided = sum(math.comb(wins + losses, count) for count in range(losses + 1))
     return as_lopsided / (1 << (wins + losses)) < _SIGNIFICANCE

@@ -9,11 +9,15 @@ from PIL import Image
 
 from fedfit_core.support.errors import DataError
 from fedfit_export.inputs import ImageModality
-from fedfit_export.inputs.images import decode_image, decoding
+from fedfit_export.inputs.images import decoding
 
 SHAPE = (16, 16, 3)
 _rows, _columns = np.mgrid[:48, :64]
 PHOTO = Image.fromarray(np.dstack([_rows * 5, _columns * 4, _rows + _columns]).astype(np.uint8))
+
+
+def decode_image(image, shape):
+    return ImageModality(shape).decode(image)
 
 
 def saved(image, format, **options):

@@ -154,6 +154,7 @@ def table(
         {"header": "Class ; File name", "row": " {label} ;{path}", "encoding": "cp1252"},
         {"header": "path\tlabel", "row": "{path}\t{label}", "end": "\r\n", "encoding": "utf-16"},
         {"header": ",image_path,label,note", "row": "{index},{path},{label},x", "end": "\r"},
+        {"header": "", "row": "0,5;{label};{path}", "after": "\nTotal"},
         {"before": "sep=,\nMy photos,\n\n", "after": "\n,\nTotal,6\n", "encoding": "utf-8-sig"},
     ],
 )

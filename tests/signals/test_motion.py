@@ -45,6 +45,7 @@ LOGS = {
     "no time": _without_time(CLEAN),
     "neither": _without_time(log_text(VALUES, heading=())),
     "decimal commas": log_text(VALUES, delimiter=";").replace(".", ","),
+    "decimal commas alone": log_text(VALUES, delimiter=";", heading=()).replace(".", ","),
     "tabs in UTF-16": log_text(VALUES, delimiter="\t").encode("utf-16"),
     "spaces": log_text(VALUES, delimiter="  "),
     "a mark, CRLF and blank lines": ("\ufeff" + CLEAN + "\n,,,,,,\n").replace("\n", "\r\n"),

@@ -32,6 +32,7 @@ def read_rows(text: str) -> tuple[str, list[Row]]:
     if all(_PATH_AND_NUMBER.fullmatch(line) for line in text.strip().split("\n")):
         lines = enumerate(text.split("\n"), 1)
         return "line", [Row(at, line.strip().rsplit(None, 1)) for at, line in lines if line.strip()]
+    # `csv.Sniffer` is misled by decimal commas, by titles and by rows of unequal length.
     delimiter = max(_DELIMITERS, key=lambda each: _fit_of(text, each))
     rows = list(_from_csv(text, delimiter))
     for row in rows:

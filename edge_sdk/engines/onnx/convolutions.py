@@ -45,7 +45,7 @@ def convolve(tape: Tape, node: Conv, x: Map, filters: Value, sides: Shape) -> Ma
         y = _by_channel(tape, x, filters, taps[:, order])
     else:
         y = _by_tap(tape, x, filters, taps[:, order], node.groups)
-    return Map.in_order(tape.reshape(y, len(order), -1), order, sides, x.images)
+    return Map.in_order(tape.reshape(y, len(order), -1), order, sides, x.samples)
 
 
 def _by_patches(tape: Tape, x: Map, filters: Value, taps: Table) -> Value:
@@ -54,10 +54,10 @@ def _by_patches(tape: Tape, x: Map, filters: Value, taps: Table) -> Value:
     planes = x.planes or tape.transpose(tape.reshape(x.matrix, -1, channels), 1, 0)
     taps = taps[:, None]
     table = np.where(taps == NO_ROW, NO_ROW, taps + pixels * np.arange(channels)[:, None])
-    patches = tape.rows(tape.reshape(planes, -1, x.images), table)
+    patches = tape.rows(tape.reshape(planes, -1, x.samples), table)
     columns = tape.reshape(filters, -1, outputs := filters.shape[-1])
     y = tape.product(columns, tape.reshape(patches, columns.shape[0], -1), flip_a=True)
-    return tape.reshape(y, outputs, -1, x.images)
+    return tape.reshape(y, outputs, -1, x.samples)
 
 
 def _by_tap(tape: Tape, x: Map, filters: Value, taps: Table, groups: int) -> Value:
@@ -79,7 +79,7 @@ def _by_tap(tape: Tape, x: Map, filters: Value, taps: Table, groups: int) -> Val
 def _by_channel(tape: Tape, x: Map, filters: Value, taps: Table) -> Value:
     """A depthwise convolution, a tap at a time, so that no copy for each tap is kept."""
     count, raw = len(taps), tape.raw
-    weights = tape.expand(tape.reshape(filters, count, 1, -1), count, x.images, x.channels)
+    weights = tape.expand(tape.reshape(filters, count, 1, -1), count, x.samples, x.channels)
     weights = tape.reshape(weights, count, -1)
     lines = [tape.gather(weights, np.array([tap])) for tap in range(count)]
 
@@ -118,12 +118,12 @@ def _by_winograd(tape: Tape, node: Conv, x: Map, filters: Value, sides: Shape) -
     y = tape.mix(np.kron(to_tile, to_tile)[order], tape.reshape(products, points, -1))
     within = np.argsort(order).reshape(1, tile, 1, tile)
     places = within * down * across + line_by_line((down, across))[:, None, :, None]
-    whole = Map(tape.reshape(y, places.size, -1), places.reshape(down * tile, -1), x.images)
+    whole = Map(tape.reshape(y, places.size, -1), places.reshape(down * tile, -1), x.samples)
     if whole.places.shape == sides:
         return whole
     order = pooling_order(sides)
     kept = tape.rows(whole.matrix, whole.places[: sides[0], : sides[1]].ravel()[order])
-    return Map.in_order(kept, order, sides, x.images)
+    return Map.in_order(kept, order, sides, x.samples)
 
 
 def _transformed_windows(tape: Tape, x: Map, tile: int, tiles: Shape, padding: Shape) -> Value:

@@ -30,13 +30,12 @@ class Forward:
         self,
         tape: Tape,
         blueprint: Blueprint,
-        images: int,
+        samples: int,
         given: frozenset[str],
         output_scales: Mapping[str, float],
     ) -> None:
-        self._tape, self._blueprint, self._images = tape, blueprint, images
+        self._tape, self._blueprint, self._samples = tape, blueprint, samples
         self._layout, self._output_scales = layout_of(blueprint), output_scales
-        self.tensors: dict[str, Value] = {}
         self.dropouts: list[tuple[Value, float]] = []
         """Each mask, which is an input too, and the share that it drops."""
         self.statistics: dict[str, Value] = {}
@@ -50,22 +49,22 @@ class Forward:
             if node.name not in given:
                 maps |= {name: self._input(name) for name in set(node.inputs) - maps.keys()}
                 maps[node.name] = self._run(node, [maps[name] for name in node.inputs])
-        self.logits = tape.reshape(maps[blueprint.head.name].matrix, images, -1)
+        self.logits = tape.reshape(maps[blueprint.head.name].matrix, samples, -1)
 
     def _input(self, name: str) -> Map:
-        tape, images, (channels, *sides) = self._tape, self._images, self._layout.shapes[name]
+        tape, samples, (channels, *sides) = self._tape, self._samples, self._layout.shapes[name]
         places = line_by_line(tuple(sides or (1, 1)))
         if name != IMAGE or self._blueprint.image.has_front_end:
-            given = tape.input(value_name(name), (images, channels, *sides))
-            return Map(tape.transpose(tape.reshape(given, -1, places.size), 1, 0), places, images)
+            given = tape.input(value_name(name), (samples, channels, *sides))
+            return Map(tape.transpose(tape.reshape(given, -1, places.size), 1, 0), places, samples)
         image = self._blueprint.image
-        pixels = tape.reshape(tape.input(IMAGE, (images, *image.shape), "uint8"), images, -1)
+        pixels = tape.reshape(tape.input(IMAGE, (samples, *image.shape), "uint8"), samples, -1)
         by_channel = line_by_line((places.size, channels)).T
         planes = tape.reshape(tape.rows(tape.transpose(pixels, 1, 0), by_channel), channels, -1)
         mean, deviation = (255 * np.reshape(values, (-1, 1)) for values in (image.mean, image.std))
         centred = tape.raw("Sub", tape.raw("Cast", planes, to=1), tape.constant(mean))
         planes = tape.raw("Mul", centred, tape.constant(1 / deviation))
-        return Map.of_planes(tape, tape.reshape(planes, channels, -1, images), places)
+        return Map.of_planes(tape, tape.reshape(planes, channels, -1, samples), places)
 
     def _run(self, node: Node, inputs: list[Map]) -> Map:
         tape, x, sides = self._tape, inputs[0], self._layout.shapes[node.name][1:]
@@ -75,18 +74,18 @@ class Forward:
             case BatchNorm():
                 return self._norm(node, x)
             case GroupNorm() | LayerNorm():
-                gain = x.for_each_image(tape, self._tensor(node, "gain"))
+                gain = x.for_each_sample(tape, self._tensor(node, "gain"))
                 scaled = tape.multiply(_normalised(tape, node, x), gain)
                 return _plus(tape, x.holding(scaled), self._tensor(node, "bias"))
             case PRelu():
                 above = activate(tape, ops.Activation(name=node.name, inputs=node.inputs), x.matrix)
                 below = tape.add(x.matrix, tape.scale(above, -1))
-                slope = x.for_each_image(tape, self._tensor(node, "slope"))
+                slope = x.for_each_sample(tape, self._tensor(node, "slope"))
                 return x.holding(tape.add(above, tape.multiply(below, slope)))
             case ops.Pad():
                 margins = tuple(zip(node.before, node.after, strict=True))
                 table = np.pad(x.places, margins, constant_values=NO_ROW)
-                return Map(tape.rows(x.matrix, table), line_by_line(sides), x.images)
+                return Map(tape.rows(x.matrix, table), line_by_line(sides), x.samples)
             case ops.Select():
                 planes = tape.transpose(tape.reshape(x.matrix, -1, x.channels), 1, 0)
                 chosen = tape.transpose(tape.rows(planes, np.array(node.indices)), 1, 0)
@@ -105,9 +104,9 @@ class Forward:
             case ops.Resize():
                 return x.resampled(tape, *map(_interpolating, x.places.shape, sides))
             case ops.GlobalPool():
-                return Map.flat(tape, tape.scale(tape.sum(x.matrix), 1 / x.places.size), x.images)
+                return Map.flat(tape, tape.scale(tape.sum(x.matrix), 1 / x.places.size), x.samples)
             case ops.Flatten() if x.places.size > 1:
-                return Map.flat(tape, tape.transpose(x.arranged(tape), 1, 0), x.images)
+                return Map.flat(tape, tape.transpose(x.arranged(tape), 1, 0), x.samples)
             case ops.Dropout() if node.rate:
                 self.dropouts.append((tape.input(f"{node.name}/mask", x.matrix.shape), node.rate))
                 return x.holding(tape.multiply(x.matrix, self.dropouts[-1][0]))
@@ -128,8 +127,10 @@ class Forward:
         tape, scale = self._tape, self._output_scales.get(node.name, 1)
         weight = self._tensor(node, "weight")
         if isinstance(node, Linear):
-            rows = tape.reshape(x.matrix, x.images, -1)
-            y = Map.flat(tape, tape.product(rows, tape.scale(weight, scale), flip_b=True), x.images)
+            rows = tape.reshape(x.matrix, x.samples, -1)
+            y = Map.flat(
+                tape, tape.product(rows, tape.scale(weight, scale), flip_b=True), x.samples
+            )
         else:
             if node.standardised:
                 weight = standardised(tape, weight, self._tensor(node, "gain"))
@@ -152,7 +153,7 @@ class Forward:
             squares = tape.raw("ReduceSumSquare", x.matrix, shape=(1, x.matrix.shape[1]), axes=[0])
             tape.record(squares, (x.matrix, lambda dy: tape.multiply(x.matrix, tape.scale(dy, 2))))
             variance = tape.scale(x.channel_means(tape, squares), 1 / x.places.size)
-            count = x.places.size * x.images
+            count = x.places.size * x.samples
             self.statistics[f"{node.name}.mean"] = mean
             self.statistics[f"{node.name}.variance"] = tape.raw(
                 "Mul", variance, count / (count - 1)
@@ -164,25 +165,26 @@ class Forward:
         factor = tape.multiply(gain, tape.inverse_root(variance, node.epsilon))
         if not node.collects_statistics:
             bias = tape.add(bias, tape.multiply(tape.scale(mean, -1), factor))
-        return _plus(tape, x.holding(tape.multiply(x.matrix, x.for_each_image(tape, factor))), bias)
+        return _plus(
+            tape, x.holding(tape.multiply(x.matrix, x.for_each_sample(tape, factor))), bias
+        )
 
     def _tensor(self, node: Node, role: str) -> Value:
         spec = self._layout.tensors[name := f"{node.name}.{role}"]
         shape = spec.shape(self._layout.widths)
         shape = tuple(shape[axis] for axis in FILTER_AXES) if spec.kernel else shape
         learns = spec.kind == WEIGHT and not spec.frozen
-        self.tensors[name] = self._tape.input(name, shape, learns=learns)
-        return self.tensors[name]
+        return self._tape.input(name, shape, learns=learns)
 
 
 def _plus(tape: Tape, x: Map, by_channel: Value) -> Map:
-    return x.holding(tape.add(x.matrix, x.for_each_image(tape, by_channel)))
+    return x.holding(tape.add(x.matrix, x.for_each_sample(tape, by_channel)))
 
 
 def _normalised(tape: Tape, node: GroupNorm | LayerNorm, x: Map) -> Value:
     """The values that share their statistics lie along the first and the last of three axes."""
     if isinstance(node, GroupNorm):
-        values = tape.reshape(x.matrix, x.places.size, x.images * node.groups_in(x.channels), -1)
+        values = tape.reshape(x.matrix, x.places.size, x.samples * node.groups_in(x.channels), -1)
     else:
         values = tape.reshape(x.matrix, 1, -1, x.channels)
 
@@ -200,9 +202,9 @@ def _max_pool(tape: Tape, node: ops.MaxPool, x: Map, sides: Shape) -> Map:
     taps, places = taps[:, order], np.argsort(order).reshape(sides)
     if x.planes and np.array_equal(taps.ravel(), np.arange(x.places.size)):
         best = _largest(tape, tape.reshape(x.planes, x.channels, len(taps), -1))
-        return Map.of_planes(tape, tape.reshape(best, x.channels, -1, x.images), places)
+        return Map.of_planes(tape, tape.reshape(best, x.channels, -1, x.samples), places)
     best = _largest(tape, tape.reshape(tape.rows(x.matrix, taps), 1, len(taps), -1))
-    return Map(tape.reshape(best, places.size, -1), places, x.images)
+    return Map(tape.reshape(best, places.size, -1), places, x.samples)
 
 
 def _largest(tape: Tape, rivals: Value) -> Value:

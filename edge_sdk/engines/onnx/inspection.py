@@ -24,7 +24,7 @@ def feature_spread(model: Model, work: Assignment) -> float:
 
 def collect_statistics(model: Model, work: Assignment) -> Arrays:
     """The plain mean over batches, without the scaling, which prediction does not have either."""
-    # Shuffled, as folders come class by class, and in whole batches, as one image has no variance.
+    # Shuffled, as folders come class by class, and in whole batches, as one sample has no variance.
     order = np.random.default_rng(0).permutation(len(work.examples))
     count = min(_MOST_BATCHES, -(-len(order) // _BATCH_SIZE))
     examples = work.examples[np.resize(order, _BATCH_SIZE * count)]

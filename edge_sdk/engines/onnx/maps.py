@@ -1,4 +1,4 @@
-"""Feature maps as matrices: a row for each pixel, which holds every image's channels.
+"""Feature maps as matrices: a row for each pixel, which holds every sample's channels.
 
 A window is then a gather of long rows, and a convolution a matrix product. The rows may lie in any
 order, so each operation leaves them as suits it, and notes where they are.
@@ -21,45 +21,45 @@ class Map:
     matrix: Value
     places: Table
     """Height x width: the row of each pixel."""
-    images: int
+    samples: int
     planes: Value | None = None
-    """The same values as channels x pixels x images, where they were made so."""
+    """The same values as channels x pixels x samples, where they were made so."""
 
     @classmethod
     def of_planes(cls, tape: Tape, planes: Value, places: Table) -> "Map":
         """Its matrix costs nothing unless something reads it."""
-        channels, pixels, images = planes.shape
+        channels, pixels, samples = planes.shape
         matrix = tape.transpose(tape.reshape(planes, channels, -1), 1, 0)
-        return cls(tape.reshape(matrix, pixels, -1), places, images, planes)
+        return cls(tape.reshape(matrix, pixels, -1), places, samples, planes)
 
     @classmethod
-    def in_order(cls, matrix: Value, order: Table, sides: Shape, images: int) -> "Map":
+    def in_order(cls, matrix: Value, order: Table, sides: Shape, samples: int) -> "Map":
         """`order` names the pixel in each row, counted line by line."""
-        return cls(matrix, np.argsort(order).reshape(sides), images)
+        return cls(matrix, np.argsort(order).reshape(sides), samples)
 
     @classmethod
-    def flat(cls, tape: Tape, values: Value, images: int) -> "Map":
-        return cls(tape.reshape(values, 1, -1), line_by_line((1, 1)), images)
+    def flat(cls, tape: Tape, values: Value, samples: int) -> "Map":
+        return cls(tape.reshape(values, 1, -1), line_by_line((1, 1)), samples)
 
     @property
     def channels(self) -> int:
-        return self.matrix.shape[1] // self.images
+        return self.matrix.shape[1] // self.samples
 
     def holding(self, matrix: Value) -> "Map":
-        return Map(matrix, self.places, self.images)
+        return Map(matrix, self.places, self.samples)
 
     def arranged(self, tape: Tape, places: Table | None = None) -> Value:
         """Its matrix with the pixels in those places, or else line by line."""
         order = slice(None) if places is None else np.argsort(places, axis=None)
         return tape.rows(self.matrix, self.places.ravel()[order])
 
-    def for_each_image(self, tape: Tape, by_channel: Value) -> Value:
+    def for_each_sample(self, tape: Tape, by_channel: Value) -> Value:
         """A row that broadcasts over the matrix in long runs, which a short one would not."""
         row = tape.reshape(by_channel, 1, -1)
-        return tape.reshape(tape.expand(row, self.images, row.size), 1, -1)
+        return tape.reshape(tape.expand(row, self.samples, row.size), 1, -1)
 
     def channel_means(self, tape: Tape, matrix: Value) -> Value:
-        total = tape.sum(tape.reshape(tape.sum(matrix), self.images, -1))
+        total = tape.sum(tape.reshape(tape.sum(matrix), self.samples, -1))
         return tape.scale(total, total.size / matrix.size)
 
     def taps(self, node: Conv | ops.MaxPool, sides: Shape) -> Table:
@@ -87,7 +87,7 @@ class Map:
         lines = tape.mix(down, tape.reshape(self.arranged(tape), height, -1))
         pixels = tape.mix(across, tape.reshape(lines, len(down), width, -1))
         places = line_by_line((len(down), len(across)))
-        return Map(tape.reshape(pixels, places.size, -1), places, self.images)
+        return Map(tape.reshape(pixels, places.size, -1), places, self.samples)
 
 
 def line_by_line(sides: Shape) -> Table:

@@ -1,4 +1,4 @@
-"""One forward and backward pass of a model of fixed size, on a fixed number of images."""
+"""One forward and backward pass of a model of fixed size, on a fixed number of samples."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -35,13 +35,13 @@ class Pass:
     def __init__(
         self,
         blueprint: Blueprint,
-        images: int,
+        samples: int,
         output_scales: tuple[tuple[str, float], ...],
         threads: int,
         learns: bool,
     ) -> None:
         tape, frozen = Tape(), frozen_nodes(blueprint) if not output_scales else frozenset[str]()
-        forward = Forward(tape, blueprint, images, frozen, dict(output_scales))
+        forward = Forward(tape, blueprint, samples, frozen, dict(output_scales))
         self.frozen, self._dropouts = frozen, forward.dropouts
         logits, row = forward.logits, (1, forward.logits.shape[1])
         logits = tape.add(tape.multiply(logits, tape.input(FACTORS, row)), tape.input(OFFSETS, row))
@@ -75,8 +75,8 @@ open_pass = lru_cache(maxsize=_PASSES_KEPT)(Pass)
 
 
 @lru_cache(maxsize=1)
-def expect_batches_of(images: int) -> None:
-    """Its body runs only when the length changes, as when a device with few images gains one."""
+def expect_batches_of(samples: int) -> None:
+    """Its body runs only when the length changes, as when a device with few samples gains one."""
     open_pass.cache_clear()
 
 

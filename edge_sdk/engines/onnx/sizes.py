@@ -71,36 +71,36 @@ class Size:
     def run(
         self, weights: Arrays, inputs: Arrays, targets: Array, rng: np.random.Generator, link: Link
     ) -> Result:
-        images = inputs[IMAGE]
+        samples = inputs[IMAGE]
         if self._widths:
             weights = {
                 name: np.ascontiguousarray(_held(usual(weights[name])[index]))
                 for name, index in self.parts.items()
             }
-        shared = weights | self._constants | {SHARE: np.array([1 / len(images)], np.float32)}
-        size, threads = self._shape.division(len(images), self._threads)
-        parts = [slice(start, start + size) for start in range(0, len(images), size)]
-        passes = [self._pass(len(images[part]), self._threads // threads) for part in parts]
+        shared = weights | self._constants | {SHARE: np.array([1 / len(samples)], np.float32)}
+        size, threads = self._shape.division(len(samples), self._threads)
+        parts = [slice(start, start + size) for start in range(0, len(samples), size)]
+        passes = [self._pass(len(samples[part]), self._threads // threads) for part in parts]
 
         def run_part(part: slice, own: Pass, rng: np.random.Generator) -> Result:
-            given = self._frozen(images[part]) if self._frozen else {}
+            given = self._frozen(samples[part]) if self._frozen else {}
             given |= {name: values[part] for name, values in inputs.items()}
             return own.run(shared | given | {TARGETS: targets[part]}, rng)
 
-        link.spend(len(images), self._shape.macs, self._shape.passes if self._learns else 1)
+        link.spend(len(samples), self._shape.macs, self._shape.passes if self._learns else 1)
         rngs = rng.spawn(len(parts)) if self._shape.has_dropout else [rng] * len(parts)
         tasks = [partial(run_part, *each) for each in zip(parts, passes, rngs, strict=True)]
         return _combined(in_turns(tasks, threads))
 
-    def _pass(self, images: int, threads: int) -> Pass:
-        if images not in self._passes:
-            own = self._passes[images] = open_pass(
-                self._shape.blueprint, images, self._scales, threads, self._learns
+    def _pass(self, samples: int, threads: int) -> Pass:
+        if samples not in self._passes:
+            own = self._passes[samples] = open_pass(
+                self._shape.blueprint, samples, self._scales, threads, self._learns
             )
             if own.frozen and not self._frozen:
                 model = slice_model(self._model, self._widths) if self._widths else self._model
                 self._frozen = open_frozen(model, own.frozen, threads)
-        return self._passes[images]
+        return self._passes[samples]
 
 
 class _Shape:
@@ -112,14 +112,14 @@ class _Shape:
         self._most_values = max(_VALUES_A_PART, _VALUES_A_WEIGHT * layout.parameters())
         self._is_divisible = not any(node.collects_statistics for node in blueprint.norms)
 
-    def division(self, images: int, threads: int) -> tuple[int, int]:
-        """The images in a part, and how many parts run at once. Batch norm needs all together."""
+    def division(self, samples: int, threads: int) -> tuple[int, int]:
+        """The samples in a part, and how many parts run at once. Batch norm needs all together."""
         if not self._is_divisible:
-            return images, 1
-        values = images * self._activations
-        threads = max(1, min(threads, images, values // _VALUES_A_THREAD))
+            return samples, 1
+        values = samples * self._activations
+        threads = max(1, min(threads, samples, values // _VALUES_A_THREAD))
         parts = threads * -(-values // self._most_values)
-        return -(-images // parts), threads
+        return -(-samples // parts), threads
 
 
 @lru_cache(maxsize=32)
@@ -141,11 +141,11 @@ def _training_macs(blueprint: Blueprint) -> int:
     return total
 
 
-def inputs_of(model: Model, images: Samples) -> Arrays:
+def inputs_of(model: Model, samples: Samples) -> Arrays:
     """What every size reads of a batch. A signal's front end runs once for all of them."""
     image = model.blueprint.image
-    features = {value_name(IMAGE): open_front_end(image)(images)} if image.has_front_end else {}
-    return {IMAGE: images, **features}
+    features = {value_name(IMAGE): open_front_end(image)(samples)} if image.has_front_end else {}
+    return {IMAGE: samples, **features}
 
 
 def _combined(results: Iterable[Result]) -> Result:

@@ -31,18 +31,18 @@ class OnnxTrainer:
         self._turns, self._rng = loss.turns(seed), np.random.default_rng([seed, 2])
         self._momenta = {node.name: node.momentum for node in model.blueprint.norms}
 
-    def step(self, images: Samples, labels: Indices, pace: float) -> float:
-        expect_batches_of(len(images))
+    def step(self, samples: Samples, labels: Indices, pace: float) -> float:
+        expect_batches_of(len(samples))
         # A diverged round must end with the check of its update, and not with warnings.
         with np.errstate(all="ignore"):
-            loss, result = self.gradients(images, labels)
+            loss, result = self.gradients(samples, labels)
             self._optimiser.step(result.gradients, pace, loss)
             for name, now in result.statistics.items():
                 running = self._weights[name]
                 running += self._momenta[name.rpartition(".")[0]] * (now - running)
         return loss
 
-    def gradients(self, images: Samples, labels: Indices) -> tuple[float, Result]:
+    def gradients(self, samples: Samples, labels: Indices) -> tuple[float, Result]:
         """The whole model's loss and result. Its gradients include those of a smaller size."""
         loss, classes = self._loss, self._model.blueprint.head.channels
         targets = np.zeros((len(labels), classes), np.float32)
@@ -50,7 +50,7 @@ class OnnxTrainer:
         if loss.log_prior is not None:
             prior = np.exp(loss.log_prior - np.logaddexp.reduce(loss.log_prior))
             targets += loss.label_smoothing * (prior - targets)
-        inputs = inputs_of(self._model, images)
+        inputs = inputs_of(self._model, samples)
         result = self._whole.run(self._weights, inputs, targets, self._rng, self._link)
         value = -float(np.vdot(targets, result.log_probabilities)) / len(labels)
         if self._smaller:

@@ -1,14 +1,14 @@
 """The torch module of a blueprint. It can also run any slice of itself on the same weights."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedfit_core.model import operations as ops
+from edge_sdk.engines.torch.weightless import call_of, weightless_layer
 from fedfit_core.model.blueprint import ImageFormat, Node
 from fedfit_core.model.layers import (
     STANDARDISE_EPSILON,
@@ -27,19 +27,6 @@ from fedfit_export.inputs.signals.front_ends import open_front_end
 
 SliceIndex = Mapping[str, Mapping[str, tuple[Any, ...]]]
 """For each node and role, the index of a slice's part of that tensor."""
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": functional.relu,
-    "relu6": functional.relu6,
-    "elu": functional.elu,
-    "mish": functional.mish,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "hardswish": functional.hardswish,
-    "hardsigmoid": functional.hardsigmoid,
-}
 
 
 class Network(nn.Module):
@@ -78,12 +65,12 @@ class Network(nn.Module):
             part.setdefault(spec.node, {})[spec.role] = index
         return part
 
-    def forward(self, images: Tensor, part: SliceIndex | None = None) -> Tensor:
+    def forward(self, samples: Tensor, part: SliceIndex | None = None) -> Tensor:
         if self.image.has_front_end:
-            output = front_end(self.image, images)
+            output = front_end(self.image, samples)
         else:
             # N x H x W x C in memory is torch's channels-last, so the permute moves nothing.
-            output = ((images - self._mean) * self._scale).permute(0, 3, 1, 2)
+            output = ((samples - self._mean) * self._scale).permute(0, 3, 1, 2)
         values = {IMAGE: output}
         for name, layer in self.layers.items():
             inputs = [values[source] for source in layer.node.inputs]
@@ -103,9 +90,9 @@ class Network(nn.Module):
 class NodeModule(nn.Module):
     def __init__(self, node: Node) -> None:
         super().__init__()
-        self.node = node
+        self.node, self._weightless = node, weightless_layer(node)
 
-    def forward(self, inputs: list[Tensor], part: Mapping[str, tuple[Any, ...]] | None) -> Tensor:
+    def forward(self, inputs: list[Tensor], part: Mapping[str, tuple[Any, ...]] | None) -> Any:
         def tensor(role: str) -> Any:
             whole = getattr(self, role, None)
             return whole[part[role]] if part and whole is not None else whole
@@ -144,35 +131,10 @@ class NodeModule(nn.Module):
                 return functional.layer_norm(x.movedim(1, -1), x.shape[1:2], *affine).movedim(-1, 1)
             case PRelu():
                 return functional.prelu(x, tensor("slope"))
-            case ops.Pad():
-                return functional.pad(x, node.last_axis_first)
-            case ops.Select():
-                return x[:, list(node.indices)]
-            case ops.Activation(function="leaky_relu"):
-                return functional.leaky_relu(x, node.slope)
-            case ops.Activation():
-                return ACTIVATIONS[node.function](x)
-            case ops.MaxPool():
-                window = (node.kernel, node.stride, node.padding)
-                return functional.max_pool2d(x, *window, ceil_mode=node.ceil_mode)
-            case ops.AveragePool():
-                return functional.avg_pool2d(x, node.kernel, node.stride, node.padding)
-            case ops.GlobalPool():
-                return x.mean((2, 3), keepdim=True)
-            case ops.Resize():
-                return functional.interpolate(x, node.size, mode="bilinear")
-            case ops.Flatten():
-                return x.flatten(1)
-            case ops.Unflatten():
-                return x[:, :, None, None]
-            case ops.Dropout():
-                return functional.dropout(x, node.rate, self.training)
-            case ops.Add():
-                return x + inputs[1]
-            case ops.Multiply():
-                return x * inputs[1]
-            case ops.Concat():
-                return torch.cat(inputs, 1)
+        if self._weightless:
+            return self._weightless(x)
+        function, arguments = call_of(node, inputs)
+        return function(*arguments)
 
 
 def front_end(image: ImageFormat, samples: Tensor) -> Tensor:

@@ -1,16 +1,10 @@
 """A model as an ordinary torch module, which runs without fedfit."""
 
-import operator
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import fx, nn
-from torch.nn import functional
 
-from edge_sdk.engines.torch.network import ACTIVATIONS
+from edge_sdk.engines.torch.weightless import call_of, weightless_layer
 from fedfit_core.formats.model_file import torch_name
-from fedfit_core.model import operations as ops
 from fedfit_core.model.blueprint import Node
 from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
 from fedfit_core.model.layout import Model
@@ -28,7 +22,7 @@ def standalone_module(model: Model) -> fx.GraphModule:
             layers[node.name] = layer
             values[node.name] = _call_layer(graph, node, inputs[0])
         else:
-            values[node.name] = graph.call_function(*_call(node, inputs))
+            values[node.name] = graph.call_function(*call_of(node, inputs))
     graph.output(values[model.blueprint.head.name])
     module = fx.GraphModule(layers, graph, "Model")
     tensors = model.layout.tensors.values()
@@ -63,33 +57,4 @@ def _layer(node: Node, source: Shape) -> nn.Module | None:
             return nn.LayerNorm(source[0], node.epsilon)
         case PRelu():
             return nn.PReLU(source[0])
-        case ops.Pad():
-            return nn.ZeroPad2d(node.last_axis_first)
-        case ops.MaxPool():
-            return nn.MaxPool2d(node.kernel, node.stride, node.padding, ceil_mode=node.ceil_mode)
-        case ops.AveragePool():
-            return nn.AvgPool2d(node.kernel, node.stride, node.padding)
-        case ops.Resize():
-            return nn.Upsample(node.size, mode="bilinear")
-        case ops.Dropout():
-            return nn.Dropout(node.rate)
-    return None
-
-
-def _call(node: Node, inputs: tuple[fx.Node, ...]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    match node:
-        case ops.Activation(function="leaky_relu"):
-            return functional.leaky_relu, (*inputs, node.slope)
-        case ops.Activation():
-            return ACTIVATIONS[node.function], inputs
-        case ops.GlobalPool():
-            return functional.adaptive_avg_pool2d, (*inputs, 1)
-        case ops.Flatten():
-            return torch.flatten, (*inputs, 1)
-        case ops.Unflatten():
-            return torch.unflatten, (*inputs, 1, (-1, 1, 1))
-        case ops.Select():
-            return operator.getitem, (*inputs, (slice(None), list(node.indices)))
-        case ops.Concat():
-            return torch.cat, (list(inputs), 1)
-    return operator.add if isinstance(node, ops.Add) else operator.mul, inputs
+    return weightless_layer(node)

@@ -42,8 +42,8 @@ def processor_for(engine: Engine) -> torch.device:
     )
 
 
-def cross_entropy(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
-    yield functional.cross_entropy(network(images), labels)
+def cross_entropy(network: Network, samples: Tensor, labels: Tensor) -> Iterable[Tensor]:
+    yield functional.cross_entropy(network(samples), labels)
 
 
 def objective_of(network: Network, loss: Loss, seed: int) -> Objective:
@@ -59,15 +59,15 @@ def objective_of(network: Network, loss: Loss, seed: int) -> Objective:
         logits = logits if present is None else logits * present
         return logits if prior is None else logits + prior
 
-    def objective(network: Network, images: Tensor, labels: Tensor) -> Iterable[Tensor]:
+    def objective(network: Network, samples: Tensor, labels: Tensor) -> Iterable[Tensor]:
         targets, smoothing = labels, loss.label_smoothing
         if prior is not None:
             targets = (1 - smoothing) * functional.one_hot(labels, len(prior))
             targets += smoothing * prior.softmax(0)
-        yield functional.cross_entropy(logits := adjusted(network(images)), targets)
+        yield functional.cross_entropy(logits := adjusted(network(samples)), targets)
         if slices:
             targets = targets + loss.distillation * (logits.detach().softmax(1) - targets)
-            yield functional.cross_entropy(adjusted(network(images, slices[next(turns)])), targets)
+            yield functional.cross_entropy(adjusted(network(samples, slices[next(turns)])), targets)
 
     return objective
 
@@ -87,9 +87,9 @@ class TorchTrainer:
         self.modality = modality_of(network.image)
         self._after_step, self._steps = after_step, count()
 
-    def step(self, images: Samples, labels: Indices, pace: float) -> float:
+    def step(self, samples: Samples, labels: Indices, pace: float) -> float:
         losses = []
-        batch = (torch.from_numpy(array).to(self._network.processor) for array in (images, labels))
+        batch = (torch.from_numpy(array).to(self._network.processor) for array in (samples, labels))
         for term in self._objective(self._network, *batch):
             term.backward()  # type: ignore[no-untyped-call]
             losses.append(term.item())

@@ -1,7 +1,7 @@
 """The interface that images, sound and motion share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -31,6 +31,15 @@ class Feed(NamedTuple):
     """From values and their times to pieces of time x channels, with None for a gap."""
     answers_a_window: int
     can_be_quiet: bool
+
+
+class OwnModule(NamedTuple):
+    """A user's network: the axes and input channels of its first convolution, and its scaling."""
+
+    axes: int
+    channels: int
+    scaling: dict[str, tuple[float, ...]]
+    """The `mean` and the `std`, where the user gave them."""
 
 
 @dataclass
@@ -103,29 +112,20 @@ class Modality(ABC):
 
     # The front end
 
+    @staticmethod
     @abstractmethod
-    def add_front_end(self, graph: Any, image: ImageFormat, output: str) -> None:
+    def add_front_end(graph: Any, image: ImageFormat, output: str) -> None:
         """The ONNX operations from a batch of samples to N x `image.features`."""
 
-    def format_for_module(
-        self,
-        image: ImageFormat,
-        first_layer: tuple[int, int] | None,
-        mean: Sequence[float] | None,
-        std: Sequence[float] | None,
-    ) -> ImageFormat:
-        """With the front end that a user's module was written for.
-
-        `first_layer` is its first convolution's number of axes, and of input channels.
-        """
+    def format_for_module(self, image: ImageFormat, module: OwnModule) -> ImageFormat:
+        """With the front end that the module was written for."""
         return image
 
     # Augmentation
 
+    @staticmethod
     @abstractmethod
-    def augmented(
-        self, batch: Samples, settings: TrainingSettings, rng: np.random.Generator
-    ) -> Samples:
+    def augmented(batch: Samples, settings: TrainingSettings, rng: np.random.Generator) -> Samples:
         """With random changes that keep the labels true."""
 
     @abstractmethod

@@ -16,7 +16,7 @@ from fedfit_core.model.operations import IMAGE
 from fedfit_core.support.errors import InputError
 from fedfit_export import protos
 from fedfit_export.inputs.modality import LITTLE_KEPT, Feed, Modality
-from fedfit_export.inputs.samples import SampleLike, Samples, SampleShape
+from fedfit_export.inputs.samples import SampleLike, Samples
 
 _THUMBNAIL_SIDE = 6
 
@@ -73,7 +73,8 @@ class ImageModality(Modality):
     def open_feed(self, rate: float | None) -> Feed:
         raise InputError("a stream is for sound or motion, and this model takes images")
 
-    def add_front_end(self, graph: Any, image: ImageFormat, output: str) -> None:
+    @staticmethod
+    def add_front_end(graph: Any, image: ImageFormat, output: str) -> None:
         mean, std = (255 * np.reshape(values, (-1, 1, 1)) for values in (image.mean, image.std))
         protos.add_tensor(graph, "image/mean", np.asarray(mean, np.float32))
         protos.add_tensor(graph, "image/scale", np.asarray(1 / std, np.float32))
@@ -83,9 +84,8 @@ class ImageModality(Modality):
         protos.add_operation(graph, "Sub", ["image/floats", "image/mean"], "image/centred")
         protos.add_operation(graph, "Mul", ["image/centred", "image/scale"], output)
 
-    def augmented(
-        self, batch: Samples, settings: TrainingSettings, rng: np.random.Generator
-    ) -> Samples:
+    @staticmethod
+    def augmented(batch: Samples, settings: TrainingSettings, rng: np.random.Generator) -> Samples:
         count, height, width, channels = batch.shape
         if shift := round(settings.shift * min(height, width)):
             padded = np.pad(batch, ((0, 0), (shift, shift), (shift, shift), (0, 0)), mode="edge")
@@ -119,11 +119,6 @@ class ImageModality(Modality):
 
     def picture(self, sample: Samples) -> NDArray[np.uint8]:
         return sample
-
-
-def decode_image(image: SampleLike, shape: SampleShape) -> Samples:
-    """Cropped to the centre, then scaled."""
-    return ImageModality(shape).decode(image)
 
 
 def thumbnail(pixels: Samples) -> bytes:

@@ -8,7 +8,6 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.methods import TrainingSettings
 from fedfit_core.support.errors import DataError
 from fedfit_export.inputs.modality import Feed, Modality
 from fedfit_export.inputs.samples import Samples
@@ -32,6 +31,8 @@ Piece = Series | None
 
 
 class MotionModality(RecordingModality):
+    augmented = staticmethod(augmented_motion)
+
     @staticmethod
     def may_be_sample(file_name: str) -> bool:
         """Here a CSV file is a recording, unless it is named like a note."""
@@ -53,11 +54,6 @@ class MotionModality(RecordingModality):
             return resampler.push(values, times)
 
         return Feed(rate, self.signal.rate, resample, answers_a_window=4, can_be_quiet=False)
-
-    def augmented(
-        self, batch: Samples, settings: TrainingSettings, rng: np.random.Generator
-    ) -> Samples:
-        return augmented_motion(batch, settings, rng)
 
     def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Samples]:
         with as_text(file) as text:

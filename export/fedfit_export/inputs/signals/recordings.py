@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
@@ -18,7 +18,7 @@ from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.model.signals import Signal
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.records import validating
-from fedfit_export.inputs.modality import Modality
+from fedfit_export.inputs.modality import Modality, OwnModule
 from fedfit_export.inputs.samples import (
     NPY_ERRORS,
     SOUND_MARKS,
@@ -51,6 +51,7 @@ class RecordingModality(Modality):
     signal: Signal
 
     least_axes, cuts_windows = 1, True
+    add_front_end = staticmethod(add_front_end)
 
     def describe(self) -> str:
         return self.signal.describe(*self.shape[1:])
@@ -69,20 +70,10 @@ class RecordingModality(Modality):
             return np.reshape(sample, (1, *self.shape))
         return np.stack(list(self._read(sample, is_for_a_prediction=True)))
 
-    def add_front_end(self, graph: Any, image: ImageFormat, output: str) -> None:
-        add_front_end(graph, image, output)
-
-    def format_for_module(
-        self,
-        image: ImageFormat,
-        first_layer: tuple[int, int] | None,
-        mean: Sequence[float] | None,
-        std: Sequence[float] | None,
-    ) -> ImageFormat:
+    def format_for_module(self, image: ImageFormat, module: OwnModule) -> ImageFormat:
         scaling = {
-            key: tuple(values) * (image.channels if len(values) == 1 else 1)
-            for key, values in (("mean", mean), ("std", std))
-            if values
+            key: values * (image.channels if len(values) == 1 else 1)
+            for key, values in module.scaling.items()
         }
         return changed_format(image, {"front_end": "plain"}, **scaling)
 

@@ -1,6 +1,6 @@
 """Sound as a model's input: from a file or an array to clips of the model's length and rate."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, repeat, takewhile
 from typing import IO, Any
@@ -8,10 +8,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import DataError, InputError
-from fedfit_export.inputs.modality import LITTLE_KEPT, Feed
+from fedfit_export.inputs.modality import LITTLE_KEPT, Feed, OwnModule
 from fedfit_export.inputs.samples import Samples
 from fedfit_export.inputs.signals.augmentation import augmented_sound
 from fedfit_export.inputs.signals.recordings import (
@@ -33,6 +32,8 @@ _PLACES_A_CLIP = 16
 
 
 class SoundModality(RecordingModality):
+    augmented = staticmethod(augmented_sound)
+
     def warnings_for(self, total: int) -> list[str]:
         if 2 * self.much_cropped <= total:
             return []
@@ -53,24 +54,13 @@ class SoundModality(RecordingModality):
 
         return Feed(rate, self.signal.rate, resample, answers_a_window=10, can_be_quiet=True)
 
-    def format_for_module(
-        self,
-        image: ImageFormat,
-        first_layer: tuple[int, int] | None,
-        mean: Sequence[float] | None,
-        std: Sequence[float] | None,
-    ) -> ImageFormat:
-        axes, channels = first_layer or (1, 1)
-        if (axes, channels) == (1, 1):
-            return super().format_for_module(image, first_layer, mean, std)
-        if mean or std:
+    def format_for_module(self, image: ImageFormat, module: OwnModule) -> ImageFormat:
+        if (module.axes, module.channels) == (1, 1):
+            return super().format_for_module(image, module)
+        if module.scaling:
             raise InputError("mean and std have no meaning for a model that reads a spectrogram")
-        return changed_format(image, {"front_end": "bands", "bands": channels} if axes == 1 else {})
-
-    def augmented(
-        self, batch: Samples, settings: TrainingSettings, rng: np.random.Generator
-    ) -> Samples:
-        return augmented_sound(batch, settings, rng)
+        as_channels = {"front_end": "bands", "bands": module.channels}
+        return changed_format(image, as_channels) if module.axes == 1 else image
 
     def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Samples]:
         import soundfile
