@@ -13,13 +13,14 @@ from fedfit import Admin
 from fedfit.models.choice import ModelChoice, with_preset
 from fedfit.models.preparing import prepare
 from fedfit_core.creation import NewFederation
+from fedfit_core.formats.model_file import encode_model
 from fedfit_core.model.blueprint import scaled_down
 from fedfit_core.model.builtin import builtin_blueprint
 from fedfit_core.model.layout import Model
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from tests.support.images import CLASSES, patterns, write_folder
-from tests.support.models import random_model
+from tests.support.models import PLAIN, random_model
 from tests.support.server import fedfit, fedfit_json
 from tests.support.weights import published_file, stand_in_for_the_preset
 
@@ -60,7 +61,7 @@ def test_without_the_hub_it_says_how_to_give_a_file(server):
     env = server.env | {"HF_HUB_OFFLINE": "1", "HF_HOME": "hub"}
     create = ("create", "offline", "--classes", "a,b", "--preset", "photos", "--image-size", 32)
     assert "give that file as --weights" in fedfit(*create, env=env, check=False).stderr
-    Path("w.safetensors").write_bytes(published_file("mobilenet-v3-small"))
+    Path("w.safetensors").write_bytes(encode_model(random_model(PLAIN["residual"]), CLASSES))
     assert fedfit_json(*create, "--weights", "w.safetensors", env=env)["method"] == "head"
 
 

@@ -14,14 +14,14 @@ _TURN_DEGREES = 12
 
 
 def augmented_sound(
-    clips: Samples, settings: TrainingSettings, rng: np.random.Generator
+    batch: Samples, settings: TrainingSettings, rng: np.random.Generator
 ) -> Samples:
     """Another pitch and tempo, another place in the clip, another microphone, and hiss."""
     import soxr
 
-    length, distortion = clips.shape[2], settings.distortion
-    result = np.empty((len(clips), length), np.float32)
-    for clip, changed in zip(clips.reshape(len(clips), -1), result, strict=True):
+    length, distortion = batch.shape[2], settings.distortion
+    result = np.empty((len(batch), length), np.float32)
+    for clip, changed in zip(batch.reshape(len(batch), -1), result, strict=True):
         speed = np.exp(rng.uniform(-1, 1) * _SOUND_SPEED * distortion)
         if distortion:
             clip = soxr.resample(_at_uneven_tempo(clip, distortion, rng), speed, 1, "LQ")
@@ -31,7 +31,7 @@ def augmented_sound(
             changed[1:] -= rng.uniform(-1, 1) * min(0.95, 0.9 * distortion) * changed[:-1]
             level = np.ptp(changed) * distortion * 10 ** (rng.uniform(*_NOISE_DECIBELS) / 20)
             changed += np.float32(level) * (rng.random(length, np.float32) - np.float32(0.5))
-    return result.reshape(clips.shape)
+    return result.reshape(batch.shape)
 
 
 def _at_uneven_tempo(clip: Samples, distortion: float, rng: np.random.Generator) -> Samples:
@@ -51,10 +51,10 @@ def _middle_of(clip: Samples) -> float:
 
 
 def augmented_motion(
-    windows: Samples, settings: TrainingSettings, rng: np.random.Generator
+    batch: Samples, settings: TrainingSettings, rng: np.random.Generator
 ) -> Samples:
     """Another pace, another vigour, and the sensor worn at another angle."""
-    count, _, length, channels = windows.shape
+    count, _, length, channels = batch.shape
     speed, vigour, turn = settings.distortion * rng.standard_normal((3, count, 3))
     last, middle = length - 1, (length - 1) / 2
     places = middle + (np.arange(length) - middle) * np.exp(_MOTION_SPEED * speed[:, :1])
@@ -62,11 +62,11 @@ def augmented_motion(
     places = (last - np.abs(last - np.abs(places))).clip(0, last)  # Mirrored at both ends.
     before = places.astype(np.int64).clip(max=last - 1)
     rows, share = np.arange(count)[:, None], (places - before)[..., None]
-    values = windows[rows, 0, before] * (1 - share) + windows[rows, 0, before + 1] * share
+    values = batch[rows, 0, before] * (1 - share) + batch[rows, 0, before + 1] * share
     level = values.mean(axis=1, keepdims=True)
     values = level + (values - level) * np.exp(_MOTION_VIGOUR * vigour[:, :1, None])
     if axes_of(channels) == 3:
         # Cayley's transform makes a rotation of any skew matrix.
         skew = np.cross(np.radians(_TURN_DEGREES) / 2 * turn[:, None], np.eye(3))
         values = values.reshape(count, -1, 3) @ np.linalg.solve(np.eye(3) - skew, np.eye(3) + skew)
-    return np.asarray(values, np.float32).reshape(windows.shape)
+    return np.asarray(values, np.float32).reshape(batch.shape)
