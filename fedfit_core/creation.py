@@ -178,7 +178,7 @@ class NewFederation(FederationOptions):
             if self.directions:
                 raise InputError("directions has no meaning without epsilon")
             return Privacy(secure_aggregation=self.secure_aggregation)
-        if not method.has_private_halves:
+        if not method.has_frozen_backbone:
             raise InputError(
                 f"epsilon cannot go with method {self.method!r}: only head adds noise, as training "
                 "a network would need far more of it"
@@ -215,7 +215,7 @@ class NewFederation(FederationOptions):
 
 
 def check_average(method: str, policy: Policy) -> None:
-    if method_named(method).keeps_updates and policy.average != "mean":
+    if method_named(method).has_frozen_backbone and policy.average != "mean":
         raise InputError(f"method {method!r} adds its updates up, so it takes no average")
 
 

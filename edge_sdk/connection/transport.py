@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from edge_sdk.connection.http import Answer, BrokenLinkError, HttpClient
 from edge_sdk.connection.transfers import Transfers
@@ -55,6 +55,7 @@ class Transport(Protocol):
         """With a `model_limit`, in bytes, the task's model may come along."""
 
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes: ...
+    def download_backbone(self, token: str, hash: str, limit: int) -> bytes: ...
     def upload_update(
         self,
         token: str,
@@ -107,6 +108,9 @@ class HttpTransport:
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
         return self._download(_model_path(task_id), token, limit)
 
+    def download_backbone(self, token: str, hash: str, limit: int) -> bytes:
+        return self._download(f"v1/device/backbones/{hash}", token, limit)
+
     def upload_update(
         self,
         token: str,
@@ -115,9 +119,9 @@ class HttpTransport:
         then: TaskRequest | None = None,
         model_limit: int = 0,
     ) -> Uploaded:
-        query: dict[str, float | str] = {}
+        query: dict[str, Any] = {}
         if then:
-            query |= then.model_dump(exclude={"rung"})
+            query |= then.model_dump(mode="json", exclude={"rung"})
             query |= {"next_rung": then.rung, "wait": _NEXT_ROUND_SECONDS}
         put = partial(self._transfers.upload, "PUT", f"v1/device/tasks/{task_id}/update", token)
         head, rest, is_whole = _split(lambda: put(update, _HEAD_BYTES + model_limit, **query))

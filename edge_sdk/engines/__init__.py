@@ -24,7 +24,7 @@ def checked_choice(choice: object) -> str:
 def usable_engines(method: str, choice: str) -> tuple[Engine, ...]:
     """Those that are installed and can run the method, the lightest first."""
     declared = method_named(method)
-    if not declared.needs_engine:
+    if declared.has_frozen_backbone:
         return (Engine.ONNX,)
     wanted = (Engine.ONNX, Engine.TORCH) if choice == AUTO else (Engine(choice),)
     return tuple(

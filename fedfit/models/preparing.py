@@ -38,7 +38,7 @@ def prepare(
     loaded = load_model(request, choice, module)
     if loaded is None:
         _refuse_idle_options(choice, calibration)
-        if not method_named(request.method).needs_engine:
+        if method_named(request.method).has_frozen_backbone:
             remedy = "--weights" if request.input_format().has_front_end else "--preset photos"
             logger.warning("this method never trains the backbone, which is random: add %s", remedy)
         return request.model_copy(update={"model": choice.model}), None

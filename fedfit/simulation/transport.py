@@ -43,6 +43,9 @@ class DirectTransport:
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes:
         return self._coordinator.downloads.for_task(self._device(token), task_id)
 
+    def download_backbone(self, token: str, hash: str, limit: int) -> bytes:
+        return self._coordinator.downloads.backbone(self._device(token), hash)
+
     def upload_update(self, token: str, task_id: int, update: bytes, *_: object) -> Uploaded:
         self._coordinator.uploads.accept(self._device(token), task_id, update)
         return Uploaded()

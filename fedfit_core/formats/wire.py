@@ -1,9 +1,10 @@
 """The payload format: safetensors bytes with a versioned JSON manifest in their metadata."""
 
+import hashlib
 import json
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import IO, Annotated, Any, NamedTuple
@@ -67,8 +68,11 @@ class Payload:
     def split_off(self, kind: str) -> tuple["Payload", Arrays]:
         """Without the tensors of one kind, and those tensors."""
         extras = {name: array for name, array in self.arrays.items() if self.kinds[name] == kind}
-        rest = {name: array for name, array in self.arrays.items() if name not in extras}
-        return replace(self, arrays=rest, kinds={name: self.kinds[name] for name in rest}), extras
+        return self.only(self.arrays.keys() - extras.keys()), extras
+
+    def only(self, names: Collection[str]) -> "Payload":
+        arrays = {name: array for name, array in self.arrays.items() if name in names}
+        return replace(self, arrays=arrays, kinds={name: self.kinds[name] for name in arrays})
 
 
 @dataclass(frozen=True)
@@ -270,6 +274,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(mapping := dict(pairs)) < len(pairs):
         raise ValueError("a name appears twice")
     return mapping
+
+
+def backbone_hash(payload: Payload) -> str:
+    """Of its tensors as they are decoded, as the same payload can be written in many ways."""
+    digest = hashlib.sha256()
+    for name in sorted(payload.arrays):
+        array = np.ascontiguousarray(payload.arrays[name], "<f4")
+        digest.update(json.dumps([name, array.shape]).encode())
+        digest.update(array.data)
+    return digest.hexdigest()
 
 
 def digest_of(body: bytes | memoryview) -> str:

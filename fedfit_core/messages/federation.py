@@ -115,11 +115,6 @@ class FederationSpec(OpenRecord):
     """New with each change of the classes. Both are empty until the first."""
 
     @property
-    def halves(self) -> str:
-        """The name under which the code for its devices and for its coordinator is installed."""
-        return self.method if self.privacy.epsilon is None else f"private-{self.method}"
-
-    @property
     def class_index(self) -> ClassIndex:
         return ClassIndex(self.classes, self.roster)
 

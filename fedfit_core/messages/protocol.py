@@ -1,5 +1,6 @@
 """The JSON messages between a device and the coordinator."""
 
+from enum import StrEnum
 from typing import Annotated
 
 from pydantic import Field
@@ -31,6 +32,17 @@ LARGEST_PIECE_BYTES = 16 * 2**20
 
 
 Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{32,128}$")]
+BACKBONE_HASH_PATTERN = r"^[0-9a-f]{64}$"
+BackboneHash = Annotated[str, Field(pattern=BACKBONE_HASH_PATTERN)]
+
+
+class Learner(StrEnum):
+    """How a device learns in a round."""
+
+    GRADIENTS = "gradients"
+    """It trains its model, and sends the changes."""
+    STATISTICS = "statistics"
+    """It runs a backbone forwards, and sends sums of the features. A head is solved from them."""
 
 
 class Battery(OpenRecord):
@@ -162,6 +174,9 @@ class Progress(OpenRecord):
 
 class TaskRequest(OpenRecord):
     rung: int = Field(ge=0)
+    learners: tuple[Learner, ...] = Field(
+        default=tuple(Learner), max_length=16, description="Those that fit within its budget"
+    )
     may_rest: bool = Field(
         default=False, description="It has nothing new, and needs no rounds. False ends a rest"
     )
@@ -176,6 +191,7 @@ class Task(OpenRecord):
     rung: int
     seed: int
     seconds_left: float
+    learner: Learner = Learner.GRADIENTS
 
 
 class TaskReply(OpenRecord):
@@ -201,6 +217,9 @@ class ModelFacts(OpenRecord):
     trained: bool
     rung: int = 0
     roster_id: str = ""
+    backbones: tuple[BackboneHash, ...] = ()
+    """With any, the model holds only its head, and the first is the rest of it. A task also lists
+    each smaller rung that it has to sum."""
 
 
 class UpdateReport(OpenRecord):

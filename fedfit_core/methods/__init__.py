@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from fedfit_core.formats.encodings import EXACT
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import Learner
 from fedfit_core.model.blueprint import Blueprint
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord
@@ -100,13 +102,18 @@ class TrainingSettings(StrictRecord):
     def check_model(self, blueprint: Blueprint) -> None:
         """Raise `InputError` if the method cannot run on this model with these settings."""
 
-    @property
-    def has_sums(self) -> bool:
-        return self.sends_sums(1, None)
+    def learner_for(self, round_number: int, last_round: int | None) -> Learner:
+        return Learner.GRADIENTS
 
-    def sends_sums(self, round_number: int, last_round: int | None) -> bool:
-        """Whether devices send their features' sums in this round, and take no step."""
-        return False
+    @property
+    def learners(self) -> frozenset[Learner]:
+        """All that `learner_for` can give."""
+        return frozenset({Learner.GRADIENTS})
+
+    @property
+    def has_frozen_backbone(self) -> bool:
+        """Statistics then never go out of date, so each version is made from all that are kept."""
+        return Learner.GRADIENTS not in self.learners
 
     def steps_to_fine_tune(self, image_count: int, *, has_every_class: bool) -> int:
         """Fine-tuning on some of the classes makes a model forget the others."""
@@ -137,21 +144,20 @@ class Method:
     """Whether an update still makes sense on a later version than it was trained from."""
     keeps_rungs: bool = True
     """Whether a device always holds one whole rung, so that a searched ladder suits it."""
-    needs_engine: bool = True
-    """False if devices compute no gradient."""
-    keeps_updates: bool = False
-    """Whether each version is made from every device's latest update, and not from its round's."""
     needs_torch: bool = True
     """False if its device half states its loss as data, so that any engine can run it."""
     sums_securely: bool = False
     """Whether it needs only the sum of its updates, each of which holds one whole rung."""
-    has_private_halves: bool = False
-    """Whether halves named `private-NAME` run it with differential privacy."""
 
     @property
     def has_whole_model(self) -> bool:
         """Whether the coordinator alone has all that a prediction needs."""
         return self.shares_model and self.shares_statistics
+
+    @property
+    def has_frozen_backbone(self) -> bool:
+        """With its default settings, for a caller that has no federation yet."""
+        return self.settings.model_construct().has_frozen_backbone
 
 
 @cache
@@ -166,3 +172,7 @@ def load_part(part: Literal["methods", "server_halves", "device_halves"], name: 
 def method_named(name: str) -> Method:
     method: Method = load_part("methods", name)
     return method
+
+
+def settings_of(spec: FederationSpec) -> TrainingSettings:
+    return method_named(spec.method).settings.model_validate(spec.settings)

@@ -2,6 +2,7 @@
 
 from pydantic import Field, JsonValue
 
+from fedfit_core.messages.protocol import Learner
 from fedfit_core.methods import Bits, Method, Schedule, TrainingSettings
 from fedfit_core.methods.sums import require_solvable
 from fedfit_core.model.blueprint import Blueprint
@@ -63,8 +64,13 @@ class FedfitSettings(TrainingSettings):
         if self.solved_head:
             require_solvable(blueprint)
 
-    def sends_sums(self, round_number: int, last_round: int | None) -> bool:
-        return self.solved_head and round_number in (1, last_round)
+    def learner_for(self, round_number: int, last_round: int | None) -> Learner:
+        is_solved = self.solved_head and round_number in (1, last_round)
+        return Learner.STATISTICS if is_solved else Learner.GRADIENTS
+
+    @property
+    def learners(self) -> frozenset[Learner]:
+        return frozenset(Learner) if self.solved_head else super().learners
 
     @classmethod
     def defaults_for(cls, *, pretrained: bool, asynchronous: bool) -> dict[str, JsonValue]:

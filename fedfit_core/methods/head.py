@@ -2,6 +2,7 @@
 
 from pydantic import Field, JsonValue
 
+from fedfit_core.messages.protocol import Learner
 from fedfit_core.methods import Bits, Method, TrainingSettings
 from fedfit_core.methods.sums import require_solvable
 from fedfit_core.model.blueprint import Blueprint
@@ -22,8 +23,12 @@ class HeadSettings(TrainingSettings):
     def defaults_for(cls, *, pretrained: bool, asynchronous: bool) -> dict[str, JsonValue]:
         return {}
 
-    def sends_sums(self, round_number: int, last_round: int | None) -> bool:
-        return True
+    def learner_for(self, round_number: int, last_round: int | None) -> Learner:
+        return Learner.STATISTICS
+
+    @property
+    def learners(self) -> frozenset[Learner]:
+        return frozenset({Learner.STATISTICS})
 
     def check_model(self, blueprint: Blueprint) -> None:
         require_solvable(blueprint)
@@ -31,12 +36,4 @@ class HeadSettings(TrainingSettings):
             raise InputError("sums must be of the weights that predict: give download_bits 8 or 32")
 
 
-METHOD = Method(
-    HeadSettings,
-    allows_stale_updates=True,
-    needs_engine=False,
-    keeps_updates=True,
-    needs_torch=False,
-    sums_securely=True,
-    has_private_halves=True,
-)
+METHOD = Method(HeadSettings, allows_stale_updates=True, needs_torch=False, sums_securely=True)
