@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import interleaved, print_table, scaled
-from fedfit_coordinator.aggregation.stages import aggregate
+from fedfit_coordinator.learners import aggregate
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.store import federations, versions
 from fedfit_coordinator.store.records import Update

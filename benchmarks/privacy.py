@@ -17,7 +17,8 @@ from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.scenario import Variant
-from fedfit_coordinator.methods import SharedState, Update, server_half
+from fedfit_coordinator.learners import learner_of
+from fedfit_coordinator.methods import SharedState, Update
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.protocol import Task
 from fedfit_core.methods.directions import CLASS_SUMS, NOISE
@@ -36,7 +37,7 @@ class PrivateHead:
 
     def __init__(self, experiment):
         self.spec, fleet = experiment.federation.to_spec(), experiment.fleet
-        self._server, device = server_half(self.spec), device_half(self.spec)
+        self._server, device = learner_of(self.spec).half, device_half(self.spec)
         self._start = SharedState(experiment.start.weights, {}, experiment.start.repairs)
         self._test, self._features = fleet.dataset.examples(fleet.dataset.test), {}
         self._rungs, self.sums = [], 0

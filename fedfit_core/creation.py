@@ -200,7 +200,7 @@ class NewFederation(FederationOptions):
         defaults = method.settings.defaults_for(
             pretrained=self.origin.pretrained, asynchronous=self.asynchronous
         )
-        if method.needs_engine:
+        if not method.has_frozen_backbone:
             for_input = KINDS[blueprint.image.kind].settings
             defaults = {key: for_input[key] for key in for_input.keys() & fields} | defaults
         if "solved_head" in fields and self.origin.repaired and not self.origin.trained:

@@ -8,13 +8,13 @@ from fedfit_coordinator.admin.federations import Administration
 from fedfit_coordinator.admin.inspection import Inspection
 from fedfit_coordinator.admin.validation import Validation
 from fedfit_coordinator.admin.versioning import Versioning
+from fedfit_coordinator.channels.groups import Groups
 from fedfit_coordinator.fleet.pieces import Pieces
 from fedfit_coordinator.fleet.registry import Registry
 from fedfit_coordinator.fleet.reporting import Reports
 from fedfit_coordinator.rounds.closing import Closing
 from fedfit_coordinator.rounds.deadlines import SteadyClock
 from fedfit_coordinator.rounds.downloads import Downloads, LatestVersions
-from fedfit_coordinator.rounds.groups import Groups
 from fedfit_coordinator.rounds.leasing import Leasing
 from fedfit_coordinator.rounds.uploads import Uploads
 from fedfit_coordinator.store.database import Database
@@ -43,4 +43,4 @@ class Coordinator:
         self.reporting = Reports(database, clock)
         self.validating = Validation(database, clock, latest)
         self.groups = Groups(database, clock)
-        self.closing = Closing(database, clock, latest, self.groups)
+        self.closing = Closing(database, clock, latest)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fedfit_coordinator.rounds.progress import KEPT_ROUNDS
+from fedfit_coordinator.learners.base import KEPT_ROUNDS
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import GRACE_SECONDS
 from fedfit_core.support.errors import RefusedError

@@ -10,7 +10,7 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedfit_coordinator.rounds.progress import KEPT_ROUNDS
+from fedfit_coordinator.learners.base import KEPT_ROUNDS
 from fedfit_coordinator.store.device_listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_core.formats.validation_set import ValidationSet

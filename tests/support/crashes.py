@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport
-from fedfit_coordinator.aggregation.stages import aggregate
+from fedfit_coordinator.learners import aggregate
 from fedfit_coordinator.store import federations, rounds, tables, versions
 from fedfit_coordinator.store.database import Database
 from fedfit_core.formats import wire

@@ -14,12 +14,12 @@ ADMIN = Actor("a test")
 
 
 class Harness:
-    def __init__(self, location):
+    def __init__(self, location, database=None):
         self.location, self.now, self._bases = location, 1000.0, {}
-        self.open()
+        self.open(database)
 
-    def open(self):
-        self.database = Database(self.location)
+    def open(self, database=None):
+        self.database = database or Database(self.location)
         self.coordinator = Coordinator(self.database, lambda: self.now)
 
     def create(self, devices, **fields):

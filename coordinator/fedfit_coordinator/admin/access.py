@@ -1,30 +1,20 @@
 """Who may call: make, recognise and revoke tokens, and revoke or erase devices."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from sqlalchemy import Connection
 
 from fedfit_coordinator.fleet.tokens import hash_token, issue, require_valid
-from fedfit_coordinator.rounds.progress import wake, withdraw_standing_update, withdraw_update
-from fedfit_coordinator.store import (
-    audit,
-    device_listings,
-    devices,
-    federations,
-    leases,
-    tokens,
-)
+from fedfit_coordinator.operations import Operations
+from fedfit_coordinator.rounds.progress import wake, withdraw_kept_update, withdraw_update
+from fedfit_coordinator.store import audit, device_listings, devices, leases, tokens
 from fedfit_coordinator.store.audit import Actor
-from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import Federation
 from fedfit_core.messages.admin import CreatedToken, DeviceStatus, NewToken, TokenStatus
 from fedfit_core.support.errors import Refusal, RefusedError
 
 
-class Access:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
-
+class Access(Operations):
     def recognise(self, token: str, roles: Collection[str]) -> TokenStatus:
         """By its hash, so the time that this takes says nothing about any real token."""
         with self._database.read() as connection:
@@ -50,8 +40,7 @@ class Access:
             return token
 
     def revoke_device(self, by: Actor, name: str, device_id: int) -> DeviceStatus:
-        with self._database.write() as connection:
-            federation, now = federations.named(connection, name, lock=True), self._clock()
+        with self._changing(name) as (connection, federation, now):
             if device_listings.one(connection, federation, now, device_id).revoked_at is None:
                 _shut_out(connection, federation, device_id, now)
                 audit.record(connection, by, now, "revoke device", name, device=device_id)
@@ -59,8 +48,7 @@ class Access:
 
     def erase_device(self, by: Actor, name: str, device_id: int) -> None:
         """Its rows go. What it added to published versions and to totals stays."""
-        with self._database.write() as connection:
-            federation, now = federations.named(connection, name, lock=True), self._clock()
+        with self._changing(name) as (connection, federation, now):
             device_listings.one(connection, federation, now, device_id)
             _shut_out(connection, federation, device_id, now)
             devices.remove(connection, device_id)
@@ -72,7 +60,7 @@ class Access:
 
 
 def _shut_out(connection: Connection, federation: Federation, device_id: int, now: float) -> None:
-    withdraw_standing_update(connection, federation, device_id, now)
+    withdraw_kept_update(connection, federation, device_id, now)
     devices.revoke(connection, device_id, now)
     wake(connection, federation, now)
     leases.release(connection, device_id)

@@ -1,23 +1,19 @@
-"""A federation's life: create, change, pause, extend and delete it, pin a version or go back."""
+"""A federation's life: create, change, pause, extend and delete it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
 from fedfit_coordinator.fleet.tokens import issue
-from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.learners import learner_of
+from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.rounds import deadlines
-from fedfit_coordinator.rounds.progress import (
-    call_off_round,
-    open_next_round,
-    wake,
-)
+from fedfit_coordinator.rounds.progress import wake
 from fedfit_coordinator.store import audit, devices, federations, repairs, rounds, versions
 from fedfit_coordinator.store.audit import Actor
-from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.live_round import call_off_round, open_next_round
 from fedfit_core.creation import NewFederation, Start, check_average
 from fedfit_core.messages.admin import NewToken
 from fedfit_core.messages.federation import Origin, Policy, PolicyChange
@@ -26,16 +22,13 @@ from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_core.support.records import validating
 
 
-class Administration:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
-
+class Administration(Operations):
     def create(self, by: Actor, request: NewFederation, start: Start | None = None) -> str:
         """Publish version 0, open round 1, and return the join token."""
         spec = request.to_spec()
         if not (spec.origin.given if start else spec.origin == Origin()):
             raise InputError("origin: weights need `given`, and without weights it has no meaning")
-        initial = server_half(spec).initial_state()
+        initial = learner_of(spec).half.initial_state()
         if start:
             start.check(spec)
             initial = replace(initial, weights=start.weights)
@@ -60,25 +53,21 @@ class Administration:
         return token
 
     def change(self, by: Actor, name: str, change: PolicyChange) -> None:
-        with self._database.write() as connection:
-            federation = federations.named(connection, name, lock=True)
-            self._change(connection, by, "change", federation, change)
+        with self._changing(name) as (connection, federation, now):
+            _change(connection, by, now, "change", federation, change)
 
     def extend(self, by: Actor, name: str, more: int) -> None:
-        with self._database.write() as connection:
-            federation = federations.named(connection, name, lock=True)
+        with self._changing(name) as (connection, federation, now):
             if (last := federation.policy.rounds) is None:
                 raise RefusedError(Refusal.CONFLICT, f"{name!r} has no last round to extend")
             with validating(f"cannot extend {name!r}"):
                 change = PolicyChange(rounds=last + more)
-            self._change(connection, by, "extend", federation, change)
+            _change(connection, by, now, "extend", federation, change)
 
     def set_paused(self, by: Actor, name: str, paused: bool) -> None:
         """A paused federation gives out no work, and its deadline waits for work under way."""
-        with self._database.write() as connection:
-            federation = federations.named(connection, name, lock=True)
+        with self._changing(name) as (connection, federation, now):
             if federation.paused != paused:
-                now = self._clock()
                 if not paused:
                     deadlines.resume(connection, federation, now)
                 paused_at = now if paused else None
@@ -86,28 +75,33 @@ class Administration:
                 audit.record(connection, by, now, "pause" if paused else "resume", name)
 
     def delete(self, by: Actor, name: str) -> None:
-        with self._database.write() as connection:
-            federation = federations.named(connection, name, lock=True)
+        with self._changing(name) as (connection, federation, now):
             devices.end_tokens_of(connection, federation.id, federations.DELETED)
             federations.remove(connection, federation.id)
-            audit.record(connection, by, self._clock(), "delete", name)
+            audit.record(connection, by, now, "delete", name)
 
-    def _change(
-        self, connection: Connection, by: Actor, action: str, old: Federation, change: PolicyChange
-    ) -> None:
-        values, now = change.model_dump(exclude_unset=True), self._clock()
-        with validating(f"cannot change {old.name!r}"):
-            policy = Policy.model_validate(old.policy.model_dump() | values)
-        if policy.rounds is not None and policy.rounds < old.rounds_completed:
-            raise InputError(f"rounds: {old.name!r} has completed {old.rounds_completed} already")
-        check_average(old.spec.method, policy)
-        check_policy(old.spec.privacy, policy)
-        if policy == old.policy:
-            return
-        wake(connection, old, now)
-        new = federations.change(connection, old.id, policy=policy.model_dump_json())
-        if new.finished and not old.finished:
-            call_off_round(connection, new, "an admin ended the federation")
-        elif old.finished:
-            open_next_round(connection, new, now)
-        audit.record(connection, by, now, action, old.name, **values)
+
+def _change(
+    connection: Connection,
+    by: Actor,
+    now: float,
+    action: str,
+    old: Federation,
+    change: PolicyChange,
+) -> None:
+    values = change.model_dump(exclude_unset=True)
+    with validating(f"cannot change {old.name!r}"):
+        policy = Policy.model_validate(old.policy.model_dump() | values)
+    if policy.rounds is not None and policy.rounds < old.rounds_completed:
+        raise InputError(f"rounds: {old.name!r} has completed {old.rounds_completed} already")
+    check_average(old.spec.method, policy)
+    check_policy(old.spec.privacy, policy)
+    if policy == old.policy:
+        return
+    wake(connection, old, now)
+    new = federations.change(connection, old.id, policy=policy.model_dump_json())
+    if new.finished and not old.finished:
+        call_off_round(connection, new, "an admin ended the federation")
+    elif old.finished:
+        open_next_round(connection, new, now)
+    audit.record(connection, by, now, action, old.name, **values)

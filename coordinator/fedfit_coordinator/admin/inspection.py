@@ -1,13 +1,13 @@
 """What admins can read."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.rounds.progress import count_round, current_round, progress_of
+from fedfit_coordinator.learners import learner_of
+from fedfit_coordinator.operations import Operations
+from fedfit_coordinator.rounds.progress import count_round, progress_of
 from fedfit_coordinator.rounds.rules import RoundCounts
 from fedfit_coordinator.store import (
     audit,
@@ -22,9 +22,9 @@ from fedfit_coordinator.store import (
     validation,
     versions,
 )
-from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.device_listings import DeviceFilter
 from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.live_round import current_round
 from fedfit_coordinator.store.paging import Window
 from fedfit_coordinator.store.rounds import Round
 from fedfit_coordinator.store.versions import Version
@@ -52,10 +52,7 @@ from fedfit_core.model.folding import exported_layout
 from fedfit_core.support.errors import Refusal, RefusedError
 
 
-class Inspection:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
-
+class Inspection(Operations):
     def federations(self, window: Window) -> Page[FederationSummary]:
         with self._database.read() as connection:
             page = federations.page(connection, window)
@@ -128,11 +125,6 @@ class Inspection:
         with self._database.read() as connection:
             federations.page(connection, Window(limit=1))
 
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[tuple[Connection, Federation]]:
-        with self._database.read() as connection:
-            yield connection, federations.named(connection, name)
-
 
 def read_summary(connection: Connection, federation: Federation, now: float) -> FederationSummary:
     current = current_round(connection, federation) if federation.paused else None
@@ -162,9 +154,8 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
     current = current_round(connection, federation)
     counts = count_round(connection, federation, current, now) if current else None
     live = _live_round(connection, current, counts, now) if current and counts else None
-    method = method_named(spec.method)
-    is_private = spec.privacy.epsilon is not None
-    spent, spenders = devices.spending(connection, federation.id) if is_private else (None, 0)
+    learner = learner_of(spec)
+    spent, spenders = learner.spending(connection, federation.id)
     values = sum(math.prod(one.shape(spec.layout.widths)) for one in spec.layout.tensors.values())
     return FederationStatus(
         **_summary(federation, devices_at, counts).model_dump(),
@@ -180,8 +171,8 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
             dense_bytes=2 * 4 * values * federation.updates,
         ),
         validation_images=validation.count_images(connection, federation.id),
-        has_shared_model=method.has_whole_model,
-        can_roll_back=method.shares_model and not method.keeps_updates,
+        has_shared_model=method_named(spec.method).has_whole_model,
+        can_roll_back=learner.why_no_rollback() is None,
         privacy=spec.privacy,
         epsilon_spent=spent,
         devices_that_spent=spenders,
@@ -212,7 +203,7 @@ def _ladder(
     connection: Connection, federation: Federation, devices_at: dict[int | None, int]
 ) -> list[RungStatus]:
     spec, exported = federation.spec, exported_layout(federation.spec.blueprint)
-    trained = versions.get(connection, federation.id, federation.version).rounds_trained
+    trained = versions.latest(connection, federation).rounds_trained
     return [
         RungStatus(
             widths=widths,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from sqlalchemy import Connection
 
+from fedfit_coordinator.operations import Clock, Operations
 from fedfit_coordinator.rounds.downloads import LatestVersions, require_whole_model
 from fedfit_coordinator.store import audit, federations, validation, versions
 from fedfit_coordinator.store.audit import Actor
@@ -31,11 +32,10 @@ class _Abandoned(Exception):
     """The coordinator is stopping, or the set has been replaced."""
 
 
-class Validation:
-    def __init__(
-        self, database: Database, clock: Callable[[], float], latest: LatestVersions
-    ) -> None:
-        self._database, self._clock, self._latest = database, clock, latest
+class Validation(Operations):
+    def __init__(self, database: Database, clock: Clock, latest: LatestVersions) -> None:
+        super().__init__(database, clock)
+        self._latest = latest
         self._last_federation = 0
 
     def replace_set(self, by: Actor, name: str, body: bytes | None) -> None:
@@ -51,17 +51,16 @@ class Validation:
             whole = given._replace(labels=np.array(spec.class_index.numbers)[given.labels])
             size = max(1, _PART_BYTES // math.prod(whole.images.shape[1:]))
             parts = list(_split(whole, size))
-        with self._database.write() as connection:
-            if _identity(federations.named(connection, name, lock=True)) != _identity(federation):
+        with self._changing(name) as (connection, locked, now):
+            if _identity(locked) != _identity(federation):
                 raise RefusedError(Refusal.CONFLICT, f"{name!r} has changed meanwhile")
             validation.replace(connection, federation.id, parts)
             images = sum(len(part.labels) for part in parts)
-            audit.record(connection, by, self._clock(), "validation set", name, images=images)
+            audit.record(connection, by, now, "validation set", name, images=images)
 
     def confusion(self, name: str, number: int | None, rung: int | None) -> Confusion:
         """By default of the latest version that has been scored, at its most accurate size."""
-        with self._database.read() as connection:
-            federation = federations.named(connection, name)
+        with self._reading(name) as (connection, federation):
             found = validation.confusions(connection, federation.id, number)
         if not (found and found[1]):
             which = "version" if number is None else f"version {number}"

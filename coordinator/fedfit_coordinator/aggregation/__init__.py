@@ -1,1 +1,1 @@
-"""From updates to the next version: check, bound, sum, server step."""
+"""The arithmetic that guards a version: checks of updates and results, and bounds."""

@@ -1,4 +1,4 @@
-"""The second stage: limit what any one update can do to the sum."""
+"""Limit what any one update can do to the sum."""
 
 import math
 import tempfile
@@ -51,9 +51,6 @@ class Bounds:
         if policy.discard and size > policy.discard * self._agreed_size:
             return 0
         return min(1, policy.clip * self._usual_size / size) if policy.clip and size else 1
-
-    def admits(self, update: Update) -> bool:
-        return self.share_kept(update.size, update.report.steps) > 0
 
     def applied_to(self, update: Update) -> Update:
         """Clipped, and then discounted for the rounds that it has missed."""

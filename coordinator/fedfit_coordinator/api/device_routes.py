@@ -27,10 +27,12 @@ from fedfit_coordinator.store.devices import Device
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
+    BACKBONE_HASH_PATTERN,
     LONGEST_WAIT_SECONDS,
     CheckIn,
     Enrolment,
     EnrolmentRequest,
+    Learner,
     ModelReport,
     NewRun,
     Progress,
@@ -127,6 +129,7 @@ class UploadTerms(BaseModel):
     next_rung: int | None = Field(
         default=None, ge=0, description="Ask for a task in the next round, and for its model"
     )
+    learners: list[Learner] = Field(default=list(Learner), max_length=16)
     may_rest: bool = False
     wait: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS, description="For that round")
 
@@ -158,12 +161,26 @@ async def upload_update(
             later = await waiting.await_version(device.federation_id, version, terms.wait)
             receipt = receipt.model_copy(update={"waited_seconds": time.monotonic() - began})
     if later and later.version > version:
-        wanted = TaskRequest(rung=terms.next_rung or 0, may_rest=terms.may_rest)
+        wanted = TaskRequest(
+            rung=terms.next_rung or 0, **terms.model_dump(include={"learners", "may_rest"})
+        )
         # The update is stored, so the answer must say so. The next request meets the same fault.
         with suppress(RefusedError, *OUTAGES):
             reply, model = await service.for_whole_fleet(_take_task, service, device, wanted, True)
             receipt = receipt.model_copy(update={"next": reply})
     return BinaryResponse(model, head=receipt) if model else receipt
+
+
+@router.get("/backbones/{hash}", **FILE_REPLY)
+async def download_backbone(
+    service: Running,
+    device: Caller,
+    hash: Annotated[str, Path(pattern=BACKBONE_HASH_PATTERN)],
+    have: Held = None,
+) -> Response:
+    """A model without its head, by the hash that a downloaded model's `backbones` give."""
+    find = service.coordinator.downloads.backbone
+    return resumed(await service.for_whole_fleet(find, device, hash), have)
 
 
 @router.get("/model", **FILE_REPLY)

@@ -1,13 +1,12 @@
 """Take in a large body piece by piece, so that a broken link or a proxy's limit loses little."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
 from sqlalchemy.exc import IntegrityError
 
+from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.store import pieces
-from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.pieces import Body
 from fedfit_core.formats import wire
 from fedfit_core.support.errors import Refusal, RefusedError
@@ -17,10 +16,7 @@ KEPT_SECONDS = 86_400
 _BODIES_OF_AN_ADMIN = 4
 
 
-class Pieces:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
-
+class Pieces(Operations):
     def add(self, body: Body, first_byte: int, data: bytes) -> int:
         """Returns the bytes that are here. A piece that does not follow them is not stored."""
         if first_byte + len(data) > wire.length_in(body.digest):

@@ -1,14 +1,13 @@
 """Enrol devices, recognise them by their tokens, and take in their reports."""
 
 import hmac
-from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import Connection
 
 from fedfit_coordinator.fleet.tokens import device_token, hash_token, require_valid
+from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.store import devices, federations, tokens
-from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
 from fedfit_core.messages.federation import FederationSpec
@@ -23,10 +22,7 @@ from fedfit_core.support.errors import Cause, Refusal, RefusedError
 from fedfit_core.support.wording import amount
 
 
-class Registry:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
-
+class Registry(Operations):
     def device_for(self, credential: str) -> Device:
         """`credential` is a device token, and after a dot the key of its run."""
         token, _, run_key = credential.partition(".")

@@ -1,9 +1,7 @@
 """Take in what devices report about their models."""
 
-from collections.abc import Callable
-
+from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.store import devices, federations, reports
-from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import check_rung
 from fedfit_core.messages.protocol import (
@@ -12,10 +10,7 @@ from fedfit_core.messages.protocol import (
 from fedfit_core.support.errors import Refusal, RefusedError
 
 
-class Reports:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
-
+class Reports(Operations):
     def accept(self, device: Device, report: ModelReport) -> None:
         with self._database.write(durable=False) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)

@@ -6,19 +6,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from fedfit_coordinator.methods.solving import check_sums
 from fedfit_coordinator.store.records import SharedState, Update
-from fedfit_core.formats.wire import (
-    Payload,
-    TensorForm,
-    change_forms,
-    check_tensors,
-    size_limit,
-    size_of,
-)
+from fedfit_core.formats.wire import Payload, TensorForm, change_forms, check_tensors, size_limit
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.methods import TrainingSettings, load_part, method_named
-from fedfit_core.methods.sums import SUMS, FeatureSums, summed_rungs, sums_forms
+from fedfit_core.methods import TrainingSettings, load_part, settings_of
 from fedfit_core.model.averaging import PartialAverage
 from fedfit_core.model.class_rows import ClassRows, head_tensors
 from fedfit_core.model.ladder import is_inside
@@ -72,14 +63,7 @@ class ServerHalf(Generic[Settings]):
         check_selection(update.selection, within=widths if self.is_nested else self.layout.widths)
         if not is_inside(widths_of(update.selection), widths):
             raise InputError("the selection is wider than the task's size")
-        # An earlier SDK sends changes even in a round of sums.
-        is_sums = SUMS in update.kinds.values() and self.settings.has_sums
-        forms = sums_forms(self.spec, widths) if is_sums else self.update_forms(update.selection)
-        check_tensors(update, forms)
-
-    def check_sums(self, update: Payload, images: int) -> float:
-        """Returns their size, by which they are bounded."""
-        return check_sums(self.spec, update, images)
+        check_tensors(update, self.update_forms(update.selection))
 
     def caution(self, state: SharedState) -> str | None:
         """Why this version may be poor, for admins and devices to read."""
@@ -87,14 +71,13 @@ class ServerHalf(Generic[Settings]):
 
     def size_limit(self, widths: Widths) -> int:
         """Of an update, in bytes."""
-        sums_bytes = size_of(sums_forms(self.spec, widths)) if self.settings.has_sums else 0
-        return size_limit(self.layout, widths) + sums_bytes
+        return size_limit(self.layout, widths)
 
     def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
         return change_forms(self.layout, selection)
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
-        """The last two stages. A method that must see single updates replaces both at once."""
+        """A method that must see single updates replaces this, and not `sum` and `step`."""
         return self.step(state, self.sum(updates))
 
     def sum(self, updates: Iterable[Update]) -> PartialAverage:
@@ -108,6 +91,10 @@ class ServerHalf(Generic[Settings]):
     def step(self, state: SharedState, total: PartialAverage) -> SharedState:
         """The next version, from the sum alone."""
         return SharedState(total.applied_to(state.weights), state.extras)
+
+    def solve(self, state: SharedState, updates: Iterable[Update]) -> SharedState | None:
+        """The next version from statistics, for a schedule that mixes them with gradients."""
+        return None
 
     def rounds_trained(
         self, state: SharedState, before: Sequence[int], rungs: Iterable[int]
@@ -131,17 +118,13 @@ class ServerHalf(Generic[Settings]):
         head = head_tensors(self.spec.blueprint)
         return rows.carried(extras, [name for name in extras if name.rpartition("/")[2] in head])
 
-    def carried_update(self, update: Update) -> Update | None:
-        """For the classes of today. None if it holds only sums of classes that are gone."""
+    def carried_update(self, update: Update) -> Update:
+        """For the classes of today."""
         if update.class_numbers is None:
             return update
         rows = ClassRows(update.class_numbers, self.spec.class_index.numbers)
         payload, head = update.payload, head_tensors(self.spec.blueprint)
         arrays = rows.carried(payload.arrays, head)
-        for rung in summed_rungs(arrays, len(self.spec.ladder)):
-            if not (sums := FeatureSums.unpack(arrays, rung).carried(rows)).images:
-                return None
-            arrays |= sums.pack(rung)
         masks = dict(payload.masks)
         for name in masks.keys() & head:
             masks[name] = rows.with_zeros(masks[name])
@@ -160,6 +143,5 @@ class ServerHalf(Generic[Settings]):
 
 
 def server_half(spec: FederationSpec) -> ServerHalf[Any]:
-    settings = method_named(spec.method).settings.model_validate(spec.settings)
-    half: ServerHalf[Any] = load_part("server_halves", spec.halves)(spec, settings)
+    half: ServerHalf[Any] = load_part("server_halves", spec.method)(spec, settings_of(spec))
     return half

@@ -11,7 +11,6 @@ from fedfit_coordinator.methods.solving import HeadSolver
 from fedfit_coordinator.store.records import SharedState
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.fedfit import FedfitSettings
-from fedfit_core.methods.sums import SUMS
 from fedfit_core.model.averaging import PartialAverage
 from fedfit_core.model.class_rows import ClassRows
 from fedfit_core.model.folding import blended
@@ -55,19 +54,6 @@ class FedfitServer(ServerHalf[FedfitSettings]):
             for one in (payload, self.serve(state, smaller))
         )
         return replace(payload, arrays=blended(own, other, (share / _TRUSTED_SHARE) ** 1.5))
-
-    def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
-        solver = HeadSolver(self.spec, state.repairs, is_trained=_USUAL_IMAGES in state.extras)
-
-        def is_changes(update: Update) -> bool:
-            solver.add(update)
-            return SUMS not in update.payload.kinds.values()
-
-        total = self.sum(filter(is_changes, updates))
-        # A head suits only the body that its sums came from, so no step goes with it.
-        if solver.counts.any() and (solved := self._with_solved_heads(state, solver)):
-            return solved
-        return self.step(state, total) if total.weight else state
 
     def step(self, state: SharedState, total: PartialAverage) -> SharedState:
         images = total.weight
@@ -132,8 +118,13 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         head = self.spec.blueprint.head.name
         return [name for name, spec in self.layout.tensors.items() if spec.node == head]
 
-    def _with_solved_heads(self, state: SharedState, solver: HeadSolver) -> SharedState | None:
-        """Each is kept as what it adds to its rung's slice, so changes still reach every size."""
+    def solve(self, state: SharedState, updates: Iterable[Update]) -> SharedState | None:
+        """A head is kept as what it adds to its rung's slice, so changes still reach every size."""
+        solver = HeadSolver(
+            self.spec, state.repairs, updates, is_trained=_USUAL_IMAGES in state.extras
+        )
+        if not solver.counts.any():
+            return None
         counts, earlier = solver.counts, state.extras.get(_SOLVED_FROM, np.zeros(1))
         # A last round that most devices miss must not undo what they taught.
         usual = max(earlier.sum(), state.extras.get(_USUAL_IMAGES, np.zeros(1)).item())

@@ -1,4 +1,4 @@
-"""Server half of `head`: the body never changes, and each rung's head is solved afresh."""
+"""Server half of `head`: the backbone never changes, and each rung's head is solved afresh."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,24 +6,18 @@ import numpy as np
 
 from fedfit_coordinator.methods import ServerHalf, SharedState, Update
 from fedfit_coordinator.methods.solving import HeadSolver, SolvedHead
-from fedfit_core.formats.wire import Payload, TensorForm
+from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.head import CAUTION, UNTAUGHT_HANDICAP, HeadSettings
-from fedfit_core.methods.sums import FIT, Fit, sums_forms
+from fedfit_core.methods.sums import FIT, Fit
 from fedfit_core.model.class_rows import ClassRows, head_tensors
-from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.model.tensors import Arrays, Widths, rung_tensor
 
 _PARTS = ("weight", "bias", *Fit._fields)
 
 
 class HeadServer(ServerHalf[HeadSettings]):
-    def update_forms(self, selection: Selection) -> dict[str, TensorForm]:
-        return sums_forms(self.spec, widths_of(selection))
-
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
-        solver = HeadSolver(self.spec, state.repairs)
-        for update in updates:
-            solver.add(update)
+        solver = HeadSolver(self.spec, state.repairs, updates)
         heads = {rung: _cautious(head) for rung, head in solver.heads(UNTAUGHT_HANDICAP).items()}
         return SharedState(state.weights, _as_extras(heads))
 

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_core.formats import wire
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.directions import (
     CLASS_SUMS,
@@ -20,7 +18,7 @@ from fedfit_core.methods.directions import (
 )
 from fedfit_core.methods.head import UNTAUGHT_HANDICAP, HeadSettings
 from fedfit_core.model.class_rows import ClassRows, head_tensors
-from fedfit_core.model.slicing import Selection, check_selection
+from fedfit_core.model.slicing import Selection
 from fedfit_core.model.tensors import Array, Arrays, Widths
 from fedfit_core.privacy.noise import ENOUGH_SIGNAL, GRID, deviation_for, photos_needed
 
@@ -51,17 +49,6 @@ class PrivateHeadServer(ServerHalf[HeadSettings]):
             payload.arrays.update(zip(head_tensors(self.spec.blueprint), head, strict=True))
         return payload
 
-    def check(self, update: Payload, widths: Widths) -> None:
-        check_selection(update.selection, within=widths)
-        wire.check_tensors(update, noisy_forms(self.spec))
-
-    def check_sums(self, update: Payload, images: int) -> float:
-        """Noise can make any sums, so only their size can be judged."""
-        return float(np.sqrt(np.square(update.arrays[CLASS_SUMS], dtype=np.float64).mean()))
-
-    def size_limit(self, widths: Widths) -> int:
-        return wire.MAX_HEADER_BYTES + wire.size_of(noisy_forms(self.spec))
-
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
         sums, noise = np.zeros(noisy_forms(self.spec)[CLASS_SUMS].shape), np.zeros(1)
         for update in updates:
@@ -87,13 +74,6 @@ class PrivateHeadServer(ServerHalf[HeadSettings]):
 
     def carried_extras(self, extras: Arrays, rows: ClassRows) -> Arrays:
         return extras and extras | {CLASS_SUMS: rows.with_zeros(extras[CLASS_SUMS])}
-
-    def carried_update(self, update: Update) -> Update:
-        if update.class_numbers is None:
-            return update
-        rows = ClassRows(update.class_numbers, self.spec.class_index.numbers)
-        arrays = self.carried_extras(update.payload.arrays, rows)
-        return replace(update, payload=replace(update.payload, arrays=arrays))
 
     def rounds_trained(
         self, state: SharedState, before: Sequence[int], rungs: Iterable[int]

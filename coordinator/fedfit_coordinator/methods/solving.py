@@ -1,43 +1,23 @@
-"""Solve each rung's head from the devices' sums."""
+"""Solve each rung's head from the devices' statistics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedfit_coordinator.store.records import Update
-from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.methods.sums import (
-    FeatureSums,
-    Fit,
-    Matrix,
-    solve_head,
-    summed_rungs,
-)
+from fedfit_core.methods.sums import FeatureSums, Fit, Matrix, solve_head, summed_rungs
 from fedfit_core.model.repairs import feature_lift, repair_name
 from fedfit_core.model.tensors import Array, Arrays
-from fedfit_core.support.errors import FormatError
 
 # An image that only a smaller rung has seen counts this much: its features here are a guess.
 _GUESS_WEIGHT = 0.5
-# The guess comes from repairs that were fitted to the body as it began. Once that is trained, a
+# The guess comes from repairs that were fitted to the backbone as it began. Once that is trained, a
 # rung with more images of its own than this is better off trusting those.
 _FEW_IMAGES = 120
 _NO_SPREAD = 1e-3
-
-
-def check_sums(spec: FederationSpec, update: Payload, images: int) -> float:
-    """Returns the root mean square of its features, at the rung where that is largest."""
-    sizes, counts = [], None
-    for rung in summed_rungs(update.arrays, len(spec.ladder)):
-        (sums := FeatureSums.unpack(update.arrays, rung)).check(images)
-        if counts is not None and not np.array_equal(counts, sums.counts):
-            raise FormatError("its rungs count different images")
-        counts = sums.counts
-        sizes.append(np.sqrt(max(0, sums.moments.diagonal().mean()) / sums.images))
-    return float(max(sizes))
 
 
 class SolvedHead(NamedTuple):
@@ -59,7 +39,14 @@ class SolvedHead(NamedTuple):
 class HeadSolver:
     """Running sums, so memory does not grow with the number of devices."""
 
-    def __init__(self, spec: FederationSpec, repairs: Arrays, *, is_trained: bool = False) -> None:
+    def __init__(
+        self,
+        spec: FederationSpec,
+        repairs: Arrays,
+        updates: Iterable[Update],
+        *,
+        is_trained: bool = False,
+    ) -> None:
         self._spec, self._repairs = spec, repairs
         self._is_trained = is_trained
         self._totals: dict[int, FeatureSums] = {}
@@ -67,6 +54,8 @@ class HeadSolver:
         """Each device counts only under the largest rung that it ran."""
         self._paired: dict[tuple[int, int], Matrix] = {}
         """The sum of all features, by the devices' largest rung and the one that was run."""
+        for update in updates:
+            self._add(update)
 
     @property
     def counts(self) -> Matrix:
@@ -75,7 +64,7 @@ class HeadSolver:
             (one.counts for one in self._largest.values()), np.zeros(len(self._spec.classes))
         )
 
-    def add(self, update: Update) -> None:
+    def _add(self, update: Update) -> None:
         rungs = summed_rungs(update.payload.arrays, len(self._spec.ladder))
         for rung in rungs:
             sums = FeatureSums.unpack(update.payload.arrays, rung)

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation.stages import aggregate
-from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.channels import channel_of
+from fedfit_coordinator.learners import aggregate, learner_of
+from fedfit_coordinator.operations import Clock, Operations
 from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.downloads import LatestVersions
-from fedfit_coordinator.rounds.groups import Groups
 from fedfit_coordinator.rounds.progress import add_version, count_round, rest_if_learnt
-from fedfit_coordinator.store import channel_use, federations, groups, rounds, updates, versions
+from fedfit_coordinator.store import channel_use, federations, rounds, updates, versions
 from fedfit_coordinator.store.database import OUTAGES, Database
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.rounds import Round, RoundState
@@ -22,12 +22,10 @@ from fedfit_core.support.wording import amount
 logger = logging.getLogger(__name__)
 
 
-class Closing:
-    def __init__(
-        self, database: Database, clock: Callable[[], float], latest: LatestVersions, secure: Groups
-    ) -> None:
-        self._database, self._clock, self._latest = database, clock, latest
-        self._groups = secure
+class Closing(Operations):
+    def __init__(self, database: Database, clock: Clock, latest: LatestVersions) -> None:
+        super().__init__(database, clock)
+        self._latest = latest
 
     def due_rounds(self) -> list[Round]:
         """Seal what is complete, and return every round that waits to be published."""
@@ -43,7 +41,7 @@ class Closing:
         ahead = [one.federation_id for one in under_way if (one.started_at or 0) > latest]
         self._for_each_federation(deadlines.restart, now, ahead)
         sealed = (one for one in due if one.state == RoundState.SEALED or self._seal(one))
-        return [round_ for round_ in sealed if self._is_summed(round_)]
+        return [round_ for round_ in sealed if self._is_collected(round_)]
 
     def allow_for_outage(self) -> None:
         self._for_each_federation(deadlines.allow_for_outage, self._clock())
@@ -75,7 +73,7 @@ class Closing:
         """Safe to run twice, or in two processes at once: only one result is kept."""
         with self._database.read() as connection:
             federation = federations.get(connection, round_.federation_id)
-            spec = federation.spec
+            spec, learner = federation.spec, learner_of(federation.spec)
             if (round_ := rounds.get(connection, round_.id)).state != RoundState.SEALED:
                 return
             version = versions.get(connection, federation.id, round_.base_version)
@@ -83,13 +81,10 @@ class Closing:
             state, clipped, rungs, flaw = aggregate(connection, federation, round_, base)
             counted = updates.ids_in(connection, round_.id)
             totals = updates.totals(connection, round_.id)
-            if spec.privacy.secure_aggregation:
-                totals = totals._replace(loss=groups.mean_loss(connection, round_.id))
-            elif spec.privacy.epsilon:
-                totals = totals._replace(loss=None)
+            totals = totals._replace(loss=learner.mean_loss(connection, round_))
             trained = version.rounds_trained
             if method_named(spec.method).shares_model and not flaw:
-                trained = server_half(spec).rounds_trained(state, trained, rungs)
+                trained = learner.half.rounds_trained(state, trained, rungs)
             use = channel_use.load(connection, federation.id, spec.layout.widths)
             use = channel_use.counted_on(use, updates.selections(connection, round_.id))
         encoded, now = versions.EncodedState.of(spec.layout, state), self._clock()
@@ -100,9 +95,9 @@ class Closing:
             federation = federations.get(connection, federation.id, lock=True)
             # Erasing a device can have taken an update out meanwhile.
             is_same = federation.version == version.number
-            if not (
-                is_same and updates.ids_in(connection, round_.id) == counted
-            ) or not rounds.move(
+            if not (is_same and updates.ids_in(connection, round_.id) == counted):
+                return
+            if not rounds.move(
                 connection, round_.id, RoundState.SEALED, RoundState.CLOSED, **result
             ):
                 return
@@ -112,11 +107,11 @@ class Closing:
                 encoded,
                 now,
                 round=round_.number,
-                caution=server_half(spec).caution(state),
+                caution=learner.half.caution(state),
                 rounds_trained=trained,
             )
             rest_if_learnt(connection, federation)
-            version = versions.get(connection, federation.id, federation.version)
+            version = versions.latest(connection, federation)
             channel_use.save(connection, federation.id, use)
             federations.count_on(
                 connection,
@@ -138,16 +133,18 @@ class Closing:
     def catch_up(self) -> None:
         self._database.catch_up()
 
-    def _is_summed(self, round_: Round) -> bool:
+    def _is_collected(self, round_: Round) -> bool:
         try:
-            return self._groups.advance(round_)
+            with self._database.read() as connection:
+                spec = federations.get(connection, round_.federation_id).spec
+            return channel_of(spec).advance(self._database, self._clock, round_)
         except federations.FederationGoneError:
             return False
         except OUTAGES:
             raise
         except Exception:
             # It must not hold up the other federations' rounds.
-            logger.exception("could not sum the groups of round %d", round_.number)
+            logger.exception("could not collect the updates of round %d", round_.number)
             return False
 
     def _is_complete(self, connection: Connection, round_: Round, *, lock: bool = False) -> bool:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.rounds.progress import current_round
-from fedfit_coordinator.store import devices, federations, groups, leases, rounds
+from fedfit_coordinator.channels import channel_of
+from fedfit_coordinator.store import devices, federations, leases, rounds
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import LeaseState
+from fedfit_coordinator.store.live_round import current_round
 from fedfit_core.messages.protocol import GRACE_SECONDS
 
 RETURN_SECONDS = 45
@@ -83,7 +84,6 @@ def _move(
         return
     if round_.deadline_at is not None:
         rounds.set_deadline(connection, round_.id, moved(round_.deadline_at))
-    for group in groups.in_round(connection, round_.id):
-        groups.change(connection, group, deadline_at=moved(group.deadline_at))
+    channel_of(federation.spec).move_deadlines(connection, round_, moved)
     for lease in leases.working_in(connection, federation.id, _earliest_round(federation)):
         leases.move(connection, lease, moved(lease.due_at), now + RETURN_SECONDS)

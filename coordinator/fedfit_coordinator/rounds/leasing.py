@@ -2,35 +2,28 @@
 
 import random
 import zlib
-from collections.abc import Callable
 from dataclasses import replace
 
 from sqlalchemy import Connection
 
+from fedfit_coordinator.channels import channel_of
+from fedfit_coordinator.learners import learner_of, learner_to_run
+from fedfit_coordinator.operations import Clock, Operations
 from fedfit_coordinator.rounds.deadlines import hear_from
 from fedfit_coordinator.rounds.progress import (
     count_round,
-    current_round,
     progress_of,
     read_progress,
-    standing_digest,
     wake,
-    withdraw_standing_update,
+    withdraw_kept_update,
 )
 from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
-from fedfit_coordinator.store import (
-    devices,
-    federations,
-    groups,
-    leases,
-    round_counts,
-    rounds,
-    updates,
-)
+from fedfit_coordinator.store import devices, federations, leases, round_counts, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS, Device
 from fedfit_coordinator.store.federations import Federation, check_rung
 from fedfit_coordinator.store.leases import Lease, LeaseState
+from fedfit_coordinator.store.live_round import current_round
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.messages.protocol import (
     GRACE_SECONDS,
@@ -40,17 +33,15 @@ from fedfit_core.messages.protocol import (
     TaskReply,
     TaskRequest,
 )
-from fedfit_core.methods import method_named
 from fedfit_core.support.errors import Refusal, RefusedError
 
 _MOST_ROUNDS_AHEAD = 50
 
 
-class Leasing:
-    def __init__(
-        self, database: Database, clock: Callable[[], float], silence_seconds: float
-    ) -> None:
-        self._database, self._clock, self._silence_seconds = database, clock, silence_seconds
+class Leasing(Operations):
+    def __init__(self, database: Database, clock: Clock, silence_seconds: float) -> None:
+        super().__init__(database, clock)
+        self._silence_seconds = silence_seconds
 
     def progress(self, federation_id: int) -> Progress:
         with self._database.read() as connection:
@@ -59,8 +50,8 @@ class Leasing:
 
     def openings(self, name: str) -> RoundCounts | None:
         """The open round as it stands, for a caller that calls up devices itself."""
-        with self._database.read() as connection:
-            round_ = current_round(connection, federation := federations.named(connection, name))
+        with self._reading(name) as (connection, federation):
+            round_ = current_round(connection, federation)
             return count_round(connection, federation, round_, self._clock()) if round_ else None
 
     def check_in(self, device: Device, request: CheckIn) -> Progress:
@@ -68,7 +59,7 @@ class Leasing:
         with self._database.write(durable=request.withdraws_update) as connection:
             federation = federations.get(connection, device.federation_id, lock=True)
             if request.withdraws_update:
-                federation = withdraw_standing_update(connection, federation, device.id, now)
+                federation = withdraw_kept_update(connection, federation, device.id, now)
             if request.will_train:
                 hear_from(connection, federation, device.id, now, now + self._silence_seconds)
             devices.record_contact(
@@ -84,9 +75,7 @@ class Leasing:
                 devices.record_contact(connection, device, now, waiting_since=None)
                 leases.release(connection, device.id)
             progress = read_progress(connection, federation, now)
-            if not method_named(federation.spec.method).keeps_updates:
-                return progress
-            digest = standing_digest(connection, federation, device.id)
+            digest = learner_of(federation.spec).kept_digest(connection, device)
             return progress.model_copy(update={"standing_update": digest})
 
     def request_task(self, device: Device, request: TaskRequest) -> TaskReply:
@@ -156,14 +145,27 @@ def _hint_for(
     return retry_hint(ahead / places, last.closed_at - last.started_at, random.random())
 
 
-def _leave_group(connection: Connection, round_: Round, lease: Lease) -> None:
-    """A device that asks for work has given up the update that it announced."""
-    if (member := groups.member_for(connection, lease.id)) and member.group_id:
-        groups.mark_left(connection, member)
-    elif member:
-        leases.refuse(connection, updates.remove(connection, round_.id, lease.device_id), "it left")
-        if not groups.in_round(connection, round_.id):
-            rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
+def _takes_place(
+    connection: Connection,
+    round_: Round,
+    counts: RoundCounts,
+    device: Device,
+    now: float,
+    *,
+    resuming: bool,
+) -> bool:
+    """If there is none for it, the device joins the queue."""
+    waiting_since = devices.waiting_since(connection, device)
+    since = waiting_since or now
+    has_place = resuming or counts.free_places > 0
+    # The queue matters only where the expected devices could take every place.
+    if has_place and not resuming and counts.free_places <= counts.expected:
+        ahead = round_counts.expected_before(connection, round_, now, since)
+        has_place = counts.free_places > ahead
+    has_place &= round_.state == RoundState.OPEN and not counts.complete
+    if (place_in_queue := None if has_place else since) != waiting_since:
+        devices.record_contact(connection, device, now, waiting_since=place_in_queue)
+    return has_place
 
 
 def _grant(
@@ -175,39 +177,26 @@ def _grant(
     now: float,
     heard_until: float,
 ) -> TaskReply | None:
-    """None if there is no place, and then the device joins the queue."""
     held, policy = leases.find_in_round(connection, device.id, round_.id), federation.policy
-    if held and federation.spec.privacy.secure_aggregation:
-        _leave_group(connection, round_, held)
+    if held:
+        channel_of(federation.spec).leave(connection, round_, held)
     may_have_sent = held or policy.asynchronous
     if may_have_sent and updates.has_one_from(connection, round_.id, device.id):
         return None
     leases.release(connection, device.id, but_in_round=round_.id)
     counts = count_round(connection, federation, round_, now)
     resuming = held is not None and held.state == LeaseState.WORKING and held.expires_at > now
-    waiting_since = devices.waiting_since(connection, device)
-    since = waiting_since or now
-    has_place = resuming or not policy.places or counts.free_places > 0
-    # The queue matters only where the expected devices could take every place.
-    if has_place and not resuming and counts.free_places <= counts.expected:
-        has_place = counts.free_places > round_counts.expected_before(
-            connection, round_, now, since
-        )
-    if round_.state != RoundState.OPEN or counts.complete or not has_place:
-        if waiting_since is None:
-            devices.record_contact(connection, device, now, waiting_since=since)
+    if not _takes_place(connection, round_, counts, device, now, resuming=resuming):
         return None
-    if waiting_since is not None:
-        devices.record_contact(connection, device, now, waiting_since=None)
     deadline_at = round_.deadline_at
     if deadline_at is None or counts.overdue or not (counts.updates or counts.working):
         # A round that missed its quorum, or that all have left, starts its clock again.
         deadline_at = rounds.start_clock(connection, round_.id, now, policy.deadline_seconds)
     due_at = now + policy.deadline_seconds if policy.asynchronous else deadline_at
-    times = {"granted_at": now, "due_at": due_at, "expires_at": min(due_at, heard_until)}
-    lease = leases.grant(
-        connection, round_.id, device.id, renews=held is not None, rung=request.rung, **times
-    )
+    learner = learner_to_run(federation, round_, request.learners)
+    terms = {"rung": request.rung, "learner": learner, "granted_at": now, "due_at": due_at}
+    terms["expires_at"] = min(due_at, heard_until)
+    lease = leases.grant(connection, round_.id, device.id, renews=held is not None, **terms)
     task = Task(
         id=lease.id,
         round=round_.number,
@@ -215,6 +204,7 @@ def _grant(
         rung=lease.rung,
         seed=task_seed(federation, round_, device),
         seconds_left=due_at - now,
+        learner=learner,
     )
     counts = replace(
         counts,

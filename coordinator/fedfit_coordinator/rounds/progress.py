@@ -1,52 +1,41 @@
 """Where a federation stands, and how it moves on. Whoever moves it holds its lock."""
 
-import zlib
 from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation.stages import aggregate_standing
-from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.channels import channel_of
+from fedfit_coordinator.learners import learner_of
+from fedfit_coordinator.learners.base import KEPT_ROUNDS
 from fedfit_coordinator.rounds.rules import RoundCounts, has_improved
 from fedfit_coordinator.store import (
     devices,
     federations,
-    groups,
     leases,
-    repairs,
     round_counts,
     rounds,
     updates,
     versions,
 )
 from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.live_round import current_round, open_next_round
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.messages.protocol import Progress
-from fedfit_core.methods import method_named
 
-KEPT_ROUNDS = 5
-"""Older versions lose their weights unless pinned, and older updates their tensors."""
 RESTING = "the model has stopped improving, so the federation rests until photos or devices change"
 _PRUNING_INTERVAL = 10
-
-
-def current_round(connection: Connection, federation: Federation) -> Round | None:
-    """None once the federation has finished."""
-    return rounds.find(connection, federation.id, federation.rounds_completed + 1)
 
 
 def count_round(
     connection: Connection, federation: Federation, round_: Round, now: float
 ) -> RoundCounts:
-    policy = federation.policy
-    keeps_updates = method_named(federation.spec.method).keeps_updates
-    round_time = federation.round_time(now)
+    policy, round_time = federation.policy, federation.round_time(now)
     span = (policy.allowed_staleness, round_time)
     counts = RoundCounts(
         *round_counts.read(connection, round_, now, *span),
         policy=policy,
-        resting=updates.count_resting(connection, round_, now) if keeps_updates else 0,
+        resting=learner_of(federation.spec).count_resting(connection, round_, now),
         seconds_left=None if round_.deadline_at is None else round_.deadline_at - round_time,
     )
     if not (counts.complete and policy.over_selection) or policy.asynchronous:
@@ -61,22 +50,12 @@ def count_round(
 def read_progress(connection: Connection, federation: Federation, now: float) -> Progress:
     round_ = current_round(connection, federation)
     counts = count_round(connection, federation, round_, now) if round_ else None
-    progress = progress_of(federation, round_, counts)
-    if not federation.spec.privacy.secure_aggregation:
-        return progress
-    return progress.model_copy(update={"group_step": group_step(connection, federation)})
-
-
-def group_step(connection: Connection, federation: Federation) -> int:
-    """Changes whenever a device that waits in a group may have something new to do."""
-    if (round_ := current_round(connection, federation)) is None:
-        return 0
-    phases = [one.phase for one in groups.in_round(connection, round_.id)]
-    return zlib.crc32(" ".join((str(round_.id), *phases)).encode())
+    step = channel_of(federation.spec).step(connection, round_) if round_ else 0
+    return progress_of(federation, round_, counts, step)
 
 
 def progress_of(
-    federation: Federation, round_: Round | None, counts: RoundCounts | None
+    federation: Federation, round_: Round | None, counts: RoundCounts | None, group_step: int = 0
 ) -> Progress:
     if round_ is None or counts is None:
         waiting_for, closing_soon = "the federation has finished", False
@@ -104,6 +83,7 @@ def progress_of(
         resting=federation.resting,
         last_round=federation.policy.rounds,
         roster_id=federation.spec.roster_id,
+        group_step=group_step,
     )
 
 
@@ -153,77 +133,36 @@ def wake(connection: Connection, federation: Federation, now: float) -> Federati
     return federations.change(connection, federation.id, **awake)
 
 
-def open_next_round(connection: Connection, federation: Federation, now: float) -> None:
-    if not federation.finished:
-        number = federation.rounds_completed + 1
-        rounds.open_round(connection, federation.id, number, federation.version, now)
-
-
-def call_off_round(connection: Connection, federation: Federation, reason: str) -> None:
-    """Nothing under way will count. A replica that is aggregating the round loses its swap."""
-    if round_ := current_round(connection, federation):
-        rounds.move(connection, round_.id, round_.state, RoundState.VOID)
-        leases.refuse(connection, updates.remove(connection, round_.id), reason)
-        groups.remove_in(connection, round_.id)
-    leases.refuse_working(connection, federation.id, reason)
-
-
-def begin_round_again(
-    connection: Connection, federation: Federation, reason: str, now: float
-) -> None:
-    call_off_round(connection, federation, reason)
-    open_next_round(connection, federation, now)
-
-
 def withdraw_update(
     connection: Connection, federation: Federation, device_id: int, now: float
 ) -> None:
     """From the round under way, which without it may lack its quorum again."""
     round_ = current_round(connection, federation)
     if round_ and (withdrawn := updates.remove(connection, round_.id, device_id)):
-        if groups.in_round(connection, round_.id):
-            # Its part cannot be taken out of a masked sum.
-            begin_round_again(connection, federation, "an admin revoked one of its group", now)
+        channel_of(federation.spec).remove_device(connection, federation, now)
         leases.refuse(connection, withdrawn, "an admin revoked the device")
         rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
 
 
-def withdraw_standing_update(
+def withdraw_kept_update(
     connection: Connection, federation: Federation, device_id: int, now: float
 ) -> Federation:
     """Publishes at once, as no round may close for a long time. The round under way carries on."""
-    is_kept = method_named((spec := federation.spec).method).keeps_updates
-    if not (is_kept and updates.standing_digest(connection, federation.id, device_id)):
+    learner = learner_of(spec := federation.spec)
+    if (result := learner.withdraw(connection, federation, device_id)) is None:
         return federation
-    updates.drop_tensors_of(connection, device_id)
-    last = versions.get(connection, federation.id, federation.version)
-    base = replace(versions.load(connection, last), repairs=repairs.load(connection, federation.id))
-    result = aggregate_standing(connection, federation, base)
-    trained = server_half(spec).rounds_trained(result.state, last.rounds_trained, result.rungs)
-    state = versions.EncodedState.of(spec.layout, result.state)
+    before = versions.latest(connection, federation).rounds_trained
     return add_version(
         connection,
         federation,
-        state,
+        versions.EncodedState.of(spec.layout, result.state),
         now,
         round=federation.rounds_completed,
-        caution=server_half(spec).caution(result.state),
-        rounds_trained=trained,
+        caution=learner.half.caution(result.state),
+        rounds_trained=learner.half.rounds_trained(result.state, before, result.rungs),
     )
 
 
 def drop_old_payloads(connection: Connection, federation: Federation) -> None:
     versions.drop_states(connection, federation.id, before=federation.version - KEPT_ROUNDS)
-    if method_named(federation.spec.method).keeps_updates:
-        updates.drop_replaced_tensors(connection, federation.id)
-    elif old := rounds.find(connection, federation.id, federation.rounds_completed - KEPT_ROUNDS):
-        updates.drop_tensors(connection, old.id)
-        if federation.spec.privacy.secure_aggregation:
-            groups.remove_in(connection, old.id)
-
-
-def standing_digest(connection: Connection, federation: Federation, device_id: int) -> str | None:
-    """Of the device's update that still counts. Under secure aggregation, all of them do."""
-    if federation.spec.privacy.secure_aggregation:
-        return updates.last_counted_digest(connection, device_id)
-    return updates.standing_digest(connection, federation.id, device_id)
+    learner_of(federation.spec).drop_old_payloads(connection, federation)

@@ -3,13 +3,13 @@
 import hashlib
 import math
 import threading
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.learners import learner_of
+from fedfit_coordinator.learners.base import BackboneOf, ServerLearner
 from fedfit_coordinator.rounds.rules import largest_trained
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.records import SharedState
@@ -19,6 +19,7 @@ from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods.sums import FIT, Fit
+from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import exported_layout
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import Selection, widths_of
@@ -37,39 +38,66 @@ class Download(NamedTuple):
     filename: str
 
 
+class Backbone(NamedTuple):
+    content: bytes
+    hash: str
+
+
+Backbones = dict[BackboneOf, Backbone]
+
+
 def identity_of(federation: Federation, version: Version) -> str:
     """A version never changes, but a restore reuses numbers."""
     return f"{federation.public_id}/{version.number}/{version.created_at}"
 
 
-@dataclass(frozen=True)
 class VersionSlicer:
-    federation: Federation
-    version: Version
-    state: SharedState
-    _encoded: dict[tuple[int, str], bytes] = field(default_factory=dict)
-    _encoding: threading.Lock = field(default_factory=threading.Lock)
+    """`backbones` holds those that have been encoded. Versions that have the same can share it."""
 
-    def offer(self, rung: int, previous: Selection | None, seed: int) -> bytes:
-        """What a device trains from."""
-        half, widths = server_half(self.federation.spec), self.federation.spec.ladder[rung]
-        facts = self._facts(rung, trained=self.version.rounds_trained[rung] > 0)
+    def __init__(
+        self, federation: Federation, version: Version, state: SharedState, backbones: Backbones
+    ) -> None:
+        self.federation, self.version, self.state = federation, version, state
+        self.backbones, self._encoded = backbones, dict[tuple[int, str], bytes]()
+        self._learner, self._encoding = learner_of(federation.spec), threading.RLock()
+        self._half = self._learner.half
 
+    def task_model(
+        self, learner: ServerLearner, rung: int, previous: Selection | None, seed: int
+    ) -> bytes:
         def encode() -> bytes:
-            payload = half.offer(self.state, widths, previous, np.random.default_rng(seed))
-            return wire.encode(payload, facts, half.settings.download_bits)
+            payload, is_trained = (
+                self._to_train(rung, previous, seed),
+                self.version.rounds_trained[rung] > 0,
+            )
+            bits = self._half.settings.download_bits
+            return self._encode(
+                payload, rung, bits, learner.task_backbones(rung), trained=is_trained
+            )
 
-        return self._once((rung, "offer"), encode) if half.offers_alike else encode()
+        return self._once((rung, learner.name), encode) if self._half.offers_alike else encode()
 
     def served(self, at_most: int) -> Download:
         """The largest trained size from that rung down; the rung itself while none is trained."""
-        rung = self._trained_rung(at_most)
-        facts = self._facts(rung, trained=self._is_trained(rung))
-        bits = server_half(self.federation.spec).settings.serving_bits
-        content = self._once(
-            (rung, "served"), lambda: wire.encode(self._payload(rung), facts, bits)
-        )
-        return self._download(content, rung, "payload")
+        rung, bits = self._trained_rung(at_most), self._half.settings.serving_bits
+
+        def encode() -> bytes:
+            apart, is_trained = self._learner.served_backbones(rung), self._is_trained(rung)
+            return self._encode(self._payload(rung), rung, bits, apart, trained=is_trained)
+
+        return self._download(self._once((rung, "served"), encode), rung, "payload")
+
+    def backbone(self, of: BackboneOf) -> Backbone:
+        with self._encoding:
+            if of not in self.backbones:
+                settings = self._half.settings
+                if of.is_served:
+                    whole, bits = self._payload(of.rung), settings.serving_bits
+                else:
+                    whole, bits = self._to_train(of.rung, None, 0), settings.download_bits
+                content = wire.encode(whole.only(self._backbone_tensors()), bits=bits)
+                self.backbones[of] = Backbone(content, wire.backbone_hash(wire.decode(content)[0]))
+            return self.backbones[of]
 
     def file(self, request: ModelRequest, kind: FileFormat, known: Collection[str]) -> Download:
         """Empty where its tag is `known`, so that apps which poll cost no export."""
@@ -103,9 +131,29 @@ class VersionSlicer:
         blueprint = self.federation.spec.blueprint_at(widths_of(weights.selection))
         return Model(blueprint, weights.arrays), Fit(**fit) if fit else None
 
-    def _facts(self, rung: int, *, trained: bool) -> ModelFacts:
-        number, roster_id = self.version.number, self.federation.spec.roster_id
-        return ModelFacts(version=number, trained=trained, rung=rung, roster_id=roster_id)
+    def _encode(
+        self,
+        payload: wire.Payload,
+        rung: int,
+        bits: float,
+        apart: Sequence[BackboneOf],
+        *,
+        trained: bool,
+    ) -> bytes:
+        facts = ModelFacts(
+            version=self.version.number,
+            trained=trained,
+            rung=rung,
+            roster_id=self.federation.spec.roster_id,
+            backbones=tuple(self.backbone(one).hash for one in apart),
+        )
+        if apart:
+            payload = payload.only(payload.arrays.keys() - self._backbone_tensors())
+        return wire.encode(payload, facts, bits)
+
+    def _backbone_tensors(self) -> set[str]:
+        spec = self.federation.spec
+        return spec.layout.tensors.keys() - head_tensors(spec.blueprint)
 
     def _once(self, key: tuple[int, str], encode: Callable[[], bytes]) -> bytes:
         with self._encoding:
@@ -143,8 +191,11 @@ class VersionSlicer:
         return is_given or largest_trained(self.version.rounds_trained, rung) == rung
 
     def _payload(self, rung: int) -> wire.Payload:
-        spec = self.federation.spec
-        return server_half(spec).serve(self.state, spec.ladder[rung])
+        return self._half.serve(self.state, self.federation.spec.ladder[rung])
+
+    def _to_train(self, rung: int, previous: Selection | None, seed: int) -> wire.Payload:
+        widths = self.federation.spec.ladder[rung]
+        return self._half.offer(self.state, widths, previous, np.random.default_rng(seed))
 
     def _download(self, content: bytes, rung: int, kind: str) -> Download:
         federation, version = self.federation, self.version

@@ -5,20 +5,22 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation.checks import check_update, require_roster
-from fedfit_coordinator.methods import server_half
+from fedfit_coordinator.aggregation.checks import require_roster
+from fedfit_coordinator.learners import all_learners, learner_of
+from fedfit_coordinator.learners.base import ServerLearner
+from fedfit_coordinator.operations import Clock, Operations
 from fedfit_coordinator.rounds.deadlines import hear_from
 from fedfit_coordinator.rounds.leasing import own_lease, staleness_of
-from fedfit_coordinator.rounds.progress import count_round, current_round, standing_digest
-from fedfit_coordinator.store import devices, federations, groups, leases, rounds, updates
+from fedfit_coordinator.rounds.progress import count_round
+from fedfit_coordinator.store import devices, federations, leases, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.leases import Lease, LeaseState
+from fedfit_coordinator.store.live_round import current_round
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_coordinator.store.updates import CheckedUpdate
 from fedfit_core.formats import wire
-from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import GRACE_SECONDS
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 
@@ -37,30 +39,31 @@ class Expected(NamedTuple):
     """What is known of an update before it is read."""
 
     lease: Lease
-    spec: FederationSpec
+    learner: ServerLearner
     leased_in: Round
 
     @property
     def size_limit(self) -> int:
-        return server_half(self.spec).size_limit(self.spec.ladder[self.lease.rung])
+        return self.learner.size_limit(self.learner.spec.ladder[self.lease.rung])
 
 
-class Uploads:
-    def __init__(
-        self, database: Database, clock: Callable[[], float], silence_seconds: float
-    ) -> None:
-        self._database, self._clock, self._silence_seconds = database, clock, silence_seconds
+class Uploads(Operations):
+    def __init__(self, database: Database, clock: Clock, silence_seconds: float) -> None:
+        super().__init__(database, clock)
+        self._silence_seconds = silence_seconds
 
     def expect(self, device: Device, task_id: int) -> Expected:
         with self._database.read() as connection:
             lease = own_lease(connection, device, task_id)
             spec = federations.get(connection, device.federation_id).spec
-            return Expected(lease, spec, rounds.get(connection, lease.round_id))
+            return Expected(
+                lease, learner_of(spec, lease.learner), rounds.get(connection, lease.round_id)
+            )
 
     def largest_bytes(self, device: Device) -> int:
         with self._database.read() as connection:
             spec = federations.get(connection, device.federation_id).spec
-        return server_half(spec).size_limit(spec.ladder[0])
+        return max(learner.size_limit(spec.ladder[0]) for learner in all_learners(spec))
 
     def accept(self, device: Device, task_id: int, body: bytes) -> str:
         return self.accept_as(device, self.expect(device, task_id), body, lambda: None)
@@ -72,22 +75,21 @@ class Uploads:
 
         A lease that has run out is still honoured while its update can count.
         """
-        lease, spec, leased_in = expected
+        lease, learner, leased_in = expected
         try:
-            checked = check_update(spec, lease.rung, leased_in.base_version, body)
+            checked = learner.check(lease.rung, leased_in.base_version, body)
         except RefusedError:
             # The classes may have changed since it was stored, and its receipt was lost.
             with self._database.read() as connection:
-                if (digest := wire.digest_of(body)) == updates.digest_for_lease(
-                    connection, lease.id
-                ):
-                    return digest
+                stored = updates.digest_for_lease(connection, lease.id)
+            if stored == wire.digest_of(body):
+                return stored
             raise
         except InputError as error:
             self.note_refusal(lease.id, str(error))
             raise RefusedError(Refusal.INVALID, f"the update was refused: {error}") from error
         try:
-            self._store(device, lease, checked, on_complete)
+            self._store(device, expected, checked, on_complete)
         except RefusedError as error:
             if error.code == Refusal.ROUND_CLOSED and lease.state != LeaseState.REFUSED:
                 self.note_refusal(lease.id, f"it came too late: {error}")
@@ -102,11 +104,11 @@ class Uploads:
     def _store(
         self,
         device: Device,
-        lease: Lease,
+        expected: Expected,
         checked: CheckedUpdate,
         on_complete: Callable[[], object],
     ) -> None:
-        now, complete = self._clock(), False
+        now, lease, complete = self._clock(), expected.lease, False
 
         def announce() -> None:
             if complete:
@@ -122,30 +124,15 @@ class Uploads:
                 raise RefusedError(Refusal.CONFLICT, f"task {lease.id} has another update already")
             require_roster(federation.spec, checked.report)
             staleness = staleness_of(federation, round_ := rounds.get(connection, lease.round_id))
-            _require_repeated(connection, federation, device, checked.report.repeats)
             if federation.policy.asynchronous:
                 round_ = _round_to_count_in(connection, federation, now)
                 # It can hold the leases of several rounds.
                 if updates.has_one_from(connection, round_.id, device.id):
                     raise RefusedError(Refusal.ROUND_CLOSED, "a device counts once in a round")
-            update_id = updates.add(connection, lease, round_.id, checked, staleness)
-            privacy, report = federation.spec.privacy, checked.report
-            if privacy.secure_aggregation and report.keys and not report.repeats:
-                groups.add_member(connection, update_id, report.keys)
-            if privacy.epsilon:
-                devices.record_contact(connection, device, now, epsilon_spent=privacy.epsilon)
+            expected.learner.keep(connection, lease, round_, checked, staleness)
             leases.end(connection, lease.id, LeaseState.DONE)
             if complete := count_round(connection, federation, round_, now).complete:
                 rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)
-
-
-def _require_repeated(
-    connection: Connection, federation: Federation, device: Device, repeats: str | None
-) -> None:
-    if repeats is not None:
-        digest = standing_digest(connection, federation, device.id)
-        if not digest or (digest != repeats and not federation.spec.privacy.secure_aggregation):
-            raise RefusedError(Refusal.CONFLICT, "the update that it repeats is not here")
 
 
 def _round_to_count_in(connection: Connection, federation: Federation, now: float) -> Round:

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, case, func, selec
 from fedfit_coordinator.store import updates
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
 from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.leases import LeaseState
+from fedfit_coordinator.store.leases import LeaseState, at_work
 from fedfit_coordinator.store.paging import Window, read_page, read_sorted_page
 from fedfit_coordinator.store.tables import devices, leases
 from fedfit_coordinator.store.tables import updates as update_rows
@@ -90,21 +90,19 @@ def _filtered(federation: Federation, now: float, only: DeviceFilter) -> Select[
         query = query.where(devices.c.name.icontains(only.search, autoescape=True))
     if only.state == "training":
         # Says no more than the next line, but lets an index skip the rest of a large fleet.
-        working = (leases.c.state == LeaseState.WORKING) & (leases.c.expires_at > now)
-        query = query.where(devices.c.id.in_(select(leases.c.device_id).where(working)))
+        query = query.where(devices.c.id.in_(select(leases.c.device_id).where(at_work(now))))
     return query.where(query.selected_columns.state == only.state) if only.state else query
 
 
 def _query(federation: Federation, now: float) -> Select[*tuple[Any, ...]]:
     last = leases.alias("last")
     last_id = select(func.max(leases.c.id)).where(leases.c.device_id == devices.c.id)
-    is_working = last.c.state == LeaseState.WORKING
     in_queue = devices.c.waiting_since.is_not(None) & (
         devices.c.last_seen_at > now - LONGEST_HINT_SECONDS
     )
     state = case(
         (devices.c.revoked_at.is_not(None), "revoked"),
-        (is_working & (last.c.expires_at > now), "training"),
+        (at_work(now, last), "training"),
         ((devices.c.expected_until > now) | in_queue, "waiting"),
         else_="idle",
     )

@@ -166,8 +166,11 @@ def count_by_rung(connection: Connection, federation_id: int) -> dict[int | None
     return dict(connection.execute(_BY_RUNG, {"federation": federation_id}).all())
 
 
+def record_spending(connection: Connection, device_id: int, epsilon: float | None) -> None:
+    connection.execute(_CHANGE, {"device": device_id, "epsilon_spent": epsilon})
+
+
 def spending(connection: Connection, federation_id: int) -> tuple[float, int]:
-    """The most epsilon that any has spent, and how many have spent some."""
     spent = devices.c.epsilon_spent
     query = select(func.max(spent), func.count(spent)).where(_MEMBER)
     most, count = connection.execute(query, {"federation": federation_id}).one()

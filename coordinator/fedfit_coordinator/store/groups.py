@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, bindparam, delete, func, insert, select, update
 
-from fedfit_coordinator.store.rounds import RoundState
 from fedfit_coordinator.store.tables import (
     answers,
     devices,
@@ -146,18 +145,18 @@ def last_largest(connection: Connection, federation_id: int) -> dict[str, float]
     return connection.scalar(query.limit(1)) or {}
 
 
-def totals(
-    connection: Connection, federation_id: int, round_id: int, *, with_earlier: bool
-) -> Iterator[tuple[bytes, list[int]]]:
-    """Each with its classes' numbers."""
-    wanted = groups.c.round_id == round_id
-    if with_earlier:
-        wanted |= (rounds.c.federation_id == federation_id) & (rounds.c.state == RoundState.CLOSED)
-    ids = select(groups.c.id).join(rounds).where(wanted, _SUMMED).order_by(groups.c.id)
-    for id_ in connection.scalars(ids).all():
-        query = select(groups.c.total, groups.c.class_numbers).where(groups.c.id == id_)
-        total, numbers = connection.execute(query).one()
-        yield total, numbers
+def summed(connection: Connection, federation_id: int, round_id: int | None = None) -> list[int]:
+    """The groups that have a sum: of that round, or of all. A round that is called off has none."""
+    query = select(groups.c.id).join(rounds).where(rounds.c.federation_id == federation_id, _SUMMED)
+    query = query.where(groups.c.round_id == round_id) if round_id else query
+    return list(connection.scalars(query.order_by(groups.c.id)))
+
+
+def total(connection: Connection, group_id: int) -> tuple[bytes, list[int]]:
+    """With its classes' numbers."""
+    query = select(groups.c.total, groups.c.class_numbers).where(groups.c.id == group_id)
+    data, numbers = connection.execute(query).one()
+    return data, numbers
 
 
 def mean_loss(connection: Connection, round_id: int) -> float | None:

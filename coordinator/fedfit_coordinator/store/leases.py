@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select, update
+from sqlalchemy.sql import ColumnElement, Executable, FromClause
 
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
 
@@ -23,6 +24,7 @@ class Lease:
     round_id: int
     device_id: int
     rung: int
+    learner: str
     state: str
     granted_at: float
     expires_at: float
@@ -36,11 +38,17 @@ _WORKING = leases.c.state == LeaseState.WORKING
 _BY_ID = select(leases).where(_OWN, leases.c.id == bindparam("lease"))
 _BY_ROUND = select(leases).where(_OWN, _IN_ROUND)
 _AT_WORK = select(leases).where(_OWN, _WORKING)
+_LAST = select(leases).where(_OWN).order_by(leases.c.id.desc()).limit(1)
 _RENEW = update(leases).where(_OWN, _IN_ROUND).returning(leases)
 _ADD = insert(leases).returning(leases)
 _END = update(leases).where(leases.c.id == bindparam("lease"), leases.c.state != LeaseState.DONE)
 _REFUSE = update(leases).values(state=LeaseState.REFUSED)
 _RELEASE = update(leases).where(_OWN, _WORKING, ~_IN_ROUND).values(state=LeaseState.RELEASED)
+
+
+def at_work(now: Any, table: FromClause = leases) -> ColumnElement[bool]:
+    """Of a lease that has time left. `now` is a time, or a parameter for one."""
+    return and_(table.c.state == LeaseState.WORKING, table.c.expires_at > now)
 
 
 def grant(
@@ -77,6 +85,10 @@ def release(connection: Connection, device_id: int, *, but_in_round: int = 0) ->
 
 def find_working(connection: Connection, device_id: int) -> Lease | None:
     return _first(connection, _AT_WORK, device=device_id)
+
+
+def find_last(connection: Connection, device_id: int) -> Lease | None:
+    return _first(connection, _LAST, device=device_id)
 
 
 def working_in(connection: Connection, federation_id: int, from_round: int) -> list[Lease]:

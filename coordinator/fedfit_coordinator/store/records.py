@@ -38,3 +38,5 @@ class UpdateSummary(NamedTuple):
     images: int
     steps: int
     rung: int
+    learner: str
+    id: int

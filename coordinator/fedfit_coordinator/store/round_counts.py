@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, func, select
 
-from fedfit_coordinator.store.leases import LeaseState
+from fedfit_coordinator.store.leases import at_work
 from fedfit_coordinator.store.rounds import Round
 from fedfit_coordinator.store.tables import devices, leases, rounds, updates
 
@@ -12,7 +12,7 @@ _UPDATES = select(func.count()).where(updates.c.round_id == bindparam("round"))
 _WORKING = (
     select(func.count())
     .select_from(leases.join(rounds))
-    .where(leases.c.state == LeaseState.WORKING, leases.c.expires_at > bindparam("round_time"))
+    .where(at_work(bindparam("round_time")))
     .where(rounds.c.federation_id == bindparam("federation"))
     .where(rounds.c.number.between(bindparam("first"), bindparam("last")))
 )

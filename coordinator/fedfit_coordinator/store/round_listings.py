@@ -5,7 +5,7 @@ from dataclasses import asdict
 from sqlalchemy import Connection, case, func, select
 
 from fedfit_coordinator.store import updates as update_store
-from fedfit_coordinator.store.leases import LeaseState
+from fedfit_coordinator.store.leases import LeaseState, at_work
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_coordinator.store.tables import devices, leases, rounds, updates
@@ -36,9 +36,8 @@ def statuses(connection: Connection, found: list[Round]) -> list[RoundStatus]:
 
 
 def stragglers(connection: Connection, federation_id: int, now: float) -> list[Straggler]:
-    working = (leases.c.state == LeaseState.WORKING) & (leases.c.expires_at > now)
     query = select(leases.c.device_id, leases.c.granted_at).join(rounds)
-    query = query.where(working, rounds.c.federation_id == federation_id)
+    query = query.where(at_work(now), rounds.c.federation_id == federation_id)
     oldest = query.order_by(leases.c.granted_at).limit(_STRAGGLERS).subquery()
     rows = connection.execute(
         select(oldest, devices.c.name).join(devices).order_by(oldest.c.granted_at)
@@ -67,7 +66,7 @@ def task_page(
     state = case(
         (leases.c.state == LeaseState.DONE, "accepted"),
         (leases.c.state != LeaseState.WORKING, leases.c.state),
-        (leases.c.expires_at > now, "training"),
+        (at_work(now), "training"),
         else_="expired",
     )
     query = (

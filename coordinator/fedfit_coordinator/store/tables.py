@@ -236,6 +236,7 @@ leases = _table(
     _owner("round_id", "rounds"),
     _owner("device_id", "devices"),
     Column("rung", Integer, nullable=False),
+    Column("learner", Text, nullable=False, server_default="gradients"),
     Column("state", Text, nullable=False),
     Column("granted_at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),

@@ -1,11 +1,11 @@
 """The devices' sparse updates."""
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, Select, bindparam, delete, func, insert, select, update
 
-from fedfit_coordinator.store.leases import Lease, LeaseState
+from fedfit_coordinator.store.leases import Lease, LeaseState, at_work
 from fedfit_coordinator.store.records import Update, UpdateSummary
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_coordinator.store.tables import devices, leases, rounds, update_tensors, updates
@@ -39,7 +39,9 @@ _STANDING = (
     .group_by(leases.c.device_id)
     .correlate(None)
 )
-_SUMMARIES = select(updates.c.change_size, updates.c.images, updates.c.steps, leases.c.rung)
+_SUMMARIES: Select[*tuple[Any, ...]] = select(
+    *updates.c["change_size", "images", "steps"], *leases.c["rung", "learner"], updates.c.id
+)
 _RECENT = (
     _SUMMARIES.select_from(updates.join(leases).join(rounds, rounds.c.id == updates.c.round_id))
     .where(rounds.c.federation_id == bindparam("federation"))
@@ -201,13 +203,9 @@ def record_classes(connection: Connection, federation_id: int, numbers: list[int
     connection.execute(statement.values(class_numbers=numbers))
 
 
-def standing(connection: Connection, federation_id: int) -> dict[int, UpdateSummary]:
-    """By id, for a method that keeps each device's latest update."""
-    query = _SUMMARIES.add_columns(updates.c.id).join_from(updates, leases)
-    rows = connection.execute(
-        query.where(updates.c.id.in_(_STANDING)), {"federation": federation_id}
-    )
-    return {row.id: UpdateSummary(*row[:-1]) for row in rows}
+def standing(connection: Connection, federation_id: int) -> list[UpdateSummary]:
+    query = _SUMMARIES.join_from(updates, leases).where(updates.c.id.in_(_STANDING))
+    return [UpdateSummary(*row) for row in connection.execute(query, {"federation": federation_id})]
 
 
 def standing_digest(connection: Connection, federation_id: int, device_id: int) -> str | None:
@@ -229,9 +227,8 @@ def last_counted_digest(connection: Connection, device_id: int) -> str | None:
 
 def count_resting(connection: Connection, round_: Round, now: float) -> int:
     """Devices whose update stands, and that are neither in this round nor about to be."""
-    at_work = (leases.c.state == LeaseState.WORKING) & (leases.c.expires_at > now)
     in_round = select(leases.c.device_id).where(leases.c.round_id == round_.id).correlate(None)
-    in_round = in_round.where(at_work | (leases.c.state == LeaseState.DONE))
+    in_round = in_round.where(at_work(now) | (leases.c.state == LeaseState.DONE))
     query = _STANDING.where(
         func.coalesce(devices.c.expected_until, 0) <= now, devices.c.id.not_in(in_round)
     )

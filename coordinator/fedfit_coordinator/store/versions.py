@@ -5,7 +5,8 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, Row, bindparam, delete, insert, select, update
 
-from fedfit_coordinator.store.federations import parse_spec
+from fedfit_coordinator.store import repairs
+from fedfit_coordinator.store.federations import Federation, parse_spec
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.records import SharedState
 from fedfit_coordinator.store.tables import version_states, versions
@@ -73,6 +74,10 @@ def get(connection: Connection, federation_id: int, number: int) -> Version:
     return _from_row(row)
 
 
+def latest(connection: Connection, federation: Federation) -> Version:
+    return get(connection, federation.id, federation.version)
+
+
 def get_kept(connection: Connection, federation_id: int, number: int) -> Version:
     if not (version := get(connection, federation_id, number)).kept:
         message = f"version {number} is no longer kept: only recent and pinned ones are"
@@ -95,7 +100,8 @@ def load(connection: Connection, version: Version) -> SharedState:
         query = select(column).where(version_states.c.version_id == version.id)
         return wire.decode(connection.execute(query).scalar_one())[0].arrays
 
-    return SharedState(part(version_states.c.weights), part(version_states.c.method_state))
+    weights, extras = part(version_states.c.weights), part(version_states.c.method_state)
+    return SharedState(weights, extras, repairs.load(connection, version.federation_id))
 
 
 def earlier_spec(connection: Connection, version: Version) -> FederationSpec | None:

@@ -5,22 +5,23 @@ before any device learns of it.
 """
 
 import logging
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Iterable
 from functools import lru_cache
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation import group_sums
-from fedfit_coordinator.methods import server_half
-from fedfit_coordinator.rounds.progress import begin_round_again, group_step
+from fedfit_coordinator.channels import group_sums
+from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.store import devices, federations, groups, leases, rounds, updates
-from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.groups import Group, Member
+from fedfit_coordinator.store.live_round import begin_round_again, current_round
 from fedfit_coordinator.store.rounds import Round, RoundState
 from fedfit_core.messages.groups import FEWEST_HOLDERS, GroupPlan, GroupView, Phase
-from fedfit_core.messages.protocol import GRACE_SECONDS
+from fedfit_core.messages.protocol import GRACE_SECONDS, Learner
+from fedfit_core.methods import settings_of
 from fedfit_core.privacy.masking import unmasked_sums
 from fedfit_core.privacy.shells import GroupSum, Shells
 from fedfit_core.support.errors import FormatError, Refusal, RefusedError
@@ -28,16 +29,14 @@ from fedfit_core.support.errors import FormatError, Refusal, RefusedError
 logger = logging.getLogger(__name__)
 
 
-class Groups:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
-        self._database, self._clock = database, clock
-
+class Groups(Operations):
     def view(self, device: Device, task_id: int) -> tuple[GroupView, int, int]:
         """With the federation's version and its `group_step`, to wait for a change of either."""
         with self._database.read() as connection:
             federation = federations.get(connection, device.federation_id)
             view = _view(connection, federation, device, task_id)
-            return view, federation.version, group_step(connection, federation)
+            round_ = current_round(connection, federation)
+            return view, federation.version, group_step(connection, round_) if round_ else 0
 
     def answer(self, device: Device, task_id: int, phase: Phase, data: bytes) -> None:
         """One that comes twice, or after its phase, changes nothing."""
@@ -59,8 +58,6 @@ class Groups:
         """As far as it can go now. True once the round can be published."""
         with self._database.read() as connection:
             federation = federations.get(connection, round_.federation_id)
-            if not federation.spec.privacy.secure_aggregation:
-                return True
             found = groups.in_round(connection, round_.id)
             at_work = [one for one in found if Phase(one.phase).needs_answer]
             due = [one for one in at_work if self._is_due(connection, federation, one)]
@@ -85,15 +82,19 @@ class Groups:
     def _form(self, connection: Connection, federation: Federation, round_: Round) -> bool:
         spec, policy, now = federation.spec, federation.policy, self._clock()
         ready = groups.members_in(connection, round_.id)
-        _drop(connection, round_.id, [one for one in ready if not one.is_there(now)], "it left")
+        drop_members(
+            connection, round_.id, [one for one in ready if not one.is_there(now)], "it left"
+        )
         if len(ready := [one for one in ready if one.is_there(now)]) < FEWEST_HOLDERS:
             if len(updates.ids_in(connection, round_.id)) < policy.quorum:
                 rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
                 return False
             # The others said that they have nothing new.
-            _drop(connection, round_.id, ready, f"fewer than {FEWEST_HOLDERS} had anything to add")
+            drop_members(
+                connection, round_.id, ready, f"fewer than {FEWEST_HOLDERS} had anything to add"
+            )
             return True
-        is_sums = server_half(spec).settings.sends_sums(round_.number, policy.rounds)
+        is_sums = settings_of(spec).learner_for(round_.number, policy.rounds) == Learner.STATISTICS
         largest = groups.last_largest(connection, federation.id)
         for members in group_sums.partition(spec, ready, is_sums):
             groups.add(
@@ -133,11 +134,11 @@ class Groups:
             logger.warning(
                 "%s: a group of %d is discarded: %s", federation.name, len(members), total
             )
-            _drop(connection, group.round_id, members, f"its group was discarded: {total}")
+            drop_members(connection, group.round_id, members, f"its group was discarded: {total}")
             groups.change(connection, group, phase=Phase.DROPPED, plan="")
             return
         absent = [one for one in members if one.place not in group.survivors]
-        _drop(connection, group.round_id, absent, "its masked update did not come in time")
+        drop_members(connection, group.round_id, absent, "its masked update did not come in time")
         groups.change(
             connection,
             group,
@@ -147,6 +148,11 @@ class Groups:
             largest=group_sums.largest_changes(total),
             loss=None if federation.spec.privacy.epsilon else total.loss,
         )
+
+
+def group_step(connection: Connection, round_: Round) -> int:
+    phases = [one.phase for one in groups.in_round(connection, round_.id)]
+    return zlib.crc32(" ".join((str(round_.id), *phases)).encode())
 
 
 def _view(
@@ -200,7 +206,9 @@ def _owes_answer(connection: Connection, group: Group, member: Member) -> bool:
     return _is_asked(group, member) and member.place not in answered
 
 
-def _drop(connection: Connection, round_id: int, members: Iterable[Member], reason: str) -> None:
+def drop_members(
+    connection: Connection, round_id: int, members: Iterable[Member], reason: str
+) -> None:
     for member in members:
         leases.refuse(connection, updates.remove(connection, round_id, member.device_id), reason)
 

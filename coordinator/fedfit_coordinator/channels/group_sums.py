@@ -1,4 +1,4 @@
-"""Under secure aggregation a group's sum stands in for its members' updates."""
+"""Form the groups of secure aggregation, and turn their sums into updates."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from fedfit_coordinator.store.records import Update
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec, Policy
 from fedfit_core.messages.groups import FEWEST_HOLDERS, LARGEST_GROUP, GroupMember, GroupPlan
-from fedfit_core.messages.protocol import UpdateReport
+from fedfit_core.messages.protocol import Learner, UpdateReport
 from fedfit_core.methods.sums import SUMS
 from fedfit_core.model.slicing import tensor_index, widths_of
 from fedfit_core.model.tensors import STATISTIC
@@ -96,12 +96,16 @@ def largest_changes(total: GroupSum) -> dict[str, float] | None:
 
 
 def as_updates(
-    spec: FederationSpec, total: bytes, class_numbers: list[int]
+    spec: FederationSpec, learner: Learner, total: bytes, class_numbers: list[int]
 ) -> Iterator[tuple[int, Update]]:
-    """One for each rung, whose weighted mean is the group's again. Each is a slice of that mean."""
+    """One for each rung, whose weighted mean is the group's again. Each is a slice of that mean.
+
+    There are none if the sum is another learner's.
+    """
     packed, facts = wire.read(total)
-    payload, outer_images = packed.opened(), 0
-    is_sums, largest = SUMS in payload.kinds.values(), widths_of(payload.selection)
+    if (is_sums := SUMS in packed.kinds.values()) != (learner == Learner.STATISTICS):
+        return
+    payload, outer_images, largest = packed.opened(), 0, widths_of(packed.selection)
     earlier = None if class_numbers == spec.class_index.numbers else class_numbers
     for rung, images in sorted(_Facts.model_validate(facts).images.items()):
         if images == outer_images:

@@ -1,0 +1,150 @@
+"""What the engine asks of a learner: what devices download, and how to check, keep and aggregate
+what they send. By default, an update counts in one round only."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+from sqlalchemy import Connection
+
+from fedfit_coordinator.aggregation.bounds import Bounds
+from fedfit_coordinator.aggregation.checks import Aggregate, require_roster
+from fedfit_coordinator.channels.plain import Channel, Collected
+from fedfit_coordinator.methods import ServerHalf
+from fedfit_coordinator.store import rounds, updates
+from fedfit_coordinator.store.devices import Device
+from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.leases import Lease
+from fedfit_coordinator.store.records import SharedState, UpdateSummary
+from fedfit_coordinator.store.rounds import Round
+from fedfit_coordinator.store.updates import CheckedUpdate
+from fedfit_core.formats import wire
+from fedfit_core.formats.wire import Payload
+from fedfit_core.messages.federation import Policy
+from fedfit_core.messages.protocol import Learner, UpdateReport
+from fedfit_core.methods import method_named
+from fedfit_core.model.tensors import Widths
+from fedfit_core.support.errors import FormatError
+from fedfit_core.support.records import validating
+
+KEPT_ROUNDS = 5
+"""Older versions lose their weights unless pinned, and older updates their tensors."""
+
+
+class BackboneOf(NamedTuple):
+    rung: int
+    is_served: bool = True
+    """Otherwise it is that of the model to train, which can be coarser."""
+
+
+class ServerLearner(ABC):
+    """`half` does the method's arithmetic, and `channel` brings the updates."""
+
+    name: ClassVar[Learner]
+
+    def __init__(self, half: ServerHalf[Any], channel: Channel) -> None:
+        self.half, self.channel, self.spec = half, channel, half.spec
+
+    def task_backbones(self, rung: int) -> list[BackboneOf]:
+        """Those that a task names, its own first. With none, its model comes whole."""
+        return []
+
+    def served_backbones(self, rung: int) -> list[BackboneOf]:
+        """The same for a model to predict with. It is one that never changes."""
+        return []
+
+    @abstractmethod
+    def size_limit(self, widths: Widths) -> int:
+        """Of an update, in bytes."""
+
+    def check(self, rung: int, base_version: int, body: bytes) -> CheckedUpdate:
+        widths, size = self.spec.ladder[rung], 0.0
+        packed, facts = wire.read(body, self.size_limit(widths))
+        wire.check_values(payload := packed.opened())
+        with validating("its report", FormatError):
+            report = UpdateReport.model_validate(facts)
+        require_roster(self.spec, report)
+        self._check_report(payload, report, base_version)
+        if report.repeats is None and self.channel.shows_tensors(payload, report):
+            size = self._check_tensors(payload, report, widths)
+        else:
+            packed = replace(packed, selection=widths)
+        return CheckedUpdate(packed, report, size, wire.digest_of(body), len(body))
+
+    def _check_report(self, payload: Payload, report: UpdateReport, base_version: int) -> None:
+        if report.base_version != base_version:
+            raise FormatError(
+                f"it was trained from version {report.base_version}, not {base_version}"
+            )
+        if report.repeats is not None:
+            raise FormatError("an update can be repeated only where updates are kept")
+
+    @abstractmethod
+    def _check_tensors(self, payload: Payload, report: UpdateReport, widths: Widths) -> float:
+        """Returns their size, by which the update is bounded."""
+
+    def keep(
+        self,
+        connection: Connection,
+        lease: Lease,
+        round_: Round,
+        checked: CheckedUpdate,
+        staleness: int,
+    ) -> None:
+        update_id = updates.add(connection, lease, round_.id, checked, staleness)
+        self.channel.add(connection, update_id, checked.report)
+
+    def kept_digest(self, connection: Connection, device: Device) -> str | None:
+        """Of an update that goes on counting, so that the device need not send it again."""
+        return None
+
+    def count_resting(self, connection: Connection, round_: Round, now: float) -> int:
+        """Devices that count in a round without taking part."""
+        return 0
+
+    def withdraw(
+        self, connection: Connection, federation: Federation, device_id: int
+    ) -> Aggregate | None:
+        """The global model without what is kept of this device, if that changes it."""
+        return None
+
+    def drop_old_payloads(self, connection: Connection, federation: Federation) -> None:
+        if old := rounds.find(connection, federation.id, federation.rounds_completed - KEPT_ROUNDS):
+            self.channel.drop_payloads(connection, old)
+
+    def why_no_rollback(self) -> str | None:
+        return (
+            None
+            if method_named(self.spec.method).shares_model
+            else "has no shared model to roll back"
+        )
+
+    def collect(
+        self, connection: Connection, federation: Federation, round_: Round, base: SharedState
+    ) -> Collected:
+        bounds_for = partial(self._bounds, federation.policy, base)
+        return self.channel.collect(connection, round_, self.name, bounds_for)
+
+    @abstractmethod
+    def _bounds(
+        self,
+        policy: Policy,
+        base: SharedState,
+        own: Sequence[UpdateSummary],
+        earlier: Sequence[UpdateSummary],
+    ) -> Bounds: ...
+
+    @abstractmethod
+    def aggregate(
+        self, policy: Policy, base: SharedState, collected: Collected
+    ) -> SharedState | None:
+        """None if these updates make no version."""
+
+    def mean_loss(self, connection: Connection, round_: Round) -> float | None:
+        return self.channel.mean_loss(connection, round_)
+
+    def spending(self, connection: Connection, federation_id: int) -> tuple[float | None, int]:
+        """The most epsilon that any device has spent, and how many have spent some."""
+        return None, 0
