@@ -11,7 +11,6 @@ from fedfit_coordinator.admin.versioning import Versioning
 from fedfit_coordinator.channels.groups import Groups
 from fedfit_coordinator.fleet.pieces import Pieces
 from fedfit_coordinator.fleet.registry import Registry
-from fedfit_coordinator.fleet.reporting import Reports
 from fedfit_coordinator.rounds.closing import Closing
 from fedfit_coordinator.rounds.deadlines import SteadyClock
 from fedfit_coordinator.rounds.downloads import Downloads, LatestVersions
@@ -40,7 +39,6 @@ class Coordinator:
         self.downloads = Downloads(database, latest)
         self.uploads = Uploads(database, clock, silence_seconds)
         self.pieces = Pieces(database, clock)
-        self.reporting = Reports(database, clock)
         self.validating = Validation(database, clock, latest)
         self.groups = Groups(database, clock)
         self.closing = Closing(database, clock, latest)

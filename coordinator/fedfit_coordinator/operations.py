@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.store import federations
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.records import Federation
 
 Clock = Callable[[], float]
 

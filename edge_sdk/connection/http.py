@@ -153,18 +153,6 @@ class HttpClient:
                 f"{self.label} did not answer as a fedfit coordinator does: it sent {cause}"
             ) from error
 
-    def send(
-        self,
-        method: str,
-        path: str,
-        token: str,
-        body: BaseModel | dict[str, Any] | bytes | None = None,
-        limit: int = _LARGEST_JSON_BYTES,
-        /,
-        **query: float | str,
-    ) -> bytes:
-        return self.exchange(method, path, token, body, limit, **query).content
-
     def exchange(
         self,
         method: str,

@@ -147,7 +147,7 @@ class HttpTransport:
         return self._download("v1/device/model", token, limit, rung=rung)
 
     def report_model(self, token: str, report: ModelReport) -> None:
-        self._client.send("POST", "v1/device/reports", token, report)
+        self._client.exchange("POST", "v1/device/reports", token, report)
 
     def _download(self, path: str, token: str, limit: int, **query: int) -> bytes:
         content = self._transfers.download(path, token, limit, **query)

@@ -89,7 +89,7 @@ class AdminConnection:
                     return transfers.upload(method, path, token, body, limit, **given).content
                 if method == "GET":
                     return transfers.download(path, token, limit, **given)
-                return client.send(method, path, token, body, limit, **given)
+                return client.exchange(method, path, token, body, limit, **given).content
 
             # Only that request would count twice if it did arrive the first time.
             return _with_retries(attempt, () if path.endswith("/extend") else _RETRY_SECONDS)

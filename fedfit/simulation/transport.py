@@ -63,4 +63,4 @@ class DirectTransport:
         return self._coordinator.downloads.for_serving(self._device(token), rung).content
 
     def report_model(self, token: str, report: ModelReport) -> None:
-        self._coordinator.reporting.accept(self._device(token), report)
+        self._coordinator.registry.accept_report(self._device(token), report)

@@ -66,7 +66,7 @@ def test_a_change_keeps_what_it_does_not_name_and_is_checked_as_a_whole(run):
 def test_deleting_leaves_only_the_audit_log_and_ended_tokens_and_frees_the_name(run):
     (device,) = run.create(1)
     run.train(device)
-    run.coordinator.reporting.accept(device, model_report())
+    run.coordinator.registry.accept_report(device, model_report())
     run.coordinator.administration.delete(ADMIN, "f")
     assert [t for t in metadata.tables if run.scalar(f"SELECT count(*) FROM {t}")] == [
         "audit_entries",

@@ -123,8 +123,8 @@ def test_wild_statistics_behind_ordinary_weights_are_bounded(run):
 
 def test_more_steps_allow_a_larger_change_but_claiming_them_has_a_limit():
     usual = [UpdateSummary(size=0.01, images=100, steps=16, rung=0, learner="gradients", id=1)]
-    limits = bounds.Bounds(LAYOUT, Policy(), usual, 1, {})
+    limits = bounds.Bounds(LAYOUT, Policy(), {}, usual)
     allowed = [limits.share_kept(1, steps) for steps in (1, 16, 64, 10**9)]
     np.testing.assert_allclose(allowed, 0.05 * np.sqrt([1, 1, 4, 5]))
-    unlimited = bounds.Bounds(LAYOUT, Policy(max_weight=0), usual, 1, {})
+    unlimited = bounds.Bounds(LAYOUT, Policy(max_weight=0), {}, usual)
     assert unlimited.share_kept(1, 1600) == pytest.approx(0.5)

@@ -117,7 +117,7 @@ def test_a_download_is_the_largest_trained_size_within_each_limit(run):
 
 def test_hold_out_reports_are_weighted_by_images_and_count_once(run):
     one, other, unlabelled = run.create(3)
-    accept = run.coordinator.reporting.accept
+    accept = run.coordinator.registry.accept_report
     accept(one, model_report(hold_out_images=0, accuracy_before=None, accuracy_after=None))
     for _ in range(2):
         accept(one, model_report(hold_out_images=10, accuracy_before=0.2, accuracy_after=0.6))
@@ -222,7 +222,7 @@ def test_devices_sort_by_each_column_with_blanks_last(run, sort):
         run.now += 1
         run.upload(device, run.task(device, rung))
         report = model_report(used={"macs_fraction": 1 / rung}, version_in_use=5 - rung)
-        run.coordinator.reporting.accept(device, report)
+        run.coordinator.registry.accept_report(device, report)
     read = partial(
         run.coordinator.inspection.devices, "f", DeviceFilter(sort=sort, descending=True)
     )

@@ -9,7 +9,7 @@ from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.rounds.progress import wake, withdraw_kept_update, withdraw_update
 from fedfit_coordinator.store import audit, device_listings, devices, leases, tokens
 from fedfit_coordinator.store.audit import Actor
-from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.records import Federation
 from fedfit_core.messages.admin import CreatedToken, DeviceStatus, NewToken, TokenStatus
 from fedfit_core.support.errors import Refusal, RefusedError
 

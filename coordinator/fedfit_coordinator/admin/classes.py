@@ -5,10 +5,10 @@ from sqlalchemy import Connection
 from fedfit_coordinator.admin import validation
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.operations import Operations
-from fedfit_coordinator.rounds.progress import add_version, wake
+from fedfit_coordinator.rounds.progress import publish_at_once, wake
 from fedfit_coordinator.store import audit, federations, updates, versions
 from fedfit_coordinator.store.audit import Actor
-from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.records import Federation
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.messages.admin import ChangedClasses
 from fedfit_core.messages.federation import FederationSpec
@@ -38,12 +38,5 @@ def _publish(connection: Connection, old: Federation, spec: FederationSpec, now:
     wake(connection, old, now)
     new = federations.change(connection, old.id, spec=spec.model_dump_json())
     validation.follow_classes(connection, new)
-    return add_version(
-        connection,
-        new,
-        versions.EncodedState.of(spec.layout, state),
-        now,
-        round=old.rounds_completed,
-        caution=old.caution,
-        rounds_trained=last.rounds_trained,
-    ).version
+    kept = {"caution": old.caution, "rounds_trained": last.rounds_trained}
+    return publish_at_once(connection, new, state, now, **kept).version

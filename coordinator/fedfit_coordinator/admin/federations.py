@@ -10,10 +10,10 @@ from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.progress import wake
-from fedfit_coordinator.store import audit, devices, federations, repairs, rounds, versions
+from fedfit_coordinator.store import audit, devices, federations, rounds, versions
 from fedfit_coordinator.store.audit import Actor
-from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.live_round import call_off_round, open_next_round
+from fedfit_coordinator.store.records import Federation
 from fedfit_core.creation import NewFederation, Start, check_average
 from fedfit_core.messages.admin import NewToken
 from fedfit_core.messages.federation import Origin, Policy, PolicyChange
@@ -44,7 +44,7 @@ class Administration(Operations):
                     connection, state, federation_id=federation.id, created_at=now, **first
                 )
                 if start and start.repairs:
-                    repairs.add(connection, federation.id, start.repairs)
+                    versions.add_repairs(connection, federation.id, start.repairs)
                 rounds.open_round(connection, federation.id, number=1, base_version=0, now=now)
                 audit.record(connection, by, now, "create", spec.name, method=spec.method)
         except IntegrityError as error:

@@ -23,11 +23,9 @@ from fedfit_coordinator.store import (
     versions,
 )
 from fedfit_coordinator.store.device_listings import DeviceFilter
-from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.live_round import current_round
 from fedfit_coordinator.store.paging import Window
-from fedfit_coordinator.store.rounds import Round
-from fedfit_coordinator.store.versions import Version
+from fedfit_coordinator.store.records import Federation, Round, Version
 from fedfit_core.messages.admin import (
     AuditEntry,
     ChannelUse,

@@ -12,9 +12,8 @@ from fedfit_coordinator.rounds.downloads import LatestVersions, require_whole_mo
 from fedfit_coordinator.store import audit, federations, validation, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store.records import Federation, Version
 from fedfit_coordinator.store.validation import Cells
-from fedfit_coordinator.store.versions import Version
 from fedfit_core.formats.validation_set import ValidationSet
 from fedfit_core.messages.admin import ClassAccuracy, Confusion
 from fedfit_core.messages.federation import FederationSpec

@@ -4,7 +4,7 @@ import secrets
 
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.operations import Operations
-from fedfit_coordinator.rounds.progress import add_version, drop_old_payloads, wake
+from fedfit_coordinator.rounds.progress import drop_old_payloads, publish_at_once, wake
 from fedfit_coordinator.store import audit, federations, versions
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.live_round import call_off_round
@@ -36,15 +36,8 @@ class Versioning(Operations):
                 state = half.state_from(earlier, state)
             state = half.at_rest(state)
             call_off_round(connection, federation, f"an admin rolled back to version {number}")
-            published = add_version(
-                connection,
-                federation,
-                versions.EncodedState.of(spec.layout, state),
-                now,
-                round=federation.rounds_completed,
-                rounds_trained=target.rounds_trained,
-                rollback_of=number,
-            ).version
+            facts = {"rounds_trained": target.rounds_trained, "rollback_of": number}
+            published = publish_at_once(connection, federation, state, now, **facts).version
             wake(connection, federation, now)
             rollback = {"rollback_version": published, "rollback_id": secrets.token_hex(8)}
             federations.change(connection, federation.id, **rollback)

@@ -28,17 +28,19 @@ class Bounds:
         self,
         layout: Layout,
         policy: Policy,
-        recent: Sequence[UpdateSummary],
-        count: int,
         base: Arrays,
-        largest_usual: float = _LARGEST_USUAL_CHANGE,
+        own: Sequence[UpdateSummary],
+        earlier: Sequence[UpdateSummary] = (),
+        *,
+        has_scale: bool = True,
     ) -> None:
-        """The first `count` of `recent` are the round's own."""
+        """Without a scale, `own` are compared only with each other."""
+        recent = [*own, *earlier] if has_scale else own
         self._layout, self._policy, self._base = layout, policy, base
         usual_size = median_low([one.size for one in recent if one.size] or [0])
-        self._usual_size = min(usual_size, largest_usual)
+        self._usual_size = min(usual_size, _LARGEST_USUAL_CHANGE if has_scale else math.inf)
         # All of a round can grow at once, as when more rounds raise the learning rate again.
-        self._agreed_size = max(self._usual_size, median_low(one.size for one in recent[:count]))
+        self._agreed_size = max(self._usual_size, median_low(one.size for one in own))
         self._most_images = policy.max_weight * median_low(one.images for one in recent) or math.inf
         self._usual_steps = max(1, median_low(one.steps for one in recent))
 

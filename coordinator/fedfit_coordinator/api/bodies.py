@@ -15,8 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from fedfit_coordinator.fleet.pieces import Pieces
 from fedfit_coordinator.rounds.slicing import Download
-from fedfit_coordinator.store.devices import Device
 from fedfit_coordinator.store.pieces import Body
+from fedfit_coordinator.store.records import Device
 from fedfit_core.formats import wire
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 

@@ -23,7 +23,7 @@ from fedfit_coordinator.api.context import Running, Service
 from fedfit_coordinator.api.guards import Caller, JoinTokenId, guarded_router
 from fedfit_coordinator.rounds.uploads import Expected, RoundSealedError
 from fedfit_coordinator.store.database import OUTAGES
-from fedfit_coordinator.store.devices import Device
+from fedfit_coordinator.store.records import Device
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
@@ -199,7 +199,7 @@ async def download_model(
 @router.post("/reports", status_code=204, max_body_size=_SMALL_BYTES)
 async def report_model(service: Running, device: Caller, body: ModelReport) -> None:
     """Say how a version did on this device, before and after personalising."""
-    await service.for_whole_fleet(service.coordinator.reporting.accept, device, body)
+    await service.for_whole_fleet(service.coordinator.registry.accept_report, device, body)
 
 
 def _take_task(

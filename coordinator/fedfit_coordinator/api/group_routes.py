@@ -10,7 +10,7 @@ from fedfit_coordinator.api.bodies import BINARY_BODY, Earlier
 from fedfit_coordinator.api.context import Running, Service
 from fedfit_coordinator.api.device_routes import TaskId
 from fedfit_coordinator.api.guards import Caller
-from fedfit_coordinator.store.devices import Device
+from fedfit_coordinator.store.records import Device
 from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import LONGEST_WAIT_SECONDS

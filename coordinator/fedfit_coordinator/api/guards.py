@@ -15,7 +15,7 @@ from fedfit_coordinator.api.context import Service
 from fedfit_coordinator.fleet.tokens import hash_token
 from fedfit_coordinator.logs import request_id
 from fedfit_coordinator.store.audit import Actor
-from fedfit_coordinator.store.devices import Device
+from fedfit_coordinator.store.records import Device
 from fedfit_core.messages.protocol import PROTOCOL, PROTOCOL_HEADER
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 

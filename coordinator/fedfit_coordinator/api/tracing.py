@@ -53,20 +53,9 @@ class Tracing:
         self._metrics.requests.labels(method, route, status).inc()
         self._metrics.request_seconds.labels(method, route).observe(seconds)
         if logger.isEnabledFor(logging.DEBUG):
-            fields = {
-                "method": method,
-                "route": route,
-                "status": status,
-                "seconds": round(seconds, 4),
-            }
-            fields["federation"] = (
-                scope.get("path_params", {}).get("name") if status < 400 else None
-            )
+            name = scope.get("path_params", {}).get("name") if status < 400 else None
+            fields = {"method": method, "route": route, "status": status, "federation": name}
+            extra = {"fields": fields | {"seconds": round(seconds, 4)}}
             logger.debug(
-                "%s %s: %d, request %s",
-                method,
-                route,
-                status,
-                request_id.get(),
-                extra={"fields": fields},
+                "%s %s: %d, request %s", method, route, status, request_id.get(), extra=extra
             )

@@ -7,8 +7,7 @@ from statistics import median_low
 
 import numpy as np
 
-from fedfit_coordinator.store.groups import Member
-from fedfit_coordinator.store.records import Update
+from fedfit_coordinator.store.records import Member, Update
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec, Policy
 from fedfit_core.messages.groups import FEWEST_HOLDERS, LARGEST_GROUP, GroupMember, GroupPlan

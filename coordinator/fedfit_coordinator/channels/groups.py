@@ -14,11 +14,8 @@ from sqlalchemy import Connection
 from fedfit_coordinator.channels import group_sums
 from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.store import devices, federations, groups, leases, rounds, updates
-from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.groups import Group, Member
 from fedfit_coordinator.store.live_round import begin_round_again, current_round
-from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.records import Device, Federation, Group, Member, Round, RoundState
 from fedfit_core.messages.groups import FEWEST_HOLDERS, GroupPlan, GroupView, Phase
 from fedfit_core.messages.protocol import GRACE_SECONDS, Learner
 from fedfit_core.methods import settings_of

@@ -10,11 +10,8 @@ from fedfit_coordinator.channels.plain import BoundsFor, Channel, Collected
 from fedfit_coordinator.operations import Clock
 from fedfit_coordinator.store import groups, rounds, updates
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.leases import Lease
 from fedfit_coordinator.store.live_round import begin_round_again, current_round
-from fedfit_coordinator.store.records import Update
-from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.records import Device, Federation, Lease, Round, RoundState, Update
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.protocol import Learner, UpdateReport
 from fedfit_core.support.errors import FormatError
@@ -76,8 +73,8 @@ class MaskedChannel(Channel):
         """Every sum so far. A device puts each image into only one of them."""
         return self._sums(connection, groups.summed(connection, federation.id), Learner.STATISTICS)
 
-    def kept_digest(self, connection: Connection, federation_id: int, device_id: int) -> str | None:
-        return updates.last_counted_digest(connection, device_id)
+    def kept_digest(self, connection: Connection, device: Device) -> str | None:
+        return updates.last_counted_digest(connection, device.id)
 
     def can_repeat(self, digest: str, kept_digest: str | None) -> bool:
         """All of a device's updates still count, and not only its last."""

@@ -9,10 +9,7 @@ from fedfit_coordinator.aggregation.bounds import Bounds
 from fedfit_coordinator.operations import Clock
 from fedfit_coordinator.store import updates
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.leases import Lease
-from fedfit_coordinator.store.records import Update, UpdateSummary
-from fedfit_coordinator.store.rounds import Round
+from fedfit_coordinator.store.records import Device, Federation, Lease, Round, Update, UpdateSummary
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Learner, UpdateReport
@@ -87,8 +84,8 @@ class Channel:
         """Each device's latest, from any round. Nothing else enters, so removing one is exact."""
         return _bounded(connection, updates.standing(connection, federation.id), (), bounds_for)
 
-    def kept_digest(self, connection: Connection, federation_id: int, device_id: int) -> str | None:
-        return updates.standing_digest(connection, federation_id, device_id)
+    def kept_digest(self, connection: Connection, device: Device) -> str | None:
+        return updates.standing_digest(connection, device.federation_id, device.id)
 
     def can_repeat(self, digest: str, kept_digest: str | None) -> bool:
         return digest == kept_digest

@@ -7,14 +7,14 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.fleet.tokens import device_token, hash_token, require_valid
 from fedfit_coordinator.operations import Operations
-from fedfit_coordinator.store import devices, federations, tokens
-from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.store.federations import Federation
+from fedfit_coordinator.store import devices, federations, reports, tokens
+from fedfit_coordinator.store.records import Device, Federation
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
     PROTOCOL,
     Enrolment,
     EnrolmentRequest,
+    ModelReport,
     NewRun,
     RunReply,
 )
@@ -76,6 +76,20 @@ class Registry(Operations):
     def spec_for(self, device: Device) -> FederationSpec:
         with self._database.read() as connection:
             return federations.get(connection, device.federation_id).spec
+
+    def accept_report(self, device: Device, report: ModelReport) -> None:
+        with self._database.write(durable=False) as connection:
+            federation = federations.get(connection, device.federation_id, lock=True)
+            federations.check_rung(federation, report.rung)
+            if report.version > federation.version:
+                raise RefusedError(Refusal.INVALID, f"there is no version {report.version}")
+            counted = devices.get(connection, device.id).reported_version
+            if report.hold_out_images and (counted is None or report.version > counted):
+                reports.add(connection, federation.id, report)
+                counted = report.version
+            values = {"report": report.model_dump(), "reported_version": counted}
+            devices.record_contact(connection, device, self._clock(), **values)
+            federations.count_on(connection, federation.id, served_bytes=report.download_bytes)
 
     def _admit(
         self, connection: Connection, federation: Federation, key: str, code: Refusal, **fields: Any

@@ -7,10 +7,7 @@ from typing import Literal
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.store import (
-    federations,
-    tokens,
-)
+from fedfit_coordinator.store import federations, tokens
 from fedfit_core.messages.admin import CreatedToken, NewToken, TokenStatus
 from fedfit_core.support.errors import Refusal, RefusedError
 

@@ -11,13 +11,10 @@ from fedfit_coordinator.aggregation.checks import Aggregate, checked_result
 from fedfit_coordinator.channels import channel_of
 from fedfit_coordinator.learners.base import ServerLearner
 from fedfit_coordinator.learners.gradients import Gradients
-from fedfit_coordinator.learners.private_statistics import PrivateStatistics
-from fedfit_coordinator.learners.statistics import KeptStatistics, Statistics
+from fedfit_coordinator.learners.statistics import KeptStatistics, PrivateStatistics, Statistics
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.methods.private_head import PrivateHeadServer
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.records import SharedState
-from fedfit_coordinator.store.rounds import Round
+from fedfit_coordinator.store.records import Federation, Round, SharedState
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Learner
 from fedfit_core.methods import settings_of

@@ -2,7 +2,6 @@
 what they send. By default, an update counts in one round only."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -11,15 +10,17 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.aggregation.bounds import Bounds
 from fedfit_coordinator.aggregation.checks import Aggregate, require_roster
-from fedfit_coordinator.channels.plain import Channel, Collected
+from fedfit_coordinator.channels.plain import BoundsFor, Channel, Collected
 from fedfit_coordinator.methods import ServerHalf
 from fedfit_coordinator.store import rounds, updates
-from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.leases import Lease
-from fedfit_coordinator.store.records import SharedState, UpdateSummary
-from fedfit_coordinator.store.rounds import Round
-from fedfit_coordinator.store.updates import CheckedUpdate
+from fedfit_coordinator.store.records import (
+    Arrival,
+    CheckedUpdate,
+    Device,
+    Federation,
+    Round,
+    SharedState,
+)
 from fedfit_core.formats import wire
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.federation import Policy
@@ -43,6 +44,8 @@ class ServerLearner(ABC):
     """`half` does the method's arithmetic, and `channel` brings the updates."""
 
     name: ClassVar[Learner]
+    has_scale: ClassVar[bool]
+    """Whether its updates have a usual size, which holds from one round to the next."""
 
     def __init__(self, half: ServerHalf[Any], channel: Channel) -> None:
         self.half, self.channel, self.spec = half, channel, half.spec
@@ -85,16 +88,9 @@ class ServerLearner(ABC):
     def _check_tensors(self, payload: Payload, report: UpdateReport, widths: Widths) -> float:
         """Returns their size, by which the update is bounded."""
 
-    def keep(
-        self,
-        connection: Connection,
-        lease: Lease,
-        round_: Round,
-        checked: CheckedUpdate,
-        staleness: int,
-    ) -> None:
-        update_id = updates.add(connection, lease, round_.id, checked, staleness)
-        self.channel.add(connection, update_id, checked.report)
+    def keep(self, connection: Connection, arrival: Arrival) -> None:
+        update_id = updates.add(connection, arrival)
+        self.channel.add(connection, update_id, arrival.checked.report)
 
     def kept_digest(self, connection: Connection, device: Device) -> str | None:
         """Of an update that goes on counting, so that the device need not send it again."""
@@ -124,17 +120,12 @@ class ServerLearner(ABC):
     def collect(
         self, connection: Connection, federation: Federation, round_: Round, base: SharedState
     ) -> Collected:
-        bounds_for = partial(self._bounds, federation.policy, base)
-        return self.channel.collect(connection, round_, self.name, bounds_for)
+        return self.channel.collect(connection, round_, self.name, self._bounds(federation, base))
 
-    @abstractmethod
-    def _bounds(
-        self,
-        policy: Policy,
-        base: SharedState,
-        own: Sequence[UpdateSummary],
-        earlier: Sequence[UpdateSummary],
-    ) -> Bounds: ...
+    def _bounds(self, federation: Federation, base: SharedState) -> BoundsFor:
+        return partial(
+            Bounds, self.spec.layout, federation.policy, base.weights, has_scale=self.has_scale
+        )
 
     @abstractmethod
     def aggregate(

@@ -1,14 +1,14 @@
 """Devices train their slices, and a round's changes move the global model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from fedfit_coordinator.aggregation.bounds import Bounds, agreeing_on, robust_changes
+from fedfit_coordinator.aggregation.bounds import agreeing_on, robust_changes
 from fedfit_coordinator.aggregation.checks import change_size
 from fedfit_coordinator.channels.plain import Collected
 from fedfit_coordinator.learners.base import ServerLearner
-from fedfit_coordinator.store.records import SharedState, Update, UpdateSummary
+from fedfit_coordinator.store.records import SharedState, Update
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.federation import Policy
 from fedfit_core.messages.protocol import Learner, UpdateReport
@@ -16,7 +16,7 @@ from fedfit_core.model.tensors import Widths
 
 
 class Gradients(ServerLearner):
-    name = Learner.GRADIENTS
+    name, has_scale = Learner.GRADIENTS, True
 
     def size_limit(self, widths: Widths) -> int:
         return self.half.size_limit(widths)
@@ -24,15 +24,6 @@ class Gradients(ServerLearner):
     def _check_tensors(self, payload: Payload, report: UpdateReport, widths: Widths) -> float:
         self.half.check(payload, widths)
         return change_size(self.spec.layout, payload)
-
-    def _bounds(
-        self,
-        policy: Policy,
-        base: SharedState,
-        own: Sequence[UpdateSummary],
-        earlier: Sequence[UpdateSummary],
-    ) -> Bounds:
-        return Bounds(self.spec.layout, policy, [*own, *earlier], len(own), base.weights)
 
     @np.errstate(all="ignore")
     def aggregate(

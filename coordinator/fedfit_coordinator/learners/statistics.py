@@ -1,28 +1,28 @@
 """Devices sum their features, and each rung's head is solved from those statistics."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation.bounds import Bounds
 from fedfit_coordinator.aggregation.checks import Aggregate, checked_result
 from fedfit_coordinator.channels.plain import Collected
 from fedfit_coordinator.learners.base import BackboneOf, ServerLearner
-from fedfit_coordinator.store import updates, versions
-from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.leases import Lease
-from fedfit_coordinator.store.records import SharedState, Update, UpdateSummary
-from fedfit_coordinator.store.rounds import Round
-from fedfit_coordinator.store.updates import CheckedUpdate
+from fedfit_coordinator.store import devices, updates, versions
+from fedfit_coordinator.store.records import (
+    Arrival,
+    Device,
+    Federation,
+    Round,
+    SharedState,
+    Update,
+)
 from fedfit_core.formats import wire
 from fedfit_core.formats.wire import Payload, TensorForm
 from fedfit_core.messages.federation import Policy
 from fedfit_core.messages.protocol import Learner, UpdateReport
+from fedfit_core.methods.directions import CLASS_SUMS, noisy_forms
 from fedfit_core.methods.sums import FeatureSums, summed_rungs, sums_forms
 from fedfit_core.model.class_rows import ClassRows
 from fedfit_core.model.slicing import check_selection
@@ -33,7 +33,7 @@ from fedfit_core.support.errors import FormatError, Refusal, RefusedError
 class Statistics(ServerLearner):
     """Of a backbone that gradients change in other rounds, so they count in one round only."""
 
-    name = Learner.STATISTICS
+    name, has_scale = Learner.STATISTICS, False
 
     def task_backbones(self, rung: int) -> list[BackboneOf]:
         smaller = map(BackboneOf, range(rung + 1, len(self.spec.ladder)))
@@ -62,16 +62,6 @@ class Statistics(ServerLearner):
             counts = sums.counts
             sizes.append(np.sqrt(max(0, sums.moments.diagonal().mean()) / sums.images))
         return float(max(sizes))
-
-    def _bounds(
-        self,
-        policy: Policy,
-        base: SharedState,
-        own: Sequence[UpdateSummary],
-        earlier: Sequence[UpdateSummary],
-    ) -> Bounds:
-        """Features have no usual size, and those of another backbone say nothing."""
-        return Bounds(self.spec.layout, policy, own, len(own), base.weights, math.inf)
 
     @np.errstate(all="ignore")
     def aggregate(
@@ -108,22 +98,15 @@ class KeptStatistics(Statistics):
         if report.repeats is not None and payload.arrays:
             raise FormatError("only an empty update can repeat one")
 
-    def keep(
-        self,
-        connection: Connection,
-        lease: Lease,
-        round_: Round,
-        checked: CheckedUpdate,
-        staleness: int,
-    ) -> None:
-        if (repeats := checked.report.repeats) is not None:
-            kept = self.channel.kept_digest(connection, round_.federation_id, lease.device_id)
+    def keep(self, connection: Connection, arrival: Arrival) -> None:
+        if (repeats := arrival.checked.report.repeats) is not None:
+            kept = self.kept_digest(connection, arrival.device)
             if not self.channel.can_repeat(repeats, kept):
                 raise RefusedError(Refusal.CONFLICT, "the update that it repeats is not here")
-        super().keep(connection, lease, round_, checked, staleness)
+        super().keep(connection, arrival)
 
     def kept_digest(self, connection: Connection, device: Device) -> str | None:
-        return self.channel.kept_digest(connection, device.federation_id, device.id)
+        return self.channel.kept_digest(connection, device)
 
     def count_resting(self, connection: Connection, round_: Round, now: float) -> int:
         return updates.count_resting(connection, round_, now)
@@ -156,11 +139,37 @@ class KeptStatistics(Statistics):
         round_: Round | None,
         base: SharedState,
     ) -> Collected:
-        bounds_for = partial(self._bounds, federation.policy, base)
-        return self.channel.collect_kept(connection, federation, bounds_for)
+        return self.channel.collect_kept(connection, federation, self._bounds(federation, base))
 
     @np.errstate(all="ignore")
     def aggregate(
         self, policy: Policy, base: SharedState, collected: Collected
     ) -> SharedState | None:
         return self.half.aggregate(base, self._for_todays_classes(collected))
+
+
+class PrivateStatistics(KeptStatistics):
+    """Under differential privacy: one noisy sum for each class, which serves every rung."""
+
+    def task_backbones(self, rung: int) -> list[BackboneOf]:
+        return self.served_backbones(rung)
+
+    def _forms(self, widths: Widths) -> dict[str, TensorForm]:
+        return noisy_forms(self.spec)
+
+    def _size_of(self, arrays: Arrays, images: int) -> float:
+        """Noise can make any sums, so only their size can be judged."""
+        return float(np.sqrt(np.square(arrays[CLASS_SUMS], dtype=np.float64).mean()))
+
+    def _carried(self, arrays: Arrays, rows: ClassRows) -> Arrays:
+        return self.half.carried_extras(arrays, rows)
+
+    def keep(self, connection: Connection, arrival: Arrival) -> None:
+        super().keep(connection, arrival)
+        devices.record_spending(connection, arrival.device.id, self.spec.privacy.epsilon)
+
+    def mean_loss(self, connection: Connection, round_: Round) -> None:
+        """Devices withhold theirs, and report zero."""
+
+    def spending(self, connection: Connection, federation_id: int) -> tuple[float, int]:
+        return devices.spending(connection, federation_id)

@@ -14,8 +14,7 @@ from fedfit_coordinator.rounds.downloads import LatestVersions
 from fedfit_coordinator.rounds.progress import add_version, count_round, rest_if_learnt
 from fedfit_coordinator.store import channel_use, federations, rounds, updates, versions
 from fedfit_coordinator.store.database import OUTAGES, Database
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.records import Federation, Round, RoundState
 from fedfit_core.methods import method_named
 from fedfit_core.support.wording import amount
 
@@ -121,14 +120,7 @@ class Closing(Operations):
                 downloaded_bytes=totals.download_bytes,
             )
         self._latest.keep(federation, version, state)
-        counts = amount(totals.accepted, "update") + (
-            f", {clipped} of them clipped" if clipped else ""
-        )
-        logger.info("%s: round %d closed with %s", spec.name, round_.number, counts)
-        if federation.caution:
-            logger.warning("%s: %s", spec.name, federation.caution)
-        if flaw:
-            logger.error("%s: round %d changes nothing, as %s", spec.name, round_.number, flaw)
+        _log(federation, round_, totals.accepted, clipped, flaw)
 
     def catch_up(self) -> None:
         self._database.catch_up()
@@ -149,9 +141,8 @@ class Closing(Operations):
 
     def _is_complete(self, connection: Connection, round_: Round, *, lock: bool = False) -> bool:
         federation = federations.get(connection, round_.federation_id, lock=lock)
-        return count_round(
-            connection, federation, rounds.get(connection, round_.id), self._clock()
-        ).complete
+        round_ = rounds.get(connection, round_.id)
+        return count_round(connection, federation, round_, self._clock()).complete
 
     def _seal(self, round_: Round) -> bool:
         with self._database.write() as connection:
@@ -159,3 +150,12 @@ class Closing(Operations):
             if complete := self._is_complete(connection, round_, lock=True):
                 rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)
             return complete
+
+
+def _log(federation: Federation, round_: Round, count: int, clipped: int, flaw: str | None) -> None:
+    counts = amount(count, "update") + (f", {clipped} of them clipped" if clipped else "")
+    logger.info("%s: round %d closed with %s", federation.name, round_.number, counts)
+    if federation.caution:
+        logger.warning("%s: %s", federation.name, federation.caution)
+    if flaw:
+        logger.error("%s: round %d changes nothing, as %s", federation.name, round_.number, flaw)

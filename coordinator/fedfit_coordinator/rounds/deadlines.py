@@ -7,9 +7,8 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.channels import channel_of
 from fedfit_coordinator.store import devices, federations, leases, rounds
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.leases import LeaseState
 from fedfit_coordinator.store.live_round import current_round
+from fedfit_coordinator.store.records import Federation, LeaseState
 from fedfit_core.messages.protocol import GRACE_SECONDS
 
 RETURN_SECONDS = 45

@@ -18,11 +18,8 @@ from fedfit_coordinator.rounds.slicing import (
 )
 from fedfit_coordinator.store import federations, leases, rounds, updates, versions
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.store.federations import Federation, check_rung
-from fedfit_coordinator.store.records import SharedState
-from fedfit_coordinator.store.rounds import Round
-from fedfit_coordinator.store.versions import Version
+from fedfit_coordinator.store.federations import check_rung
+from fedfit_coordinator.store.records import Device, Federation, Round, SharedState, Version
 from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import method_named, settings_of

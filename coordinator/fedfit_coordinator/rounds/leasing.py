@@ -20,11 +20,17 @@ from fedfit_coordinator.rounds.progress import (
 from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
 from fedfit_coordinator.store import devices, federations, leases, round_counts, rounds, updates
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS, Device
-from fedfit_coordinator.store.federations import Federation, check_rung
-from fedfit_coordinator.store.leases import Lease, LeaseState
+from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
+from fedfit_coordinator.store.federations import check_rung
 from fedfit_coordinator.store.live_round import current_round
-from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.records import (
+    Device,
+    Federation,
+    Lease,
+    LeaseState,
+    Round,
+    RoundState,
+)
 from fedfit_core.messages.protocol import (
     GRACE_SECONDS,
     CheckIn,

@@ -18,9 +18,8 @@ from fedfit_coordinator.store import (
     updates,
     versions,
 )
-from fedfit_coordinator.store.federations import Federation
 from fedfit_coordinator.store.live_round import current_round, open_next_round
-from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.records import Federation, Round, RoundState, SharedState
 from fedfit_core.messages.protocol import Progress
 
 RESTING = "the model has stopped improving, so the federation rests until photos or devices change"
@@ -115,6 +114,16 @@ def add_version(
     return federation
 
 
+def publish_at_once(
+    connection: Connection, federation: Federation, state: SharedState, now: float, **facts: Any
+) -> Federation:
+    """A version that no round has made. Unless it is called off, the round under way carries on."""
+    encoded = versions.EncodedState.of(federation.spec.layout, state)
+    return add_version(
+        connection, federation, encoded, now, round=federation.rounds_completed, **facts
+    )
+
+
 def rest_if_learnt(connection: Connection, federation: Federation) -> None:
     policy = federation.policy
     if policy.rounds is None and (patience := policy.patience):
@@ -147,19 +156,17 @@ def withdraw_update(
 def withdraw_kept_update(
     connection: Connection, federation: Federation, device_id: int, now: float
 ) -> Federation:
-    """Publishes at once, as no round may close for a long time. The round under way carries on."""
-    learner = learner_of(spec := federation.spec)
+    """At once, as no round may close for a long time."""
+    learner = learner_of(federation.spec)
     if (result := learner.withdraw(connection, federation, device_id)) is None:
         return federation
-    before = versions.latest(connection, federation).rounds_trained
-    return add_version(
-        connection,
-        federation,
-        versions.EncodedState.of(spec.layout, result.state),
-        now,
-        round=federation.rounds_completed,
-        caution=learner.half.caution(result.state),
-        rounds_trained=learner.half.rounds_trained(result.state, before, result.rungs),
+    state, before = result.state, versions.latest(connection, federation).rounds_trained
+    trained, caution = (
+        learner.half.rounds_trained(state, before, result.rungs),
+        learner.half.caution(state),
+    )
+    return publish_at_once(
+        connection, federation, state, now, caution=caution, rounds_trained=trained
     )
 
 

@@ -11,9 +11,7 @@ import numpy as np
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.learners.base import BackboneOf, ServerLearner
 from fedfit_coordinator.rounds.rules import largest_trained
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.records import SharedState
-from fedfit_coordinator.store.versions import Version
+from fedfit_coordinator.store.records import Federation, SharedState, Version
 from fedfit_core.formats import wire
 from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.admin import ModelRequest

@@ -14,12 +14,17 @@ from fedfit_coordinator.rounds.leasing import own_lease, staleness_of
 from fedfit_coordinator.rounds.progress import count_round
 from fedfit_coordinator.store import devices, federations, leases, rounds, updates
 from fedfit_coordinator.store.database import Database
-from fedfit_coordinator.store.devices import Device
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.leases import Lease, LeaseState
 from fedfit_coordinator.store.live_round import current_round
-from fedfit_coordinator.store.rounds import Round, RoundState
-from fedfit_coordinator.store.updates import CheckedUpdate
+from fedfit_coordinator.store.records import (
+    Arrival,
+    CheckedUpdate,
+    Device,
+    Federation,
+    Lease,
+    LeaseState,
+    Round,
+    RoundState,
+)
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import GRACE_SECONDS
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
@@ -56,9 +61,8 @@ class Uploads(Operations):
         with self._database.read() as connection:
             lease = own_lease(connection, device, task_id)
             spec = federations.get(connection, device.federation_id).spec
-            return Expected(
-                lease, learner_of(spec, lease.learner), rounds.get(connection, lease.round_id)
-            )
+            leased_in = rounds.get(connection, lease.round_id)
+        return Expected(lease, learner_of(spec, lease.learner), leased_in)
 
     def largest_bytes(self, device: Device) -> int:
         with self._database.read() as connection:
@@ -129,7 +133,9 @@ class Uploads(Operations):
                 # It can hold the leases of several rounds.
                 if updates.has_one_from(connection, round_.id, device.id):
                     raise RefusedError(Refusal.ROUND_CLOSED, "a device counts once in a round")
-            expected.learner.keep(connection, lease, round_, checked, staleness)
+            expected.learner.keep(
+                connection, Arrival(device, lease.id, round_.id, staleness, checked)
+            )
             leases.end(connection, lease.id, LeaseState.DONE)
             if complete := count_round(connection, federation, round_, now).complete:
                 rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)

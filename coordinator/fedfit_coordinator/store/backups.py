@@ -1,24 +1,12 @@
 """Copy everything from one database to another. A backup is itself a SQLite database."""
 
-from sqlalchemy import Connection, Table, delete, exists, insert, select
+from sqlalchemy import Connection, LargeBinary, Table, delete, exists, insert, select
 
 from fedfit_coordinator.store.database import Database, catch_up_ids
 from fedfit_coordinator.store.tables import metadata
 from fedfit_core.support.errors import InputError
 
 _ROWS_AT_ONCE = 1000
-
-# A row of these can be as large as a model.
-_LARGE = (
-    "version_states",
-    "update_tensors",
-    "upload_pieces",
-    "secure_groups",
-    "secure_answers",
-    "repairs",
-    "validation_parts",
-    "channel_use",
-)
 
 
 def copy_database(source: Database, target: Database, *, replace: bool) -> dict[str, int]:
@@ -35,7 +23,9 @@ def copy_database(source: Database, target: Database, *, replace: bool) -> dict[
 
 
 def _copy_table(table: Table, reading: Connection, writing: Connection) -> int:
-    page = select(table).order_by(table.c.id).limit(1 if table.name in _LARGE else _ROWS_AT_ONCE)
+    # A row with bytes in it can be as large as a model.
+    is_large = any(isinstance(column.type, LargeBinary) for column in table.c)
+    page = select(table).order_by(table.c.id).limit(1 if is_large else _ROWS_AT_ONCE)
     count, last = 0, 0
     while rows := reading.execute(page.where(table.c.id > last)).all():
         writing.execute(insert(table), [row._asdict() for row in rows])

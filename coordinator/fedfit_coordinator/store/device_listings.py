@@ -7,9 +7,9 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, case, func, selec
 
 from fedfit_coordinator.store import updates
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.leases import LeaseState, at_work
+from fedfit_coordinator.store.leases import at_work
 from fedfit_coordinator.store.paging import Window, read_page, read_sorted_page
+from fedfit_coordinator.store.records import Federation, LeaseState
 from fedfit_coordinator.store.tables import devices, leases
 from fedfit_coordinator.store.tables import updates as update_rows
 from fedfit_core.messages.admin import (

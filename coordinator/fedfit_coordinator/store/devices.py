@@ -1,6 +1,6 @@
 """Enrolled devices."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 from sqlalchemy import (
@@ -16,26 +16,13 @@ from sqlalchemy import (
     update,
 )
 
+from fedfit_coordinator.store.records import Device
 from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys
 from fedfit_core.messages.protocol import GRACE_SECONDS, IDLE_CHECK_IN_SECONDS, RESTING_REASON
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 LONGEST_HINT_SECONDS = 600
 ERASED = "an admin has erased this device"
-
-
-@dataclass(frozen=True)
-class Device:
-    id: int
-    federation_id: int
-    name: str
-    namesake: int
-    join_token_id: int
-    revoked_at: float | None
-    run_number: int
-    run_hash: str | None
-    reported_version: int | None
-    epsilon_spent: float | None
 
 
 _DEVICE: Select[*tuple[Any, ...]] = select(*(devices.c[field.name] for field in fields(Device)))

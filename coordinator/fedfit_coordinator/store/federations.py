@@ -1,13 +1,13 @@
 """Federations."""
 
 import secrets
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
 from fedfit_coordinator.store.paging import Window, read_page
+from fedfit_coordinator.store.records import Federation
 from fedfit_coordinator.store.tables import federations, tokens
 from fedfit_core.creation import NewFederation
 from fedfit_core.messages.admin import Page
@@ -27,37 +27,6 @@ _COUNT_ON = _UPDATE.values({name: federations.c[name] + bindparam(f"_{name}") fo
 
 class FederationGoneError(RefusedError):
     """It was deleted while this was under way."""
-
-
-@dataclass(frozen=True)
-class Federation:
-    id: int
-    public_id: str
-    name: str
-    spec: FederationSpec
-    policy: Policy
-    rounds_completed: int
-    version: int
-    created_at: float
-    paused: bool
-    paused_at: float | None
-    resting: bool
-    awake_from: int
-    rollback_id: str | None
-    caution: str | None
-    rollback_version: int
-    updates: int
-    uploaded_bytes: int
-    downloaded_bytes: int
-    served_bytes: int
-
-    @property
-    def finished(self) -> bool:
-        return self.policy.rounds is not None and self.rounds_completed >= self.policy.rounds
-
-    def round_time(self, now: float) -> float:
-        """For deadlines, whose clock a pause stops."""
-        return now if self.paused_at is None else min(now, self.paused_at)
 
 
 @lru_cache(maxsize=64)

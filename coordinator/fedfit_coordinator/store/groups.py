@@ -1,11 +1,12 @@
 """The groups of secure aggregation, their members, and the answers that they have sent."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from dataclasses import fields
+from typing import Any
 
 from sqlalchemy import Connection, Select, bindparam, delete, func, insert, select, update
 
+from fedfit_coordinator.store.records import Group, Member
 from fedfit_coordinator.store.tables import (
     answers,
     devices,
@@ -16,37 +17,6 @@ from fedfit_coordinator.store.tables import (
     updates,
 )
 from fedfit_core.messages.groups import Phase
-
-
-@dataclass(frozen=True)
-class Group:
-    id: int
-    round_id: int
-    phase: str
-    plan: str
-    sharers: list[int]
-    survivors: list[int]
-    deadline_at: float
-    loss: float | None
-
-
-class Member(NamedTuple):
-    id: int
-    update_id: int
-    public_keys: str
-    group_id: int | None
-    place: int
-    has_left: bool
-    lease_id: int
-    device_id: int
-    rung: int
-    images: int
-    expected_until: float | None
-
-    def is_there(self, now: float) -> bool:
-        """Its heartbeats keep it expected."""
-        return not self.has_left and (self.expected_until or 0) > now
-
 
 _GROUPS: Select[*tuple[Any, ...]] = select(*(groups.c[field.name] for field in fields(Group)))
 _IN_ROUND = _GROUPS.where(groups.c.round_id == bindparam("round")).order_by(groups.c.id)

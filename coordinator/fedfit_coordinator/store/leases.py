@@ -1,36 +1,13 @@
 """The leases that devices hold in rounds."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any
 
 from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select, update
 from sqlalchemy.sql import ColumnElement, Executable, FromClause
 
+from fedfit_coordinator.store.records import Lease, LeaseState
 from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
-
-
-class LeaseState(StrEnum):
-    WORKING = "working"
-    DONE = "done"
-    RELEASED = "released"
-    REFUSED = "refused"
-
-
-@dataclass(frozen=True)
-class Lease:
-    id: int
-    round_id: int
-    device_id: int
-    rung: int
-    learner: str
-    state: str
-    granted_at: float
-    expires_at: float
-    due_at: float
-    refusal: str | None
-
 
 _OWN = leases.c.device_id == bindparam("device")
 _IN_ROUND = leases.c.round_id == bindparam("round")
@@ -95,7 +72,7 @@ def working_in(connection: Connection, federation_id: int, from_round: int) -> l
     """Whether or not they have time left."""
     query = select(leases).join(rounds).where(_WORKING, rounds.c.federation_id == federation_id)
     rows = connection.execute(query.where(rounds.c.number >= from_round))
-    return [Lease(**row._asdict()) for row in rows]
+    return [Lease(*row) for row in rows]
 
 
 def move(connection: Connection, lease: Lease, due_at: float, heard_until: float) -> None:

@@ -3,8 +3,7 @@
 from sqlalchemy import Connection
 
 from fedfit_coordinator.store import groups, leases, rounds, updates
-from fedfit_coordinator.store.federations import Federation
-from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.records import Federation, Round, RoundState
 
 
 def current_round(connection: Connection, federation: Federation) -> Round | None:

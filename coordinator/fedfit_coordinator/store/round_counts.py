@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, func, select
 
 from fedfit_coordinator.store.leases import at_work
-from fedfit_coordinator.store.rounds import Round
+from fedfit_coordinator.store.records import Round
 from fedfit_coordinator.store.tables import devices, leases, rounds, updates
 
 _UPDATES = select(func.count()).where(updates.c.round_id == bindparam("round"))

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from sqlalchemy import Connection, case, func, select
 
 from fedfit_coordinator.store import updates as update_store
-from fedfit_coordinator.store.leases import LeaseState, at_work
+from fedfit_coordinator.store.leases import at_work
 from fedfit_coordinator.store.paging import Window, read_page
-from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.records import LeaseState, Round, RoundState
 from fedfit_coordinator.store.tables import devices, leases, rounds, updates
 from fedfit_core.messages.admin import Page, RoundStatus, Straggler, TaskState, TaskStatus
 

@@ -1,42 +1,11 @@
 """Rounds."""
 
-from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, insert, select, update
 
+from fedfit_coordinator.store.records import Round, RoundState
 from fedfit_coordinator.store.tables import rounds
-
-
-class RoundState(StrEnum):
-    OPEN = "open"
-    SEALED = "sealed"
-    """It takes no more updates, and waits to be aggregated."""
-    CLOSED = "closed"
-    VOID = "void"
-    """An admin called it off, or its groups failed. It stays for its leases' sake."""
-
-
-@dataclass(frozen=True)
-class Round:
-    id: int
-    federation_id: int
-    number: int
-    base_version: int
-    state: str
-    opened_at: float
-    started_at: float | None
-    """When its clock last started, however long it had stood open."""
-    deadline_at: float | None
-    closed_at: float | None
-    clipped: int | None
-    flaw: str | None
-    accepted: int | None
-    loss: float | None
-    upload_bytes: int | None
-    download_bytes: int | None
-
 
 _BY_ID = select(rounds).where(rounds.c.id == bindparam("round"))
 _BY_NUMBER = select(rounds).where(

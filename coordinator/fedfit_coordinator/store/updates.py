@@ -5,9 +5,15 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, bindparam, delete, func, insert, select, update
 
-from fedfit_coordinator.store.leases import Lease, LeaseState, at_work
-from fedfit_coordinator.store.records import Update, UpdateSummary
-from fedfit_coordinator.store.rounds import Round, RoundState
+from fedfit_coordinator.store.leases import at_work
+from fedfit_coordinator.store.records import (
+    Arrival,
+    LeaseState,
+    Round,
+    RoundState,
+    Update,
+    UpdateSummary,
+)
 from fedfit_coordinator.store.tables import devices, leases, rounds, update_tensors, updates
 from fedfit_core.formats.encodings import Packed
 from fedfit_core.formats.wire import PackedPayload
@@ -61,16 +67,6 @@ _LAST_SELECTION = (
 )
 
 
-class CheckedUpdate(NamedTuple):
-    """An upload that has passed its checks."""
-
-    packed_payload: PackedPayload
-    report: UpdateReport
-    change_size: float
-    digest: str
-    size_bytes: int
-
-
 class Totals(NamedTuple):
     accepted: int
     loss: float | None
@@ -78,14 +74,12 @@ class Totals(NamedTuple):
     download_bytes: int
 
 
-def add(
-    connection: Connection, lease: Lease, round_id: int, checked: CheckedUpdate, staleness: int
-) -> int:
-    packed_payload = checked.packed_payload
+def add(connection: Connection, arrival: Arrival) -> int:
+    checked, packed_payload = arrival.checked, arrival.checked.packed_payload
     row = {
-        "lease_id": lease.id,
-        "round_id": round_id,
-        "staleness": staleness,
+        "lease_id": arrival.lease_id,
+        "round_id": arrival.round_id,
+        "staleness": arrival.staleness,
         "change_size": checked.change_size,
         "digest": checked.digest,
         "selection": packed_payload.selection,
@@ -94,13 +88,8 @@ def add(
     }
     update_id = connection.execute(_ADD, row).scalar_one()
     tensors = [
-        {
-            "update_id": update_id,
-            "name": name,
-            "kind": packed_payload.kinds[name],
-            **packed._asdict(),
-        }
-        for name, packed in packed_payload.tensors.items()
+        {"update_id": update_id, "name": name, "kind": packed_payload.kinds[name]} | one._asdict()
+        for name, one in packed_payload.tensors.items()
     ]
     if tensors:
         connection.execute(_ADD_TENSORS, tensors)

@@ -3,17 +3,17 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from sqlalchemy import Column, Connection, Row, bindparam, delete, insert, select, update
+from sqlalchemy import Column, Connection, Select, bindparam, delete, insert, select, update
 
-from fedfit_coordinator.store import repairs
-from fedfit_coordinator.store.federations import Federation, parse_spec
+from fedfit_coordinator.store.federations import parse_spec
 from fedfit_coordinator.store.paging import Window, read_page
-from fedfit_coordinator.store.records import SharedState
-from fedfit_coordinator.store.tables import version_states, versions
+from fedfit_coordinator.store.records import Federation, SharedState, Version
+from fedfit_coordinator.store.tables import repairs, version_states, versions
 from fedfit_core.formats import wire
 from fedfit_core.messages.admin import Page
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.layout import Layout
+from fedfit_core.model.repairs import REPAIR
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import Refusal, RefusedError
 
@@ -30,21 +30,7 @@ class EncodedState:
         return cls(wire.encode(weights), wire.encode(extras))
 
 
-@dataclass(frozen=True)
-class Version:
-    id: int
-    federation_id: int
-    number: int
-    round: int
-    rounds_trained: list[int]
-    created_at: float
-    pinned: bool
-    rollback_of: int | None
-    scores: list[float] | None
-    kept: bool
-
-
-_VERSION = select(
+_VERSION: Select[*tuple[Any, ...]] = select(
     *(versions.c[field.name] for field in fields(Version) if field.name != "kept"),
     version_states.c.id.is_not(None).label("kept"),
 ).outerjoin(version_states)
@@ -71,7 +57,7 @@ def get(connection: Connection, federation_id: int, number: int) -> Version:
     row = connection.execute(_BY_NUMBER, {"federation": federation_id, "number": number}).first()
     if row is None:
         raise RefusedError(Refusal.NOT_FOUND, f"there is no version {number}")
-    return _from_row(row)
+    return Version(*row)
 
 
 def latest(connection: Connection, federation: Federation) -> Version:
@@ -90,7 +76,9 @@ def page(
 ) -> Page[Version]:
     query = _VERSION.where(versions.c.federation_id == federation_id)
     query = query.where(versions.c.id.in_(_WITH_STATE)) if kept else query
-    return read_page(connection, query, versions.c.number, window, _from_row, newest_first=True)
+    return read_page(
+        connection, query, versions.c.number, window, lambda row: Version(*row), newest_first=True
+    )
 
 
 def load(connection: Connection, version: Version) -> SharedState:
@@ -101,7 +89,15 @@ def load(connection: Connection, version: Version) -> SharedState:
         return wire.decode(connection.execute(query).scalar_one())[0].arrays
 
     weights, extras = part(version_states.c.weights), part(version_states.c.method_state)
-    return SharedState(weights, extras, repairs.load(connection, version.federation_id))
+    stored = select(repairs.c.payload).where(repairs.c.federation_id == version.federation_id)
+    payload = connection.scalar(stored)
+    return SharedState(weights, extras, wire.decode(payload)[0].arrays if payload else {})
+
+
+def add_repairs(connection: Connection, federation_id: int, arrays: Arrays) -> None:
+    """Of a pre-trained federation's smaller sizes. They are stored once, for all its versions."""
+    payload = wire.encode(wire.Payload().with_extras(arrays, REPAIR))
+    connection.execute(insert(repairs).values(federation_id=federation_id, payload=payload))
 
 
 def earlier_spec(connection: Connection, version: Version) -> FederationSpec | None:
@@ -126,7 +122,3 @@ def change(connection: Connection, version: Version, **values: Any) -> None:
 def drop_states(connection: Connection, federation_id: int, before: int) -> None:
     """Of the versions that are not pinned."""
     connection.execute(_DROP_STATES, {"federation": federation_id, "before": before})
-
-
-def _from_row(row: Row[*tuple[Any, ...]]) -> Version:
-    return Version(**row._asdict())
