@@ -103,7 +103,10 @@ def test_it_logs_json_with_request_ids_and_stops_without_losing_an_upload(tmp_pa
 
 @pytest.mark.parametrize(("variable", "value"), [("PORT", "http"), ("LOG_FORMAT", "xml")])
 def test_a_bad_setting_in_the_environment_is_named(variable, value):
-    assert repr(value) in fedfit("serve", env={f"FEDFIT_{variable}": value}, check=False).stderr
+    assert (
+        f"FEDFIT_{variable}: "
+        in fedfit("serve", env={f"FEDFIT_{variable}": value}, check=False).stderr
+    )
 
 
 @pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.stem)

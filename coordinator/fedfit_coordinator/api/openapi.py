@@ -11,6 +11,7 @@ Lists come in pages: pass a page's `next` as `cursor`. Times are seconds since t
 
 _TIME = 1_790_000_000.0
 
+_ESTIMATE = {"accuracy": 0.8, "images": 60, "low": 0.68, "high": 0.88}
 _ROUND = {
     "number": 8,
     "state": "open",
@@ -31,6 +32,8 @@ _SUMMARY = {
     "method": "fedfit",
     "finished": False,
     "paused": False,
+    "finishing_round": False,
+    "resting": False,
     "rounds_completed": 7,
     "rounds": 20,
     "devices": 3,
@@ -65,6 +68,8 @@ EXAMPLES: dict[str, dict[str, Any]] = {
                 "devices": 2,
             }
         ],
+        "shared": _ESTIMATE,
+        "personal": None,
     },
     "DeviceStatus": {
         "id": 3,
@@ -73,12 +78,16 @@ EXAMPLES: dict[str, dict[str, Any]] = {
         "reason": "the device is hot; training resumes at 70 °C",
         "training_since": None,
         "rung": 2,
+        "round_seconds": 12.5,
+        "epsilon_spent": None,
+        "join_token_id": 1,
         "profile": {"cores": 4, "machine": "aarch64"},
         "budget": {"memory_mb": 600},
         "used": {"memory_mb": 430, "macs_fraction": 0.24},
         "version": 7,
         "hold_out_before": 0.8,
-        "hold_out_in_use": 0.9,
+        "hold_out_in_use": 0.8,
+        "hold_out": _ESTIMATE,
         "enrolled_at": _TIME - 3600,
         "last_seen_at": _TIME,
         "revoked_at": None,
