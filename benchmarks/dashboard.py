@@ -13,6 +13,7 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.measuring import scaled
 from fedfit_coordinator.store import devices
+from fedfit_core.messages.protocol import PROTOCOL
 from tests.dashboard.conftest import QUIET
 from tests.support.harness import Harness
 from tests.support.protocol import check_in
@@ -25,7 +26,11 @@ def fill(location):
     run = Harness(location)
     run.now = time.time()
     run.create(0, updates_per_round=PER_ROUND)
-    shared = {"protocol": 1, "join_token_id": 1, "profile": check_in(True).profile.model_dump()}
+    shared = {
+        "protocol": PROTOCOL,
+        "join_token_id": 1,
+        "profile": check_in(True).profile.model_dump(),
+    }
     with run.database.write() as connection:
         for number in range(DEVICES):
             own = {"name": f"pi-{number}", "token_hash": str(number)}
