@@ -19,7 +19,7 @@ from edge_sdk.learning.assignment import Assignment
 from edge_sdk.methods import device_half
 from edge_sdk.personal.head import HeadRecipe, with_personal_head
 from edge_sdk.personal.personalise import personalise
-from edge_sdk.personal.plan import PersonalRequest, ServingLimits, ServingPlan, Size
+from edge_sdk.personal.plan import PersonalRequest, Served, ServingLimits, ServingPlan, Size
 from edge_sdk.personal.pruning import prune_with_repair
 from edge_sdk.personal.scoring import answers
 from edge_sdk.resources.profile import read_profile
@@ -79,7 +79,7 @@ def files_for(spec, state, images, widths):
     files = {name: export_onnx(model, provenance) for name, model in models.items()}
     plan = ServingPlan(limits=ServingLimits(threads=1, rung=0), float32=Size(widths=widths))
     download = wire.encode(served, ModelFacts(version=1, trained=True))
-    request = PersonalRequest(spec, download, None, images, plan, None)
+    request = PersonalRequest(spec, Served(download), None, images, plan, None)
     files["The SDK's choice"] = personalise(request).replacement
     files["Uncut, int8"] = export_int8(
         models["Uncut"], provenance, training, cpu_features=FEATURES, threads=1

@@ -3,49 +3,49 @@
 import logging
 import os
 import platform
+import time
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, cast
 
-import numpy as np
-
+from edge_sdk.agent.enrolment import Membership
+from edge_sdk.agent.host import Host, Setup
+from edge_sdk.agent.inbox import Chore, Errand, Signal
+from edge_sdk.agent.participant import Options
+from edge_sdk.agent.runner import Runner
+from edge_sdk.agent.steps import Run
+from edge_sdk.agent.supervisor import Activity
 from edge_sdk.budget import Budget
+from edge_sdk.channels.privacy_filter import PrivacyRequirements
 from edge_sdk.connection.http import HttpClient, clean_token
-from edge_sdk.connection.transport import HttpTransport
-from edge_sdk.data.added import AddedImage, describe_added, remove_added, save_added
+from edge_sdk.data.added import AddedImage
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import DataLike
 from edge_sdk.engines import AUTO, checked_choice
+from edge_sdk.local.labels import Labels
+from edge_sdk.local.model import LocalModel
 from edge_sdk.personal.plan import DEFAULT_LEAN
 from edge_sdk.resources.profile import read_profile
 from edge_sdk.resources.sensors import TrainingConditions
-from edge_sdk.run.control import QUICK_ATTEMPTS, Control, with_retries
-from edge_sdk.run.corrector import Corrector
-from edge_sdk.run.discretion import Demands
-from edge_sdk.run.enrolment import Membership
-from edge_sdk.run.labelling import Labelling
-from edge_sdk.run.session import Session
-from edge_sdk.run.thread import RunThread
 from edge_sdk.sizing.measurements import thread_allowance
-from edge_sdk.state.class_changes import own_label
-from edge_sdk.state.files import export_file
+from edge_sdk.state.files import export_file, require_known_format
 from edge_sdk.state.folder import StateFolder
-from edge_sdk.state.served_model import ServedModel, require_known_format
 from edge_sdk.status import RoundReport, Status, TrainingResult
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Enrolment
-from fedfit_core.model.blueprint import ImageFormat
-from fedfit_core.support.errors import DataError, InputError
+from fedfit_core.support.errors import DataError, InputError, WaitTimeoutError
 from fedfit_core.support.files import expanded
 from fedfit_export import Prediction, Predictor, Stream
-from fedfit_export.inputs import modality_of
-from fedfit_export.inputs.samples import SampleLike, Samples, checked_order
+from fedfit_export.inputs.samples import SampleLike, checked_order
 
 Value = TypeVar("Value")
 PathLike = str | os.PathLike[str]
 
 _NAMELESS = "device"
+# How long `add` waits to hear of a class that the device does not know.
+_PATIENCE_SECONDS = 3.0
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +67,8 @@ class Device:
     With `max_epsilon` or `require_secure_aggregation`, it trains only in a federation that protects
     its images so well, and otherwise raises `PrivacyError`.
     """
+
+    _host = Host()
 
     def __init__(
         self,
@@ -90,50 +92,35 @@ class Device:
         on_round: Callable[[RoundReport], None] | None = None,
     ) -> None:
         lean, engine = _checked_lean(lean), checked_choice(engine)
-        demands = Demands(max_epsilon, require_secure_aggregation)
+        privacy = PrivacyRequirements(max_epsilon, require_secure_aggregation)
         self._channel_order = checked_order(channel_order)
-        join_token = clean_token(token) if token else None
-        self._budget = budget or Budget()
-        threads = thread_allowance(self._budget, read_profile())
-        self._on_status = on_status
-        guard = TrainingConditions(max_celsius, min_battery_percent, may_train)
-        self._control = Control(guard.obstacle, self._announce)
-        self._client = HttpClient(url, interrupt=self._control.check, ca_file=ca_file)
-        if self._client.is_exposed:
-            logger.warning(
-                "%s is plain HTTP: others on the network can read it", self._client.label
-            )
-        transport = HttpTransport(self._client)
-        self._state = StateFolder(Path(state_dir))
+        join_token, budget = clean_token(token) if token else None, budget or Budget()
+        options = Options(budget, thread_allowance(budget, read_profile()), lean, engine, privacy)
+        conditions = TrainingConditions(max_celsius, min_battery_percent, may_train)
+        self._on_status, self._on_round = on_status, on_round
+        self._connect = partial(HttpClient, url, ca_file=ca_file)
+        self._client = client = self._connect(lambda: self._runner.check())
+        if client.is_exposed:
+            logger.warning("%s is plain HTTP: others on the network can read it", client.label)
+        transport = self._host.transport(client)
+        self._state = state = StateFolder(Path(state_dir))
         name = name or (None if share_host_name else _NAMELESS)
-        self._membership = Membership(
-            transport,
-            self._state,
-            join_token,
-            name or platform.node() or _NAMELESS,
-            renames=bool(name),
+        membership = Membership(
+            transport, state, join_token, name or platform.node() or _NAMELESS, renames=bool(name)
         )
-        self._model = ServedModel(self._state, self._budget, threads, self._channel_order)
-        self._corrector = Corrector(self._state, self._budget.file_bytes, self._model.follow_state)
-        self._thread = RunThread(self._control, self._release)
-        self._labelling = Labelling(self._enrolment, partial(HttpClient, url, ca_file=ca_file))
-        self._session = Session(
-            self._state,
+        self._local = local = LocalModel(state, budget, options.threads, self._channel_order)
+        self._labels = labels = Labels(state, self._read_spec)
+        setup = Setup(
+            self._host,
+            local,
+            labels,
             transport,
-            self._membership,
-            self._control,
-            self._thread,
-            self._budget,
-            threads,
-            lean,
-            engine,
-            demands,
-            self._channel_order,
-            coordinator=self._client.label,
-            labelling=self._labelling,
-            on_round=partial(_call_safely, on_round),
-            on_model=self._corrector.follow,
+            membership,
+            options,
+            client.label,
+            conditions.obstacle,
         )
+        self._runner: Runner = Runner(setup, self._announce, self._release)
 
     def __enter__(self) -> Self:
         return self
@@ -157,9 +144,8 @@ class Device:
         Raises `StoppedError` if `stop` is called meanwhile.
         """
         _check_run(rounds, timeout)
-        return self._thread.run(
-            partial(self._session.take_part, data, rounds, follows=False), timeout
-        )
+        self._runner.run(run := Run(rounds=rounds), data, timeout)
+        return cast(TrainingResult, run.result)
 
     def start(self, data: DataLike | None = None, *, rounds: int | None = None) -> None:
         """Like `train`, in a background thread. It picks up images that are added meanwhile.
@@ -170,41 +156,36 @@ class Device:
         _check_run(rounds, None)
         if isinstance(data, str | os.PathLike) and not os.path.exists(expanded(data)):  # noqa: PTH110
             raise DataError(f"there is no folder or file {data}")
-        self._thread.start(partial(self._session.take_part, data, rounds, follows=True))
+        self._runner.start(Run(rounds=rounds, follows=True), data)
 
     def wait(self, timeout: float | None = None) -> TrainingResult | None:
         """Wait until background training ends or the federation finishes.
 
         Raises what ended it, and returns None if it was stopped.
         """
-        return self._thread.wait(timeout)
+        return self._runner.wait(timeout)
 
     def pause(self) -> None:
         """Hold training still, within a step. Predictions go on."""
-        self._control.paused = True
+        self._runner.send(Signal.PAUSE)
 
     def resume(self) -> None:
-        self._control.paused = False
+        self._runner.send(Signal.RESUME)
 
     def stop(self) -> None:
         """End training and its worker. A round's unfinished work is given back."""
-        self._thread.stop()
+        self._runner.stop()
 
     def close(self) -> None:
         """Stop, and release the state folder."""
-        self._thread.close()
+        self._runner.close()
 
     @property
     def status(self) -> Status:
         saved = self._state.saved
         model = saved.model.info if saved.model else None
-        return Status(
-            *self._control.activity,
-            saved.rounds_trained,
-            model,
-            self._thread.error,
-            self._control.fraction,
-        )
+        phase, detail, fraction = self._runner.activity
+        return Status(phase, detail, saved.rounds_trained, model, self._runner.error, fraction)
 
     @property
     def epsilon_spent(self) -> float:
@@ -231,8 +212,8 @@ class Device:
         A path that ends in `.safetensors` gets that format instead, for `load_module`.
         """
         require_known_format(target := expanded(path))
-        self._corrector.apply()
-        content = self._thread.obtain(self._model.read, self._fetch_model)
+        self._local.apply_corrections()
+        content = self._runner.obtain(self._local.read, partial(Run, rounds=0))
         if target.suffix.lower() == ".safetensors":
             from fedfit_core.formats.model_file import encode_model
             from fedfit_export.graph import model_in
@@ -247,71 +228,64 @@ class Device:
 
         The model in use follows within seconds. Adding the same image again corrects its label.
         """
-        state, wanted = self._state, self._enrolment().spec.blueprint.image
-        own = (
-            UNLABELLED if label is None else own_label(state, self._labelling.current_class(label))
-        )
-        examples = self._examples_in(image, wanted)
-        file = save_added(state.added_images, modality_of(wanted), examples, own)
-        self._control.has_new_images = True
-        if label is not None:
-            self._corrector.note(file)
+        self._enrolment()
+        self._local.add(image, UNLABELLED if label is None else self._labels.current_label(label))
+        self._runner.send(Signal.NEW_SAMPLES)
 
     def added(self) -> list[AddedImage]:
         """What `add` has kept, the latest last. Each is a pair of a file and its label."""
-        state, saved = self._state, self._state.saved
-        if saved.enrolment is None:
-            return []
-        return describe_added(state.added_images, saved.labels, saved.enrolment.spec.class_index)
+        return self._local.added()
 
     def remove(self, image: SampleLike) -> None:
         """Take back an added image, and wait until the personal model is rebuilt without it."""
-        state = self._state
-        spec = state.saved.enrolment and state.saved.enrolment.spec
-        examples = self._examples_in(image, spec.blueprint.image) if spec else None
-        if examples is None or not remove_added(state.added_images, examples):
-            raise DataError(
-                "this image was not added. To forget one of the data, take it out of the data"
-            )
-        self._corrector.start_over([added.image for added in self.added()])
-        self._thread.interject(partial(self._session.rebuild, forgetting=True))
+        self._local.remove(image)
+        self._runner.hand_over(Errand(Chore.REBUILD, needs_model=False))
 
     def refresh(self) -> None:
         """Rebuild the personal model from the images as they are now, and wait for it.
 
         It needs no coordinator, once the device has a model. A round's unfinished work is redone.
         """
-        self._thread.interject(self._session.rebuild)
+        self._runner.hand_over(Errand(Chore.REBUILD))
 
     def rejoin(self) -> None:
         """Enrol as a new device with the join token, after a revocation or in another federation.
 
         Added images stay, with their labels matched by the class's name.
         """
-        self._thread.run(
-            partial(with_retries, self._membership.rejoin, self._control, QUICK_ATTEMPTS), None
-        )
-        self._model.forget()
-
-    def _examples_in(self, image: SampleLike, wanted: ImageFormat) -> Samples:
-        return np.stack(list(modality_of(wanted, self._channel_order).examples(image)))
+        self._runner.run(Run.of(Errand(Chore.REJOIN)))
+        self._local.unload()
 
     def _predictor(self) -> Predictor:
-        return self._model.loaded or self._thread.obtain(self._model.load, self._fetch_model)
+        local = self._local
+        return local.predictor or self._runner.obtain(local.load, partial(Run, rounds=0))
 
     def _enrolment(self) -> Enrolment:
-        return self._thread.obtain(lambda: self._state.saved.enrolment, self._session.enrol)
+        return self._runner.obtain(
+            lambda: self._state.saved.enrolment, lambda: Run.of(Errand(Chore.ENROL))
+        )
 
-    def _fetch_model(self) -> TrainingResult:
-        return self._session.take_part(None, 0, follows=False)
+    def _read_spec(self) -> FederationSpec:
+        """Over a connection of its own, as a run may be using the other."""
+        give_up_at = time.monotonic() + _PATIENCE_SECONDS
+
+        def interrupt() -> None:
+            if time.monotonic() > give_up_at:
+                raise WaitTimeoutError
+
+        with self._connect(interrupt) as client:
+            return self._host.transport(client).read_spec(self._enrolment().device_token)
 
     def _release(self) -> None:
-        self._corrector.apply()
+        self._local.apply_corrections()
         self._client.close()
         self._state.close()
 
-    def _announce(self) -> None:
-        _call_safely(self._on_status, self.status)
+    def _announce(self, event: Activity | RoundReport) -> None:
+        if isinstance(event, RoundReport):
+            _call_safely(self._on_round, event)
+        else:
+            _call_safely(self._on_status, self.status)
 
 
 def _checked_lean(lean: object) -> float:

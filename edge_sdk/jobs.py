@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,75 +11,32 @@ import numpy as np
 from edge_sdk.data.cache import SampleCache
 from edge_sdk.data.examples import Examples, LocalSamples
 from edge_sdk.engines import load_engine
-from edge_sdk.learning.assignment import Assignment, Effort, Engine
-from edge_sdk.learning.compression import compress
+from edge_sdk.learners import learners_of, main_learner
+from edge_sdk.learners.base import RoundRequest, TrainedRound, TrainingCost, require_finite
+from edge_sdk.learning.assignment import Assignment, Engine
+from edge_sdk.learning.features import FeatureStore
 from edge_sdk.methods import DeviceHalf, device_half
 from edge_sdk.personal.plan import (
     PersonalRequest,
     PersonalResult,
+    Served,
     ServingLimits,
     ServingPlan,
 )
 from edge_sdk.resources.kernel import peak_resident_bytes
 from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupView, Phase
-from fedfit_core.messages.protocol import ModelFacts, Task, UpdateReport
-from fedfit_core.methods import method_named
+from fedfit_core.messages.protocol import Task, UpdateReport
 from fedfit_core.model.ladder import overlap
 from fedfit_core.model.slicing import slice_model
-from fedfit_core.model.tensors import MAX_MAGNITUDE, Array
 from fedfit_core.privacy.shells import Shells
-from fedfit_core.support.errors import FormatError, WorkerError
-from fedfit_core.support.records import OpenRecord
+from fedfit_core.support.errors import FormatError
 from fedfit_export.inputs import modality_of
 
 if TYPE_CHECKING:
     from edge_sdk.data.sources import Source
     from edge_sdk.worker.link import Link
     from fedfit_core.messages.federation import FederationSpec
-
-
-# Past this, the warm-up's one-off costs are too small a part to be worth a second pass.
-_LONG_WARM_UP_SECONDS = 5.0
-_MOST_TIMED_STEPS = 64
-_TIMED_SECONDS = 0.15
-
-
-class TrainingCost(OpenRecord):
-    step_seconds: float
-    overhead_seconds: float
-    """The rest of a round: building the network, and encoding the update."""
-    peak_bytes: int
-    """Of the whole worker."""
-    upload_bytes: int
-
-
-@dataclass(frozen=True)
-class RoundRequest:
-    spec: FederationSpec
-    task: Task
-    offer: bytes
-    images: LocalSamples
-    memory: bytes | None = None
-    remainder: bytes | None = None
-    most_seconds: float = math.inf
-    most_bytes: float = math.inf
-    steps: int | None = None
-    """By default, as many as the federation's settings give."""
-    smaller: Sequence[bytes] | None = None
-    """Only in a round of sums: each smaller rung, as it is served."""
-    threads: int = 1
-    engine: Engine = Engine.ONNX
-
-
-@dataclass(frozen=True)
-class TrainedRound:
-    update: bytes
-    memory: bytes | None
-    remainder: bytes | None
-    effort: Effort
-    peak_bytes: int
-    images: int = 0
 
 
 def load_images(
@@ -91,59 +46,31 @@ def load_images(
     sources: Sequence[Source],
     verify: bool = True,
     is_complete: bool = True,
+    features: FeatureStore | None = None,
+    backbones: Collection[str] = (),
 ) -> LocalSamples:
+    """The features of a sample that has gone, or of a backbone that has, go too."""
     images = SampleCache(cache, modality_of(spec.blueprint.image), spec.class_index)
-    return images.load(sources, link.progress, verify=verify, is_complete=is_complete)
+    try:
+        return images.load(sources, link.progress, verify=verify, is_complete=is_complete)
+    finally:
+        if features:
+            features.keep_only(images.ids(), backbones)
 
 
 def start_engine(link: Link, engine: Engine) -> None:
     load_engine(engine)
 
 
-def train(link: Link, request: RoundRequest) -> TrainedRound:
-    finish_by = link.now() + request.most_seconds
-    half, examples = device_half(request.spec), request.images.training.labelled()
-    offer, facts = half.open_download(request.offer)
-    work = Assignment(
-        task=request.task,
-        offer=offer,
-        memory=wire.decode(request.memory)[0] if request.memory else None,
-        examples=examples,
-        steps=request.steps or half.settings.steps_for(len(examples)),
-        link=link,
-        finish_by=finish_by,
-        hold_out=request.images.hold_out.labelled(),
-        smaller=[half.open_download(served)[0] for served in request.smaller or ()],
-        version=facts.version,
-        threads=request.threads,
-        engine=request.engine,
-    )
-    outcome = half.train(work) if request.smaller is None else half.sum_features(work)
-    effort = outcome.effort
-    _require_finite([effort.loss, *outcome.update.arrays.values()])
-    # A round that was cut short counts for the images that it reached.
-    images = outcome.images or min(len(examples), effort.steps * half.settings.batch_size)
-    report = UpdateReport(
-        images=max(1, images),
-        steps=effort.steps,
-        loss=effort.loss,
-        seconds=effort.seconds,
-        base_version=facts.version,
-        roster_id=facts.roster_id,
-        download_bytes=sum(map(len, (request.offer, *(request.smaller or ())))),
-    )
-    kept = wire.encode(outcome.memory) if outcome.memory else None
-    upload, remainder = compress(
-        outcome.update, report, half.settings, request.remainder, request.most_bytes
-    )
-    return TrainedRound(upload, kept, remainder, effort, peak_resident_bytes(), images)
+def train(link: Link, request: RoundRequest) -> TrainedRound | None:
+    return learners_of(request.spec)[request.task.learner].fit(link, request)
 
 
 def fine_tune(
     link: Link,
     spec: FederationSpec,
     rung: int,
-    served: bytes,
+    served: Served,
     memory: bytes | None,
     examples: Examples,
     threads: int,
@@ -151,7 +78,7 @@ def fine_tune(
 ) -> bytes:
     """The model that this device would personalise, cut to the rung and trained on its images."""
     half = device_half(spec)
-    payload, _ = half.open_download(served)
+    payload, _ = half.open_download(*served)
     own = half.own_model(payload, wire.decode(memory)[0] if memory else None)
     source = own or half.shared_model(payload)
     widths = overlap(source.layout.widths, spec.ladder[rung])
@@ -161,64 +88,14 @@ def fine_tune(
     steps = half.steps_to_fine_tune(examples)
     work = Assignment(task, payload, None, examples, steps, link, threads=threads, engine=engine)
     trained, _ = DeviceHalf(spec, settings).fit_plainly(slice_model(source, widths), work)
-    _require_finite(trained.values())
+    require_finite(trained.values())
     return wire.encode(wire.Payload.of(spec.layout, widths, trained))
-
-
-def _require_finite(values: Iterable[Array | float]) -> None:
-    if not all((np.abs(value) <= MAX_MAGNITUDE).all() for value in values):
-        raise WorkerError("training diverged: the federation's learning rate may be too high")
 
 
 def measure_training(
     link: Link, spec: FederationSpec, rung: int, threads: int = 1, engine: Engine = Engine.ONNX
 ) -> TrainingCost:
-    """Rehearse a short round with the method's real code, on noise."""
-    half, widths = device_half(spec), spec.ladder[rung]
-    facts = ModelFacts(version=0, trained=False)
-    offer = wire.encode(half.stand_in(widths), facts, half.settings.download_bits)
-    examples = Examples.noise(half.settings.batch_size, spec.blueprint.image, len(spec.classes))
-    images = LocalSamples(examples, examples)
-    task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
-    if not method_named(spec.method).needs_engine:
-        stand_ins = map(half.served_stand_in, spec.ladder[rung + 1 :])
-        smaller = [wire.encode(one, facts) for one in stand_ins]
-        images = LocalSamples(examples, examples[:0])
-        return _rehearse(
-            link, RoundRequest(spec, task, offer, images, smaller=smaller, threads=threads)
-        )[0]
-    cycle = half.steps_to_measure(widths)
-
-    remainder = None
-
-    def rehearse(steps: int) -> TrainingCost:
-        nonlocal remainder
-        request = RoundRequest(
-            spec, task, offer, images, None, remainder, steps=steps, threads=threads, engine=engine
-        )
-        cost, remainder = _rehearse(link, request)
-        return cost
-
-    cost = rehearse(cycle)
-    if cycle * cost.step_seconds < _LONG_WARM_UP_SECONDS:
-        cost = rehearse(cycle)
-    # A few quick steps would say more about the first one, and about chance, than about a round.
-    if (repeats := math.ceil(_TIMED_SECONDS / (cycle * cost.step_seconds))) > 1:
-        cost = rehearse(min(repeats, -(-_MOST_TIMED_STEPS // cycle)) * cycle)
-    return cost
-
-
-def _rehearse(link: Link, request: RoundRequest) -> tuple[TrainingCost, bytes | None]:
-    began = link.now()
-    result = train(link, request)
-    cost = TrainingCost(
-        # Summing one batch stands for a step.
-        step_seconds=result.effort.seconds / max(1, result.effort.steps),
-        overhead_seconds=link.now() - began - result.effort.seconds,
-        peak_bytes=result.peak_bytes,
-        upload_bytes=len(result.update),
-    )
-    return cost, result.remainder
+    return main_learner(spec).rehearse(link, rung, threads, engine)
 
 
 def public_keys(link: Link, secret: bytes) -> str:

@@ -42,16 +42,16 @@ class RoundReport:
     """False if the round had closed before the update arrived."""
     rung: int
     widths: dict[str, int]
-    images: int
-    steps: int
-    loss: float
-    waiting_seconds: float
-    download_seconds: float
-    training_seconds: float
-    upload_seconds: float
-    download_bytes: int
-    upload_bytes: int
-    worker_peak_bytes: int
+    images: int = 0
+    steps: int = 0
+    loss: float = 0
+    waiting_seconds: float = 0
+    download_seconds: float = 0
+    training_seconds: float = 0
+    upload_seconds: float = 0
+    download_bytes: int = 0
+    upload_bytes: int = 0
+    worker_peak_bytes: int = 0
     macs_fraction: float = 1
     """The size that was trained, as a share of the full model's computation."""
 

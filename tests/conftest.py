@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from edge_sdk import Device
 from fedfit import Admin
+from tests.support.host import ProcessHost, QuickHost
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator
 
 # Tests run two at a time, and tiny tensors gain nothing from threads.
@@ -34,6 +36,12 @@ def _isolated_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _quick_devices(monkeypatch, request):
+    is_real = request.node.get_closest_marker("real_worker")
+    monkeypatch.setattr(Device, "_host", ProcessHost() if is_real else QuickHost())
 
 
 @pytest.fixture(scope="session")

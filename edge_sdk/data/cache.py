@@ -45,6 +45,14 @@ class _Entry(NamedTuple):
     labels: list[int]
     problem: str | None
 
+    @property
+    def ids(self) -> list[int]:
+        """A checksum alone would be shared by two unlike samples among some ten thousand."""
+        pairs = zip(self.thumbnails, self.checksums, strict=True)
+        return [
+            zlib.crc32(thumbnail.encode()) >> 1 << 32 | checksum for thumbnail, checksum in pairs
+        ]
+
 
 @dataclass
 class _Index:
@@ -97,6 +105,10 @@ class SampleCache:
                         saved_at = time.monotonic()
                 self._save(file, index, dropped.values())
         return self._split(index, sources, left_out)
+
+    def ids(self) -> set[int]:
+        """Of all the samples that it holds."""
+        return {one for entry in self._read_index().entries.values() for one in entry.ids}
 
     def _drop_outdated(
         self, index: _Index, sources: Sequence[Source], verify: bool, is_complete: bool
@@ -155,6 +167,7 @@ class SampleCache:
         rows: list[int] = []
         labels: list[int] = []
         checksums: list[int] = []
+        ids: list[int] = []
         thumbnails: list[bytes] = []
         skipped: list[str] = []
         added_at: dict[int, int] = {}
@@ -162,7 +175,7 @@ class SampleCache:
         lost: list[str] = []
         for source in sources:
             entry = index.entries[source.path]
-            for offset, checksum in enumerate(entry.checksums):
+            for offset, (checksum, own) in enumerate(zip(entry.checksums, entry.ids, strict=True)):
                 # A table may relabel a file that has not changed.
                 label = entry.labels[offset] if source.label is None else source.label
                 left_out += label == REMOVED
@@ -172,13 +185,14 @@ class SampleCache:
                     rows.append(entry.first_row + offset)
                     labels.append(label)
                     checksums.append(checksum)
+                    ids.append(own)
                     thumbnails.append(bytes.fromhex(entry.thumbnails[offset]))
             if entry.problem:
                 (lost if source.is_added else skipped).append(entry.problem)
         counts = ((one, len(index.entries[one.path].checksums)) for one in sources)
         refuse_if_mostly_broken(sum(one.weight(count) for one, count in counts), skipped)
         by_row = np.zeros(index.rows, np.int64)
-        by_row[rows] = checksums
+        by_row[rows] = ids
         store = SampleFile(
             self._folder / index.pixel_file, self._shape, by_row, self._modality.dtype
         )

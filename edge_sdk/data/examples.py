@@ -40,8 +40,8 @@ class SampleFile:
 
     path: Path
     sample_shape: SampleShape
-    checksums: Indices | None = None
-    """For each row."""
+    ids: Indices | None = None
+    """For each row. The low 32 bits of an id are its sample's checksum."""
     dtype: str = "uint8"
 
     def __getitem__(self, rows: Indices) -> Samples:
@@ -50,7 +50,7 @@ class SampleFile:
             for row, target in zip(rows.tolist(), batch, strict=True):
                 file.seek(row * target.nbytes)
                 if file.readinto(target.data) != target.nbytes or (
-                    self.checksums is not None and zlib.crc32(target.data) != self.checksums[row]
+                    self.ids is not None and zlib.crc32(target.data) != self.ids[row] % 2**32
                 ):
                     raise StateError(f"the image cache {self.path} is damaged")
         return batch.reshape(-1, *self.sample_shape)
@@ -75,6 +75,12 @@ class Examples:
         """Stand-ins for measuring, which cost what real samples do."""
         pixels = np.random.default_rng(0).integers(0, 256, (count, *like.shape), np.uint8)
         return cls.of(pixels.astype(like.dtype, copy=False), np.arange(count) % classes)
+
+    @property
+    def ids(self) -> list[int] | None:
+        """Each stays the same for as long as its sample does. Only cached samples have one."""
+        ids = self.store.ids if isinstance(self.store, SampleFile) else None
+        return None if ids is None else ids[self.rows].tolist()
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,7 +1,6 @@
 """What a method is given to train on in a round, and what it gives back."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -30,9 +29,6 @@ class Assignment:
     """On the link's clock."""
     hold_out: Examples | None = None
     """For a method's own gates. It may be empty."""
-    smaller: Sequence[Payload] = ()
-    """In a round of sums, each smaller rung."""
-    version: int = 0
     threads: int = 1
     engine: Engine = Engine.ONNX
 

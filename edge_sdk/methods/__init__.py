@@ -6,6 +6,7 @@ These modules load on devices without torch, so those that need it import it ins
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
+from pydantic import JsonValue
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.engines import open_trainer
@@ -22,7 +23,7 @@ from fedfit_core.formats.wire import (
 )
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
-from fedfit_core.methods import TrainingSettings, load_part, method_named
+from fedfit_core.methods import TrainingSettings, load_part, settings_of
 from fedfit_core.methods.sums import Fit
 from fedfit_core.model.layout import Model, initial_model, layout_of
 from fedfit_core.model.slicing import Selection, check_selection, widths_of
@@ -76,34 +77,29 @@ class DeviceHalf(Generic[Settings]):
 
         return cross_entropy
 
-    def sum_features(self, work: Assignment) -> Outcome:
-        """In place of `train`, in a round of sums."""
-        from edge_sdk.learning.summing import sum_features
-
-        payloads = enumerate((work.offer, *work.smaller), start=work.task.rung)
-        models = {rung: self.shared_model(payload) for rung, payload in payloads}
-        return sum_features(models, self.summed_examples(work), work)
-
-    def summed_examples(self, work: Assignment) -> Examples:
-        return work.examples
-
     def fit_in(self, served: Payload) -> Fit | None:
         """What a head that was solved from sums comes with."""
         return None
-
-    def has_summed_into(self, version: int, memory: Payload | None) -> bool:
-        """Whether that version's head was solved from this device's sums too."""
-        return False
 
     def changes(self, selection: Selection, before: Arrays, after: Arrays) -> Payload:
         tensors = self.layout.tensors
         arrays = {name: after[name] - before[name] for name in after if not tensors[name].frozen}
         return Payload.of(self.layout, selection, arrays)
 
-    def open_download(self, data: bytes) -> tuple[Payload, ModelFacts]:
-        payload, facts = decode(data, size_limit(self.layout, self.layout.widths))
+    def open_download(
+        self, data: bytes, backbone: bytes | None = None
+    ) -> tuple[Payload, ModelFacts]:
+        """With its backbone, if that came apart from it."""
+        payload, facts = self.open_payload(data)
+        if backbone:
+            rest = self.open_payload(backbone)[0]
+            arrays, kinds = rest.arrays | payload.arrays, {**rest.kinds, **payload.kinds}
+            payload = Payload(payload.selection, arrays, kinds)
         with validating("the downloaded model", FormatError):
             return payload, ModelFacts.model_validate(facts)
+
+    def open_payload(self, data: bytes) -> tuple[Payload, dict[str, JsonValue]]:
+        return decode(data, size_limit(self.layout, self.layout.widths))
 
     def model_from(self, payload: Payload) -> Model:
         """Raises `InputError` unless the payload is a slice of the federation's model."""
@@ -163,7 +159,5 @@ class DeviceHalf(Generic[Settings]):
 
 
 def device_half(spec: FederationSpec) -> DeviceHalf[Any]:
-    # A later coordinator may have settings that this release does not know.
-    settings = method_named(spec.method).settings.model_validate(spec.settings, extra="ignore")
-    half: DeviceHalf[Any] = load_part("device_halves", spec.halves)(spec, settings)
+    half: DeviceHalf[Any] = load_part("device_halves", spec.method)(spec, settings_of(spec))
     return half

@@ -61,7 +61,9 @@ def candidates(spec: FederationSpec, material: Material, plan: ServingPlan) -> I
     full, threads = material.source.layout.widths, plan.limits.threads
     float_widths = overlap(full, plan.float32.widths)
     for cut in _cuts(spec, material, float_widths, threads):
-        yield cut.exported(material, threads)
+        # The whole model in float has no rival, so it need not be run for a score.
+        unrivalled = cut._replace(score=cut.score or Score(0, 0)) if cut.is_whole else cut
+        yield unrivalled.exported(material, threads)
     if plan.int8 and len(material.calibration):
         widths = overlap(full, plan.int8.widths)
         if spec.macs(widths) > spec.macs(float_widths):

@@ -1,40 +1,53 @@
 """From a served model and local images to the ONNX file that the app predicts with."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.data.examples import UNLABELLED, Examples, LocalSamples
+from edge_sdk.learners.standing import is_counted_in
+from edge_sdk.learning.features import Backbone
 from edge_sdk.methods import device_half
 from edge_sdk.personal.candidates import Material, candidates
 from edge_sdk.personal.head import HeadRecipe, most_images
-from edge_sdk.personal.plan import PersonalRequest, PersonalResult, ServingLimits, ServingPlan, Size
+from edge_sdk.personal.plan import (
+    PersonalRequest,
+    PersonalResult,
+    Served,
+    ServingLimits,
+    ServingPlan,
+    Size,
+)
 from edge_sdk.personal.pruning import with_local_statistics
-from edge_sdk.personal.scoring import Score, answers, is_surely_better, score_logits
+from edge_sdk.personal.scoring import Score, is_surely_better, score_logits
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
-from fedfit_core.methods import method_named
+from fedfit_core.methods import method_named, settings_of
 from fedfit_core.methods.sums import feature_count
+from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
+from fedfit_core.model.tensors import Array
 from fedfit_core.support.errors import FormatError
 from fedfit_export import ModelInfo, Predictor
 from fedfit_export.corrections import MOST_CHECKED, with_corrections
 from fedfit_export.familiarity import Familiarity, with_familiarity
-from fedfit_export.graph import export_onnx
 from fedfit_export.intermediates import read_features
 from fedfit_export.metadata import Provenance
 
 _CALIBRATION_IMAGES = 256
 _MOST_JUDGED = 2048
 _ENOUGH_LABELS = 20
+_LABELLED_AT_ONCE = 256
 
 
 def personalise(request: PersonalRequest) -> PersonalResult:
     """Take the best candidate, unless the current model is better beyond doubt."""
-    served, facts = device_half(request.spec).open_download(request.served)
+    served, facts = device_half(request.spec).open_download(*request.served)
     material, shared_score = _gather(request, served, facts)
     best = max(
         candidates(request.spec, material, request.plan),
@@ -74,7 +87,7 @@ def _better_current(
     if info.personalised > rival_info.personalised and not material.head:
         return info
     # An older head from sums can win on this device's images just by knowing fewer classes.
-    if method_named(request.spec.method).keeps_updates:
+    if settings_of(request.spec).has_frozen_backbone:
         return None
     threads = request.plan.limits.threads
     if not is_surely_better(request.current, rival, material.hold_out, threads):
@@ -94,7 +107,7 @@ def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
     )
     served = wire.encode(half.served_stand_in(widths), ModelFacts(version=0, trained=True))
     images = LocalSamples(noise, noise[:16])
-    personalise(PersonalRequest(spec, served, None, images, plan, current=None))
+    personalise(PersonalRequest(spec, Served(served), None, images, plan, current=None))
 
 
 def _still_allowed(current: bytes, plan: ServingPlan, rival: ModelInfo) -> ModelInfo | None:
@@ -137,24 +150,26 @@ def _gather(
     )
     if not (own or method.shares_statistics) and len(calibration):
         source = with_local_statistics(source, calibration, threads)
-    if UNLABELLED in calibration.labels or UNLABELLED in hold_out.labels:
-        teacher = Predictor(export_onnx(source, provenance))
-        calibration, hold_out = _completed(calibration, teacher), _completed(hold_out, teacher)
+    folded = fold(source)
+    read: Callable[[Examples], Array] = partial(read_features, folded, threads=threads)
+    if facts.backbones and own is None:
+        read = Backbone(lambda: folded, facts.backbones[0], request.features, threads).features
+    calibration, hold_out = (
+        _completed(calibration, folded, read),
+        _completed(hold_out, folded, read),
+    )
     fit = half.fit_in(served)
     familiarity = Familiarity.of(fit, source.layout.macs() / spec.layout.macs())
     material = Material(source, provenance, None, calibration, hold_out, familiarity=familiarity)
     if not images.labelled():
         return material, Score(0, 0)
 
-    has_seen = method.needs_engine and (request.has_trained or request.fine_tuned is not None)
+    has_stepped = request.has_trained or request.fine_tuned is not None
+    has_seen = has_stepped and not half.settings.has_frozen_backbone
     examples, judged = _for_the_head(images, source, has_seen)
-    folded = fold(source)
-    features = read_features(folded, examples, threads)
-    weight, bias = (
-        folded.weights[f"{folded.blueprint.head.name}.{role}"] for role in ("weight", "bias")
-    )
+    features, (weight, bias) = read(examples), _head_of(folded)
     left_out = np.zeros((len(examples), len(bias)), np.float32)
-    if fit and half.has_summed_into(facts.version, memory):
+    if fit and is_counted_in(facts.version, memory):
         # Without its only image, a class is unknown.
         judged &= (has_others := fit.counts[examples.labels] > 1.5)
         left_out[has_others] = fit.left_out(
@@ -205,7 +220,15 @@ def _is_judged_by_labels(images: LocalSamples) -> bool:
     return len(images.hold_out.labelled()) >= min(_ENOUGH_LABELS, len(images.hold_out))
 
 
-def _completed(examples: Examples, teacher: Predictor) -> Examples:
-    labels, missing = examples.labels.copy(), examples.labels == UNLABELLED
-    labels[missing] = answers(teacher, examples[missing])
+def _head_of(folded: Model) -> list[Array]:
+    return [folded.weights[name] for name in head_tensors(folded.blueprint)]
+
+
+def _completed(examples: Examples, folded: Model, read: Callable[[Examples], Array]) -> Examples:
+    """A sample without a label gets the model's answer."""
+    labels, (weight, bias) = examples.labels.copy(), _head_of(folded)
+    missing = np.flatnonzero(labels == UNLABELLED)
+    for start in range(0, len(missing), _LABELLED_AT_ONCE):
+        part = missing[start : start + _LABELLED_AT_ONCE]
+        labels[part] = (read(examples[part]) @ weight.T + bias).argmax(axis=1)
     return replace(examples, labels=labels)

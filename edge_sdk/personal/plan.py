@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from edge_sdk.data.examples import LocalSamples
+from edge_sdk.learning.features import FeatureStore
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.model.ladder import is_inside
@@ -77,10 +79,18 @@ def round_up(value: float) -> float:
     return float(f"{math.ceil(value / unit) * unit:.3g}")
 
 
+class Served(NamedTuple):
+    """The global model, as it was downloaded."""
+
+    model: bytes
+    backbone: bytes | None = None
+    """If that is frozen. The model is then only a head."""
+
+
 @dataclass(frozen=True)
 class PersonalRequest:
     spec: FederationSpec
-    served: bytes
+    served: Served
     memory: bytes | None
     images: LocalSamples | None
     plan: ServingPlan
@@ -91,6 +101,7 @@ class PersonalRequest:
     lean: float = DEFAULT_LEAN
     has_trained: bool = True
     """False if no version can have learnt from this device's images."""
+    features: FeatureStore | None = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from edge_sdk.personal.plan import (
     round_up,
 )
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.methods import method_named
+from fedfit_core.methods import settings_of
 from fedfit_core.methods.sums import feature_count
 from fedfit_core.model.folding import fold
 from fedfit_core.model.ladder import is_inside, largest_fitting, nested_sizes
@@ -58,7 +58,7 @@ def sample_file(spec: FederationSpec, widths: Widths, limits: ServingLimits, int
         )
     else:
         file = export_onnx(folded, provenance)
-    if method_named(spec.method).keeps_updates:
+    if settings_of(spec).has_frozen_backbone:
         file = with_familiarity(file, Familiarity(np.eye(classes, features, dtype=np.float32), 1))
     return with_stand_ins(file, _ROOM_FOR_CORRECTIONS, features, classes)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from edge_sdk.budget import MEGABYTE, Budget
-from edge_sdk.jobs import TrainingCost
+from edge_sdk.learners.base import TrainingCost
 from edge_sdk.learning.assignment import Engine
 from edge_sdk.personal.plan import ServingPlan, round_up
 from edge_sdk.state.files import write_atomically

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from edge_sdk import jobs
 from edge_sdk.budget import MEGABYTE, Budget
-from edge_sdk.jobs import TrainingCost
+from edge_sdk.learners import main_learner
+from edge_sdk.learners.base import TrainingCost
 from edge_sdk.learning.assignment import Engine
 from edge_sdk.sizing.measurements import (
     MEMORY_MARGIN,
@@ -17,7 +18,6 @@ from edge_sdk.sizing.measurements import (
 from edge_sdk.worker.link import Worker
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import DeviceProfile
-from fedfit_core.methods import method_named
 from fedfit_core.support.errors import BudgetError
 
 # The libraries that any two of the app, training and personalising have in common.
@@ -30,8 +30,8 @@ _EXTRAPOLATION_MARGIN = 1.04
 class WorkerMemory:
     """What earlier jobs left in the worker, whose memory does not shrink until it ends."""
 
-    def __init__(self, worker: Worker, *, needs_engine: bool) -> None:
-        self._worker, self._needs_engine = worker, needs_engine
+    def __init__(self, worker: Worker, *, loads_engine: bool) -> None:
+        self._worker, self._loads_engine = worker, loads_engine
         self._largest_rung: int | None = None
         self._did_light_work = False
 
@@ -53,7 +53,7 @@ class WorkerMemory:
         if alone and self.inflates(rung):
             self.clear()
         self._largest_rung = rung if self._largest_rung is None else min(rung, self._largest_rung)
-        if self._needs_engine:
+        if self._loads_engine:
             self._worker.run(jobs.start_engine, engine)
 
     def prepare_light_work(self, *, alone: bool) -> None:
@@ -81,9 +81,7 @@ class Measurer:
         self.spec, self.budget, self.threads, self.worker = spec, budget, threads, worker
         self._cache, self._on_measuring = cache, on_measuring
         self._memory = MemoryAllowance.of(budget, profile, spec.layout, engines)
-        self.worker_memory = WorkerMemory(
-            worker, needs_engine=method_named(spec.method).needs_engine
-        )
+        self.worker_memory = WorkerMemory(worker, loads_engine=main_learner(spec).takes_steps)
         self.smallest = len(spec.ladder) - 1
         self.training_rung = self.serving_rung = self.smallest
         """What the sizers last chose to train, and to personalise from."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edge_sdk.budget import Budget
-from edge_sdk.jobs import TrainedRound
+from edge_sdk.learners.base import TrainedRound
 from edge_sdk.learning.assignment import Engine
 from edge_sdk.personal.plan import ServingPlan
 from edge_sdk.sizing.measurements import MeasurementCache

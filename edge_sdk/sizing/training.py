@@ -6,10 +6,10 @@ import statistics
 
 from edge_sdk.budget import MEGABYTE
 from edge_sdk.learning.assignment import Effort
-from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import SUGGESTION_ROOM, TIME_MARGIN, macs_breach, round_up
 from edge_sdk.sizing.measurements import MEMORY_MARGIN
 from edge_sdk.sizing.measuring import Measurer
+from fedfit_core.methods import settings_of
 from fedfit_core.support.errors import BudgetError, OutOfMemoryError, WorkerError
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _REPORT_SLACK_BYTES = 40
 class TrainingSizer:
     def __init__(self, measurer: Measurer) -> None:
         self._measurer, self._budget = measurer, measurer.budget
-        self._settings = device_half(measurer.spec).settings
+        self._settings = settings_of(measurer.spec)
         self._has_trained = False
 
     def rung(self, image_count: int, deadline_seconds: float) -> int:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from edge_sdk.state.blobs import PAYLOAD_SUFFIX
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.saved import Kept, PendingUpdate, Saved
 from fedfit_core.formats import wire
@@ -81,5 +80,5 @@ def _carried(state: StateFolder, kept: Kept, old: FederationSpec, new: Federatio
             masks[name][rows.is_new] = True
         arrays = rows.carried_model(payload.arrays, new.blueprint)
         content = wire.encode(replace(payload, arrays=arrays, masks=masks))
-        memory = state.write_blob(content, PAYLOAD_SUFFIX)
+        memory = state.write_blob(content)
     return kept.model_copy(update={"memory": memory, "remainder": None})

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fedfit_core.support.errors import FedfitError, StateError
+from fedfit_core.support.errors import FedfitError, InputError, StateError
 from fedfit_core.support.files import sync_to_drive
 
 PARTIAL_SUFFIX = ".partial"
 
+_OTHERS_FORMATS = (".pt", ".pth", ".ckpt", ".bin", ".tflite", ".h5", ".keras", ".pb", ".pkl")
 _IS_WINDOWS = os.name == "nt"
 _WAITS_FOR_READERS = (0.01, 0.05, 0.2, 0.5, 1, 1)
 
@@ -45,6 +46,12 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
             with suppress(OSError):
                 partial.unlink()
     _sync_folder(path.parent)
+
+
+def require_known_format(path: Path) -> None:
+    """ONNX under such a name would only fail later, in some other program."""
+    if path.suffix.lower() in _OTHERS_FORMATS:
+        raise InputError(f"a model is exported as .onnx or .safetensors, not as {path.suffix}")
 
 
 def export_file(path: Path, data: bytes) -> None:

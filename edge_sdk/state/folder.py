@@ -10,10 +10,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from edge_sdk.state.blobs import Blobs
+from edge_sdk.state.blobs import PAYLOAD_SUFFIX, Blobs
 from edge_sdk.state.files import PARTIAL_SUFFIX, write_atomically, writing
 from edge_sdk.state.ledger import Ledger
-from edge_sdk.state.saved import FORMAT, Saved, SavedModel
+from edge_sdk.state.saved import FORMAT, Saved, SavedBackbone, SavedModel
 from fedfit_core.support.errors import FormatError, StateError
 from fedfit_core.support.files import expanded
 from fedfit_core.support.records import validating
@@ -45,6 +45,7 @@ class StateFolder:
         self.added_images = self.path / "added-images"
         self.given_images = self.path / "given-images.npz"
         self.image_cache = self.path / "image-cache"
+        self.features = self.path / "features.sqlite"
         self.measurements = self.path / "measurements.json"
         self.ledger = Ledger(self.path / "privacy-ledger.json")
         self.worker_log = self.path / "worker.log"
@@ -83,13 +84,24 @@ class StateFolder:
                 with self._swap:
                     self._blobs.keep_only(self.saved.files())
 
-    def write_blob(self, data: bytes, suffix: str) -> str:
+    def write_blob(self, data: bytes, suffix: str = PAYLOAD_SUFFIX) -> str:
         """The file stays only if the next commit names it."""
         return self._blobs.write(data, suffix)
 
     def read_blob(self, name: str | None) -> bytes | None:
         """None if it is gone or damaged."""
         return self._blobs.read(name) if name else None
+
+    def read_backbone(self, name: str) -> bytes | None:
+        files = {one.name: one.file for one in self.saved.backbones.values()}
+        return self.read_blob(files.get(name))
+
+    def keep_backbone(self, rung: int, name: str, content: bytes) -> None:
+        """In place of the last one of that rung."""
+        with self.changing:
+            kept = {at: one for at, one in self.saved.backbones.items() if one.name != name}
+            new = SavedBackbone(name=name, file=self.write_blob(content))
+            self.commit(backbones=kept | {rung: new})
 
     def read_model(self) -> bytes | None:
         """Safe while another thread commits a new model. A damaged one is forgotten."""

@@ -3,7 +3,9 @@
 from pydantic import Field
 
 from edge_sdk.status import RoundReport
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Enrolment, NewRun
+from fedfit_core.support.errors import StateError
 from fedfit_core.support.records import OpenRecord
 from fedfit_export import ModelInfo
 
@@ -30,6 +32,12 @@ class SharedModel(OpenRecord):
 
     file: str
     rung: int
+
+
+class SavedBackbone(OpenRecord):
+    name: str
+    """Its hash."""
+    file: str
 
 
 class Kept(OpenRecord):
@@ -86,6 +94,8 @@ class Saved(OpenRecord):
     rounds_trained: int = 0
     model: SavedModel | None = None
     shared: SharedModel | None = None
+    backbones: dict[int, SavedBackbone] = Field(default={})
+    """By rung."""
     kept: Kept = Kept()
     pending: PendingUpdate | None = None
     rollback_version: int = 0
@@ -95,6 +105,12 @@ class Saved(OpenRecord):
     data_path: str | None = None
     data_hints: dict[str, str] = Field(default={})
     """Both of the last run."""
+
+    @property
+    def spec(self) -> FederationSpec:
+        if self.enrolment is None:
+            raise StateError("this device has not joined a federation yet")
+        return self.enrolment.spec
 
     @property
     def labels(self) -> tuple[tuple[str, ...], ...]:
@@ -108,7 +124,7 @@ class Saved(OpenRecord):
 
     def files(self) -> set[str | None]:
         names = {self.kept.memory, self.kept.remainder}
-        names |= {model.file for model in (self.model, self.shared) if model}
+        names |= {one.file for one in (self.model, self.shared, *self.backbones.values()) if one}
         if self.pending:
             names |= {self.pending.file, self.pending.kept.memory, self.pending.kept.remainder}
             names.add(self.pending.masking.update_file if self.pending.masking else None)

@@ -14,7 +14,7 @@ class GraphEditor:
     """All that it adds has a name with this prefix, and can be taken out again."""
 
     def __init__(self, onnx_file: bytes, prefix: str) -> None:
-        self._file, self._prefix = protos.messages.ModelProto.FromString(onnx_file), prefix
+        self._file, self._prefix = protos.messages().ModelProto.FromString(onnx_file), prefix
         self.graph = self._file.graph
         self._head = next(
             node for node in reversed(self.graph.node[: self._place()]) if node.op_type == "Gemm"

@@ -224,7 +224,7 @@ class GraphBuilder:
 
 def model_in(onnx_file: bytes, spec: FederationSpec) -> tuple[Model, ModelInfo]:
     """The folded model, in float. It may be from before a change of the classes."""
-    file = protos.messages.ModelProto.FromString(onnx_file)
+    file = protos.messages().ModelProto.FromString(onnx_file)
     info = ModelInfo.from_properties({entry.key: entry.value for entry in file.metadata_props})
     stored = {tensor.name: protos.read_tensor(tensor) for tensor in file.graph.initializer}
     blueprint = spec.blueprint_at(info.widths).with_classes(len(info.classes))

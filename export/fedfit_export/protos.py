@@ -6,6 +6,7 @@ number types that writing a graph does not need.
 
 import importlib.util
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def _load_messages() -> Any:
+@cache
+def messages() -> Any:
+    """On first use, as an app that only predicts needs none."""
     package = importlib.util.find_spec("onnx")
     folder = Path(package.origin).parent if package and package.origin else None
     spec = folder and importlib.util.spec_from_file_location("onnx_pb", folder / "onnx_ml_pb2.py")
@@ -23,8 +26,6 @@ def _load_messages() -> Any:
     spec.loader.exec_module(module)
     return module
 
-
-messages = _load_messages()
 
 # Old enough to load in ONNX Runtime from 1.14 on.
 _OPSET = 17
@@ -40,14 +41,14 @@ _ELEMENT_TYPES = {
 
 
 def new_model() -> Any:
-    file = messages.ModelProto(producer_name="fedfit", ir_version=_IR_VERSION)
+    file = messages().ModelProto(producer_name="fedfit", ir_version=_IR_VERSION)
     file.opset_import.add(domain="", version=_OPSET)
     file.graph.name = "fedfit"
     return file
 
 
 def element_type(dtype: str) -> int:
-    return int(messages.TensorProto.DataType.Value(_ELEMENT_TYPES[dtype]))
+    return int(messages().TensorProto.DataType.Value(_ELEMENT_TYPES[dtype]))
 
 
 def add_tensor(graph: Any, name: str, values: NDArray[Any]) -> None:
@@ -83,7 +84,10 @@ def add_operation(
     output: str,
     **attributes: float | str | Sequence[int],
 ) -> None:
-    node, kinds = graph.node.add(op_type=op, input=inputs, output=[output]), messages.AttributeProto
+    node, kinds = (
+        graph.node.add(op_type=op, input=inputs, output=[output]),
+        messages().AttributeProto,
+    )
     for name, value in attributes.items():
         if isinstance(value, int):
             node.attribute.add(name=name, type=kinds.INT, i=value)

@@ -17,7 +17,7 @@ from edge_sdk import (
     UnreachableError,
     WaitTimeoutError,
 )
-from edge_sdk.state.served_model import require_known_format
+from edge_sdk.state.files import require_known_format
 from fedfit.commands._command import ReportingCommand
 from fedfit.commands._data import DATA, TableHints
 from fedfit.commands._device import DeviceCommand

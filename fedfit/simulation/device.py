@@ -10,10 +10,10 @@ from typing import Any, Concatenate
 from pydantic import JsonValue
 
 from edge_sdk import jobs
+from edge_sdk.agent.enrolment import Membership
+from edge_sdk.agent.participant import Options, Participant
 from edge_sdk.connection.transport import Uploaded
-from edge_sdk.run.control import Control
-from edge_sdk.run.enrolment import Membership
-from edge_sdk.run.participant import Participant
+from edge_sdk.local.model import LocalModel
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.worker.link import Arguments, Link, Result
 from fedfit.simulation.attacks import is_attacker, spoiled
@@ -78,34 +78,29 @@ class SimulatedDevice:
             ).enrol()
         spec = self._enrolment.spec
         spec = spec.model_copy(update={"settings": {**spec.settings, **(ending or {})}})
+        options = Options(world.experiment.budget_of(member.tier), engine=world.experiment.engine)
         self._participant = Participant(
             self._enrolment.model_copy(update={"spec": spec}),
-            self._state,
+            LocalModel(self._state, options.budget, options.threads),
             self._transport,
             _MeteredWorker(world, member, self._account),
-            Control(lambda: None, lambda: None),
-            world.experiment.budget_of(member.tier),
-            threads=1,
+            options,
             read_profile=lambda: _PROFILE,
             clock=lambda: self._account.now,
-            engine=world.experiment.engine,
         )
 
     def work(self, now: float, *, drops_out: bool) -> Trip:
         """Take a task and train it. One that drops out fetches the model, and is not heard of."""
         experiment, account = self._world.experiment, self._account
         account.now = now
-        images = experiment.fleet.images_of(self._member)
-        image_count = len(images.training) if images else 0
-        task = self._participant.request_task(
-            image_count, experiment.federation.deadline_seconds
-        ).task
+        images = self._participant.dataset.images = experiment.fleet.images_of(self._member)
+        task = self._participant.request_task(experiment.federation.deadline_seconds).task
         if task is None or images is None:
             raise StateError(f"the coordinator had no task for {self._member.name}")
         if drops_out:
             self._transport.download_task_model(self._enrolment.device_token, task.id, 0)
         else:
-            self._participant.train(task, images, waited=0)
+            self._participant.train(task)
         pending = self._state.saved.pending
         upload_bytes = pending.report.upload_bytes if pending else 0
         upload_seconds = _seconds_for(upload_bytes, self._member.tier.upload_mbps)
@@ -120,7 +115,7 @@ class SimulatedDevice:
 
     def check_in(self) -> None:
         """In place of the heartbeats of a device that waits for its group."""
-        self._participant.check_in(will_train=True)
+        self._participant.check_in(None)
 
     @property
     def upload_seconds(self) -> float:
@@ -132,10 +127,10 @@ class SimulatedDevice:
 
     def upload(self) -> bool:
         """Whether the update was in time."""
-        if (pending := self._state.saved.pending) is None:
+        if self._state.saved.pending is None:
             return False
         try:
-            return (report := self._participant.upload(pending)) is None or report.accepted
+            return (report := self._participant.upload()) is None or report.accepted
         except RefusedError:
             if not is_attacker(self._world.experiment.attack, self._member.number):
                 raise
@@ -143,10 +138,12 @@ class SimulatedDevice:
 
     def personal_model(self) -> bytes:
         """From the latest version. An earlier model never stands in for it."""
-        self._participant.library.images = self._world.experiment.fleet.images_of(self._member)
+        self._participant.dataset.images = self._world.experiment.fleet.images_of(self._member)
+        backbones = self._state.saved.backbones
         self._participant.personalise()
         file = self._state.read_model() or b""
-        self._state.commit(model=None, shared=None)
+        # Measuring must not spare the device a download in its next round.
+        self._state.commit(model=None, shared=None, backbones=backbones)
         return file
 
 
@@ -179,6 +176,9 @@ class _SimulatedLine(DirectTransport):
 
     def download_model(self, token: str, rung: int, limit: int) -> bytes:
         return self._downloaded(super().download_model(token, rung, limit))
+
+    def download_backbone(self, token: str, name: str, limit: int) -> bytes:
+        return self._downloaded(super().download_backbone(token, name, limit))
 
     def _downloaded(self, model: bytes) -> bytes:
         self._account.now += _seconds_for(len(model), self._tier.download_mbps)

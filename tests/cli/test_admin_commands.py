@@ -144,7 +144,6 @@ def test_a_folder_names_the_classes_and_is_predicted_whole():
     ],
 )
 def test_a_newcomers_mistake_in_joining_says_what_to_do(server, monkeypatch, flags, message):
-    monkeypatch.setattr("edge_sdk.run.control.retry_delay", lambda *_: 0)
     for folder in ("all/amazon", "all/webcam", "stray", "stray/old"):
         write_folder(Path(folder), 3)
     token, https = server.create()["join_token"], server.url.replace("http", "https")

@@ -119,7 +119,6 @@ def test_profile_reports_what_this_process_may_use():
 
 
 def test_join_writes_its_model_when_it_is_stopped_or_offline(server, monkeypatch):
-    monkeypatch.setattr("edge_sdk.run.control.retry_delay", lambda *_: 0)
     write_folder(Path("photos"), 30)
     flags = ["--data", "photos", "--max-macs-fraction", "0.04", "--out", "model.onnx"]
     command = [*FEDFIT, "join", server.url, "--token", server.create()["join_token"], *flags]

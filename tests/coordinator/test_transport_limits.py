@@ -11,7 +11,6 @@ import pytest
 import trustme
 
 from edge_sdk import Device, InputError, UnreachableError
-from edge_sdk.run import control
 from fedfit import Admin
 from fedfit_coordinator.api import limits
 from fedfit_coordinator.api.app import create_app
@@ -23,7 +22,6 @@ from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fe
 
 
 def test_devices_and_admins_use_tls_with_an_authority_of_their_own(tmp_path, monkeypatch):
-    monkeypatch.setattr(control, "_FIRST_DELAY_SECONDS", 0.001)
     authority = trustme.CA()
     authority.cert_pem.write_to_path("ca.pem")
     issued = authority.issue_cert("127.0.0.1")

@@ -58,7 +58,7 @@ def test_it_learns_within_budgets_and_serves_a_latecomer(method, settings):
 
 @each_variant
 def test_it_resumes_after_a_restart_to_the_same_result(method, settings):
-    short = {"min_steps": 4} if method_named(method).needs_engine else {}
+    short = {} if method_named(method).has_frozen_backbone else {"min_steps": 4}
     fields = {"method": method, "settings": settings | short, "rounds": 3}
     straight, restarted = (
         Fleet(Path(name), DEVICES, **fields) for name in ("straight", "restarted")
@@ -79,7 +79,7 @@ def test_its_export_agrees_with_torch(method):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-# This one differs most on the wire from `fedfit`, which other tests run this way.
+@pytest.mark.real_worker
 @pytest.mark.parametrize("method", METHODS)
 def test_a_real_device_runs_it_over_http(server, method):
     federation = server.create(method=method, rounds=2)

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from edge_sdk import InputError, PrivacyError
+from edge_sdk.channels.privacy_filter import PrivacyRequirements
 from edge_sdk.data.examples import Examples
-from edge_sdk.run.discretion import Demands
 from edge_sdk.state import ledger
 from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.store.backups import copy_database
@@ -62,7 +62,7 @@ def test_one_more_image_moves_the_sums_by_at_most_one_and_changes_nothing_else(f
     run.round()
     for number in run.everyone:
         with run.device(number) as (one, _):
-            one.personalise(), one.check_in(False, f"it has {number} images")
+            one.personalise(), one.check_in(f"it has {number} images")
     assert 0.9 * GRID < np.linalg.norm(uploads(run, 1)[0] - uploads(run, 0)[0]) <= GRID
 
     def visible(name, *arguments):
@@ -81,10 +81,10 @@ def audited_epsilon(run, monkeypatch, trials=2000):
     monkeypatch.setattr(random, "SystemRandom", lambda: random.Random(rng.random()))
     monkeypatch.setattr(ledger.Ledger, "_write", lambda *_: None)
     canary = unit_steps(np.ones((1, 2)))[0]
-    with run.device(0) as (one, state):
+    with run.device(0) as (_, state):
         scores = [
             [
-                state.ledger.release(one._enrolment, 1, np.outer((present, 0), canary))[0][0]
+                state.ledger.release(state.saved.enrolment, 1, np.outer((present, 0), canary))[0][0]
                 @ canary
                 for _ in range(trials)
             ]
@@ -150,7 +150,7 @@ def test_a_device_that_has_spent_does_not_spend_again(fleet, tmp_path, loss):
 @pytest.mark.parametrize("fields", [{"epsilon": 3}, {"method": "head"}])
 def test_the_apps_limit_holds_whatever_the_federation_asks(fleet, fields):
     run = fleet([SMALL], **fields)
-    run.demands = Demands(max_epsilon=2)
+    run.required = PrivacyRequirements(max_epsilon=2)
     with pytest.raises(PrivacyError, match="more than epsilon 2"):
         run.round()
     assert not uploads(run)
@@ -166,13 +166,16 @@ def test_a_coordinator_cannot_weaken_what_a_device_joined_under(fleet, monkeypat
         run.round()
 
 
-@pytest.mark.parametrize(("demands", "releases"), [(None, 6 / 4), (Demands(max_epsilon=1), 6)])
-def test_masks_share_the_noise_out_unless_an_app_trusts_nobody(fleet, demands, releases):
+@pytest.mark.parametrize(
+    ("required", "releases"),
+    [(PrivacyRequirements(), 6 / 4), (PrivacyRequirements(max_epsilon=1), 6)],
+)
+def test_masks_share_the_noise_out_unless_an_app_trusts_nobody(fleet, required, releases):
     run = fleet([SMALL] * 6, epsilon=1, secure_aggregation=True)
     # Blank images have no direction that could be told from the noise's.
     blank = Examples.of(np.zeros((1, 8, 8, 3), np.uint8), np.zeros(1, np.int64))
     run.images = [replace(one, training=blank) for one in run.images]
-    run.demands = demands
+    run.required = required
     run.round(), run.round()
     extras = run.state().extras
     assert extras[NOISE].item() == pytest.approx(releases)

@@ -6,7 +6,7 @@ from Cryptodome.Protocol.SecretSharing import Shamir
 from sqlalchemy import select
 
 from edge_sdk import InputError, PrivacyError
-from edge_sdk.run.discretion import Demands
+from edge_sdk.channels.privacy_filter import PrivacyRequirements
 from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.store import groups, tables
 from fedfit_core.class_changes import ClassChange
@@ -122,7 +122,7 @@ def test_a_device_answers_for_one_list_of_survivors_only(fleet, monkeypatch, cap
     run.train_all(), run.step(), run.step(), run.step()
     with run.device(0) as (one, state):
         view = one._transport.read_group(one._token, state.saved.pending.task_id, 0)
-        one.upload(state.saved.pending)
+        one.upload()
     second = view.model_copy(update={"survivors": (0, 1, 2)})
     monkeypatch.setattr(DirectTransport, "read_group", lambda *_: second)
     assert not run.step([0])[0].accepted and "changed its list" in caplog.text
@@ -150,7 +150,7 @@ def test_under_head_each_image_enters_one_sum_and_the_head_is_the_plain_one(flee
 
 def test_an_app_that_insists_sends_nothing_in_the_clear(fleet):
     run = fleet([SMALL])
-    run.demands = Demands(secure_aggregation=True)
+    run.required = PrivacyRequirements(secure_aggregation=True)
     with pytest.raises(PrivacyError, match="no secure aggregation"):
         run.round()
     assert {call[0] for call in run.sent[0]} == {"enrol", "start_run", "check_in"}

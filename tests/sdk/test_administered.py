@@ -3,7 +3,7 @@
 import pytest
 
 from edge_sdk import BudgetError, DataError
-from edge_sdk.run.presence import reason_for_ending
+from edge_sdk.agent.heartbeat import reason_for_ending
 from fedfit import Admin
 from tests.support.images import accuracy, patterns
 from tests.support.server import ADMIN_TOKEN, eventually
@@ -14,6 +14,7 @@ def admin(server):
     return Admin(server.url, token=ADMIN_TOKEN)
 
 
+@pytest.mark.real_worker
 def test_a_device_reports_and_follows_a_rollback_that_its_hold_out_dislikes(
     server, admin, open_device, photos
 ):

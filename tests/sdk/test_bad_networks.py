@@ -1,13 +1,13 @@
 import random
 import subprocess
 import time
-from itertools import pairwise
 
 import pytest
 
-from edge_sdk import InputError, Phase
-from edge_sdk.run.control import Control, retry_delay
-from edge_sdk.run.presence import Presence
+from edge_sdk import InputError, Phase, UnreachableError
+from edge_sdk.agent.heartbeat import Heartbeat
+from edge_sdk.agent.retries import retry_delay
+from tests.support.host import QuickHost
 from tests.support.proxy import CUT_REPLY, LOSE_REPLY, LOSE_REQUEST, FlakyProxy
 from tests.support.server import FEDFIT, RunningCoordinator, eventually
 
@@ -15,9 +15,9 @@ from tests.support.server import FEDFIT, RunningCoordinator, eventually
 def test_delays_double_with_jitter_up_to_a_cap_and_never_undercut_a_hint():
     rng = random.Random(0)
     for failures, longest in [(1, 0.25), (2, 0.5), (5, 4), (8, 30), (10_000, 30)]:
-        delays = {retry_delay(failures, None, rng) for _ in range(20)}
+        delays = {retry_delay(UnreachableError("away"), failures, rng) for _ in range(20)}
         assert len(delays) == 20 and all(longest / 2 <= delay <= longest for delay in delays)
-    assert retry_delay(1, 90, rng) > 90
+    assert retry_delay(UnreachableError("away", 90), 1, rng) > 90
 
 
 def test_losing_every_kind_of_reply_once_changes_nothing(server, open_device, photos):
@@ -52,11 +52,12 @@ def test_a_device_asks_again_when_a_power_cut_has_undone_its_lease(server, open_
 
 
 def test_a_retry_hint_is_obeyed(server, open_device):
-    answers = [(503, {"Retry-After": 2}, b"<html>busy</html>")]
+    answers, clock = [(503, {"Retry-After": 9}, b"<html>busy</html>")], QuickHost.clock
+    began = clock.skipped
     with FlakyProxy(server, lambda *_: answers.pop() if answers else None) as proxy:
         open_device(server.create(), url=proxy.url).train(rounds=0)
-    (first, second), *_ = pairwise(moment for _, _, moment in proxy.seen)
-    assert second - first >= 2
+    # Only the waits are skipped, so no slow moment can stand in for them.
+    assert not answers and clock.skipped - began > 8
 
 
 def test_an_upload_is_resumed_after_the_app_is_killed(server, open_device, photos):
@@ -135,11 +136,11 @@ def test_loopback_traffic_ignores_a_proxy_in_the_environment(server, open_device
     assert open_device(server.create()).train(rounds=0).model.version == 0
 
 
-def test_presence_is_renewed_during_long_work_and_withdrawn_at_the_end():
+def test_heartbeats_go_on_during_long_work_and_none_follows_a_goodbye():
     said = []
-    with Presence(
-        lambda will_train, _: said.append(will_train), Control(lambda: None, lambda: None), 0.01
-    ) as presence:
-        presence.announce(None)
-        eventually(lambda: len(said) > 3)
-    assert said[:3] == [True] * 3 and False in said[-2:]
+    heartbeat = Heartbeat(said.append, 0.01)
+    heartbeat.announce(None)
+    eventually(lambda: len(said) > 3)
+    heartbeat.announce("it has stopped")
+    heartbeat.end()
+    assert said == [None] * (len(said) - 1) + ["it has stopped"]

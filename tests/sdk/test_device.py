@@ -63,6 +63,7 @@ assert "torch" not in sys.modules and not psutil.Process().children()
     assert predictor.info.version == 4 and accuracy(predictor.predict, TEST) > 0.9
 
 
+@pytest.mark.real_worker
 def test_a_restarted_device_predicts_offline_and_carries_on_without_its_token(
     server, open_device, photos
 ):
@@ -86,6 +87,7 @@ def test_a_first_prediction_fetches_a_model_that_says_it_is_untrained(server, op
     assert not device.status.model.trained
 
 
+@pytest.mark.real_worker
 def test_background_training_takes_added_images_while_predictions_go_on(server, open_device):
     federation, reports, done = server.create(), [], threading.Event()
 
@@ -109,12 +111,12 @@ def test_background_training_takes_added_images_while_predictions_go_on(server, 
             for pixels, label in zip(examples.pixels(), examples.labels, strict=True):
                 device.add(pixels, CLASSES[label])
             eventually(lambda: accuracy(device.predict, TEST) > 0.9 and device.status.model.trained)
+            eventually(lambda: reports and reports[-1].images > 45)
         finally:
             done.set()
     assert [future.result() for future in predicting] == [None, None]
     device.stop()
     assert (device.status.phase, device.wait(), workers_of(os.getpid())) == (Phase.IDLE, None, [])
-    assert reports[-1].images > 45
 
 
 def test_training_waits_for_the_apps_consent_and_pauses_within_a_round(server, open_device, photos):
@@ -135,6 +137,7 @@ def test_training_waits_for_the_apps_consent_and_pauses_within_a_round(server, o
     assert "in training" not in server.status(federation)["waiting_for"]
 
 
+@pytest.mark.real_worker
 def test_a_device_whose_worker_is_killed_for_memory_steps_down(server, open_device, photos):
     federation, reports = server.create(settings={"min_steps": 400}), []
     device = open_device(federation, on_round=reports.append)
@@ -150,6 +153,7 @@ def test_a_device_whose_worker_is_killed_for_memory_steps_down(server, open_devi
     assert [report.rung for report in reports] == [5]
 
 
+@pytest.mark.real_worker
 def test_upload_and_file_budgets_hold(server, open_device, photos):
     reports, budget = [], {"upload_bytes": 60_000, "file_bytes": 15_000}
     device = open_device(
@@ -247,6 +251,7 @@ def test_a_copied_state_folder_becomes_a_second_device_while_the_first_runs(serv
     assert server.status(federation)["devices"] == 2
 
 
+@pytest.mark.real_worker
 def test_devices_of_both_engines_share_rounds_and_a_device_can_change_its_own(server, open_device):
     federation = server.create(rounds=8, quorum=2)
     folders = [write_folder(Path(f"own{n}"), 40, n, (n, n + 1)) for n in range(2)]
@@ -264,6 +269,7 @@ def test_devices_of_both_engines_share_rounds_and_a_device_can_change_its_own(se
     assert accuracy(devices[0].predict, patterns(60, seed=9)) > 0.8
 
 
+@pytest.mark.real_worker
 def test_an_engine_that_is_unknown_or_finds_no_gpu_is_named(
     server, open_device, photos, monkeypatch
 ):

@@ -9,7 +9,7 @@ from edge_sdk.engines.torch.network import Network
 from edge_sdk.personal import head
 from edge_sdk.personal.candidates import Material, candidates
 from edge_sdk.personal.personalise import personalise
-from edge_sdk.personal.plan import PersonalRequest, ServingLimits, ServingPlan, Size
+from edge_sdk.personal.plan import PersonalRequest, Served, ServingLimits, ServingPlan, Size
 from edge_sdk.personal.pruning import prune_with_repair, rank_channels, with_local_statistics
 from fedfit_coordinator.methods import server_half
 from fedfit_core.formats import wire
@@ -44,7 +44,7 @@ def run(images, widths=None, int8_widths=None, current=None, trained=True):
     )
     facts = ModelFacts(version=4, trained=trained)
     return personalise(
-        PersonalRequest(spec, wire.encode(served, facts), None, images, plan, current)
+        PersonalRequest(spec, Served(wire.encode(served, facts)), None, images, plan, current)
     )
 
 
@@ -106,7 +106,9 @@ def test_a_device_that_trained_gives_up_its_home_advantage(has_trained, lean, li
 
     def leads(advantage):
         own = spec.model_copy(update={"settings": spec.settings | {"home_advantage": advantage}})
-        request = PersonalRequest(own, served, None, images, plan, None, None, lean, has_trained)
+        request = PersonalRequest(
+            own, Served(served), None, images, plan, None, None, lean, has_trained
+        )
         chances = Predictor(personalise(request).replacement).probabilities(TEST[:4].pixels())
         return np.log(chances / chances[:, :1])
 

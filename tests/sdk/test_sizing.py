@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import Budget, BudgetError, InputError, OutOfMemoryError, jobs
-from edge_sdk.jobs import TrainingCost
+from edge_sdk.learners.base import TrainingCost
 from edge_sdk.learning.assignment import Effort, Engine
 from edge_sdk.personal import search as serving
 from edge_sdk.personal.plan import ServingLimits

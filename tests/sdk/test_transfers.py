@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from edge_sdk import Device
 from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport
-from edge_sdk.run import control
 from fedfit import Admin
 from fedfit_core.formats import wire
 from fedfit_core.support.errors import UnreachableError
@@ -25,7 +24,6 @@ UNCOMPRESSED = {"method": "fedavg", "image_size": 32}
 def test_a_federation_runs_over_a_link_that_never_carries_a_whole_model(
     server, open_device, photos, monkeypatch
 ):
-    monkeypatch.setattr(control, "_FIRST_DELAY_SECONDS", 0.001)
     federation, reports = server.create(**UNCOMPRESSED), []
     with BreakingLink(server.port, 70_000) as link:
         device = open_device(federation, url=link.url, macs_fraction=0.25, on_round=reports.append)

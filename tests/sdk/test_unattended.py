@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from edge_sdk import BudgetError, DataError, Phase, RefusedError, StateError, WorkerError
+from edge_sdk import BudgetError, DataError, Phase, RefusedError, StateError
 from edge_sdk.connection import transport
 from edge_sdk.data.given import GivenData
-from edge_sdk.run.endurance import Record, ends_run
 from edge_sdk.state import folder
 from fedfit import Admin
 from fedfit_export.inputs import ImageModality
@@ -66,6 +65,7 @@ def test_in_the_foreground_a_proxys_lasting_limit_is_an_error(server, open_devic
             device.train(photos, rounds=1)
 
 
+@pytest.mark.real_worker
 def test_trouble_on_the_device_is_reported_and_passes(server, open_device, photos, monkeypatch):
     (device := open_device(server.create(**QUICK))).start(photos)
     goes_on(device)
@@ -129,6 +129,7 @@ def test_it_outlasts_a_wrong_database_and_a_restore_and_then_follows_a_rollback(
         assert (model.version, model.trained) == (1, False)
 
 
+@pytest.mark.real_worker
 def test_it_rests_when_the_federation_finishes_and_wakes_when_that_is_extended(
     server, admin, open_device, photos
 ):
@@ -208,24 +209,6 @@ def test_closing_in_a_forked_child_returns_and_leaves_the_parent_alone(server, o
     assert child.exitcode == 0 and device.status.phase == Phase.PAUSED
     with pytest.raises(StateError, match="in use"):
         open_device()
-
-
-@pytest.mark.parametrize(
-    ("error", "ends_at_first", "ends_later"),
-    [
-        (WorkerError("it crashed"), True, False),
-        (RefusedError("invalid", "the update was refused"), True, False),
-        (RefusedError("unauthorised", "it does not know this device"), False, False),
-        (StateError("the disk is full"), False, False),
-        (RefusedError("upgrade_required", "upgrade"), True, True),
-    ],
-    ids=str,
-)
-def test_repeated_failures_end_only_a_device_that_has_never_trained(
-    error, ends_at_first, ends_later
-):
-    assert ends_run(error, Record(token=True), repeats=5) == ends_at_first
-    assert ends_run(error, Record(token=True, training=True), repeats=500) == ends_later
 
 
 def test_an_iterator_that_failed_halfway_is_not_read_on():

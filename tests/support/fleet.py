@@ -1,33 +1,29 @@
 """The shipped device and coordinator code in one process, on real state folders and SQLite."""
 
+import time
 from contextlib import closing
 
-from edge_sdk import Budget, jobs
-from edge_sdk.jobs import TrainingCost
-from edge_sdk.resources.profile import read_profile
-from edge_sdk.run.control import Control
-from edge_sdk.run.enrolment import Membership
-from edge_sdk.run.participant import Participant
+from edge_sdk import Budget
+from edge_sdk.agent.enrolment import Membership
+from edge_sdk.agent.participant import Options, Participant
+from edge_sdk.local.model import LocalModel
 from edge_sdk.state.folder import StateFolder
-from edge_sdk.worker.link import Link
 from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
 from fedfit_core.creation import NewFederation
 from tests.support.harness import ADMIN
+from tests.support.host import InlineWorker, profile
 from tests.support.images import CLASSES, SIDE
 
 
-class InlineWorker:
-    """Skips the timing and the memory readings, which would be those of the test process."""
-
-    def run(self, job, *args):
-        if job is jobs.measure_training:
-            return TrainingCost(step_seconds=1e-3, overhead_seconds=0, peak_bytes=1, upload_bytes=1)
-        return job(Link(), *args)
-
-    def stop(self):
-        pass
+def participant(enrolment, state, transport, share, **options):
+    """On the inline worker."""
+    options = Options(Budget(macs_fraction=share), **options)
+    local = LocalModel(state, options.budget, 1)
+    return Participant(
+        enrolment, local, transport, InlineWorker(), options, profile, time.monotonic
+    )
 
 
 class Fleet:
@@ -48,10 +44,10 @@ class Fleet:
             coordinator = Coordinator(database)
             members = {name: self._open(coordinator, name, *devices[name]) for name in devices}
             for _ in range(rounds):
-                tasks = [member.request_task(1, 10**6).task for member, _ in members.values()]
-                for task, (member, state) in zip(tasks, members.values(), strict=True):
-                    member.train(task, member.library.images, waited=0)
-                    self.reports.append(member.upload(state.saved.pending))
+                tasks = [member.request_task(10**6).task for member, _ in members.values()]
+                for task, (member, _) in zip(tasks, members.values(), strict=True):
+                    member.train(task)
+                    self.reports.append(member.upload())
                 for round_ in coordinator.closing.due_rounds():
                     coordinator.closing.publish(round_)
             files = {}
@@ -69,15 +65,7 @@ class Fleet:
 
     def _open(self, coordinator, name, fraction, images):
         state, transport = StateFolder(self.folder / name), DirectTransport(coordinator)
-        member = Participant(
-            Membership(transport, state, self._token, name).start_run(),
-            state,
-            transport,
-            InlineWorker(),
-            Control(lambda: None, lambda: None),
-            Budget(macs_fraction=fraction),
-            1,
-            read_profile,
-        )
-        member.library.images = images
+        enrolment = Membership(transport, state, self._token, name).start_run()
+        member = participant(enrolment, state, transport, fraction)
+        member.dataset.images = images
         return member, state

@@ -23,7 +23,7 @@ class Harness:
         self.coordinator = Coordinator(self.database, lambda: self.now)
 
     def create(self, devices, **fields):
-        request = NewFederation(name="f", classes=("a", "b"), **{"image_size": 8} | fields)
+        request = NewFederation(name="f", **{"classes": ("a", "b"), "image_size": 8} | fields)
         self.spec, registry = request.to_spec(), self.coordinator.registry
         self.join_token = self.coordinator.administration.create(ADMIN, request)
         enrolments = [self.enrol() for _ in range(devices)]

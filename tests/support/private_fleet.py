@@ -2,17 +2,14 @@
 
 from contextlib import closing, contextmanager
 
-from edge_sdk import Budget
+from edge_sdk.agent.enrolment import Membership
+from edge_sdk.channels.privacy_filter import PrivacyRequirements
 from edge_sdk.data.examples import LocalSamples
-from edge_sdk.resources.profile import read_profile
-from edge_sdk.run.control import Control
-from edge_sdk.run.enrolment import Membership
-from edge_sdk.run.participant import Participant
 from edge_sdk.state.folder import StateFolder
 from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.store import federations, versions
 from fedfit_core.formats import wire
-from tests.support.fleet import InlineWorker
+from tests.support.fleet import participant
 from tests.support.harness import Harness
 from tests.support.images import patterns
 
@@ -45,7 +42,7 @@ class PrivateFleet(Harness):
         self.create(0, **fields)
         self.folder, self.shares, self.everyone = folder, shares, range(len(shares))
         self.images = [images_of(16, number) for number in self.everyone]
-        self.sent, self.demands = [[] for _ in shares], None
+        self.sent, self.required = [[] for _ in shares], PrivacyRequirements()
 
     def restart(self):
         self.database.close()
@@ -58,28 +55,18 @@ class PrivateFleet(Harness):
     def device(self, number):
         with closing(StateFolder(self.folder / f"device{number}")) as state:
             line = Recording(DirectTransport(self.coordinator), self.sent[number])
-            participant = Participant(
-                Membership(line, state, self.join_token, f"d{number}").start_run(),
-                state,
-                line,
-                InlineWorker(),
-                Control(lambda: None, lambda: None),
-                Budget(macs_fraction=self.shares[number]),
-                1,
-                read_profile,
-                demands=self.demands,
-            )
-            participant.library.images = self.images[number]
-            participant.confirm_standing_update(participant.check_in(True))
-            yield participant, state
+            enrolment = Membership(line, state, self.join_token, f"d{number}").start_run()
+            one = participant(enrolment, state, line, self.shares[number], privacy=self.required)
+            one.dataset.images = self.images[number]
+            one.confirm_standing_update(one.check_in(None))
+            yield one, state
 
     def train_all(self, numbers=None):
         """Returns each one's update as it was before any mask."""
         numbers, plain = numbers or self.everyone, {}
         for number in numbers:
             with self.device(number) as (one, state):
-                task = one.request_task(len(self.images[number]), 300).task
-                one.train(task, self.images[number], waited=0)
+                one.train(one.request_task(300).task)
                 pending = state.saved.pending
                 file = pending.masking.update_file if pending.masking else pending.file
                 plain[number] = wire.decode(state.read_blob(file))[0]
@@ -91,7 +78,7 @@ class PrivateFleet(Harness):
         for number in self.everyone if numbers is None else numbers:
             with self.device(number) as (one, state):
                 if state.saved.pending:
-                    reports[number] = one.upload(state.saved.pending)
+                    reports[number] = one.upload()
         self.sweep()
         return reports
 

@@ -1,7 +1,9 @@
-"""The device's images, kept in step with its files."""
+"""The device's samples, kept in step with its files."""
 
 import hashlib
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,9 +12,10 @@ from edge_sdk.data.added import index_named, list_added
 from edge_sdk.data.cache import FORGOTTEN
 from edge_sdk.data.examples import Examples, LocalSamples
 from edge_sdk.data.folders import FOR_TRAINING
-from edge_sdk.data.location import Location, Remarks, log_warnings, warn_of_skipped
+from edge_sdk.data.location import Location, Remarks, Table, absolute, log_warnings, warn_of_skipped
 from edge_sdk.data.sources import Source, list_sources
-from edge_sdk.run.control import Control
+from edge_sdk.learners.base import DeviceLearner
+from edge_sdk.learning.features import FeatureStore
 from edge_sdk.sizing.sizer import Sizer
 from edge_sdk.state.files import writing
 from edge_sdk.state.folder import StateFolder
@@ -20,7 +23,6 @@ from edge_sdk.state.saved import Kept
 from edge_sdk.status import Phase
 from edge_sdk.worker.link import Worker
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.methods import method_named
 from fedfit_core.support.classes import REMOVED
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.wording import amount
@@ -55,20 +57,35 @@ class Listing(NamedTuple):
         return cls(sources, remarks, stamp)
 
 
-class Library:
+def last_data(state: StateFolder) -> Location | None:
+    saved = state.saved
+    return absolute(Table(saved.data_path, **saved.data_hints)) if saved.data_path else None
+
+
+def remember_data(state: StateFolder, path: Location | None) -> None:
+    text, hints = path and str(path), path.hints if isinstance(path, Table) else {}
+    if (text, hints) != (state.saved.data_path, state.saved.data_hints):
+        state.commit(data_path=text, data_hints=hints)
+    if path != state.given_images:
+        with suppress(OSError):
+            state.given_images.unlink()
+
+
+class Dataset:
+    """A sample's label is from the user's data, or from the app if it is among the corrections."""
+
     def __init__(
         self,
-        spec: FederationSpec,
+        learner: DeviceLearner,
         state: StateFolder,
         worker: Worker,
         sizer: Sizer,
-        control: Control,
+        report: Callable[[Phase, str], None],
     ) -> None:
-        self._spec, self._state, self._worker = spec, state, worker
-        self._sizer, self._control = sizer, control
-        self._keeps_updates = method_named(spec.method).keeps_updates
+        self._learner, self._spec, self._state = learner, learner.spec, state
+        self._worker, self._sizer, self._report = worker, sizer, report
         self.images: LocalSamples | None = None
-        self.stamp: str | None = None
+        self.stamp = ""
         self.added_files = frozenset[str]()
         self.listing_seconds = self._loaded_at = self._reload_seconds = 0.0
         self._notices: tuple[str, ...] = ()
@@ -78,11 +95,16 @@ class Library:
         """What there is to train on."""
         return (self.images.training.labelled() or None) if self.images else None
 
+    @property
+    def fingerprint(self) -> str:
+        """Changes with any labelled sample or its label."""
+        return self.images.fingerprint if self.images else ""
+
     def load(self, path: Location | None, *, skip_strays: bool = False) -> None:
         """It only lists the files, unless one has been added, changed or removed."""
         began, state = time.thread_time(), self._state
         sources, remarks, stamp = Listing.of(path, state, self._spec, skip_strays=skip_strays)
-        self.listing_seconds, is_first = time.thread_time() - began, self.stamp is None
+        self.listing_seconds, is_first = time.thread_time() - began, not self.stamp
         # A file that could not be read may have been away only for a moment.
         is_whole = len(self.images or ()) >= sum(one.label != REMOVED for one in sources)
         is_whole &= not (self.images and self.images.has_unread_files)
@@ -96,20 +118,26 @@ class Library:
         self.added_files = frozenset(source.path for source in sources if source.is_added)
         notices, has_forgotten = tuple(remarks.skipped), False
         if sources or state.image_cache.exists():
-            self._control.report(Phase.LOADING, amount(len(sources), "file"))
+            self._report(Phase.LOADING, amount(len(sources), "file"))
             self._sizer.before_light_work()
             try:
+                backbones = {one.name for one in state.saved.backbones.values()}
                 images = self._worker.run(
-                    jobs.load_images, self._spec, state.image_cache, sources, is_first, bool(path)
+                    jobs.load_images,
+                    self._spec,
+                    state.image_cache,
+                    sources,
+                    is_first,
+                    bool(path),
+                    FeatureStore(state.features),
+                    backbones,
                 )
                 notices = (*images.skipped, *remarks.skipped)
                 remarks.warnings += images.warnings
                 self.images = replace(images, skipped=notices) if sources else None
             finally:
                 has_forgotten = self._follow_forgetting()
-        kept, is_bare = state.saved.kept, self._keeps_updates and not self.examples
-        # A masked sum cannot be taken back. Taking back a noisy one would show that images went.
-        is_bare &= not self._spec.privacy.is_on
+        kept, is_bare = state.saved.kept, self._learner.can_withdraw and not self.examples
         if is_bare and (has_forgotten or (path and kept.digest)):
             state.commit(kept=Kept(is_retracted=True), pending=None)
         elif self.examples and kept.is_retracted:
@@ -124,9 +152,7 @@ class Library:
         if not (marker := state.image_cache / FORGOTTEN).exists():
             return False
         with state.changing, writing(marker):
-            pending = state.saved.pending
-            is_final = self._spec.privacy.epsilon or (pending and pending.may_be_in_a_sum)
-            pending = None if self._keeps_updates and not is_final else pending
+            pending = state.saved.pending and self._learner.after_forgetting(state.saved.pending)
             state.commit(model=state.saved.withdrawn_model, pending=pending)
             marker.unlink()
         return True

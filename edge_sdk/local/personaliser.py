@@ -6,21 +6,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from edge_sdk import jobs
+from edge_sdk.learning.features import FeatureStore
+from edge_sdk.local.dataset import Dataset
+from edge_sdk.local.model import LocalModel
 from edge_sdk.methods import device_half
-from edge_sdk.personal.plan import PersonalRequest, PersonalResult
-from edge_sdk.run.control import Control, HeldTooLong
-from edge_sdk.run.library import Library
+from edge_sdk.personal.plan import PersonalRequest, PersonalResult, Served
 from edge_sdk.sizing.sizer import Sizer
-from edge_sdk.state.blobs import MODEL_SUFFIX, PAYLOAD_SUFFIX
-from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.blobs import MODEL_SUFFIX
 from edge_sdk.state.saved import SavedModel, SharedModel
 from edge_sdk.status import Phase
 from edge_sdk.worker.link import Worker
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.support.errors import BudgetError, OutOfMemoryError, WorkerError
 
-Fetch = Callable[[int], bytes]
-"""From a rung to the shared model at that size."""
+Fetch = Callable[[int], Served | None]
+"""From a rung to the global model at that size, if it can be had."""
 
 logger = logging.getLogger(__name__)
 
@@ -31,17 +31,17 @@ class Personaliser:
     def __init__(
         self,
         spec: FederationSpec,
-        state: StateFolder,
+        local: LocalModel,
+        dataset: Dataset,
         worker: Worker,
-        control: Control,
         sizer: Sizer,
-        library: Library,
         serving_budget: dict[str, float],
         lean: float,
         threads: int,
+        report: Callable[[Phase, str], None],
     ) -> None:
-        self._spec, self._state, self._worker, self._control = spec, state, worker, control
-        self._sizer, self._library = sizer, library
+        self._spec, self._local, self._state, self._dataset = spec, local, local.state, dataset
+        self._worker, self._sizer, self._report = worker, sizer, report
         self._serving_budget, self._lean, self._threads = serving_budget, lean, threads
         self.owes_fine_tuning = False
 
@@ -51,20 +51,21 @@ class Personaliser:
             return True
         return saved.model.is_withdrawn or saved.model.info.version < saved.rollback_version
 
-    def personalise(self, fetch: Fetch) -> PersonalResult:
-        state, sizer, images = self._state, self._sizer, self._library.images
-        self._control.report(Phase.PERSONALISING, _DETAIL)
+    def personalise(self, fetch: Fetch, *, may_train: bool) -> PersonalResult | None:
+        state, sizer, images = self._state, self._sizer, self._dataset.images
+        self._report(Phase.PERSONALISING, _DETAIL)
         while True:
             plan, rung = sizer.serving_plan(has_images=bool(images))
-            served = fetch(rung)
+            if (served := fetch(rung)) is None:
+                return None
+            wants_tuning, tuned = self._wants_fine_tuning(), None
+            self.owes_fine_tuning = wants_tuning and not may_train
             try:
-                tuned, self.owes_fine_tuning = self._fine_tuned(served, rung, fetch), False
-            except HeldTooLong:
-                tuned, self.owes_fine_tuning = None, True
+                if wants_tuning and may_train:
+                    tuned = self._fine_tuned(served, rung, fetch)
             except WorkerError as error:
                 logger.warning("the personal model is not fine-tuned: %s", error)
-                tuned, self.owes_fine_tuning = None, False
-            self._control.report(Phase.PERSONALISING, _DETAIL)
+            self._report(Phase.PERSONALISING, _DETAIL)
             kept = state.saved.model
             is_outdated = self.lacks_valid_model() or (images and kept and kept.lean != self._lean)
             request = PersonalRequest(
@@ -77,6 +78,7 @@ class Personaliser:
                 fine_tuned=tuned,
                 lean=self._lean,
                 has_trained=bool(state.saved.rounds_trained or state.saved.pending),
+                features=FeatureStore(state.features),
             )
             try:
                 result, peak_bytes = self._worker.run(jobs.personalise, request)
@@ -85,14 +87,15 @@ class Personaliser:
                 if not sizer.can_personalise_smaller(rung):
                     raise
         with state.changing:
-            result = self._keep(result, served, rung)
+            result = self._keep(result, served.model, rung)
         sizer.after_personalising(rung, peak_bytes, plan, result.info, state.model_bytes())
+        self._local.follow_personal_model(self._dataset.added_files)
         return replace(result, replacement=None)
 
     def _keep(self, result: PersonalResult, served: bytes, rung: int) -> PersonalResult:
         state = self._state
         model, shared = state.saved.model, state.saved.shared
-        facts = {"fits": self._serving_budget, "made_from": self._library.stamp}
+        facts = {"fits": self._serving_budget, "made_from": self._dataset.stamp}
         if result.replacement:
             model = SavedModel(
                 file=state.write_blob(result.replacement, MODEL_SUFFIX),
@@ -105,30 +108,31 @@ class Personaliser:
         elif model:
             result = replace(result, hold_out_accuracy=model.accuracy)
         if shared is None or state.read_blob(shared.file) != served:
-            shared = SharedModel(file=state.write_blob(served, PAYLOAD_SUFFIX), rung=rung)
+            shared = SharedModel(file=state.write_blob(served), rung=rung)
         model = model and model.model_copy(update=facts)
         if (model, shared) != (state.saved.model, state.saved.shared):
             state.commit(model=model, shared=shared)
         return result
 
-    def _fine_tuned(self, served: bytes, rung: int, fetch: Fetch) -> bytes | None:
+    def _wants_fine_tuning(self) -> bool:
+        if not (self._sizer.engine and (examples := self._dataset.examples)):
+            return False
+        return device_half(self._spec).steps_to_fine_tune(examples) > 0
+
+    def _fine_tuned(self, served: Served, rung: int, fetch: Fetch) -> bytes | None:
         """No larger than this device can train. None where it cannot train at all."""
-        examples, sizer = self._library.examples, self._sizer
-        if not (examples and device_half(self._spec).steps_to_fine_tune(examples)):
+        examples, sizer = self._dataset.examples, self._sizer
+        if not (examples and sizer.engine):
             return None
-        if sizer.engine is None:
-            return None
-        if self._control.reason_to_wait():
-            raise HeldTooLong
         try:
             trainable = sizer.training_rung(len(examples), math.inf)
         except BudgetError:
             return None
         if trainable > rung:
-            served = fetch(rung := trainable)
+            served = fetch(rung := trainable) or served
         sizer.before_training(rung)
         # In this phase heat, the battery and a pause hold the worker still.
-        self._control.report(Phase.TRAINING, "fine-tuning the personal model")
+        self._report(Phase.TRAINING, "fine-tuning the personal model")
         tuned = self._worker.run(
             jobs.fine_tune,
             self._spec,

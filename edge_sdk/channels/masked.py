@@ -1,19 +1,23 @@
-"""The device's side of secure aggregation: announce an update, and answer each phase once."""
+"""The client of secure aggregation: announce an update, and answer each phase once."""
 
 import logging
 import secrets
+from collections.abc import Callable
+from dataclasses import replace
 
 from edge_sdk import jobs
+from edge_sdk.channels.noise import Stage
+from edge_sdk.channels.plain import Channel, Post
+from edge_sdk.channels.privacy_filter import PrivacyFilter
 from edge_sdk.connection.transport import Transport
-from edge_sdk.run.discretion import Discretion
-from edge_sdk.state.blobs import PAYLOAD_SUFFIX
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.saved import Masking, PendingUpdate
+from edge_sdk.status import RoundReport
 from edge_sdk.worker.link import Worker
 from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import Enrolment, UpdateReport
-from fedfit_core.privacy.shells import Shells
+from fedfit_core.privacy.shells import LARGEST_THRESHOLD, Shells
 from fedfit_core.support.errors import FormatError
 
 logger = logging.getLogger(__name__)
@@ -21,34 +25,27 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 5.0
 
 
-class Grouping:
+class MaskedChannel(Channel):
     def __init__(
         self,
-        enrolment: Enrolment,
         state: StateFolder,
+        reports: PrivacyFilter,
+        stage: Stage,
+        enrolment: Enrolment,
         transport: Transport,
         worker: Worker,
-        discretion: Discretion,
     ) -> None:
-        self._spec, self._token, self._state = enrolment.spec, enrolment.device_token, state
-        self._transport, self._worker, self._discretion = transport, worker, discretion
-        self.sent_bytes = 0
+        super().__init__(state, reports, stage)
+        self._spec, self._token = enrolment.spec, enrolment.device_token
+        self._transport, self._worker = transport, worker
+        self._sent_bytes = 0
 
-    def announcement(self, update: bytes) -> tuple[bytes, bytes]:
-        """What is uploaded in the update's place, and the secret behind its keys."""
-        secret, self.sent_bytes = secrets.token_bytes(32), 0
-        report = self._discretion.update_report(UpdateReport.model_validate(wire.facts_in(update)))
-        keys = self._worker.run(jobs.public_keys, secret)
-        return wire.encode(wire.Payload(), report.model_copy(update={"keys": keys})), secret
-
-    def masking(self, update: bytes, secret: bytes) -> Masking:
-        """Only while the state is changing, as it writes a file for the next commit."""
-        return Masking(
-            update_file=self._state.write_blob(update, PAYLOAD_SUFFIX), secret=secret.hex()
-        )
-
-    def follow(self, pending: PendingUpdate, masking: Masking) -> bool | None:
-        """Whether the update has counted. None if that is still open after a short wait."""
+    def send(self, pending: PendingUpdate, post: Post) -> RoundReport | None:
+        if (masking := pending.masking) is None:
+            # A repeat has nothing to mask.
+            return super().send(pending, post)
+        if not masking.is_announced:
+            post(False)
         task_id, masking = pending.task_id, self._save(masking, is_announced=True)
         view = self._transport.read_group(self._token, task_id, _POLL_SECONDS)
         while view.phase.needs_answer:
@@ -56,12 +53,31 @@ class Grouping:
                 masking, answer = self._answer(masking, view)
             except FormatError as error:
                 logger.warning("an update is withheld: %s", error)
-                return False
-            phase, self.sent_bytes = view.phase, self.sent_bytes + len(answer)
+                return self._report(pending, counts=False)
+            phase, self._sent_bytes = view.phase, self._sent_bytes + len(answer)
             view = self._transport.answer_group(self._token, task_id, phase, answer, _POLL_SECONDS)
         if view.phase == Phase.DROPPED:
             logger.warning("an update did not count: %s", view.detail[:200])
-        return {Phase.COUNTED: True, Phase.DROPPED: False}.get(view.phase)
+        elif view.phase != Phase.COUNTED:
+            return None
+        return self._report(pending, counts=view.phase == Phase.COUNTED)
+
+    def _protect(self, update: bytes) -> tuple[bytes, Callable[[PendingUpdate], PendingUpdate]]:
+        """Only public keys go at first. If the group turns out small, more noise is added."""
+        update = self.stage.apply(update, LARGEST_THRESHOLD)
+        secret, self._sent_bytes = secrets.token_bytes(32), 0
+        report = self.reports.update_report(UpdateReport.model_validate(wire.facts_in(update)))
+        keys = self._worker.run(jobs.public_keys, secret)
+
+        def with_masking(pending: PendingUpdate) -> PendingUpdate:
+            masking = Masking(update_file=self._state.write_blob(update), secret=secret.hex())
+            return pending.model_copy(update={"masking": masking})
+
+        return wire.encode(wire.Payload(), report.model_copy(update={"keys": keys})), with_masking
+
+    def _report(self, pending: PendingUpdate, *, counts: bool) -> RoundReport:
+        sent_bytes = pending.report.upload_bytes + self._sent_bytes
+        return replace(pending.report, accepted=counts, upload_bytes=sent_bytes)
 
     def _answer(self, masking: Masking, view: GroupView) -> tuple[Masking, bytes]:
         if view.plan is None:
@@ -77,7 +93,7 @@ class Grouping:
         if view.phase == Phase.UPLOAD:
             if (update := self._state.read_blob(masking.update_file)) is None:
                 raise FormatError("its file is gone")
-            update = self._discretion.released(update, shells.threshold)
+            update = self.stage.apply(update, shells.threshold)
         secret = bytes.fromhex(masking.secret)
         answer = self._worker.run(jobs.answer_group, self._spec, secret, view, update)
         return self._save(masking, **asked), answer

@@ -1,0 +1,64 @@
+"""What an app says to the loop, from any thread, and the clock by which the loop waits for it."""
+
+import logging
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from queue import Empty, SimpleQueue
+from typing import Self
+
+logger = logging.getLogger(__name__)
+
+
+class Signal(Enum):
+    STOP = auto()
+    PAUSE = auto()
+    RESUME = auto()
+    NEW_SAMPLES = auto()
+
+
+class Chore(Enum):
+    ENROL = auto()
+    REJOIN = auto()
+    REBUILD = auto()
+    """The personal model, from the last download."""
+    FETCH = auto()
+    """The same from the latest version, if there is no such download or it is out of date."""
+
+
+@dataclass
+class Errand:
+    """Work that somebody waits for. It comes before the run's own."""
+
+    chore: Chore
+    needs_model: bool = True
+    """If not, a device that has none fetches none, and one that is offline does without."""
+    done: Future[None] = field(default_factory=Future)
+
+    def unattended(self) -> Self:
+        """Nobody can wait for it, so its failure is logged."""
+
+        def log_failure(done: Future[None]) -> None:
+            if error := done.exception():
+                logger.warning("could not rebuild the model: %s", error)
+
+        self.done.add_done_callback(log_failure)
+        return self
+
+
+Message = Signal | Errand
+Inbox = SimpleQueue[Message]
+"""A signal handler may put into this kind of queue."""
+
+
+class Clock:
+    def now(self) -> float:
+        return time.monotonic()
+
+    def receive(self, inbox: Inbox, seconds: float) -> Message | None:
+        """None if no message has come after so long."""
+        with suppress(Empty):
+            return inbox.get(timeout=seconds)
+        return None

@@ -1,0 +1,373 @@
+"""An enrolled device's operations. Each does one thing and never waits for a round.
+
+The loop strings them together, and so does the simulator.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from edge_sdk import jobs
+from edge_sdk.agent.downloads import Downloads, TaskDownload
+from edge_sdk.agent.retries import QUICK_ATTEMPTS
+from edge_sdk.budget import Budget, serving_limits
+from edge_sdk.channels import open_channel
+from edge_sdk.channels.privacy_filter import PrivacyRequirements
+from edge_sdk.connection.transport import Transport
+from edge_sdk.data.examples import LocalSamples
+from edge_sdk.engines import AUTO, usable_engines, why_unusable
+from edge_sdk.learners import learners_of, main_learner
+from edge_sdk.learners.base import RoundRequest, TrainedRound
+from edge_sdk.learning.assignment import Engine
+from edge_sdk.learning.features import FeatureStore
+from edge_sdk.local.dataset import Dataset
+from edge_sdk.local.model import LocalModel
+from edge_sdk.local.personaliser import Personaliser
+from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalResult, Served
+from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.state.saved import Kept, PendingUpdate
+from edge_sdk.status import Phase, RoundReport, TrainingResult
+from edge_sdk.worker.link import Worker
+from fedfit_core.messages.protocol import (
+    CheckIn,
+    DeviceProfile,
+    Enrolment,
+    ModelReport,
+    Progress,
+    Task,
+    TaskReply,
+    TaskRequest,
+)
+from fedfit_core.support.errors import (
+    Cause,
+    FedfitError,
+    FormatError,
+    OutOfMemoryError,
+    Refusal,
+    RefusedError,
+    UnreachableError,
+)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The app's."""
+
+    budget: Budget
+    threads: int = 1
+    lean: float = DEFAULT_LEAN
+    engine: str = AUTO
+    privacy: PrivacyRequirements = PrivacyRequirements()  # noqa: RUF009
+
+
+class Participant:
+    def __init__(
+        self,
+        enrolment: Enrolment,
+        local: LocalModel,
+        transport: Transport,
+        worker: Worker,
+        options: Options,
+        read_profile: Callable[[], DeviceProfile],
+        clock: Callable[[], float],
+        report: Callable[[Phase, str], None] = lambda *_: None,
+    ) -> None:
+        spec, state = enrolment.spec, local.state
+        self._spec, self._state, self._token = spec, state, enrolment.device_token
+        self._transport, self._worker, self._options = transport, worker, options
+        self._read_profile, self._clock, self._report = read_profile, clock, report
+        self._learner = learner = main_learner(spec)
+        self._channel = open_channel(enrolment, options.privacy, state, transport, worker)
+        self._filter = self._channel.reports
+        self.downloads = Downloads(enrolment, state, transport, clock)
+        self._sizer = sizer = Sizer(
+            spec,
+            options.budget,
+            options.threads,
+            state.measurements,
+            worker,
+            read_profile,
+            clock,
+            partial(report, Phase.MEASURING),
+            usable_engines(spec.method, options.engine),
+        )
+        self.dataset = Dataset(learner, state, worker, sizer, report)
+        limits = serving_limits(options.budget)
+        self.personaliser = Personaliser(
+            spec, local, self.dataset, worker, sizer, limits, options.lean, options.threads, report
+        )
+        self._personal: PersonalResult
+        self._lease_ends_at, self._had_fair_chance = 0.0, False
+
+    def close(self) -> None:
+        """Only ends the worker, which the next job starts again."""
+        self._worker.stop()
+
+    def require_protection(self) -> None:
+        self._filter.require_protection()
+
+    def why_unable(self) -> FedfitError | None:
+        """If it has no engine for the federation's method."""
+        return None if self._sizer.engine else why_unusable(self._spec.method, self._options.engine)
+
+    def why_spent(self) -> str | None:
+        """If an update is due, and the channel allows none."""
+        return self._channel.stage.why_closed() if self.has_new_samples() else None
+
+    def has_new_samples(self) -> bool:
+        """Since its last update that was accepted."""
+        return self._learner.has_new_samples(self._state.saved.kept, self.dataset.fingerprint)
+
+    def is_up_to_date(self, rung: int) -> bool:
+        return self._learner.is_up_to_date(self._state.saved.kept, self._source(rung))
+
+    def has_update(self, *, takes_part: bool) -> bool:
+        return self._state.saved.pending is not None and (takes_part or self._filter.sends_unasked)
+
+    @property
+    def must_withdraw(self) -> bool:
+        """The next check-in does that."""
+        return self._state.saved.kept.is_retracted
+
+    def lacks_model(self, progress: Progress) -> bool:
+        return self._has_missed_rollback(progress) or self.personaliser.lacks_valid_model()
+
+    def check_in(self, absence: str | None) -> Progress:
+        """`absence` is why it will not train, or None if it will."""
+        withdraws = self.must_withdraw
+        request = CheckIn(
+            profile=self._read_profile(),
+            will_train=absence is None,
+            reason=absence,
+            budget=self._sizer.limits,
+            withdraws_update=withdraws,
+        )
+        if absence:
+            self.downloads.forget_task()
+        progress = self._transport.check_in(self._token, self._filter.check_in(request))
+        if withdraws:
+            self._state.commit(kept=Kept())
+        return progress
+
+    def await_version(self, after: int, seconds: float) -> Progress:
+        return self._transport.await_version(self._token, after, seconds)
+
+    def follow_rollback(self, progress: Progress) -> None:
+        """What a method keeps on the device was learnt from withdrawn versions too, so it goes."""
+        state = self._state
+        with state.changing:
+            if self._has_missed_rollback(progress):
+                if model := state.saved.withdrawn_model:
+                    logger.warning("an admin has gone back to an earlier version")
+                latest = progress.model_dump(include={"rollback_version", "rollback_id"})
+                state.commit(**latest, kept=Kept(), model=model, shared=None)
+
+    def confirm_standing_update(self, checked_in: Progress) -> None:
+        saved = self._state.saved
+        if self._learner.is_lost(saved.kept, checked_in.standing_update) and not saved.pending:
+            self._state.commit(kept=Kept())
+
+    def training_rung(self, deadline_seconds: float) -> int:
+        count = self._filter.sized_for(len(self.dataset.examples or ()))
+        return self._sizer.training_rung(count, deadline_seconds)
+
+    def request_task(self, deadline_seconds: float, *, may_rest: bool = False) -> TaskReply:
+        self.require_protection()
+        request = self._task_request(rung := self.training_rung(deadline_seconds), may_rest)
+        reply = self.downloads.task(request, needs_model=not self.is_up_to_date(rung))
+        self.follow_rollback(reply.progress)
+        if task := reply.task:
+            if task.rung != rung or task.learner not in request.learners:
+                given = f"{task.learner} at rung {task.rung}"
+                raise FormatError(f"the coordinator gave a task that was not asked for: {given}")
+            self._lease_ends_at = self._clock() + task.seconds_left
+            self._had_fair_chance = task.seconds_left > deadline_seconds / 2
+        return reply
+
+    def train(self, task: Task, waited: float = 0) -> None:
+        """Leaves an update on disk, unless the round has closed or a smaller size must try."""
+        if (images := self.dataset.images) is None:
+            return
+        widths, source, began = self._spec.ladder[task.rung], self._source(task.rung), self._clock()
+        size = self._spec.macs_fraction(widths)
+        self._report(Phase.TRAINING, f"round {task.round}, at {size:.0%} of the full model")
+        report = RoundReport(
+            task.round, False, task.rung, widths, waiting_seconds=waited, macs_fraction=size
+        )
+        if not self.is_up_to_date(task.rung):
+            if (download := self.downloads.for_task(task)) is None:
+                return
+            download_seconds = self._clock() - began + download.early_seconds
+            try:
+                trained, seconds = self._fit(task, download, images)
+            except OutOfMemoryError:
+                if self._sizer.can_train_smaller(task.rung):
+                    return
+                raise
+            if trained:
+                report = replace(
+                    report,
+                    images=trained.images,
+                    steps=trained.effort.steps,
+                    loss=trained.effort.loss,
+                    waiting_seconds=max(0, waited + download.waited_seconds),
+                    download_seconds=download_seconds,
+                    training_seconds=seconds,
+                    download_bytes=download.fetched_bytes,
+                    worker_peak_bytes=trained.peak_bytes,
+                )
+                spare = self._lease_ends_at - self._clock() if self._had_fair_chance else None
+                self._channel.put(task.id, trained, report, source, spare)
+                self._sizer.after_round(task.rung, trained, seconds)
+                return
+        report = replace(report, images=len(images.labelled()))
+        self._channel.put_repeat(task.id, self._spec.roster_id, report, source)
+
+    def upload(self, *, goes_on: bool = False, may_rest: bool = False) -> RoundReport | None:
+        """The update stays on disk until the coordinator has answered for it.
+
+        If it `goes_on`, the answer may bring the next task. None if the update waits for other
+        devices, and this has to be called again.
+        """
+        self.require_protection()
+        state = self._state
+        if (pending := state.saved.pending) is None:
+            return None
+        if (update := state.read_blob(pending.file)) is None:
+            state.commit(pending=None)
+            return pending.report
+        report, began = pending.report, self._clock()
+
+        def post(may_ask: bool) -> None:
+            nonlocal began
+            self._report(Phase.UPLOADING, f"round {report.round}")
+            wants_more = may_ask and goes_on and self._learner.takes_steps
+            then = self._task_request(report.rung, may_rest) if wants_more else None
+            began += self.downloads.upload(pending.task_id, update, then)
+
+        try:
+            if (sent := self._channel.send(pending, post)) is None:
+                return None
+        except RefusedError as error:
+            self._settle_refusal(pending, error)
+        else:
+            if not (report := sent).accepted:
+                state.commit(pending=None)
+                return replace(report, upload_seconds=self._clock() - began)
+            rounds_trained = state.saved.rounds_trained + 1
+            state.commit(pending=None, kept=pending.kept, rounds_trained=rounds_trained)
+        # Losing a race for a spare place, or waiting out an outage, is not being too slow.
+        seconds, spare = self._clock() - began, pending.seconds_to_spare
+        if report.accepted or (spare is not None and seconds > spare):
+            self._sizer.after_upload(report.rung, missed_deadline=not report.accepted)
+        return replace(report, upload_seconds=seconds)
+
+    def personalise(
+        self, *, online: bool = True, has_latest: bool = False, may_train: bool = True
+    ) -> PersonalResult | None:
+        """From the latest version. With `has_latest`, that is the one which was fetched last.
+
+        None if the classes have changed or, offline, if no earlier download is at hand.
+        """
+        downloads, before = self.downloads, self.downloads.fetched_bytes
+        if not online:
+            last = downloads.last_served()
+            return last and self.personaliser.personalise(lambda _: last, may_train=may_train)
+
+        def fetch(rung: int) -> Served | None:
+            return (has_latest and downloads.last_served(rung)) or downloads.served(rung)
+
+        if result := self.personaliser.personalise(fetch, may_train=may_train):
+            self._personal = result
+            self._send_report(result, downloads.fetched_bytes - before)
+        return result
+
+    def result(self, rounds: int, progress: Progress) -> TrainingResult:
+        images, personal, saved = self.dataset.images, self._personal, self._state.saved.model
+        return TrainingResult(
+            rounds_trained=rounds,
+            federation_finished=progress.finished,
+            model=personal.info,
+            hold_out_accuracy=personal.hold_out_accuracy,
+            hold_out_images=saved.images if saved else 0,
+            images=len(images) if images else 0,
+            skipped=images.skipped if images else (),
+            engine=self._sizer.engine,
+            privacy=self._spec.privacy,
+            epsilon_spent=self._channel.stage.epsilon_spent,
+            caution=progress.caution,
+            macs_fraction=self._spec.macs_fraction(personal.info.widths),
+        )
+
+    def _task_request(self, rung: int, may_rest: bool) -> TaskRequest:
+        most, learners = self._sizer.limits.upload_bytes or math.inf, learners_of(self._spec)
+        able = (name for name, learner in learners.items() if learner.can_send(rung, most))
+        return TaskRequest(rung=rung, may_rest=may_rest, learners=tuple(able))
+
+    def _fit(
+        self, task: Task, download: TaskDownload, images: LocalSamples
+    ) -> tuple[TrainedRound | None, float]:
+        state, limits = self._state, self._sizer.before_round(task.rung, self._lease_ends_at)
+        request = RoundRequest(
+            self._spec,
+            task,
+            download.model,
+            self._channel.stage.samples_needed(images),
+            memory=state.read_blob(state.saved.kept.memory),
+            remainder=state.read_blob(state.saved.kept.remainder),
+            most_seconds=limits.seconds,
+            most_bytes=limits.upload_bytes,
+            threads=self._options.threads,
+            engine=self._sizer.engine or Engine.ONNX,
+            backbones=download.backbones,
+            features=FeatureStore(state.features),
+            download_bytes=download.fetched_bytes,
+        )
+        return self._worker.run(jobs.train, request), self._clock() - limits.starts_at
+
+    def _settle_refusal(self, pending: PendingUpdate, error: RefusedError) -> None:
+        """Returns if the update only came too late."""
+        state = self._state
+        # A proxy's limit may be a passing one. If not, this update must not block all others.
+        if error.cause == Cause.PROXY and pending.times_too_large < QUICK_ATTEMPTS:
+            again = {"times_too_large": pending.times_too_large + 1}
+            state.commit(pending=pending.model_copy(update=again))
+            raise UnreachableError(str(error)) from error
+        if error.code in (Refusal.UNAUTHORISED, Refusal.COPIED, Refusal.UPGRADE_REQUIRED):
+            raise error
+        # A restored coordinator may lack the update that this one repeats.
+        is_lost = error.code == Refusal.CONFLICT and self._learner.is_lost(state.saved.kept, None)
+        state.commit(pending=None, kept=Kept() if is_lost else state.saved.kept)
+        if error.code in (Refusal.INVALID, Refusal.TOO_LARGE):
+            raise error
+        logger.warning("an update came too late: %s", error)
+
+    def _send_report(self, result: PersonalResult, download_bytes: int) -> None:
+        """Only admins miss a report that is lost, so nothing waits for one or fails with it."""
+        report = ModelReport(
+            version=result.served.version,
+            rung=result.served.rung,
+            version_in_use=result.info.version,
+            download_bytes=download_bytes,
+            hold_out_images=result.hold_out_images,
+            accuracy_before=result.accuracy_before,
+            accuracy_after=result.accuracy_after,
+            accuracy_in_use=result.hold_out_accuracy,
+            used=self._sizer.used,
+        )
+        if allowed := self._filter.model_report(report):
+            with suppress(RefusedError, UnreachableError):
+                self._transport.report_model(self._token, allowed)
+
+    def _has_missed_rollback(self, progress: Progress) -> bool:
+        saved = self._state.saved
+        latest = (progress.rollback_version, progress.rollback_id)
+        return latest != (saved.rollback_version, saved.rollback_id)
+
+    def _source(self, rung: int) -> str:
+        return f"{rung}/{self.dataset.fingerprint}"

@@ -1,0 +1,43 @@
+"""Learn by steps of gradient descent on a slice of the global model, and send the change."""
+
+import math
+from dataclasses import replace
+
+from edge_sdk.learners.base import DeviceLearner, RoundRequest, TrainingCost
+from edge_sdk.learning.assignment import Assignment, Engine, Outcome
+from edge_sdk.worker.link import Link
+from fedfit_core.messages.protocol import Learner, ModelFacts
+
+# Past this, the warm-up's one-off costs are too small a part to be worth a second pass.
+_LONG_WARM_UP_SECONDS = 5.0
+_MOST_TIMED_STEPS = 64
+_TIMED_SECONDS = 0.15
+
+
+class Gradients(DeviceLearner):
+    name = Learner.GRADIENTS
+    takes_steps = True
+
+    def compute(self, request: RoundRequest, work: Assignment, facts: ModelFacts) -> Outcome:
+        return self.half.train(work)
+
+    def rehearse(self, link: Link, rung: int, threads: int, engine: Engine) -> TrainingCost:
+        widths = self.spec.ladder[rung]
+        request = self._stand_in(rung, self.half.stand_in(widths))
+        cycle, remainder = self.half.steps_to_measure(widths), None
+
+        def timed(steps: int) -> TrainingCost:
+            nonlocal remainder
+            cost, remainder = self._timed(
+                link,
+                replace(request, remainder=remainder, steps=steps, threads=threads, engine=engine),
+            )
+            return cost
+
+        cost = timed(cycle)
+        if cycle * cost.step_seconds < _LONG_WARM_UP_SECONDS:
+            cost = timed(cycle)
+        # A few quick steps would say more about the first one, and about chance, than a round.
+        if (repeats := math.ceil(_TIMED_SECONDS / (cycle * cost.step_seconds))) > 1:
+            cost = timed(min(repeats, -(-_MOST_TIMED_STEPS // cycle)) * cycle)
+        return cost

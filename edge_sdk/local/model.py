@@ -1,0 +1,171 @@
+"""The file that answers predictions, and the samples that the app has added to correct it.
+
+A correction takes a few forward passes, so it needs no worker and waits for no run. The next
+personal model learns from it.
+"""
+
+import logging
+import math
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice, repeat
+from pathlib import Path
+
+import numpy as np
+
+from edge_sdk.budget import Budget, serving_limits
+from edge_sdk.data.added import AddedImage, describe_added, index_of, remove_added, save_added
+from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.state.blobs import MODEL_SUFFIX
+from edge_sdk.state.folder import StateFolder
+from fedfit_core.support.errors import DataError, FedfitError
+from fedfit_export import ModelInfo, Predictor
+from fedfit_export.inputs import Modality, modality_of
+from fedfit_export.inputs.samples import ChannelOrder, SampleLike, Samples
+
+logger = logging.getLogger(__name__)
+
+# Samples that are added in a row then share one new file.
+_GATHERING_SECONDS = 0.5
+_MOST_WINDOWS = 64
+
+
+class LocalModel:
+    """It loads on first use, so that an app that only trains never pays for ONNX Runtime."""
+
+    def __init__(
+        self, state: StateFolder, budget: Budget, threads: int, channel_order: ChannelOrder = "rgb"
+    ) -> None:
+        self.state, self._budget, self._threads = state, budget, threads
+        self._channel_order = channel_order
+        self._loading, self._noting = threading.Lock(), threading.Lock()
+        self._correcting = threading.RLock()
+        self._is_applied: dict[Path, bool] = {}
+        """For the corrections that no personal model has learnt from yet."""
+        self._timer: threading.Timer | None = None
+        self._loaded_file: str | None = None
+        self.predictor: Predictor | None = None
+        """Read without a lock: a prediction keeps the model that it started with."""
+
+    @property
+    def modality(self) -> Modality:
+        return modality_of(self.state.saved.spec.blueprint.image, self._channel_order)
+
+    def read(self) -> bytes | None:
+        """The ONNX file. An offline device is better off with an oversized one than with none."""
+        if saved := self.state.saved.model:
+            for name, limit in serving_limits(self._budget).items():
+                if limit < saved.fits.get(name, math.inf):
+                    logger.warning(
+                        "the saved model predates %s=%g and may exceed it until the next "
+                        "train() or start()",
+                        name,
+                        limit,
+                    )
+        return self.state.read_model()
+
+    def load(self) -> Predictor | None:
+        with self._loading:
+            saved = self.state.saved.model
+            if saved and saved.file != self._loaded_file and (content := self.read()):
+                self.predictor = Predictor(
+                    content, threads=self._threads, channel_order=self._channel_order
+                )
+                self._loaded_file = saved.file
+            return self.predictor
+
+    def unload(self) -> None:
+        with self._loading:
+            self.predictor = self._loaded_file = None
+
+    def add(self, sample: SampleLike, label: int) -> None:
+        file = save_added(self.state.added_images, self.modality, self._decoded(sample), label)
+        if label == UNLABELLED:
+            return
+        with self._noting:
+            self._is_applied.pop(file, None)
+            self._is_applied[file] = False
+            if self._timer is None:
+                self._timer = threading.Timer(_GATHERING_SECONDS, self.apply_corrections)
+                # So that an app which ends right after a correction still keeps its effect.
+                self._timer.daemon = False
+                self._timer.start()
+
+    def added(self) -> list[AddedImage]:
+        saved = self.state.saved
+        if saved.enrolment is None:
+            return []
+        return describe_added(self.state.added_images, saved.labels, saved.spec.class_index)
+
+    def remove(self, sample: SampleLike) -> None:
+        """The model keeps only the other corrections, until it can be replaced."""
+        state = self.state
+        if not (state.saved.enrolment and remove_added(state.added_images, self._decoded(sample))):
+            raise DataError(
+                "this image was not added. To forget one of the data, take it out of the data"
+            )
+        with self._correcting:
+            with state.changing:
+                state.commit(model=state.saved.withdrawn_model)
+            self._correct([added.image for added in self.added()], keeps_earlier=False)
+
+    def follow_personal_model(self, learnt_from: Collection[str]) -> None:
+        """It lacks the corrections that came while it was being made."""
+        with self._correcting:
+            with self._noting:
+                left = (file for file in self._is_applied if str(file) not in learnt_from)
+                self._is_applied = dict.fromkeys(left, False)
+            self.apply_corrections()
+            self._swap()
+
+    def apply_corrections(self) -> None:
+        with self._correcting:
+            with self._noting:
+                if self._timer:
+                    self._timer.cancel()
+                files = [file for file, is_applied in self._is_applied.items() if not is_applied]
+                self._is_applied, self._timer = dict.fromkeys(self._is_applied, True), None
+            try:
+                if files:
+                    self._correct(files)
+            except FedfitError as error:
+                logger.warning("a correction has to wait for the next model: %s", error)
+
+    def _correct(self, files: list[Path], *, keeps_earlier: bool = True) -> None:
+        state = self.state
+        with state.changing:
+            model, content = state.saved.model, state.read_model()
+        if not (model and content):
+            return
+        from fedfit_export.corrections import MOST_CHECKED, with_corrections, without_corrections
+
+        corrections = self._labelled(files[-MOST_CHECKED:], model.info)
+        base = content if keeps_earlier else without_corrections(content)
+        corrected = with_corrections(base, corrections, most_bytes=self._budget.file_bytes)
+        with state.changing:
+            now = state.saved.model
+            if corrected == content or now is None or now.file != model.file:
+                return
+            file = state.write_blob(corrected, MODEL_SUFFIX)
+            state.commit(model=now.model_copy(update={"file": file}))
+        self._swap()
+
+    def _swap(self) -> None:
+        with self._loading:
+            is_in_use = self.predictor is not None
+        if is_in_use:
+            self.load()
+
+    def _decoded(self, sample: SampleLike) -> Samples:
+        return np.stack(list(self.modality.examples(sample)))
+
+    def _labelled(self, files: list[Path], model: ModelInfo) -> Iterator[tuple[Samples, int]]:
+        classes = model.class_index
+        for file in files:
+            if (index := index_of(file, self.state.saved.labels, classes)) >= 0:
+                # It may have been removed or relabelled since.
+                with suppress(DataError):
+                    yield from zip(
+                        islice(model.modality().examples(file), _MOST_WINDOWS), repeat(index)
+                    )

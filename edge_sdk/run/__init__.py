@@ -1,1 +1,0 @@
-"""One call of `train` or `start`, from its first request to its last."""
