@@ -35,7 +35,7 @@ ROUNDS, BUDGETS = scaled((3, 7), (1, 1))
 def true_training_costs(spec, data, folder):
     """For each rung, in a fresh worker that does nothing else: median seconds, and peak MiB."""
     worker, costs = ChildWorker(1, folder / "worker.log"), []
-    images = worker.run(jobs.load_images, spec, folder / spec.name, [Source.of(str(data), None)])
+    images = worker.run(jobs.load_samples, spec, folder / spec.name, [Source.of(str(data), None)])
     for rung, widths in enumerate(spec.ladder):
         worker.stop()
         worker.run(jobs.start_engine, jobs.Engine.ONNX)
@@ -43,7 +43,7 @@ def true_training_costs(spec, data, folder):
         task = Task(id=0, round=1, last_round=None, rung=rung, seed=0, seconds_left=0)
         job = (jobs.train, jobs.RoundRequest(spec, task, offer, images))
         rounds = [worker.run(*job) for _ in range(ROUNDS)]
-        costs.append((np.median([r.effort.seconds for r in rounds]), rounds[-1].peak_bytes / MIB))
+        costs.append((np.median([r.metrics.seconds for r in rounds]), rounds[-1].peak_bytes / MIB))
     worker.stop()
     return zip(*costs, strict=True)
 

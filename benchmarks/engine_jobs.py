@@ -4,7 +4,7 @@ import statistics
 
 from benchmarks.measuring import scaled
 from edge_sdk import jobs
-from edge_sdk.learning.assignment import Engine
+from edge_sdk.learning.fit import Engine
 from edge_sdk.methods import device_half
 
 ENGINES = (Engine.ONNX, Engine.TORCH)

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.engine_jobs import ENGINES, first_step, time_steps
 from benchmarks.measuring import print_table, scaled
 from edge_sdk import jobs
-from edge_sdk.learning.assignment import Engine
+from edge_sdk.learning.fit import Engine
 from edge_sdk.worker.process import ChildWorker
 from fedfit.models.adapting import with_frozen
 from fedfit_core.creation import NewFederation

@@ -9,7 +9,7 @@ import torch
 from benchmarks.measuring import print_table, scaled
 from benchmarks.simulated import percent, print_tables
 from fedfit_coordinator.methods import SharedState, server_half
-from fedfit_core.methods.sums import FeatureSums, solve_head
+from fedfit_core.methods.statistics import FeatureStatistics, solve_head
 from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
 from fedfit_export.intermediates import read_features
@@ -19,7 +19,7 @@ PENALTIES = (0.1, 1, 10)
 
 
 def discriminant(features, labels, classes):
-    sums = FeatureSums.empty(classes, features.shape[1])
+    sums = FeatureStatistics.empty(classes, features.shape[1])
     sums.add_images(features, labels, np.ones(len(labels)))
     weight, bias, _ = solve_head(sums)
     with np.errstate(divide="ignore"):

@@ -16,8 +16,8 @@ from edge_sdk.data.sources import list_sources, read_source
 from edge_sdk.state.ledger import Ledger
 from fedfit_core.input_choice import InputChoice
 from fedfit_core.messages.groups import GroupPlan
+from fedfit_core.privacy.mask_layout import MaskLayout
 from fedfit_core.privacy.masking import unmasked_sums
-from fedfit_core.privacy.shells import Shells
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import InputError, PrivacyError
 from fedfit_core.support.records import validating
@@ -158,7 +158,7 @@ def groups(rng, mutated):
     def follow_plan(document):
         with validating("the plan"):
             plan = GroupPlan.model_validate(document)
-        first.shares(own := Shells(SMALL, plan))
+        first.shares(own := MaskLayout(SMALL, plan))
         own.encode(first.place_in(own), group.updates[0], 1.0, np.random.default_rng(0))
 
     def open_shares(message):

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.measuring import print_table, scaled
 from benchmarks.simulated import percent, print_tables
-from edge_sdk.learning.assignment import Assignment
+from edge_sdk.learning.fit import FitConfig
 from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
 from fedfit.simulation.experiment import plan_experiment
@@ -24,8 +24,8 @@ from fedfit_core.messages.protocol import Task
 from fedfit_core.methods.directions import CLASS_SUMS, NOISE
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
+from fedfit_core.privacy.mask_layout import threshold_of
 from fedfit_core.privacy.noise import deviation_for, gaussian_steps
-from fedfit_core.privacy.shells import threshold_of
 from fedfit_export.intermediates import read_features
 
 SEEDS, DRAWS = scaled(((10, 11, 12), 20), ((10,), 1))
@@ -46,7 +46,7 @@ class PrivateHead:
             rung = next(n for n, one in enumerate(self.spec.ladder) if self.spec.macs(one) <= most)
             offer = self._server.offer(self._start, self.spec.ladder[rung], None, None)
             task = Task(id=0, round=1, last_round=1, rung=rung, seed=0, seconds_left=0)
-            work = Assignment(
+            work = FitConfig(
                 task, offer, None, fleet.dataset.examples(member.share.training), 1, Link()
             )
             self.sums += device.sum_features(work).update.arrays[CLASS_SUMS]

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.measuring import scaled
 from edge_sdk.data.examples import LocalSamples
-from edge_sdk.learning.assignment import Assignment
+from edge_sdk.learning.fit import FitConfig
 from edge_sdk.methods import device_half
 from edge_sdk.personal.head import HeadRecipe, with_personal_head
 from edge_sdk.personal.personalise import personalise
@@ -57,7 +57,7 @@ def federate(spec, shares):
                 server.offer(state, spec.ladder[rung], None, np.random.default_rng(0)),
                 20,
             )
-            outcome = device.train(Assignment(task, offer, None, share.training, steps, Link()))
+            outcome = device.train(FitConfig(task, offer, None, share.training, steps, Link()))
             report = UpdateReport(images=len(share.training), steps=steps, loss=0, seconds=0)
             updates.append(Update(outcome.update, report))
         state = server.aggregate(state, updates)

@@ -22,7 +22,7 @@ from edge_sdk.data.examples import Examples
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.standalone import standalone_module
 from edge_sdk.engines.torch.trainer import fit
-from edge_sdk.learning.assignment import Assignment, Engine
+from edge_sdk.learning.fit import Engine, FitConfig
 from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
 from fedfit.bench.masked import masked_network
@@ -87,7 +87,7 @@ def training():
     half, plain, rows = device_half(SPEC), TrainingSettings(), []
     task = Task(id=0, round=1, last_round=None, rung=0, seed=0, seconds_left=0)
     for label, widths in SIZES.items():
-        work = Assignment(
+        work = FitConfig(
             task, half.stand_in(widths), None, NOISE, STEPS, Link(), engine=Engine.TORCH
         )
         runs = {

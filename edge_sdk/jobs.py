@@ -13,8 +13,8 @@ from edge_sdk.data.examples import Examples, LocalSamples
 from edge_sdk.engines import load_engine
 from edge_sdk.learners import learners_of, main_learner
 from edge_sdk.learners.base import RoundRequest, TrainedRound, TrainingCost, require_finite
-from edge_sdk.learning.assignment import Assignment, Engine
 from edge_sdk.learning.features import FeatureStore
+from edge_sdk.learning.fit import Engine, FitConfig
 from edge_sdk.methods import DeviceHalf, device_half
 from edge_sdk.personal.plan import (
     PersonalRequest,
@@ -29,7 +29,7 @@ from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import Task, UpdateReport
 from fedfit_core.model.ladder import overlap
 from fedfit_core.model.slicing import slice_model
-from fedfit_core.privacy.shells import Shells
+from fedfit_core.privacy.mask_layout import MaskLayout
 from fedfit_core.support.errors import FormatError
 from fedfit_export.inputs import modality_of
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from fedfit_core.messages.federation import FederationSpec
 
 
-def load_images(
+def load_samples(
     link: Link,
     spec: FederationSpec,
     cache: Path,
@@ -86,7 +86,7 @@ def fine_tune(
     settings = half.settings.model_copy(update=changes)
     task = Task(id=0, round=1, last_round=1, rung=rung, seed=spec.seed, seconds_left=0)
     steps = half.steps_to_fine_tune(examples)
-    work = Assignment(task, payload, None, examples, steps, link, threads=threads, engine=engine)
+    work = FitConfig(task, payload, None, examples, steps, link, threads=threads, engine=engine)
     trained, _ = DeviceHalf(spec, settings).fit_plainly(slice_model(source, widths), work)
     require_finite(trained.values())
     return wire.encode(wire.Payload.of(spec.layout, widths, trained))
@@ -112,15 +112,15 @@ def answer_group(
 
     if view.plan is None:
         raise FormatError("its group has no plan")
-    masker, shells = Masker(secret), Shells(spec, view.plan)
+    masker, masks = Masker(secret), MaskLayout(spec, view.plan)
     if view.phase == Phase.SHARE:
-        return masker.shares(shells)
+        return masker.shares(masks)
     if update is None:
-        return masker.revealed(shells, view.sharers, view.survivors, view.share_messages)
+        return masker.revealed(masks, view.sharers, view.survivors, view.share_messages)
     (payload, facts), rng = wire.decode(update), np.random.default_rng(masker.rounding_seed())
     loss = UpdateReport.model_validate(facts).loss
-    plain = shells.encode(masker.place_in(shells), payload, loss, rng)
-    return masker.masked(shells, view.sharers, plain)
+    plain = masks.encode(masker.place_in(masks), payload, loss, rng)
+    return masker.masked(masks, view.sharers, plain)
 
 
 def plan_serving(

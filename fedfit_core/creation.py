@@ -28,7 +28,7 @@ from fedfit_core.messages.federation import (
 from fedfit_core.methods import Method, TrainingSettings, method_named
 from fedfit_core.methods.directions import direction_count, projection_name, projection_shape
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
-from fedfit_core.methods.sums import MOST_FEATURES, feature_count
+from fedfit_core.methods.statistics import MOST_FEATURES, feature_count
 from fedfit_core.model.blueprint import Blueprint, scaled_down
 from fedfit_core.model.builtin import blueprint_for
 from fedfit_core.model.ladder import HALVING, Rung, build_ladder

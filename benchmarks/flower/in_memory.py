@@ -57,7 +57,7 @@ class Training(flwr.client.NumPyClient):
         self._half, self._widths, self._examples, self._seed = pickle.loads(Path(job).read_bytes())
 
     def fit(self, parameters, config):
-        from edge_sdk.learning.assignment import Assignment
+        from edge_sdk.learning.fit import FitConfig
         from fedfit_core.formats.wire import Payload
         from fedfit_core.messages.protocol import Task
 
@@ -67,7 +67,7 @@ class Training(flwr.client.NumPyClient):
         rest = {"id": 0, "rung": 0, "seconds_left": 0}
         task = Task(round=number, last_round=config["rounds"], seed=self._seed + number, **rest)
         steps = half.settings.steps_for(len(self._examples))
-        work = Assignment(task, offer, None, self._examples, steps, self._link)
+        work = FitConfig(task, offer, None, self._examples, steps, self._link)
         trained, _ = half.fit_plainly(half.model_from(offer), work)
         return list(trained.values()), len(self._examples), {}
 

@@ -21,8 +21,8 @@ from edge_sdk.data.examples import LocalSamples
 from edge_sdk.engines import AUTO, usable_engines, why_unusable
 from edge_sdk.learners import learners_of, main_learner
 from edge_sdk.learners.base import RoundRequest, TrainedRound
-from edge_sdk.learning.assignment import Engine
 from edge_sdk.learning.features import FeatureStore
+from edge_sdk.learning.fit import Engine
 from edge_sdk.local.dataset import Dataset
 from edge_sdk.local.model import LocalModel
 from edge_sdk.local.personaliser import Personaliser
@@ -213,8 +213,8 @@ class Participant:
                 report = replace(
                     report,
                     images=trained.images,
-                    steps=trained.effort.steps,
-                    loss=trained.effort.loss,
+                    steps=trained.metrics.steps,
+                    loss=trained.metrics.loss,
                     waiting_seconds=max(0, waited + download.waited_seconds),
                     download_seconds=download_seconds,
                     training_seconds=seconds,
@@ -319,7 +319,7 @@ class Participant:
             download.model,
             self._channel.stage.samples_needed(images),
             memory=state.read_blob(state.saved.kept.memory),
-            remainder=state.read_blob(state.saved.kept.remainder),
+            error_feedback=state.read_blob(state.saved.kept.remainder),
             most_seconds=limits.seconds,
             most_bytes=limits.upload_bytes,
             threads=self._options.threads,

@@ -17,7 +17,7 @@ from edge_sdk.worker.link import Worker
 from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import Enrolment, UpdateReport
-from fedfit_core.privacy.shells import LARGEST_THRESHOLD, Shells
+from fedfit_core.privacy.mask_layout import LARGEST_THRESHOLD, MaskLayout
 from fedfit_core.support.errors import FormatError
 
 logger = logging.getLogger(__name__)
@@ -82,8 +82,8 @@ class MaskedChannel(Channel):
     def _answer(self, masking: Masking, view: GroupView) -> tuple[Masking, bytes]:
         if view.plan is None:
             raise FormatError("its group has no plan")
-        shells, update = Shells(self._spec, view.plan), None
-        asked: dict[str, object] = {"plan": shells.identity}
+        masks, update = MaskLayout(self._spec, view.plan), None
+        asked: dict[str, object] = {"plan": masks.identity}
         if view.phase != Phase.SHARE:
             asked["sharers"] = view.sharers
         if view.phase == Phase.UNMASK:
@@ -93,7 +93,7 @@ class MaskedChannel(Channel):
         if view.phase == Phase.UPLOAD:
             if (update := self._state.read_blob(masking.update_file)) is None:
                 raise FormatError("its file is gone")
-            update = self.stage.apply(update, shells.threshold)
+            update = self.stage.apply(update, masks.threshold)
         secret = bytes.fromhex(masking.secret)
         answer = self._worker.run(jobs.answer_group, self._spec, secret, view, update)
         return self._save(masking, **asked), answer

@@ -8,7 +8,7 @@ from edge_sdk.state.ledger import Ledger
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import Enrolment, UpdateReport
 from fedfit_core.methods.directions import CLASS_SUMS, NOISE, NOISE_PARTS
-from fedfit_core.methods.sums import SUMS
+from fedfit_core.methods.statistics import SUMS
 
 
 class Stage:

@@ -34,12 +34,12 @@ class Channel:
         state = self._state
         upload, completed = self._protect(trained.update)
         with state.changing:
-            memory, remainder = (
+            memory, error_feedback = (
                 state.write_blob(data) if data else None
-                for data in (trained.memory, trained.remainder)
+                for data in (trained.memory, trained.error_feedback)
             )
             digest = wire.digest_of(upload)
-            kept = Kept(memory=memory, remainder=remainder, source=source, digest=digest)
+            kept = Kept(memory=memory, remainder=error_feedback, source=source, digest=digest)
             state.commit(pending=completed(self._pending(task_id, upload, kept, report, spare)))
 
     def put_repeat(self, task_id: int, roster_id: str, report: RoundReport, source: str) -> None:

@@ -5,7 +5,7 @@ from numbers import Real
 
 from fedfit_core.messages.federation import Privacy
 from fedfit_core.messages.protocol import CheckIn, Costs, ModelReport, UpdateReport
-from fedfit_core.privacy.shells import rounded_count
+from fedfit_core.privacy.mask_layout import rounded_count
 from fedfit_core.support.errors import InputError, PrivacyError
 
 # The size that a device picks must not depend on how many images it has.

@@ -3,7 +3,7 @@
 This module loads no engine until one is needed, as the app's process imports it too.
 """
 
-from edge_sdk.learning.assignment import Assignment, Engine
+from edge_sdk.learning.fit import Engine, FitConfig
 from edge_sdk.learning.loop import Trainer
 from edge_sdk.learning.recipe import Loss, Optimiser
 from fedfit_core.methods import method_named
@@ -58,7 +58,7 @@ def load_engine(engine: Engine) -> None:
     keep_freed_memory()
 
 
-def open_trainer(model: Model, loss: Loss, optimiser: Optimiser, work: Assignment) -> Trainer:
+def open_trainer(model: Model, loss: Loss, optimiser: Optimiser, work: FitConfig) -> Trainer:
     seed = work.task.seed
     if work.engine == Engine.ONNX:
         from edge_sdk.engines.onnx.trainer import OnnxTrainer

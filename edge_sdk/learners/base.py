@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from edge_sdk.data.examples import Examples, LocalSamples
-from edge_sdk.learning.assignment import Assignment, Effort, Engine, Outcome
 from edge_sdk.learning.compression import compress
 from edge_sdk.learning.features import FeatureStore
+from edge_sdk.learning.fit import Engine, FitConfig, FitResult, Metrics
 from edge_sdk.methods import DeviceHalf
 from edge_sdk.resources.kernel import peak_resident_bytes
 from edge_sdk.state.saved import Kept, PendingUpdate
@@ -37,10 +37,10 @@ class TrainingCost(OpenRecord):
 class RoundRequest:
     spec: FederationSpec
     task: Task
-    offer: bytes
+    global_model: bytes
     images: LocalSamples
     memory: bytes | None = None
-    remainder: bytes | None = None
+    error_feedback: bytes | None = None
     most_seconds: float = math.inf
     most_bytes: float = math.inf
     steps: int | None = None
@@ -57,8 +57,8 @@ class RoundRequest:
 class TrainedRound:
     update: bytes
     memory: bytes | None
-    remainder: bytes | None
-    effort: Effort
+    error_feedback: bytes | None
+    metrics: Metrics
     peak_bytes: int
     images: int = 0
 
@@ -76,7 +76,9 @@ class DeviceLearner(ABC):
         self.half, self.spec = half, half.spec
 
     @abstractmethod
-    def compute(self, request: RoundRequest, work: Assignment, facts: ModelFacts) -> Outcome | None:
+    def compute(
+        self, request: RoundRequest, work: FitConfig, facts: ModelFacts
+    ) -> FitResult | None:
         """None if there is nothing to add to the last update."""
 
     @abstractmethod
@@ -86,10 +88,10 @@ class DeviceLearner(ABC):
     def fit(self, link: Link, request: RoundRequest) -> TrainedRound | None:
         finish_by = link.now() + request.most_seconds
         settings, examples = self.half.settings, request.images.training.labelled()
-        offer, facts = self.half.open_download(request.offer)
-        work = Assignment(
+        global_model, facts = self.half.open_download(request.global_model)
+        work = FitConfig(
             task=request.task,
-            offer=offer,
+            global_model=global_model,
             memory=wire.decode(request.memory)[0] if request.memory else None,
             examples=examples,
             steps=request.steps or settings.steps_for(len(examples)),
@@ -101,24 +103,24 @@ class DeviceLearner(ABC):
         )
         if (outcome := self.compute(request, work, facts)) is None:
             return None
-        effort, images = outcome.effort, outcome.images or len(examples)
-        require_finite([effort.loss, *outcome.update.arrays.values()])
+        metrics, images = outcome.metrics, outcome.images or len(examples)
+        require_finite([metrics.loss, *outcome.update.arrays.values()])
         # A round that was cut short counts for the images that it reached.
-        reached = outcome.images or min(images, effort.steps * settings.batch_size)
+        reached = outcome.images or min(images, metrics.steps * settings.batch_size)
         report = UpdateReport(
             images=max(1, reached),
-            steps=effort.steps,
-            loss=effort.loss,
-            seconds=effort.seconds,
+            steps=metrics.steps,
+            loss=metrics.loss,
+            seconds=metrics.seconds,
             base_version=facts.version,
             roster_id=facts.roster_id,
-            download_bytes=request.download_bytes or len(request.offer),
+            download_bytes=request.download_bytes or len(request.global_model),
         )
         kept = wire.encode(outcome.memory) if outcome.memory else None
-        upload, remainder = compress(
-            outcome.update, report, settings, request.remainder, request.most_bytes
+        upload, error_feedback = compress(
+            outcome.update, report, settings, request.error_feedback, request.most_bytes
         )
-        return TrainedRound(upload, kept, remainder, effort, peak_resident_bytes(), images)
+        return TrainedRound(upload, kept, error_feedback, metrics, peak_resident_bytes(), images)
 
     def can_send(self, rung: int, most_bytes: float) -> bool:
         """False only for a learner that the device was not sized for."""
@@ -139,7 +141,7 @@ class DeviceLearner(ABC):
         """None if it should be made again, without a sample that has gone."""
         return pending
 
-    def _stand_in(self, rung: int, offer: wire.Payload, **facts: Any) -> RoundRequest:
+    def _stand_in(self, rung: int, global_model: wire.Payload, **facts: Any) -> RoundRequest:
         spec, settings = self.spec, self.half.settings
         noise = Examples.noise(settings.batch_size, spec.blueprint.image, len(spec.classes))
         task = Task(
@@ -147,7 +149,7 @@ class DeviceLearner(ABC):
         )
         known = ModelFacts(version=0, trained=False, **facts)
         hold_out = noise if self.takes_steps else noise[:0]
-        download = wire.encode(offer, known, settings.download_bits)
+        download = wire.encode(global_model, known, settings.download_bits)
         return RoundRequest(spec, task, download, LocalSamples(noise, hold_out))
 
     def _timed(self, link: Link, request: RoundRequest) -> tuple[TrainingCost, bytes | None]:
@@ -156,12 +158,12 @@ class DeviceLearner(ABC):
             raise WorkerError("a rehearsal gave no update")
         cost = TrainingCost(
             # The statistics of one batch stand for a step.
-            step_seconds=result.effort.seconds / max(1, result.effort.steps),
-            overhead_seconds=link.now() - began - result.effort.seconds,
+            step_seconds=result.metrics.seconds / max(1, result.metrics.steps),
+            overhead_seconds=link.now() - began - result.metrics.seconds,
             peak_bytes=result.peak_bytes,
             upload_bytes=len(result.update),
         )
-        return cost, result.remainder
+        return cost, result.error_feedback
 
 
 def require_finite(values: Iterable[Array | float]) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from edge_sdk.learners.base import DeviceLearner, RoundRequest, TrainingCost
-from edge_sdk.learning.assignment import Assignment, Engine, Outcome
+from edge_sdk.learning.fit import Engine, FitConfig, FitResult
 from edge_sdk.worker.link import Link
 from fedfit_core.messages.protocol import Learner, ModelFacts
 
@@ -18,19 +18,25 @@ class Gradients(DeviceLearner):
     name = Learner.GRADIENTS
     takes_steps = True
 
-    def compute(self, request: RoundRequest, work: Assignment, facts: ModelFacts) -> Outcome:
+    def compute(self, request: RoundRequest, work: FitConfig, facts: ModelFacts) -> FitResult:
         return self.half.train(work)
 
     def rehearse(self, link: Link, rung: int, threads: int, engine: Engine) -> TrainingCost:
         widths = self.spec.ladder[rung]
         request = self._stand_in(rung, self.half.stand_in(widths))
-        cycle, remainder = self.half.steps_to_measure(widths), None
+        cycle, error_feedback = self.half.steps_to_measure(widths), None
 
         def timed(steps: int) -> TrainingCost:
-            nonlocal remainder
-            cost, remainder = self._timed(
+            nonlocal error_feedback
+            cost, error_feedback = self._timed(
                 link,
-                replace(request, remainder=remainder, steps=steps, threads=threads, engine=engine),
+                replace(
+                    request,
+                    error_feedback=error_feedback,
+                    steps=steps,
+                    threads=threads,
+                    engine=engine,
+                ),
             )
             return cost
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from edge_sdk.learners.base import RoundRequest
 from edge_sdk.learners.statistics import Statistics
-from edge_sdk.learning.assignment import Assignment, Effort, Outcome
+from edge_sdk.learning.fit import FitConfig, FitResult, Metrics
 from edge_sdk.state.saved import Kept, PendingUpdate
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods.directions import CLASS_SUMS, PROJECTION, projection_shape
-from fedfit_core.methods.sums import SUMS
+from fedfit_core.methods.statistics import SUMS
 from fedfit_core.model.tensors import Array
 from fedfit_core.privacy.noise import LARGEST_SUM, unit_steps
 
@@ -26,7 +26,9 @@ class StandingStatistics(Statistics):
 
     can_withdraw = True
 
-    def compute(self, request: RoundRequest, work: Assignment, facts: ModelFacts) -> Outcome | None:
+    def compute(
+        self, request: RoundRequest, work: FitConfig, facts: ModelFacts
+    ) -> FitResult | None:
         outcome = self._summed(request, work, facts, request.images.labelled())
         return replace(outcome, memory=_memory(facts.version))
 
@@ -53,7 +55,9 @@ class MaskedStatistics(StandingStatistics):
 
     can_withdraw = False
 
-    def compute(self, request: RoundRequest, work: Assignment, facts: ModelFacts) -> Outcome | None:
+    def compute(
+        self, request: RoundRequest, work: FitConfig, facts: ModelFacts
+    ) -> FitResult | None:
         examples = request.images.labelled()
         checksums = [zlib.crc32(image.data) for image in examples.batches(1)]
         earlier = work.memory.arrays[_SUMMED_IMAGES] if work.memory else np.empty((0, 2))
@@ -73,10 +77,10 @@ class PrivateStatistics(StandingStatistics):
 
     can_withdraw = False
 
-    def compute(self, request: RoundRequest, work: Assignment, facts: ModelFacts) -> Outcome:
+    def compute(self, request: RoundRequest, work: FitConfig, facts: ModelFacts) -> FitResult:
         """Every labelled sample counts, alone and in full. Weighing near-copies, or stopping when
         time runs out, would let one sample change what the others add."""
-        extras, rung, link = work.offer.split_off(PROJECTION)[1], work.task.rung, work.link
+        extras, rung, link = work.global_model.split_off(PROJECTION)[1], work.task.rung, work.link
         form = TensorForm(PROJECTION, projection_shape(self.spec, rung))
         check_tensors(Payload().with_extras(extras, PROJECTION), {PROJECTION: form})
         backbone, examples = next(self._backbones(request, facts))[1], request.images.labelled()
@@ -88,8 +92,8 @@ class PrivateStatistics(StandingStatistics):
                 sums[label] += unit_steps(features @ extras[PROJECTION])[0]
             link.spend(1, self.spec.macs(self.spec.ladder[rung]))
         exact = {CLASS_SUMS: sums.clip(-LARGEST_SUM, LARGEST_SUM).astype(np.float32)}
-        update = Payload(work.offer.selection).with_extras(exact, SUMS)
-        return Outcome(update, Effort(0, 0, link.now() - began), images=len(examples))
+        update = Payload(work.global_model.selection).with_extras(exact, SUMS)
+        return FitResult(update, Metrics(0, 0, link.now() - began), images=len(examples))
 
     def has_new_samples(self, kept: Kept, fingerprint: str) -> bool:
         return not kept.digest

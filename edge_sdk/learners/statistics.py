@@ -8,12 +8,12 @@ import numpy as np
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.learners.base import DeviceLearner, RoundRequest, TrainingCost
-from edge_sdk.learning.assignment import Assignment, Effort, Engine, Outcome
 from edge_sdk.learning.features import Backbone
+from edge_sdk.learning.fit import Engine, FitConfig, FitResult, Metrics
 from edge_sdk.worker.link import Link
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import Learner, ModelFacts
-from fedfit_core.methods.sums import SUMS, FeatureSums, feature_count, sums_forms
+from fedfit_core.methods.statistics import SUMS, FeatureStatistics, feature_count, sums_forms
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
@@ -28,7 +28,9 @@ class Statistics(DeviceLearner):
 
     name = Learner.STATISTICS
 
-    def compute(self, request: RoundRequest, work: Assignment, facts: ModelFacts) -> Outcome | None:
+    def compute(
+        self, request: RoundRequest, work: FitConfig, facts: ModelFacts
+    ) -> FitResult | None:
         # The backbone will change, so its features are not worth keeping.
         return self._summed(replace(request, features=None), work, facts, work.examples)
 
@@ -43,10 +45,10 @@ class Statistics(DeviceLearner):
             wire.encode(model.only(model.arrays.keys() - set(head)), bits=bits)
             for model in map(self.half.served_stand_in, self._sizes_from(rung))
         ]
-        offer = self._with_extras(
+        global_model = self._with_extras(
             self.half.served_stand_in(self.spec.ladder[rung]).only(head), rung
         )
-        request = self._stand_in(rung, offer, backbones=(64 * "0",) * len(backbones))
+        request = self._stand_in(rung, global_model, backbones=(64 * "0",) * len(backbones))
         return self._timed(link, replace(request, backbones=backbones, threads=threads))[0]
 
     def _sizes_from(self, rung: int) -> tuple[dict[str, int], ...]:
@@ -74,18 +76,18 @@ class Statistics(DeviceLearner):
         return fold(self.half.model_from(wire.Payload.of(spec.layout, payload.selection, arrays)))
 
     def _summed(
-        self, request: RoundRequest, work: Assignment, facts: ModelFacts, examples: Examples
-    ) -> Outcome:
+        self, request: RoundRequest, work: FitConfig, facts: ModelFacts, examples: Examples
+    ) -> FitResult:
         """Near-copies count as one sample. If time runs out, all rungs leave out the same ones."""
         shuffled = np.random.default_rng(0).permutation(examples.groups.max() + 1)
         examples = examples[np.argsort(shuffled[examples.groups], kind="stable")]
-        spec, link, update = self.spec, work.link, wire.Payload(work.offer.selection)
-        weight, bias = (work.offer.arrays[name] for name in head_tensors(spec.blueprint))
+        spec, link, update = self.spec, work.link, wire.Payload(work.global_model.selection)
+        weight, bias = (work.global_model.arrays[name] for name in head_tensors(spec.blueprint))
         began, losses = link.now(), list[float]()
         stop_at = began + _FIRST_RUNGS_SHARE * (work.finish_by - began)
         for rung, backbone in self._backbones(request, facts):
             widths, done, is_first = spec.ladder[rung], 0, not losses
-            sums = FeatureSums.empty(len(spec.classes), feature_count(spec.blueprint, widths))
+            sums = FeatureStatistics.empty(len(spec.classes), feature_count(spec.blueprint, widths))
             while done < len(examples) and not (is_first and done and link.now() > stop_at):
                 link.checkpoint()
                 features = backbone.features(part := _whole_groups(examples[done:]))
@@ -98,8 +100,8 @@ class Statistics(DeviceLearner):
                 done += len(part)
             examples, update = examples[:done], update.with_extras(sums.pack(rung), SUMS)
             del backbone, sums
-        effort = Effort(0, float(np.mean(losses)), link.now() - began)
-        return Outcome(update, effort, images=len(examples))
+        metrics = Metrics(0, float(np.mean(losses)), link.now() - began)
+        return FitResult(update, metrics, images=len(examples))
 
 
 def _whole_groups(examples: Examples) -> Examples:

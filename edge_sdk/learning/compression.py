@@ -13,13 +13,13 @@ from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.slicing import same_channels
 from fedfit_core.model.tensors import WEIGHT, Array
 
-_REMAINDER_BITS = 8
+_FEEDBACK_BITS = 8
 _MOST_TRIES = 8
 
 
 class Compressed(NamedTuple):
     upload: bytes
-    remainder: bytes | None
+    error_feedback: bytes | None
     """What the coordinator has not been told, to pass in next time."""
 
 
@@ -27,7 +27,7 @@ def compress(
     update: wire.Payload,
     report: UpdateReport,
     settings: TrainingSettings,
-    remainder: bytes | None,
+    error_feedback: bytes | None,
     most_bytes: float = math.inf,
 ) -> Compressed:
     bits = settings.upload_bits
@@ -38,7 +38,9 @@ def compress(
         for name, array in update.arrays.items()
         if update.kinds[name] == WEIGHT and name not in update.masks and is_rounded(array, bits)
     }
-    if remainder and same_channels((left := wire.decode(remainder)[0]).selection, update.selection):
+    if error_feedback and same_channels(
+        (left := wire.decode(error_feedback)[0]).selection, update.selection
+    ):
         owed = {name: array + left.arrays.get(name, 0) for name, array in owed.items()}
     chosen = {name: _largest(array, settings.upload_fraction) for name, array in owed.items()}
     payload = replace(update, arrays=update.arrays | chosen)
@@ -49,7 +51,7 @@ def compress(
     sent = wire.decode(upload)[0].arrays
     missing = {name: array - sent[name] for name, array in owed.items()}
     left = wire.Payload(update.selection).with_extras(missing, WEIGHT)
-    return Compressed(upload, wire.encode(left, bits=_REMAINDER_BITS))
+    return Compressed(upload, wire.encode(left, bits=_FEEDBACK_BITS))
 
 
 def _largest(array: Array, share: float) -> Array:

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from edge_sdk.data.examples import Examples, Indices
-from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.learning.fit import FitConfig, Metrics
 from fedfit_core.messages.protocol import Task
 from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.tensors import Arrays
@@ -26,7 +26,7 @@ class Trainer(Protocol):
     def arrays(self) -> Arrays: ...
 
 
-def take_steps(trainer: Trainer, work: Assignment, settings: TrainingSettings) -> Effort:
+def take_steps(trainer: Trainer, work: FitConfig, settings: TrainingSettings) -> Metrics:
     """For the assignment's steps, or until its time is about to run out."""
     batches = training_batches(
         work.examples, settings, np.random.default_rng(work.task.seed), trainer.modality
@@ -39,7 +39,9 @@ def take_steps(trainer: Trainer, work: Assignment, settings: TrainingSettings) -
         if step and now + 2 * (now - started) / step > work.finish_by:
             break
         losses.append(trainer.step(*next(batches), pace(settings, work.task, step / work.steps)))
-    return Effort(steps=len(losses), loss=float(np.mean(losses)), seconds=work.link.now() - started)
+    return Metrics(
+        steps=len(losses), loss=float(np.mean(losses)), seconds=work.link.now() - started
+    )
 
 
 def pace(settings: TrainingSettings, task: Task, share_of_round: float) -> float:

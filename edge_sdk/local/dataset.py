@@ -123,7 +123,7 @@ class Dataset:
             try:
                 backbones = {one.name for one in state.saved.backbones.values()}
                 images = self._worker.run(
-                    jobs.load_images,
+                    jobs.load_samples,
                     self._spec,
                     state.image_cache,
                     sources,

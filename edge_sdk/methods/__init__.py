@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.engines import open_trainer
-from edge_sdk.learning.assignment import Assignment, Effort, Outcome
+from edge_sdk.learning.fit import FitConfig, FitResult, Metrics
 from edge_sdk.learning.loop import take_steps
 from edge_sdk.learning.recipe import Loss, Optimiser
 from fedfit_core.formats.wire import (
@@ -24,7 +24,7 @@ from fedfit_core.formats.wire import (
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import TrainingSettings, load_part, settings_of
-from fedfit_core.methods.sums import Fit
+from fedfit_core.methods.statistics import HeadStatistics
 from fedfit_core.model.layout import Model, initial_model, layout_of
 from fedfit_core.model.slicing import Selection, check_selection, widths_of
 from fedfit_core.model.tensors import Array, Arrays, Widths
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from edge_sdk.engines.torch.network import Network
     from edge_sdk.engines.torch.trainer import Objective
 
-__all__ = ["Assignment", "DeviceHalf", "Effort", "Loss", "Outcome", "device_half"]
+__all__ = ["DeviceHalf", "FitConfig", "FitResult", "Loss", "Metrics", "device_half"]
 
 Settings = TypeVar("Settings", bound=TrainingSettings)
 
@@ -47,37 +47,37 @@ class DeviceHalf(Generic[Settings]):
     def __init__(self, spec: FederationSpec, settings: Settings) -> None:
         self.spec, self.settings, self.layout = spec, settings, spec.layout
 
-    def train(self, work: Assignment) -> Outcome:
+    def train(self, work: FitConfig) -> FitResult:
         """By default, plain training of what was offered."""
-        model = self.model_from(work.offer)
-        trained, effort = self.fit_plainly(model, work)
-        return Outcome(self.changes(work.offer.selection, model.weights, trained), effort)
+        model = self.model_from(work.global_model)
+        trained, metrics = self.fit_plainly(model, work)
+        return FitResult(self.changes(work.global_model.selection, model.weights, trained), metrics)
 
     def fit(
-        self, model: Model, work: Assignment, loss: Loss, filter_rate: float = 0
-    ) -> tuple[Arrays, Effort]:
+        self, model: Model, work: FitConfig, loss: Loss, filter_rate: float = 0
+    ) -> tuple[Arrays, Metrics]:
         optimiser = Optimiser.of(self.settings, filter_rate)
         trainer = open_trainer(model, loss, optimiser, work)
-        effort = take_steps(trainer, work, self.settings)
-        return trainer.arrays(), effort
+        metrics = take_steps(trainer, work, self.settings)
+        return trainer.arrays(), metrics
 
-    def fit_plainly(self, model: Model, work: Assignment) -> tuple[Arrays, Effort]:
+    def fit_plainly(self, model: Model, work: FitConfig) -> tuple[Arrays, Metrics]:
         """With the cross-entropy, or with a plug-in's own `objective`."""
         if type(self).objective is DeviceHalf.objective:
             return self.fit(model, work, Loss())
         from edge_sdk.engines.torch.network import Network
         from edge_sdk.engines.torch.trainer import fit
 
-        effort = fit(network := Network(model), work, self.settings, self.objective(network, work))
-        return network.arrays(), effort
+        metrics = fit(network := Network(model), work, self.settings, self.objective(network, work))
+        return network.arrays(), metrics
 
-    def objective(self, network: "Network", work: Assignment) -> "Objective":
+    def objective(self, network: "Network", work: FitConfig) -> "Objective":
         """For a loss that only torch can state. It takes the network, a raw batch and labels."""
         from edge_sdk.engines.torch.trainer import cross_entropy
 
         return cross_entropy
 
-    def fit_in(self, served: Payload) -> Fit | None:
+    def head_statistics_in(self, served: Payload) -> HeadStatistics | None:
         """What a head that was solved from sums comes with."""
         return None
 
@@ -146,7 +146,7 @@ class DeviceHalf(Generic[Settings]):
         return np.asarray(np.maximum(leads, -_SOLVED_HEAD_HANDICAP), np.float32)
 
     def stand_in(self, widths: Widths) -> Payload:
-        """An offer to measure on, which costs what a real one of this size does."""
+        """A global model to measure on, which costs what a real one of this size does."""
         return self.served_stand_in(widths)
 
     def served_stand_in(self, widths: Widths) -> Payload:

@@ -1,6 +1,6 @@
 """Device half of `attending`: score channels once with attention, then train the best."""
 
-from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.attending import AttendingSettings
@@ -24,11 +24,11 @@ def fold_gates(model: Model, gates: Arrays) -> Model:
 
 
 class AttendingDevice(DeviceHalf[AttendingSettings]):
-    def train(self, work: Assignment) -> Outcome:
-        offered, budget = self.model_from(work.offer), self.spec.ladder[work.task.rung]
+    def train(self, work: FitConfig) -> FitResult:
+        offered, budget = self.model_from(work.global_model), self.spec.ladder[work.task.rung]
         if work.memory and is_inside(offered.layout.widths, budget):
-            trained, effort = self.fit_plainly(offered, work)
-            selection, before = work.offer.selection, offered.weights
+            trained, metrics = self.fit_plainly(offered, work)
+            selection, before = work.global_model.selection, offered.weights
         else:
             from edge_sdk.methods.torch.attention import score_channels
 
@@ -38,14 +38,14 @@ class AttendingDevice(DeviceHalf[AttendingSettings]):
             widths = overlap(offered.layout.widths, budget)
             best = top_channels(scores, widths)
             small = slice_model(fold_gates(Model(offered.blueprint, weights), scores), best)
-            trained, effort = self.fit_plainly(small, work)
-            effort = effort.after(scoring)
+            trained, metrics = self.fit_plainly(small, work)
+            metrics = metrics.after(scoring)
             # By rank, the best channels take the place of the first ones.
             place = widths if settings.matching == "rank" else best
-            selection = compose(work.offer.selection, place)
+            selection = compose(work.global_model.selection, place)
             before = slice_model(offered, place).weights
         memory = Payload.of(self.layout, selection, trained)
-        return Outcome(self.changes(selection, before, trained), effort, memory)
+        return FitResult(self.changes(selection, before, trained), metrics, memory)
 
     def own_model(self, served: Payload, memory: Payload | None) -> Model | None:
         """Matched by index, its channels are not the leading ones that the coordinator serves."""

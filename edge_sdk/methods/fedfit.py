@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 
 from edge_sdk.data.examples import Examples
-from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.learning.recipe import Loss
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.messages.federation import FederationSpec
@@ -22,8 +22,8 @@ _FULL_LENGTH_STEPS = 32
 
 
 class FedfitDevice(DeviceHalf[FedfitSettings]):
-    def train(self, work: Assignment) -> Outcome:
-        model = self.model_from(work.offer)
+    def train(self, work: FitConfig) -> FitResult:
+        model = self.model_from(work.global_model)
         smoothing = _UNSEEN_SHARE * len(work.examples) / len(self.spec.classes)
         loss = Loss(
             log_prior=self.log_prior(work.examples, smoothing),
@@ -32,8 +32,8 @@ class FedfitDevice(DeviceHalf[FedfitSettings]):
             distillation=self.settings.distillation,
         )
         filter_rate = self.settings.filter_rate * min(1, _FULL_LENGTH_STEPS / work.steps)
-        trained, effort = self.fit(model, work, loss, filter_rate)
-        return Outcome(self.changes(work.offer.selection, model.weights, trained), effort)
+        trained, metrics = self.fit(model, work, loss, filter_rate)
+        return FitResult(self.changes(work.global_model.selection, model.weights, trained), metrics)
 
     def logit_offset(self, examples: Examples) -> Array:
         if self.settings.solved_head:

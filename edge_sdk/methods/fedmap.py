@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.methods.fedmap import LOGIT, FedMapSettings, logits_name
@@ -12,10 +12,10 @@ from fedfit_core.model.tensors import Widths
 
 
 class FedMapDevice(DeviceHalf[FedMapSettings]):
-    def train(self, work: Assignment) -> Outcome:
+    def train(self, work: FitConfig) -> FitResult:
         from edge_sdk.methods.torch.probing import probe
 
-        weights, extras = work.offer.split_off(LOGIT)
+        weights, extras = work.global_model.split_off(LOGIT)
         candidate = self.model_from(weights)
         held = widths_of(weights.selection)
         forms = {logits_name(group): TensorForm(LOGIT, (width,)) for group, width in held.items()}
@@ -27,10 +27,10 @@ class FedMapDevice(DeviceHalf[FedMapSettings]):
         changes, probing = probe(candidate, logits, widths, opening, self.settings)
         best = top_channels({group: logits[group] + changes[group] for group in held}, widths)
         small = slice_model(candidate, best)
-        trained, effort = self.fit_plainly(small, work)
+        trained, metrics = self.fit_plainly(small, work)
         update = self.changes(compose(weights.selection, best), small.weights, trained)
         moved = {logits_name(group): changes[group][kept] for group, kept in best.items()}
-        return Outcome(update.with_extras(moved, LOGIT), effort.after(probing))
+        return FitResult(update.with_extras(moved, LOGIT), metrics.after(probing))
 
     def stand_in(self, widths: Widths) -> Payload:
         wider = widened(self.layout, widths, self.settings.candidate_width)

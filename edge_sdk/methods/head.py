@@ -6,7 +6,7 @@ from edge_sdk.data.examples import Examples
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.methods.head import CAUTION, HeadSettings
-from fedfit_core.methods.sums import FIT, Fit, feature_count
+from fedfit_core.methods.statistics import FIT, HeadStatistics, feature_count
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import widths_of
 from fedfit_core.model.tensors import Array
@@ -16,15 +16,15 @@ class HeadDevice(DeviceHalf[HeadSettings]):
     def shared_model(self, served: Payload) -> Model:
         return self.model_from(served.split_off(FIT)[0])
 
-    def fit_in(self, served: Payload) -> Fit | None:
+    def head_statistics_in(self, served: Payload) -> HeadStatistics | None:
         if not (parts := served.split_off(FIT)[1]):
             return None
         classes = len(self.spec.classes)
         features = feature_count(self.spec.blueprint, widths_of(served.selection))
-        shapes = zip(Fit._fields, ((classes, features), (classes,), (3,)), strict=True)
+        shapes = zip(HeadStatistics._fields, ((classes, features), (classes,), (3,)), strict=True)
         forms = {name: TensorForm(FIT, shape) for name, shape in shapes}
         check_tensors(Payload().with_extras(parts, FIT), forms)
-        return Fit(**parts)
+        return HeadStatistics(**parts)
 
     def logit_offset(self, examples: Examples) -> Array:
         return np.float32(CAUTION) * self.solved_head_prior(examples)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.learning.recipe import Loss
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.methods.heterofl import (
@@ -19,10 +19,10 @@ from fedfit_core.model.tensors import STATISTIC
 
 
 class HeteroFlDevice(DeviceHalf[HeteroFlSettings]):
-    def train(self, work: Assignment) -> Outcome:
+    def train(self, work: FitConfig) -> FitResult:
         from edge_sdk.engines.onnx.inspection import collect_statistics
 
-        model = self.model_from(work.offer)
+        model = self.model_from(work.global_model)
         present = np.bincount(work.examples.labels, minlength=len(self.spec.classes)) > 0
         present |= not self.settings.mask_absent_classes
         # Each convolution's output is divided by the share of its channels that this size has.
@@ -31,9 +31,11 @@ class HeteroFlDevice(DeviceHalf[HeteroFlSettings]):
             for layer in model.blueprint.layers
             if self.layout.tensors[f"{layer.name}.weight"].kernel
         }
-        weights, effort = self.fit(model, work, Loss(present_classes=present, output_scales=scales))
+        weights, metrics = self.fit(
+            model, work, Loss(present_classes=present, output_scales=scales)
+        )
         trained = Model(model.blueprint, weights)
-        update = self.changes(work.offer.selection, model.weights, trained.weights)
+        update = self.changes(work.global_model.selection, model.weights, trained.weights)
         update, _ = update.split_off(STATISTIC)
         masks = {
             name: np.broadcast_to(present, array.shape[::-1]).T
@@ -46,6 +48,6 @@ class HeteroFlDevice(DeviceHalf[HeteroFlSettings]):
         ).items():
             found = collect_statistics(slice_model(trained, size), work)
             statistics[name] = np.concatenate([found[s.name] for s in statistics_of(self.layout)])
-        return Outcome(
-            replace(update, masks=masks).with_extras(statistics, SIZE_STATISTICS), effort
+        return FitResult(
+            replace(update, masks=masks).with_extras(statistics, SIZE_STATISTICS), metrics
         )

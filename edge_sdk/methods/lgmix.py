@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.lgmix import LgMixSettings
@@ -21,13 +21,13 @@ class LgMixDevice(DeviceHalf[LgMixSettings]):
     """It keeps w + lambda * own change - (1 - lambda) * u. Adding (1 - lambda) times any later u
     then gives the personal model, however many rounds the device has missed."""
 
-    def train(self, work: Assignment) -> Outcome:
+    def train(self, work: FitConfig) -> FitResult:
         from edge_sdk.engines.onnx.inspection import feature_spread
 
-        shared = self.model_from(work.offer)
-        personal = self.own_model(work.offer, work.memory) or shared
-        trained, effort = self.fit_plainly(personal, work)
-        update = self.changes(work.offer.selection, personal.weights, trained)
+        shared = self.model_from(work.global_model)
+        personal = self.own_model(work.global_model, work.memory) or shared
+        trained, metrics = self.fit_plainly(personal, work)
+        update = self.changes(work.global_model.selection, personal.weights, trained)
 
         share, rounds = work.memory.arrays[_MIXING].tolist() if work.memory else (0, 0)
         if self.settings.fixed_lambda is None:
@@ -40,8 +40,10 @@ class LgMixDevice(DeviceHalf[LgMixSettings]):
             for name, change in update.arrays.items()
         }
         mixing = {_MIXING: np.array([share, rounds + 1], np.float32)}
-        memory = Payload.of(self.layout, work.offer.selection, kept).with_extras(mixing, _MIXING)
-        return Outcome(update, effort, memory)
+        memory = Payload.of(self.layout, work.global_model.selection, kept).with_extras(
+            mixing, _MIXING
+        )
+        return FitResult(update, metrics, memory)
 
     def own_model(self, served: Payload, memory: Payload | None) -> Model | None:
         """None after a change of size, when the device starts again from the shared model."""

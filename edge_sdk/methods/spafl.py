@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload, check_tensors
 from fedfit_core.methods.spafl import THRESHOLD, SpaFlSettings, threshold_forms, thresholds_name
@@ -46,13 +46,13 @@ def living_units(
 
 
 class SpaFlDevice(DeviceHalf[SpaFlSettings]):
-    def train(self, work: Assignment) -> Outcome:
+    def train(self, work: FitConfig) -> FitResult:
         from edge_sdk.methods.torch.thresholds import fit_with_thresholds
 
-        stored, received = self._caught_up(work.offer, work.memory)
-        living, thresholds = living_units(stored, received, widths_of(work.offer.selection))
+        stored, received = self._caught_up(work.global_model, work.memory)
+        living, thresholds = living_units(stored, received, widths_of(work.global_model.selection))
         compact = slice_model(stored, living)
-        trained, thresholds, effort = fit_with_thresholds(
+        trained, thresholds, metrics = fit_with_thresholds(
             stored, compact, living, thresholds, work, self.settings
         )
         weights = {name: array.copy() for name, array in stored.weights.items()}
@@ -60,7 +60,7 @@ class SpaFlDevice(DeviceHalf[SpaFlSettings]):
             weights[name][tensor_index(spec, living, self.layout.widths)] = trained[name]
         update = Payload(widths_of(living)).with_extras(_named(thresholds), THRESHOLD)
         memory = Payload.of(self.layout, self.layout.widths, weights)
-        return Outcome(update, effort, memory.with_extras(_named(received), THRESHOLD))
+        return FitResult(update, metrics, memory.with_extras(_named(received), THRESHOLD))
 
     def shared_model(self, served: Payload) -> Model:
         return self._compact(served, None)

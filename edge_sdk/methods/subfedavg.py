@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edge_sdk.learning.assignment import Assignment, Outcome
+from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.subfedavg import SubFedAvgSettings
@@ -56,13 +56,13 @@ class Cut:
 
 
 class SubFedAvgDevice(DeviceHalf[SubFedAvgSettings]):
-    def train(self, work: Assignment) -> Outcome:
+    def train(self, work: FitConfig) -> FitResult:
         from edge_sdk.engines.torch.inspection import accuracy
         from edge_sdk.methods.torch.masked import fit_masked
 
-        offered = self.model_from(work.offer)
-        start, masks = self._resume(offered, work.offer.selection, work.memory)
-        first, last, effort = fit_masked(start, masks, work, self.settings)
+        offered = self.model_from(work.global_model)
+        start, masks = self._resume(offered, work.global_model.selection, work.memory)
+        first, last, metrics = fit_masked(start, masks, work, self.settings)
         trained = Model(start.blueprint, last)
 
         cut = self.candidate(trained, masks)
@@ -75,11 +75,11 @@ class SubFedAvgDevice(DeviceHalf[SubFedAvgSettings]):
             cut = Cut({g: indices_of(width) for g, width in trained.layout.widths.items()}, masks)
 
         kept, masks = cut.applied_to(trained)
-        selection = compose(work.offer.selection, cut.channels)
+        selection = compose(work.global_model.selection, cut.channels)
         before = slice_model(offered, cut.channels).weights
         update, _ = self.changes(selection, before, kept.weights).split_off(STATISTIC)
         memory = Payload.of(self.layout, selection, kept.weights)
-        return Outcome(replace(update, masks=masks), effort, replace(memory, masks=masks))
+        return FitResult(replace(update, masks=masks), metrics, replace(memory, masks=masks))
 
     def own_model(self, served: Payload, memory: Payload | None) -> Model | None:
         return self.model_from(replace(memory, masks={})) if memory else None
@@ -123,7 +123,7 @@ class SubFedAvgDevice(DeviceHalf[SubFedAvgSettings]):
             if spec.role == "weight"
             and (pruning == "unstructured" or (pruning == "hybrid" and not spec.kernel))
         }
-        # The offer is the last sub-network, or its leading channels after the budget shrank.
+        # It gets the last sub-network, or its leading channels after the budget shrank.
         widths = offered.layout.widths
         if memory and narrowed(memory.selection, widths) == narrowed(selection, widths):
             for name, spec in self.layout.tensors.items():

@@ -27,7 +27,7 @@ from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import method_named, settings_of
-from fedfit_core.methods.sums import feature_count
+from fedfit_core.methods.statistics import feature_count
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
@@ -158,7 +158,7 @@ def _gather(
         _completed(calibration, folded, read),
         _completed(hold_out, folded, read),
     )
-    fit = half.fit_in(served)
+    fit = half.head_statistics_in(served)
     familiarity = Familiarity.of(fit, source.layout.macs() / spec.layout.macs())
     material = Material(source, provenance, None, calibration, hold_out, familiarity=familiarity)
     if not images.labelled():

@@ -16,7 +16,7 @@ from edge_sdk.personal.plan import (
 )
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import settings_of
-from fedfit_core.methods.sums import feature_count
+from fedfit_core.methods.statistics import feature_count
 from fedfit_core.model.folding import fold
 from fedfit_core.model.ladder import is_inside, largest_fitting, nested_sizes
 from fedfit_core.model.layout import initial_model

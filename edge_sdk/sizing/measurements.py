@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from edge_sdk.budget import MEGABYTE, Budget
 from edge_sdk.learners.base import TrainingCost
-from edge_sdk.learning.assignment import Engine
+from edge_sdk.learning.fit import Engine
 from edge_sdk.personal.plan import ServingPlan, round_up
 from edge_sdk.state.files import write_atomically
 from fedfit_core.messages.federation import FederationSpec

@@ -7,7 +7,7 @@ from edge_sdk import jobs
 from edge_sdk.budget import MEGABYTE, Budget
 from edge_sdk.learners import main_learner
 from edge_sdk.learners.base import TrainingCost
-from edge_sdk.learning.assignment import Engine
+from edge_sdk.learning.fit import Engine
 from edge_sdk.sizing.measurements import (
     MEMORY_MARGIN,
     MeasurementCache,

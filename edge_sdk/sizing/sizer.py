@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from edge_sdk.budget import Budget
 from edge_sdk.learners.base import TrainedRound
-from edge_sdk.learning.assignment import Engine
+from edge_sdk.learning.fit import Engine
 from edge_sdk.personal.plan import ServingPlan
 from edge_sdk.sizing.measurements import MeasurementCache
 from edge_sdk.sizing.measuring import Measurer
@@ -77,7 +77,7 @@ class Sizer:
     def after_round(self, rung: int, trained: TrainedRound, seconds: float) -> None:
         memory_mb = self._measurer.memory_mb(trained.peak_bytes, rung)
         self._use(memory_mb=memory_mb, round_seconds=seconds, upload_bytes=len(trained.update))
-        self._training.learn_from_round(rung, trained.effort, trained.peak_bytes)
+        self._training.learn_from_round(rung, trained.metrics, trained.peak_bytes)
 
     def after_upload(self, rung: int, *, missed_deadline: bool) -> None:
         self._training.learn_from_upload(rung, missed_deadline=missed_deadline)

@@ -5,7 +5,7 @@ import math
 import statistics
 
 from edge_sdk.budget import MEGABYTE
-from edge_sdk.learning.assignment import Effort
+from edge_sdk.learning.fit import Metrics
 from edge_sdk.personal.plan import SUGGESTION_ROOM, TIME_MARGIN, macs_breach, round_up
 from edge_sdk.sizing.measurements import MEMORY_MARGIN
 from edge_sdk.sizing.measuring import Measurer
@@ -107,11 +107,11 @@ class TrainingSizer:
         seconds = min(self._budget.round_seconds or math.inf, _DEADLINE_SHARE * seconds_left)
         return 0.97 * seconds - self._measurer.training_cost(rung).overhead_seconds
 
-    def learn_from_round(self, rung: int, effort: Effort, peak_bytes: int) -> None:
+    def learn_from_round(self, rung: int, metrics: Metrics, peak_bytes: int) -> None:
         measurer, cost = self._measurer, self._measurer.training_cost(rung)
         self._has_trained = True
-        if effort.steps:
-            pace = effort.seconds / effort.steps / cost.step_seconds
+        if metrics.steps:
+            pace = metrics.seconds / metrics.steps / cost.step_seconds
             measurer.known.paces = [*measurer.known.paces, pace][-_PACES_KEPT:]
         if measurer.worker_memory.inflates(rung):
             measurer.learn_from_sharing(peak_bytes, rung)

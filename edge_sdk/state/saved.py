@@ -46,7 +46,7 @@ class Kept(OpenRecord):
     memory: str | None = None
     """The method's own."""
     remainder: str | None = None
-    """What compression left out of the update."""
+    """For error feedback: what compression left out of the update."""
     source: str | None = None
     digest: str | None = None
     """Of an update that the coordinator keeps: what it was made from, and how to name it."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedfit_core.methods.sums import Fit
+from fedfit_core.methods.statistics import HeadStatistics
 from fedfit_core.model.tensors import Array
 from fedfit_export import protos
 from fedfit_export.editor import GraphEditor
@@ -23,7 +23,7 @@ class Familiarity(NamedTuple):
     """An input is familiar if its features correlate this much with one of those."""
 
     @classmethod
-    def of(cls, fit: Fit | None, macs_share: float) -> "Familiarity | None":
+    def of(cls, fit: HeadStatistics | None, macs_share: float) -> "Familiarity | None":
         if fit is None or (usual := float(fit.constants[-1])) <= 0:
             return None
         share = min(_LARGEST_SHARE, _LEAST_SHARE - _SHARE_FOR_A_HALVING * math.log2(macs_share))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from edge_sdk import jobs
 from edge_sdk.engines import AUTO, usable_engines
-from edge_sdk.learning.assignment import Engine
 from edge_sdk.learning.compression import compress
+from edge_sdk.learning.fit import Engine
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import ServingLimits
 from edge_sdk.resources.profile import read_profile

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from edge_sdk.data.examples import Examples
-from edge_sdk.learning.assignment import Assignment, Effort, Engine
+from edge_sdk.learning.fit import Engine, FitConfig, Metrics
 from edge_sdk.methods import device_half
 from edge_sdk.resources.kernel import peak_resident_bytes
 from edge_sdk.worker.link import Link
@@ -14,7 +14,7 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Task
 from fedfit_core.model.tensors import Widths
 
-Trainer = Callable[[int], Effort]
+Trainer = Callable[[int], Metrics]
 
 
 def time_training(
@@ -53,13 +53,13 @@ def trainers_for(
     offer = half.stand_in(widths)
     noise = Examples.noise(half.settings.batch_size, spec.blueprint.image, len(spec.classes))
     task = Task(id=0, round=1, last_round=None, rung=0, seed=0, seconds_left=0)
-    work = partial(Assignment, task, offer, None, noise, link=Link(), threads=threads)
+    work = partial(FitConfig, task, offer, None, noise, link=Link(), threads=threads)
 
-    def plain(engine: Engine, steps: int) -> Effort:
+    def plain(engine: Engine, steps: int) -> Metrics:
         return half.fit_plainly(half.model_from(offer), work(steps, engine=engine))[1]
 
-    def with_method(engine: Engine, steps: int) -> Effort:
-        return half.train(work(steps, engine=engine)).effort
+    def with_method(engine: Engine, steps: int) -> Metrics:
+        return half.train(work(steps, engine=engine)).metrics
 
     trainers: dict[str, Trainer] = {}
     for engine in engines:

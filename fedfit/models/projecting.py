@@ -4,7 +4,7 @@ from edge_sdk.data.examples import Examples
 from fedfit.models.calibration import topped_up
 from fedfit_core.creation import NewFederation, Start
 from fedfit_core.methods.directions import direction_count, fit_projections
-from fedfit_core.methods.sums import feature_count
+from fedfit_core.methods.statistics import feature_count
 from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
 from fedfit_core.model.repairs import repair_name, repaired_slice

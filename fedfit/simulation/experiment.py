@@ -14,7 +14,7 @@ from pydantic import JsonValue
 
 from edge_sdk.budget import Budget
 from edge_sdk.engines import usable_engines, why_unusable
-from edge_sdk.learning.assignment import Engine
+from edge_sdk.learning.fit import Engine
 from edge_sdk.personal.plan import macs_breach
 from fedfit.models.preparing import prepare
 from fedfit.simulation.fleet import Fleet

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edge_sdk import jobs
-from edge_sdk.learning.assignment import Engine
+from edge_sdk.learning.fit import Engine
 from edge_sdk.worker.link import Link
 from fedfit.bench.results import merge
 from fedfit.simulation.scenario import Tier

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.messages.federation import MOST_DIRECTIONS, FederationSpec
-from fedfit_core.methods.sums import SUMS, Matrix, feature_count
+from fedfit_core.methods.statistics import SUMS, Matrix, feature_count
 from fedfit_core.model.repairs import feature_lift
 from fedfit_core.model.tensors import Array, Arrays, rung_tensor
 

@@ -4,7 +4,7 @@ from pydantic import Field, JsonValue
 
 from fedfit_core.messages.protocol import Learner
 from fedfit_core.methods import Bits, Method, Schedule, TrainingSettings
-from fedfit_core.methods.sums import require_solvable
+from fedfit_core.methods.statistics import require_solvable
 from fedfit_core.model.blueprint import Blueprint
 
 FROM_SOLVED_HEAD: dict[str, JsonValue] = {

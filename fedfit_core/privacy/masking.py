@@ -25,7 +25,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
-from fedfit_core.privacy.shells import SECRET_BYTES, Shells
+from fedfit_core.privacy.mask_layout import SECRET_BYTES, MaskLayout
 from fedfit_core.support.errors import FormatError
 
 Words = NDArray[np.unsignedinteger[Any]]
@@ -44,13 +44,13 @@ class Masker:
     def public_keys(self) -> str:
         return "".join(_public_hex(self._seed(kind)) for kind in (_SHARING, _MASKING))
 
-    def place_in(self, shells: Shells) -> int:
+    def place_in(self, shells: MaskLayout) -> int:
         keys = [member.keys for member in shells.plan.members]
         if self.public_keys not in keys or len(set(keys)) < len(keys):
             raise FormatError("its group lacks this device, or has a device twice")
         return keys.index(self.public_keys)
 
-    def shares(self, shells: Shells) -> bytes:
+    def shares(self, shells: MaskLayout) -> bytes:
         """A message for each member, itself included, one after the other."""
         own, count = self.place_in(shells), len(shells.plan.members)
         secrets = [self._seed(_MASKING), *_chain(self._seed("own mask"), len(shells.sizes))]
@@ -61,7 +61,9 @@ class Masker:
             messages.append(nonce + self._cipher(shells, own, place).encrypt(nonce, text, None))
         return b"".join(messages)
 
-    def masked(self, shells: Shells, sharers: Sequence[int], plain: Mapping[int, Words]) -> bytes:
+    def masked(
+        self, shells: MaskLayout, sharers: Sequence[int], plain: Mapping[int, Words]
+    ) -> bytes:
         own = self.place_in(shells)
         shells.require_enough(sharers, range(len(shells.plan.members)), own)
         seeds = _chain(self._seed("own mask"), len(shells.sizes))
@@ -74,7 +76,7 @@ class Masker:
 
     def revealed(
         self,
-        shells: Shells,
+        shells: MaskLayout,
         sharers: Sequence[int],
         survivors: Sequence[int],
         messages: Sequence[bytes],
@@ -100,14 +102,14 @@ class Masker:
     def _seed(self, purpose: object) -> bytes:
         return _derive(self.secret, f"seed {purpose}", SECRET_BYTES)
 
-    def _cipher(self, shells: Shells, sender: int, recipient: int) -> ChaCha20Poly1305:
+    def _cipher(self, shells: MaskLayout, sender: int, recipient: int) -> ChaCha20Poly1305:
         other = recipient if shells.plan.members[sender].keys == self.public_keys else sender
         agreed = _agree(self._seed(_SHARING), shells, other, _SHARING)
         return ChaCha20Poly1305(_derive(agreed, f"shares {sender} {recipient} {shells.identity}"))
 
 
 def unmasked_sums(
-    shells: Shells,
+    shells: MaskLayout,
     sharers: Sequence[int],
     survivors: Sequence[int],
     uploads: Iterable[tuple[int, bytes]],
@@ -140,7 +142,7 @@ def unmasked_sums(
 
 
 def _add_pair_masks(
-    vectors: dict[int, Words], shells: Shells, key_seed: bytes, own: int, others: Iterable[int]
+    vectors: dict[int, Words], shells: MaskLayout, key_seed: bytes, own: int, others: Iterable[int]
 ) -> None:
     for other in others:
         agreed = _agree(key_seed, shells, other, _MASKING)
@@ -149,7 +151,7 @@ def _add_pair_masks(
                 (np.add if own < other else np.subtract)(words, _mask(shells, agreed, shell), words)
 
 
-def _mask(shells: Shells, secret: bytes, shell: int) -> Words:
+def _mask(shells: MaskLayout, secret: bytes, shell: int) -> Words:
     key = _derive(secret, f"mask {shell} {shells.identity}")
     # Each key makes one stream, so its nonce can be zero.
     stream = Cipher(ChaCha20(key, bytes(16)), None).encryptor()
@@ -164,7 +166,7 @@ def _chain(seed: bytes, count: int) -> list[bytes]:
     return seeds
 
 
-def _agree(seed: bytes, shells: Shells, other: int, kind: int) -> bytes:
+def _agree(seed: bytes, shells: MaskLayout, other: int, kind: int) -> bytes:
     public = bytes.fromhex(shells.plan.members[other].keys)[32 * kind : 32 * (kind + 1)]
     try:
         return _private_key(seed).exchange(X25519PublicKey.from_public_bytes(public))

@@ -5,7 +5,7 @@ import pytest
 
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import UpdateReport
-from fedfit_core.methods.sums import SUMS, FeatureSums, feature_count
+from fedfit_core.methods.statistics import SUMS, FeatureStatistics, feature_count
 from fedfit_core.support.errors import InputError, RefusedError
 from tests.support.harness import ADMIN
 from tests.support.protocol import check_in
@@ -17,7 +17,7 @@ def sums_of(spec, seed, rung=RUNG, scale=1, labels=(0, 1)):
     payload, rng = wire.Payload(spec.ladder[rung]), np.random.default_rng(seed)
     labels = np.resize(labels, IMAGES)
     for one in range(rung, len(spec.ladder)):
-        sums = FeatureSums.empty(2, width := feature_count(spec.blueprint, spec.ladder[one]))
+        sums = FeatureStatistics.empty(2, width := feature_count(spec.blueprint, spec.ladder[one]))
         features = scale * (rng.normal(size=(IMAGES, width)) + labels[:, None])
         sums.add_images(features, labels, np.ones(IMAGES))
         payload = payload.with_extras(sums.pack(one), SUMS)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from edge_sdk.engines.torch.network import Network
-from edge_sdk.learning.assignment import Assignment
+from edge_sdk.learning.fit import FitConfig
 from edge_sdk.methods import device_half
 from edge_sdk.methods.attending import fold_gates
 from edge_sdk.methods.lgmix import spread_ratio
@@ -55,7 +55,7 @@ def run_rounds(spec, fleet, rounds, rung=3):
     for number in range(1, rounds + 1):
         for index, (examples, last) in enumerate(zip(fleet, outcomes, strict=True)):
             offer = server.offer(state, spec.ladder[rung], last and last.update.selection, RNG)
-            work = Assignment(
+            work = FitConfig(
                 task(number, rung=rung), offer, last and last.memory, examples, 6, Link()
             )
             outcomes[index] = device.train(work)
@@ -184,7 +184,7 @@ def test_fedmap_ranks_planted_useful_channels_first():
         useful["head.bias"],
     )
     settings = device_half(spec_for(method="fedmap")).settings
-    work = Assignment(task(), None, None, examples, 60, Link())
+    work = FitConfig(task(), None, None, examples, 60, Link())
     changes, _ = probe(model, {"a": np.zeros(16, "f4")}, {"a": 8}, work, settings)
     assert set(top_channels(changes, {"a": 4})["a"]) < set(planted)
     assert changes["a"].sum() == pytest.approx(0, abs=1e-4)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedfit_core.methods.sums import FeatureSums, solve_head
+from fedfit_core.methods.statistics import FeatureStatistics, solve_head
 from fedfit_core.support.errors import FormatError
 
 CLASSES = 4
@@ -21,7 +21,7 @@ def drawn(seed, count, width, spread=1.0):
 
 
 def summed(features, labels):
-    sums = FeatureSums.empty(CLASSES, features.shape[1])
+    sums = FeatureStatistics.empty(CLASSES, features.shape[1])
     sums.add_images(features, labels, np.ones(len(labels)))
     return sums
 
@@ -36,7 +36,7 @@ def test_devices_that_hold_different_classes_give_the_head_of_their_pooled_image
     seed, count, width
 ):
     features, labels = drawn(seed, count, width)
-    total = FeatureSums.empty(CLASSES, width)
+    total = FeatureStatistics.empty(CLASSES, width)
     for own in np.array_split(np.argsort(labels), 3):
         total.add(summed(features[own], labels[own]))
     expected = logits(summed(features, labels), features)
@@ -46,7 +46,7 @@ def test_devices_that_hold_different_classes_give_the_head_of_their_pooled_image
 @given(seeds, counts, widths)
 def test_real_sums_survive_the_wire_and_pass_the_check(seed, count, width):
     sums = summed(*drawn(seed, count, width))
-    (received := FeatureSums.unpack(sums.pack(2), 2)).check(count)
+    (received := FeatureStatistics.unpack(sums.pack(2), 2)).check(count)
     np.testing.assert_allclose(received.moments, sums.moments, rtol=1e-6)
     assert np.isfinite(solve_head(received)[0]).all()
 

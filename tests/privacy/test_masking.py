@@ -12,8 +12,8 @@ from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupMember, GroupPlan
 from fedfit_core.model.averaging import PartialAverage
 from fedfit_core.model.slicing import tensor_index
+from fedfit_core.privacy.mask_layout import MaskLayout
 from fedfit_core.privacy.masking import Masker, unmasked_sums
-from fedfit_core.privacy.shells import Shells
 from fedfit_core.support.errors import FormatError, InputError
 from tests.support.random_blueprints import blueprints
 
@@ -29,7 +29,7 @@ class Group:
             for place, (one, rung) in enumerate(zip(self.maskers, rungs, strict=True))
         ]
         limits = dict.fromkeys(spec.layout.tensors, 1.0)
-        self.shells = Shells(spec, GroupPlan(members=members, is_sums=False, limits=limits))
+        self.shells = MaskLayout(spec, GroupPlan(members=members, is_sums=False, limits=limits))
         self.updates = []
         for rung in rungs:
             forms = wire.change_forms(spec.layout, spec.ladder[rung])

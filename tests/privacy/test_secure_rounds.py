@@ -15,7 +15,7 @@ from fedfit_core.messages.federation import PolicyChange
 from fedfit_core.messages.groups import GroupPlan, Phase
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.privacy import masking
-from fedfit_core.privacy.shells import Shells
+from fedfit_core.privacy.mask_layout import MaskLayout
 from tests.support.harness import ADMIN
 from tests.support.private_fleet import images_of
 
@@ -98,7 +98,7 @@ def strongest_trace(run):
             dict(groups.read_answers(connection, group, phase, group.survivors))
             for phase in (Phase.UPLOAD, Phase.UNMASK)
         )
-    shells, traces = Shells(run.spec, GroupPlan.model_validate_json(group.plan)), []
+    shells, traces = MaskLayout(run.spec, GroupPlan.model_validate_json(group.plan)), []
     for place, upload in uploads.items():
         seed = Shamir.combine([(p + 1, data[16 * place :][:16]) for p, data in revealed.items()])
         seeds = masking._chain(seed, len(shells.sizes))

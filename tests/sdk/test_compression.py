@@ -15,22 +15,22 @@ REPORT = UpdateReport(images=1, steps=1, loss=0, seconds=0)
 CHANGE = np.random.default_rng(0).standard_normal((20, 500), np.float32)
 
 
-def send(remainder=None, selection=None, most_bytes=10**9, **settings):
+def send(error_feedback=None, selection=None, most_bytes=10**9, **settings):
     update = wire.Payload(selection or {"g": 20}, {"w": CHANGE}, {"w": "weight"})
-    sent = compress(update, REPORT, TrainingSettings(**settings), remainder, most_bytes)
+    sent = compress(update, REPORT, TrainingSettings(**settings), error_feedback, most_bytes)
     return wire.decode(sent.upload)[0].arrays["w"], sent
 
 
 def test_without_compression_nothing_is_lost_or_kept():
     received, sent = send()
-    assert (received == CHANGE).all() and sent.remainder is None
+    assert (received == CHANGE).all() and sent.error_feedback is None
 
 
 @pytest.mark.parametrize(("share", "most_error"), [(1, 0.02), (0.2, 0.1)])
 def test_what_is_left_out_arrives_with_later_updates(share, most_error):
-    total, remainder = 0, None
+    total, error_feedback = 0, None
     for _ in range(40):
-        received, (_, remainder) = send(remainder, upload_bits=2, upload_fraction=share)
+        received, (_, error_feedback) = send(error_feedback, upload_bits=2, upload_fraction=share)
         total += received
     assert (send(upload_bits=2, upload_fraction=share)[0] - CHANGE).std() > 0.25
     assert (total / 40 - CHANGE).std() < most_error
@@ -44,9 +44,9 @@ def test_a_share_sends_the_largest_changes_in_fewer_bytes():
 
 
 def test_a_remainder_counts_only_for_the_same_channels():
-    first, (_, remainder) = send(upload_bits=2)
-    assert (send(remainder, {"g": list(range(20))}, upload_bits=2)[0] != first).any()
-    assert (send(remainder, {"g": list(range(1, 21))}, upload_bits=2)[0] == first).all()
+    first, (_, error_feedback) = send(upload_bits=2)
+    assert (send(error_feedback, {"g": list(range(20))}, upload_bits=2)[0] != first).any()
+    assert (send(error_feedback, {"g": list(range(1, 21))}, upload_bits=2)[0] == first).all()
 
 
 def test_an_update_a_little_over_its_budget_is_rounded_further():

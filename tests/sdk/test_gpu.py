@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from edge_sdk.engines import open_trainer
-from edge_sdk.learning.assignment import Assignment, Engine
+from edge_sdk.learning.fit import Engine, FitConfig
 from edge_sdk.learning.recipe import Loss, Optimiser
 from edge_sdk.worker.link import Link
 from fedfit_core.methods import TrainingSettings
@@ -26,7 +26,7 @@ def test_a_step_there_is_the_step_on_the_processor(graph, monkeypatch):
     loss = Loss(np.log(np.float32([0.5, 0.3, 0.2])), 0.1, [halves], 0.5)
     optimiser = Optimiser.of(TrainingSettings(body_rate=0.01), filter_rate=0.045)
     for engine in (Engine.TORCH, Engine.TORCH_GPU):
-        work = Assignment(task(), None, None, None, 1, Link(), engine=engine)
+        work = FitConfig(task(), None, None, None, 1, Link(), engine=engine)
         trainer = open_trainer(model, loss, optimiser, work)
         trainer.step(random_images(graph, 6), np.arange(6) % 3, pace=1)
         results.append(trainer.arrays())

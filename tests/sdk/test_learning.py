@@ -8,7 +8,7 @@ from edge_sdk.data.examples import Examples
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.optimiser import orthogonalised
 from edge_sdk.engines.torch.trainer import fit
-from edge_sdk.learning.assignment import Assignment
+from edge_sdk.learning.fit import FitConfig
 from edge_sdk.learning.loop import pace, training_batches
 from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
@@ -59,7 +59,7 @@ def test_a_round_repeats_exactly():
 def test_the_trainer_takes_the_steps_that_torchs_own_optimiser_does():
     settings, examples = TrainingSettings(), patterns(40)
     ours, theirs = Network(random_model(CNN)), Network(random_model(CNN))
-    fit(ours, Assignment(task(), None, None, examples, 3, Link()), settings)
+    fit(ours, FitConfig(task(), None, None, examples, 3, Link()), settings)
     optimiser = torch.optim.SGD(theirs.parameters(), momentum=0.9, weight_decay=5e-4)
     rng = np.random.default_rng(task().seed)
     batches = training_batches(examples, settings, rng, modality_of(CNN.image))
@@ -83,7 +83,7 @@ def test_training_stops_short_when_its_time_is_up():
         def now(self):
             return self.seconds
 
-    work = Assignment(task(), None, None, patterns(8), 50, TickingLink(), finish_by=10)
+    work = FitConfig(task(), None, None, patterns(8), 50, TickingLink(), finish_by=10)
     assert 5 <= fit(Network(random_model(CNN)), work, TrainingSettings()).steps < 10
 
 
@@ -115,7 +115,7 @@ def test_a_layer_with_more_filters_than_inputs_moves_them_all():
 
 def test_an_orthogonal_step_is_the_given_share_of_the_filters_norm():
     before = random_model(CNN)
-    work = Assignment(task(), None, None, patterns(40), 1, Link())
+    work = FitConfig(task(), None, None, patterns(40), 1, Link())
     fit(network := Network(before), work, TrainingSettings(), filter_rate=0.03)
     for name in ("conv1.weight", "conv4.weight"):
         step = network.arrays()[name] - before.weights[name]
@@ -130,7 +130,7 @@ def test_a_long_round_moves_filters_no_further_than_32_steps_do(steps, full_step
     spec = spec_for(settings=rates | {"shift": 0})
     server = server_half(spec)
     offer = server.serve(server.initial_state(), spec.ladder[-1])
-    work = Assignment(task(), offer, None, patterns(32), steps, Link())
+    work = FitConfig(task(), offer, None, patterns(32), steps, Link())
     change = device_half(spec).train(work).update.arrays["conv2.weight"]
     share = np.linalg.norm(change) / np.linalg.norm(offer.arrays["conv2.weight"])
     assert share == pytest.approx(1e-5 * full_steps, rel=0.05)
@@ -198,8 +198,8 @@ def test_the_local_baseline_uploads_no_tensor_and_builds_on_its_own_model():
     spec = spec_for(method="local")
     server, device = server_half(spec), device_half(spec)
     offer = server.serve(server.initial_state(), spec.ladder[3])
-    work = Assignment(task(), offer, None, patterns(100), 30, Link())
+    work = FitConfig(task(), offer, None, patterns(100), 30, Link())
     first = device.train(work)
     second = device.train(replace(work, memory=first.memory))
     assert first.update.arrays == {}
-    assert second.effort.loss < first.effort.loss / 2
+    assert second.metrics.loss < first.metrics.loss / 2

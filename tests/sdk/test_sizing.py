@@ -6,7 +6,7 @@ import pytest
 
 from edge_sdk import Budget, BudgetError, InputError, OutOfMemoryError, jobs
 from edge_sdk.learners.base import TrainingCost
-from edge_sdk.learning.assignment import Effort, Engine
+from edge_sdk.learning.fit import Engine, Metrics
 from edge_sdk.personal import search as serving
 from edge_sdk.personal.plan import ServingLimits
 from edge_sdk.resources.profile import read_profile
@@ -142,14 +142,14 @@ def test_the_size_follows_the_pace_of_real_rounds_down_and_up_again():
     device, rungs = sizer(round_seconds=9.5), []
     for slowdown in (1, 1, 3, 3, 1, 1, 1):
         rungs.append(rung := device.rung(IMAGES, 300))
-        device.learn_from_round(rung, Effort(100, 0, slowdown * 32 / 2**rung), peak_bytes=0)
+        device.learn_from_round(rung, Metrics(100, 0, slowdown * 32 / 2**rung), peak_bytes=0)
     assert rungs == [2, 2, 2, 2, 4, 4, 2]
 
 
 def test_a_round_over_the_memory_budget_steps_down():
     device = TrainingSizer(shared := measurer(memory_mb=620))
     shared.prepare_training(device.rung(IMAGES, 300))
-    device.learn_from_round(2, Effort(100, 0, 8), peak_bytes=600 * MB)
+    device.learn_from_round(2, Metrics(100, 0, 8), peak_bytes=600 * MB)
     assert device.rung(IMAGES, 300) == 3
 
 
@@ -250,7 +250,7 @@ def test_a_latency_plan_is_kept_until_the_device_changes_speed(monkeypatch):
 
 def test_earlier_rounds_do_not_excuse_an_impossible_round_time():
     earlier = sizer()
-    earlier.learn_from_round(earlier.rung(IMAGES, 300), Effort(100, 0, 32), peak_bytes=0)
+    earlier.learn_from_round(earlier.rung(IMAGES, 300), Metrics(100, 0, 32), peak_bytes=0)
     with pytest.raises(BudgetError, match="round_seconds"):
         sizer(round_seconds=0.01).rung(IMAGES, 300)
 

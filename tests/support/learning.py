@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from edge_sdk.learning.assignment import Assignment
+from edge_sdk.learning.fit import FitConfig
 from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
 from fedfit_coordinator.methods import server_half
@@ -33,7 +33,7 @@ def federate(spec, fleet, rounds, steps=12, state=None):
         for rung, examples in fleet:
             offer = server.offer(state, spec.ladder[rung], None, np.random.default_rng(0))
             outcome = device.train(
-                Assignment(task(number, rounds), offer, None, examples, steps, Link())
+                FitConfig(task(number, rounds), offer, None, examples, steps, Link())
             )
             server.check(outcome.update, spec.ladder[rung])
             report = UpdateReport(images=len(examples), steps=steps, loss=0, seconds=0)

@@ -12,10 +12,10 @@ from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec, Policy
 from fedfit_core.messages.groups import FEWEST_HOLDERS, LARGEST_GROUP, GroupMember, GroupPlan
 from fedfit_core.messages.protocol import Learner, UpdateReport
-from fedfit_core.methods.sums import SUMS
+from fedfit_core.methods.statistics import SUMS
 from fedfit_core.model.slicing import tensor_index, widths_of
 from fedfit_core.model.tensors import STATISTIC
-from fedfit_core.privacy.shells import GroupSum, group_forms
+from fedfit_core.privacy.mask_layout import GroupSum, group_forms
 from fedfit_core.support.records import OpenRecord
 
 # The root mean square of one feature, which sums must stay within.

@@ -19,8 +19,8 @@ from fedfit_coordinator.store.records import Device, Federation, Group, Member, 
 from fedfit_core.messages.groups import FEWEST_HOLDERS, GroupPlan, GroupView, Phase
 from fedfit_core.messages.protocol import GRACE_SECONDS, Learner
 from fedfit_core.methods import settings_of
+from fedfit_core.privacy.mask_layout import GroupSum, MaskLayout
 from fedfit_core.privacy.masking import unmasked_sums
-from fedfit_core.privacy.shells import GroupSum, Shells
 from fedfit_core.support.errors import FormatError, Refusal, RefusedError
 
 logger = logging.getLogger(__name__)
@@ -210,8 +210,8 @@ def drop_members(
         leases.refuse(connection, updates.remove(connection, round_id, member.device_id), reason)
 
 
-def _shells(federation: Federation, group: Group) -> Shells:
-    return Shells(federation.spec, _parse_plan(group.plan))
+def _shells(federation: Federation, group: Group) -> MaskLayout:
+    return MaskLayout(federation.spec, _parse_plan(group.plan))
 
 
 @lru_cache(maxsize=64)

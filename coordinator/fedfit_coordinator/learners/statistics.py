@@ -23,7 +23,7 @@ from fedfit_core.formats.wire import Payload, TensorForm
 from fedfit_core.messages.federation import Policy
 from fedfit_core.messages.protocol import Learner, UpdateReport
 from fedfit_core.methods.directions import CLASS_SUMS, noisy_forms
-from fedfit_core.methods.sums import FeatureSums, summed_rungs, sums_forms
+from fedfit_core.methods.statistics import FeatureStatistics, summed_rungs, sums_forms
 from fedfit_core.model.class_rows import ClassRows
 from fedfit_core.model.slicing import check_selection
 from fedfit_core.model.tensors import Arrays, Widths
@@ -56,7 +56,7 @@ class Statistics(ServerLearner):
         """The root mean square of the features, at the rung where that is largest."""
         sizes, counts = [], None
         for rung in summed_rungs(arrays, len(self.spec.ladder)):
-            (sums := FeatureSums.unpack(arrays, rung)).check(images)
+            (sums := FeatureStatistics.unpack(arrays, rung)).check(images)
             if counts is not None and not np.array_equal(counts, sums.counts):
                 raise FormatError("its rungs count different images")
             counts = sums.counts
@@ -82,7 +82,7 @@ class Statistics(ServerLearner):
         """Empty if they hold only classes that are gone."""
         carried: Arrays = {}
         for rung in summed_rungs(arrays, len(self.spec.ladder)):
-            if not (sums := FeatureSums.unpack(arrays, rung).carried(rows)).images:
+            if not (sums := FeatureStatistics.unpack(arrays, rung).carried(rows)).images:
                 return {}
             carried |= sums.pack(rung)
         return carried

@@ -8,11 +8,11 @@ from fedfit_coordinator.methods import ServerHalf, SharedState, Update
 from fedfit_coordinator.methods.solving import HeadSolver, SolvedHead
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.head import CAUTION, UNTAUGHT_HANDICAP, HeadSettings
-from fedfit_core.methods.sums import FIT, Fit
+from fedfit_core.methods.statistics import FIT, HeadStatistics
 from fedfit_core.model.class_rows import ClassRows, head_tensors
 from fedfit_core.model.tensors import Arrays, Widths, rung_tensor
 
-_PARTS = ("weight", "bias", *Fit._fields)
+_PARTS = ("weight", "bias", *HeadStatistics._fields)
 
 
 class HeadServer(ServerHalf[HeadSettings]):
@@ -64,4 +64,4 @@ def _head_in(extras: Arrays, rung: int) -> SolvedHead | None:
     if rung_tensor(rung, _PARTS[0]) not in extras:
         return None
     weight, bias, *fit = (extras[rung_tensor(rung, name)] for name in _PARTS)
-    return SolvedHead(weight, bias, Fit(*fit))
+    return SolvedHead(weight, bias, HeadStatistics(*fit))

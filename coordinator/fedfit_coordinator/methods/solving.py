@@ -8,7 +8,13 @@ from numpy.typing import NDArray
 
 from fedfit_coordinator.store.records import Update
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.methods.sums import FeatureSums, Fit, Matrix, solve_head, summed_rungs
+from fedfit_core.methods.statistics import (
+    FeatureStatistics,
+    HeadStatistics,
+    Matrix,
+    solve_head,
+    summed_rungs,
+)
 from fedfit_core.model.repairs import feature_lift, repair_name
 from fedfit_core.model.tensors import Array, Arrays
 
@@ -23,11 +29,11 @@ _NO_SPREAD = 1e-3
 class SolvedHead(NamedTuple):
     weight: Array
     bias: Array
-    fit: Fit
+    fit: HeadStatistics
 
     @classmethod
     def of(
-        cls, weight: NDArray[Any], bias: NDArray[Any], fit: Fit, untaught_handicap: float
+        cls, weight: NDArray[Any], bias: NDArray[Any], fit: HeadStatistics, untaught_handicap: float
     ) -> "SolvedHead":
         """An untaught class's logit stays so far behind the mean of the others'."""
         taught = fit.counts > 0
@@ -49,8 +55,8 @@ class HeadSolver:
     ) -> None:
         self._spec, self._repairs = spec, repairs
         self._is_trained = is_trained
-        self._totals: dict[int, FeatureSums] = {}
-        self._largest: dict[int, FeatureSums] = {}
+        self._totals: dict[int, FeatureStatistics] = {}
+        self._largest: dict[int, FeatureStatistics] = {}
         """Each device counts only under the largest rung that it ran."""
         self._paired: dict[tuple[int, int], Matrix] = {}
         """The sum of all features, by the devices' largest rung and the one that was run."""
@@ -67,11 +73,11 @@ class HeadSolver:
     def _add(self, update: Update) -> None:
         rungs = summed_rungs(update.payload.arrays, len(self._spec.ladder))
         for rung in rungs:
-            sums = FeatureSums.unpack(update.payload.arrays, rung)
+            sums = FeatureStatistics.unpack(update.payload.arrays, rung)
             pair = (rungs[0], rung)
             self._paired[pair] = self._paired.get(pair, 0) + update.weight * sums.sums.sum(axis=0)
             for totals in (self._totals, self._largest)[: 1 + (rung == rungs[0])]:
-                totals.setdefault(rung, FeatureSums.empty(*sums.sums.shape)).add(
+                totals.setdefault(rung, FeatureStatistics.empty(*sums.sums.shape)).add(
                     sums, update.weight
                 )
 
@@ -82,10 +88,10 @@ class HeadSolver:
         }
         return {rung: SolvedHead.of(*head, untaught_handicap) for rung, head in solved.items()}
 
-    def _with_smaller_devices(self, rung: int) -> FeatureSums:
+    def _with_smaller_devices(self, rung: int) -> FeatureStatistics:
         """Or this rung would not know the classes that only they have."""
         measured = self._totals[rung]
-        total = FeatureSums.empty(*measured.sums.shape)
+        total = FeatureStatistics.empty(*measured.sums.shape)
         total.add(measured)
         weight = _GUESS_WEIGHT
         if self._is_trained:

@@ -16,7 +16,7 @@ from fedfit_core.formats import wire
 from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.protocol import ModelFacts
-from fedfit_core.methods.sums import FIT, Fit
+from fedfit_core.methods.statistics import FIT, HeadStatistics
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import exported_layout
 from fedfit_core.model.layout import Model
@@ -124,10 +124,10 @@ class VersionSlicer:
         familiarity = Familiarity.of(fit, model.layout.macs() / spec.layout.macs())
         return with_familiarity(export_onnx(model, provenance), familiarity)
 
-    def _model(self, rung: int) -> tuple[Model, Fit | None]:
+    def _model(self, rung: int) -> tuple[Model, HeadStatistics | None]:
         weights, fit = self._payload(rung).split_off(FIT)
         blueprint = self.federation.spec.blueprint_at(widths_of(weights.selection))
-        return Model(blueprint, weights.arrays), Fit(**fit) if fit else None
+        return Model(blueprint, weights.arrays), HeadStatistics(**fit) if fit else None
 
     def _encode(
         self,

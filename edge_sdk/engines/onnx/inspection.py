@@ -3,7 +3,7 @@
 import numpy as np
 
 from edge_sdk.engines.onnx.sizes import Size, held_weights, inputs_of
-from edge_sdk.learning.assignment import Assignment
+from edge_sdk.learning.fit import FitConfig
 from edge_sdk.learning.recipe import Loss
 from fedfit_core.model.folding import fold
 from fedfit_core.model.layout import Model
@@ -15,14 +15,14 @@ _MOST_IMAGES = 512
 _BATCH_SIZE, _MOST_BATCHES = 32, 4
 
 
-def feature_spread(model: Model, work: Assignment) -> float:
+def feature_spread(model: Model, work: FitConfig) -> float:
     """The trace of the covariance of what the head reads."""
     examples = work.examples.sample(_MOST_IMAGES)
     work.link.spend(len(examples), model.layout.macs())
     return float(read_features(fold(model), examples, work.threads).var(axis=0).sum())
 
 
-def collect_statistics(model: Model, work: Assignment) -> Arrays:
+def collect_statistics(model: Model, work: FitConfig) -> Arrays:
     """The plain mean over batches, without the scaling, which prediction does not have either."""
     # Shuffled, as folders come class by class, and in whole batches, as one sample has no variance.
     order = np.random.default_rng(0).permutation(len(work.examples))

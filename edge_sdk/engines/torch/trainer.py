@@ -10,7 +10,7 @@ from torch.nn import functional
 from edge_sdk.data.examples import Indices
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.optimiser import TorchOptimiser
-from edge_sdk.learning.assignment import Assignment, Effort, Engine
+from edge_sdk.learning.fit import Engine, FitConfig, Metrics
 from edge_sdk.learning.loop import take_steps
 from edge_sdk.learning.recipe import Loss, Optimiser
 from fedfit_core.methods import TrainingSettings
@@ -103,12 +103,12 @@ class TorchTrainer:
 
 def fit(
     network: Network,
-    work: Assignment,
+    work: FitConfig,
     settings: TrainingSettings,
     objective: Objective = cross_entropy,
     after_step: Callable[[int], None] = lambda step: None,
     filter_rate: float = 0,
-) -> Effort:
+) -> Metrics:
     """Train in place, for a method that has its own network or objective."""
     optimiser = Optimiser.of(settings, filter_rate)
     return take_steps(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from edge_sdk.engines.torch.inspection import MOST_IMAGES, run_over
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.trainer import fit
-from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.learning.fit import FitConfig, Metrics
 from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Arrays
@@ -55,8 +55,8 @@ class Attention(nn.Module):
 
 
 def score_channels(
-    model: Model, work: Assignment, settings: TrainingSettings
-) -> tuple[Arrays, Arrays, Effort]:
+    model: Model, work: FitConfig, settings: TrainingSettings
+) -> tuple[Arrays, Arrays, Metrics]:
     """Train with attention. Returns the weights, and each group's mean gates."""
     network, attentions = Network(model), {}
     for group, block in blocks_of(model.blueprint).items():
@@ -66,8 +66,8 @@ def score_channels(
         network.layers[block.end].register_forward_hook(
             lambda _, __, out, gate=attention: gate(out)
         )
-    effort = fit(network, work, settings)
+    metrics = fit(network, work, settings)
     examples = work.examples.sample(MOST_IMAGES)
     list(run_over(network.eval(), examples))
     scores = {group: (each.gate_sums / len(examples)).numpy() for group, each in attentions.items()}
-    return network.arrays(), scores, effort
+    return network.arrays(), scores, metrics

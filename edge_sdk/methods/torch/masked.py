@@ -4,15 +4,15 @@ import torch
 
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.trainer import fit
-from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.learning.fit import FitConfig, Metrics
 from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Arrays, Masks
 
 
 def fit_masked(
-    model: Model, masks: Masks, work: Assignment, settings: TrainingSettings
-) -> tuple[Arrays, Arrays, Effort]:
+    model: Model, masks: Masks, work: FitConfig, settings: TrainingSettings
+) -> tuple[Arrays, Arrays, Metrics]:
     """Returns the weights after the first epoch, and after the last."""
     network, snapshots = Network(model), []
     masked = [
@@ -30,6 +30,6 @@ def fit_masked(
             snapshots.append(network.arrays())
 
     after_step(-1)
-    effort = fit(network, work, settings, after_step=after_step)
+    metrics = fit(network, work, settings, after_step=after_step)
     last = network.arrays()
-    return snapshots[0] if snapshots else last, last, effort
+    return snapshots[0] if snapshots else last, last, metrics

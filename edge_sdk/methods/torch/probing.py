@@ -9,15 +9,15 @@ from torch.nn import functional
 
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.trainer import fit
-from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.learning.fit import FitConfig, Metrics
 from fedfit_core.methods.fedmap import FedMapSettings
 from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Arrays, Axis, Widths
 
 
 def probe(
-    model: Model, logits: Arrays, widths: Widths, work: Assignment, settings: FedMapSettings
-) -> tuple[Arrays, Effort]:
+    model: Model, logits: Arrays, widths: Widths, work: FitConfig, settings: FedMapSettings
+) -> tuple[Arrays, Metrics]:
     """Train a Bernoulli gate on each channel, and return the logits' changes, centred by group."""
     network = Network(model).requires_grad_(False)
     open_ = {group: width for group, width in widths.items() if width < len(logits[group])}
@@ -43,8 +43,8 @@ def probe(
         yield functional.cross_entropy(network(images), labels) + settings.width_penalty * penalty
 
     steady = {"learning_rate": settings.probe_rate, "schedule": "constant", "weight_decay": 0}
-    effort = fit(network, work, settings.model_copy(update=steady), objective)
-    return {g: (change - change.mean()).detach().numpy() for g, change in changes.items()}, effort
+    metrics = fit(network, work, settings.model_copy(update=steady), objective)
+    return {g: (change - change.mean()).detach().numpy() for g, change in changes.items()}, metrics
 
 
 def _gated(x: Tensor, axis: Axis, gates: dict[str, Tensor]) -> Tensor:

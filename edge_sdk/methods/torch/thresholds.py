@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.trainer import fit
-from edge_sdk.learning.assignment import Assignment, Effort
+from edge_sdk.learning.fit import FitConfig, Metrics
 from fedfit_core.methods.spafl import SpaFlSettings
 from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Array, Arrays
@@ -45,9 +45,9 @@ def fit_with_thresholds(
     compact: Model,
     living: dict[str, list[int]],
     thresholds: Arrays,
-    work: Assignment,
+    work: FitConfig,
     settings: SpaFlSettings,
-) -> tuple[Arrays, Arrays, Effort]:
+) -> tuple[Arrays, Arrays, Metrics]:
     """Returns the compact model's weights, and every unit's threshold."""
     network, gates = Network(compact), {}
     for layer, units in living.items():
@@ -63,7 +63,7 @@ def fit_with_thresholds(
         for gate in gates.values():
             gate.thresholds.data.clamp_(0, 1)
 
-    effort = fit(network, work, settings, objective, keep_in_range)
+    metrics = fit(network, work, settings, objective, keep_in_range)
     for layer in living:
         parametrize.remove_parametrizations(
             network.layers[layer], "weight", leave_parametrized=False
@@ -71,5 +71,5 @@ def fit_with_thresholds(
     return (
         network.arrays(),
         {g: gate.thresholds.detach().numpy() for g, gate in gates.items()},
-        effort,
+        metrics,
     )

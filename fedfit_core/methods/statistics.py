@@ -19,9 +19,9 @@ from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length, rung_t
 from fedfit_core.support.errors import FormatError, InputError
 
 SUMS = "sums"
-"""The kind of tensor that holds a part of one rung's `FeatureSums`."""
+"""The kind of tensor that holds a part of one rung's `FeatureStatistics`."""
 FIT = "fit"
-"""The kind of tensor that holds a part of a `Fit`."""
+"""The kind of tensor that holds a part of a `HeadStatistics`."""
 MOST_FEATURES = 2048
 """Their second moments then take 8 MiB."""
 
@@ -49,7 +49,7 @@ def require_solvable(blueprint: Blueprint) -> None:
 
 
 @dataclass
-class FeatureSums:
+class FeatureStatistics:
     counts: Matrix
     sums: Matrix
     """Both for each class."""
@@ -57,7 +57,7 @@ class FeatureSums:
     """The sum of every image's features times themselves."""
 
     @classmethod
-    def empty(cls, classes: int, features: int) -> "FeatureSums":
+    def empty(cls, classes: int, features: int) -> "FeatureStatistics":
         return cls(np.zeros(classes), np.zeros((classes, features)), np.zeros((features,) * 2))
 
     @staticmethod
@@ -68,7 +68,7 @@ class FeatureSums:
         }
 
     @classmethod
-    def unpack(cls, arrays: Arrays, rung: int) -> "FeatureSums":
+    def unpack(cls, arrays: Arrays, rung: int) -> "FeatureStatistics":
         counts, sums, triangle = (arrays[name].astype(np.float64) for name in _names(rung))
         moments = np.empty((sums.shape[1],) * 2)
         lower = np.tri(len(moments), dtype=bool)
@@ -87,21 +87,23 @@ class FeatureSums:
         np.add.at(self.sums, labels, weighted)
         self.moments += weighted.T @ features
 
-    def add(self, other: "FeatureSums", weight: float = 1) -> None:
+    def add(self, other: "FeatureStatistics", weight: float = 1) -> None:
         self.counts += weight * other.counts
         self.sums += weight * other.sums
         self.moments += weight * other.moments
 
-    def mapped(self, matrix: Matrix, shift: Matrix) -> "FeatureSums":
+    def mapped(self, matrix: Matrix, shift: Matrix) -> "FeatureStatistics":
         """The sums of the same images, had their features been `features @ matrix + shift`."""
         sums, moments = self.sums @ matrix, matrix.T @ self.moments @ matrix
         across = np.outer(sums.sum(axis=0), shift)
         moments += across + across.T + self.images * np.outer(shift, shift)
-        return FeatureSums(self.counts, sums + np.outer(self.counts, shift), moments)
+        return FeatureStatistics(self.counts, sums + np.outer(self.counts, shift), moments)
 
-    def carried(self, rows: ClassRows) -> "FeatureSums":
+    def carried(self, rows: ClassRows) -> "FeatureStatistics":
         """The moments cannot be split by class, so a dropped one takes its share of the scatter."""
-        kept = FeatureSums(rows.with_zeros(self.counts), rows.with_zeros(self.sums), self.moments)
+        kept = FeatureStatistics(
+            rows.with_zeros(self.counts), rows.with_zeros(self.sums), self.moments
+        )
         if rows.is_dropped.any():
             kept.moments = kept.sums.T @ kept.means + self.scatter * kept.images / self.images
         return kept
@@ -163,13 +165,13 @@ def summed_rungs(arrays: Arrays, rungs: int) -> list[int]:
     return [rung for rung in range(rungs) if _names(rung)[0] in arrays]
 
 
-class Fit(NamedTuple):
+class HeadStatistics(NamedTuple):
     """What it takes to tell how a head would answer an image, had that not been in its sums."""
 
     means: Array
     counts: Array
     constants: Array
-    """The scale of the logits, the images' mean leverage, and `FeatureSums.usual_likeness`."""
+    """The scale of the logits, the images' mean leverage, and their `usual_likeness`."""
 
     @property
     def is_scarce(self) -> NDArray[np.bool_]:
@@ -205,7 +207,9 @@ def _left_out(
     return np.asarray(change, np.float64)
 
 
-def solve_head(total: FeatureSums, counts: Matrix | None = None) -> tuple[Matrix, Matrix, Fit]:
+def solve_head(
+    total: FeatureStatistics, counts: Matrix | None = None
+) -> tuple[Matrix, Matrix, HeadStatistics]:
     """The weight and bias for classes that are equally likely. An untaught class's are zero.
 
     `counts` are each class's images, if some count for less than one in `total`.
@@ -229,12 +233,12 @@ def solve_head(total: FeatureSums, counts: Matrix | None = None) -> tuple[Matrix
     scale = _calibrated_scale(total, counts, weight, bias, offsets, leverage)
     bias -= weight @ centre
     constants = np.array([scale, leverage, total.usual_likeness])
-    fit = Fit(*(part.astype(np.float32) for part in (means, counts, constants)))
+    fit = HeadStatistics(*(part.astype(np.float32) for part in (means, counts, constants)))
     return scale * weight, scale * bias, fit
 
 
 def _calibrated_scale(
-    total: FeatureSums,
+    total: FeatureStatistics,
     counts: Matrix,
     weight: Matrix,
     bias: Matrix,
@@ -273,5 +277,5 @@ def sums_forms(spec: FederationSpec, widths: Widths) -> dict[str, TensorForm]:
     forms: dict[str, TensorForm] = {}
     for rung in range(spec.rung_around(widths), len(spec.ladder)):
         features = feature_count(spec.blueprint, spec.ladder[rung])
-        forms |= FeatureSums.forms(rung, len(spec.classes), features)
+        forms |= FeatureStatistics.forms(rung, len(spec.classes), features)
     return forms

@@ -16,7 +16,7 @@ from fedfit_core.formats.wire import Payload, TensorForm, change_forms
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import FEWEST_HOLDERS, LARGEST_GROUP, GroupPlan, Phase
 from fedfit_core.methods.directions import noisy_forms
-from fedfit_core.methods.sums import sums_forms
+from fedfit_core.methods.statistics import sums_forms
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import FormatError
@@ -50,7 +50,7 @@ class GroupSum(NamedTuple):
     loss: float
 
 
-class Shells:
+class MaskLayout:
     def __init__(self, spec: FederationSpec, plan: GroupPlan) -> None:
         rungs = [member.rung for member in plan.members]
         if max(rungs) >= len(spec.ladder) or (plan.is_sums and len(set(rungs)) > 1):

@@ -17,9 +17,9 @@ class Engine(StrEnum):
 
 
 @dataclass(frozen=True)
-class Assignment:
+class FitConfig:
     task: Task
-    offer: Payload
+    global_model: Payload
     memory: Payload | None
     """What this method's last accepted round kept on the device."""
     examples: Examples
@@ -32,26 +32,26 @@ class Assignment:
     threads: int = 1
     engine: Engine = Engine.ONNX
 
-    def opening(self, steps: int) -> "Assignment":
+    def opening(self, steps: int) -> "FitConfig":
         """A stage before the main training, which may take up to half of the time."""
         now = self.link.now()
         return replace(self, steps=steps, finish_by=now + (self.finish_by - now) / 2)
 
 
 @dataclass(frozen=True)
-class Effort:
+class Metrics:
     steps: int
     loss: float
     seconds: float
 
-    def after(self, opening: "Effort") -> "Effort":
+    def after(self, opening: "Metrics") -> "Metrics":
         return replace(self, seconds=opening.seconds + self.seconds)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FitResult:
     update: Payload
-    effort: Effort
+    metrics: Metrics
     memory: Payload | None = None
     images: int | None = None
     """How many it learnt from, if its steps do not say."""
