@@ -3,7 +3,7 @@
 from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload
-from fedfit_core.methods.attending import AttendingSettings
+from fedfit_core.methods.baselines import AttendingSettings
 from fedfit_core.model.ladder import is_inside, overlap, widened
 from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import compose, slice_model, top_channels

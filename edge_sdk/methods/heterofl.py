@@ -7,7 +7,7 @@ import numpy as np
 from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.learning.recipe import Loss
 from edge_sdk.methods import DeviceHalf
-from fedfit_core.methods.heterofl import (
+from fedfit_core.methods.baselines import (
     SIZE_STATISTICS,
     HeteroFlSettings,
     sizes_to_collect,

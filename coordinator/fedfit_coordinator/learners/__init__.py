@@ -13,7 +13,7 @@ from fedfit_coordinator.learners.base import ServerLearner
 from fedfit_coordinator.learners.gradients import Gradients
 from fedfit_coordinator.learners.statistics import KeptStatistics, PrivateStatistics, Statistics
 from fedfit_coordinator.methods import server_half
-from fedfit_coordinator.methods.private_head import PrivateHeadServer
+from fedfit_coordinator.methods.head import PrivateHeadServer
 from fedfit_coordinator.store.records import Federation, Round, SharedState
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Learner

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_coordinator.methods import ServerHalf, Update
+from fedfit_coordinator.methods import ServerHalf, SharedState, Update
 from fedfit_coordinator.methods.solving import HeadSolver
-from fedfit_coordinator.store.records import SharedState
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.fedfit import FedfitSettings
 from fedfit_core.model.averaging import PartialAverage
