@@ -10,9 +10,8 @@ from benchmarks.measuring import interleaved, print_table, save_plot, scaled
 from benchmarks.simulated import percent, print_tables, traffic
 from edge_sdk.methods.fedfit import smaller_sizes
 from edge_sdk.personal.scoring import score
-from fedfit_core.model.ladder import nested_sizes
-from fedfit_core.model.layout import initial_model
-from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.blueprint import initial_model
+from fedfit_core.model.slicing import nested_sizes, slice_model
 from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance

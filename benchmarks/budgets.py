@@ -22,7 +22,7 @@ from edge_sdk.data.sources import Source
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import ServingLimits
 from edge_sdk.personal.search import sample_file
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from edge_sdk.worker.process import ChildWorker
 from fedfit.terminal import format_widths
 from fedfit_core.formats import wire

@@ -10,8 +10,8 @@ from benchmarks.measuring import print_table, scaled
 from benchmarks.simulated import percent, print_tables
 from fedfit_coordinator.methods import SharedState, server_half
 from fedfit_core.methods.statistics import FeatureStatistics, solve_head
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import Model
 from fedfit_export.intermediates import read_features
 
 SEEDS, FINE_TUNING_ROUNDS = scaled(((10, 11, 12), 5), ((10,), 3))

@@ -4,8 +4,8 @@ from statistics import fmean
 
 from benchmarks.measuring import print_table
 from benchmarks.simulated import percent, print_tables, traffic
+from fedfit_core.model.blueprint import layout_of
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.layout import layout_of
 
 SEEDS = (10,)
 WITH_HEAD = {"personal_head": True}

@@ -22,7 +22,7 @@ from edge_sdk.personal.personalise import personalise
 from edge_sdk.personal.plan import PersonalRequest, Served, ServingLimits, ServingPlan, Size
 from edge_sdk.personal.pruning import prune_with_repair
 from edge_sdk.personal.scoring import answers
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from edge_sdk.worker.link import Link
 from fedfit.demo.dataset import CLASSES, IMAGE_SIZE, share_out
 from fedfit_coordinator.methods import server_half
@@ -31,8 +31,7 @@ from fedfit_core.creation import NewFederation
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import ModelFacts, Task, UpdateReport
 from fedfit_core.model.folding import fold
-from fedfit_core.model.ladder import is_inside, widths_for_macs
-from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.slicing import is_inside, slice_model, widths_for_macs
 from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8

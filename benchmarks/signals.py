@@ -58,8 +58,8 @@ def latency(simulate):
 
     from edge_sdk.engines.torch.standalone import standalone_module
     from fedfit_core.creation import NewFederation
+    from fedfit_core.model.blueprint import initial_model
     from fedfit_core.model.folding import fold
-    from fedfit_core.model.layout import initial_model
     from fedfit_export import Predictor
     from fedfit_export.graph import export_onnx
     from fedfit_export.metadata import Provenance

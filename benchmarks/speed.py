@@ -29,8 +29,8 @@ from fedfit.bench.masked import masked_network
 from fedfit_core.creation import NewFederation
 from fedfit_core.messages.protocol import Task
 from fedfit_core.methods import TrainingSettings
+from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import initial_model
 from fedfit_core.model.slicing import slice_model
 from fedfit_export import Predictor
 from fedfit_export.graph import export_onnx

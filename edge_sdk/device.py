@@ -27,8 +27,7 @@ from edge_sdk.engines import AUTO, checked_choice
 from edge_sdk.local.labels import Labels
 from edge_sdk.local.model import LocalModel
 from edge_sdk.personal.plan import DEFAULT_LEAN
-from edge_sdk.resources.profile import read_profile
-from edge_sdk.resources.sensors import TrainingConditions
+from edge_sdk.resources import TrainingConditions, read_profile
 from edge_sdk.sizing.measurements import thread_allowance
 from edge_sdk.state.files import export_file, require_known_format
 from edge_sdk.state.folder import StateFolder

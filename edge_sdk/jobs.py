@@ -23,12 +23,11 @@ from edge_sdk.personal.plan import (
     ServingLimits,
     ServingPlan,
 )
-from edge_sdk.resources.kernel import peak_resident_bytes
+from edge_sdk.worker.link import peak_resident_bytes
 from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import Task, UpdateReport
-from fedfit_core.model.ladder import overlap
-from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.slicing import overlap, slice_model
 from fedfit_core.privacy.mask_layout import MaskLayout
 from fedfit_core.support.errors import FormatError
 from fedfit_export.inputs import modality_of

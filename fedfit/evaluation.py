@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.folders import FOR_TESTING, FOR_VALIDATION, Splits
 from edge_sdk.data.given import DataLike, as_path
-from edge_sdk.data.location import Location, Remarks
+from edge_sdk.data.location import FOR_TESTING, FOR_VALIDATION, Location, Remarks, Splits
 from edge_sdk.data.sources import (
     Source,
     left_out_notice,

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edge_sdk.data.duplicates import duplicate_groups
-from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.data.examples import UNLABELLED, duplicate_groups
 from edge_sdk.data.location import Location, Remarks
 from edge_sdk.data.sources import left_out_notice, list_sources, read_with_thumbnails
 from fedfit_core.support.classes import REMOVED, ClassIndex

@@ -29,13 +29,11 @@ from fedfit_core.methods import Method, TrainingSettings, method_named
 from fedfit_core.methods.directions import direction_count, projection_name, projection_shape
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
 from fedfit_core.methods.statistics import MOST_FEATURES, feature_count
-from fedfit_core.model.blueprint import Blueprint, scaled_down
+from fedfit_core.model.blueprint import Blueprint, Layout, layout_of, scaled_down
 from fedfit_core.model.builtin import blueprint_for
-from fedfit_core.model.ladder import HALVING, Rung, build_ladder
-from fedfit_core.model.layout import Layout, layout_of
 from fedfit_core.model.repairs import REPAIR, matrix_sizes, repair_name
 from fedfit_core.model.signals import KINDS
-from fedfit_core.model.slicing import check_selection
+from fedfit_core.model.slicing import HALVING, Rung, build_ladder, check_selection
 from fedfit_core.model.tensors import Arrays, Widths
 from fedfit_core.privacy.settings import SECURE_POLICY, check_policy, check_settings
 from fedfit_core.support.classes import comparable

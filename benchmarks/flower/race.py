@@ -20,7 +20,7 @@ from edge_sdk.methods import device_half
 from edge_sdk.personal.scoring import score
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.fleet import build_fleet
-from fedfit_core.model.layout import Model, initial_model
+from fedfit_core.model.blueprint import Model, initial_model
 from fedfit_core.model.slicing import slice_model
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance

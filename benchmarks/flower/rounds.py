@@ -16,8 +16,8 @@ from benchmarks.flower.processes import Processes, free_port, is_listening
 from benchmarks.flower.servers import flower_times, start_coordinator, start_flower
 from benchmarks.harness import MIB, high_water
 from benchmarks.measuring import print_table, scaled
+from fedfit_core.model.blueprint import initial_model, layout_of
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.layout import initial_model, layout_of
 from fedfit_core.model.slicing import resize_blueprint
 
 CLIENTS, SUPERLINK_ROUNDS = 4, 3

@@ -13,7 +13,7 @@ from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport, Transport
 from edge_sdk.local.labels import Labels
 from edge_sdk.local.model import LocalModel
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from edge_sdk.worker.link import Worker
 from edge_sdk.worker.process import ChildWorker
 from fedfit_core.messages.protocol import DeviceProfile, Enrolment

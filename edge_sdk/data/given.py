@@ -13,9 +13,8 @@ import numpy as np
 
 from edge_sdk.data.archives import plain_labels
 from edge_sdk.data.examples import UNLABELLED, OnProgress, report_decoding
-from edge_sdk.data.folders import SAMPLE_NAME
 from edge_sdk.data.items import LABEL_KEYS, SAMPLE_KEYS, first_key, own_classes, sample_and_label
-from edge_sdk.data.location import Location, absolute, log_warnings
+from edge_sdk.data.location import SAMPLE_NAME, Location, absolute, log_warnings
 from edge_sdk.data.sources import Source
 from edge_sdk.state.files import PARTIAL_SUFFIX, writing
 from fedfit_core.support.classes import Labeller

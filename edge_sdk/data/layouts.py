@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.folders import SAMPLE_NAME, Splits, entries, is_class, split_in
-from edge_sdk.data.location import Remarks, Table
+from edge_sdk.data.location import SAMPLE_NAME, Remarks, Splits, Table, entries, is_class, split_in
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
 from edge_sdk.data.zips import ZIP_SUFFIXES, class_of_zip
 from fedfit_core.support.classes import ClassIndex, Labeller

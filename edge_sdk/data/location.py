@@ -1,14 +1,39 @@
-"""Where a user's data is, and what was noticed while it was listed."""
+"""Where a user's data is: its folders, what their names say, and what was noticed in them."""
 
 import logging
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
+from fedfit_core.support.classes import ClassIndex, Labeller
+from fedfit_core.support.errors import DataError, MissingDataError
 from fedfit_core.support.files import expanded
 
 logger = logging.getLogger(__name__)
+
+Split = Literal["train", "valid", "test"]
+Splits = tuple[Split, ...]
+"""In order of preference."""
+SampleTest = Callable[[str], bool]
+"""Whether a file of this name may be a sample."""
+
+FOR_TRAINING: Splits = ("train",)
+FOR_VALIDATION: Splits = ("valid", "test")
+FOR_TESTING: Splits = ("test", "valid")
+
+SAMPLE_NAME = re.compile(
+    r".+\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pgb]m|hei[cf]|avif|wav|flac|ogg|mp3)", re.IGNORECASE
+)
+
+_CLUTTER = {"__macosx", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_SPLITS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "valid"),
+    **dict.fromkeys(("test", "testing", "eval"), "test"),
+}
 
 
 @dataclass(frozen=True)
@@ -61,3 +86,65 @@ def log_warnings(warnings: Iterable[str]) -> None:
 
 def warn_of_skipped(problems: Iterable[str]) -> None:
     log_warnings(f"skipped: {problem}" for problem in problems)
+
+
+def split_in(name: str) -> Split | None:
+    """As in `train`, `seg_test` and `trainLabels.csv`."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    found = {_SPLITS[word.lower()] for word in words if word.lower() in _SPLITS}
+    return found.pop() if len(found) == 1 else None
+
+
+def is_class(name: str, classes: Labeller) -> bool:
+    """Never, for a labeller that takes any name."""
+    if not isinstance(classes, ClassIndex):
+        return False
+    try:
+        classes(name)
+    except DataError:
+        return False
+    return True
+
+
+def means_no_label(name: str, classes: Labeller) -> bool:
+    """Roboflow has such a folder, or column, for the images that have no class."""
+    return name.lower() == "unlabeled" and not is_class(name, classes)
+
+
+def entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    """In order of name, and without what operating systems leave behind."""
+    try:
+        with os.scandir(folder) as found:
+            return sorted(filter(_is_content, found), key=lambda entry: entry.name)
+    except OSError as error:
+        raise MissingDataError(f"cannot read the folder {folder}: {error.strerror}") from error
+
+
+def subfolders(path: Path) -> list[Path]:
+    return [Path(entry.path) for entry in entries(path) if entry.is_dir()]
+
+
+def sample_files(
+    folder: str | Path, is_sample: SampleTest, ancestors: frozenset[Path] = frozenset()
+) -> Iterator[str]:
+    """At any depth."""
+    real = Path(folder).resolve()
+    if real in ancestors:  # A link back up would never end.
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from sample_files(entry.path, is_sample, ancestors | {real})
+        elif is_sample(entry.name):
+            yield entry.path
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def _is_content(entry: os.DirEntry[str]) -> bool:
+    if is_clutter(entry.name):
+        return False
+    # A broken link is kept so that it gets reported. Opening a pipe would block for ever.
+    is_broken = entry.is_symlink() and not Path(entry.path).exists()
+    return is_broken or entry.is_file() or entry.is_dir()

@@ -1,34 +1,38 @@
 """List and read the files of a user's data path, and those that the app has added."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_sdk.data.archives import read_archive
+from edge_sdk.data.archives import opened_archive, plain_labels, read_archive, read_parquet
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.folders import (
+from edge_sdk.data.layouts import find_data
+from edge_sdk.data.location import (
     FOR_TRAINING,
     SAMPLE_NAME,
+    Location,
+    Remarks,
     SampleTest,
     Splits,
+    Table,
     entries,
     is_class,
+    log_warnings,
     means_no_label,
     sample_files,
     subfolders,
 )
-from edge_sdk.data.layouts import find_data
-from edge_sdk.data.location import Location, Remarks, Table
-from edge_sdk.data.parquet import read_parquet
 from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
 from edge_sdk.data.zips import ZIP_SUFFIXES, class_of_zip, file_of, list_zip, read_member
-from fedfit_core.support.classes import ClassIndex, Labeller
+from fedfit_core.model.signals import InputKind
+from fedfit_core.support.classes import ClassIndex, Labeller, comparable
 from fedfit_core.support.errors import DataError, MissingDataError
 from fedfit_core.support.wording import amount
-from fedfit_export.inputs import Modality
+from fedfit_export.inputs import MODALITIES, ImageModality, Modality
 from fedfit_export.inputs.samples import Samples
 
 MISSING = "missing"
@@ -218,3 +222,31 @@ def left_out_notice(count: int, classes: ClassIndex) -> list[str]:
     names = ", ".join(repr(one.name) for one in classes.roster if one.removed)
     notice = f"{amount(count, 'image')} of classes that the federation no longer has"
     return [f"{notice} ({names})" if names else notice] if count else []
+
+
+def classes_in(data: Location, kind: InputKind = "image") -> list[str]:
+    """Those that have a sample, in order of name, or of number where the labels are numbers."""
+    names: dict[str, str] = {}
+
+    def note(label: str | int) -> int:
+        names.setdefault(comparable(str(label)), str(label).strip())
+        return 0
+
+    for source in list_sources(data, note, Remarks(), is_sample=MODALITIES[kind].may_be_sample):
+        if source.label is None and source.path.lower().endswith(".npz"):
+            with opened_archive(source.path) as archive:
+                for label in plain_labels(archive["y"], "y") if "y" in archive else ():
+                    if label != UNLABELLED:
+                        note(label)
+        elif source.label is None:
+            for _ in read_source(source, ImageModality((1, 1, 1)), note):
+                pass
+    found = sorted(names.values())
+    if all(re.fullmatch("[0-9]{1,9}", name) for name in found):
+        found.sort(key=int)
+    if Path(data).is_dir():
+        folders = [one for one in subfolders(Path(data)) if one.name in found]
+        inner = [{each.name for each in subfolders(one)} for one in folders]
+        if len(inner) > 1 and len(set.intersection(*inner)) > 1:
+            log_warnings([f"taking the top folders as classes; if they are not, give {folders[0]}"])
+    return found

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-from edge_sdk.data.folders import (
+from edge_sdk.data.location import (
     SAMPLE_NAME,
     SampleTest,
     Splits,

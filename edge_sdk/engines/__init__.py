@@ -7,7 +7,7 @@ from edge_sdk.learning.fit import Engine, FitConfig
 from edge_sdk.learning.loop import Trainer
 from edge_sdk.learning.recipe import Loss, Optimiser
 from fedfit_core.methods import method_named
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.support.errors import FedfitError, InputError, MissingExtraError
 from fedfit_core.support.extras import has_extra, install_command
 from fedfit_core.support.process import keep_freed_memory, without_collection

@@ -13,9 +13,8 @@ from edge_sdk.learning.compression import compress
 from edge_sdk.learning.features import FeatureStore
 from edge_sdk.learning.fit import Engine, FitConfig, FitResult, Metrics
 from edge_sdk.methods import DeviceHalf
-from edge_sdk.resources.kernel import peak_resident_bytes
 from edge_sdk.state.saved import Kept, PendingUpdate
-from edge_sdk.worker.link import Link
+from edge_sdk.worker.link import Link, peak_resident_bytes
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Learner, ModelFacts, Task, UpdateReport

@@ -14,9 +14,9 @@ from edge_sdk.worker.link import Link
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import Learner, ModelFacts
 from fedfit_core.methods.statistics import SUMS, FeatureStatistics, feature_count, sums_forms
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import Model
 
 _SAMPLES_A_PRODUCT = 64
 # Each smaller rung costs about half of the one before it.

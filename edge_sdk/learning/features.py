@@ -11,7 +11,7 @@ import numpy as np
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.state.files import writing
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.tensors import Array
 from fedfit_export.inputs.samples import Samples
 

@@ -11,8 +11,15 @@ from edge_sdk import jobs
 from edge_sdk.data.added import index_named, list_added
 from edge_sdk.data.cache import FORGOTTEN
 from edge_sdk.data.examples import Examples, LocalSamples
-from edge_sdk.data.folders import FOR_TRAINING
-from edge_sdk.data.location import Location, Remarks, Table, absolute, log_warnings, warn_of_skipped
+from edge_sdk.data.location import (
+    FOR_TRAINING,
+    Location,
+    Remarks,
+    Table,
+    absolute,
+    log_warnings,
+    warn_of_skipped,
+)
 from edge_sdk.data.sources import Source, list_sources
 from edge_sdk.learners.base import DeviceLearner
 from edge_sdk.learning.features import FeatureStore

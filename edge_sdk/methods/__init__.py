@@ -25,7 +25,7 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import TrainingSettings, load_part, settings_of
 from fedfit_core.methods.statistics import HeadStatistics
-from fedfit_core.model.layout import Model, initial_model, layout_of
+from fedfit_core.model.blueprint import Model, initial_model, layout_of
 from fedfit_core.model.slicing import Selection, check_selection, widths_of
 from fedfit_core.model.tensors import Array, Arrays, Widths
 from fedfit_core.support.errors import FormatError

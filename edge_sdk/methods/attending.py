@@ -4,9 +4,15 @@ from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.baselines import AttendingSettings
-from fedfit_core.model.ladder import is_inside, overlap, widened
-from fedfit_core.model.layout import Model
-from fedfit_core.model.slicing import compose, slice_model, top_channels
+from fedfit_core.model.blueprint import Model
+from fedfit_core.model.slicing import (
+    compose,
+    is_inside,
+    overlap,
+    slice_model,
+    top_channels,
+    widened,
+)
 from fedfit_core.model.tensors import Arrays, Widths
 from fedfit_core.model.topology import blocks_of
 

@@ -9,7 +9,7 @@ from edge_sdk.learning.recipe import Loss
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods.fedfit import FedfitSettings
-from fedfit_core.model.ladder import is_inside, widths_for_macs
+from fedfit_core.model.slicing import is_inside, widths_for_macs
 from fedfit_core.model.tensors import Array, Widths
 
 # Spread over all classes in training. With less, classes that never meet on one device are not

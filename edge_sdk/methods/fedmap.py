@@ -6,8 +6,14 @@ from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.methods.baselines import LOGIT, FedMapSettings, logits_name
-from fedfit_core.model.ladder import overlap, widened
-from fedfit_core.model.slicing import compose, slice_model, top_channels, widths_of
+from fedfit_core.model.slicing import (
+    compose,
+    overlap,
+    slice_model,
+    top_channels,
+    widened,
+    widths_of,
+)
 from fedfit_core.model.tensors import Widths
 
 

@@ -7,7 +7,7 @@ from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.methods.head import CAUTION, HeadSettings
 from fedfit_core.methods.statistics import FIT, HeadStatistics, feature_count
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.slicing import widths_of
 from fedfit_core.model.tensors import Array
 

@@ -13,7 +13,7 @@ from fedfit_core.methods.baselines import (
     sizes_to_collect,
     statistics_of,
 )
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import STATISTIC
 

@@ -6,7 +6,7 @@ from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.baselines import LgMixSettings
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.slicing import widths_of
 
 _MIXING = "mixing"

@@ -4,9 +4,8 @@ from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model.ladder import is_inside
-from fedfit_core.model.layout import Model
-from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.blueprint import Model
+from fedfit_core.model.slicing import is_inside, slice_model
 
 
 class LocalDevice(DeviceHalf[TrainingSettings]):

@@ -6,7 +6,7 @@ from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload, check_tensors
 from fedfit_core.methods.baselines import THRESHOLD, SpaFlSettings, threshold_forms, thresholds_name
-from fedfit_core.model.layout import Model, initial_model
+from fedfit_core.model.blueprint import Model, initial_model
 from fedfit_core.model.slicing import (
     check_selection,
     slice_model,

@@ -9,10 +9,10 @@ from edge_sdk.learning.fit import FitConfig, FitResult
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.baselines import SubFedAvgSettings
-from fedfit_core.model.ladder import allowed_widths
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.slicing import (
     Selection,
+    allowed_widths,
     compose,
     indices_of,
     narrowed,
@@ -57,7 +57,7 @@ class Cut:
 
 class SubFedAvgDevice(DeviceHalf[SubFedAvgSettings]):
     def train(self, work: FitConfig) -> FitResult:
-        from edge_sdk.engines.torch.inspection import accuracy
+        from edge_sdk.engines.torch.network import accuracy
         from edge_sdk.methods.torch.masked import fit_masked
 
         offered = self.model_from(work.global_model)

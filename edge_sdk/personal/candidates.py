@@ -10,10 +10,9 @@ from edge_sdk.personal.plan import ServingPlan
 from edge_sdk.personal.pruning import prune_with_repair
 from edge_sdk.personal.scoring import Score, score
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.ladder import is_inside, overlap
-from fedfit_core.model.layout import Model
-from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.slicing import is_inside, overlap, slice_model
 from fedfit_core.model.tensors import Array, Widths
 from fedfit_export.familiarity import Familiarity
 from fedfit_export.graph import export_onnx

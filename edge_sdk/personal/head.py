@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from edge_sdk.data.examples import Examples, Indices
 from edge_sdk.personal.plan import DEFAULT_LEAN
 from edge_sdk.personal.scoring import Score, score_logits
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.tensors import Array
 from fedfit_export.intermediates import read_features
 

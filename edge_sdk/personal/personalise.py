@@ -28,9 +28,9 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import method_named, settings_of
 from fedfit_core.methods.statistics import feature_count
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Array
 from fedfit_core.support.errors import FormatError
 from fedfit_export import ModelInfo, Predictor

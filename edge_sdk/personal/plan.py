@@ -9,7 +9,7 @@ from edge_sdk.data.examples import LocalSamples
 from edge_sdk.learning.features import FeatureStore
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
-from fedfit_core.model.ladder import is_inside
+from fedfit_core.model.slicing import is_inside
 from fedfit_core.model.tensors import Widths
 from fedfit_core.support.errors import BudgetError
 from fedfit_core.support.records import OpenRecord

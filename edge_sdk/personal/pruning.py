@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.data.examples import Examples
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import Widths
 from fedfit_core.model.topology import Reader, readers_of

@@ -17,9 +17,9 @@ from edge_sdk.personal.plan import (
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import settings_of
 from fedfit_core.methods.statistics import feature_count
+from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.ladder import is_inside, largest_fitting, nested_sizes
-from fedfit_core.model.layout import initial_model
+from fedfit_core.model.slicing import is_inside, largest_fitting, nested_sizes
 from fedfit_core.model.tensors import Widths
 from fedfit_core.support.errors import BudgetError
 from fedfit_export.corrections import with_stand_ins

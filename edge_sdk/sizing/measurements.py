@@ -20,7 +20,7 @@ from edge_sdk.personal.plan import ServingPlan, round_up
 from edge_sdk.state.files import write_atomically
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import DeviceProfile
-from fedfit_core.model.layout import Layout
+from fedfit_core.model.blueprint import Layout
 from fedfit_core.model.tensors import Widths
 from fedfit_core.support.errors import BudgetError
 

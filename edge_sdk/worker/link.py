@@ -1,8 +1,10 @@
-"""What stands between a job and whoever runs it, and how its failures get back."""
+"""What stands between a job and whoever runs it, and how its cost and failures get back."""
 
+import sys
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from fedfit_core.support.errors import FedfitError, OutOfMemoryError, WorkerError
@@ -57,3 +59,18 @@ def as_fedfit_error(error: Exception) -> FedfitError:
     if isinstance(error, MemoryError) or any(sign in text for sign in _ALLOCATION_FAILURES):
         return OutOfMemoryError("the worker ran out of memory")
     return WorkerError(f"the worker failed: {type(error).__name__}: {error}")
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "linux":
+        # getrusage would report the parent's peak, which survives exec.
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    elif sys.platform == "win32":  # noqa: RET505
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    else:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

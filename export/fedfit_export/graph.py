@@ -9,10 +9,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model import operations as ops
-from fedfit_core.model.blueprint import Node
+from fedfit_core.model.blueprint import Model, Node, initial_model
 from fedfit_core.model.folding import fold
 from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
-from fedfit_core.model.layout import Model, initial_model
 from fedfit_core.model.operations import IMAGE
 from fedfit_export import protos
 from fedfit_export.inputs import modality_of

@@ -11,9 +11,8 @@ from collections.abc import Collection
 import numpy as np
 
 from fedfit_core.model import operations as ops
-from fedfit_core.model.blueprint import Node
+from fedfit_core.model.blueprint import Model, Node
 from fedfit_core.model.layers import Conv, Linear
-from fedfit_core.model.layout import Model
 from fedfit_core.model.operations import IMAGE
 from fedfit_export.graph import GraphBuilder, value_name
 from fedfit_export.intermediates import Batches, read_intermediates

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.tensors import Array
 from fedfit_export.graph import GraphBuilder
 from fedfit_export.inputs.samples import Samples

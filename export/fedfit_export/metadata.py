@@ -4,8 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Literal
 
-from fedfit_core.model.blueprint import ResizeRule
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model, ResizeRule
 from fedfit_core.model.signals import Signal
 from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.errors import FormatError

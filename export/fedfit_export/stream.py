@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedfit_core.support.errors import DataError, InputError
-from fedfit_export.inputs.signals.recordings import checked_rate, with_rate
-from fedfit_export.inputs.signals.windows import Windows
+from fedfit_export.inputs.signals.recordings import Windows, checked_rate, with_rate
 from fedfit_export.predictor import Predictor
 
 _MOST_GAPS_IN_A_ROW = 50

@@ -71,7 +71,7 @@ class Admin:
 
         Only the blueprint and numbers are uploaded: no code, and no calibration image.
         """
-        from edge_sdk.resources.profile import read_profile
+        from edge_sdk.resources import read_profile
         from fedfit.models.calibration import load_calibration
         from fedfit.models.choice import ModelChoice, with_preset
         from fedfit.models.preparing import prepare

@@ -5,7 +5,7 @@ from torch.nn.utils import prune
 
 from edge_sdk.engines.torch.network import Network
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.model.layout import initial_model
+from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import Widths
 

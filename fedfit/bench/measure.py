@@ -11,7 +11,7 @@ from edge_sdk.learning.compression import compress
 from edge_sdk.learning.fit import Engine
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import ServingLimits
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from edge_sdk.sizing.measurements import library_versions
 from edge_sdk.worker.link import Link, Worker
 from edge_sdk.worker.process import ChildWorker

@@ -8,8 +8,8 @@ from edge_sdk.worker.link import Link
 from fedfit.bench import PASSES
 from fedfit.bench.results import Serving
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.model.blueprint import Model, initial_model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import Model, initial_model
 from fedfit_core.model.slicing import tensor_index
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance

@@ -7,8 +7,7 @@ from functools import partial
 from edge_sdk.data.examples import Examples
 from edge_sdk.learning.fit import Engine, FitConfig, Metrics
 from edge_sdk.methods import device_half
-from edge_sdk.resources.kernel import peak_resident_bytes
-from edge_sdk.worker.link import Link
+from edge_sdk.worker.link import Link, peak_resident_bytes
 from fedfit.bench import PASSES
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Task

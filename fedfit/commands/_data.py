@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from edge_sdk.data.folders import split_in
-from edge_sdk.data.location import Location, Table, log_warnings
+from edge_sdk.data.location import Location, Table, log_warnings, split_in
 from fedfit.commands._command import Command
 from fedfit_core.model.signals import InputKind
 from fedfit_core.support.errors import InputError
@@ -37,7 +36,7 @@ class TableHints(Command):
                 raise InputError(
                     f"classes: give at least 2, or a folder; there is no folder {data}"
                 )
-            from edge_sdk.data.class_names import classes_in
+            from edge_sdk.data.sources import classes_in
 
             given = classes_in(data, kind)
         if len(given) > 1 and all(map(split_in, given)):

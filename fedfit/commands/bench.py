@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic_settings import CliVariadicArg
 
 from edge_sdk import Budget, InputError
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from edge_sdk.sizing.measurements import thread_allowance
 from edge_sdk.state.files import write_atomically
 from fedfit.bench import tables

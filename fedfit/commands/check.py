@@ -4,9 +4,8 @@ from pathlib import Path
 from pydantic import Field
 from pydantic_settings import CliPositionalArg
 
-from edge_sdk.data.class_names import classes_in
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.sources import refuse_if_mostly_broken
+from edge_sdk.data.sources import classes_in, refuse_if_mostly_broken
 from fedfit.commands._command import ReportingCommand
 from fedfit.commands._data import DATA, TableHints
 from fedfit.commands._federation_file import Preset

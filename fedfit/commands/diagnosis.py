@@ -1,6 +1,6 @@
 """The commands that describe this device and its installation."""
 
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from fedfit.commands._command import ReportingCommand
 from fedfit.doctor import examine
 from fedfit.terminal import format_bytes, say, say_facts, say_json

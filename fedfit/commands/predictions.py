@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import Field
 from pydantic_settings import CliPositionalArg
 
-from edge_sdk.data.folders import SampleTest, sample_files
+from edge_sdk.data.location import SampleTest, sample_files
 from fedfit.commands._command import ReportingCommand
 from fedfit.commands._data import DATA, TableHints
 from fedfit.evaluation import evaluate

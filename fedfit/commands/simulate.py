@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field, PositiveInt
 from pydantic_settings import CliPositionalArg
 
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from edge_sdk.state.files import write_atomically, writing
 from fedfit.commands._command import Assignments, Names, ReportingCommand
 from fedfit.commands._device import EngineChoice

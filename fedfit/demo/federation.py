@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from edge_sdk.state.files import write_atomically
 from fedfit.demo.dataset import CLASSES, IMAGE_SIZE, Share, share_out
 from fedfit.demo.processes import Children, LocalCoordinator

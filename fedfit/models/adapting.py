@@ -8,12 +8,12 @@ from fedfit_core.model.blueprint import (
     Blueprint,
     ImageFormat,
     ImageSize,
+    Model,
     Node,
     ResizeRule,
     sides_of,
 )
 from fedfit_core.model.layers import BatchNorm, Weighted
-from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import validating

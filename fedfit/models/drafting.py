@@ -8,8 +8,7 @@ import numpy as np
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from fedfit_core.model.blueprint import Blueprint, ImageFormat, Node, TaggedNode
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Blueprint, ImageFormat, Model, Node, TaggedNode
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.tensors import Arrays, Shape
 from fedfit_core.support.errors import InputError

@@ -17,9 +17,8 @@ from torch.export import ExportedProgram
 from edge_sdk.engines.torch.network import Network, front_end
 from fedfit.models.drafting import Call, Draft, Flow
 from fedfit.models.translating import translate
-from fedfit_core.model.blueprint import ImageFormat
+from fedfit_core.model.blueprint import ImageFormat, Model
 from fedfit_core.model.layers import Conv, Linear
-from fedfit_core.model.layout import Model
 from fedfit_core.support.errors import InputError
 
 # No layer has this many rows or columns by chance, so a reshape that mixes images shows.

@@ -18,11 +18,9 @@ from fedfit.models.choice import ModelChoice
 from fedfit.models.published import Normalisation, Published, find_weights, normalisation_in
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats.model_file import Description, model_from, torch_name
-from fedfit_core.model.blueprint import ImageFormat
-from fedfit_core.model.builtin import blueprint_for
-from fedfit_core.model.imagenet import timm_names
+from fedfit_core.model.blueprint import ImageFormat, Model, layout_of
+from fedfit_core.model.builtin import blueprint_for, timm_names
 from fedfit_core.model.layers import BatchNorm
-from fedfit_core.model.layout import Model, layout_of
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.signals import KINDS
 from fedfit_core.model.tensors import Arrays

@@ -14,7 +14,7 @@ from fedfit.models.loading import load_model
 from fedfit_core.creation import NewFederation, Start
 from fedfit_core.messages.federation import Origin
 from fedfit_core.methods import method_named
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.support.errors import InputError
 from fedfit_export.inputs import Modality, modality_of
 

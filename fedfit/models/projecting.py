@@ -5,8 +5,8 @@ from fedfit.models.calibration import topped_up
 from fedfit_core.creation import NewFederation, Start
 from fedfit_core.methods.directions import direction_count, fit_projections
 from fedfit_core.methods.statistics import feature_count
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import Model
 from fedfit_core.model.repairs import repair_name, repaired_slice
 from fedfit_core.model.slicing import slice_weights
 from fedfit_export.intermediates import read_features

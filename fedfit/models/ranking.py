@@ -6,8 +6,8 @@ import numpy as np
 
 from edge_sdk.personal.pruning import Matrix, outgoing_gains, rank_channels, second_moments
 from fedfit_core.creation import Start
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import Model
 from fedfit_core.model.repairs import repair_name
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import Array, Widths

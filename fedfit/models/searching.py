@@ -13,12 +13,10 @@ import numpy as np
 from edge_sdk.data.examples import Examples
 from fedfit.models.calibration import topped_up
 from fedfit.models.ranking import RankedModel
-from fedfit_core.model.blueprint import scaled_down
+from fedfit_core.model.blueprint import Layout, Model, layout_of, scaled_down
 from fedfit_core.model.folding import fold
-from fedfit_core.model.ladder import Rung, allowed_widths
-from fedfit_core.model.layout import Layout, Model, layout_of
 from fedfit_core.model.repairs import repaired_slice
-from fedfit_core.model.slicing import resize_blueprint
+from fedfit_core.model.slicing import Rung, allowed_widths, resize_blueprint
 from fedfit_core.model.tensors import WEIGHT, Array, TensorSpec, Widths
 from fedfit_core.support.errors import InputError
 from fedfit_export.intermediates import Batches, read_features

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 
 from edge_sdk.data.archives import StoredSamples, labels_in, opened_archive
 from edge_sdk.data.examples import UNLABELLED, Examples, Indices
-from edge_sdk.data.folders import FOR_TESTING, split_in, subfolders
-from edge_sdk.data.location import warn_of_skipped
+from edge_sdk.data.location import FOR_TESTING, split_in, subfolders, warn_of_skipped
 from edge_sdk.data.sources import list_sources, read_source, refuse_if_mostly_broken
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from fedfit.simulation import binary_formats
 from fedfit.simulation.scenario import Data
 from fedfit_core.input_choice import InputChoice

@@ -9,9 +9,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.blueprint import Blueprint, Model, layout_of
 from fedfit_core.model.folding import unstandardised
-from fedfit_core.model.layout import Model, layout_of
 from fedfit_core.model.tensors import Array, Arrays, TensorSpec
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import OpenRecord, validating

@@ -25,7 +25,7 @@ from fedfit_core.formats.encodings import (
     quantise,
     unpack,
 )
-from fedfit_core.model.layout import Layout
+from fedfit_core.model.blueprint import Layout
 from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.model.tensors import MAX_MAGNITUDE, WEIGHT, Arrays, Masks, Shape, Widths
 from fedfit_core.support.errors import FormatError

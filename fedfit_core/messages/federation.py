@@ -13,10 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from fedfit_core.model.blueprint import Blueprint, scaled_down
-from fedfit_core.model.ladder import is_inside
-from fedfit_core.model.layout import Layout, layout_of
-from fedfit_core.model.slicing import resize_blueprint
+from fedfit_core.model.blueprint import Blueprint, Layout, layout_of, scaled_down
+from fedfit_core.model.slicing import is_inside, resize_blueprint
 from fedfit_core.model.tensors import Widths
 from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.records import OpenRecord, StrictRecord

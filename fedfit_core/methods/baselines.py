@@ -7,9 +7,8 @@ from pydantic import Field
 
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.methods import Method, TrainingSettings
-from fedfit_core.model.blueprint import Blueprint
-from fedfit_core.model.ladder import is_inside
-from fedfit_core.model.layout import Layout, layout_of
+from fedfit_core.model.blueprint import Blueprint, Layout, layout_of
+from fedfit_core.model.slicing import is_inside
 from fedfit_core.model.tensors import STATISTIC, TensorSpec, Widths, rung_tensor
 from fedfit_core.model.topology import blocks_of
 from fedfit_core.support.errors import InputError

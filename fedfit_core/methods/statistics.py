@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.blueprint import Blueprint, layout_of
 from fedfit_core.model.class_rows import ClassRows
-from fedfit_core.model.layout import layout_of
 from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length, rung_tensor
 from fedfit_core.support.errors import FormatError, InputError
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.model.layout import Layout
+from fedfit_core.model.blueprint import Layout
 from fedfit_core.model.slicing import Selection, tensor_index
 from fedfit_core.model.tensors import Array, Arrays, Masks, Shape, Widths
 

@@ -5,9 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from fedfit_core.model.blueprint import Blueprint, Node
+from fedfit_core.model.blueprint import Blueprint, Layout, Model, Node, initial_model
 from fedfit_core.model.layers import STANDARDISE_EPSILON
-from fedfit_core.model.layout import Layout, Model, initial_model
 from fedfit_core.model.slicing import axis_index, tensor_index
 from fedfit_core.model.tensors import Arrays
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from fedfit_core.model.groups import Coupling, Spans, stretched
 from fedfit_core.model.operations import (
     Extent,
     Margin,
@@ -16,7 +15,18 @@ from fedfit_core.model.operations import (
     require_flat,
     window_counts,
 )
-from fedfit_core.model.tensors import STATISTIC, Array, Arrays, Axis, Segment, Shape, TensorSpec
+from fedfit_core.model.tensors import (
+    STATISTIC,
+    Array,
+    Arrays,
+    Axis,
+    Coupling,
+    Segment,
+    Shape,
+    Spans,
+    TensorSpec,
+    stretched,
+)
 from fedfit_core.support.errors import InputError
 
 Channels = Annotated[int, Field(ge=1, le=65_536)]

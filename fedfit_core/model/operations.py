@@ -6,8 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedfit_core.model.groups import Coupling, Spans, stretched
-from fedfit_core.model.tensors import Arrays, Axis, Shape, TensorSpec
+from fedfit_core.model.tensors import Arrays, Axis, Coupling, Shape, Spans, TensorSpec, stretched
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord
 

@@ -8,8 +8,7 @@ change to that part of them.
 
 import numpy as np
 
-from fedfit_core.model.blueprint import Blueprint
-from fedfit_core.model.layout import layout_of
+from fedfit_core.model.blueprint import Blueprint, layout_of
 from fedfit_core.model.slicing import axis_index, slice_weights
 from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length, rung_tensor
 from fedfit_core.model.topology import Reader, readers_of

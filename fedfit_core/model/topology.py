@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.blueprint import Blueprint, layout_of
 from fedfit_core.model.layers import BatchNorm, Layer
-from fedfit_core.model.layout import layout_of
 from fedfit_core.model.tensors import Widths, axis_length
 from fedfit_core.support.errors import InputError
 

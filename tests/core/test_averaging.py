@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedfit_core.model.averaging import PartialAverage
-from fedfit_core.model.layout import layout_of
+from fedfit_core.model.blueprint import layout_of
 from fedfit_core.model.slicing import slice_weights
 from tests.support.models import PLAIN, blueprint, node, random_model, selections
 

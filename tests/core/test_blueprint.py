@@ -1,9 +1,8 @@
 import pytest
 from pydantic import ValidationError
 
-from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.blueprint import Blueprint, layout_of
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.layout import layout_of
 from fedfit_core.model.tensors import Segment
 from fedfit_core.support.errors import InputError
 from tests.support.models import ALL, PLAIN, blueprint, conv, node, pooled_head

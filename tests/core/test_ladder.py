@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedfit_core.model.blueprint import layout_of
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.ladder import (
+from fedfit_core.model.slicing import (
     allowed_widths,
     build_ladder,
     is_inside,
     nested_sizes,
     widths_for_macs,
 )
-from fedfit_core.model.layout import layout_of
 from tests.support.models import ALL, CNN
 
 

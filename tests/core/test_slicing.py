@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from edge_sdk.engines.torch.network import Network
-from fedfit_core.model.ladder import build_ladder
-from fedfit_core.model.layout import layout_of
-from fedfit_core.model.slicing import check_selection, slice_model
+from fedfit_core.model.blueprint import layout_of
+from fedfit_core.model.slicing import build_ladder, check_selection, slice_model
 from fedfit_core.support.errors import InputError
 from tests.support.models import ALL, PLAIN, random_images, random_model, selections
 

@@ -12,8 +12,8 @@ import pytest
 from edge_sdk import Predictor
 from fedfit import Admin
 from fedfit_core.formats.model_file import encode_model
+from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.layout import initial_model
 from tests.support.images import CLASSES, write_folder
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit_json
 

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.builtin import builtin_blueprint
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import initial_model
 from fedfit_export import Predictor
 from fedfit_export.corrections import with_corrections
 from fedfit_export.familiarity import Familiarity, with_familiarity

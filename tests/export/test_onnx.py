@@ -8,11 +8,10 @@ import torch
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.engines.torch.network import Network
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from fedfit_core.model.folding import fold
-from fedfit_core.model.ladder import build_ladder
 from fedfit_core.model.operations import ActivationName
-from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.slicing import build_ladder, slice_model
 from fedfit_core.support.errors import DataError, FormatError
 from fedfit_export import Predictor
 from fedfit_export.graph import GraphBuilder, export_onnx

@@ -20,7 +20,7 @@ from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.store.records import Update
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import UpdateReport
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.slicing import slice_model, top_channels, widths_of
 from fedfit_core.support.errors import InputError
 from tests.support.images import patterns

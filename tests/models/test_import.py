@@ -14,9 +14,8 @@ from edge_sdk.engines.torch.standalone import standalone_module
 from fedfit.models.adapting import image_format
 from fedfit.models.importing import import_module
 from fedfit_core.model.folding import unstandardised
-from fedfit_core.model.ladder import build_ladder
 from fedfit_core.model.layers import Conv
-from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.slicing import build_ladder, slice_model
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from tests.support import modules

@@ -14,9 +14,8 @@ from fedfit.models.choice import ModelChoice, with_preset
 from fedfit.models.preparing import prepare
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats.model_file import encode_model
-from fedfit_core.model.blueprint import scaled_down
+from fedfit_core.model.blueprint import Model, scaled_down
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.layout import Model
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from tests.support.images import CLASSES, patterns, write_folder

@@ -18,8 +18,7 @@ from fedfit.models.factories import import_timm
 from fedfit.models.loading import load_model
 from fedfit_core.creation import NewFederation
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.ladder import build_ladder
-from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.slicing import build_ladder, slice_model
 from fedfit_export.corrections import with_corrections
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance

@@ -12,10 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from edge_sdk import DataError, Table
-from edge_sdk.data.class_names import classes_in
-from edge_sdk.data.folders import FOR_TESTING
-from edge_sdk.data.location import Remarks
-from edge_sdk.data.sources import list_sources, read_source
+from edge_sdk.data.location import FOR_TESTING, Remarks
+from edge_sdk.data.sources import classes_in, list_sources, read_source
 from fedfit_core.support.classes import ClassIndex
 from fedfit_export.inputs import ImageModality
 from fedfit_export.inputs.images.decoding import encode_png

@@ -6,15 +6,14 @@ import torch
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.engines.torch.network import Network
-from edge_sdk.engines.torch.optimiser import orthogonalised
-from edge_sdk.engines.torch.trainer import fit
+from edge_sdk.engines.torch.trainer import fit, orthogonalised
 from edge_sdk.learning.fit import FitConfig
 from edge_sdk.learning.loop import pace, training_batches
 from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
 from fedfit_coordinator.methods import server_half
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.slicing import slice_model
 from fedfit_export.inputs import ImageModality, modality_of
 from tests.support.images import patterns

@@ -8,11 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge_sdk.engines.onnx.optimiser import orthogonalised
-from edge_sdk.engines.onnx.passes import frozen_nodes
-from edge_sdk.engines.onnx.sizes import usual
-from edge_sdk.engines.onnx.trainer import OnnxTrainer
-from edge_sdk.engines.torch import optimiser as torch_optimiser
+from edge_sdk.engines.onnx.passes import frozen_nodes, usual
+from edge_sdk.engines.onnx.trainer import OnnxTrainer, orthogonalised
+from edge_sdk.engines.torch import trainer as torch_trainer
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.trainer import TorchTrainer, objective_of
 from edge_sdk.learning.recipe import Loss, Optimiser
@@ -112,9 +110,9 @@ def test_built_in_models_with_a_flat_background_whose_maxima_tie(name):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_batch_in_uneven_parts_has_the_whole_batchs_gradient(monkeypatch, threads):
-    monkeypatch.setattr("edge_sdk.engines.onnx.sizes._VALUES_A_PART", 60_000)
+    monkeypatch.setattr("edge_sdk.engines.onnx.passes._VALUES_A_PART", 60_000)
     for limit in ("_VALUES_A_THREAD", "_VALUES_A_WEIGHT"):
-        monkeypatch.setattr(f"edge_sdk.engines.onnx.sizes.{limit}", 1)
+        monkeypatch.setattr(f"edge_sdk.engines.onnx.passes.{limit}", 1)
     check_gradients(random_model(blueprint(*CNN.nodes, side=15, channels=3)), threads=threads)
 
 
@@ -163,6 +161,6 @@ def test_two_steps_move_every_tensor_as_torch_does(graph, options, filter_rate):
 @pytest.mark.parametrize("shape", [(27, 32), (288, 70), (600, 150)])
 def test_filters_are_orthogonalised_as_in_torch(shape):
     columns = np.random.default_rng(0).normal(size=shape).astype(np.float32) + 1
-    theirs = torch_optimiser.orthogonalised(torch.from_numpy(columns.T.copy())).numpy().T
+    theirs = torch_trainer.orthogonalised(torch.from_numpy(columns.T.copy())).numpy().T
     assert np.allclose(orthogonalised(columns), theirs, atol=1e-4)
     assert np.isnan(orthogonalised(np.full(shape, np.nan, np.float32))).all()

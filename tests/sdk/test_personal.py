@@ -14,10 +14,9 @@ from edge_sdk.personal.pruning import prune_with_repair, rank_channels, with_loc
 from fedfit_coordinator.methods import server_half
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import ModelFacts
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.ladder import is_inside
-from fedfit_core.model.layout import Model
-from fedfit_core.model.slicing import slice_model
+from fedfit_core.model.slicing import is_inside, slice_model
 from fedfit_export import Predictor, int8
 from fedfit_export.intermediates import read_intermediates
 from fedfit_export.metadata import Provenance

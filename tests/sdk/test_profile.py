@@ -5,9 +5,8 @@ import os
 import psutil
 import pytest
 
-from edge_sdk.resources import sensors
-from edge_sdk.resources.profile import read_profile
-from edge_sdk.resources.sensors import TrainingConditions
+from edge_sdk import resources
+from edge_sdk.resources import TrainingConditions, read_profile
 
 MB = 2**20
 CGROUP = "sys/fs/cgroup"
@@ -121,9 +120,9 @@ def test_throttling_comes_from_vcgencmd_or_else_from_the_voltage_monitor(tree):
     root = tree({f"{monitor}/name": "rpi_volt", f"{monitor}/in0_lcrit_alarm": 1})
     tree({"bin/vcgencmd": "#!/bin/sh\necho throttled=0x50000"})
     (root / "bin/vcgencmd").chmod(0o755)
-    assert sensors.read_throttling(root) == ()
+    assert resources.read_throttling(root) == ()
     tree({"bin/vcgencmd": "#!/bin/sh\necho VCHI initialization failed"})
-    assert sensors.read_throttling(root) == ("undervoltage",)
+    assert resources.read_throttling(root) == ("undervoltage",)
 
 
 def test_garbled_files_count_as_missing(tree):
@@ -137,12 +136,12 @@ def test_garbled_files_count_as_missing(tree):
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_other_systems_get_their_battery_from_psutil(tree, monkeypatch, platform):
-    monkeypatch.setattr(sensors.sys, "platform", platform)
+    monkeypatch.setattr(resources.sys, "platform", platform)
     reading = type("Reading", (), {"percent": 40, "power_plugged": None})
     monkeypatch.setattr(psutil, "sensors_battery", lambda: reading)
-    assert sensors.read_battery(tree({})).model_dump() == {"percent": 40, "plugged_in": None}
+    assert resources.read_battery(tree({})).model_dump() == {"percent": 40, "plugged_in": None}
     monkeypatch.delattr(psutil, "sensors_battery")
-    assert sensors.read_battery(tree({})) is None
+    assert resources.read_battery(tree({})) is None
 
 
 def test_a_hot_device_waits_until_it_has_cooled_well(tree):
@@ -181,4 +180,4 @@ def test_only_a_board_waits_at_a_pis_temperature_by_default(tree):
 def test_the_deprecated_throttling_file_is_left_alone_where_there_is_a_monitor(tree):
     tree({"sys/class/hwmon/hwmon0/name": "rpi_volt", "sys/class/hwmon/hwmon0/in0_lcrit_alarm": 0})
     root = tree({"sys/devices/platform/soc/soc:firmware/get_throttled": "4"})
-    assert sensors.read_throttling(root) == ()
+    assert resources.read_throttling(root) == ()

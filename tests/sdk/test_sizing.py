@@ -9,7 +9,7 @@ from edge_sdk.learners.base import TrainingCost
 from edge_sdk.learning.fit import Engine, Metrics
 from edge_sdk.personal import search as serving
 from edge_sdk.personal.plan import ServingLimits
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from edge_sdk.sizing.measurements import (
     SDK_BYTES,
     MeasurementCache,
@@ -21,7 +21,7 @@ from edge_sdk.sizing.serving import ServingSizer
 from edge_sdk.sizing.training import TrainingSizer
 from edge_sdk.worker.link import Link
 from fedfit_core.messages.protocol import Battery
-from fedfit_core.model.ladder import is_inside
+from fedfit_core.model.slicing import is_inside
 from fedfit_core.support.errors import WorkerError
 from tests.support.learning import spec_for
 

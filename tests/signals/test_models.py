@@ -12,7 +12,7 @@ from edge_sdk import DataError, InputError, Predictor, Stream, load_module
 from edge_sdk.data.cache import SampleCache
 from edge_sdk.data.given import as_path
 from edge_sdk.data.sources import list_sources
-from edge_sdk.engines.onnx.sizes import usual
+from edge_sdk.engines.onnx.passes import usual
 from edge_sdk.engines.onnx.trainer import OnnxTrainer
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.learning.recipe import Loss, Optimiser
@@ -22,7 +22,7 @@ from fedfit.models.preparing import prepare
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats.model_file import encode_model
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model.layout import Model, initial_model
+from fedfit_core.model.blueprint import Model, initial_model
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.support.classes import ClassIndex
 from fedfit_export.graph import export_onnx

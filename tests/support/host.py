@@ -9,7 +9,7 @@ from edge_sdk.agent.host import Host
 from edge_sdk.agent.inbox import Clock
 from edge_sdk.connection.transport import HttpTransport
 from edge_sdk.learners.base import TrainingCost
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from edge_sdk.worker.link import Link
 
 profile = cache(read_profile)

@@ -3,9 +3,8 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from fedfit_core.model.blueprint import Blueprint
+from fedfit_core.model.blueprint import Blueprint, Model, initial_model
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.layout import Model, initial_model
 
 
 def node(op, name, *inputs, **fields):

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from edge_sdk.resources.profile import read_profile
+from edge_sdk.resources import read_profile
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (

@@ -4,7 +4,7 @@ from typing import get_args
 
 from hypothesis import strategies as st
 
-from fedfit_core.model.layout import layout_of
+from fedfit_core.model.blueprint import layout_of
 from fedfit_core.model.operations import ActivationName
 from fedfit_core.support.errors import InputError
 from tests.support.models import blueprint, node

@@ -7,8 +7,8 @@ import safetensors.numpy
 
 from fedfit.models.choice import PRESETS
 from fedfit_core.formats.model_file import torch_name
+from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.builtin import builtin_blueprint
-from fedfit_core.model.layout import initial_model
 
 
 @cache

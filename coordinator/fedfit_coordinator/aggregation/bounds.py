@@ -11,7 +11,7 @@ import numpy as np
 from fedfit_coordinator.store.records import Update, UpdateSummary
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.federation import Policy
-from fedfit_core.model.layout import Layout
+from fedfit_core.model.blueprint import Layout
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import STATISTIC, Array, Arrays
 

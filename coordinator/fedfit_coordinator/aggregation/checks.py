@@ -9,7 +9,7 @@ from fedfit_coordinator.store.records import SharedState
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import UpdateReport
-from fedfit_core.model.layout import Layout
+from fedfit_core.model.blueprint import Layout
 from fedfit_core.model.tensors import MAX_MAGNITUDE, WEIGHT
 from fedfit_core.support.errors import Refusal, RefusedError
 

@@ -11,11 +11,16 @@ from fedfit_core.formats.wire import Payload, TensorForm, change_forms, check_te
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import TrainingSettings, load_part, settings_of
 from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.class_rows import ClassRows, head_tensors
-from fedfit_core.model.ladder import is_inside
-from fedfit_core.model.layout import initial_model
 from fedfit_core.model.repairs import repair_name, repaired_slice
-from fedfit_core.model.slicing import Selection, check_selection, slice_weights, widths_of
+from fedfit_core.model.slicing import (
+    Selection,
+    check_selection,
+    is_inside,
+    slice_weights,
+    widths_of,
+)
 from fedfit_core.model.tensors import Arrays, Widths
 from fedfit_core.support.errors import InputError
 

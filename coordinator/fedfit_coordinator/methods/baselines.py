@@ -25,8 +25,7 @@ from fedfit_core.methods.baselines import (
     thresholds_name,
 )
 from fedfit_core.model.averaging import PartialAverage
-from fedfit_core.model.ladder import overlap, widened
-from fedfit_core.model.slicing import Selection, narrowed, top_channels, widths_of
+from fedfit_core.model.slicing import Selection, narrowed, overlap, top_channels, widened, widths_of
 from fedfit_core.model.tensors import STATISTIC, Array, Arrays, Segment, TensorSpec, Widths
 
 _COMMON_WIDTHS = "common_widths"

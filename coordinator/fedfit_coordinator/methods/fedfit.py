@@ -11,10 +11,10 @@ from fedfit_coordinator.methods.solving import HeadSolver
 from fedfit_core.formats.wire import Payload
 from fedfit_core.methods.fedfit import FedfitSettings
 from fedfit_core.model.averaging import PartialAverage
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.class_rows import ClassRows
 from fedfit_core.model.folding import blended
 from fedfit_core.model.layers import BatchNorm, ImageNorm
-from fedfit_core.model.layout import Model
 from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.model.tensors import WEIGHT, Array, Arrays, Widths, rung_tensor
 

@@ -12,7 +12,7 @@ from fedfit_coordinator.store.tables import repairs, version_states, versions
 from fedfit_core.formats import wire
 from fedfit_core.messages.admin import Page
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.model.layout import Layout
+from fedfit_core.model.blueprint import Layout
 from fedfit_core.model.repairs import REPAIR
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import Refusal, RefusedError

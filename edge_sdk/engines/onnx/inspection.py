@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from edge_sdk.engines.onnx.sizes import Size, held_weights, inputs_of
+from edge_sdk.engines.onnx.passes import Size, held_weights, inputs_of
 from edge_sdk.learning.fit import FitConfig
 from edge_sdk.learning.recipe import Loss
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
-from fedfit_core.model.layout import Model
 from fedfit_core.model.tensors import Arrays
 from fedfit_export.intermediates import read_features
 

@@ -1,15 +1,18 @@
 """The torch module of a blueprint. It can also run any slice of itself on the same weights."""
 
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from edge_sdk.engines.torch.weightless import call_of, weightless_layer
-from fedfit_core.model.blueprint import ImageFormat, Node
+from edge_sdk.data.examples import Examples
+from fedfit_core.model import operations as ops
+from fedfit_core.model.blueprint import ImageFormat, Model, Node
 from fedfit_core.model.layers import (
     STANDARDISE_EPSILON,
     BatchNorm,
@@ -19,7 +22,6 @@ from fedfit_core.model.layers import (
     Linear,
     PRelu,
 )
-from fedfit_core.model.layout import Model
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import WEIGHT, Arrays, Widths
@@ -27,6 +29,23 @@ from fedfit_export.inputs.signals.front_ends import open_front_end
 
 SliceIndex = Mapping[str, Mapping[str, tuple[Any, ...]]]
 """For each node and role, the index of a slice's part of that tensor."""
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "relu6": functional.relu6,
+    "elu": functional.elu,
+    "mish": functional.mish,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "hardswish": functional.hardswish,
+    "hardsigmoid": functional.hardsigmoid,
+}
+
+_BATCH_SIZE = 32
+MOST_IMAGES = 512
+"""Enough for a mean over a device's data, and bounded so that a round's time is."""
 
 
 class Network(nn.Module):
@@ -149,3 +168,52 @@ def _standardise(filters: Tensor, gain: Tensor) -> Tensor:
     rows = filters.permute(0, 2, 3, 1)
     rows = functional.layer_norm(rows, rows.shape[1:], eps=STANDARDISE_EPSILON / fan_in)
     return (rows * (gain / math.sqrt(fan_in)).view(-1, 1, 1, 1)).permute(0, 3, 1, 2)
+
+
+def weightless_layer(node: Node) -> nn.Module | None:
+    match node:
+        case ops.Pad():
+            return nn.ZeroPad2d(node.last_axis_first)
+        case ops.MaxPool():
+            return nn.MaxPool2d(node.kernel, node.stride, node.padding, ceil_mode=node.ceil_mode)
+        case ops.AveragePool():
+            return nn.AvgPool2d(node.kernel, node.stride, node.padding)
+        case ops.Resize():
+            return nn.Upsample(node.size, mode="bilinear")
+        case ops.Dropout():
+            return nn.Dropout(node.rate)
+    return None
+
+
+def call_of(node: Node, inputs: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A function and its arguments, for an operation that has no layer."""
+    match node:
+        case ops.Activation(function="leaky_relu"):
+            return functional.leaky_relu, (*inputs, node.slope)
+        case ops.Activation():
+            return _ACTIVATIONS[node.function], (*inputs,)
+        case ops.GlobalPool():
+            return torch.mean, (*inputs, (2, 3), True)
+        case ops.Flatten():
+            return torch.flatten, (*inputs, 1)
+        case ops.Unflatten():
+            return operator.getitem, (*inputs, (..., None, None))
+        case ops.Select():
+            return operator.getitem, (*inputs, (slice(None), list(node.indices)))
+        case ops.Concat():
+            return torch.cat, (list(inputs), 1)
+    return operator.add if isinstance(node, ops.Add) else operator.mul, (*inputs,)
+
+
+def run_over(network: Network, examples: Examples) -> Iterator[Tensor]:
+    """The logits of each batch. Hooks on the network's layers see the rest."""
+    for batch in examples.batches(_BATCH_SIZE):
+        with torch.no_grad():
+            logits = network(torch.from_numpy(batch))
+        yield logits
+
+
+def accuracy(model: Model, examples: Examples) -> float:
+    examples = examples.sample(MOST_IMAGES)
+    logits = torch.cat(list(run_over(Network(model).eval(), examples)))
+    return float(np.mean(logits.argmax(1).numpy() == examples.labels))

@@ -3,11 +3,10 @@
 import torch
 from torch import fx, nn
 
-from edge_sdk.engines.torch.weightless import call_of, weightless_layer
+from edge_sdk.engines.torch.network import call_of, weightless_layer
 from fedfit_core.formats.model_file import torch_name
-from fedfit_core.model.blueprint import Node
+from fedfit_core.model.blueprint import Model, Node
 from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
-from fedfit_core.model.layout import Model
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.tensors import Shape
 

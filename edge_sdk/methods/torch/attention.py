@@ -5,12 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from edge_sdk.engines.torch.inspection import MOST_IMAGES, run_over
-from edge_sdk.engines.torch.network import Network
+from edge_sdk.engines.torch.network import MOST_IMAGES, Network, run_over
 from edge_sdk.engines.torch.trainer import fit
 from edge_sdk.learning.fit import FitConfig, Metrics
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.model.topology import blocks_of
 

@@ -11,7 +11,7 @@ from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.trainer import fit
 from edge_sdk.learning.fit import FitConfig, Metrics
 from fedfit_core.methods.baselines import FedMapSettings
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.tensors import Arrays, Axis, Widths
 
 

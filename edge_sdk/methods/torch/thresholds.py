@@ -12,7 +12,7 @@ from edge_sdk.engines.torch.network import Network
 from edge_sdk.engines.torch.trainer import fit
 from edge_sdk.learning.fit import FitConfig, Metrics
 from fedfit_core.methods.baselines import SpaFlSettings
-from fedfit_core.model.layout import Model
+from fedfit_core.model.blueprint import Model
 from fedfit_core.model.tensors import Array, Arrays
 
 

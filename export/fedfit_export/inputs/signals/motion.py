@@ -8,14 +8,18 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfit_core.methods import TrainingSettings
+from fedfit_core.model.signals import axes_of
 from fedfit_core.support.errors import DataError
 from fedfit_export.inputs.modality import Feed, Modality
 from fedfit_export.inputs.samples import Samples
-from fedfit_export.inputs.signals.augmentation import augmented_motion
-from fedfit_export.inputs.signals.columns import Columns
-from fedfit_export.inputs.signals.logs import Log, as_text
-from fedfit_export.inputs.signals.recordings import RecordingModality, checked_finite
-from fedfit_export.inputs.signals.windows import Series, Windows
+from fedfit_export.inputs.signals.logs import Columns, Log, as_text
+from fedfit_export.inputs.signals.recordings import (
+    RecordingModality,
+    Series,
+    Windows,
+    checked_finite,
+)
 
 GAP = 5
 """A step in time of over so many usual ones is a gap."""
@@ -25,14 +29,14 @@ _NOTE = re.compile(r"readme|licen[cs]e|notes?\.|metadata\.", re.IGNORECASE)
 _BLOCK = 4096
 _TIME_UNITS = (1, 1e-3, 1e-6, 1e-9, 86_400)  # A spreadsheet counts in days.
 _MOST_UPSAMPLING, _MOST_DOWNSAMPLING = 10, 1000
+_SPEED = _VIGOUR = 0.1
+_TURN_DEGREES = 12
 
 Piece = Series | None
 """None stands for a gap."""
 
 
 class MotionModality(RecordingModality):
-    augmented = staticmethod(augmented_motion)
-
     @staticmethod
     def may_be_sample(file_name: str) -> bool:
         """Here a CSV file is a recording, unless it is named like a note."""
@@ -54,6 +58,28 @@ class MotionModality(RecordingModality):
             return resampler.push(values, times)
 
         return Feed(rate, self.signal.rate, resample, answers_a_window=4, can_be_quiet=False)
+
+    @staticmethod
+    def augmented(batch: Samples, settings: TrainingSettings, rng: np.random.Generator) -> Samples:
+        """Another pace, another vigour, and the sensor worn at another angle."""
+        count, _, length, channels = batch.shape
+        speed, vigour, turn = settings.distortion * rng.standard_normal((3, count, 3))
+        last, middle = length - 1, (length - 1) / 2
+        places = middle + (np.arange(length) - middle) * np.exp(_SPEED * speed[:, :1])
+        places += rng.uniform(-1, 1, (count, 1)) * settings.shift * length
+        places = (last - np.abs(last - np.abs(places))).clip(0, last)  # Mirrored at both ends.
+        before = places.astype(np.int64).clip(max=last - 1)
+        rows, share = np.arange(count)[:, None], (places - before)[..., None]
+        values = batch[rows, 0, before] * (1 - share) + batch[rows, 0, before + 1] * share
+        level = values.mean(axis=1, keepdims=True)
+        values = level + (values - level) * np.exp(_VIGOUR * vigour[:, :1, None])
+        if axes_of(channels) == 3:
+            # Cayley's transform makes a rotation of any skew matrix.
+            skew = np.cross(np.radians(_TURN_DEGREES) / 2 * turn[:, None], np.eye(3))
+            values = values.reshape(count, -1, 3) @ np.linalg.solve(
+                np.eye(3) - skew, np.eye(3) + skew
+            )
+        return np.asarray(values, np.float32).reshape(batch.shape)
 
     def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Samples]:
         with as_text(file) as text:

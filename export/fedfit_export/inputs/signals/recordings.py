@@ -43,6 +43,9 @@ _OTHER_KINDS = {
     "a zip or a spreadsheet's own format": (b"PK\3\4",),
 }
 
+Series = NDArray[np.float32]
+"""Time x channels."""
+
 
 @dataclass(kw_only=True)
 class RecordingModality(Modality):
@@ -206,3 +209,27 @@ def _opened(given: Any) -> Iterator[IO[bytes]]:
     except (OSError, TypeError, DataError, *NPY_ERRORS) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"cannot read {given if is_path else 'the recording'}: {cause}") from error
+
+
+class Windows:
+    """Cuts a signal that arrives in blocks into windows, without holding more than one."""
+
+    def __init__(self, length: int, hop: int) -> None:
+        self._length, self._hop = length, min(max(1, hop), length)
+        self._held: Series | None = None
+        self.end = 0
+        """How many samples lie before the end of the latest window."""
+        self._taken = 0
+
+    def push(self, block: Series) -> Iterator[Series]:
+        """Each is 1 x time x channels, as a model takes it."""
+        self._held = block if self._held is None else np.concatenate([self._held, block])
+        while len(self._held) >= self._length:
+            window, self._held = self._held[None, : self._length], self._held[self._hop :]
+            self.end, self._taken = self._taken + self._length, self._taken + self._hop
+            yield window
+
+    def start_again(self) -> None:
+        """After a gap, which no window may bridge."""
+        self._taken += 0 if self._held is None else len(self._held)
+        self._held = None

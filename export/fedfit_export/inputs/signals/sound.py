@@ -8,17 +8,18 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import DataError, InputError
 from fedfit_export.inputs.modality import LITTLE_KEPT, Feed, OwnModule
 from fedfit_export.inputs.samples import Samples
-from fedfit_export.inputs.signals.augmentation import augmented_sound
 from fedfit_export.inputs.signals.recordings import (
     RecordingModality,
+    Series,
+    Windows,
     changed_format,
     checked_finite,
 )
-from fedfit_export.inputs.signals.windows import Series, Windows
 
 MOST_HOURS = 6
 LONGEST_CLIP_SECONDS = 30
@@ -29,11 +30,12 @@ _LEAST_RATE, _LEAST_SECONDS = 1000, 0.01
 _MOST_CHANNELS = 32
 _SILENCE = 1e-7
 _PLACES_A_CLIP = 16
+_SPEED, _TEMPO = 0.2, 0.25
+_PIECES, _TEMPOS = 50, 10
+_NOISE_DECIBELS = (-70, -20)
 
 
 class SoundModality(RecordingModality):
-    augmented = staticmethod(augmented_sound)
-
     def warnings_for(self, total: int) -> list[str]:
         if 2 * self.much_cropped <= total:
             return []
@@ -61,6 +63,25 @@ class SoundModality(RecordingModality):
             raise InputError("mean and std have no meaning for a model that reads a spectrogram")
         as_channels = {"front_end": "bands", "bands": module.channels}
         return changed_format(image, as_channels) if module.axes == 1 else image
+
+    @staticmethod
+    def augmented(batch: Samples, settings: TrainingSettings, rng: np.random.Generator) -> Samples:
+        """Another pitch and tempo, another place in the clip, another microphone, and hiss."""
+        import soxr
+
+        length, distortion = batch.shape[2], settings.distortion
+        result = np.empty((len(batch), length), np.float32)
+        for clip, changed in zip(batch.reshape(len(batch), -1), result, strict=True):
+            speed = np.exp(rng.uniform(-1, 1) * _SPEED * distortion)
+            if distortion:
+                clip = soxr.resample(_at_uneven_tempo(clip, distortion, rng), speed, 1, "LQ")
+            start = _middle_of(clip) - length * (0.5 + rng.uniform(-1, 1) * settings.shift)
+            changed[:] = np.resize(np.roll(clip, -round(start)), length)
+            if distortion:
+                changed[1:] -= rng.uniform(-1, 1) * min(0.95, 0.9 * distortion) * changed[:-1]
+                level = np.ptp(changed) * distortion * 10 ** (rng.uniform(*_NOISE_DECIBELS) / 20)
+                changed += np.float32(level) * (rng.random(length, np.float32) - np.float32(0.5))
+        return result.reshape(batch.shape)
 
     def _from_file(self, file: IO[bytes], is_for_a_prediction: bool) -> Iterator[Samples]:
         import soundfile
@@ -181,6 +202,22 @@ def _with_margins(blocks: Iterable[Series], margin: int) -> Iterator[Series]:
         yield block
     if level is not None:
         yield level
+
+
+def _at_uneven_tempo(clip: Samples, distortion: float, rng: np.random.Generator) -> Samples:
+    """Short pieces are skipped or repeated, which leaves the pitch as it is."""
+    size = len(clip) // _PIECES
+    pieces = clip[: size * _PIECES].reshape(_PIECES, size)
+    tempos = rng.normal(0, _TEMPO * distortion, _TEMPOS + 1)
+    places = np.cumsum(np.exp(tempos[0] + tempos[1:]).repeat(_PIECES // _TEMPOS))
+    places += _middle_of(clip) // size - places[_PIECES // 2]
+    return np.ravel(pieces[np.rint(places).astype(np.int64) % _PIECES])
+
+
+def _middle_of(clip: Samples) -> float:
+    """Where its power is centred."""
+    power = np.square(clip - clip.mean())
+    return float(power @ np.arange(len(clip), dtype=np.float32) / max(power.sum(), 1e-30))
 
 
 @lru_cache(maxsize=1)

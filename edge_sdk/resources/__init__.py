@@ -1,1 +1,0 @@
-"""What this device has, and whether now is a good time to use it."""
