@@ -18,7 +18,7 @@ from edge_sdk.worker.process import ChildWorker
 from fedfit.models.adapting import with_frozen
 from fedfit_core.creation import NewFederation
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
-from fedfit_core.model.slicing import HALVING
+from fedfit_core.options import HALVING
 
 THREADS = scaled((1, 2), (2,))
 

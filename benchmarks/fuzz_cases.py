@@ -14,8 +14,8 @@ import soundfile
 from edge_sdk.data.location import Remarks
 from edge_sdk.data.sources import list_sources, read_source
 from edge_sdk.state.ledger import Ledger
-from fedfit_core.input_choice import InputChoice
 from fedfit_core.messages.groups import GroupPlan
+from fedfit_core.options import InputChoice
 from fedfit_core.privacy.mask_layout import MaskLayout
 from fedfit_core.privacy.masking import unmasked_sums
 from fedfit_core.support.classes import ClassIndex

@@ -1,10 +1,10 @@
 """The device side of fedfit. What this module exports is public; its submodules are not."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from edge_sdk.budget import Budget
 from edge_sdk.data.location import Table
-from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
 from edge_sdk.torch_module import load_module
 from fedfit_core.support.errors import (
     BudgetError,
@@ -22,10 +22,11 @@ from fedfit_core.support.errors import (
     WaitTimeoutError,
     WorkerError,
 )
-from fedfit_export import ModelInfo, Prediction, Predictor, Stream, StreamPrediction
 
 if TYPE_CHECKING:
     from edge_sdk.device import Device
+    from edge_sdk.status import Phase, RoundReport, Status, TrainingResult
+    from fedfit_export import ModelInfo, Prediction, Predictor, Stream, StreamPrediction
 
 __all__ = [
     "Budget",
@@ -59,9 +60,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # The worker imports this package too, and should not pay memory for the HTTP client.
-    if name == "Device":
-        from edge_sdk.device import Device
-
-        return Device
+    # Late, lightest first: a command's help needs no NumPy, and the worker no HTTP client.
+    if name in __all__:
+        for place in ("fedfit_export", "edge_sdk.status", "edge_sdk.device"):
+            if hasattr(module := import_module(place), name):
+                return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

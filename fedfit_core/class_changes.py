@@ -5,7 +5,8 @@ import secrets
 from pydantic import Field
 
 from fedfit_core.creation import check_cost
-from fedfit_core.messages.federation import MOST_CLASSES, FederationSpec, Label
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.options import MOST_CLASSES, Label
 from fedfit_core.support.classes import ClassIndex, KnownClass, comparable
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord

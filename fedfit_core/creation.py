@@ -5,26 +5,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
 
-from pydantic import Field, JsonValue, StrictBool, model_validator
+from pydantic import Field, model_validator
 
 from fedfit_core.formats import wire
 from fedfit_core.formats.encodings import EXACT
 from fedfit_core.formats.wire import TensorForm
-from fedfit_core.input_choice import InputChoice
-from fedfit_core.messages.federation import (
-    JOIN_TOKEN_DAYS,
-    LEAST_EPSILON,
-    MOST_CLASSES,
-    MOST_DIRECTIONS,
-    MOST_EPSILON,
-    FederationName,
-    FederationSpec,
-    Label,
-    MacsShare,
-    Origin,
-    Policy,
-    Privacy,
-)
+from fedfit_core.messages.federation import FederationSpec, Origin, Privacy
 from fedfit_core.methods import Method, TrainingSettings, method_named
 from fedfit_core.methods.directions import direction_count, projection_name, projection_shape
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
@@ -33,8 +19,12 @@ from fedfit_core.model.blueprint import Blueprint, Layout, layout_of, scaled_dow
 from fedfit_core.model.builtin import blueprint_for
 from fedfit_core.model.repairs import REPAIR, matrix_sizes, repair_name
 from fedfit_core.model.signals import KINDS
-from fedfit_core.model.slicing import HALVING, Rung, build_ladder, check_selection
+from fedfit_core.model.slicing import Rung, build_ladder, check_selection
 from fedfit_core.model.tensors import Arrays, Widths
+from fedfit_core.options import (
+    FederationOptions,
+    Policy,
+)
 from fedfit_core.privacy.settings import SECURE_POLICY, check_policy, check_settings
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.errors import InputError
@@ -46,39 +36,6 @@ MAX_MACS = 50_000_000_000
 MAX_ACTIVATIONS = 200_000_000
 MAX_GROUPS = 500
 MAX_CHANNELS = 200_000
-
-
-class FederationOptions(InputChoice, Policy):
-    """Each field is a flag of `fedfit create`, a key of its file and an argument in Python."""
-
-    name: FederationName
-    classes: tuple[Label, ...] = Field(min_length=2, max_length=MOST_CLASSES)
-    sizes: tuple[MacsShare, ...] = Field(
-        default=HALVING, max_length=16, description="Shares of the full model's MACs, such as 1/4"
-    )
-    method: str = Field(default="fedfit", description="How devices learn together")
-    settings: dict[str, JsonValue] = Field(default={}, description="The method's settings")
-    seed: int = Field(default=0, ge=0, lt=2**31, description="For initial weights and batches")
-    join_token_days: float = Field(
-        default=JOIN_TOKEN_DAYS, ge=0, le=36_500, description="Until it expires; 0 is never"
-    )
-    join_token_uses: int | None = Field(
-        default=None, ge=1, le=10**9, description="Devices that it admits; by default, any number"
-    )
-
-    epsilon: float | None = Field(
-        default=None,
-        ge=LEAST_EPSILON,
-        le=MOST_EPSILON,
-        description="Differential privacy for each image; lower is stronger, and 3 is usual. "
-        "It implies the method head",
-    )
-    directions: int | None = Field(
-        default=None, ge=1, le=MOST_DIRECTIONS, description="That epsilon reduces the features to"
-    )
-    secure_aggregation: StrictBool = Field(
-        default=False, description="Show the coordinator only sums of three devices or more"
-    )
 
 
 class NewFederation(FederationOptions):

@@ -19,8 +19,8 @@ from fedfit.models.choice import ModelChoice
 from fedfit_coordinator.api.app import create_app
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.database import Database
-from fedfit_core.creation import FederationOptions
 from fedfit_core.methods import TrainingSettings, method_named
+from fedfit_core.options import FederationOptions
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- Written by scripts/write_reference.py. Change the code, and run `make docs`. -->"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Literal
 
-from fedfit_core.model.blueprint import Model, ResizeRule
-from fedfit_core.model.signals import Signal
+from fedfit_core.model.blueprint import Model
+from fedfit_core.model.signals import ResizeRule, Signal
 from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import OpenRecord, validating

@@ -17,20 +17,16 @@ from fedfit_core.messages.admin import (
     Confusion,
     CreatedFederation,
     CreatedToken,
-    DeviceState,
     DeviceStatus,
     FederationStatus,
     FederationSummary,
-    ModelRequest,
-    NewToken,
     Page,
-    Role,
     RoundStatus,
     TaskStatus,
     TokenStatus,
     VersionStatus,
 )
-from fedfit_core.messages.federation import PolicyChange
+from fedfit_core.options import DeviceState, ModelRequest, NewToken, PolicyChange, Role
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_core.support.files import expanded

@@ -9,7 +9,7 @@ from pydantic_settings import CliPositionalArg
 
 from edge_sdk import Budget, Device
 from fedfit.commands._command import Authority, Command
-from fedfit_core.messages.federation import MacsShare
+from fedfit_core.options import MacsShare
 
 EngineChoice = Literal["auto", "onnx", "torch", "torch-gpu"]
 JoinToken = Annotated[

@@ -9,8 +9,8 @@ from pydantic import Field
 from fedfit.commands._command import is_switch
 from fedfit.models.choice import PRESETS, ModelChoice
 from fedfit.settings import listed, read_toml
-from fedfit_core.creation import FederationOptions
 from fedfit_core.methods import TrainingSettings
+from fedfit_core.options import FederationOptions
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.files import expanded
 from fedfit_core.support.records import StrictRecord

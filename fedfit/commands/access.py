@@ -9,7 +9,8 @@ from pydantic_settings import CliPositionalArg
 
 from fedfit.commands._admin import AdminCommand, Limit
 from fedfit.terminal import format_time, say_table
-from fedfit_core.messages.admin import AuditEntry, NewToken, Role, TokenStatus
+from fedfit_core.messages.admin import AuditEntry, TokenStatus
+from fedfit_core.options import NewToken, Role
 
 
 class CreateToken(AdminCommand, NewToken):

@@ -13,7 +13,7 @@ from fedfit.contact_sheet import write_contact_sheet
 from fedfit.models.choice import with_preset
 from fedfit.survey import Survey, survey
 from fedfit.terminal import live_line, say, say_table
-from fedfit_core.input_choice import InputChoice
+from fedfit_core.options import InputChoice
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import DataError, InputError
 from fedfit_core.support.records import validating

@@ -12,11 +12,10 @@ from fedfit.commands._data import TableHints
 from fedfit.commands._federation_file import ConfigFile, ModelOptions, read_federation_file
 from fedfit.settings import parse_settings
 from fedfit.terminal import format_classes, format_command, live_line, note
-from fedfit_core.creation import FederationOptions
-from fedfit_core.input_choice import InputChoice
 from fedfit_core.messages.admin import CreatedFederation
-from fedfit_core.messages.federation import Policy, Privacy
+from fedfit_core.messages.federation import Privacy
 from fedfit_core.messages.groups import FEWEST_HOLDERS
+from fedfit_core.options import FederationOptions, InputChoice, Policy
 from fedfit_core.privacy.noise import photos_needed
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.wording import amount

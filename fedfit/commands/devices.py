@@ -12,7 +12,8 @@ from fedfit.terminal import (
     say_facts,
     say_table,
 )
-from fedfit_core.messages.admin import DeviceState, DeviceStatus
+from fedfit_core.messages.admin import DeviceStatus
+from fedfit_core.options import DeviceState
 
 
 class Devices(Irreversible, FederationCommand):

@@ -11,7 +11,7 @@ from fedfit.commands._federation_file import (
     with_removals,
 )
 from fedfit.terminal import note
-from fedfit_core.messages.federation import PolicyChange
+from fedfit_core.options import PolicyChange
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.wording import amount
 

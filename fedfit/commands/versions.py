@@ -9,7 +9,8 @@ from pydantic_settings import CliPositionalArg
 from fedfit.commands._admin import FederationCommand, Irreversible, Limit
 from fedfit.commands._data import DATA, TableHints
 from fedfit.terminal import format_bytes, format_estimate, format_share, live_line, say, say_table
-from fedfit_core.messages.admin import ModelRequest, VersionStatus
+from fedfit_core.messages.admin import VersionStatus
+from fedfit_core.options import ModelRequest
 from fedfit_core.support.wording import amount
 from fedfit_export import Predictor
 

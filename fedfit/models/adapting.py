@@ -4,16 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fedfit_core.model.blueprint import (
-    Blueprint,
-    ImageFormat,
-    ImageSize,
-    Model,
-    Node,
-    ResizeRule,
-    sides_of,
-)
+from fedfit_core.model.blueprint import Blueprint, ImageFormat, ImageSize, Model, Node, sides_of
 from fedfit_core.model.layers import BatchNorm, Weighted
+from fedfit_core.model.signals import ResizeRule
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import validating

@@ -17,7 +17,7 @@ from edge_sdk.data.sources import list_sources, read_source, refuse_if_mostly_br
 from edge_sdk.resources import read_profile
 from fedfit.simulation import binary_formats
 from fedfit.simulation.scenario import Data
-from fedfit_core.input_choice import InputChoice
+from fedfit_core.options import InputChoice
 from fedfit_core.support.classes import ClassIndex, comparable
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.files import expanded

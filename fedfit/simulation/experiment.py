@@ -20,7 +20,7 @@ from fedfit.models.preparing import prepare
 from fedfit.simulation.fleet import Fleet
 from fedfit.simulation.scenario import Attack, Tier, Variant
 from fedfit_core.creation import NewFederation, Start
-from fedfit_core.messages.federation import Policy
+from fedfit_core.options import Policy
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import validating
 

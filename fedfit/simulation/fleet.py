@@ -13,7 +13,7 @@ from fedfit.simulation.datasets import Dataset, load_dataset
 from fedfit.simulation.scenario import Scenario, Tier
 from fedfit.simulation.speed import Speed, speed_of
 from fedfit.simulation.splits import Share, deal, with_drawn_test_set
-from fedfit_core.input_choice import InputChoice
+from fedfit_core.options import InputChoice
 from fedfit_core.support.errors import InputError
 from fedfit_export.inputs import modality_of
 

@@ -7,11 +7,8 @@ from pydantic import BeforeValidator, Field, JsonValue, PositiveInt, model_valid
 
 from fedfit.models.choice import ModelChoice, with_preset
 from fedfit.settings import read_toml
-from fedfit_core.input_choice import InputChoice
-from fedfit_core.messages.federation import FederationName, Label, MacsShare
-from fedfit_core.model.operations import MAX_IMAGE_SIDE
-from fedfit_core.model.signals import MOST_CHANNELS, InputKind
-from fedfit_core.model.slicing import HALVING
+from fedfit_core.model.signals import MAX_IMAGE_SIDE, MOST_CHANNELS, InputKind
+from fedfit_core.options import HALVING, FederationName, InputChoice, Label, MacsShare
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.files import expanded
 from fedfit_core.support.records import StrictRecord, validating

@@ -1,27 +1,18 @@
 """The JSON between admins and the coordinator. Times are seconds since the epoch."""
 
-from typing import Generic, Literal, Self, TypeVar
+from typing import Generic, Literal, TypeVar
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue
 
-from fedfit_core.messages.federation import (
-    JOIN_TOKEN_DAYS,
-    FederationName,
-    Label,
-    MacsShare,
-    Privacy,
-)
+from fedfit_core.messages.federation import Privacy
 from fedfit_core.messages.protocol import Costs
-from fedfit_core.model.blueprint import ResizeRule
-from fedfit_core.model.signals import Signal
+from fedfit_core.model.signals import ResizeRule, Signal
 from fedfit_core.support.classes import Roster
 from fedfit_core.support.evidence import wilson_interval
 from fedfit_core.support.records import OpenRecord, StrictRecord
 
 Item = TypeVar("Item")
 
-Role = Literal["admin", "read", "join"]
-DeviceState = Literal["training", "waiting", "idle", "revoked"]
 DeviceOrder = Literal["name", "round_seconds", "trains", "predicts", "version", "last_seen"]
 TaskState = Literal["training", "accepted", "refused", "released", "expired"]
 
@@ -204,42 +195,6 @@ class Confusion(OpenRecord):
     version: int
     rung: int
     classes: list[ClassAccuracy]
-
-
-class ModelRequest(StrictRecord):
-    """By default the latest version, at its largest trained size within every limit."""
-
-    version: int | None = Field(default=None, ge=0, lt=2**31, description="By default, the latest")
-    rung: int | None = Field(default=None, ge=0, description="Exactly this size; 0 is the full one")
-    max_macs_fraction: MacsShare | None = Field(default=None, description="Of the full model")
-    max_macs: int | None = Field(default=None, ge=1, description="Multiply-accumulates")
-    max_parameters: int | None = Field(default=None, ge=1, description="Weights in the model")
-    max_file_bytes: int | None = Field(default=None, ge=1, description="Size of the file")
-
-
-class NewToken(StrictRecord):
-    role: Role
-    federation: FederationName | None = Field(default=None, description="Of a join token")
-    label: Label | None = Field(default=None, description="To recognise it in the list")
-    days: float | None = Field(
-        default=None,
-        ge=0,
-        le=36_500,
-        description=f"Until it expires; 0 is never. By default {JOIN_TOKEN_DAYS} for a join token",
-    )
-    max_uses: int | None = Field(default=None, ge=1, le=10**9, description="Devices that it admits")
-
-    @model_validator(mode="after")
-    def _suits_its_role(self) -> Self:
-        if self.role == "join" and not self.federation:
-            raise ValueError("a join token needs a federation")
-        if self.role != "join" and (self.federation or self.max_uses):
-            raise ValueError("only a join token has a federation or a number of uses")
-        return self
-
-    @property
-    def lifetime_days(self) -> float:
-        return (JOIN_TOKEN_DAYS * (self.role == "join")) if self.days is None else self.days
 
 
 class TokenStatus(OpenRecord):

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedfit_core.messages.federation import FederationSpec, Label
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import PublicKeys
 from fedfit_core.model.tensors import MAX_MAGNITUDE
+from fedfit_core.options import Label
 from fedfit_core.support.records import OpenRecord
 
 PROTOCOL = 2

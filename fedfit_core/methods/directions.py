@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fedfit_core.formats.wire import TensorForm
-from fedfit_core.messages.federation import MOST_DIRECTIONS, FederationSpec
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods.statistics import SUMS, Matrix, feature_count
 from fedfit_core.model.repairs import feature_lift
 from fedfit_core.model.tensors import Array, Arrays, rung_tensor
+from fedfit_core.options import MOST_DIRECTIONS
 
 PROJECTION = "projection"
 CLASS_SUMS = "class_sums"

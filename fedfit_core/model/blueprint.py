@@ -11,12 +11,15 @@ from pydantic import Field, model_validator
 
 from fedfit_core.model import operations as ops
 from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
-from fedfit_core.model.operations import IMAGE, MAX_IMAGE_SIDE, Side
+from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.signals import (
     KINDS,
+    MAX_IMAGE_SIDE,
     MOST_CHANNELS,
     MOST_SAMPLES,
     InputKind,
+    ResizeRule,
+    Side,
     Signal,
     kind_of,
 )
@@ -32,9 +35,6 @@ from fedfit_core.model.tensors import (
 )
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord
-
-ResizeRule = Literal["crop", "pad", "stretch"]
-"""How a picture of another shape is made to fit."""
 
 ImageSize = int | tuple[int, int]
 """A square's side, or a height and a width."""

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedfit_core.model.signals import Side
 from fedfit_core.model.tensors import Arrays, Axis, Coupling, Shape, Spans, TensorSpec, stretched
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord
@@ -14,9 +15,7 @@ IMAGE = "image"
 """The name by which nodes refer to the input."""
 
 NodeName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]{0,149}$")]
-MAX_IMAGE_SIDE = 1024
 MAX_EXTENT = 64
-Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)]
 Extent = Annotated[int, Field(ge=1, le=MAX_EXTENT)]
 Margin = Annotated[int, Field(ge=0, le=64)]
 ActivationName = Literal[

@@ -3,13 +3,15 @@
 A signal is one row of samples in time, with channels.
 """
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, JsonValue
 
 from fedfit_core.support.records import StrictRecord
 
 InputKind = Literal["image", "sound", "motion"]
+ResizeRule = Literal["crop", "pad", "stretch"]
+"""How a picture of another shape is made to fit."""
 FrontEnd = Literal["spectrogram", "bands", "sensors", "plain"]
 """What turns the samples into the first layer's input.
 
@@ -17,6 +19,8 @@ FrontEnd = Literal["spectrogram", "bands", "sensors", "plain"]
 `sensors` takes the units out of motion. `plain` only applies the format's mean and std.
 """
 
+MAX_IMAGE_SIDE = 1024
+Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)]
 MOST_SAMPLES = 480_000
 MOST_CHANNELS = 64
 LEAST_SOUND_RATE, MOST_SOUND_RATE = 4000, 48_000

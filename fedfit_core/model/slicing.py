@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedfit_core.model.blueprint import Blueprint, Layout, Model, layout_of
-from fedfit_core.model.operations import Side
+from fedfit_core.model.signals import Side
 from fedfit_core.model.tensors import Arrays, Axis, TensorSpec, Widths, axis_length
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord
@@ -18,9 +18,6 @@ Selection = Mapping[str, int | Sequence[int]]
 
 A number n stands for the prefix 0..n-1, so any `Widths` is a selection too.
 """
-
-HALVING = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32)
-"""The usual ladder, in shares of the full model's MACs."""
 
 
 def widths_of(selection: Selection) -> dict[str, int]:
@@ -170,7 +167,7 @@ def widths_for_macs(layout: Layout, macs: float, within: Widths | None = None) -
     return widths
 
 
-def build_ladder(layout: Layout, shares: Sequence[float] = HALVING) -> list[dict[str, int]]:
+def build_ladder(layout: Layout, shares: Sequence[float]) -> list[dict[str, int]]:
     """Rung 0 is the full model. Each further rung lies inside the one before it."""
     ladder = [dict(layout.widths)]
     for share in sorted(shares, reverse=True):

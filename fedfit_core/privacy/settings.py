@@ -1,9 +1,10 @@
 """The settings that cannot go with secure aggregation, and why."""
 
 from fedfit_core.formats.encodings import EXACT
-from fedfit_core.messages.federation import Policy, Privacy
+from fedfit_core.messages.federation import Privacy
 from fedfit_core.messages.groups import FEWEST_HOLDERS
 from fedfit_core.methods import TrainingSettings
+from fedfit_core.options import Policy
 from fedfit_core.support.errors import InputError
 
 SECURE_POLICY = {"clip": 0, "quorum": FEWEST_HOLDERS}

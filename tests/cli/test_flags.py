@@ -13,7 +13,7 @@ from fedfit.commands._command import Command
 from fedfit.commands._federation_file import ModelOptions, read_federation_file
 from fedfit.commands.create import Create
 from fedfit.settings import listed
-from fedfit_core.creation import FederationOptions
+from fedfit_core.options import FederationOptions
 from tests.support.server import fedfit
 
 

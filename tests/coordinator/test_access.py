@@ -2,8 +2,8 @@ import pytest
 
 from fedfit_coordinator.api.limits import BURST, REQUESTS_A_SECOND, Rates
 from fedfit_coordinator.store.paging import Window
-from fedfit_core.messages.admin import NewToken
 from fedfit_core.messages.protocol import NewRun
+from fedfit_core.options import NewToken
 from fedfit_core.support.errors import RefusedError
 from tests.support.harness import ADMIN
 from tests.support.protocol import enrolment_request

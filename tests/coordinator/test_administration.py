@@ -6,7 +6,7 @@ from fedfit_coordinator.rounds import rules
 from fedfit_coordinator.store.device_listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_coordinator.store.tables import metadata
-from fedfit_core.messages.federation import PolicyChange
+from fedfit_core.options import PolicyChange
 from fedfit_core.support.errors import InputError, RefusedError
 from tests.support.harness import ADMIN
 from tests.support.protocol import check_in, enrolment_request, model_report

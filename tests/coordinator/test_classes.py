@@ -6,8 +6,8 @@ import pytest
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.formats import wire
 from fedfit_core.formats.validation_set import ValidationSet
-from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.protocol import UpdateReport
+from fedfit_core.options import ModelRequest
 from fedfit_core.support.errors import RefusedError
 from fedfit_export import Predictor
 from tests.coordinator.test_standing_sums import head, send, sums_of

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from fedfit_coordinator.aggregation import bounds
 from fedfit_coordinator.store.records import UpdateSummary
 from fedfit_core.formats.wire import Payload
-from fedfit_core.messages.federation import Policy
 from fedfit_core.model.blueprint import layout_of
 from fedfit_core.model.slicing import slice_weights, tensor_index
+from fedfit_core.options import Policy
 from fedfit_core.support.errors import RefusedError
 from tests.support.models import PLAIN, random_model, selections
 from tests.support.protocol import constant_changes, encoded

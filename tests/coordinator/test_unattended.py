@@ -14,8 +14,8 @@ from fedfit_coordinator.background.sweeper import Sweeper
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.device_listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
-from fedfit_core.messages.federation import PolicyChange
 from fedfit_core.messages.protocol import RESTING_REASON
+from fedfit_core.options import PolicyChange
 from fedfit_core.support.errors import Cause, RefusedError
 from tests.support.harness import ADMIN
 from tests.support.learning import spec_for

@@ -14,7 +14,8 @@ from fedfit_coordinator.learners.base import KEPT_ROUNDS
 from fedfit_coordinator.store.device_listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_core.formats.validation_set import ValidationSet
-from fedfit_core.messages.admin import DeviceOrder, ModelRequest
+from fedfit_core.messages.admin import DeviceOrder
+from fedfit_core.options import ModelRequest
 from fedfit_core.support.errors import FormatError, InputError, RefusedError
 from fedfit_export import Predictor
 from tests.support.harness import ADMIN

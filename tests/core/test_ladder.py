@@ -13,6 +13,7 @@ from fedfit_core.model.slicing import (
     nested_sizes,
     widths_for_macs,
 )
+from fedfit_core.options import HALVING
 from tests.support.models import ALL, CNN
 
 
@@ -24,7 +25,7 @@ def test_widths_go_in_blocks_of_eight_and_of_four_below_sixteen():
 @pytest.mark.parametrize(("side", "channels"), [(28, 1), (32, 3), (96, 3)])
 def test_the_builtin_ladder_halves_macs_down_to_a_thirty_second(side, channels):
     layout = layout_of(builtin_blueprint("cnn", classes=10, image_size=side, channels=channels))
-    ladder = build_ladder(layout)
+    ladder = build_ladder(layout, HALVING)
     assert len(ladder) == 6
     for rung, widths in enumerate(ladder):
         assert 0.85 < layout.macs(widths) * 2**rung / layout.macs() <= 1
@@ -33,7 +34,7 @@ def test_the_builtin_ladder_halves_macs_down_to_a_thirty_second(side, channels):
 @pytest.mark.parametrize("name", ALL)
 def test_rungs_are_nested_distinct_and_aligned(name):
     layout = layout_of(ALL[name])
-    ladder = build_ladder(layout)
+    ladder = build_ladder(layout, HALVING)
     assert ladder[0] == layout.widths
     for larger, smaller in pairwise(ladder):
         assert smaller != larger and is_inside(smaller, larger)
@@ -53,7 +54,7 @@ def test_widths_for_a_mac_limit_keep_to_it(fraction):
 
 def test_sizes_between_two_rungs_grow_one_group_at_a_time():
     layout = layout_of(CNN)
-    outer, inner = build_ladder(layout)[1:3]
+    outer, inner = build_ladder(layout, HALVING)[1:3]
     sizes = nested_sizes(layout, outer, inner)
     assert (sizes[0], sizes[-1]) == (inner, outer)
     for smaller, larger in pairwise(sizes):

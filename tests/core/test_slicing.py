@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from edge_sdk.engines.torch.network import Network
 from fedfit_core.model.blueprint import layout_of
 from fedfit_core.model.slicing import build_ladder, check_selection, slice_model
+from fedfit_core.options import HALVING
 from fedfit_core.support.errors import InputError
 from tests.support.models import ALL, PLAIN, random_images, random_model, selections
 
@@ -41,7 +42,7 @@ def test_a_slice_computes_what_the_masked_full_model_computes(name, data):
 def test_a_network_runs_a_slice_of_itself_as_the_physical_slice_does(name):
     model = random_model(ALL[name])
     network, images = Network(model).eval(), torch.from_numpy(random_images(model.blueprint))
-    for widths in build_ladder(model.layout):
+    for widths in build_ladder(model.layout, HALVING):
         physical = Network(slice_model(model, widths)).eval()(images)
         torch.testing.assert_close(network(images, network.slice_index(widths)), physical)
 
@@ -49,7 +50,7 @@ def test_a_network_runs_a_slice_of_itself_as_the_physical_slice_does(name):
 @pytest.mark.parametrize("name", ALL)
 def test_counts_agree_with_torch_at_every_size(name):
     model = random_model(ALL[name])
-    for widths in build_ladder(model.layout):
+    for widths in build_ladder(model.layout, HALVING):
         network = Network(slice_model(model, widths)).eval()
         with FlopCounterMode(display=False) as counter:
             network(torch.from_numpy(random_images(model.blueprint, count=1)))

@@ -12,6 +12,7 @@ from edge_sdk.resources import read_profile
 from fedfit_core.model.folding import fold
 from fedfit_core.model.operations import ActivationName
 from fedfit_core.model.slicing import build_ladder, slice_model
+from fedfit_core.options import HALVING
 from fedfit_core.support.errors import DataError, FormatError
 from fedfit_export import Predictor
 from fedfit_export.graph import GraphBuilder, export_onnx
@@ -37,7 +38,7 @@ def assert_parity(model):
 @pytest.mark.parametrize("name", ALL)
 def test_onnx_and_torch_agree_at_every_size(name):
     model = random_model(ALL[name])
-    for widths in build_ladder(model.layout):
+    for widths in build_ladder(model.layout, HALVING):
         assert_parity(slice_model(model, widths))
 
 
@@ -64,7 +65,7 @@ def test_ceil_mode_pooling_agrees_at_the_edge(side, kernel, stride, pad):
 
 def test_the_file_holds_small_dense_tensors():
     model = random_model(CNN)
-    for widths in build_ladder(model.layout):
+    for widths in build_ladder(model.layout, HALVING):
         file = export_onnx(slice_model(model, widths), PROVENANCE)
         tensors = {
             t.name: onnx.numpy_helper.to_array(t)

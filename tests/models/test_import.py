@@ -16,6 +16,7 @@ from fedfit.models.importing import import_module
 from fedfit_core.model.folding import unstandardised
 from fedfit_core.model.layers import Conv
 from fedfit_core.model.slicing import build_ladder, slice_model
+from fedfit_core.options import HALVING
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from tests.support import modules
@@ -60,7 +61,7 @@ def test_each_family_is_imported_pruned_and_given_back(build, widths):
     pixels = random_images(model.blueprint, count=5, seed=1)
     expected = probabilities(module.eval()(normalised(pixels)))
     np.testing.assert_allclose(through_onnx(model, pixels), expected, atol=1e-5)
-    small = slice_model(model, build_ladder(model.layout)[2])
+    small = slice_model(model, build_ladder(model.layout, HALVING)[2])
     expected = probabilities(Network(small).eval()(torch.from_numpy(pixels)))
     np.testing.assert_allclose(through_onnx(small, pixels), expected, atol=1e-5)
     plain = standalone_module(small)
@@ -101,7 +102,7 @@ def test_a_random_graph_comes_back_from_torch_with_its_groups_and_outputs(origin
     model = random_model(original)
     imported = import_module(standalone_module(model), original.image)
     assert imported.layout.widths == model.layout.widths
-    pixels, widths = random_images(original, seed=2), build_ladder(model.layout)[-1]
+    pixels, widths = random_images(original, seed=2), build_ladder(model.layout, HALVING)[-1]
     expected = probabilities(Network(slice_model(model, widths)).eval()(torch.from_numpy(pixels)))
     np.testing.assert_allclose(
         through_onnx(slice_model(imported, widths), pixels), expected, atol=1e-4

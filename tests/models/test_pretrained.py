@@ -24,6 +24,7 @@ from fedfit_core.model.blueprint import Model, layout_of
 from fedfit_core.model.builtin import builtin_blueprint, timm_names
 from fedfit_core.model.repairs import repair_name, repaired_slice
 from fedfit_core.model.slicing import build_ladder, resize_blueprint, slice_model
+from fedfit_core.options import HALVING
 from tests.support.images import CLASSES, patterns
 from tests.support.models import PLAIN, blueprint, conv, node, pooled_head, random_model
 from tests.support.server import fedfit, fedfit_json
@@ -37,7 +38,7 @@ def logits(model, pixels=None):
 
 
 def size_of(model, start, rung, weights=None):
-    widths = build_ladder(model.layout)[rung]
+    widths = build_ladder(model.layout, HALVING)[rung]
     repair = start.repairs[repair_name(rung)]
     arrays = repaired_slice(model.blueprint, weights or start.weights, widths, repair)
     return Model(resize_blueprint(model.blueprint, widths), arrays)
@@ -46,7 +47,7 @@ def size_of(model, start, rung, weights=None):
 @pytest.mark.parametrize("name", PLAIN)
 def test_ranking_keeps_the_full_model_and_a_repair_brings_a_slice_closer_to_it(name):
     model = random_model(PLAIN[name])
-    ladder, expected = build_ladder(model.layout), logits(model)
+    ladder, expected = build_ladder(model.layout, HALVING), logits(model)
     start = RankedModel(model, IMAGES, threads=1).start(ladder)
     ranked = Model(model.blueprint, start.weights)
     np.testing.assert_allclose(logits(ranked), expected, atol=1e-4)
@@ -62,7 +63,7 @@ def test_a_channel_that_repeats_another_is_cut_for_free_and_its_later_changes_st
     model = random_model(blueprint(*layers, *pooled_head("relu")))
     for role in ("weight", "bias"):
         model.weights[f"first.{role}"][4:] = 2 * model.weights[f"first.{role}"][:4]
-    start = RankedModel(model, IMAGES, threads=1).start(build_ladder(model.layout))
+    start = RankedModel(model, IMAGES, threads=1).start(build_ladder(model.layout, HALVING))
     learnt = start.weights | {"head.weight": start.weights["head.weight"][::-1] + 0.5}
     for weights in (start.weights, learnt):
         small, full = size_of(model, start, 1, weights), Model(model.blueprint, weights)

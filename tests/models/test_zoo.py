@@ -19,6 +19,7 @@ from fedfit.models.loading import load_model
 from fedfit_core.creation import NewFederation
 from fedfit_core.model.builtin import builtin_blueprint
 from fedfit_core.model.slicing import build_ladder, slice_model
+from fedfit_core.options import HALVING
 from fedfit_export.corrections import with_corrections
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
@@ -65,7 +66,7 @@ def zoo_module(name):
 def test_a_real_network_is_imported_pruned_and_exported(name):
     model = loaded(module := zoo_module(name), 64, mean=(0.5,), std=(0.5,)).model
     pixels = random_images(model.blueprint, count=2, seed=1)
-    small = slice_model(model, build_ladder(model.layout)[1])
+    small = slice_model(model, build_ladder(model.layout, HALVING)[1])
     assert small.layout.macs() <= 0.55 * model.layout.macs()
     floats = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
     for own, logits in (

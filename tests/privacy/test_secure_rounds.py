@@ -11,9 +11,9 @@ from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.store import groups, tables
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.creation import NewFederation
-from fedfit_core.messages.federation import PolicyChange
 from fedfit_core.messages.groups import GroupPlan, Phase
 from fedfit_core.model.slicing import tensor_index
+from fedfit_core.options import PolicyChange
 from fedfit_core.privacy import masking
 from fedfit_core.privacy.mask_layout import MaskLayout
 from tests.support.harness import ADMIN

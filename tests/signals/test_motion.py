@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedfit_core.input_choice import InputChoice
+from fedfit_core.options import InputChoice
 from fedfit_core.support.errors import DataError
 from fedfit_export.inputs import modality_of
 from fedfit_export.inputs.signals.motion import MotionResampler

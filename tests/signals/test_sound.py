@@ -9,7 +9,7 @@ import pytest
 import soundfile
 from PIL import Image
 
-from fedfit_core.input_choice import InputChoice
+from fedfit_core.options import InputChoice
 from fedfit_core.support.errors import DataError
 from fedfit_export.inputs import ImageModality, modality_of
 from fedfit_export.inputs.signals.front_ends import open_front_end

@@ -10,7 +10,8 @@ from fedfit_coordinator.rounds.progress import wake, withdraw_kept_update, withd
 from fedfit_coordinator.store import audit, device_listings, devices, leases, tokens
 from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.records import Federation
-from fedfit_core.messages.admin import CreatedToken, DeviceStatus, NewToken, TokenStatus
+from fedfit_core.messages.admin import CreatedToken, DeviceStatus, TokenStatus
+from fedfit_core.options import NewToken
 from fedfit_core.support.errors import Refusal, RefusedError
 
 

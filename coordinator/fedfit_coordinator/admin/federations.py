@@ -15,8 +15,8 @@ from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.live_round import call_off_round, open_next_round
 from fedfit_coordinator.store.records import Federation
 from fedfit_core.creation import NewFederation, Start, check_average
-from fedfit_core.messages.admin import NewToken
-from fedfit_core.messages.federation import Origin, Policy, PolicyChange
+from fedfit_core.messages.federation import Origin
+from fedfit_core.options import NewToken, Policy, PolicyChange
 from fedfit_core.privacy.settings import check_policy
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_core.support.records import validating

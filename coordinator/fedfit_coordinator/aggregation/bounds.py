@@ -10,10 +10,10 @@ import numpy as np
 
 from fedfit_coordinator.store.records import Update, UpdateSummary
 from fedfit_core.formats.wire import Payload
-from fedfit_core.messages.federation import Policy
 from fedfit_core.model.blueprint import Layout
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import STATISTIC, Array, Arrays
+from fedfit_core.options import Policy
 
 # Far above an honest round's, so that even a federation's first update has a limit.
 _LARGEST_USUAL_CHANGE = 1.0

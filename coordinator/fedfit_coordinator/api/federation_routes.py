@@ -22,7 +22,7 @@ from fedfit_core.messages.admin import (
     TaskState,
     TaskStatus,
 )
-from fedfit_core.messages.federation import PolicyChange
+from fedfit_core.options import PolicyChange
 
 router = guards.guarded_router(guards.admin, "/v1/federations", "federations")
 

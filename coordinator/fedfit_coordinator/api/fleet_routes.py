@@ -8,14 +8,8 @@ from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.context import Id, Name, Paging, Running, Text
 from fedfit_coordinator.api.guards import By
 from fedfit_coordinator.store.device_listings import DeviceFilter
-from fedfit_core.messages.admin import (
-    ChannelUse,
-    DeviceOrder,
-    DeviceState,
-    DeviceStatus,
-    Holding,
-    Page,
-)
+from fedfit_core.messages.admin import ChannelUse, DeviceOrder, DeviceStatus, Holding, Page
+from fedfit_core.options import DeviceState
 
 router = guards.guarded_router(guards.admin, "/v1/federations/{name}", "fleet")
 

@@ -5,14 +5,8 @@ import time
 from fedfit_coordinator.api import guards
 from fedfit_coordinator.api.context import Id, Paging, PublicUrl, Running, Text
 from fedfit_coordinator.api.guards import By
-from fedfit_core.messages.admin import (
-    AuditEntry,
-    CreatedToken,
-    Identity,
-    NewToken,
-    Page,
-    TokenStatus,
-)
+from fedfit_core.messages.admin import AuditEntry, CreatedToken, Identity, Page, TokenStatus
+from fedfit_core.options import NewToken
 
 router = guards.guarded_router(guards.admin, "/v1", "access")
 

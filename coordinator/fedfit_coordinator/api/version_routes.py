@@ -17,13 +17,8 @@ from fedfit_coordinator.api.bodies import (
 from fedfit_coordinator.api.context import Name, Number, Paging, Running
 from fedfit_coordinator.api.guards import By
 from fedfit_core.formats import validation_set
-from fedfit_core.messages.admin import (
-    Confusion,
-    FederationStatus,
-    ModelRequest,
-    Page,
-    VersionStatus,
-)
+from fedfit_core.messages.admin import Confusion, FederationStatus, Page, VersionStatus
+from fedfit_core.options import ModelRequest
 
 router = guards.guarded_router(guards.admin, "/v1/federations/{name}", "versions")
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from fedfit_coordinator.store.records import Member, Update
 from fedfit_core.formats import wire
-from fedfit_core.messages.federation import FederationSpec, Policy
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import FEWEST_HOLDERS, LARGEST_GROUP, GroupMember, GroupPlan
 from fedfit_core.messages.protocol import Learner, UpdateReport
 from fedfit_core.methods.statistics import SUMS
 from fedfit_core.model.slicing import tensor_index, widths_of
 from fedfit_core.model.tensors import STATISTIC
+from fedfit_core.options import Policy
 from fedfit_core.privacy.mask_layout import GroupSum, group_forms
 from fedfit_core.support.records import OpenRecord
 

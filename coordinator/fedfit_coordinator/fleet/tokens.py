@@ -8,7 +8,8 @@ from typing import Literal
 from sqlalchemy import Connection
 
 from fedfit_coordinator.store import federations, tokens
-from fedfit_core.messages.admin import CreatedToken, NewToken, TokenStatus
+from fedfit_core.messages.admin import CreatedToken, TokenStatus
+from fedfit_core.options import NewToken
 from fedfit_core.support.errors import Refusal, RefusedError
 
 

@@ -23,10 +23,10 @@ from fedfit_coordinator.store.records import (
 )
 from fedfit_core.formats import wire
 from fedfit_core.formats.wire import Payload
-from fedfit_core.messages.federation import Policy
 from fedfit_core.messages.protocol import Learner, UpdateReport
 from fedfit_core.methods import method_named
 from fedfit_core.model.tensors import Widths
+from fedfit_core.options import Policy
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import validating
 

@@ -10,9 +10,9 @@ from fedfit_coordinator.channels.plain import Collected
 from fedfit_coordinator.learners.base import ServerLearner
 from fedfit_coordinator.store.records import SharedState, Update
 from fedfit_core.formats.wire import Payload
-from fedfit_core.messages.federation import Policy
 from fedfit_core.messages.protocol import Learner, UpdateReport
 from fedfit_core.model.tensors import Widths
+from fedfit_core.options import Policy
 
 
 class Gradients(ServerLearner):

@@ -20,13 +20,13 @@ from fedfit_coordinator.store.records import (
 )
 from fedfit_core.formats import wire
 from fedfit_core.formats.wire import Payload, TensorForm
-from fedfit_core.messages.federation import Policy
 from fedfit_core.messages.protocol import Learner, UpdateReport
 from fedfit_core.methods.directions import CLASS_SUMS, noisy_forms
 from fedfit_core.methods.statistics import FeatureStatistics, summed_rungs, sums_forms
 from fedfit_core.model.class_rows import ClassRows
 from fedfit_core.model.slicing import check_selection
 from fedfit_core.model.tensors import Arrays, Widths
+from fedfit_core.options import Policy
 from fedfit_core.support.errors import FormatError, Refusal, RefusedError
 
 

@@ -20,9 +20,9 @@ from fedfit_coordinator.store import federations, leases, rounds, updates, versi
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import check_rung
 from fedfit_coordinator.store.records import Device, Federation, Round, SharedState, Version
-from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import method_named, settings_of
+from fedfit_core.options import ModelRequest
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 
 _MOST_FEDERATIONS = 4

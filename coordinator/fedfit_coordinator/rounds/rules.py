@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
-from fedfit_core.messages.federation import Policy
+from fedfit_core.options import Policy
 
 # After this many rounds a size is worth serving, however far ahead the smaller ones are.
 _ENOUGH_ROUNDS = 10

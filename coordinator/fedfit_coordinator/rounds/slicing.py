@@ -14,13 +14,13 @@ from fedfit_coordinator.rounds.rules import largest_trained
 from fedfit_coordinator.store.records import Federation, SharedState, Version
 from fedfit_core.formats import wire
 from fedfit_core.formats.model_file import encode_model
-from fedfit_core.messages.admin import ModelRequest
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods.statistics import FIT, HeadStatistics
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import exported_layout
 from fedfit_core.model.slicing import Selection, widths_of
+from fedfit_core.options import ModelRequest
 from fedfit_core.support.errors import InputError
 from fedfit_export.familiarity import Familiarity, with_familiarity
 from fedfit_export.graph import export_onnx

@@ -12,16 +12,9 @@ from fedfit_coordinator.store.paging import Window, read_page, read_sorted_page
 from fedfit_coordinator.store.records import Federation, LeaseState
 from fedfit_coordinator.store.tables import devices, leases
 from fedfit_coordinator.store.tables import updates as update_rows
-from fedfit_core.messages.admin import (
-    DeviceOrder,
-    DeviceState,
-    DeviceStatus,
-    Estimate,
-    Holding,
-    Item,
-    Page,
-)
+from fedfit_core.messages.admin import DeviceOrder, DeviceStatus, Estimate, Holding, Item, Page
 from fedfit_core.messages.protocol import PROTOCOL
+from fedfit_core.options import DeviceState
 from fedfit_core.support.errors import Refusal, RefusedError
 
 AnyRow = Row[*tuple[Any, ...]]

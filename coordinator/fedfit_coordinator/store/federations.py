@@ -11,7 +11,8 @@ from fedfit_coordinator.store.records import Federation
 from fedfit_coordinator.store.tables import federations, tokens
 from fedfit_core.creation import NewFederation
 from fedfit_core.messages.admin import Page
-from fedfit_core.messages.federation import FederationSpec, Policy
+from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.options import Policy
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 DELETED = "an admin has deleted the federation"

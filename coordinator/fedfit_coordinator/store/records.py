@@ -5,9 +5,10 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from fedfit_core.formats.wire import PackedPayload, Payload
-from fedfit_core.messages.federation import FederationSpec, Policy
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.model.tensors import Arrays
+from fedfit_core.options import Policy
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from sqlalchemy import ColumnElement, Connection, Row, insert, select, update
 
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.tables import federations, tokens
-from fedfit_core.messages.admin import NewToken, Page, TokenStatus
+from fedfit_core.messages.admin import Page, TokenStatus
+from fedfit_core.options import NewToken
 from fedfit_core.support.errors import Refusal, RefusedError
 
 _COLUMNS = select(tokens, federations.c.name.label("federation")).outerjoin(federations)

@@ -1,7 +1,7 @@
 """Images, sound and motion. Whatever depends on the kind of input asks the model's `Modality`."""
 
-from fedfit_core.model.blueprint import ImageFormat, ResizeRule
-from fedfit_core.model.signals import InputKind, Signal, kind_of
+from fedfit_core.model.blueprint import ImageFormat
+from fedfit_core.model.signals import InputKind, ResizeRule, Signal, kind_of
 from fedfit_export.inputs.images import ImageModality
 from fedfit_export.inputs.modality import Modality
 from fedfit_export.inputs.samples import ChannelOrder, SampleShape

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedfit_core.methods import TrainingSettings
-from fedfit_core.model.blueprint import ImageFormat, ResizeRule
-from fedfit_core.model.signals import KINDS, Signal, kind_of
+from fedfit_core.model.blueprint import ImageFormat
+from fedfit_core.model.signals import KINDS, ResizeRule, Signal, kind_of
 from fedfit_export.inputs.samples import ChannelOrder, SampleLike, Samples, SampleShape
 
 LITTLE_KEPT = 0.6

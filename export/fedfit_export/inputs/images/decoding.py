@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from fedfit_core.model.blueprint import ResizeRule
+from fedfit_core.model.signals import ResizeRule
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.extras import has_extra, install_command
 from fedfit_export.inputs.samples import (
