@@ -15,7 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks import fuzz_cases
-from fedfit_coordinator.aggregation.checks import change_size
+from fedfit_coordinator.aggregation import change_size
 from fedfit_coordinator.methods import server_half
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats import wire

@@ -3,20 +3,18 @@
 from collections.abc import Callable
 
 from fedfit_coordinator.admin.access import Access
-from fedfit_coordinator.admin.classes import Classes
 from fedfit_coordinator.admin.federations import Administration
 from fedfit_coordinator.admin.inspection import Inspection
 from fedfit_coordinator.admin.validation import Validation
-from fedfit_coordinator.admin.versioning import Versioning
-from fedfit_coordinator.channels.groups import Groups
-from fedfit_coordinator.fleet.pieces import Pieces
-from fedfit_coordinator.fleet.registry import Registry
+from fedfit_coordinator.channels.masked import Groups
+from fedfit_coordinator.registry import Registry
 from fedfit_coordinator.rounds.closing import Closing
 from fedfit_coordinator.rounds.deadlines import SteadyClock
 from fedfit_coordinator.rounds.downloads import Downloads, LatestVersions
-from fedfit_coordinator.rounds.leasing import Leasing
-from fedfit_coordinator.rounds.uploads import Uploads
+from fedfit_coordinator.rounds.tasks import Leasing, Uploads
 from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.listings import Listings
+from fedfit_coordinator.store.pieces import Pieces
 from fedfit_core.messages.protocol import SILENCE_SECONDS
 
 
@@ -30,13 +28,12 @@ class Coordinator:
     ) -> None:
         clock, latest = clock or SteadyClock(), LatestVersions()
         self.administration = Administration(database, clock)
-        self.classes = Classes(database, clock)
-        self.versioning = Versioning(database, clock)
         self.inspection = Inspection(database, clock)
+        self.listings = Listings(database, clock)
         self.access = Access(database, clock)
         self.registry = Registry(database, clock)
         self.leasing = Leasing(database, clock, silence_seconds)
-        self.downloads = Downloads(database, latest)
+        self.downloads = Downloads(database, clock, latest)
         self.uploads = Uploads(database, clock, silence_seconds)
         self.pieces = Pieces(database, clock)
         self.validating = Validation(database, clock, latest)

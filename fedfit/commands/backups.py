@@ -67,8 +67,7 @@ def _copy(source: str, target: str, *, migrate: bool, replace: bool) -> tuple[st
     require_extra("coordinator", "a coordinator's database")
     from sqlalchemy.exc import DBAPIError
 
-    from fedfit_coordinator.store.backups import copy_database
-    from fedfit_coordinator.store.database import Database, first_line, sqlite_file
+    from fedfit_coordinator.store.database import Database, copy_database, first_line, sqlite_file
 
     if file := sqlite_file(source):
         _require_database_file(file)

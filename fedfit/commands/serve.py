@@ -68,7 +68,7 @@ class Serve(DatabaseSettings, cli_show_env_vars=True):
 
 
 def _make_admin_token() -> str:
-    from fedfit_coordinator.fleet.tokens import new_token
+    from fedfit_coordinator.store.tokens import new_token
 
     token = new_token("admin")
     write_atomically(admin_token_path(), f"{token}\n".encode(), private=True)

@@ -23,8 +23,8 @@ from fedfit.simulation.results import DeviceScore, RunResult, summarise
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.rounds.rules import RoundCounts
 from fedfit_coordinator.store import federations, versions
-from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.operations import Actor
 from fedfit_core.messages.groups import Phase
 from fedfit_core.methods import method_named
 from fedfit_core.model.tensors import Arrays

@@ -31,7 +31,7 @@ def test_a_join_token_admits_only_so_many_devices_and_a_retry_is_not_another(run
     with pytest.raises(RefusedError, match="used up: it admits 2"):
         run.enrol()
     assert [
-        (token.uses, token.max_uses) for token in run.coordinator.inspection.tokens(Window()).items
+        (token.uses, token.max_uses) for token in run.coordinator.listings.tokens(Window()).items
     ] == [(2, 2)]
 
 

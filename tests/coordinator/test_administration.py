@@ -3,7 +3,7 @@
 import pytest
 
 from fedfit_coordinator.rounds import rules
-from fedfit_coordinator.store.device_listings import DeviceFilter
+from fedfit_coordinator.store.listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_coordinator.store.tables import metadata
 from fedfit_core.options import PolicyChange
@@ -19,7 +19,7 @@ def change(run, **values):
 
 
 def listed(run, **only):
-    return run.coordinator.inspection.devices("f", DeviceFilter(**only), ALL).items
+    return run.coordinator.listings.devices("f", DeviceFilter(**only), ALL).items
 
 
 def test_a_paused_federation_gives_out_no_work_but_takes_what_is_under_way(run):
@@ -128,13 +128,13 @@ def test_a_round_lists_its_updates_with_the_reasons_for_refusals(run):
     run.sweep()
     with pytest.raises(RefusedError):
         run.upload(late, tasks[2])
-    inspection = run.coordinator.inspection
-    found = inspection.tasks("f", 1, None, ALL).items
+    listings = run.coordinator.listings
+    found = listings.tasks("f", 1, None, ALL).items
     assert [task.state for task in found] == ["accepted", "refused", "refused", "expired"]
     assert found[0].images == 7 and "non-finite" in found[1].reason
     assert found[2].reason == "it came too late: round 1 has closed"
-    assert inspection.tasks("f", 1, "refused", ALL).items == found[1:3]
-    rounds = inspection.rounds("f", ALL).items
+    assert listings.tasks("f", 1, "refused", ALL).items == found[1:3]
+    rounds = listings.rounds("f", ALL).items
     assert [(r.number, r.accepted, r.refused) for r in rounds] == [(2, 0, 0), (1, 1, 2)]
     assert rounds[1].upload_bytes == found[0].upload_bytes == run.status().traffic.uploaded_bytes
     assert run.status().traffic.dense_bytes == 8 * run.spec.layout.parameters()
@@ -147,7 +147,7 @@ def test_pages_cover_a_list_once_and_a_search_is_no_pattern(run):
         run.enrol(request=enrolment_request(name=name))
     seen, window = [], Window(limit=3)
     for _ in range(3):
-        page = run.coordinator.inspection.devices("f", DeviceFilter(), window)
+        page = run.coordinator.listings.devices("f", DeviceFilter(), window)
         seen, window = seen + [one.name for one in page.items], Window(page.next, 3)
     assert seen == names and page.next is None
     for search, found in {"0%": ["100%"], "a_": ["a_c"], "ab": ["ABC"], "\\": ["c\\d"]}.items():
@@ -158,9 +158,9 @@ def test_channels_are_counted_by_the_updates_that_held_them(run):
     one, other = run.create(2)
     run.train(one, rung=4)
     run.train(one, rung=4, selection=run.spec.ladder[4] | {"conv1": [7, 0]})
-    inspection = run.coordinator.inspection
-    assert inspection.channel_use("f").updates["conv1"] == [2, *[1] * 6, 2, *[0] * 24]
-    held = inspection.holdings("f", DeviceFilter(), ALL).items
+    listings = run.coordinator.listings
+    assert listings.channel_use("f").updates["conv1"] == [2, *[1] * 6, 2, *[0] * 24]
+    held = listings.holdings("f", DeviceFilter(), ALL).items
     assert [(h.device_id, h.selection and h.selection["conv1"]) for h in held] == [
         (one.id, [7, 0]),
         (other.id, None),
@@ -173,18 +173,18 @@ def test_the_audit_log_has_each_change_once_and_nothing_that_failed(run):
     for _ in range(2):
         coordinator.administration.set_paused(ADMIN, "f", True)
         change(run, clip=3)
-        coordinator.versioning.set_pinned(ADMIN, "f", 0, True)
+        coordinator.administration.set_pinned(ADMIN, "f", 0, True)
         coordinator.access.revoke_device(ADMIN, "f", device.id)
     with pytest.raises(RefusedError, match="no version 9"):
-        coordinator.versioning.roll_back(ADMIN, "f", 9)
-    assert [(e.action, e.detail) for e in coordinator.inspection.audit_log("f", ALL).items] == [
+        coordinator.administration.roll_back(ADMIN, "f", 9)
+    assert [(e.action, e.detail) for e in coordinator.listings.audit_log("f", ALL).items] == [
         ("revoke device", {"device": device.id}),
         ("pin", {"version": 0}),
         ("change", {"clip": 3}),
         ("pause", {}),
         ("create", {"method": "fedfit"}),
     ]
-    assert not coordinator.inspection.audit_log("other", ALL).items
+    assert not coordinator.listings.audit_log("other", ALL).items
 
 
 def test_an_erased_device_does_not_come_back_by_itself(run):
@@ -213,7 +213,7 @@ def test_a_refusal_stays_on_record_when_the_device_tries_again(run):
     with pytest.raises(RefusedError):
         run.upload(device, run.task(device), value=float("inf"))
     assert run.train(device) == 1
-    (task,) = run.coordinator.inspection.tasks("f", 1, "refused", ALL).items
+    (task,) = run.coordinator.listings.tasks("f", 1, "refused", ALL).items
     assert task.state == "accepted" and "non-finite" in task.reason
 
 

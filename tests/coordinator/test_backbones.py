@@ -6,7 +6,7 @@ import pytest
 from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport
 from fedfit_coordinator.learners import learner_of
-from fedfit_coordinator.rounds import slicing
+from fedfit_coordinator.rounds import downloads
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import Learner, TaskRequest
@@ -50,10 +50,10 @@ def test_a_frozen_backbone_is_encoded_once_and_outlasts_versions_classes_and_res
     (device,) = run.create(1, method="head")
     first = task_model(run, device, run.task(device, RUNG))[1]["backbones"]
     with monkeypatch.context() as patch:
-        patch.delattr(slicing.wire, "backbone_hash")
+        patch.delattr(downloads.wire, "backbone_hash")
         send(run, device, sums_of(run.spec, 0))
         assert run.sweep() == 1
-        run.coordinator.classes.change(ADMIN, "f", ClassChange(add=["c"]))
+        run.coordinator.administration.change_classes(ADMIN, "f", ClassChange(add=["c"]))
         served, facts = run.served(device, RUNG)
         assert task_model(run, device, run.task(device, RUNG))[1]["backbones"] == first
     assert (facts["version"], facts["backbones"]) == (2, first[:1])

@@ -16,7 +16,7 @@ from tests.support.protocol import check_in, constant_changes
 
 
 def change(run, **fields):
-    return run.coordinator.classes.change(ADMIN, "f", ClassChange(**fields))
+    return run.coordinator.administration.change_classes(ADMIN, "f", ClassChange(**fields))
 
 
 def head_biases(run, device):
@@ -53,14 +53,14 @@ def test_an_update_that_arrived_counts_and_one_under_way_is_redone(run):
 def test_a_pinned_version_stays_as_it_was_and_a_rollback_takes_todays_classes(run):
     (device,) = run.create(1)
     run.train(device, value=0.01)
-    run.coordinator.versioning.set_pinned(ADMIN, "f", 1, pinned=True)
+    run.coordinator.administration.set_pinned(ADMIN, "f", 1, pinned=True)
     pinned, weights = onnx_file(run, version=1), head(run, device, 5)
     run.train(device, value=0.02)
     change(run, add=["c"], rename={"b": "bee"})
     change(run, remove=["a"])
     assert onnx_file(run, version=1) == pinned
     assert Predictor(onnx_file(run, version=3)).info.classes == ("a", "bee", "c")
-    run.coordinator.versioning.roll_back(ADMIN, "f", 1)
+    run.coordinator.administration.roll_back(ADMIN, "f", 1)
     assert Predictor(onnx_file(run)).info.classes == ("bee", "c")
     assert np.allclose(head(run, device, 5), weights[[1, 1]], atol=2e-3)
 

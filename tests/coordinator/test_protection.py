@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedfit_coordinator.aggregation import bounds
+from fedfit_coordinator import aggregation
 from fedfit_coordinator.store.records import UpdateSummary
 from fedfit_core.formats.wire import Payload
 from fedfit_core.model.blueprint import layout_of
@@ -78,8 +78,8 @@ def test_the_median_in_pieces_is_numpys_over_the_holders(chosen, values_at_once)
         for weights, selection in zip(models, chosen, strict=True)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bounds, "_VALUES_AT_ONCE", values_at_once)
-        medians = bounds.robust_changes(LAYOUT, 0.5, lambda _: payloads)
+        patch.setattr(aggregation, "_VALUES_AT_ONCE", values_at_once)
+        medians = aggregation.robust_changes(LAYOUT, 0.5, lambda _: payloads)
     spec = LAYOUT.tensors["mix.weight"]
     absent = np.ones((len(chosen), *spec.shape(LAYOUT.widths)), bool)
     for mask, selection in zip(absent, chosen, strict=True):
@@ -123,8 +123,8 @@ def test_wild_statistics_behind_ordinary_weights_are_bounded(run):
 
 def test_more_steps_allow_a_larger_change_but_claiming_them_has_a_limit():
     usual = [UpdateSummary(size=0.01, images=100, steps=16, rung=0, learner="gradients", id=1)]
-    limits = bounds.Bounds(LAYOUT, Policy(), {}, usual)
+    limits = aggregation.Bounds(LAYOUT, Policy(), {}, usual)
     allowed = [limits.share_kept(1, steps) for steps in (1, 16, 64, 10**9)]
     np.testing.assert_allclose(allowed, 0.05 * np.sqrt([1, 1, 4, 5]))
-    unlimited = bounds.Bounds(LAYOUT, Policy(max_weight=0), {}, usual)
+    unlimited = aggregation.Bounds(LAYOUT, Policy(max_weight=0), {}, usual)
     assert unlimited.share_kept(1, 1600) == pytest.approx(0.5)

@@ -143,7 +143,7 @@ def test_bad_sums_are_refused_and_leave_nothing(run, spoil, report, message):
 def test_a_rollback_is_refused_as_it_would_bring_erased_photos_back(run):
     run.create(0, method="head")
     with pytest.raises(InputError, match="revoke or erase"):
-        run.coordinator.versioning.roll_back(ADMIN, "f", 0)
+        run.coordinator.administration.roll_back(ADMIN, "f", 0)
     assert not run.status().can_roll_back
 
 

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from fedfit_coordinator.rounds.uploads import RoundSealedError
+from fedfit_coordinator.rounds.tasks import RoundSealedError
 from fedfit_core.support.errors import InputError, RefusedError
 
 

@@ -9,10 +9,10 @@ import pytest
 from sqlalchemy.exc import OperationalError
 
 from fedfit_coordinator.admin.metrics import Metrics
-from fedfit_coordinator.aggregation.bounds import robust_changes
-from fedfit_coordinator.background.sweeper import Sweeper
+from fedfit_coordinator.aggregation import robust_changes
+from fedfit_coordinator.background import Sweeper
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_coordinator.store.device_listings import DeviceFilter
+from fedfit_coordinator.store.listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_core.messages.protocol import RESTING_REASON
 from fedfit_core.options import PolicyChange
@@ -23,7 +23,7 @@ from tests.support.protocol import check_in, constant_changes
 
 
 def states(run):
-    page = run.coordinator.inspection.devices("f", DeviceFilter(), Window(limit=10))
+    page = run.coordinator.listings.devices("f", DeviceFilter(), Window(limit=10))
     return [one.state for one in sorted(page.items, key=lambda one: one.id)]
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedfit_coordinator.learners.base import KEPT_ROUNDS
-from fedfit_coordinator.store.device_listings import DeviceFilter
+from fedfit_coordinator.store.listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_core.formats.validation_set import ValidationSet
 from fedfit_core.messages.admin import DeviceOrder
@@ -25,7 +25,7 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 3), np.uint8)
 
 
 def roll_back(run, number):
-    return run.coordinator.versioning.roll_back(ADMIN, "f", number)
+    return run.coordinator.administration.roll_back(ADMIN, "f", number)
 
 
 def file(run, kind="onnx", **wanted):
@@ -61,7 +61,7 @@ def test_nothing_from_before_a_rollback_counts_after_it(run, asynchronous):
     for device, task in ((slow, held), (one, tasks[0])):
         with pytest.raises(RefusedError, match="called off"):
             run.upload(device, task, value=50)
-    refused = run.coordinator.inspection.tasks("f", 2, "refused", Window()).items
+    refused = run.coordinator.listings.tasks("f", 2, "refused", Window()).items
     assert [task.reason for task in refused] == ["an admin rolled back to version 0"] * 2
     assert (run.train(one), run.train(other)) == (1, 2) and run.biases(one).tolist() == [1] * 4
     assert run.coordinator.leasing.progress(one.federation_id).rollback_version == 2
@@ -77,7 +77,7 @@ def test_a_finished_federation_rolls_back_and_stays_finished(run):
 def test_a_pinned_version_outlives_retention_until_it_is_unpinned(run):
     (device,) = run.create(1)
     run.train(device)
-    before, set_pinned = file(run), run.coordinator.versioning.set_pinned
+    before, set_pinned = file(run), run.coordinator.administration.set_pinned
     set_pinned(ADMIN, "f", 1, True)
     for _ in range(KEPT_ROUNDS + 2):
         run.train(device)
@@ -224,9 +224,7 @@ def test_devices_sort_by_each_column_with_blanks_last(run, sort):
         run.upload(device, run.task(device, rung))
         report = model_report(used={"macs_fraction": 1 / rung}, version_in_use=5 - rung)
         run.coordinator.registry.accept_report(device, report)
-    read = partial(
-        run.coordinator.inspection.devices, "f", DeviceFilter(sort=sort, descending=True)
-    )
+    read = partial(run.coordinator.listings.devices, "f", DeviceFilter(sort=sort, descending=True))
     first = read(Window(limit=2))
     order = [one.id for one in first.items + read(Window(first.next)).items]
     ids = [device.id for device in devices]

@@ -24,7 +24,7 @@ def holding(*labels):
 
 def change(fleet, **fields):
     with closing(Database(str(fleet.folder / "db"))) as database:
-        Coordinator(database).classes.change(ADMIN, "f", ClassChange(**fields))
+        Coordinator(database).administration.change_classes(ADMIN, "f", ClassChange(**fields))
 
 
 @pytest.mark.parametrize("method", sorted(entry_points(group="fedfit.methods").names))

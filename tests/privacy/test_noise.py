@@ -17,8 +17,7 @@ from edge_sdk.channels.privacy_filter import PrivacyRequirements
 from edge_sdk.data.examples import Examples
 from edge_sdk.state import ledger
 from fedfit.simulation.transport import DirectTransport
-from fedfit_coordinator.store.backups import copy_database
-from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.database import Database, copy_database
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats import wire
@@ -120,7 +119,9 @@ def test_new_photos_new_classes_and_a_restored_coordinator_cost_nothing_more(fle
     run.images[0] = images_of(30, 5)
     run.round()
     copy_database(backup, run.database, replace=True), backup.close()
-    run.coordinator.classes.change(ADMIN, "f", ClassChange(add=("c",), remove=("a",)))
+    run.coordinator.administration.change_classes(
+        ADMIN, "f", ClassChange(add=("c",), remove=("a",))
+    )
     run.round()
     first, again = uploads(run)
     assert np.array_equal(again, [first[1], 0 * first[1]])
@@ -159,7 +160,7 @@ def test_the_apps_limit_holds_whatever_the_federation_asks(fleet, fields):
 def test_a_coordinator_cannot_weaken_what_a_device_joined_under(fleet, monkeypatch):
     run = fleet([SMALL], epsilon=1)
     with run.device(0):
-        run.coordinator.classes.change(ADMIN, "f", ClassChange(add=("c",)))
+        run.coordinator.administration.change_classes(ADMIN, "f", ClassChange(add=("c",)))
     weaker = run.spec.model_copy(update={"privacy": Privacy(), "roster_id": "x"})
     monkeypatch.setattr(DirectTransport, "read_spec", lambda *_: weaker)
     with pytest.raises(PrivacyError, match="changed the federation's protection"):

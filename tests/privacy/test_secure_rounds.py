@@ -76,7 +76,7 @@ def test_an_admins_act_discards_a_group_that_is_under_way(fleet, act):
     if act == "erase":
         run.coordinator.access.erase_device(ADMIN, "f", 4)
     else:
-        run.coordinator.classes.change(ADMIN, "f", ClassChange(add=("c",)))
+        run.coordinator.administration.change_classes(ADMIN, "f", ClassChange(add=("c",)))
     assert not any(one.accepted for one in run.step([0, 1, 2]).values())
     assert run.status().rounds_completed == 0
     run.round([0, 1, 2])

@@ -151,7 +151,7 @@ def test_classes_that_change_in_the_middle_of_a_step_are_followed(stage, few, du
 
     def change_first(ask):
         del world.faults[during]
-        world.coordinator.classes.change(ADMIN, "f", ClassChange(add=["dots"]))
+        world.coordinator.administration.change_classes(ADMIN, "f", ClassChange(add=["dots"]))
         return ask()
 
     world.faults[during] = change_first

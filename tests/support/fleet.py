@@ -61,7 +61,7 @@ class Fleet:
 
     def roll_back(self, version):
         with closing(Database(str(self.folder / "db"))) as database:
-            Coordinator(database).versioning.roll_back(ADMIN, self.spec.name, version)
+            Coordinator(database).administration.roll_back(ADMIN, self.spec.name, version)
 
     def _open(self, coordinator, name, fraction, images):
         state, transport = StateFolder(self.folder / name), DirectTransport(coordinator)

@@ -3,8 +3,8 @@
 from sqlalchemy import text
 
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_coordinator.store.audit import Actor
 from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.operations import Actor
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import TaskRequest

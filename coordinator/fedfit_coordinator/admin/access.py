@@ -4,12 +4,11 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.fleet.tokens import hash_token, issue, require_valid
-from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.rounds.progress import wake, withdraw_kept_update, withdraw_update
-from fedfit_coordinator.store import audit, device_listings, devices, leases, tokens
-from fedfit_coordinator.store.audit import Actor
+from fedfit_coordinator.store import devices, leases, listings, tokens
+from fedfit_coordinator.store.operations import Actor, Operations, audit
 from fedfit_coordinator.store.records import Federation
+from fedfit_coordinator.store.tokens import hash_token, issue, require_valid
 from fedfit_core.messages.admin import CreatedToken, DeviceStatus, TokenStatus
 from fedfit_core.options import NewToken
 from fedfit_core.support.errors import Refusal, RefusedError
@@ -42,22 +41,22 @@ class Access(Operations):
 
     def revoke_device(self, by: Actor, name: str, device_id: int) -> DeviceStatus:
         with self._changing(name) as (connection, federation, now):
-            if device_listings.one(connection, federation, now, device_id).revoked_at is None:
+            if listings.device_status(connection, federation, now, device_id).revoked_at is None:
                 _shut_out(connection, federation, device_id, now)
-                audit.record(connection, by, now, "revoke device", name, device=device_id)
-            return device_listings.one(connection, federation, now, device_id)
+                audit(connection, by, now, "revoke device", name, device=device_id)
+            return listings.device_status(connection, federation, now, device_id)
 
     def erase_device(self, by: Actor, name: str, device_id: int) -> None:
         """Its rows go. What it added to published versions and to totals stays."""
         with self._changing(name) as (connection, federation, now):
-            device_listings.one(connection, federation, now, device_id)
+            listings.device_status(connection, federation, now, device_id)
             _shut_out(connection, federation, device_id, now)
             devices.remove(connection, device_id)
-            audit.record(connection, by, now, "erase device", name, device=device_id)
+            audit(connection, by, now, "erase device", name, device=device_id)
 
     def _record(self, connection: Connection, by: Actor, action: str, token: TokenStatus) -> None:
         now = self._clock()
-        audit.record(connection, by, now, action, token.federation, token=token.id, role=token.role)
+        audit(connection, by, now, action, token.federation, token=token.id, role=token.role)
 
 
 def _shut_out(connection: Connection, federation: Federation, device_id: int, now: float) -> None:

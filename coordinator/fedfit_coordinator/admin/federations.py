@@ -1,21 +1,23 @@
-"""A federation's life: create, change, pause, extend and delete it."""
+"""A federation's life: create it, change its policy, classes or versions, and delete it."""
 
+import secrets
 from dataclasses import replace
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
-from fedfit_coordinator.fleet.tokens import issue
+from fedfit_coordinator.admin import validation
 from fedfit_coordinator.learners import learner_of
-from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.rounds import deadlines
-from fedfit_coordinator.rounds.progress import wake
-from fedfit_coordinator.store import audit, devices, federations, rounds, versions
-from fedfit_coordinator.store.audit import Actor
-from fedfit_coordinator.store.live_round import call_off_round, open_next_round
+from fedfit_coordinator.rounds.progress import drop_old_payloads, publish_at_once, wake
+from fedfit_coordinator.store import devices, federations, rounds, updates, versions
+from fedfit_coordinator.store.operations import Actor, Operations, audit
 from fedfit_coordinator.store.records import Federation
+from fedfit_coordinator.store.tokens import issue
+from fedfit_core.class_changes import ClassChange
 from fedfit_core.creation import NewFederation, Start, check_average
-from fedfit_core.messages.federation import Origin
+from fedfit_core.messages.admin import ChangedClasses
+from fedfit_core.messages.federation import FederationSpec, Origin
 from fedfit_core.options import NewToken, Policy, PolicyChange
 from fedfit_core.privacy.settings import check_policy
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
@@ -45,8 +47,8 @@ class Administration(Operations):
                 )
                 if start and start.repairs:
                     versions.add_repairs(connection, federation.id, start.repairs)
-                rounds.open_round(connection, federation.id, number=1, base_version=0, now=now)
-                audit.record(connection, by, now, "create", spec.name, method=spec.method)
+                rounds.open_next(connection, federation, now)
+                audit(connection, by, now, "create", spec.name, method=spec.method)
         except IntegrityError as error:
             message = f"a federation named {request.name!r} exists already"
             raise RefusedError(Refusal.CONFLICT, message) from error
@@ -72,13 +74,58 @@ class Administration(Operations):
                     deadlines.resume(connection, federation, now)
                 paused_at = now if paused else None
                 federations.change(connection, federation.id, paused=paused, paused_at=paused_at)
-                audit.record(connection, by, now, "pause" if paused else "resume", name)
+                audit(connection, by, now, "pause" if paused else "resume", name)
+
+    def change_classes(self, by: Actor, name: str, change: ClassChange) -> ChangedClasses:
+        """Publishes a version at once.
+
+        Updates that have arrived still count. A device at work keeps its place, and trains again.
+        """
+        with self._changing(name) as (connection, federation, now):
+            spec, version = change.applied_to(federation.spec), None
+            if not change.dry_run:
+                version = _publish_classes(connection, federation, spec, now)
+                detail = change.model_dump(mode="json", exclude_defaults=True)
+                audit(connection, by, now, "change classes", name, **detail)
+        return ChangedClasses(classes=spec.classes, version=version)
+
+    def set_pinned(self, by: Actor, name: str, number: int, pinned: bool) -> None:
+        with self._changing(name) as (connection, federation, now):
+            find = versions.get_kept if pinned else versions.get
+            if (version := find(connection, federation.id, number)).pinned != pinned:
+                versions.change(connection, version, pinned=pinned)
+                drop_old_payloads(connection, federation)
+                action = "pin" if pinned else "unpin"
+                audit(connection, by, now, action, name, version=number)
+
+    def roll_back(self, by: Actor, name: str, number: int) -> int:
+        """Publish an earlier version's weights as a new one, and return its number.
+
+        Numbers only rise, so every cache and waiting device sees it as news.
+        """
+        with self._changing(name) as (connection, federation, now):
+            learner = learner_of(spec := federation.spec)
+            if reason := learner.why_no_rollback():
+                raise InputError(f"method {spec.method!r} {reason}")
+            target = versions.get_kept(connection, federation.id, number)
+            half, state = learner.half, versions.load(connection, target)
+            if earlier := versions.earlier_spec(connection, target):
+                state = half.state_from(earlier, state)
+            state = half.at_rest(state)
+            rounds.call_off(connection, federation, f"an admin rolled back to version {number}")
+            facts = {"rounds_trained": target.rounds_trained, "rollback_of": number}
+            published = publish_at_once(connection, federation, state, now, **facts).version
+            wake(connection, federation, now)
+            rollback = {"rollback_version": published, "rollback_id": secrets.token_hex(8)}
+            federations.change(connection, federation.id, **rollback)
+            audit(connection, by, now, "rollback", name, to=number, published=published)
+        return published
 
     def delete(self, by: Actor, name: str) -> None:
         with self._changing(name) as (connection, federation, now):
             devices.end_tokens_of(connection, federation.id, federations.DELETED)
             federations.remove(connection, federation.id)
-            audit.record(connection, by, now, "delete", name)
+            audit(connection, by, now, "delete", name)
 
 
 def _change(
@@ -101,7 +148,22 @@ def _change(
     wake(connection, old, now)
     new = federations.change(connection, old.id, policy=policy.model_dump_json())
     if new.finished and not old.finished:
-        call_off_round(connection, new, "an admin ended the federation")
+        rounds.call_off(connection, new, "an admin ended the federation")
     elif old.finished:
-        open_next_round(connection, new, now)
-    audit.record(connection, by, now, action, old.name, **values)
+        rounds.open_next(connection, new, now)
+    audit(connection, by, now, action, old.name, **values)
+
+
+def _publish_classes(
+    connection: Connection, old: Federation, spec: FederationSpec, now: float
+) -> int:
+    last, learner = versions.latest(connection, old), learner_of(spec)
+    state = learner.half.state_from(old.spec, versions.load(connection, last))
+    learner.channel.change_classes(connection, old, now)
+    versions.record_spec(connection, old.id, old.spec)
+    updates.record_classes(connection, old.id, old.spec.class_index.numbers)
+    wake(connection, old, now)
+    new = federations.change(connection, old.id, spec=spec.model_dump_json())
+    validation.follow_classes(connection, new)
+    kept = {"caution": old.caution, "rounds_trained": last.rounds_trained}
+    return publish_at_once(connection, new, state, now, **kept).version

@@ -1,4 +1,4 @@
-"""What admins can read."""
+"""The status of a federation and of its versions, as admins see it."""
 
 import math
 from dataclasses import asdict
@@ -6,48 +6,25 @@ from dataclasses import asdict
 from sqlalchemy import Connection
 
 from fedfit_coordinator.learners import learner_of
-from fedfit_coordinator.operations import Operations
 from fedfit_coordinator.rounds.progress import count_round, progress_of
 from fedfit_coordinator.rounds.rules import RoundCounts
-from fedfit_coordinator.store import (
-    audit,
-    channel_use,
-    device_listings,
-    devices,
-    federations,
-    reports,
-    round_listings,
-    rounds,
-    tokens,
-    validation,
-    versions,
-)
-from fedfit_coordinator.store.device_listings import DeviceFilter
-from fedfit_coordinator.store.live_round import current_round
+from fedfit_coordinator.store import devices, federations, listings, rounds, validation, versions
+from fedfit_coordinator.store.operations import Operations
 from fedfit_coordinator.store.paging import Window
 from fedfit_coordinator.store.records import Federation, Round, Version
 from fedfit_core.messages.admin import (
-    AuditEntry,
-    ChannelUse,
-    DeviceStatus,
     Estimate,
     FederationStatus,
     FederationSummary,
-    Holding,
     LiveRound,
     Page,
-    RoundStatus,
     RungAccuracy,
     RungStatus,
-    TaskState,
-    TaskStatus,
-    TokenStatus,
     Traffic,
     VersionStatus,
 )
 from fedfit_core.methods import method_named
 from fedfit_core.model.folding import exported_layout
-from fedfit_core.support.errors import Refusal, RefusedError
 
 
 class Inspection(Operations):
@@ -66,28 +43,6 @@ class Inspection(Operations):
         with self._reading(name) as (connection, federation):
             return read_status(connection, federation, self._clock())
 
-    def devices(self, name: str, only: DeviceFilter, window: Window) -> Page[DeviceStatus]:
-        with self._reading(name) as (connection, federation):
-            return device_listings.page(connection, federation, self._clock(), only, window)
-
-    def device(self, name: str, device_id: int) -> DeviceStatus:
-        with self._reading(name) as (connection, federation):
-            return device_listings.one(connection, federation, self._clock(), device_id)
-
-    def rounds(self, name: str, window: Window) -> Page[RoundStatus]:
-        with self._reading(name) as (connection, federation):
-            return round_listings.round_page(connection, federation.id, window)
-
-    def tasks(
-        self, name: str, number: int, state: TaskState | None, window: Window
-    ) -> Page[TaskStatus]:
-        with self._reading(name) as (connection, federation):
-            now = self._clock()
-            page = round_listings.task_page(connection, federation.id, number, now, state, window)
-            if not (page.items or rounds.find(connection, federation.id, number)):
-                raise RefusedError(Refusal.NOT_FOUND, f"{name!r} has no round {number}")
-            return page
-
     def versions(self, name: str, window: Window, *, kept: bool = False) -> Page[VersionStatus]:
         with self._reading(name) as (connection, federation):
             page = versions.page(connection, federation.id, window, kept=kept)
@@ -98,34 +53,13 @@ class Inspection(Operations):
             found = versions.get(connection, federation.id, number)
             return version_statuses(connection, federation, [found])[0]
 
-    def channel_use(self, name: str) -> ChannelUse:
-        with self._reading(name) as (connection, federation):
-            counts = channel_use.load(connection, federation.id, federation.spec.layout.widths)
-        return ChannelUse(updates={group: own.tolist() for group, own in counts.items()})
-
-    def holdings(self, name: str, only: DeviceFilter, window: Window) -> Page[Holding]:
-        with self._reading(name) as (connection, federation):
-            return device_listings.holdings(connection, federation, self._clock(), only, window)
-
-    def tokens(self, window: Window, federation: str | None = None) -> Page[TokenStatus]:
-        with self._database.read() as connection:
-            return tokens.page(connection, window, federation)
-
-    def token(self, token_id: int) -> TokenStatus:
-        with self._database.read() as connection:
-            return tokens.get(connection, token_id)
-
-    def audit_log(self, federation: str | None, window: Window) -> Page[AuditEntry]:
-        with self._database.read() as connection:
-            return audit.page(connection, federation, window)
-
     def check_database(self) -> None:
         with self._database.read() as connection:
             federations.page(connection, Window(limit=1))
 
 
 def read_summary(connection: Connection, federation: Federation, now: float) -> FederationSummary:
-    current = current_round(connection, federation) if federation.paused else None
+    current = rounds.current(connection, federation) if federation.paused else None
     counts = count_round(connection, federation, current, now) if current else None
     return _summary(federation, devices.count_by_rung(connection, federation.id), counts)
 
@@ -149,7 +83,7 @@ def _summary(
 def read_status(connection: Connection, federation: Federation, now: float) -> FederationStatus:
     spec, devices_at = federation.spec, devices.count_by_rung(connection, federation.id)
     last = rounds.find(connection, federation.id, federation.rounds_completed)
-    current = current_round(connection, federation)
+    current = rounds.current(connection, federation)
     counts = count_round(connection, federation, current, now) if current else None
     live = _live_round(connection, current, counts, now) if current and counts else None
     learner = learner_of(spec)
@@ -190,10 +124,10 @@ def _live_round(
     connection: Connection, round_: Round, counts: RoundCounts, now: float
 ) -> LiveRound:
     return LiveRound(
-        **dict(round_listings.statuses(connection, [round_])[0]),
+        **dict(listings.round_statuses(connection, [round_])[0]),
         wanted=counts.target,
         training=counts.working,
-        stragglers=round_listings.stragglers(connection, round_.federation_id, now),
+        stragglers=listings.stragglers(connection, round_.federation_id, now),
     )
 
 
@@ -218,15 +152,15 @@ def _ladder(
 def version_statuses(
     connection: Connection, federation: Federation, found: list[Version]
 ) -> list[VersionStatus]:
-    reported = reports.by_version_and_rung(connection, federation.id, [v.number for v in found])
+    reported = versions.reported(connection, federation.id, [v.number for v in found])
 
     def status(version: Version) -> VersionStatus:
         scores, sums = dict(enumerate(version.scores or ())), reported.get(version.number, {})
         accuracy = [
-            _accuracy(rung, scores.get(rung), sums.get(rung, reports.Sums()))
+            _accuracy(rung, scores.get(rung), sums.get(rung, versions.ReportSums()))
             for rung in sorted(scores.keys() | sums.keys())
         ]
-        total = reports.Sums(*map(sum, zip(*sums.values(), strict=True)))
+        total = versions.ReportSums(*map(sum, zip(*sums.values(), strict=True)))
         figures = {
             "accuracy": accuracy,
             "shared": _pooled(total.correct_before, total.images_before),
@@ -241,7 +175,7 @@ def _pooled(correct: float, images: int) -> Estimate | None:
     return Estimate.of(min(1, correct / max(1, images)), images)
 
 
-def _accuracy(rung: int, score: float | None, sums: reports.Sums) -> RungAccuracy:
+def _accuracy(rung: int, score: float | None, sums: versions.ReportSums) -> RungAccuracy:
     return RungAccuracy(
         rung=rung,
         validation=score,

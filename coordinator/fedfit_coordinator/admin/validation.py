@@ -3,15 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from sqlalchemy import Connection
 
-from fedfit_coordinator.operations import Clock, Operations
 from fedfit_coordinator.rounds.downloads import LatestVersions, require_whole_model
-from fedfit_coordinator.store import audit, federations, validation, versions
-from fedfit_coordinator.store.audit import Actor
-from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store import federations, validation, versions
+from fedfit_coordinator.store.operations import Actor, Operations, audit
 from fedfit_coordinator.store.records import Federation, Version
 from fedfit_coordinator.store.validation import Cells
 from fedfit_core.formats.validation_set import ValidationSet
@@ -31,11 +30,10 @@ class _Abandoned(Exception):
     """The coordinator is stopping, or the set has been replaced."""
 
 
+@dataclass
 class Validation(Operations):
-    def __init__(self, database: Database, clock: Clock, latest: LatestVersions) -> None:
-        super().__init__(database, clock)
-        self._latest = latest
-        self._last_federation = 0
+    _latest: LatestVersions
+    _last_federation: int = 0
 
     def replace_set(self, by: Actor, name: str, body: bytes | None) -> None:
         with self._database.read() as connection:
@@ -55,7 +53,7 @@ class Validation(Operations):
                 raise RefusedError(Refusal.CONFLICT, f"{name!r} has changed meanwhile")
             validation.replace(connection, federation.id, parts)
             images = sum(len(part.labels) for part in parts)
-            audit.record(connection, by, now, "validation set", name, images=images)
+            audit(connection, by, now, "validation set", name, images=images)
 
     def confusion(self, name: str, number: int | None, rung: int | None) -> Confusion:
         """By default of the latest version that has been scored, at its most accurate size."""

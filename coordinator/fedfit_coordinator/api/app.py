@@ -1,53 +1,45 @@
-"""The FastAPI application."""
+"""The FastAPI application, with the dashboard and the API's own page."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
+from importlib.resources import files
 from typing import Any
 
-from fastapi import FastAPI
-from starlette.types import ASGIApp
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Scope
 
 from fedfit_coordinator.admin.metrics import Metrics
-from fedfit_coordinator.api import (
-    device_routes,
-    federation_routes,
-    fleet_routes,
-    group_routes,
-    health_routes,
-    openapi,
-    piece_routes,
-    problems,
-    token_routes,
-    version_routes,
-)
+from fedfit_coordinator.api import admin_routes, device_routes, monitoring, openapi, problems
 from fedfit_coordinator.api.bodies import BodyBuffers
 from fedfit_coordinator.api.context import Service
 from fedfit_coordinator.api.limits import SlowBodyLimit, Turnstile
-from fedfit_coordinator.api.pages import install_pages
-from fedfit_coordinator.api.tracing import Tracing
-from fedfit_coordinator.background.scorer import Scorer
-from fedfit_coordinator.background.sweeper import Sweeper
+from fedfit_coordinator.api.monitoring import Tracing
+from fedfit_coordinator.background import Scorer, Sweeper
 from fedfit_coordinator.coordinator import Coordinator
-from fedfit_coordinator.fleet.tokens import hash_token
+from fedfit_coordinator.store.tokens import hash_token
 
 MAX_JSON_BYTES = 4 * 2**20
 
 # Tried in this order, so the busiest come first.
-_ROUTERS = (
-    device_routes.router,
-    device_routes.joining,
-    group_routes.router,
-    piece_routes.of_devices,
-    piece_routes.of_admins,
-    federation_routes.router,
-    fleet_routes.router,
-    version_routes.router,
-    token_routes.router,
-    health_routes.public,
-    health_routes.router,
+_ROUTERS = (*device_routes.ROUTERS, *admin_routes.ROUTERS, *monitoring.ROUTERS)
+
+_FOLDER = files("fedfit_coordinator") / "dashboard"
+
+_OWN_ONLY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
+_POLICIES = {
+    "index.html": f"{_OWN_ONLY}; img-src 'self'; require-trusted-types-for 'script'",
+    "docs.html": f"{_OWN_ONLY}; img-src 'self' data:",
+}
+
+# Without this a browser could mix two releases' scripts after an upgrade.
+_ALWAYS_ASK = {"Cache-Control": "no-cache"}
 
 
 class _App(FastAPI):
@@ -95,5 +87,29 @@ def create_app(coordinator: Coordinator, admin_token: str, public_url: str | Non
     app.add_middleware(SlowBodyLimit)
     for router in _ROUTERS:
         app.include_router(router)
-    install_pages(app)
+    _install_pages(app)
     return app
+
+
+class _Assets(StaticFiles):
+    # By our own table: Windows' registry can call a script plain text, which then does not run.
+    _TYPES = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}  # noqa: RUF012
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        media_type = self._TYPES.get(path.rpartition(".")[2], "text/plain")
+        response.headers.update(_ALWAYS_ASK | {"Content-Type": f"{media_type}; charset=utf-8"})
+        return response
+
+
+def _install_pages(app: FastAPI) -> None:
+    """They hold no data, and load nothing from elsewhere."""
+    for path, name in (("/", "index.html"), ("/docs", "docs.html")):
+
+        async def page(_: Request, name: str = name) -> Response:
+            headers = {"Content-Security-Policy": _POLICIES[name], "Referrer-Policy": "no-referrer"}
+            return FileResponse(str(_FOLDER / name), headers=_ALWAYS_ASK | headers)
+
+        app.add_route(path, page, include_in_schema=False)
+    app.mount("/assets", _Assets(directory=str(_FOLDER / "assets")))
+    app.mount("/swagger", _Assets(packages=[("fastapi_offline", "static")]))

@@ -13,9 +13,8 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
-from fedfit_coordinator.fleet.pieces import Pieces
-from fedfit_coordinator.rounds.slicing import Download
-from fedfit_coordinator.store.pieces import Body
+from fedfit_coordinator.rounds.downloads import Download
+from fedfit_coordinator.store.pieces import Body, Pieces
 from fedfit_coordinator.store.records import Device
 from fedfit_core.formats import wire
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
@@ -32,6 +31,7 @@ _IN_MEMORY_BYTES = 48 * 2**20
 
 
 Digest = Annotated[str, Path(pattern=wire.DIGEST_PATTERN, description="LENGTH-CRC32 of the body")]
+Offset = Annotated[int, Query(ge=0, le=wire.MAX_BYTES, description="Of this piece in the body")]
 Earlier = Annotated[
     str | None,
     Query(pattern=wire.DIGEST_PATTERN, description="The whole body's digest, if this is its end"),

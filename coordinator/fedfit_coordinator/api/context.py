@@ -9,11 +9,14 @@ import anyio
 from fastapi import Depends, Path, Query, Request
 
 from fedfit_coordinator.admin.metrics import Metrics
-from fedfit_coordinator.api.bodies import BodyBuffers
+from fedfit_coordinator.api.bodies import BodyBuffers, pieces_of
 from fedfit_coordinator.api.limits import Rates
-from fedfit_coordinator.background.sweeper import Sweeper
+from fedfit_coordinator.background import Sweeper
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.paging import Window
+from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import LARGEST_PIECE_BYTES, StoredPieces
+from fedfit_core.support.errors import Refusal, RefusedError
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -62,6 +65,17 @@ class Service:
         """What a whole fleet may ask at once queues apart from the work that closes rounds."""
         async with self._fleet_turns:
             return await self.for_device(work, *arguments)
+
+    async def store_piece(
+        self, request: Request, digest: str, offset: int, limit: int
+    ) -> StoredPieces:
+        """Of a large body. Its own route gets the last, with `?pieces=DIGEST`."""
+        if wire.length_in(digest) > limit:
+            raise RefusedError(Refusal.TOO_LARGE, f"the whole body is at most {limit} bytes")
+        add, body = self.coordinator.pieces.add, pieces_of(request, digest)
+        async with self.bodies.of(request, LARGEST_PIECE_BYTES, "a piece") as piece:
+            received = await self.for_device(lambda: add(body, offset, piece.read()))
+        return StoredPieces(received=received)
 
 
 async def _service(request: Request) -> Service:

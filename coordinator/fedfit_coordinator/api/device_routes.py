@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from functools import partial
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, Literal
 
 from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel, Field
@@ -14,20 +14,24 @@ from fedfit_coordinator.api.bodies import (
     BINARY_BODY,
     FILE_REPLY,
     BinaryResponse,
+    Digest,
     Earlier,
     Held,
+    Offset,
     file_response,
     resumed,
 )
 from fedfit_coordinator.api.context import Running, Service
 from fedfit_coordinator.api.guards import Caller, JoinTokenId, guarded_router
-from fedfit_coordinator.rounds.uploads import Expected, RoundSealedError
+from fedfit_coordinator.rounds.tasks import Expected, RoundSealedError
 from fedfit_coordinator.store.database import OUTAGES
 from fedfit_coordinator.store.records import Device
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
     BACKBONE_HASH_PATTERN,
+    LARGEST_PIECE_BYTES,
     LONGEST_WAIT_SECONDS,
     CheckIn,
     Enrolment,
@@ -38,6 +42,7 @@ from fedfit_core.messages.protocol import (
     Progress,
     Receipt,
     RunReply,
+    StoredPieces,
     TaskReply,
     TaskRequest,
 )
@@ -45,8 +50,12 @@ from fedfit_core.support.errors import Refusal, RefusedError
 
 joining = guarded_router(guards.joiner, "/v1/device", "device")
 router = guarded_router(guards.device, "/v1/device", "device")
+# For secure aggregation, after an update that held only public keys.
+groups = guarded_router(guards.device, "/v1/device/tasks/{task_id}/group", "device")
+ROUTERS = (router, joining, groups)
 
 TaskId = Annotated[int, Path(ge=0, lt=2**63)]
+Wait = Annotated[float, Query(ge=0, le=LONGEST_WAIT_SECONDS, description="For something to do")]
 
 _SMALL_BYTES = 64 * 2**10
 _AND_MODEL: dict[str, Any] = {"content": {wire.MEDIA_TYPE: {}}}
@@ -202,6 +211,42 @@ async def report_model(service: Running, device: Caller, body: ModelReport) -> N
     await service.for_whole_fleet(service.coordinator.registry.accept_report, device, body)
 
 
+@router.put("/pieces/{digest}", max_body_size=LARGEST_PIECE_BYTES, openapi_extra=BINARY_BODY)
+async def upload_piece_of_update(
+    service: Running, device: Caller, request: Request, digest: Digest, offset: Offset = 0
+) -> StoredPieces:
+    """An empty piece asks where to go on."""
+    limit = await service.for_device(service.coordinator.uploads.largest_bytes, device)
+    return await service.store_piece(request, digest, offset, limit)
+
+
+@groups.get("")
+async def read_group(
+    service: Running, device: Caller, task_id: TaskId, wait: Wait = 0
+) -> GroupView:
+    """What the device has to send next, or what became of its update."""
+    return await _await_turn(service, device, task_id, wait)
+
+
+@groups.put("/{phase}", max_body_size=wire.MAX_BYTES, openapi_extra=BINARY_BODY)
+async def answer_group(
+    service: Running,
+    device: Caller,
+    request: Request,
+    task_id: TaskId,
+    phase: Literal["share", "upload", "unmask"],
+    wait: Wait = 0,
+    pieces: Earlier = None,
+) -> GroupView:
+    """Encrypted shares, the masked update, or the shares that take the masks off the sum."""
+    answer = service.coordinator.groups.answer
+    limit = await service.for_device(service.coordinator.uploads.largest_bytes, device)
+    async with service.bodies.of(request, limit, "an answer", pieces) as body, service.update_turns:
+        await service.for_device(lambda: answer(device, task_id, Phase(phase), body.read()))
+    service.sweeper.nudge()
+    return await _await_turn(service, device, task_id, wait)
+
+
 def _take_task(
     service: Service, device: Device, request: TaskRequest, with_model: bool
 ) -> tuple[TaskReply, bytes | None]:
@@ -250,3 +295,18 @@ async def _accept(service: Service, device: Device, expected: Expected, body: IO
         # A refusal too can be the last thing that the round waited for.
         service.sweeper.nudge()
         raise
+
+
+async def _await_turn(service: Service, device: Device, task_id: int, seconds: float) -> GroupView:
+    until, sweeper = time.monotonic() + seconds, service.sweeper
+    with sweeper.waiting.watching(device.federation_id):
+        while True:
+            view, version, step = await service.for_device(
+                service.coordinator.groups.view, device, task_id
+            )
+            left = until - time.monotonic()
+            if view.phase != Phase.WAITING or left <= 0 or sweeper.stopping:
+                return view
+            await sweeper.waiting.await_version(
+                device.federation_id, version, left, group_step=step
+            )

@@ -12,10 +12,10 @@ from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 
 from fedfit_coordinator.api.context import Service
-from fedfit_coordinator.fleet.tokens import hash_token
 from fedfit_coordinator.logs import request_id
-from fedfit_coordinator.store.audit import Actor
+from fedfit_coordinator.store.operations import Actor
 from fedfit_coordinator.store.records import Device
+from fedfit_coordinator.store.tokens import hash_token
 from fedfit_core.messages.protocol import PROTOCOL, PROTOCOL_HEADER
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation.bounds import Bounds
-from fedfit_coordinator.operations import Clock
+from fedfit_coordinator.aggregation import Bounds
 from fedfit_coordinator.store import updates
 from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store.operations import Clock
 from fedfit_coordinator.store.records import Device, Federation, Lease, Round, Update, UpdateSummary
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.federation import FederationSpec

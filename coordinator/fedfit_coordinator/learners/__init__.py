@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation.checks import Aggregate, checked_result
+from fedfit_coordinator.aggregation import Aggregate, checked_result
 from fedfit_coordinator.channels import channel_of
 from fedfit_coordinator.learners.base import ServerLearner
 from fedfit_coordinator.learners.gradients import Gradients

@@ -8,8 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation.bounds import Bounds
-from fedfit_coordinator.aggregation.checks import Aggregate, require_roster
+from fedfit_coordinator.aggregation import Aggregate, Bounds, require_roster
 from fedfit_coordinator.channels.plain import BoundsFor, Channel, Collected
 from fedfit_coordinator.methods import ServerHalf
 from fedfit_coordinator.store import rounds, updates
@@ -111,11 +110,8 @@ class ServerLearner(ABC):
             self.channel.drop_payloads(connection, old)
 
     def why_no_rollback(self) -> str | None:
-        return (
-            None
-            if method_named(self.spec.method).shares_model
-            else "has no shared model to roll back"
-        )
+        is_shared = method_named(self.spec.method).shares_model
+        return None if is_shared else "has no shared model to roll back"
 
     def collect(
         self, connection: Connection, federation: Federation, round_: Round, base: SharedState

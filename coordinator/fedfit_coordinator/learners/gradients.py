@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedfit_coordinator.aggregation.bounds import agreeing_on, robust_changes
-from fedfit_coordinator.aggregation.checks import change_size
+from fedfit_coordinator.aggregation import agreeing_on, change_size, robust_changes
 from fedfit_coordinator.channels.plain import Collected
 from fedfit_coordinator.learners.base import ServerLearner
 from fedfit_coordinator.store.records import SharedState, Update

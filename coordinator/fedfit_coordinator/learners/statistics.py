@@ -6,18 +6,11 @@ from dataclasses import replace
 import numpy as np
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation.checks import Aggregate, checked_result
+from fedfit_coordinator.aggregation import Aggregate, checked_result
 from fedfit_coordinator.channels.plain import Collected
 from fedfit_coordinator.learners.base import BackboneOf, ServerLearner
 from fedfit_coordinator.store import devices, updates, versions
-from fedfit_coordinator.store.records import (
-    Arrival,
-    Device,
-    Federation,
-    Round,
-    SharedState,
-    Update,
-)
+from fedfit_coordinator.store.records import Arrival, Device, Federation, Round, SharedState, Update
 from fedfit_core.formats import wire
 from fedfit_core.formats.wire import Payload, TensorForm
 from fedfit_core.messages.protocol import Learner, UpdateReport

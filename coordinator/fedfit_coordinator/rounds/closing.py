@@ -3,17 +3,18 @@
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
 from fedfit_coordinator.channels import channel_of
 from fedfit_coordinator.learners import aggregate, learner_of
-from fedfit_coordinator.operations import Clock, Operations
 from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.downloads import LatestVersions
 from fedfit_coordinator.rounds.progress import add_version, count_round, rest_if_learnt
-from fedfit_coordinator.store import channel_use, federations, rounds, updates, versions
-from fedfit_coordinator.store.database import OUTAGES, Database
+from fedfit_coordinator.store import federations, rounds, updates, versions
+from fedfit_coordinator.store.database import OUTAGES
+from fedfit_coordinator.store.operations import Operations
 from fedfit_coordinator.store.records import Federation, Round, RoundState
 from fedfit_core.methods import method_named
 from fedfit_core.support.wording import amount
@@ -21,10 +22,9 @@ from fedfit_core.support.wording import amount
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class Closing(Operations):
-    def __init__(self, database: Database, clock: Clock, latest: LatestVersions) -> None:
-        super().__init__(database, clock)
-        self._latest = latest
+    _latest: LatestVersions
 
     def due_rounds(self) -> list[Round]:
         """Seal what is complete, and return every round that waits to be published."""
@@ -70,8 +70,7 @@ class Closing(Operations):
 
     def publish(self, round_: Round) -> None:
         """Safe to run twice, or in two processes at once: only one result is kept."""
-        with self._database.read() as connection:
-            federation = federations.get(connection, round_.federation_id)
+        with self._reading(round_.federation_id) as (connection, federation):
             spec, learner = federation.spec, learner_of(federation.spec)
             if (round_ := rounds.get(connection, round_.id)).state != RoundState.SEALED:
                 return
@@ -84,14 +83,13 @@ class Closing(Operations):
             trained = version.rounds_trained
             if method_named(spec.method).shares_model and not flaw:
                 trained = learner.half.rounds_trained(state, trained, rungs)
-            use = channel_use.load(connection, federation.id, spec.layout.widths)
-            use = channel_use.counted_on(use, updates.selections(connection, round_.id))
+            use = federations.load_channel_use(connection, federation.id, spec.layout.widths)
+            use = federations.with_channels_counted(use, updates.selections(connection, round_.id))
         encoded, now = versions.EncodedState.of(spec.layout, state), self._clock()
 
         result = {"closed_at": now, "clipped": clipped, "flaw": flaw, **totals._asdict()}
         # If a power cut undoes this, the same version is made again from the same updates.
-        with self._database.write(durable=False) as connection:
-            federation = federations.get(connection, federation.id, lock=True)
+        with self._changing(federation.id, durable=False) as (connection, federation, _):
             # Erasing a device can have taken an update out meanwhile.
             is_same = federation.version == version.number
             if not (is_same and updates.ids_in(connection, round_.id) == counted):
@@ -111,7 +109,7 @@ class Closing(Operations):
             )
             rest_if_learnt(connection, federation)
             version = versions.latest(connection, federation)
-            channel_use.save(connection, federation.id, use)
+            federations.save_channel_use(connection, federation.id, use)
             federations.count_on(
                 connection,
                 federation.id,

@@ -7,7 +7,6 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.channels import channel_of
 from fedfit_coordinator.store import devices, federations, leases, rounds
-from fedfit_coordinator.store.live_round import current_round
 from fedfit_coordinator.store.records import Federation, LeaseState
 from fedfit_core.messages.protocol import GRACE_SECONDS
 
@@ -46,7 +45,7 @@ def restart(connection: Connection, federation: Federation, now: float) -> None:
     seconds = federation.policy.deadline_seconds
     if (federation.paused_at or 0) > now:
         federation = federations.change(connection, federation.id, paused_at=now)
-    if (round_ := current_round(connection, federation)) and round_.deadline_at is not None:
+    if (round_ := rounds.current(connection, federation)) and round_.deadline_at is not None:
         rounds.start_clock(connection, round_.id, now, seconds)
     _move(connection, federation, now, lambda _: federation.round_time(now) + seconds)
     devices.expect_again(connection, federation.id, now, now + GRACE_SECONDS)
@@ -79,10 +78,10 @@ def _earliest_round(federation: Federation) -> int:
 def _move(
     connection: Connection, federation: Federation, now: float, moved: Callable[[float], float]
 ) -> None:
-    if (round_ := current_round(connection, federation)) is None:
+    if (round_ := rounds.current(connection, federation)) is None:
         return
     if round_.deadline_at is not None:
-        rounds.set_deadline(connection, round_.id, moved(round_.deadline_at))
+        rounds.change(connection, round_.id, deadline_at=moved(round_.deadline_at))
     channel_of(federation.spec).move_deadlines(connection, round_, moved)
     for lease in leases.working_in(connection, federation.id, _earliest_round(federation)):
         leases.move(connection, lease, moved(lease.due_at), now + RETURN_SECONDS)

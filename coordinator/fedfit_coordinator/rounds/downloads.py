@@ -1,31 +1,215 @@
-"""Find the version that a device or an admin asks for. The latest is held in memory."""
+"""Give a device or an admin the version and size that it asks for. The latest stays in memory."""
 
+import hashlib
+import math
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
+import numpy as np
 from sqlalchemy import Connection
 
 from fedfit_coordinator.learners import learner_of
-from fedfit_coordinator.rounds.leasing import own_lease, staleness_of, task_seed
-from fedfit_coordinator.rounds.slicing import (
-    Backbones,
-    Download,
-    FileFormat,
-    VersionSlicer,
-    identity_of,
-)
+from fedfit_coordinator.learners.base import BackboneOf, ServerLearner
+from fedfit_coordinator.rounds.rules import largest_trained
+from fedfit_coordinator.rounds.tasks import own_lease, staleness_of, task_seed
 from fedfit_coordinator.store import federations, leases, rounds, updates, versions
-from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import check_rung
+from fedfit_coordinator.store.operations import Operations
 from fedfit_coordinator.store.records import Device, Federation, Round, SharedState, Version
+from fedfit_core.formats import wire
+from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import method_named, settings_of
+from fedfit_core.methods.statistics import FIT, HeadStatistics
+from fedfit_core.model.blueprint import Model
+from fedfit_core.model.class_rows import head_tensors
+from fedfit_core.model.folding import exported_layout
+from fedfit_core.model.slicing import Selection, widths_of
 from fedfit_core.options import ModelRequest
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
+from fedfit_export.familiarity import Familiarity, with_familiarity
+from fedfit_export.graph import export_onnx
+from fedfit_export.metadata import Provenance
+
+FileFormat = Literal["onnx", "safetensors"]
 
 _MOST_FEDERATIONS = 4
+
+
+class Download(NamedTuple):
+    content: bytes
+    tag: str
+    """The same for as long as the model is, on every replica."""
+    filename: str
+
+
+class Backbone(NamedTuple):
+    content: bytes
+    hash: str
+
+
+Backbones = dict[BackboneOf, Backbone]
+
+
+def _identity_of(federation: Federation, version: Version) -> str:
+    """A version never changes, but a restore reuses numbers."""
+    return f"{federation.public_id}/{version.number}/{version.created_at}"
+
+
+class VersionSlicer:
+    """One version at any size: as a payload for a device, or as a file within an admin's limits.
+
+    `backbones` holds those that have been encoded. Versions that have the same can share it.
+    """
+
+    def __init__(
+        self, federation: Federation, version: Version, state: SharedState, backbones: Backbones
+    ) -> None:
+        self.federation, self.version, self.state = federation, version, state
+        self.backbones, self._encoded = backbones, dict[tuple[int, str], bytes]()
+        self._learner, self._encoding = learner_of(federation.spec), threading.RLock()
+        self._half, self.identity = self._learner.half, _identity_of(federation, version)
+
+    def task_model(
+        self, learner: ServerLearner, rung: int, previous: Selection | None, seed: int
+    ) -> bytes:
+        def encode() -> bytes:
+            payload = self._to_train(rung, previous, seed)
+            is_trained = self.version.rounds_trained[rung] > 0
+            bits, apart = self._half.settings.download_bits, learner.task_backbones(rung)
+            return self._encode(payload, rung, bits, apart, trained=is_trained)
+
+        return self._once((rung, learner.name), encode) if self._half.offers_alike else encode()
+
+    def served(self, at_most: int) -> Download:
+        """The largest trained size from that rung down; the rung itself while none is trained."""
+        rung, bits = self._trained_rung(at_most), self._half.settings.serving_bits
+
+        def encode() -> bytes:
+            apart, is_trained = self._learner.served_backbones(rung), self._is_trained(rung)
+            return self._encode(self._payload(rung), rung, bits, apart, trained=is_trained)
+
+        return self._download(self._once((rung, "served"), encode), rung, "payload")
+
+    def backbone(self, of: BackboneOf) -> Backbone:
+        with self._encoding:
+            if of not in self.backbones:
+                settings = self._half.settings
+                if of.is_served:
+                    whole, bits = self._payload(of.rung), settings.serving_bits
+                else:
+                    whole, bits = self._to_train(of.rung, None, 0), settings.download_bits
+                content = wire.encode(whole.only(self._backbone_tensors()), bits=bits)
+                self.backbones[of] = Backbone(content, wire.backbone_hash(wire.decode(content)[0]))
+            return self.backbones[of]
+
+    def file(self, request: ModelRequest, kind: FileFormat, known: Collection[str]) -> Download:
+        """Empty where its tag is `known`, so that apps which poll cost no export."""
+        spec = self.federation.spec
+        for rung in self._candidates(request):
+            empty = self._download(b"", rung, kind)
+            if empty.tag in known and not request.max_file_bytes:
+                return empty
+            is_onnx = kind == "onnx"
+            content = (
+                self.onnx(rung) if is_onnx else encode_model(self._model(rung)[0], spec.classes)
+            )
+            if len(content) <= (request.max_file_bytes or math.inf):
+                return self._download(content, rung, kind)
+        raise InputError(f"no size is within max_file_bytes: rung {rung} has {len(content):,}")
+
+    def onnx(self, rung: int) -> bytes:
+        spec, (model, fit) = self.federation.spec, self._model(rung)
+        provenance = Provenance(
+            classes=spec.classes,
+            roster=spec.roster,
+            federation=spec.name,
+            version=self.version.number,
+            trained=self._is_trained(rung),
+        )
+        familiarity = Familiarity.of(fit, model.layout.macs() / spec.layout.macs())
+        return with_familiarity(export_onnx(model, provenance), familiarity)
+
+    def _model(self, rung: int) -> tuple[Model, HeadStatistics | None]:
+        weights, fit = self._payload(rung).split_off(FIT)
+        blueprint = self.federation.spec.blueprint_at(widths_of(weights.selection))
+        return Model(blueprint, weights.arrays), HeadStatistics(**fit) if fit else None
+
+    def _encode(
+        self,
+        payload: wire.Payload,
+        rung: int,
+        bits: float,
+        apart: Sequence[BackboneOf],
+        *,
+        trained: bool,
+    ) -> bytes:
+        facts = ModelFacts(
+            version=self.version.number,
+            trained=trained,
+            rung=rung,
+            roster_id=self.federation.spec.roster_id,
+            backbones=tuple(self.backbone(one).hash for one in apart),
+        )
+        if apart:
+            payload = payload.only(payload.arrays.keys() - self._backbone_tensors())
+        return wire.encode(payload, facts, bits)
+
+    def _backbone_tensors(self) -> set[str]:
+        spec = self.federation.spec
+        return spec.layout.tensors.keys() - head_tensors(spec.blueprint)
+
+    def _once(self, key: tuple[int, str], encode: Callable[[], bytes]) -> bytes:
+        with self._encoding:
+            if key not in self._encoded:
+                self._encoded[key] = encode()
+            return self._encoded[key]
+
+    def _candidates(self, request: ModelRequest) -> list[int]:
+        """The rungs within every limit that can be told without making the file. Never empty."""
+        spec = self.federation.spec
+        exported = exported_layout(spec.blueprint)
+        rungs = list(range(len(spec.ladder)))
+        if request.rung is None:
+            rungs = rungs[self._trained_rung(0) :]
+        elif not (rungs := rungs[request.rung : request.rung + 1]):
+            raise InputError(f"the ladder has rungs 0 to {len(spec.ladder) - 1}")
+        for limit, costs in (
+            ("max_macs_fraction", [spec.macs_fraction(widths) for widths in spec.ladder]),
+            ("max_macs", [spec.macs(widths) for widths in spec.ladder]),
+            ("max_parameters", [exported.parameters(widths) for widths in spec.ladder]),
+        ):
+            last, most = rungs[-1], getattr(request, limit) or math.inf
+            if not (rungs := [rung for rung in rungs if costs[rung] <= most]):
+                raise InputError(f"no size is within {limit}: rung {last} has {costs[last]:,.10g}")
+        most = request.max_file_bytes or math.inf
+        return [r for r in rungs if 4 * exported.parameters(spec.ladder[r]) < most] or rungs[-1:]
+
+    def _trained_rung(self, at_most: int) -> int:
+        if self.federation.spec.origin.trained:
+            return at_most
+        return largest_trained(self.version.rounds_trained, at_most) or at_most
+
+    def _is_trained(self, rung: int) -> bool:
+        is_given = self.federation.spec.origin.trained
+        return is_given or largest_trained(self.version.rounds_trained, rung) == rung
+
+    def _payload(self, rung: int) -> wire.Payload:
+        return self._half.serve(self.state, self.federation.spec.ladder[rung])
+
+    def _to_train(self, rung: int, previous: Selection | None, seed: int) -> wire.Payload:
+        widths = self.federation.spec.ladder[rung]
+        return self._half.offer(self.state, widths, previous, np.random.default_rng(seed))
+
+    def _download(self, content: bytes, rung: int, kind: str) -> Download:
+        federation, version = self.federation, self.version
+        identity = f"{self.identity}/{rung}/{kind}"
+        tag = hashlib.sha256(identity.encode()).hexdigest()[:32]
+        return Download(content, tag, f"{federation.name}-v{version.number}-rung{rung}.{kind}")
 
 
 class LatestVersions:
@@ -34,9 +218,10 @@ class LatestVersions:
         self._lock = threading.RLock()
 
     def slicer(
-        self, connection: Connection, federation: Federation, version: Version
+        self, connection: Connection, federation: Federation, version: Version | None = None
     ) -> VersionSlicer:
-        """Of any version. Only the latest is kept."""
+        """Of any version, and by default of the latest. Only that one is kept."""
+        version = version or versions.latest(connection, federation)
         if version.number != federation.version:
             spec = versions.earlier_spec(connection, version) or federation.spec
             then = replace(federation, spec=spec)
@@ -44,9 +229,7 @@ class LatestVersions:
             return VersionSlicer(then, version, state, self._backbones(federation))
         with self._lock:
             held = self._held.get(federation.id)
-            if held and identity_of(held.federation, held.version) == identity_of(
-                federation, version
-            ):
+            if held and held.identity == _identity_of(federation, version):
                 return held
             return self.keep(federation, version, versions.load(connection, version))
 
@@ -67,9 +250,9 @@ class LatestVersions:
         return {}
 
 
-class Downloads:
-    def __init__(self, database: Database, latest: LatestVersions) -> None:
-        self._database, self._latest = database, latest
+@dataclass
+class Downloads(Operations):
+    _latest: LatestVersions
 
     def for_task(self, device: Device, task_id: int) -> bytes:
         with self._database.read() as connection:
@@ -82,26 +265,21 @@ class Downloads:
                 previous = updates.last_selection(
                     connection, device.id, federation.rollback_version
                 )
-        return slicer.task_model(
-            learner, lease.rung, previous, task_seed(federation, round_, device)
-        )
+        seed = task_seed(federation, round_, device)
+        return slicer.task_model(learner, lease.rung, previous, seed)
 
     def backbone(self, device: Device, hash: str) -> bytes:
         """One that the federation serves, or one of the device's task."""
-        with self._database.read() as connection:
-            federation = federations.get(connection, device.federation_id)
+        with self._reading(device.federation_id) as (connection, federation):
             spec, slicer = federation.spec, None
             served = map(learner_of(spec).served_backbones, range(len(spec.ladder)))
             if candidates := [one for own in served for one in own]:
-                slicer = self._latest.slicer(
-                    connection, federation, versions.latest(connection, federation)
-                )
+                slicer = self._latest.slicer(connection, federation)
             elif lease := leases.find_last(connection, device.id):
                 candidates = learner_of(spec, lease.learner).task_backbones(lease.rung)
+                round_ = rounds.get(connection, lease.round_id)
                 with suppress(RefusedError):
-                    slicer = self._base_of(
-                        connection, federation, rounds.get(connection, lease.round_id)
-                    )
+                    slicer = self._base_of(connection, federation, round_)
         # The smallest first, as a larger one may never have to be encoded.
         for backbone in map(slicer.backbone, reversed(candidates)) if slicer else ():
             if backbone.hash == hash:
@@ -109,18 +287,15 @@ class Downloads:
         raise RefusedError(Refusal.NOT_FOUND, "that backbone is not, or no longer, in use")
 
     def for_serving(self, device: Device, rung: int) -> Download:
-        with self._database.read() as connection:
-            federation = federations.get(connection, device.federation_id)
+        with self._reading(device.federation_id) as (connection, federation):
             check_rung(federation, rung)
-            version = versions.latest(connection, federation)
-            slicer = self._latest.slicer(connection, federation, version)
+            slicer = self._latest.slicer(connection, federation)
         return slicer.served(rung)
 
     def for_admin(
         self, name: str, request: ModelRequest, kind: FileFormat, known: Collection[str] = ()
     ) -> Download:
-        with self._database.read() as connection:
-            federation = federations.named(connection, name)
+        with self._reading(name) as (connection, federation):
             require_whole_model(federation.spec)
             number = federation.version if request.version is None else request.version
             version = versions.get_kept(connection, federation.id, number)

@@ -9,16 +9,7 @@ from fedfit_coordinator.channels import channel_of
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.learners.base import KEPT_ROUNDS
 from fedfit_coordinator.rounds.rules import RoundCounts, has_improved
-from fedfit_coordinator.store import (
-    devices,
-    federations,
-    leases,
-    round_counts,
-    rounds,
-    updates,
-    versions,
-)
-from fedfit_coordinator.store.live_round import current_round, open_next_round
+from fedfit_coordinator.store import devices, federations, leases, rounds, updates, versions
 from fedfit_coordinator.store.records import Federation, Round, RoundState, SharedState
 from fedfit_core.messages.protocol import Progress
 
@@ -32,7 +23,7 @@ def count_round(
     policy, round_time = federation.policy, federation.round_time(now)
     span = (policy.allowed_staleness, round_time)
     counts = RoundCounts(
-        *round_counts.read(connection, round_, now, *span),
+        *leases.count(connection, round_, now, *span),
         policy=policy,
         resting=learner_of(federation.spec).count_resting(connection, round_, now),
         seconds_left=None if round_.deadline_at is None else round_.deadline_at - round_time,
@@ -42,12 +33,12 @@ def count_round(
     # Spare places favour fast devices, and those tend to be of one size.
     before = rounds.find(connection, federation.id, round_.number - 1)
     heard = {rung for one in (round_, before) if one for rung in updates.rungs(connection, one.id)}
-    working = round_counts.working_rungs(connection, round_, *span)
+    working = leases.working_rungs(connection, round_, *span)
     return replace(counts, starves_a_size=bool(working - heard))
 
 
 def read_progress(connection: Connection, federation: Federation, now: float) -> Progress:
-    round_ = current_round(connection, federation)
+    round_ = rounds.current(connection, federation)
     counts = count_round(connection, federation, round_, now) if round_ else None
     step = channel_of(federation.spec).step(connection, round_) if round_ else 0
     return progress_of(federation, round_, counts, step)
@@ -102,10 +93,10 @@ def add_version(
     federation = federations.change(
         connection, federation.id, version=number, rounds_completed=round, caution=caution
     )
-    if under_way := current_round(connection, federation):
-        rounds.rebase(connection, under_way.id, number)
+    if under_way := rounds.current(connection, federation):
+        rounds.change(connection, under_way.id, base_version=number)
     else:
-        open_next_round(connection, federation, now)
+        rounds.open_next(connection, federation, now)
     drop_old_payloads(connection, federation)
     if (policy := federation.policy).keep_rounds and round % _PRUNING_INTERVAL == 0:
         # A late update has to find its lease.
@@ -146,7 +137,7 @@ def withdraw_update(
     connection: Connection, federation: Federation, device_id: int, now: float
 ) -> None:
     """From the round under way, which without it may lack its quorum again."""
-    round_ = current_round(connection, federation)
+    round_ = rounds.current(connection, federation)
     if round_ and (withdrawn := updates.remove(connection, round_.id, device_id)):
         channel_of(federation.spec).remove_device(connection, federation, now)
         leases.refuse(connection, withdrawn, "an admin revoked the device")
@@ -161,10 +152,8 @@ def withdraw_kept_update(
     if (result := learner.withdraw(connection, federation, device_id)) is None:
         return federation
     state, before = result.state, versions.latest(connection, federation).rounds_trained
-    trained, caution = (
-        learner.half.rounds_trained(state, before, result.rungs),
-        learner.half.caution(state),
-    )
+    trained = learner.half.rounds_trained(state, before, result.rungs)
+    caution = learner.half.caution(state)
     return publish_at_once(
         connection, federation, state, now, caution=caution, rounds_trained=trained
     )

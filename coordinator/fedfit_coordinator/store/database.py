@@ -1,4 +1,4 @@
-"""Connections, transactions and migrations: the one home of differences between databases."""
+"""Connections, transactions, migrations and copies: the home of differences between databases."""
 
 import stat
 import threading
@@ -12,7 +12,22 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, make_url, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    LargeBinary,
+    Table,
+    create_engine,
+    delete,
+    event,
+    exc,
+    exists,
+    func,
+    insert,
+    make_url,
+    select,
+)
 
 from fedfit_coordinator.store.tables import metadata
 from fedfit_core.support.errors import InputError
@@ -50,6 +65,8 @@ _POSTGRES_CONNECTION = {
     "tcp_user_timeout": 30_000,
 }
 _MIGRATION_LOCK = int.from_bytes(b"fedfit")
+
+_ROWS_AT_ONCE = 1000
 
 
 class Database:
@@ -165,7 +182,7 @@ def _alembic_config() -> Config:
     return config
 
 
-def catch_up_ids(connection: Connection) -> None:
+def _catch_up_ids(connection: Connection) -> None:
     """After rows came with ids of their own. SQLite notices that by itself."""
     for table in metadata.sorted_tables if connection.dialect.name == "postgresql" else ():
         sequence = func.pg_get_serial_sequence(table.name, "id")
@@ -247,3 +264,30 @@ def _begin_writing(connection: Connection, *, durable: bool) -> None:
     connection.connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
     # A transaction that reads first cannot wait for the write lock later.
     connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
+def copy_database(source: Database, target: Database, *, replace: bool) -> dict[str, int]:
+    """As the source was at one moment, and in one transaction. Returns the rows of each table.
+
+    A backup is such a copy, into a SQLite database.
+    """
+    tables = metadata.sorted_tables
+    with source.read() as reading, target.write(exclusive=True) as writing:
+        if not replace and any(writing.scalar(select(exists(table.select()))) for table in tables):
+            raise InputError(f"{target.label} is not empty; --replace overwrites all that it holds")
+        for table in reversed(tables):
+            writing.execute(delete(table))
+        counts = {table.name: _copy_table(table, reading, writing) for table in tables}
+        _catch_up_ids(writing)
+    return counts
+
+
+def _copy_table(table: Table, reading: Connection, writing: Connection) -> int:
+    # A row with bytes in it can be as large as a model.
+    is_large = any(isinstance(column.type, LargeBinary) for column in table.c)
+    page = select(table).order_by(table.c.id).limit(1 if is_large else _ROWS_AT_ONCE)
+    count, last = 0, 0
+    while rows := reading.execute(page.where(table.c.id > last)).all():
+        writing.execute(insert(table), [row._asdict() for row in rows])
+        count, last = count + len(rows), rows[-1].id
+    return count

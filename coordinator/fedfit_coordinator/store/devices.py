@@ -102,8 +102,7 @@ def _end_tokens(connection: Connection, which: ColumnElement[bool], reason: str)
 
 def why_ended(connection: Connection, token_hash: str) -> str | None:
     query = select(ended_tokens.c.reason).where(ended_tokens.c.token_hash == token_hash)
-    reason: str | None = connection.scalar(query)
-    return reason
+    return connection.scalar(query)
 
 
 def expect_again(connection: Connection, federation_id: int, now: float, until: float) -> None:
@@ -136,8 +135,7 @@ def record_contact(connection: Connection, device: Device, now: float, **values:
 
 
 def waiting_since(connection: Connection, device: Device) -> float | None:
-    since: float | None = connection.scalar(_WAITING_SINCE, {"device": device.id})
-    return since
+    return connection.scalar(_WAITING_SINCE, {"device": device.id})
 
 
 def place_in_queue(

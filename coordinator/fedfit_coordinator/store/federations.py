@@ -1,17 +1,22 @@
-"""Federations."""
+"""Federations, and their running totals."""
 
 import secrets
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.records import Federation
-from fedfit_coordinator.store.tables import federations, tokens
+from fedfit_coordinator.store.tables import channel_use, federations, tokens
 from fedfit_core.creation import NewFederation
 from fedfit_core.messages.admin import Page
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.model.slicing import Selection
+from fedfit_core.model.tensors import Widths
 from fedfit_core.options import Policy
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
@@ -24,6 +29,13 @@ _UPDATE = update(federations).where(federations.c.id == bindparam("federation"))
 _CHANGE = _UPDATE.returning(federations)
 _TOTALS = ("updates", "uploaded_bytes", "downloaded_bytes", "served_bytes")
 _COUNT_ON = _UPDATE.values({name: federations.c[name] + bindparam(f"_{name}") for name in _TOTALS})
+
+Counts = dict[str, NDArray[np.int64]]
+"""How often each channel has been trained."""
+
+_OWN_USE = channel_use.c.federation_id == bindparam("federation")
+_LOAD_USE = select(channel_use.c.counts).where(_OWN_USE)
+_SAVE_USE = update(channel_use).where(_OWN_USE)
 
 
 class FederationGoneError(RefusedError):
@@ -61,9 +73,11 @@ def add(
     return _from_row(connection.execute(statement.returning(federations)).one())
 
 
-def get(connection: Connection, federation_id: int, *, lock: bool = False) -> Federation:
-    """`lock` makes writers to one federation take turns, where the database has row locks."""
-    row = connection.execute(_LOCKED if lock else _BY_ID, {"federation": federation_id}).first()
+def get(connection: Connection, which: int | str, *, lock: bool = False) -> Federation:
+    """By id or by name. `lock` makes its writers take turns, where the database has row locks."""
+    if isinstance(which, str):
+        return named(connection, which, lock=lock)
+    row = connection.execute(_LOCKED if lock else _BY_ID, {"federation": which}).first()
     if row is None:
         raise FederationGoneError(Refusal.UNAUTHORISED, DELETED, Cause.SHUT_OUT)
     return _from_row(row)
@@ -78,7 +92,8 @@ def named(connection: Connection, name: str, *, lock: bool = False) -> Federatio
 
 
 def page(connection: Connection, window: Window) -> Page[Federation]:
-    return read_page(connection, select(federations), federations.c.id, window, _from_row)
+    rows, following = read_page(connection, select(federations), federations.c.id, window)
+    return Page(items=list(map(_from_row, rows)), next=following)
 
 
 def change(connection: Connection, federation_id: int, **values: Any) -> Federation:
@@ -107,3 +122,23 @@ def of_token(connection: Connection, token_id: int) -> Federation:
 def check_rung(federation: Federation, rung: int) -> None:
     if rung >= (rungs := len(federation.spec.ladder)):
         raise RefusedError(Refusal.INVALID, f"the ladder has rungs 0 to {rungs - 1}")
+
+
+def load_channel_use(connection: Connection, federation_id: int, full: Widths) -> Counts:
+    unused = bytes(8 * sum(full.values()))
+    stored = connection.scalar(_LOAD_USE, {"federation": federation_id}) or unused
+    parts = np.split(np.frombuffer(stored, "<i8").copy(), np.cumsum(list(full.values()), dtype=int))
+    return dict(zip(full, parts[:-1], strict=True))
+
+
+def with_channels_counted(counts: Counts, selections: Iterable[Selection]) -> Counts:
+    for selection in selections:
+        for group, kept in selection.items():
+            counts[group][slice(kept) if isinstance(kept, int) else list(kept)] += 1
+    return counts
+
+
+def save_channel_use(connection: Connection, federation_id: int, counts: Counts) -> None:
+    stored = b"".join(part.tobytes() for part in counts.values())
+    if not connection.execute(_SAVE_USE, {"federation": federation_id, "counts": stored}).rowcount:
+        connection.execute(insert(channel_use).values(federation_id=federation_id, counts=stored))

@@ -130,7 +130,4 @@ def total(connection: Connection, group_id: int) -> tuple[bytes, list[int]]:
 
 
 def mean_loss(connection: Connection, round_id: int) -> float | None:
-    loss: float | None = connection.scalar(
-        select(func.avg(groups.c.loss)).where(groups.c.round_id == round_id)
-    )
-    return loss
+    return connection.scalar(select(func.avg(groups.c.loss)).where(groups.c.round_id == round_id))

@@ -1,4 +1,4 @@
-"""The leases that devices hold in rounds."""
+"""The leases that devices hold in rounds, and how many there are."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,8 +6,14 @@ from typing import Any
 from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select, update
 from sqlalchemy.sql import ColumnElement, Executable, FromClause
 
-from fedfit_coordinator.store.records import Lease, LeaseState
-from fedfit_coordinator.store.tables import leases, rounds, update_tensors, updates
+from fedfit_coordinator.store.records import Lease, LeaseState, Round
+from fedfit_coordinator.store.tables import devices, leases, rounds, update_tensors, updates
+
+
+def at_work(now: Any, table: FromClause = leases) -> ColumnElement[bool]:
+    """Of a lease that has time left. `now` is a time, or a parameter for one."""
+    return and_(table.c.state == LeaseState.WORKING, table.c.expires_at > now)
+
 
 _OWN = leases.c.device_id == bindparam("device")
 _IN_ROUND = leases.c.round_id == bindparam("round")
@@ -22,10 +28,24 @@ _END = update(leases).where(leases.c.id == bindparam("lease"), leases.c.state !=
 _REFUSE = update(leases).values(state=LeaseState.REFUSED)
 _RELEASE = update(leases).where(_OWN, _WORKING, ~_IN_ROUND).values(state=LeaseState.RELEASED)
 
-
-def at_work(now: Any, table: FromClause = leases) -> ColumnElement[bool]:
-    """Of a lease that has time left. `now` is a time, or a parameter for one."""
-    return and_(table.c.state == LeaseState.WORKING, table.c.expires_at > now)
+# Who has done, does and will do a round's work. Nearly every request asks for it.
+_UPDATES = select(func.count()).where(updates.c.round_id == bindparam("round"))
+_WITH_TIME_LEFT = (
+    select(func.count())
+    .select_from(leases.join(rounds))
+    .where(at_work(bindparam("round_time")))
+    .where(rounds.c.federation_id == bindparam("federation"))
+    .where(rounds.c.number.between(bindparam("first"), bindparam("last")))
+)
+# About to ask for work, with no lease in this round.
+_EXPECTED = select(func.count()).where(
+    devices.c.federation_id == bindparam("federation"),
+    devices.c.expected_until > bindparam("now"),
+    devices.c.id.not_in(select(leases.c.device_id).where(leases.c.round_id == bindparam("round"))),
+)
+_COUNTS = select(*(one.scalar_subquery() for one in (_UPDATES, _WITH_TIME_LEFT, _EXPECTED)))
+_EXPECTED_EARLIER = _EXPECTED.where(devices.c.waiting_since < bindparam("since"))
+_RUNGS = _WITH_TIME_LEFT.with_only_columns(leases.c.rung).distinct()
 
 
 def grant(
@@ -109,3 +129,28 @@ def refuse(connection: Connection, lease_ids: Collection[int], reason: str) -> N
 def _first(connection: Connection, statement: Executable, **values: Any) -> Lease | None:
     row = connection.execute(statement, values).first()
     return Lease(*row) if row else None
+
+
+def _terms(round_: Round, earlier: int = 0, **times: float) -> dict[str, Any]:
+    span = {"first": round_.number - earlier, "last": round_.number}
+    return {"federation": round_.federation_id, "round": round_.id, **span, **times}
+
+
+def count(
+    connection: Connection, round_: Round, now: float, earlier: int, round_time: float
+) -> tuple[int, int, int]:
+    """Updates, leases with time left, and expected devices. Leases of `earlier` rounds count."""
+    terms = _terms(round_, earlier, now=now, round_time=round_time)
+    done, working, expected = connection.execute(_COUNTS, terms).one()
+    return done, working, expected
+
+
+def working_rungs(
+    connection: Connection, round_: Round, earlier: int, round_time: float
+) -> set[int]:
+    return set(connection.scalars(_RUNGS, _terms(round_, earlier, round_time=round_time)))
+
+
+def expected_before(connection: Connection, round_: Round, now: float, since: float) -> int:
+    """Expected devices that have been in the queue for longer."""
+    return connection.execute(_EXPECTED_EARLIER, _terms(round_, now=now, since=since)).scalar_one()

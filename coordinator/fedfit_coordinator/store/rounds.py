@@ -1,10 +1,11 @@
-"""Rounds."""
+"""Rounds. Whoever opens one or calls it off holds the federation's lock."""
 
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, insert, select, update
 
-from fedfit_coordinator.store.records import Round, RoundState
+from fedfit_coordinator.store import groups, leases, updates
+from fedfit_coordinator.store.records import Federation, Round, RoundState
 from fedfit_coordinator.store.tables import rounds
 
 _BY_ID = select(rounds).where(rounds.c.id == bindparam("round"))
@@ -22,13 +23,6 @@ _UNDER_WAY = (
 _ADD = insert(rounds).values(state=RoundState.OPEN)
 _CHANGE = update(rounds).where(rounds.c.id == bindparam("round"))
 _MOVE = _CHANGE.where(rounds.c.state == bindparam("before"))
-
-
-def open_round(
-    connection: Connection, federation_id: int, number: int, base_version: int, now: float
-) -> None:
-    identity = {"federation_id": federation_id, "number": number}
-    connection.execute(_ADD, {**identity, "base_version": base_version, "opened_at": now})
 
 
 def get(connection: Connection, round_id: int) -> Round:
@@ -52,19 +46,13 @@ def last_losses(connection: Connection, federation_id: int, after: int, most: in
     return list(connection.scalars(query.order_by(rounds.c.number.desc()).limit(most)))
 
 
-def set_deadline(connection: Connection, round_id: int, deadline_at: float) -> None:
-    connection.execute(_CHANGE, {"round": round_id, "deadline_at": deadline_at})
-
-
-def rebase(connection: Connection, round_id: int, version: int) -> None:
-    connection.execute(_CHANGE, {"round": round_id, "base_version": version})
+def change(connection: Connection, round_id: int, **values: Any) -> None:
+    connection.execute(_CHANGE, {"round": round_id, **values})
 
 
 def start_clock(connection: Connection, round_id: int, now: float, seconds: float) -> float:
     """Returns the deadline."""
-    connection.execute(
-        _CHANGE, {"round": round_id, "started_at": now, "deadline_at": now + seconds}
-    )
+    change(connection, round_id, started_at=now, deadline_at=now + seconds)
     return now + seconds
 
 
@@ -74,3 +62,28 @@ def move(
     """Compare and swap: of all who try at once, this is true for exactly one."""
     changes = {"round": round_id, "before": before, "state": after, **values}
     return connection.execute(_MOVE, changes).rowcount == 1
+
+
+def current(connection: Connection, federation: Federation) -> Round | None:
+    """None once the federation has finished."""
+    return find(connection, federation.id, federation.rounds_completed + 1)
+
+
+def open_next(connection: Connection, federation: Federation, now: float) -> None:
+    if not federation.finished:
+        identity = {"federation_id": federation.id, "number": federation.rounds_completed + 1}
+        connection.execute(_ADD, {**identity, "base_version": federation.version, "opened_at": now})
+
+
+def call_off(connection: Connection, federation: Federation, reason: str) -> None:
+    """Nothing under way will count. A replica that is aggregating the round loses its swap."""
+    if round_ := current(connection, federation):
+        move(connection, round_.id, round_.state, RoundState.VOID)
+        leases.refuse(connection, updates.remove(connection, round_.id), reason)
+        groups.remove_in(connection, round_.id)
+    leases.refuse_working(connection, federation.id, reason)
+
+
+def begin_again(connection: Connection, federation: Federation, reason: str, now: float) -> None:
+    call_off(connection, federation, reason)
+    open_next(connection, federation, now)

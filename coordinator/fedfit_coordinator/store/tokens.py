@@ -1,34 +1,57 @@
-"""Admin, read-only and join tokens, by their hashes. A device's token is in its own row."""
+"""Bearer tokens. Each is 256 random bits, so a fast hash is enough to store it.
 
-from typing import Any
+The table has admin, read-only and join tokens. A device's is in its own row.
+"""
 
-from sqlalchemy import ColumnElement, Connection, Row, insert, select, update
+import hashlib
+import hmac
+import secrets
+from typing import Literal
 
-from fedfit_coordinator.store.paging import Window, read_page
+from sqlalchemy import ColumnElement, Connection, insert, select, update
+
+from fedfit_coordinator.store.federations import named
 from fedfit_coordinator.store.tables import federations, tokens
-from fedfit_core.messages.admin import Page, TokenStatus
+from fedfit_core.messages.admin import CreatedToken, TokenStatus
 from fedfit_core.options import NewToken
 from fedfit_core.support.errors import Refusal, RefusedError
 
-_COLUMNS = select(tokens, federations.c.name.label("federation")).outerjoin(federations)
+STATUSES = select(tokens, federations.c.name.label("federation")).outerjoin(federations)
 
 
-def add(
-    connection: Connection,
-    request: NewToken,
-    token_hash: str,
-    federation_id: int | None,
-    now: float,
-) -> int:
+def new_token(role: Literal["admin", "read", "join"]) -> str:
+    # The prefix also keeps a token from starting with "-", which a shell command reads as a flag.
+    return f"{role}_{secrets.token_urlsafe(32)}"
+
+
+def device_token(key: str, federation: str) -> str:
+    """From the device's own random key, so that enrolling again locks no copy of it out."""
+    return f"device_{hmac.new(key.encode(), federation.encode(), 'sha256').hexdigest()}"
+
+
+def hash_token(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def require_valid(token: TokenStatus, now: float, code: Refusal = Refusal.UNAUTHORISED) -> None:
+    if token.revoked_at is not None:
+        raise RefusedError(code, f"the {token.role} token has been revoked")
+    if token.expires_at is not None and token.expires_at <= now:
+        raise RefusedError(code, f"the {token.role} token has expired; an admin can make another")
+
+
+def issue(connection: Connection, request: NewToken, now: float) -> CreatedToken:
+    token, name = new_token(request.role), request.federation
     statement = insert(tokens).values(
         **request.model_dump(include={"role", "label", "max_uses"}),
-        token_hash=token_hash,
-        federation_id=federation_id,
+        token_hash=hash_token(token),
+        federation_id=named(connection, name, lock=True).id if name else None,
         uses=0,
         created_at=now,
         expires_at=now + 86_400 * request.lifetime_days if request.lifetime_days else None,
     )
-    return int(connection.execute(statement.returning(tokens.c.id)).scalar_one())
+    token_id = connection.execute(statement.returning(tokens.c.id)).scalar_one()
+    return CreatedToken(**dict(get(connection, token_id)), token=token)
 
 
 def find(connection: Connection, token_id: int) -> TokenStatus | None:
@@ -45,11 +68,6 @@ def find_by_hash(connection: Connection, token_hash: str) -> TokenStatus | None:
     return _one_where(connection, tokens.c.token_hash == token_hash)
 
 
-def page(connection: Connection, window: Window, federation: str | None) -> Page[TokenStatus]:
-    query = _COLUMNS.where(federations.c.name == federation) if federation else _COLUMNS
-    return read_page(connection, query, tokens.c.id, window, _status)
-
-
 def count_use(connection: Connection, token_id: int) -> None:
     connection.execute(update(tokens).where(tokens.c.id == token_id).values(uses=tokens.c.uses + 1))
 
@@ -61,9 +79,5 @@ def revoke(connection: Connection, token_id: int, now: float) -> bool:
 
 
 def _one_where(connection: Connection, condition: ColumnElement[bool]) -> TokenStatus | None:
-    row = connection.execute(_COLUMNS.where(condition)).first()
-    return _status(row) if row else None
-
-
-def _status(row: Row[*tuple[Any, ...]]) -> TokenStatus:
-    return TokenStatus.model_validate(row._asdict())
+    row = connection.execute(STATUSES.where(condition)).first()
+    return TokenStatus.model_validate(row._asdict()) if row else None

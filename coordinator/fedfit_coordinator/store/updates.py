@@ -97,8 +97,7 @@ def add(connection: Connection, arrival: Arrival) -> int:
 
 
 def digest_for_lease(connection: Connection, lease_id: int) -> str | None:
-    digest: str | None = connection.scalar(_DIGEST, {"lease": lease_id})
-    return digest
+    return connection.scalar(_DIGEST, {"lease": lease_id})
 
 
 def rungs(connection: Connection, round_id: int) -> list[int]:
@@ -199,10 +198,7 @@ def standing(connection: Connection, federation_id: int) -> list[UpdateSummary]:
 
 def standing_digest(connection: Connection, federation_id: int, device_id: int) -> str | None:
     query = select(updates.c.digest).where(updates.c.id.in_(_STANDING.where(_FROM_DEVICE)))
-    digest: str | None = connection.scalar(
-        query, {"federation": federation_id, "device": device_id}
-    )
-    return digest
+    return connection.scalar(query, {"federation": federation_id, "device": device_id})
 
 
 def last_counted_digest(connection: Connection, device_id: int) -> str | None:
@@ -210,8 +206,7 @@ def last_counted_digest(connection: Connection, device_id: int) -> str | None:
     query = select(updates.c.digest).select_from(rows)
     query = query.where(_FROM_DEVICE, rounds.c.state == RoundState.CLOSED)
     latest = query.order_by(leases.c.id.desc()).limit(1)
-    digest: str | None = connection.scalar(latest, {"device": device_id})
-    return digest
+    return connection.scalar(latest, {"device": device_id})
 
 
 def count_resting(connection: Connection, round_: Round, now: float) -> int:

@@ -1,17 +1,20 @@
-"""Published versions of a federation's shared model."""
+"""Published versions of a federation's shared model, and what devices report of them."""
 
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Column, Connection, Select, bindparam, delete, insert, select, update
 
 from fedfit_coordinator.store.federations import parse_spec
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.records import Federation, SharedState, Version
-from fedfit_coordinator.store.tables import repairs, version_states, versions
+from fedfit_coordinator.store.tables import repairs, reports, version_states, versions
 from fedfit_core.formats import wire
 from fedfit_core.messages.admin import Page
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.protocol import ModelReport
 from fedfit_core.model.blueprint import Layout
 from fedfit_core.model.repairs import REPAIR
 from fedfit_core.model.tensors import Arrays
@@ -76,9 +79,8 @@ def page(
 ) -> Page[Version]:
     query = _VERSION.where(versions.c.federation_id == federation_id)
     query = query.where(versions.c.id.in_(_WITH_STATE)) if kept else query
-    return read_page(
-        connection, query, versions.c.number, window, lambda row: Version(*row), newest_first=True
-    )
+    rows, following = read_page(connection, query, versions.c.number, window, newest_first=True)
+    return Page(items=[Version(*row) for row in rows], next=following)
 
 
 def load(connection: Connection, version: Version) -> SharedState:
@@ -122,3 +124,53 @@ def change(connection: Connection, version: Version, **values: Any) -> None:
 def drop_states(connection: Connection, federation_id: int, before: int) -> None:
     """Of the versions that are not pinned."""
     connection.execute(_DROP_STATES, {"federation": federation_id, "before": before})
+
+
+class ReportSums(NamedTuple):
+    """Of what devices report after personalising one size of one version."""
+
+    devices: int = 0
+    images_before: int = 0
+    correct_before: float = 0
+    images_after: int = 0
+    correct_after: float = 0
+
+
+_REPORT_KEYS = ("federation_id", "version", "rung")
+_ADD_TO_SUMS = (
+    update(reports)
+    .where(*(reports.c[key] == bindparam(f"_{key}") for key in _REPORT_KEYS))
+    .values({key: reports.c[key] + bindparam(f"_{key}") for key in ReportSums._fields})
+)
+
+
+def add_report(connection: Connection, federation_id: int, report: ModelReport) -> None:
+    """The caller holds the federation's lock."""
+    images, before, after = report.hold_out_images, report.accuracy_before, report.accuracy_after
+    sums = ReportSums(
+        devices=1,
+        images_before=0 if before is None else images,
+        correct_before=images * (before or 0),
+        images_after=0 if after is None else images,
+        correct_after=images * (after or 0),
+    )
+    row = {"federation_id": federation_id, "version": report.version, "rung": report.rung}
+    row |= sums._asdict()
+    if not connection.execute(
+        _ADD_TO_SUMS, {f"_{key}": value for key, value in row.items()}
+    ).rowcount:
+        connection.execute(insert(reports), row)
+
+
+def reported(
+    connection: Connection, federation_id: int, versions: Collection[int]
+) -> dict[int, dict[int, ReportSums]]:
+    """By version and rung."""
+    query = select(
+        reports.c.version, reports.c.rung, *(reports.c[key] for key in ReportSums._fields)
+    )
+    query = query.where(reports.c.federation_id == federation_id, reports.c.version.in_(versions))
+    found = defaultdict[int, dict[int, ReportSums]](dict)
+    for version, rung, *sums in connection.execute(query):
+        found[version][rung] = ReportSums(*sums)
+    return found

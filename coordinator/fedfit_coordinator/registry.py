@@ -5,10 +5,10 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.fleet.tokens import device_token, hash_token, require_valid
-from fedfit_coordinator.operations import Operations
-from fedfit_coordinator.store import devices, federations, reports, tokens
+from fedfit_coordinator.store import devices, federations, tokens, versions
+from fedfit_coordinator.store.operations import Operations
 from fedfit_coordinator.store.records import Device, Federation
+from fedfit_coordinator.store.tokens import device_token, hash_token, require_valid
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import (
     PROTOCOL,
@@ -51,8 +51,7 @@ class Registry(Operations):
 
         That one becomes a new device, if the join token that the first came by still allows it.
         """
-        with self._database.write() as connection:
-            federation = federations.get(connection, caller.federation_id, lock=True)
+        with self._changing(caller.federation_id) as (connection, federation, now):
             device, roster_id = devices.get(connection, caller.id), federation.spec.roster_id
             fields = {
                 "run_number": run.number,
@@ -65,7 +64,7 @@ class Registry(Operations):
             # A number further on means that this database was restored from a backup.
             follows = _is_run(device, run.previous) or run.number > device.run_number + 1
             if follows or _is_run(device, run.key) or device.run_hash is None:
-                devices.record_contact(connection, device, self._clock(), **fields)
+                devices.record_contact(connection, device, now, **fields)
                 return RunReply(enrolment=None, **facts)
             inherited = {key: getattr(device, key) for key in ("join_token_id", "epsilon_spent")}
             copy = self._admit(
@@ -78,17 +77,16 @@ class Registry(Operations):
             return federations.get(connection, device.federation_id).spec
 
     def accept_report(self, device: Device, report: ModelReport) -> None:
-        with self._database.write(durable=False) as connection:
-            federation = federations.get(connection, device.federation_id, lock=True)
+        with self._changing(device.federation_id, durable=False) as (connection, federation, now):
             federations.check_rung(federation, report.rung)
             if report.version > federation.version:
                 raise RefusedError(Refusal.INVALID, f"there is no version {report.version}")
             counted = devices.get(connection, device.id).reported_version
             if report.hold_out_images and (counted is None or report.version > counted):
-                reports.add(connection, federation.id, report)
+                versions.add_report(connection, federation.id, report)
                 counted = report.version
             values = {"report": report.model_dump(), "reported_version": counted}
-            devices.record_contact(connection, device, self._clock(), **values)
+            devices.record_contact(connection, device, now, **values)
             federations.count_on(connection, federation.id, served_bytes=report.download_bytes)
 
     def _admit(

@@ -1,4 +1,4 @@
-"""The outermost layer: each request gets an id, a log line and a count, whatever becomes of it."""
+"""What load balancers and operators see: health, metrics, and a trace of each request."""
 
 import logging
 import re
@@ -6,12 +6,17 @@ import secrets
 import time
 from http import HTTPMethod
 
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fedfit_coordinator.admin.metrics import Metrics
+from fedfit_coordinator.api import guards
+from fedfit_coordinator.api.context import Running
 from fedfit_coordinator.logs import request_id
 from fedfit_core.messages.protocol import PROTOCOL, PROTOCOL_HEADER
+from fedfit_core.support.errors import Refusal, RefusedError
 
 _HEADER = "X-Request-ID"
 _ON_EVERY_ANSWER = {"X-Content-Type-Options": "nosniff", PROTOCOL_HEADER: str(PROTOCOL)}
@@ -19,8 +24,14 @@ _PLAIN_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 logger = logging.getLogger("fedfit_coordinator.requests")
 
+public = APIRouter(tags=["health"])
+router = guards.guarded_router(guards.admin, "", "health")
+ROUTERS = (public, router)
+
 
 class Tracing:
+    """An outer layer: each request gets an id, a log line and a count, whatever becomes of it."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
 
@@ -59,3 +70,30 @@ class Tracing:
             logger.debug(
                 "%s %s: %d, request %s", method, route, status, request_id.get(), extra=extra
             )
+
+
+class MetricsResponse(Response):
+    media_type = CONTENT_TYPE_PLAIN_0_0_4
+
+
+@public.head("/healthz", include_in_schema=False)
+@public.get("/healthz")
+async def liveness() -> dict[str, str]:
+    """The process answers. A restart would not mend a database, so none is asked."""
+    return {"status": "ok"}
+
+
+@public.head("/readyz", include_in_schema=False)
+@public.get("/readyz")
+def readiness(service: Running) -> dict[str, str]:
+    """503 while the database is away, or the coordinator is stopping."""
+    if service.sweeper.stopping:
+        raise RefusedError(Refusal.UNAVAILABLE, "the coordinator is stopping")
+    service.coordinator.inspection.check_database()
+    return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=MetricsResponse)
+def read_metrics(service: Running) -> Response:
+    """For Prometheus, with a read-only token."""
+    return MetricsResponse(generate_latest(service.metrics.registry))

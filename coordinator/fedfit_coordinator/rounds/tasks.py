@@ -1,14 +1,17 @@
-"""Hand out a round's work as leases."""
+"""A device's task: its lease on a round's work, and the update that ends it."""
 
 import random
 import zlib
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
+from fedfit_coordinator.aggregation import require_roster
 from fedfit_coordinator.channels import channel_of
-from fedfit_coordinator.learners import learner_of, learner_to_run
-from fedfit_coordinator.operations import Clock, Operations
+from fedfit_coordinator.learners import all_learners, learner_of, learner_to_run
+from fedfit_coordinator.learners.base import ServerLearner
 from fedfit_coordinator.rounds.deadlines import hear_from
 from fedfit_coordinator.rounds.progress import (
     count_round,
@@ -18,12 +21,13 @@ from fedfit_coordinator.rounds.progress import (
     withdraw_kept_update,
 )
 from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
-from fedfit_coordinator.store import devices, federations, leases, round_counts, rounds, updates
-from fedfit_coordinator.store.database import Database
+from fedfit_coordinator.store import devices, federations, leases, rounds, updates
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
 from fedfit_coordinator.store.federations import check_rung
-from fedfit_coordinator.store.live_round import current_round
+from fedfit_coordinator.store.operations import Operations
 from fedfit_coordinator.store.records import (
+    Arrival,
+    CheckedUpdate,
     Device,
     Federation,
     Lease,
@@ -31,6 +35,7 @@ from fedfit_coordinator.store.records import (
     Round,
     RoundState,
 )
+from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import (
     GRACE_SECONDS,
     CheckIn,
@@ -39,31 +44,28 @@ from fedfit_core.messages.protocol import (
     TaskReply,
     TaskRequest,
 )
-from fedfit_core.support.errors import Refusal, RefusedError
+from fedfit_core.support.errors import InputError, Refusal, RefusedError
 
 _MOST_ROUNDS_AHEAD = 50
 
 
+@dataclass
 class Leasing(Operations):
-    def __init__(self, database: Database, clock: Clock, silence_seconds: float) -> None:
-        super().__init__(database, clock)
-        self._silence_seconds = silence_seconds
+    _silence_seconds: float
 
     def progress(self, federation_id: int) -> Progress:
-        with self._database.read() as connection:
-            federation = federations.get(connection, federation_id)
+        with self._reading(federation_id) as (connection, federation):
             return read_progress(connection, federation, self._clock())
 
     def openings(self, name: str) -> RoundCounts | None:
         """The open round as it stands, for a caller that calls up devices itself."""
         with self._reading(name) as (connection, federation):
-            round_ = current_round(connection, federation)
+            round_ = rounds.current(connection, federation)
             return count_round(connection, federation, round_, self._clock()) if round_ else None
 
     def check_in(self, device: Device, request: CheckIn) -> Progress:
-        now = self._clock()
-        with self._database.write(durable=request.withdraws_update) as connection:
-            federation = federations.get(connection, device.federation_id, lock=True)
+        durable = request.withdraws_update
+        with self._changing(device.federation_id, durable=durable) as (connection, federation, now):
             if request.withdraws_update:
                 federation = withdraw_kept_update(connection, federation, device.id, now)
             if request.will_train:
@@ -86,9 +88,8 @@ class Leasing(Operations):
 
     def request_task(self, device: Device, request: TaskRequest) -> TaskReply:
         """It does not wait for the disk: a lease that a power cut undoes costs only one round."""
-        now, rung = self._clock(), request.rung
-        with self._database.write(durable=False) as connection:
-            federation = federations.get(connection, device.federation_id, lock=True)
+        rung = request.rung
+        with self._changing(device.federation_id, durable=False) as (connection, federation, now):
             check_rung(federation, rung)
             devices.record_contact(
                 connection, device, now, rung=rung, reason=None, expected_until=now + GRACE_SECONDS
@@ -96,7 +97,7 @@ class Leasing(Operations):
             if not (request.may_rest or federation.finished):
                 federation = wake(connection, federation, now)
             is_held = federation.paused or federation.resting
-            round_ = None if is_held else current_round(connection, federation)
+            round_ = None if is_held else rounds.current(connection, federation)
             heard_until = now + self._silence_seconds
             if round_ and (
                 reply := _grant(connection, federation, round_, device, request, now, heard_until)
@@ -166,7 +167,7 @@ def _takes_place(
     has_place = resuming or counts.free_places > 0
     # The queue matters only where the expected devices could take every place.
     if has_place and not resuming and counts.free_places <= counts.expected:
-        ahead = round_counts.expected_before(connection, round_, now, since)
+        ahead = leases.expected_before(connection, round_, now, since)
         has_place = counts.free_places > ahead
     has_place &= round_.state == RoundState.OPEN and not counts.complete
     if (place_in_queue := None if has_place else since) != waiting_since:
@@ -219,3 +220,124 @@ def _grant(
         seconds_left=deadline_at - now,
     )
     return TaskReply(task=task, progress=progress_of(federation, round_, counts))
+
+
+class RoundSealedError(RefusedError):
+    """An asynchronous update came between two rounds. It will count once `version` is replaced."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            Refusal.UNAVAILABLE, "the round is being aggregated; send the update again"
+        )
+        self.version = version
+
+
+class Expected(NamedTuple):
+    """What is known of an update before it is read."""
+
+    lease: Lease
+    learner: ServerLearner
+    leased_in: Round
+
+    @property
+    def size_limit(self) -> int:
+        return self.learner.size_limit(self.learner.spec.ladder[self.lease.rung])
+
+
+@dataclass
+class Uploads(Operations):
+    """Checks each update on arrival, and stores it exactly once."""
+
+    _silence_seconds: float
+
+    def expect(self, device: Device, task_id: int) -> Expected:
+        with self._database.read() as connection:
+            lease = own_lease(connection, device, task_id)
+            spec = federations.get(connection, device.federation_id).spec
+            leased_in = rounds.get(connection, lease.round_id)
+        return Expected(lease, learner_of(spec, lease.learner), leased_in)
+
+    def largest_bytes(self, device: Device) -> int:
+        with self._database.read() as connection:
+            spec = federations.get(connection, device.federation_id).spec
+        return max(learner.size_limit(spec.ladder[0]) for learner in all_learners(spec))
+
+    def accept(self, device: Device, task_id: int, body: bytes) -> str:
+        return self.accept_as(device, self.expect(device, task_id), body, lambda: None)
+
+    def accept_as(
+        self, device: Device, expected: Expected, body: bytes, on_complete: Callable[[], object]
+    ) -> str:
+        """Returns its digest once it is durable. Sending the same bytes again changes nothing.
+
+        A lease that has run out is still honoured while its update can count.
+        """
+        lease, learner, leased_in = expected
+        try:
+            checked = learner.check(lease.rung, leased_in.base_version, body)
+        except RefusedError:
+            # The classes may have changed since it was stored, and its receipt was lost.
+            with self._database.read() as connection:
+                stored = updates.digest_for_lease(connection, lease.id)
+            if stored == wire.digest_of(body):
+                return stored
+            raise
+        except InputError as error:
+            self.note_refusal(lease.id, str(error))
+            raise RefusedError(Refusal.INVALID, f"the update was refused: {error}") from error
+        try:
+            self._store(device, expected, checked, on_complete)
+        except RefusedError as error:
+            if error.code == Refusal.ROUND_CLOSED and lease.state != LeaseState.REFUSED:
+                self.note_refusal(lease.id, f"it came too late: {error}")
+            raise
+        return checked.digest
+
+    def note_refusal(self, task_id: int, reason: str) -> None:
+        """For a task whose owner has been checked. Its round then stops waiting for it."""
+        with self._database.write(durable=False) as connection:
+            leases.end(connection, task_id, LeaseState.REFUSED, ascii(reason)[1:-1])
+
+    def _store(
+        self,
+        device: Device,
+        expected: Expected,
+        checked: CheckedUpdate,
+        on_complete: Callable[[], object],
+    ) -> None:
+        now, lease, complete = self._clock(), expected.lease, False
+
+        def announce() -> None:
+            if complete:
+                on_complete()
+
+        with self._database.write_together(announce) as connection:
+            federation = federations.get(connection, device.federation_id, lock=True)
+            hear_from(connection, federation, device.id, now, now + self._silence_seconds)
+            devices.record_contact(connection, device, now, expected_until=now + GRACE_SECONDS)
+            if (stored := updates.digest_for_lease(connection, lease.id)) == checked.digest:
+                return
+            if stored is not None:
+                raise RefusedError(Refusal.CONFLICT, f"task {lease.id} has another update already")
+            require_roster(federation.spec, checked.report)
+            staleness = staleness_of(federation, round_ := rounds.get(connection, lease.round_id))
+            if federation.policy.asynchronous:
+                round_ = _round_to_count_in(connection, federation, now)
+                # It can hold the leases of several rounds.
+                if updates.has_one_from(connection, round_.id, device.id):
+                    raise RefusedError(Refusal.ROUND_CLOSED, "a device counts once in a round")
+            expected.learner.keep(
+                connection, Arrival(device, lease.id, round_.id, staleness, checked)
+            )
+            leases.end(connection, lease.id, LeaseState.DONE)
+            if complete := count_round(connection, federation, round_, now).complete:
+                rounds.move(connection, round_.id, RoundState.OPEN, RoundState.SEALED)
+
+
+def _round_to_count_in(connection: Connection, federation: Federation, now: float) -> Round:
+    round_ = rounds.current(connection, federation)
+    if round_ is None or round_.state != RoundState.OPEN:
+        raise RoundSealedError(federation.version)
+    if round_.deadline_at is None:
+        rounds.start_clock(connection, round_.id, now, federation.policy.deadline_seconds)
+    return round_

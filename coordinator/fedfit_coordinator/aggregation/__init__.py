@@ -1,1 +1,0 @@
-"""The arithmetic that guards a version: checks of updates and results, and bounds."""

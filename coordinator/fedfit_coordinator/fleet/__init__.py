@@ -1,1 +1,0 @@
-"""Who the devices are."""
