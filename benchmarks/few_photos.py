@@ -12,7 +12,7 @@ from fedfit_coordinator.methods import SharedState, server_half
 from fedfit_core.methods.statistics import FeatureStatistics, solve_head
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
-from fedfit_export.intermediates import read_features
+from fedfit_export.graph import read_features
 
 SEEDS, FINE_TUNING_ROUNDS = scaled(((10, 11, 12), 5), ((10,), 3))
 PENALTIES = (0.1, 1, 10)

@@ -26,7 +26,7 @@ from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
 from fedfit_core.privacy.mask_layout import threshold_of
 from fedfit_core.privacy.noise import deviation_for, gaussian_steps
-from fedfit_export.intermediates import read_features
+from fedfit_export.graph import read_features
 
 SEEDS, DRAWS = scaled(((10, 11, 12), 20), ((10,), 1))
 EPSILONS = (8, 3, 1)

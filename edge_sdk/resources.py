@@ -129,11 +129,6 @@ class MemoryLimit(NamedTuple):
     source: str
 
 
-class CpuLimit(NamedTuple):
-    cores: float
-    source: str
-
-
 def memory_limits(root: Path) -> Iterator[MemoryLimit]:
     for source, folder in _folders(root, "memory"):
         limits, usage, cache = _MEMORY_FILES[source]
@@ -144,14 +139,15 @@ def memory_limits(root: Path) -> Iterator[MemoryLimit]:
             yield MemoryLimit(limit, max(0, limit - max(0, used)), source)
 
 
-def cpu_limits(root: Path) -> Iterator[CpuLimit]:
+def cpu_limits(root: Path) -> Iterator[tuple[float, str]]:
+    """In cores, each with its source."""
     for source, folder in _folders(root, "cpu"):
         if source == V2:
             quota, _, period = read_text(folder / "cpu.max").partition(" ")
         else:
             quota, period = (read_text(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period"))
         if quota.isdecimal() and period.isdecimal() and int(period):
-            yield CpuLimit(int(quota) / int(period), source)
+            yield int(quota) / int(period), source
 
 
 def _folders(root: Path, controller: str) -> Iterator[tuple[str, Path]]:

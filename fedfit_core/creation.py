@@ -27,7 +27,7 @@ from fedfit_core.options import (
 )
 from fedfit_core.privacy.settings import SECURE_POLICY, check_policy, check_settings
 from fedfit_core.support.classes import comparable
-from fedfit_core.support.errors import InputError
+from fedfit_core.support.errors import InputError, blaming
 from fedfit_core.support.records import validating
 
 MAX_PARAMETERS = 100_000_000
@@ -92,14 +92,13 @@ class NewFederation(FederationOptions):
                 f"the model has {blueprint.head.channels} outputs for {len(self.classes)} classes"
             )
         layout = layout_of(blueprint)
-        try:
+        unfit = f"method {self.method!r} cannot run on this model"
+        with blaming(unfit, InputError, raises=InputError):
             settings.check_model(blueprint)
             if self.origin.given and not method.takes_weights:
                 raise InputError("its devices make their own first weights, so it takes none")
             if not method.can_freeze and any(spec.frozen for spec in layout.tensors.values()):
                 raise InputError("it prunes every layer, so none can be frozen or fixed")
-        except InputError as error:
-            raise InputError(f"method {self.method!r} cannot run on this model: {error}") from None
         if blueprint.head.frozen:
             raise InputError("the head cannot be frozen")
         check_cost(layout)

@@ -3,7 +3,6 @@
 import json
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import repeat
@@ -15,8 +14,9 @@ from numpy.typing import NDArray
 
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.items import LABEL_KEYS, SAMPLE_KEYS, encoded_in, first_key
+from edge_sdk.data.zips import ZIP_ERRORS
 from fedfit_core.support.classes import Labeller
-from fedfit_core.support.errors import DataError
+from fedfit_core.support.errors import DataError, blaming
 from fedfit_core.support.extras import require_extra
 from fedfit_export.inputs import Modality
 from fedfit_export.inputs.samples import MAX_PIXELS, NPY_ERRORS, Samples
@@ -44,13 +44,11 @@ def read_archive(
 @contextmanager
 def opened_archive(path: str) -> Iterator[np.lib.npyio.NpzFile]:
     """Any failure inside the block is reported with the file's name."""
-    try:
+    with blaming(f"cannot read {path}", *ZIP_ERRORS, *NPY_ERRORS):
         if not zipfile.is_zipfile(path):
             raise DataError("it is not an .npz archive")
         with np.load(path, allow_pickle=False) as archive:
             yield archive
-    except (OSError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error, *NPY_ERRORS) as error:
-        raise DataError(f"cannot read {path}: {error}") from error
 
 
 class StoredSamples:

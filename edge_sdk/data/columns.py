@@ -1,22 +1,19 @@
 """Split a table's text, CSV or JSON, into cells, and find its columns of images and of labels."""
 
-import csv
 import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from edge_sdk.data.location import SAMPLE_NAME, Table, is_class, means_no_label, split_in
 from fedfit_core.support.classes import Labeller, comparable
+from fedfit_core.support.delimited import Row, csv_rows, guess_delimiter, trimmed
 from fedfit_core.support.errors import DataError
 
 _DELIMITERS = ",;\t|"
-_ROWS_TO_JUDGE_BY = 50
 _SWALLOWED_ROW = re.compile(r"\n[^\n]*\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf])\b", re.IGNORECASE)
 _PATH_AND_NUMBER = re.compile(r"[^,;\t|]+\.\w{3,4} \d+ *")
 
@@ -31,14 +28,6 @@ _TICKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false
 _MOST_TITLES = 50
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-
 def read_rows(text: str) -> tuple[str, list[Row]]:
     """With the word for what their numbers count."""
     if re.match(r"\s*(\[\s*)?\{", text):
@@ -46,9 +35,9 @@ def read_rows(text: str) -> tuple[str, list[Row]]:
     if all(_PATH_AND_NUMBER.fullmatch(line) for line in text.strip().split("\n")):
         lines = enumerate(text.split("\n"), 1)
         return "line", [Row(at, line.strip().rsplit(None, 1)) for at, line in lines if line.strip()]
-    # `csv.Sniffer` is misled by decimal commas, by titles and by rows of unequal length.
-    delimiter = max(_DELIMITERS, key=lambda each: _fit_of(text, each))
-    rows = list(_from_csv(text, delimiter))
+    start = list(io.StringIO(text[:100_000]))
+    delimiter = guess_delimiter(start, _DELIMITERS, SAMPLE_NAME.fullmatch)
+    rows = list(csv_rows(io.StringIO(text), delimiter))
     for row in rows:
         if any(_has_swallowed_rows(cell, delimiter, len(row.cells)) for cell in row.cells):
             raise DataError(f"a quotation mark before line {row.line} is never closed")
@@ -64,26 +53,6 @@ def _has_swallowed_rows(cell: str, delimiter: str, width: int) -> bool:
         rf"[\w./\\-]+([{delimiter}](?! )[^{delimiter}]*){{{max(1, width - 1)},}}"
     ).fullmatch
     return bool(_SWALLOWED_ROW.search(cell)) or all(map(is_like_a_row, lines))
-
-
-def _from_csv(text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        if any(trimmed := [_trim(cell) for cell in cells]):
-            yield Row(reader.line_num, trimmed)
-
-
-def _trim(cell: str) -> str:
-    """Without the invisible characters of pasted text, or the formula that keeps 007 as text."""
-    cell = cell.replace("\u200b", "").replace("\ufeff", "").strip()
-    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
-
-
-def _fit_of(text: str, delimiter: str) -> tuple[int, int]:
-    """How many of the first rows it splits with an image's name in a cell, and at all."""
-    rows = islice(_from_csv(text[:100_000], delimiter), _ROWS_TO_JUDGE_BY)
-    split = [cells for _, cells in rows if len(cells) > 1]
-    return sum(any(map(SAMPLE_NAME.fullmatch, cells)) for cells in split), len(split)
 
 
 def _from_json(text: str) -> list[Row]:
@@ -125,7 +94,7 @@ def _chosen_in(value: Any) -> Any:
 
 
 def _as_cell(value: Any) -> str:
-    return "" if value is None else _trim(value) if isinstance(value, str) else json.dumps(value)
+    return "" if value is None else trimmed(value) if isinstance(value, str) else json.dumps(value)
 
 
 @dataclass(frozen=True)

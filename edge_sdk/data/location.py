@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from fedfit_core.support.classes import ClassIndex, Labeller
-from fedfit_core.support.errors import DataError, MissingDataError
+from fedfit_core.support.errors import DataError, MissingDataError, blaming
 from fedfit_core.support.files import expanded
 
 logger = logging.getLogger(__name__)
@@ -113,11 +113,8 @@ def means_no_label(name: str, classes: Labeller) -> bool:
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """In order of name, and without what operating systems leave behind."""
-    try:
-        with os.scandir(folder) as found:
-            return sorted(filter(_is_content, found), key=lambda entry: entry.name)
-    except OSError as error:
-        raise MissingDataError(f"cannot read the folder {folder}: {error.strerror}") from error
+    with blaming(f"cannot read the folder {folder}", OSError, raises=MissingDataError):
+        return sorted(filter(_is_content, list(os.scandir(folder))), key=lambda entry: entry.name)
 
 
 def subfolders(path: Path) -> list[Path]:

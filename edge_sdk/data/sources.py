@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby, repeat
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +30,7 @@ from edge_sdk.data.tables import TABLE_SUFFIXES, read_table
 from edge_sdk.data.zips import ZIP_SUFFIXES, class_of_zip, file_of, list_zip, read_member
 from fedfit_core.model.signals import InputKind
 from fedfit_core.support.classes import ClassIndex, Labeller, comparable
-from fedfit_core.support.errors import DataError, MissingDataError
+from fedfit_core.support.errors import DataError, MissingDataError, blaming
 from fedfit_core.support.wording import amount
 from fedfit_export.inputs import MODALITIES, ImageModality, Modality
 from fedfit_export.inputs.samples import Samples
@@ -106,24 +106,19 @@ def _unlisted(folder: Path, listed: list[Source]) -> list[Source]:
     return [Source.of(f, UNLABELLED) for f in files if SAMPLE_NAME.fullmatch(f) and f not in known]
 
 
+@dataclass
 class _Lister:
-    def __init__(
-        self,
-        classes: Labeller,
-        splits: Splits,
-        remarks: Remarks,
-        skip_strays: bool,
-        is_sample: SampleTest,
-    ) -> None:
-        self._classes, self._splits = classes, splits
-        self._remarks, self._skip_strays = remarks, skip_strays
-        self._is_sample = is_sample
+    classes: Labeller
+    splits: Splits
+    remarks: Remarks
+    skip_strays: bool
+    is_sample: SampleTest
 
     def sources(self, table: Table) -> Iterator[Source]:
         path = Path(table)
         suffix = path.suffix.lower() if path.is_file() else None
         if suffix in TABLE_SUFFIXES:
-            labels = read_table(table, self._classes, self._splits, self._remarks)
+            labels = read_table(table, self.classes, self.splits, self.remarks)
             yield from map(Source.of, labels, labels.values())
         elif table.hints:
             raise DataError(f"{min(table.hints)} is for a table of labels, and {path} has none")
@@ -142,38 +137,36 @@ class _Lister:
         for entry in found:
             name = class_of_zip(entry.name)
             if entry.is_dir():
-                files = [*sample_files(entry.path, self._is_sample, frozenset({path.resolve()}))]
-                is_exact = is_class(entry.name, self._classes)
+                files = [*sample_files(entry.path, self.is_sample, frozenset({path.resolve()}))]
+                is_exact = is_class(entry.name, self.classes)
                 yield from self._labelled(files, entry.name if is_exact else name, Path(entry.path))
-            elif name != entry.name and (is_class(name, self._classes) or "-samples" in entry.name):
+            elif name != entry.name and (is_class(name, self.classes) or "-samples" in entry.name):
                 if name in folders:
-                    self._remarks.skipped.append(f"{entry.path}: its class has a folder beside it")
+                    self.remarks.skipped.append(f"{entry.path}: its class has a folder beside it")
                 else:
                     yield from self._zip(Path(entry.path))
-            elif self._is_sample(entry.name):
+            elif self.is_sample(entry.name):
                 yield Source.of(entry.path, UNLABELLED)
 
     def _zip(self, path: Path) -> Iterator[Source]:
-        members = list_zip(
-            path, self._classes, self._splits, self._remarks.warnings, self._is_sample
-        )
+        members = list_zip(path, self.classes, self.splits, self.remarks.warnings, self.is_sample)
         for name, group in groupby(members, members.get):
             yield from self._labelled([*group], name, path)
 
     def _labelled(self, files: Sequence[str], name: str | None, place: Path) -> Iterator[Source]:
         try:
-            has_label = files and name and not means_no_label(name, self._classes)
-            label = self._classes(name or "") if has_label else UNLABELLED
+            has_label = files and name and not means_no_label(name, self.classes)
+            label = self.classes(name or "") if has_label else UNLABELLED
         except DataError as error:
-            if not self._skip_strays:
+            if not self.skip_strays:
                 raise self._misnamed(place, error) from None
-            self._remarks.skipped.append(f"all of {place}: {error}")
+            self.remarks.skipped.append(f"all of {place}: {error}")
         else:
             yield from (Source.of(file, label) for file in files)
 
     def _misnamed(self, place: Path, error: DataError) -> DataError:
         def holds_a_class(parent: Path) -> bool:
-            return any(is_class(inner.name, self._classes) for inner in subfolders(parent))
+            return any(is_class(inner.name, self.classes) for inner in subfolders(parent))
 
         if place.is_file():
             return DataError(f"in {place}: {error}")
@@ -197,10 +190,8 @@ def read_source(
         yield from zip(modality.examples(path), repeat(source.label))
     else:
         content = read_member(path)
-        try:
+        with blaming(f"in {path}", DataError):
             yield from zip(modality.examples(content), repeat(source.label))
-        except DataError as error:
-            raise DataError(f"in {path}: {error}") from error
 
 
 def read_with_thumbnails(

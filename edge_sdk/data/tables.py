@@ -1,6 +1,5 @@
 """Read a table of images and labels. Every row is used, or is named with the cause."""
 
-import csv
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from edge_sdk.data.columns import NUMBER, Columns, Row, find_columns, is_heading, read_rows
+from edge_sdk.data.columns import NUMBER, Columns, find_columns, is_heading, read_rows
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.location import (
     SAMPLE_NAME,
@@ -24,7 +23,8 @@ from edge_sdk.data.location import (
     subfolders,
 )
 from fedfit_core.support.classes import ClassIndex, Labeller
-from fedfit_core.support.errors import DataError
+from fedfit_core.support.delimited import Row
+from fedfit_core.support.errors import DataError, blaming
 from fedfit_core.support.files import read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
@@ -58,11 +58,9 @@ _LABEL_STUDIO_UPLOAD = re.compile(r"^[0-9a-f]{8}-")
 def read_table(table: Table, classes: Labeller, splits: Splits, remarks: Remarks) -> dict[str, int]:
     """Each file's label. An image with an empty one is unlabelled."""
     path = Path(table)
-    try:
+    with blaming(f"in {path}", DataError):
         text = read_text(path, _MOST_BYTES, DataError)
         return _Reading(table, text, classes, splits, remarks).labels
-    except (DataError, csv.Error) as error:
-        raise DataError(f"in {path}: {error}") from error
 
 
 class _Reading:
@@ -85,11 +83,9 @@ class _Reading:
         self.labels: dict[str, int] = {}
         causes = []
         for row in rows:
-            try:
+            with blaming(f"{unit} {row.line}", DataError):
                 if cause := self._take(row, columns):
                     causes.append(f"{unit} {row.line} of {self._path}: {cause}")
-            except DataError as error:
-                raise DataError(f"{unit} {row.line}: {error}") from None
         if causes and not self.labels:
             raise DataError(
                 f"no row can be used; {causes[0]}. --images gives the folder that paths start from"

@@ -4,8 +4,6 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -18,10 +16,11 @@ from edge_sdk.data.location import (
     split_in,
 )
 from fedfit_core.support.classes import Labeller
-from fedfit_core.support.errors import DataError
+from fedfit_core.support.errors import DataError, blaming
 from fedfit_export.inputs.samples import MAX_STREAM_BYTES
 
 ZIP_SUFFIXES = (".zip", ".tm")
+ZIP_ERRORS = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.error, zlib.error)
 
 _MEMBER = re.compile(r"(.+?\.(?:zip|tm))!/(.+)", re.IGNORECASE | re.DOTALL)
 _SAMPLES = re.compile(r"(.+)-samples(?: ?\(\d+\))?(?:\.zip)?|(.+)\.zip", re.IGNORECASE)
@@ -43,7 +42,7 @@ def list_zip(
     path: Path, classes: Labeller, splits: Splits, warnings: list[str], is_sample: SampleTest
 ) -> dict[str, str | None]:
     """Each member's path, with the name of its class."""
-    with _blaming(str(path)), zipfile.ZipFile(path) as archive:
+    with blaming(f"cannot read {path}", *ZIP_ERRORS), zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name and not name.endswith("/")]
     parts = {name: re.split(r"[/\\]", name) for name in sorted(names)}
     parts = {name: own for name, own in parts.items() if not any(map(is_clutter, own))}
@@ -81,7 +80,7 @@ def list_zip(
 
 def read_member(path: str) -> bytes:
     file = file_of(path)
-    with _blaming(path):
+    with blaming(f"cannot read {path}", *ZIP_ERRORS):
         status = os.stat(file)  # noqa: PTH116
         archive = _opened(file, status.st_size, status.st_mtime_ns)
         member = archive.getinfo(path[len(file) + 2 :])
@@ -94,19 +93,3 @@ def read_member(path: str) -> bytes:
 def _opened(path: str, *_stamp: int) -> zipfile.ZipFile:
     """Opening reads the list of all members, which is too slow to do for each."""
     return zipfile.ZipFile(path)
-
-
-@contextmanager
-def _blaming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        EOFError,
-        RuntimeError,
-        zipfile.error,
-        zlib.error,
-    ) as error:
-        raise DataError(f"cannot read {path}: {error}") from error

@@ -113,7 +113,7 @@ class Backbone:
 
     @cached_property
     def _read(self) -> Callable[[Samples], list[Array]]:
-        from fedfit_export.intermediates import open_intermediates
+        from fedfit_export.graph import open_intermediates
 
         folded = self._folded()
         return open_intermediates(folded, folded.blueprint.head.inputs, self._threads)

@@ -10,7 +10,7 @@ from edge_sdk.personal.plan import DEFAULT_LEAN
 from edge_sdk.personal.scoring import Score, score_logits
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.tensors import Array
-from fedfit_export.intermediates import read_features
+from fedfit_export.graph import read_features
 
 # In units of images: with many fewer than this, the shared head hardly moves.
 PENALTY = 30.0

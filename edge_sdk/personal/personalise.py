@@ -36,7 +36,7 @@ from fedfit_core.support.errors import FormatError
 from fedfit_export import ModelInfo, Predictor
 from fedfit_export.corrections import MOST_CHECKED, with_corrections
 from fedfit_export.familiarity import Familiarity, with_familiarity
-from fedfit_export.intermediates import read_features
+from fedfit_export.graph import read_features
 from fedfit_export.metadata import Provenance
 
 _CALIBRATION_IMAGES = 256

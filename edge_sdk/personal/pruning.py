@@ -11,7 +11,7 @@ from fedfit_core.model.folding import fold
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import Widths
 from fedfit_core.model.topology import Reader, readers_of
-from fedfit_export.intermediates import Batches, read_intermediates
+from fedfit_export.graph import Batches, read_intermediates
 
 Matrix = NDArray[np.float64]
 

@@ -14,7 +14,7 @@ from typing import IO, Any, Concatenate
 
 from edge_sdk.state.files import writing
 from edge_sdk.worker.link import Arguments, Link, Result
-from fedfit_core.support.errors import OutOfMemoryError, WorkerError
+from fedfit_core.support.errors import OutOfMemoryError, WorkerError, blaming
 
 IDLE_SECONDS = 60.0
 
@@ -106,18 +106,15 @@ class _Child:
     def __init__(self, environment: Mapping[str, str], log_path: Path) -> None:
         with writing(log_path):
             log = log_path.open("wb")
-        with log:
-            try:
-                # -P keeps the app's folder off the path, where its files could shadow a library.
-                self.process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "edge_sdk.worker"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    env={**os.environ, **environment},
-                )
-            except OSError as error:
-                raise WorkerError(f"cannot start the worker: {error}") from error
+        with log, blaming("cannot start the worker", OSError, raises=WorkerError):
+            # -P keeps the app's folder off the path, where its files could shadow a library.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "edge_sdk.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env={**os.environ, **environment},
+            )
         self.held = False
         self.inbox = queue.SimpleQueue[tuple[str, Any]]()
         threading.Thread(target=self._read, args=(self.process.stdout,), daemon=True).start()

@@ -1,8 +1,8 @@
-"""Build an ONNX graph straight from a blueprint, with no torch."""
+"""Build an ONNX graph from a blueprint, with no torch: to export, or to read its inner values."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -13,9 +13,12 @@ from fedfit_core.model.blueprint import Model, Node, initial_model
 from fedfit_core.model.folding import fold
 from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
 from fedfit_core.model.operations import IMAGE
+from fedfit_core.model.tensors import Array
 from fedfit_export import protos
 from fedfit_export.inputs import modality_of
+from fedfit_export.inputs.samples import Samples
 from fedfit_export.metadata import INPUT, OUTPUT, ModelInfo, Provenance
+from fedfit_export.runtime import open_session
 
 _PLAIN_ACTIVATIONS = {
     "relu": "Relu",
@@ -24,6 +27,9 @@ _PLAIN_ACTIVATIONS = {
     "tanh": "Tanh",
     "hardswish": "HardSwish",
 }
+
+# A batch's activations stay near 1 MB, whatever the model and image size.
+_VALUES_PER_BATCH = 250_000
 
 
 def export_onnx(model: Model, provenance: Provenance) -> bytes:
@@ -234,3 +240,32 @@ def model_in(onnx_file: bytes, spec: FederationSpec) -> tuple[Model, ModelInfo]:
         return np.asarray((stored[name].T * scales).T, np.float32)
 
     return Model(empty.blueprint, {name: in_float(name) for name in empty.weights}), info
+
+
+class Batches(Protocol):
+    def batches(self, size: int) -> Iterator[Samples]: ...
+
+
+def batch_size(model: Model) -> int:
+    return max(1, min(32, _VALUES_PER_BATCH // model.layout.activations()))
+
+
+def open_intermediates(
+    folded: Model, nodes: Sequence[str], threads: int
+) -> Callable[[Samples], list[Array]]:
+    """A function from a batch to the outputs of `nodes`."""
+    session = open_session(GraphBuilder(folded).build(outputs=nodes), threads)
+    # Copied, as results that a caller keeps would pin the runtime's memory around them.
+    return lambda batch: [values.copy() for values in session.run(None, {INPUT: batch})]
+
+
+def read_intermediates(
+    folded: Model, nodes: Sequence[str], samples: Batches, threads: int
+) -> Iterator[list[Array]]:
+    return map(open_intermediates(folded, nodes, threads), samples.batches(batch_size(folded)))
+
+
+def read_features(folded: Model, samples: Batches, threads: int) -> Array:
+    """What the head reads, with a row for each image."""
+    outputs = read_intermediates(folded, folded.blueprint.head.inputs, samples, threads)
+    return np.concatenate([values for (values,) in outputs])

@@ -14,8 +14,7 @@ from fedfit_core.model import operations as ops
 from fedfit_core.model.blueprint import Model, Node
 from fedfit_core.model.layers import Conv, Linear
 from fedfit_core.model.operations import IMAGE
-from fedfit_export.graph import GraphBuilder, value_name
-from fedfit_export.intermediates import Batches, read_intermediates
+from fedfit_export.graph import Batches, GraphBuilder, read_intermediates, value_name
 from fedfit_export.metadata import ModelInfo, Provenance
 
 Range = tuple[float, float]

@@ -7,7 +7,7 @@ from typing import Literal
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.signals import ResizeRule, Signal
 from fedfit_core.support.classes import ClassIndex, Roster
-from fedfit_core.support.errors import FormatError
+from fedfit_core.support.errors import FormatError, blaming
 from fedfit_core.support.records import OpenRecord, validating
 from fedfit_export.inputs import Modality, modality_for
 from fedfit_export.inputs.samples import ChannelOrder
@@ -83,13 +83,11 @@ class ModelInfo(Provenance):
             raise FormatError("it was not exported by fedfit")
         if properties[_FORMAT_KEY] not in map(str, range(1, FORMAT + 1)):
             raise FormatError(f"it has format {properties[_FORMAT_KEY]}: upgrade fedfit to read it")
-        try:
+        with blaming("its metadata is damaged", ValueError, raises=FormatError):
             values = {
                 key: text if key in _PLAIN_TEXT_KEYS else json.loads(text)
                 for key, text in properties.items()
                 if key in cls.model_fields
             }
-        except ValueError as error:
-            raise FormatError(f"its metadata is damaged: {error}") from error
         with validating("its metadata is damaged", FormatError):
             return cls.model_validate(values)

@@ -17,11 +17,9 @@ from numpy.typing import NDArray
 @cache
 def messages() -> Any:
     """On first use, as an app that only predicts needs none."""
-    package = importlib.util.find_spec("onnx")
-    folder = Path(package.origin).parent if package and package.origin else None
-    spec = folder and importlib.util.spec_from_file_location("onnx_pb", folder / "onnx_ml_pb2.py")
-    if not (spec and spec.loader and spec.origin and Path(spec.origin).exists()):
-        return importlib.import_module("onnx")
+    package: Any = importlib.util.find_spec("onnx")
+    path = Path(package.origin).with_name("onnx_ml_pb2.py")
+    spec: Any = importlib.util.spec_from_file_location("onnx_pb", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -9,7 +9,7 @@ from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
 from fedfit_core.model.repairs import repair_name, repaired_slice
 from fedfit_core.model.slicing import slice_weights
-from fedfit_export.intermediates import read_features
+from fedfit_export.graph import read_features
 
 _VIEWS = 500
 

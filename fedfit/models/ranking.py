@@ -12,7 +12,7 @@ from fedfit_core.model.repairs import repair_name
 from fedfit_core.model.slicing import slice_model
 from fedfit_core.model.tensors import Array, Widths
 from fedfit_core.model.topology import Reader, readers_of
-from fedfit_export.intermediates import Batches
+from fedfit_export.graph import Batches
 
 
 class RankedModel:

@@ -19,7 +19,7 @@ from fedfit_core.model.repairs import repaired_slice
 from fedfit_core.model.slicing import Rung, allowed_widths, resize_blueprint
 from fedfit_core.model.tensors import WEIGHT, Array, TensorSpec, Widths
 from fedfit_core.support.errors import InputError
-from fedfit_export.intermediates import Batches, read_features
+from fedfit_export.graph import Batches, read_features
 
 MOST_PARAMETERS_KEPT = 3 / 4
 """Of the rung above."""

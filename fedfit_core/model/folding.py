@@ -1,6 +1,7 @@
 """Fold what only training needs into plain convolutions and linear layers."""
 
 from collections import Counter
+from collections.abc import Collection
 from functools import lru_cache
 
 import numpy as np
@@ -32,11 +33,12 @@ def fold(model: Model) -> Model:
 
 def unstandardised(model: Model) -> Model:
     """The same function with plain filters, and every other layer as it was."""
-    weights, standardised = dict(model.weights), model.layout.standardised_layers
-    nodes = tuple(
-        node.fold(weights, None) if node.name in standardised else node
-        for node in model.blueprint.nodes
-    )
+    return fold_only(model, model.layout.standardised_layers)
+
+
+def fold_only(model: Model, layers: Collection[str]) -> Model:
+    weights, before = dict(model.weights), model.blueprint.nodes
+    nodes = tuple(node.fold(weights, None) if node.name in layers else node for node in before)
     return Model(model.blueprint.model_copy(update={"nodes": nodes}), weights)
 
 

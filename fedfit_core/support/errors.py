@@ -16,6 +16,8 @@ FedfitError
 └── WaitTimeoutError    the caller's timeout passed
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 
 
@@ -134,3 +136,14 @@ class StoppedError(FedfitError):
 
 class WaitTimeoutError(FedfitError, TimeoutError):
     """The timeout has passed. Nothing that was done by then is lost."""
+
+
+@contextmanager
+def blaming(
+    subject: str, *kinds: type[Exception], raises: type[FedfitError] = DataError
+) -> Iterator[None]:
+    """Report these kinds of failure inside the block as "subject: cause"."""
+    try:
+        yield
+    except kinds as error:
+        raise raises(f"{subject}: {getattr(error, 'strerror', None) or error}") from error

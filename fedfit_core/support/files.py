@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from fedfit_core.support.errors import InputError
+from fedfit_core.support.errors import InputError, blaming
 
 # Given every code page, a few accents in a short file would be read as another script.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
@@ -15,11 +15,8 @@ _END_OF_FILE = "\x1a"
 
 
 def read_text(path: Path, most_bytes: int, raises: type[InputError] = InputError) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(min(most_bytes, path.stat().st_size or most_bytes) + 1)
-    except OSError as error:
-        raise raises(f"cannot read {path}: {error.strerror}") from error
+    with blaming(f"cannot read {path}", OSError, raises=raises), path.open("rb") as file:
+        data = file.read(min(most_bytes, path.stat().st_size or most_bytes) + 1)
     if len(data) > most_bytes:
         raise raises(f"{path} is over the limit of {most_bytes // 2**20} MiB")
     if (encoding := encoding_of(data)) is None:

@@ -10,9 +10,8 @@ from fedfit_core.model.folding import fold
 from fedfit_export import Predictor
 from fedfit_export.corrections import with_corrections
 from fedfit_export.familiarity import Familiarity, with_familiarity
-from fedfit_export.graph import export_onnx
+from fedfit_export.graph import export_onnx, read_features
 from fedfit_export.int8 import export_int8
-from fedfit_export.intermediates import read_features
 from fedfit_export.metadata import Provenance
 from tests.support.images import CLASSES, SIDE, patterns
 

@@ -18,7 +18,7 @@ from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
 from fedfit_core.model.slicing import is_inside, slice_model
 from fedfit_export import Predictor, int8
-from fedfit_export.intermediates import read_intermediates
+from fedfit_export.graph import read_intermediates
 from fedfit_export.metadata import Provenance
 from tests.support.images import accuracy, patterns
 from tests.support.learning import trained_federation

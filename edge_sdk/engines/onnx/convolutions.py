@@ -114,11 +114,8 @@ def pooling_order(sides: Shape) -> Table:
 def standardised(tape: Tape, filters: Value, gain: Value) -> Value:
     columns = tape.reshape(filters, -1, gain.size)
     centred = tape.add(columns, tape.scale(tape.sum(columns), -1 / columns.shape[0]))
-    squares = tape.raw("ReduceSumSquare", centred, shape=(1, gain.size), axes=[0])
-    tape.record(squares, (centred, lambda dy: tape.multiply(centred, tape.scale(dy, 2))))
-    factor = tape.multiply(
-        tape.inverse_root(squares, STANDARDISE_EPSILON), tape.reshape(gain, 1, -1)
-    )
+    inverse_norms = tape.inverse_root(tape.sum_of_squares(centred), STANDARDISE_EPSILON)
+    factor = tape.multiply(inverse_norms, tape.reshape(gain, 1, -1))
     return tape.reshape(tape.multiply(centred, factor), *filters.shape)
 
 

@@ -16,6 +16,7 @@ from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Line
 from fedfit_core.model.operations import IMAGE, Activation
 from fedfit_core.model.tensors import WEIGHT, Shape
 from fedfit_export.graph import value_name
+from fedfit_export.inputs import modality_of
 
 FILTER_AXES = (2, 3, 1, 0)
 """The engine holds filters as height x width x inputs x outputs."""
@@ -55,16 +56,16 @@ class Forward:
     def _input(self, name: str) -> Map:
         tape, samples, (channels, *sides) = self._tape, self._samples, self._layout.shapes[name]
         places = line_by_line(tuple(sides or (1, 1)))
-        if name != IMAGE or self._blueprint.image.has_front_end:
+        if name != IMAGE:
             given = tape.input(value_name(name), (samples, channels, *sides))
             return Map(tape.transpose(tape.reshape(given, -1, places.size), 1, 0), places, samples)
         image = self._blueprint.image
-        pixels = tape.reshape(tape.input(IMAGE, (samples, *image.shape), "uint8"), samples, -1)
-        by_channel = line_by_line((places.size, channels)).T
-        planes = tape.reshape(tape.rows(tape.transpose(pixels, 1, 0), by_channel), channels, -1)
-        mean, deviation = (255 * np.reshape(values, (-1, 1)) for values in (image.mean, image.std))
+        step = modality_of(image).input_step(image)
+        given = tape.input(value_name(name), (samples, channels, *sides), image.dtype)
+        planes = tape.reshape(tape.transpose(tape.reshape(given, samples, -1), 1, 0), channels, -1)
+        mean, std = (step.full_scale * np.reshape(one, (-1, 1)) for one in (step.mean, step.std))
         centred = tape.raw("Sub", tape.raw("Cast", planes, to=1), tape.constant(mean))
-        planes = tape.raw("Mul", centred, tape.constant(1 / deviation))
+        planes = tape.raw("Mul", centred, tape.constant(1 / std))
         return Map.of_planes(tape, tape.reshape(planes, channels, -1, samples), places)
 
     def _run(self, node: Node, inputs: list[Map]) -> Map:
@@ -151,8 +152,7 @@ class Forward:
         if node.collects_statistics:
             mean = x.channel_means(tape, x.matrix)
             x = _plus(tape, x, tape.scale(mean, -1))
-            squares = tape.raw("ReduceSumSquare", x.matrix, shape=(1, x.matrix.shape[1]), axes=[0])
-            tape.record(squares, (x.matrix, lambda dy: tape.multiply(x.matrix, tape.scale(dy, 2))))
+            squares = tape.sum_of_squares(x.matrix)
             variance = tape.scale(x.channel_means(tape, squares), 1 / x.places.size)
             count = x.places.size * x.samples
             self.statistics[f"{node.name}.mean"] = mean

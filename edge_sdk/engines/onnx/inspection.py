@@ -8,7 +8,7 @@ from edge_sdk.learning.recipe import Loss
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
 from fedfit_core.model.tensors import Arrays
-from fedfit_export.intermediates import read_features
+from fedfit_export.graph import read_features
 
 # Enough for a mean over a device's data, and bounded so that a round's time is.
 _MOST_IMAGES = 512

@@ -14,14 +14,13 @@ from edge_sdk.engines.onnx.tape import Tape
 from edge_sdk.learning.recipe import Loss
 from edge_sdk.worker.link import Link
 from fedfit_core.model.blueprint import Blueprint, Model, layout_of
-from fedfit_core.model.layers import Layer
+from fedfit_core.model.folding import fold_only
 from fedfit_core.model.operations import IMAGE, Dropout
 from fedfit_core.model.slicing import resize_blueprint, slice_model, tensor_index
 from fedfit_core.model.tensors import Array, Arrays, Widths
-from fedfit_export.graph import value_name
+from fedfit_export.graph import open_intermediates, value_name
+from fedfit_export.inputs import modality_of
 from fedfit_export.inputs.samples import Samples
-from fedfit_export.inputs.signals.front_ends import open_front_end
-from fedfit_export.intermediates import open_intermediates
 from fedfit_export.runtime import open_training_session
 
 TARGETS, FACTORS, OFFSETS, SHARE = "/targets", "/factors", "/offsets", "/share"
@@ -111,17 +110,10 @@ def frozen_nodes(blueprint: Blueprint) -> frozenset[str]:
 
 def open_frozen(model: Model, frozen: frozenset[str], threads: int) -> Callable[[Samples], Arrays]:
     """Those nodes as an ordinary inference graph. It gives what the others read of them."""
-    weights, nodes = dict(model.weights), model.blueprint.nodes
-    read = sorted(
-        {name for node in nodes if node.name not in frozen for name in node.inputs} & frozen
-    )
-    plain = tuple(
-        node.fold(weights, None) if isinstance(node, Layer) and node.name in frozen else node
-        for node in nodes
-    )
-    run = open_intermediates(
-        Model(model.blueprint.model_copy(update={"nodes": plain}), weights), read, threads
-    )
+    others = (node for node in model.blueprint.nodes if node.name not in frozen)
+    read = sorted({name for node in others for name in node.inputs} & frozen)
+    layers = {layer.name for layer in model.blueprint.layers} & frozen
+    run = open_intermediates(fold_only(model, layers), read, threads)
     return lambda pixels: dict(zip(map(value_name, read), run(pixels), strict=True))
 
 
@@ -228,10 +220,9 @@ def _training_macs(blueprint: Blueprint) -> int:
 
 
 def inputs_of(model: Model, samples: Samples) -> Arrays:
-    """What every size reads of a batch. A signal's front end runs once for all of them."""
+    """What every size reads of a batch. The front end runs once for all of them."""
     image = model.blueprint.image
-    features = {value_name(IMAGE): open_front_end(image)(samples)} if image.has_front_end else {}
-    return {IMAGE: samples, **features}
+    return {IMAGE: samples, value_name(IMAGE): modality_of(image).input_step(image).run(samples)}
 
 
 def _combined(results: Iterable[Result]) -> Result:

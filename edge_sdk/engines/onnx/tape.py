@@ -135,6 +135,11 @@ class Tape:
             y = self.raw("ReduceSum", x, self.integers(axis), shape=shape)
         return self.record(y, (x, lambda dy: self.expand(dy, *x.shape)))
 
+    def sum_of_squares(self, x: Value) -> Value:
+        """Of each column of a matrix."""
+        y = self.raw("ReduceSumSquare", x, shape=(1, x.shape[1]), axes=[0])
+        return self.record(y, (x, lambda dy: self.multiply(x, self.scale(dy, 2))))
+
     def expand(self, x: Value, *shape: int) -> Value:
         if shape == x.shape:
             return x

@@ -25,7 +25,7 @@ from fedfit_core.model.layers import (
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import WEIGHT, Arrays, Widths
-from fedfit_export.inputs.signals.front_ends import open_front_end
+from fedfit_export.inputs import modality_of
 
 SliceIndex = Mapping[str, Mapping[str, tuple[Any, ...]]]
 """For each node and role, the index of a slice's part of that tensor."""
@@ -67,8 +67,10 @@ class Network(nn.Module):
             else:
                 self.layers[spec.node].register_buffer(spec.role, tensor)
         image = self.image = model.blueprint.image
-        self._mean = nn.Buffer(255 * torch.tensor(image.mean), persistent=False)
-        self._scale = nn.Buffer(1 / (255 * torch.tensor(image.std)), persistent=False)
+        step = modality_of(image).input_step(image)
+        mean, std = (step.full_scale * torch.tensor(one) for one in (step.mean, step.std))
+        self._mean = nn.Buffer(mean.view(-1, 1, 1), persistent=False)
+        self._scale = nn.Buffer(1 / std.view(-1, 1, 1), persistent=False)
         self._last_reader = {
             source: node.name for node in model.blueprint.nodes for source in node.inputs
         }
@@ -85,11 +87,7 @@ class Network(nn.Module):
         return part
 
     def forward(self, samples: Tensor, part: SliceIndex | None = None) -> Tensor:
-        if self.image.has_front_end:
-            output = front_end(self.image, samples)
-        else:
-            # N x H x W x C in memory is torch's channels-last, so the permute moves nothing.
-            output = ((samples - self._mean) * self._scale).permute(0, 3, 1, 2)
+        output = (front_end(self.image, samples) - self._mean) * self._scale
         values = {IMAGE: output}
         for name, layer in self.layers.items():
             inputs = [values[source] for source in layer.node.inputs]
@@ -157,9 +155,7 @@ class NodeModule(nn.Module):
 
 
 def front_end(image: ImageFormat, samples: Tensor) -> Tensor:
-    """It has no weights, so it needs no gradient, and the exported file's own operations serve."""
-    features = open_front_end(image)(samples.numpy(force=True).reshape(-1, *image.shape))
-    return torch.from_numpy(features).to(samples.device)
+    return torch.as_tensor(modality_of(image).input_step(image).run(samples), device=samples.device)
 
 
 def _standardise(filters: Tensor, gain: Tensor) -> Tensor:

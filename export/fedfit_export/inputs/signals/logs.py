@@ -1,6 +1,5 @@
 """Read a sensor's log, as loggers and spreadsheets write it: its time, and its channels."""
 
-import csv
 import io
 import re
 from collections import Counter
@@ -14,6 +13,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfit_core.support.delimited import Row, csv_rows, guess_delimiter
 from fedfit_core.support.errors import DataError
 from fedfit_core.support.files import encoding_of
 from fedfit_core.support.wording import amount
@@ -45,11 +45,6 @@ _UNITS = {
 _FEWEST_ROWS_OF_A_CLOCK = 8
 
 Cells = Sequence[Sequence[float | None]]
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
 
 
 class Block(NamedTuple):
@@ -113,7 +108,7 @@ class Log:
     def _numbers(self, row: Row, wanted: list[int]) -> list[float]:
         numbers = []
         for column in wanted:
-            cell = row.cells[column] if column < len(row.cells) else ""
+            cell = row.cell(column)
             number = _number_or_none(cell)
             largest = np.inf if column == self.columns.time else LARGEST_VALUE
             if number is None or not abs(number) < largest:
@@ -134,20 +129,15 @@ class Log:
         with_numbers = (
             line for line in reversed(start[:-1] or start) if re.match(r"[^#]*\d", line)
         )
-        sample = next(with_numbers, "")
-        delimiter = next((one for one in "\t;|," if one in sample), " ")
+        # The last row alone, as a preamble may be longer than the rows. A space is the last resort.
+        sample = [next(with_numbers, "")]
+        delimiter = guess_delimiter(sample, "\t;|, ", lambda cell: re.search(r"\d", cell))
         # Arduino's serial monitor puts a time and an arrow before each line.
         cleaned = (line.replace(" -> ", delimiter) for line in chain(start, lines))
-        reader = csv.reader(cleaned, delimiter=delimiter, skipinitialspace=True)
-        try:
-            for cells in reader:
-                cells = [cell.strip() for cell in cells]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if cells:
-                    yield Row(reader.line_num, cells)
-        except csv.Error as error:
-            raise DataError(f"line {reader.line_num} is not CSV: {error}") from error
+        for row in csv_rows(cleaned, delimiter):
+            while not row.cells[-1]:
+                row.cells.pop()
+            yield row
 
     def _lines(self) -> Iterable[str]:
         for number, line in enumerate(iter(lambda: self._text.readline(_LONGEST_LINE), ""), 1):

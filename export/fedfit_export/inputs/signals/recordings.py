@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.model.signals import Signal
-from fedfit_core.support.errors import DataError
+from fedfit_core.support.errors import DataError, blaming
 from fedfit_core.support.records import validating
 from fedfit_export.inputs.modality import Modality, OwnModule
 from fedfit_export.inputs.samples import (
@@ -27,7 +27,7 @@ from fedfit_export.inputs.samples import (
     as_array,
     opened_input,
 )
-from fedfit_export.inputs.signals.front_ends import add_front_end
+from fedfit_export.inputs.signals.front_ends import add_front_end, input_step
 
 MOST_BYTES = 4 * 2**30
 LARGEST_VALUE = 1e15
@@ -55,6 +55,7 @@ class RecordingModality(Modality):
 
     least_axes, cuts_windows = 1, True
     add_front_end = staticmethod(add_front_end)
+    input_step = staticmethod(input_step)
 
     def describe(self) -> str:
         return self.signal.describe(*self.shape[1:])
@@ -197,18 +198,14 @@ def checked_finite(values: NDArray[Any]) -> NDArray[np.float32]:
 @contextmanager
 def _opened(given: Any) -> Iterator[IO[bytes]]:
     """Any failure inside the block is reported with the file's name."""
-    is_path = isinstance(given, str | os.PathLike)
-    try:
-        with opened_input(given) as file:
-            if not (size := file.seek(0, os.SEEK_END)):
-                raise DataError("it is empty")
-            if size > MOST_BYTES:
-                raise DataError(f"it is over the limit of {MOST_BYTES // 2**30} GiB")
-            file.seek(0)
-            yield file
-    except (OSError, TypeError, DataError, *NPY_ERRORS) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DataError(f"cannot read {given if is_path else 'the recording'}: {cause}") from error
+    subject = f"cannot read {given if isinstance(given, str | os.PathLike) else 'the recording'}"
+    with blaming(subject, OSError, TypeError, *NPY_ERRORS), opened_input(given) as file:
+        if not (size := file.seek(0, os.SEEK_END)):
+            raise DataError("it is empty")
+        if size > MOST_BYTES:
+            raise DataError(f"it is over the limit of {MOST_BYTES // 2**30} GiB")
+        file.seek(0)
+        yield file
 
 
 class Windows:
