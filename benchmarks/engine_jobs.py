@@ -12,7 +12,7 @@ ENGINES = (Engine.ONNX, Engine.TORCH)
 
 def time_steps(link, spec, widths, threads):
     """Median milliseconds, taken in turns. Each turn meets every smaller size equally often."""
-    from fedfit.bench.training_jobs import trainers_for
+    from fedfit.bench.jobs import trainers_for
 
     for engine in ENGINES:
         jobs.start_engine(link, engine)
@@ -27,7 +27,7 @@ def time_steps(link, spec, widths, threads):
 
 
 def first_step(link, spec, engine, threads):
-    from fedfit.bench.training_jobs import trainers_for
+    from fedfit.bench.jobs import trainers_for
 
     jobs.start_engine(link, engine)
     trainers_for(spec, spec.ladder[0], [engine], threads)[f"{engine} method"](1)

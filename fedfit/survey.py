@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from edge_sdk.data.examples import UNLABELLED, duplicate_groups
 from edge_sdk.data.location import Location, Remarks
@@ -13,7 +15,8 @@ from fedfit_core.support.errors import DataError
 from fedfit_export.inputs import Modality
 from fedfit_export.inputs.samples import Samples
 
-SAMPLES_A_CLASS, _MOST_ROWS = 10, 40
+_SAMPLES_A_CLASS, _MOST_ROWS = 10, 40
+_TILE, _GAP, _CAPTION = 96, 4, 16
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,10 @@ def survey(data: Location, classes: ClassIndex, modality: Modality) -> Survey:
                 thumbnails.append(thumbnail)
                 contents.append(hash(pixels.tobytes()))
                 # An even sample, of a number that is not known yet.
-                if counts[label] <= SAMPLES_A_CLASS:
+                if counts[label] <= _SAMPLES_A_CLASS:
                     if label < _MOST_ROWS:
                         samples[label].append(pixels)
-                elif label in samples and (at := rng.integers(counts[label])) < SAMPLES_A_CLASS:
+                elif label in samples and (at := rng.integers(counts[label])) < _SAMPLES_A_CLASS:
                     samples[label][at] = pixels
         except DataError as error:
             if source.label is None:
@@ -76,3 +79,19 @@ def _groups(keys: list[int]) -> list[list[int]]:
     for position, key in enumerate(keys):
         positions[key].append(position)
     return [group for group in positions.values() if len(group) > 1]
+
+
+def write_contact_sheet(rows: dict[str, list[Samples]], path: Path) -> None:
+    """A row for each caption. Small images keep their hard pixels, as the model has no others."""
+    height, width, _ = next(iter(rows.values()))[0].shape
+    scale = max(_TILE, min(2 * _TILE, max(height, width))) / max(height, width)
+    tile = (max(1, round(width * scale)), max(1, round(height * scale)))
+    across, down = tile[0] + _GAP, tile[1] + _CAPTION + _GAP
+    sheet = Image.new("RGB", (_SAMPLES_A_CLASS * across + _GAP, len(rows) * down), "white")
+    for row, (caption, images) in enumerate(rows.items()):
+        ImageDraw.Draw(sheet).text((_GAP, row * down + 2), caption, "black")
+        for column, pixels in enumerate(images):
+            image = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
+            corner = (_GAP + column * across, row * down + _CAPTION)
+            sheet.paste(image.resize(tile, Image.Resampling.NEAREST), corner)
+    sheet.save(path, "PNG")

@@ -1,5 +1,7 @@
 """Results go to standard output and progress to standard error. Users' text is never markup."""
 
+from __future__ import annotations
+
 import json
 import logging
 import shlex
@@ -8,19 +10,22 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import TYPE_CHECKING
 
 from pydantic_core import to_jsonable_python
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from fedfit_core.messages.admin import Estimate
 
-_errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+@cache
+def _errors() -> Console:
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def _printable(text: str) -> str:
@@ -48,6 +53,11 @@ def say_table(
     remark: bool = False,
 ) -> None:
     """The first `left` columns are words, and the others figures, but for a last `remark`."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, heading in enumerate(headings):
         is_words = position < left or (remark and position == len(headings) - 1)
@@ -70,22 +80,32 @@ def say_facts(facts: Mapping[str, object]) -> None:
 
 
 def note(text: str) -> None:
-    _errors.print(_printable(text))
+    _errors().print(_printable(text))
 
 
 @contextmanager
 def live_line() -> Iterator[Callable[[str], None]]:
     """One line that changes in place on a terminal. Elsewhere it shows nothing."""
-    with _errors.status("") as status:
+    from rich.text import Text
+
+    with _errors().status("") as status:
         yield lambda text: status.update(Text(_printable(text)))
 
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
     """Takes the steps done and a remark. Without a terminal, it prints a line for each tenth."""
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
-    remark_column = TextColumn("{task.fields[remark]}", markup=False)
-    bar = Progress(*columns, TimeRemainingColumn(), remark_column, console=_errors, transient=True)
+    from rich import progress
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[remark]}", markup=False),
+        console=_errors(),
+        transient=True,
+    )
     task, tenths_shown = bar.add_task(_printable(title), total=total, remark=""), 0
 
     def show(done: int, remark: str) -> None:
@@ -100,7 +120,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]
 
 
 def is_interactive() -> bool:
-    return _errors.is_terminal
+    return _errors().is_terminal
 
 
 class LogHandler(logging.Handler):
@@ -117,7 +137,7 @@ def format_share(fraction: float | None) -> str:
     return "" if fraction is None else f"{fraction:.1%}"
 
 
-def format_estimate(estimate: "Estimate | None") -> str:
+def format_estimate(estimate: Estimate | None) -> str:
     if estimate is None:
         return ""
     interval = f"{100 * estimate.low:.0f} to {100 * estimate.high:.0f}"

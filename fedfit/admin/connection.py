@@ -19,6 +19,7 @@ from edge_sdk.connection.http import (
     parse_url,
 )
 from edge_sdk.connection.transfers import Transfers
+from fedfit.admin import DEFAULT_PORT
 from fedfit_core.messages.admin import Page
 from fedfit_core.support.errors import InputError, UnreachableError
 from fedfit_core.support.records import validating
@@ -26,7 +27,6 @@ from fedfit_core.support.records import validating
 Reply = TypeVar("Reply", bound=BaseModel)
 Body = BaseModel | dict[str, Any] | bytes | None
 
-DEFAULT_PORT = 8470
 
 _PAGE = 1000
 _RETRY_SECONDS = (0.1, 0.2, 0.5, 1, 2)

@@ -1,11 +1,14 @@
-"""Measure this device at every size, in the worker that real training uses."""
+"""Measure this device: at every size, in the worker that real training uses, and in real rounds."""
 
 import platform
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from edge_sdk import jobs
+import numpy as np
+
+from edge_sdk import Budget, Device, InputError, RoundReport, Status, jobs
+from edge_sdk.data.examples import Examples
 from edge_sdk.engines import AUTO, usable_engines
 from edge_sdk.learning.compression import compress
 from edge_sdk.learning.fit import Engine
@@ -13,24 +16,24 @@ from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import ServingLimits
 from edge_sdk.resources import read_profile
 from edge_sdk.sizing.measurements import library_versions
-from edge_sdk.worker.link import Link, Worker
+from edge_sdk.worker.link import Worker
 from edge_sdk.worker.process import ChildWorker
+from fedfit.bench.jobs import masked_peak_bytes, time_serving, time_training
 from fedfit.bench.results import (
     DeviceResult,
     EngineTraining,
     MaskedResult,
-    Serving,
     SizeResult,
     Training,
     Workload,
 )
-from fedfit.bench.training_jobs import masked_peak_bytes, time_training
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.methods import TrainingSettings
 
 _SERVING_SHARE = 0.25
+_NOISE_IMAGES = 600
 
 
 def measure_device(
@@ -49,7 +52,7 @@ def measure_device(
             threads, Path(folder) / "worker.log", on_progress=lambda text, _: show(text)
         )
         try:
-            serving = worker.run(_time_serving, spec, limits, _SERVING_SHARE * seconds)
+            serving = worker.run(time_serving, spec, limits, _SERVING_SHARE * seconds)
             show("measuring memory")
             peaks = {engine: _peaks(worker, spec, engine, threads) for engine in engines}
             masked_peak = None
@@ -114,17 +117,51 @@ def _restart(worker: Worker, engine: Engine) -> None:
     worker.run(jobs.start_engine, engine)
 
 
-def _time_serving(
-    link: Link, spec: FederationSpec, limits: ServingLimits, seconds: float
-) -> list[Serving]:
-    """Only the worker loads ONNX Runtime, as a small device has no room for two."""
-    from fedfit.bench.serving_jobs import time_serving
-
-    return time_serving(link, spec, limits, seconds)
-
-
 def _traffic(offer: wire.Payload, settings: TrainingSettings) -> int:
     """The weights stand in for their changes, which compress about as well."""
     report = UpdateReport(images=1, steps=1, loss=0, seconds=0)
     upload = compress(offer, report, settings, None).upload
     return len(wire.encode(offer, bits=settings.download_bits)) + len(upload)
+
+
+def time_rounds(
+    url: str,
+    token: str | None,
+    data: Path | None,
+    rounds: int,
+    name: str,
+    threads: int,
+    on_status: Callable[[Status], None],
+) -> list[RoundReport]:
+    """Enrols as a new device, so the state of a real one on this machine is left alone."""
+    if token is None:
+        raise InputError("timing rounds needs the federation's join token: give --token")
+    reports: list[RoundReport] = []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Device(
+            url,
+            token=token,
+            state_dir=Path(folder) / "state",
+            name=name,
+            budget=Budget(threads=threads),
+            on_status=on_status,
+            on_round=reports.append,
+        ) as device,
+    ):
+        device.train(data or _write_noise(device, Path(folder) / "noise.npz"), rounds=rounds)
+    if not reports:
+        raise InputError("the federation has finished, so there are no rounds to time")
+    return reports
+
+
+def _write_noise(device: Device, path: Path) -> Path:
+    model = device.train(rounds=0).model
+    if "bench" not in model.federation.lower():
+        raise InputError(
+            f"training on noise would spoil federation {model.federation!r}: give --data, or "
+            "make one to spare with `fedfit create bench --classes a,b`"
+        )
+    noise = Examples.noise(_NOISE_IMAGES, model.modality(), len(model.classes))
+    np.savez(path, x=noise.pixels(), y=noise.labels)
+    return path

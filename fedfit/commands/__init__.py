@@ -1,22 +1,25 @@
-"""The commands. Each is a model whose fields are its flags, in a module that is loaded late."""
+"""The commands. Each is a model whose fields are its flags, in a module that is loaded late.
+
+Its help loads that module too, so NumPy, httpx and the like are imported where they are used.
+"""
 
 COMMANDS = {
     "demo": ("demo:Demo", "run a whole federation on this machine"),
-    "serve": ("serve:Serve", "run the coordinator and its dashboard"),
+    "serve": ("coordinator:Serve", "run the coordinator and its dashboard"),
     "create": ("create:Create", "create a federation and print its join command"),
     "check": ("check:Check", "show what a device would read from some data"),
     "join": ("join:Join", "take part in a federation from this device"),
     "status": ("status:Status", "show the federations, or one in detail"),
-    "devices": ("devices:Devices", "list a federation's devices; show, revoke or erase one"),
-    "rounds": ("rounds:Rounds", "list rounds, or one round's accepted and refused updates"),
-    "versions": ("versions:Versions", "list versions, with their accuracy"),
-    "validation": ("versions:Validation", "have every version scored on labelled images"),
-    "download": ("versions:Download", "save a version of the shared model, at any size"),
-    "pin": ("versions:Pin", "keep a version, however old it gets"),
-    "unpin": ("versions:Unpin", "let a pinned version go"),
-    "rollback": ("versions:Rollback", "publish an earlier version again"),
+    "devices": ("access:Devices", "list a federation's devices; show, revoke or erase one"),
+    "rounds": ("history:Rounds", "list rounds, or one round's accepted and refused updates"),
+    "versions": ("history:Versions", "list versions, with their accuracy"),
+    "validation": ("history:Validation", "have every version scored on labelled images"),
+    "download": ("history:Download", "save a version of the shared model, at any size"),
+    "pin": ("history:Pin", "keep a version, however old it gets"),
+    "unpin": ("history:Unpin", "let a pinned version go"),
+    "rollback": ("history:Rollback", "publish an earlier version again"),
     "set": ("federations:Set", "change how a federation's rounds run"),
-    "classes": ("classes:Classes", "list, add, rename or remove a federation's classes"),
+    "classes": ("federations:Classes", "list, add, rename or remove a federation's classes"),
     "pause": ("federations:Pause", "stop giving out work"),
     "resume": ("federations:Resume", "give out work again"),
     "extend": ("federations:Extend", "add rounds to a federation"),
@@ -26,8 +29,8 @@ COMMANDS = {
     "token list": ("access:ListTokens", "list the tokens"),
     "token revoke": ("access:RevokeToken", "end a token"),
     "audit": ("access:Audit", "show what admins have done"),
-    "backup": ("backups:Backup", "copy a coordinator's database to a file, even while it runs"),
-    "restore": ("backups:Restore", "fill a SQLite or PostgreSQL database from a backup"),
+    "backup": ("coordinator:Backup", "copy a coordinator's database to a file, even while it runs"),
+    "restore": ("coordinator:Restore", "fill a SQLite or PostgreSQL database from a backup"),
     "predict": ("predictions:Predict", "classify images or recordings with an exported model"),
     "evaluate": ("predictions:Evaluate", "measure an exported model's accuracy"),
     "profile": ("diagnosis:Profile", "show what this device has to offer"),

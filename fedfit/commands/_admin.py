@@ -1,18 +1,22 @@
 """What the admin commands share."""
 
+from __future__ import annotations
+
 import sys
 from functools import cached_property
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field, NonNegativeInt
 from pydantic_settings import CliPositionalArg
 
-from fedfit.admin.client import Admin
-from fedfit.admin.connection import DEFAULT_PORT
+from fedfit.admin import DEFAULT_PORT
 from fedfit.commands._command import Authority, Command, ReportingCommand
 from fedfit.terminal import note
-from fedfit_core.messages.admin import FederationSummary
 from fedfit_core.support.errors import InputError
+
+if TYPE_CHECKING:
+    from fedfit.admin.client import Admin
+    from fedfit_core.messages.admin import FederationSummary
 
 Limit = Annotated[NonNegativeInt, Field(description="List only the first so many; 0 lists all")]
 
@@ -25,6 +29,8 @@ class AdminCommand(ReportingCommand):
 
     @cached_property
     def admin(self) -> Admin:
+        from fedfit.admin.client import Admin
+
         return Admin(self.url, ca_file=self.ca_file)
 
 

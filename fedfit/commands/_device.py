@@ -1,15 +1,23 @@
-"""The flags that set up a device, for every command that opens one."""
+"""For every command that opens a device: the flags that set it up, and its status line."""
+
+from __future__ import annotations
 
 import os
+import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, TypeAdapter, create_model
 from pydantic_settings import CliPositionalArg
 
-from edge_sdk import Budget, Device
+from edge_sdk import Budget
 from fedfit.commands._command import Authority, Command
+from fedfit.terminal import format_bar, is_interactive, note
 from fedfit_core.options import MacsShare
+
+if TYPE_CHECKING:
+    from edge_sdk import Device, Status
 
 EngineChoice = Literal["auto", "onnx", "torch", "torch-gpu"]
 JoinToken = Annotated[
@@ -19,6 +27,8 @@ JoinToken = Annotated[
         description="The join token, with which a new device enrols (FEDFIT_JOIN_TOKEN)",
     ),
 ]
+# Every round ends in a short wait, which is no news.
+_NOTABLE_WAIT_SECONDS = 10.0
 
 
 def _budget_flags() -> Any:
@@ -71,7 +81,46 @@ class DeviceCommand(DeviceFlags, BudgetFlags):  # type: ignore[misc, valid-type]
     token: JoinToken
 
     def open_device(self, **callbacks: Any) -> Device:
+        from edge_sdk import Device
+
         budget = Budget(**self.given(BudgetFlags))
         return Device(
             self.url, token=self.token, budget=budget, **self.given(DeviceFlags), **callbacks
         )
+
+
+class StatusLine:
+    """Call it with each new status. `show` is a `live_line`'s.
+
+    A terminal gets all of them, and a log only the start and long waits.
+    """
+
+    def __init__(self, show: Callable[[str], None]) -> None:
+        from edge_sdk import Phase
+
+        self._show, self._line = show, ""
+        self._timer: threading.Timer | None = None
+        self._waits = (Phase.WAITING, Phase.PAUSED)
+        self._unseen = {
+            Phase.JOINING,
+            Phase.LOADING,
+            Phase.MEASURING,
+            Phase.TRAINING,
+            Phase.PERSONALISING,
+        }
+
+    def __call__(self, status: Status) -> None:
+        line = self._line = f"{status.phase}: {status.detail}"
+        if is_interactive():
+            self._show(line if status.progress is None else f"{line} {format_bar(status.progress)}")
+        elif status.phase not in self._waits:
+            if status.phase in self._unseen:
+                self._unseen.remove(status.phase)
+                note(line)
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+        elif not (self._timer and self._timer.is_alive()):
+            self._timer = threading.Timer(_NOTABLE_WAIT_SECONDS, lambda: note(self._line))
+            self._timer.daemon = True
+            self._timer.start()

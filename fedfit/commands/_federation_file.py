@@ -9,7 +9,6 @@ from pydantic import Field
 from fedfit.commands._command import is_switch
 from fedfit.models.choice import PRESETS, ModelChoice
 from fedfit.settings import listed, read_toml
-from fedfit_core.methods import TrainingSettings
 from fedfit_core.options import FederationOptions
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.files import expanded
@@ -76,6 +75,8 @@ def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
 
 def _checked(key: str, value: Any) -> Any:
     """Only for what the models would miss, or could not advise on."""
+    from fedfit_core.methods import TrainingSettings
+
     if key not in _FIELDS:
         advice = "; it belongs under [settings]" if key in TrainingSettings.model_fields else ""
         raise InputError(f"unknown key {key[:100]!r}{advice}")

@@ -1,26 +1,24 @@
+from __future__ import annotations
+
 import platform
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic_settings import CliVariadicArg
 
 from edge_sdk import Budget, InputError
-from edge_sdk.resources import read_profile
-from edge_sdk.sizing.measurements import thread_allowance
 from edge_sdk.state.files import write_atomically
-from fedfit.bench import tables
-from fedfit.bench.measure import measure_device
-from fedfit.bench.results import Results, merge
-from fedfit.bench.rounds import time_rounds
 from fedfit.commands._command import ReportingCommand
-from fedfit.commands._device import JoinToken
-from fedfit.commands._status_line import StatusLine
+from fedfit.commands._device import JoinToken, StatusLine
 from fedfit.terminal import live_line, note
-from fedfit_core.creation import NewFederation
 from fedfit_core.support.extras import has_extra, install_command
 from fedfit_core.support.records import validating
+
+if TYPE_CHECKING:
+    from fedfit.bench.results import Results
 
 
 class Bench(ReportingCommand):
@@ -40,6 +38,9 @@ class Bench(ReportingCommand):
     rounds: PositiveInt = Field(5, description="To time")
 
     def run(self) -> None:
+        from fedfit.bench import tables
+        from fedfit.bench.results import merge
+
         out = self.out or Path(f"fedfit-bench{'-merged' if self.merge else ''}.json")
         if out.suffix.lower() != ".json":
             raise InputError(f"--out must name a .json file, not {out}")
@@ -56,6 +57,12 @@ class Bench(ReportingCommand):
             note(f"Wrote {out}. For a plot, `pip install matplotlib` or --merge it elsewhere")
 
     def _measure(self, show: Callable[[str], None]) -> Results:
+        from edge_sdk.resources import read_profile
+        from edge_sdk.sizing.measurements import thread_allowance
+        from fedfit.bench.measure import measure_device, time_rounds
+        from fedfit.bench.results import Results
+        from fedfit_core.creation import NewFederation
+
         name = self.name or platform.node() or "device"
         threads = thread_allowance(Budget(threads=self.threads), read_profile())
         workload = self.model_dump(include={"model", "image_size", "channels"})

@@ -1,24 +1,25 @@
+from __future__ import annotations
+
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import Field
 from pydantic_settings import CliPositionalArg
 
-from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.data.sources import classes_in, refuse_if_mostly_broken
 from fedfit.commands._command import ReportingCommand
 from fedfit.commands._data import DATA, TableHints
 from fedfit.commands._federation_file import Preset
-from fedfit.contact_sheet import write_contact_sheet
 from fedfit.models.choice import with_preset
-from fedfit.survey import Survey, survey
 from fedfit.terminal import live_line, say, say_table
 from fedfit_core.options import InputChoice
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import DataError, InputError
 from fedfit_core.support.records import validating
-from fedfit_export import Predictor
-from fedfit_export.inputs import Modality, modality_of
+
+if TYPE_CHECKING:
+    from fedfit.survey import Survey
+    from fedfit_export.inputs import Modality
 
 _MOST_LISTED = 20
 
@@ -34,6 +35,10 @@ class Check(ReportingCommand, TableHints, InputChoice):
 
     def run(self) -> None:
         """It reports first, and then fails if a device would."""
+        from edge_sdk.data.examples import UNLABELLED
+        from edge_sdk.data.sources import refuse_if_mostly_broken
+        from fedfit.survey import survey, write_contact_sheet
+
         data, (classes, modality) = self.locate(self.data), self._what_is_wanted()
         with live_line() as show:
             show("reading the images")
@@ -66,6 +71,10 @@ class Check(ReportingCommand, TableHints, InputChoice):
             raise DataError(f"there are no images in {data}; CSV recordings need --input motion")
 
     def _what_is_wanted(self) -> tuple[ClassIndex, Modality]:
+        from edge_sdk.data.sources import classes_in
+        from fedfit_export import Predictor
+        from fedfit_export.inputs import modality_of
+
         given = self.given(InputChoice)
         if self.model:
             if given or self.preset or self.classes:

@@ -1,6 +1,8 @@
+from __future__ import annotations
+
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
@@ -12,13 +14,13 @@ from fedfit.commands._data import TableHints
 from fedfit.commands._federation_file import ConfigFile, ModelOptions, read_federation_file
 from fedfit.settings import parse_settings
 from fedfit.terminal import format_classes, format_command, live_line, note
-from fedfit_core.messages.admin import CreatedFederation
-from fedfit_core.messages.federation import Privacy
-from fedfit_core.messages.groups import FEWEST_HOLDERS
 from fedfit_core.options import FederationOptions, InputChoice, Policy
-from fedfit_core.privacy.noise import photos_needed
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.wording import amount
+
+if TYPE_CHECKING:
+    from fedfit_core.messages.admin import CreatedFederation
+    from fedfit_core.messages.federation import Privacy
 
 
 class Create(AdminCommand, TableHints, ModelOptions, FederationOptions):
@@ -74,6 +76,9 @@ def _instructions(created: CreatedFederation, authority: Path | str | None, fold
 
 
 def _protection(privacy: Privacy) -> str:
+    from fedfit_core.messages.groups import FEWEST_HOLDERS
+    from fedfit_core.privacy.noise import photos_needed
+
     if not privacy.is_on:
         return ""
     text = f"It is protected by {privacy.describe()}.\n"

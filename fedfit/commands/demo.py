@@ -1,3 +1,5 @@
+from __future__ import annotations
+
 import shutil
 import sys
 import sysconfig
@@ -6,13 +8,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from pydantic import Field, PositiveInt
 
 from fedfit.commands._command import ReportingCommand
-from fedfit.demo.federation import Row, running_demo
 from fedfit.terminal import format_command, format_share, note, say, say_table
 from fedfit_core.support.extras import require_extra
+
+if TYPE_CHECKING:
+    from fedfit.demo.federation import Row
 
 
 class Demo(ReportingCommand):
@@ -22,6 +27,8 @@ class Demo(ReportingCommand):
     keep_open: bool = Field(False, description="Leave the dashboard up until Ctrl-C")
 
     def run(self) -> None:
+        from fedfit.demo.federation import running_demo
+
         require_extra("coordinator", "fedfit demo")
         began = time.monotonic()
         with running_demo(self.out, self.rounds, self.seed, watched=self.keep_open) as (rows, url):

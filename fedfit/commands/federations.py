@@ -1,17 +1,22 @@
 """The commands that change a running federation."""
 
+from functools import partial
+from typing import Any
+
 from pydantic import Field, PositiveInt
 from pydantic_settings import CliPositionalArg
 
 from fedfit.commands._admin import FederationCommand, Irreversible, format_rounds
+from fedfit.commands._command import Names
 from fedfit.commands._federation_file import (
     ConfigFile,
     Removals,
     read_federation_file,
     with_removals,
 )
-from fedfit.terminal import note
+from fedfit.terminal import format_classes, note, say_table
 from fedfit_core.options import PolicyChange
+from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.wording import amount
 
@@ -67,3 +72,49 @@ class Delete(Irreversible, FederationCommand):
         )
         self.admin.delete(status.name)
         self.report(status, f"Deleted {status.name}.")
+
+
+class Classes(Irreversible, FederationCommand):
+    add: Names = Field([], description="New classes, or removed ones to bring back, as in a,b")
+    rename: Names = Field([], description="As old=new. Folders under the old name still count")
+    remove: Names = Field([], description="Devices keep their photos, and leave them out")
+
+    def run(self) -> None:
+        renamed, status = _pairs(self.rename), self.admin.status(self.name)
+        if not (self.add or renamed or self.remove):
+            roster = ClassIndex(status.classes, status.roster).roster
+            self.report(
+                [{"number": at, **dict(one)} for at, one in enumerate(roster)], _show_classes
+            )
+            return
+        change = partial(
+            self.admin.change_classes, status.name, add=self.add, rename=renamed, remove=self.remove
+        )
+        # A mistake shows before the question.
+        change(dry_run=True)
+        self.confirm(f"change the classes of {status.name}")
+        done = change()
+        self.report(done, f"Version {done.version} has {format_classes(done.classes)}.")
+        if self.add and status.finished:
+            note(
+                f"It has finished, so nobody can teach them yet: fedfit extend {status.name} ROUNDS"
+            )
+
+
+def _pairs(given: list[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for pair in given:
+        old, _, new = (part.strip() for part in pair.partition("="))
+        if not (old and new):
+            raise InputError(f"--rename takes old=new, not {pair!r}")
+        if pairs.setdefault(old, new) != new:
+            raise InputError(f"the class {old!r} is named twice")
+    return pairs
+
+
+def _show_classes(roster: list[dict[str, Any]]) -> None:
+    rows = (
+        (one["number"], one["name"], ", ".join(one["former_names"]), "removed" * one["removed"])
+        for one in roster
+    )
+    say_table(("number", "class", "former names", ""), rows)

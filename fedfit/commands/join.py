@@ -1,31 +1,23 @@
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
+from typing import TYPE_CHECKING
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from edge_sdk import (
-    BudgetError,
-    Device,
-    InputError,
-    ModelInfo,
-    Predictor,
-    RoundReport,
-    Status,
-    TrainingResult,
-    UnreachableError,
-    WaitTimeoutError,
-)
+from edge_sdk import BudgetError, InputError, UnreachableError, WaitTimeoutError
 from edge_sdk.state.files import require_known_format
 from fedfit.commands._command import ReportingCommand
 from fedfit.commands._data import DATA, TableHints
-from fedfit.commands._device import DeviceCommand
-from fedfit.commands._status_line import StatusLine
+from fedfit.commands._device import DeviceCommand, StatusLine
 from fedfit.terminal import format_bytes, format_estimate, format_size, live_line, note, say_facts
-from fedfit_core.messages.admin import Estimate
 from fedfit_core.support.wording import amount
-from fedfit_export.predictor import time_predictions
+
+if TYPE_CHECKING:
+    from edge_sdk import Device, ModelInfo, RoundReport, Status, TrainingResult
 
 # A run may never end.
 _ROUNDS_REPORTED = 1000
@@ -45,7 +37,7 @@ class Join(ReportingCommand, TableHints, DeviceCommand):
             raise InputError(f"--out names a file, and {self.out} is a folder")
         if self.out:
             require_known_format(self.out)
-        rounds = deque[RoundReport](maxlen=_ROUNDS_REPORTED)
+        rounds: deque[RoundReport] = deque(maxlen=_ROUNDS_REPORTED)
         exported: ModelInfo | None = None
 
         def on_round(report: RoundReport) -> None:
@@ -134,6 +126,9 @@ def _as_json(
 
 
 def _describe_model(result: TrainingResult, out: Path | None) -> str:
+    from edge_sdk import Predictor
+    from fedfit_export.predictor import time_predictions
+
     facts = [f"{result.model.parameters:,} parameters"]
     facts += ["in 8-bit numbers"] if result.model.precision == "int8" else []
     if out and out.suffix.lower() == ".onnx":
@@ -142,6 +137,8 @@ def _describe_model(result: TrainingResult, out: Path | None) -> str:
 
 
 def _show(result: TrainingResult, total: int, out: Path | None) -> None:
+    from fedfit_core.messages.admin import Estimate
+
     model = result.model
     facts = {
         "federation": f"{model.federation}, version {model.version}",

@@ -10,10 +10,8 @@ from pydantic_settings import CliPositionalArg
 from edge_sdk.data.location import SampleTest, sample_files
 from fedfit.commands._command import ReportingCommand
 from fedfit.commands._data import DATA, TableHints
-from fedfit.evaluation import evaluate
 from fedfit.terminal import note, say, say_json, say_table
 from fedfit_core.support.errors import DataError
-from fedfit_export import Predictor
 
 
 class _ModelCommand(ReportingCommand):
@@ -25,6 +23,8 @@ class Predict(_ModelCommand):
 
     def run(self) -> int:
         """An unreadable image is reported and fails the command, but the others get an answer."""
+        from fedfit_export import Predictor
+
         predictor = Predictor(self.model)
         if not predictor.info.trained:
             note("warning: nobody had trained this model when it was exported")
@@ -53,6 +53,9 @@ class Evaluate(TableHints, _ModelCommand):
     data: CliPositionalArg[Path] = Field(description=DATA)
 
     def run(self) -> None:
+        from fedfit.evaluation import evaluate
+        from fedfit_export import Predictor
+
         predictor = Predictor(self.model)
         result = evaluate(predictor, self.locate(self.data))
         result.remarks.log()

@@ -8,15 +8,11 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field, PositiveInt
 from pydantic_settings import CliPositionalArg
 
-from edge_sdk.resources import read_profile
 from edge_sdk.state.files import write_atomically, writing
 from fedfit.commands._command import Assignments, Names, ReportingCommand
 from fedfit.commands._device import EngineChoice
 from fedfit.settings import parse_settings
-from fedfit.simulation import tables
 from fedfit.simulation.backends import Backend, LocalBackend
-from fedfit.simulation.experiment import plan_experiment
-from fedfit.simulation.fleet import build_fleet
 from fedfit.simulation.scenario import Scenario, load_scenario
 from fedfit.terminal import format_classes, live_line, note, progress_bar
 from fedfit_core.support.errors import InputError
@@ -45,6 +41,10 @@ class Simulate(ReportingCommand):
     ray_address: str | None = Field(None, description="Of a cluster; by default Ray starts here")
 
     def run(self) -> None:
+        from fedfit.simulation import tables
+        from fedfit.simulation.experiment import plan_experiment
+        from fedfit.simulation.fleet import build_fleet
+
         require_extra("coordinator", "fedfit simulate")
         from fedfit.simulation.run import open_simulation
 
@@ -81,6 +81,8 @@ class Simulate(ReportingCommand):
         return list(dict.fromkeys(names)) or [scenario.method]
 
     def _start_backend(self, log_folder: Path) -> Backend:
+        from edge_sdk.resources import read_profile
+
         if self.backend == "local":
             if self.ray_address:
                 raise InputError("--ray-address needs --backend ray")

@@ -1,19 +1,23 @@
+from __future__ import annotations
+
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import Field
 from pydantic_settings import CliPositionalArg
 
 from fedfit.commands._admin import AdminCommand, format_rounds
 from fedfit.terminal import format_bytes, note, say, say_facts, say_json, say_table
-from fedfit_core.messages.admin import FederationStatus, FederationSummary
 from fedfit_core.support.errors import UnreachableError
 from fedfit_core.support.wording import amount
-from fedfit_export.inputs import modality_for
 
-Shown = TypeVar("Shown", FederationStatus, list[FederationSummary])
+if TYPE_CHECKING:
+    from fedfit_core.messages.admin import FederationStatus, FederationSummary
+
+
+Shown = TypeVar("Shown", "FederationStatus", "list[FederationSummary]")
 
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
@@ -40,7 +44,7 @@ class Status(AdminCommand):
                 sys.stdout.write(_CLEAR_SCREEN if sys.stdout.isatty() else "\n")
                 show(latest)
             sys.stdout.flush()
-            if isinstance(latest, FederationStatus) and latest.finished:
+            if not isinstance(latest, list) and latest.finished:
                 return
 
 
@@ -64,11 +68,9 @@ def _changes(read: Callable[[], Shown]) -> Iterator[Shown]:
 
 def _gist(shown: Shown) -> object:
     """Without the stragglers' seconds, which change at every look."""
-    return (
-        shown.model_dump(exclude={"round": {"stragglers"}})
-        if isinstance(shown, FederationStatus)
-        else shown
-    )
+    if isinstance(shown, list):
+        return shown
+    return shown.model_dump(exclude={"round": {"stragglers"}})
 
 
 def _show_all(federations: list[FederationSummary]) -> None:
@@ -82,6 +84,8 @@ def _show_all(federations: list[FederationSummary]) -> None:
 
 
 def _show_one(status: FederationStatus) -> None:
+    from fedfit_export.inputs import modality_for
+
     modality = modality_for(status.image_shape, status.resize, status.signal)
     facts = {
         "federation": status.name,

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from edge_sdk import Phase, Status
-from fedfit.commands import _status_line, status
+from fedfit.commands import _device, status
 from fedfit_export import Predictor
 from tests.support.images import write_folder
 from tests.support.protocol import RawDevice, encoded
@@ -156,11 +156,11 @@ def test_a_newcomers_mistake_in_joining_says_what_to_do(server, monkeypatch, fla
 
 
 def test_a_log_shows_the_start_and_only_the_waits_that_last(monkeypatch):
-    lines, line = [], _status_line.StatusLine(print)
-    monkeypatch.setattr(_status_line, "note", lines.append)
+    lines, line = [], _device.StatusLine(print)
+    monkeypatch.setattr(_device, "note", lines.append)
     line(Status(Phase.WAITING, "briefly", 0, None)), line(Status(Phase.TRAINING, "one", 0, None))
     line(Status(Phase.TRAINING, "two", 0, None))
-    monkeypatch.setattr(_status_line, "_NOTABLE_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(_device, "_NOTABLE_WAIT_SECONDS", 0.01)
     line(Status(Phase.WAITING, "for more devices", 0, None))
     assert eventually(lambda: lines[1:]) == ["waiting: for more devices"]
     assert lines[0] == "training: one"

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import pytest
 
 from edge_sdk.worker.process import ChildWorker
-from fedfit import doctor
+from fedfit.commands import diagnosis
 from tests.cli.inline import run_inline
 from tests.support.images import write_folder
 from tests.support.server import fedfit
@@ -29,7 +29,7 @@ def hide_extras(site):
     script.write_text(f"import sys; sys.modules.update(dict.fromkeys({HIDDEN.split()}))")
     runpy.run_path(script)
     os.environ["PYTHONPATH"] = str(site)
-    doctor._CHECKS = [one for one in doctor._CHECKS if one.name in ("onnxruntime", "torch")]
+    diagnosis._CHECKS = [one for one in diagnosis._CHECKS if one.name in ("onnxruntime", "torch")]
 
 
 def run_in(folder, words, check, inline):
@@ -108,9 +108,10 @@ def test_bench_and_doctor_work_and_serve_names_its_extra(base):
         ("import fedfit_export.graph, fedfit_export.int8", "torch onnxruntime"),
         ("import fedfit_coordinator.api.app, fedfit_coordinator.methods.fedfit", "torch"),
         ("import fedfit.cli; fedfit.cli.main(['--help'])", "numpy pydantic rich"),
+        # The help of every command.
         (
             "import fedfit.cli; fedfit.cli.build_parser()",
-            "torch onnx onnxruntime fastapi sqlalchemy",
+            "numpy httpx onnx onnxruntime PIL fastapi sqlalchemy torch rich psutil",
         ),
     ],
 )

@@ -8,9 +8,9 @@ from PIL import Image
 
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.worker.process import ChildWorker
-from fedfit import doctor
 from fedfit.bench.masked import masked_network
-from fedfit.commands import bench
+from fedfit.commands import diagnosis
+from fedfit_core import creation
 from tests.cli.inline import run_inline
 from tests.release.outputs import assert_output_is_pinned
 from tests.support.learning import spec_for
@@ -21,7 +21,9 @@ QUICK = ("--seconds", 0.1, "--image-size", 8)
 
 def test_bench_measures_every_size_and_real_rounds_and_merges_devices(server, monkeypatch):
     monkeypatch.setattr(ChildWorker, "run", run_inline)
-    monkeypatch.setattr(bench, "NewFederation", partial(bench.NewFederation, sizes=[1, 1 / 4]))
+    monkeypatch.setattr(
+        creation, "NewFederation", partial(creation.NewFederation, sizes=[1, 1 / 4])
+    )
     federation = server.create(name="bench-test", image_size=8, sizes=[1])
     rounds = ("--url", server.url, "--token", federation["join_token"], "--rounds", 2)
     results = fedfit_json("bench", *QUICK, *rounds, "--name", "$pi_[b]$", "--out", "one.json")
@@ -75,7 +77,7 @@ def test_doctor_survives_a_library_that_crashes_and_says_what_to_do(monkeypatch)
     Path("broken/torch.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGILL)")
     Path("broken/fastapi.py").write_text("raise ImportError('half installed')")
     monkeypatch.setenv("PYTHONPATH", os.fspath(Path("broken").absolute()))
-    monkeypatch.setattr(doctor, "_CHECKS", [check for check in doctor._CHECKS if check.extra])
+    monkeypatch.setattr(diagnosis, "_CHECKS", [check for check in diagnosis._CHECKS if check.extra])
     output = fedfit("doctor", check=False).stdout
     assert "illegal instruction" in output and "try another release" in output
     assert "half installed" in output and "--force-reinstall fastapi" in output

@@ -8,7 +8,6 @@ from pydantic import Field
 
 from edge_sdk import Budget
 from fedfit.cli import build_parser, main
-from fedfit.commands import _device
 from fedfit.commands._command import Command
 from fedfit.commands._federation_file import ModelOptions, read_federation_file
 from fedfit.commands.create import Create
@@ -68,7 +67,7 @@ def test_some_flags_add_up():
 
 
 def test_the_flags_of_join_reach_the_device(monkeypatch):
-    monkeypatch.setattr(_device, "Device", lambda url, **options: options)
+    monkeypatch.setattr("edge_sdk.device.Device", lambda url, **options: options)
     monkeypatch.setenv("FEDFIT_JOIN_TOKEN", "secret")
     flags = "--max-macs-fraction 1/4 --max-memory-mb 300 --threads 2 --no-int8 --no-host-name"
     assert parsed(f"join here {flags} --state own --max-celsius 60").open_device() == {

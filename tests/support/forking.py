@@ -11,7 +11,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "pytest",
-        "fedfit.commands.serve",
+        "fedfit.commands.coordinator",
+        "fedfit.admin.connection",
         "fedfit_coordinator.api.app",
         "fedfit_coordinator.server",
         "edge_sdk.data.examples",

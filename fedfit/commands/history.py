@@ -1,18 +1,84 @@
-"""The commands that list, score, keep and fetch versions."""
+"""The commands that list rounds, and list, score, keep and fetch versions."""
+
+from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from pydantic_settings import CliPositionalArg
 
 from fedfit.commands._admin import FederationCommand, Irreversible, Limit
 from fedfit.commands._data import DATA, TableHints
-from fedfit.terminal import format_bytes, format_estimate, format_share, live_line, say, say_table
-from fedfit_core.messages.admin import VersionStatus
+from fedfit.terminal import (
+    format_bytes,
+    format_estimate,
+    format_share,
+    format_time,
+    live_line,
+    say,
+    say_table,
+)
 from fedfit_core.options import ModelRequest
 from fedfit_core.support.wording import amount
-from fedfit_export import Predictor
+
+if TYPE_CHECKING:
+    from fedfit_core.messages.admin import RoundStatus, TaskStatus, VersionStatus
+
+
+class Rounds(FederationCommand):
+    round: CliPositionalArg[PositiveInt | None] = Field(None, description="List its updates")
+    limit: Limit = 20
+
+    def run(self) -> None:
+        if self.round:
+            tasks = self.admin.tasks(self.name, self.round)
+            self.report(tasks, _show_tasks if tasks else "That round has given out no work.")
+        else:
+            self.report(self.admin.rounds(self.name, limit=self.limit or None), _show_rounds)
+
+
+def _figure(value: float | None, form: str = "") -> str:
+    return "" if value is None else format(value, form)
+
+
+def _show_rounds(rounds: list[RoundStatus]) -> None:
+    rows = (
+        (
+            one.number,
+            format_time(one.closed_at) if one.closed_at else one.state,
+            one.accepted,
+            one.refused,
+            _figure(one.clipped),
+            _figure(one.loss, ".3f"),
+            format_bytes(one.upload_bytes),
+            format_bytes(one.download_bytes),
+            f"thrown away: {one.flaw}" if one.flaw else "",
+        )
+        for one in rounds
+    )
+    headings = ("round", "closed", "accepted", "refused", "clipped", "loss", "up", "down", "")
+    say_table(headings, rows, left=2, remark=True)
+
+
+def _show_tasks(tasks: list[TaskStatus]) -> None:
+    rows = (
+        (
+            task.device_id,
+            task.device,
+            task.state,
+            task.rung,
+            _figure(task.images, ","),
+            _figure(task.loss, ".3f"),
+            _figure(task.seconds, ".1f"),
+            format_bytes(task.upload_bytes) if task.upload_bytes else "",
+            task.reason
+            or (f"counted {amount(task.staleness, 'round')} later" if task.staleness else ""),
+        )
+        for task in tasks
+    )
+    headings = ("id", "device", "update", "rung", "images", "loss", "seconds", "up", "")
+    say_table(headings, rows, left=3, remark=True)
 
 
 class Versions(FederationCommand):
@@ -45,6 +111,8 @@ class Download(FederationCommand, ModelRequest):
     out: Path = Field(description="Ending in .onnx or .safetensors")
 
     def run(self) -> None:
+        from fedfit_export import Predictor
+
         out = self.admin.download(self.name, self.out, **self.given(ModelRequest))
         size = out.stat().st_size
         facts: dict[str, object] = {"out": out, "bytes": size}

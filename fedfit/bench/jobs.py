@@ -1,19 +1,63 @@
-"""Timings of training, run in the worker."""
+"""Timings of prediction and of training, run in the worker."""
 
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from edge_sdk.data.examples import Examples
 from edge_sdk.learning.fit import Engine, FitConfig, Metrics
 from edge_sdk.methods import device_half
+from edge_sdk.personal.plan import ServingLimits
 from edge_sdk.worker.link import Link, peak_resident_bytes
-from fedfit.bench import PASSES
+from fedfit.bench.results import Serving
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Task
+from fedfit_core.model.blueprint import Model, initial_model
+from fedfit_core.model.folding import fold
+from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import Widths
+from fedfit_export.metadata import Provenance
+from fedfit_export.predictor import Predictor, time_predictions
 
 Trainer = Callable[[int], Metrics]
+
+# Everything is timed in turns, so that a slow spell falls on all sizes alike.
+_PASSES = 3
+
+
+def time_serving(
+    link: Link, spec: FederationSpec, limits: ServingLimits, seconds: float
+) -> list[Serving]:
+    """Float and int8 for each rung in turn, and last the masked full model."""
+    # Only the worker loads ONNX Runtime, as a small device has no room for two.
+    from edge_sdk.personal.search import sample_file
+    from fedfit_export.graph import export_onnx
+
+    files = [
+        sample_file(spec, widths, limits, int8) for widths in spec.ladder for int8 in (False, True)
+    ]
+    files.append(export_onnx(_masked(spec), Provenance(classes=spec.classes)))
+    predictors = [Predictor(file, threads=limits.threads) for file in files]
+    timings = []
+    for turn in range(_PASSES):
+        link.progress(f"timing predictions, pass {turn + 1} of {_PASSES}")
+        timings.append([time_predictions(p, seconds / _PASSES / len(files)) for p in predictors])
+    results = []
+    for file, *passes in zip(files, *timings, strict=True):
+        p50, p99 = np.percentile(np.concatenate(passes), [50, 99])
+        results.append(Serving(p50_ms=p50, p99_ms=p99, file_bytes=len(file)))
+    return results
+
+
+def _masked(spec: FederationSpec) -> Model:
+    model = fold(initial_model(spec.blueprint, seed=0))
+    weights = {name: np.zeros_like(array) for name, array in model.weights.items()}
+    for name, tensor in model.layout.tensors.items():
+        index = tensor_index(tensor, spec.ladder[-1], model.layout.widths)
+        weights[name][index] = model.weights[name][index]
+    return Model(model.blueprint, weights)
 
 
 def time_training(
@@ -24,7 +68,7 @@ def time_training(
     by_rung = [trainers_for(spec, widths, engines, threads) for widths in spec.ladder]
     trainers = [trainer for own in by_rung for trainer in own.values()]
     cycles = [half.steps_to_measure(widths) for widths in spec.ladder for _ in by_rung[0]]
-    share = seconds / PASSES / len(trainers)
+    share = seconds / _PASSES / len(trainers)
     link.progress("warming up")
     # Whole cycles, as the method's steps differ in cost within one.
     steps = [
@@ -32,8 +76,8 @@ def time_training(
         for trainer, cycle in zip(trainers, cycles, strict=True)
     ]
     passes = []
-    for turn in range(PASSES):
-        link.progress(f"timing training, pass {turn + 1} of {PASSES}")
+    for turn in range(_PASSES):
+        link.progress(f"timing training, pass {turn + 1} of {_PASSES}")
         passes.append([n / trainer(n).seconds for trainer, n in zip(trainers, steps, strict=True)])
     rates = (statistics.median(rate) for rate in zip(*passes, strict=True))
     return [{name: half.settings.batch_size * next(rates) for name in own} for own in by_rung]
