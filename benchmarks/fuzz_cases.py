@@ -132,7 +132,7 @@ def stored(rng, mutated):
     """Checkpoints of torch, and the privacy ledger."""
     import torch
 
-    from fedfit.models.checkpoints import read_checkpoint
+    from fedfit.models.weights import read_checkpoint
 
     def read(path):
         try:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fedfit.models.adapting import for_grey_images, require_all_used
-from fedfit.models.checkpoints import without_wrappers
+from fedfit.models.weights import without_wrappers
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.extras import install_command, require_extra

@@ -13,9 +13,14 @@ from fedfit.models.adapting import (
     with_new_head,
     with_two_outputs,
 )
-from fedfit.models.checkpoints import without_wrappers
 from fedfit.models.choice import ModelChoice
-from fedfit.models.published import Normalisation, Published, find_weights, normalisation_in
+from fedfit.models.weights import (
+    Normalisation,
+    Published,
+    find_weights,
+    normalisation_in,
+    without_wrappers,
+)
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats.model_file import Description, model_from, torch_name
 from fedfit_core.model.blueprint import ImageFormat, Model, layout_of

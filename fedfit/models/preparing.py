@@ -8,13 +8,18 @@ import numpy as np
 
 from edge_sdk.data.examples import Examples
 from fedfit.models.adapting import with_frozen
-from fedfit.models.calibration import MOST_SAMPLES, unlabelled
+from fedfit.models.calibration import MOST_SAMPLES, topped_up, unlabelled
 from fedfit.models.choice import ModelChoice
 from fedfit.models.loading import load_model
 from fedfit_core.creation import NewFederation, Start
 from fedfit_core.messages.federation import Origin
 from fedfit_core.methods import method_named
+from fedfit_core.methods.directions import direction_count, fit_projections
+from fedfit_core.methods.statistics import feature_count
 from fedfit_core.model.blueprint import Model
+from fedfit_core.model.folding import fold
+from fedfit_core.model.repairs import repair_name, repaired_slice
+from fedfit_core.model.slicing import slice_weights
 from fedfit_core.support.errors import InputError
 from fedfit_export.inputs import Modality, modality_of
 
@@ -23,6 +28,7 @@ if TYPE_CHECKING:
 
 
 _SMALLEST_USEFUL_SIDE = 64
+_VIEWS = 500
 
 logger = logging.getLogger(__name__)
 
@@ -78,8 +84,7 @@ def prepare(
     start = Start(model.weights)
     if not (repaired or request.epsilon):
         return request, start
-    from fedfit.models.projecting import with_projections
-    from fedfit.models.searching import rank_and_search
+    from fedfit.models.ranking import rank_and_search
 
     images = calibration(modality) if calibration else unlabelled(stand_ins or ())
     if repaired:
@@ -90,7 +95,7 @@ def prepare(
         start = ranked.start([rung.widths for rung in ladder] or even_ladder)
         request = request.model_copy(update={"ladder": tuple(ladder) or None})
     if request.epsilon:
-        return with_projections(request, start, images, threads, from_photos=bool(calibration))
+        return _with_projections(request, start, images, threads, from_photos=bool(calibration))
     return request, start
 
 
@@ -117,3 +122,27 @@ def _advise(request: NewFederation, side: int, *, has_calibration: bool) -> None
         )
     if request.origin.pretrained and not request.origin.trained and side < _SMALLEST_USEFUL_SIDE:
         logger.warning("pre-trained networks do poorly on images this small; try --image-size 96")
+
+
+def _with_projections(
+    request: NewFederation, start: Start, samples: Examples, threads: int, *, from_photos: bool
+) -> tuple[NewFederation, Start]:
+    """Those of a head under differential privacy, fitted on public samples."""
+    from fedfit_export.graph import read_features
+
+    features = feature_count(request.to_spec().blueprint)
+    usual = direction_count(len(request.classes), features, from_photos=from_photos)
+    request = request.model_copy(update={"directions": request.directions or usual})
+    spec = request.to_spec()
+    views = topped_up(samples, spec.blueprint.image, _VIEWS) if from_photos else samples
+    by_rung = []
+    for rung, widths in enumerate(spec.ladder):
+        if (repair := start.repairs.get(repair_name(rung))) is None:
+            weights = slice_weights(spec.layout, start.weights, widths)
+        else:
+            weights = repaired_slice(spec.blueprint, start.weights, widths, repair)
+        by_rung.append(
+            read_features(fold(Model(spec.blueprint_at(widths), weights)), views, threads)
+        )
+    projections = fit_projections(spec, by_rung, from_photos=from_photos)
+    return request, Start(start.weights, start.repairs | projections)
