@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fedfit_coordinator.api.openapi import EXAMPLES
 from fedfit_coordinator.api.problems import Problem
-from fedfit_core import class_changes, creation
+from fedfit_core import class_changes, creation, options
 from fedfit_core.messages import admin, federation, protocol
 from tests.support.protocol import RawDevice, encoded
 from tests.support.server import RunningCoordinator, eventually, fedfit
@@ -63,7 +63,7 @@ def test_each_example_in_the_openapi_document_is_valid(server, name):
     document = server.request("GET", "/openapi.json").json()
     (example,) = document["components"]["schemas"][name]["examples"]
     known = {"Problem": Problem} | vars(admin) | vars(federation) | vars(creation) | vars(protocol)
-    known |= vars(class_changes)
+    known |= vars(class_changes) | vars(options)
     assert known[name].model_validate(example, extra="forbid")
 
 
