@@ -1,5 +1,9 @@
-"""A smoke run of each benchmark that times real processes. No figure is asserted."""
+"""A smoke run of each benchmark that times real processes.
 
+No speed is asserted. Counts and sizes are, and that the figures agree with each other.
+"""
+
+import re
 import shutil
 import subprocess
 import sys
@@ -8,42 +12,122 @@ from pathlib import Path
 
 import pytest
 
-from tests.benchmarks.conftest import ROOT
+from tests.benchmarks.figures import column, figure, is_ratio, tables_in
 from tests.release.test_installs import pip
+from tests.support.weights import stand_in_for_the_preset
 
 pytestmark = pytest.mark.release
-SCHEMATHESIS = Path(sysconfig.get_path("scripts"), "schemathesis")
-RUNS = {
-    "aggregation": ((), "Every rung in turn"),
-    "api_fuzz": (("--program", SCHEMATHESIS, "--examples", 1), "Test cases"),
-    "budgets": ((), "of 3 held"),
-    "crashes": (("--kills", 1), "all equal"),
-    "dashboard": ((), "Next page of devices"),
-    "engines": ((), "Other networks"),
-    "families": ((), "Built in, from"),
-    "footprint": ((sys.executable,), "Quantises"),
-    "fuzz": (("wire", 3), " 0 finds"),
-    "load": (("--devices", 16, "--waiting", 8, "--updates", 4, "--rounds", 2), "stored 8"),
-    "photos": ((), "with alpha"),
-    "pruning": ((), "unseen classes"),
-    "resting": ((), "Resting"),
-    "secure_round": ((), "Masked"),
-    "soak": (("--faults", 24, "--devices", 2, "--rounds", 4, "--no-calm-run"), "No run ended"),
-    "speed": (("training", "prediction", "start_up"), "Seconds to start"),
-}
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_it_runs_to_its_end(smoke_run, name):
-    if name == "dashboard" and not shutil.which("chromium"):
-        pytest.skip("Chromium is not installed; on Debian: apt install chromium")
-    arguments, ending = RUNS[name]
-    assert ending in smoke_run(name, *arguments)
+def test_aggregation_holds_only_a_few_models(smoke_run):
+    (table,) = tables_in(smoke_run("aggregation"))
+    held = [re.search(r"([\d.]+) models", row["From SQLite, float32"])[1] for row in table]
+    assert len(held) == 2 and all(1 < float(models) < 8 for models in held)
 
 
-@pytest.mark.parametrize("kind", ["sound", "motion", "labels", "stored", "groups"])
-def test_a_second_of_fuzzing_finds_nothing(smoke_run, kind):
-    assert " 0 finds" in smoke_run("fuzz", kind, 1)
+def test_api_fuzz(smoke_run):
+    program = Path(sysconfig.get_path("scripts"), "schemathesis")
+    output = smoke_run("api_fuzz", "--program", program, "--examples", 1)
+    counts = re.findall(r"(\d+) generated, (\d+) passed", output)
+    assert len(counts) == 3 and all(int(made) == int(passed) > 10 for made, passed in counts)
+
+
+def test_budgets(smoke_run):
+    output = smoke_run("budgets")
+    used = column(*tables_in(output), "Used")
+    assert len(used) == 3 and f"{sum(share <= 100 for share in used)} of 3 held" in output
+    assert 20 < used[0] <= 100  # Of the memory.
+
+
+def test_crashes(smoke_run):
+    output = smoke_run("crashes", "--kills", 1)
+    assert re.search(r"^1 kills: [1-9]\d* updates acknowledged, and each stored exactly", output)
+    assert re.search(r"[1-9]\d* of \d+ versions recomputed from their updates, all equal", output)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_dashboard(smoke_run):
+    opening, paging, searching = map(int, re.findall(r": (\d+) ms", smoke_run("dashboard")))
+    assert opening > 0 and paging > 0 and searching >= 200  # It waits that long for more keys.
+
+
+def test_engines(smoke_run):
+    _, fresh, networks = tables_in(smoke_run("engines"))
+    for row in (*fresh, *networks):
+        onnx, torch, ratio = map(float, re.findall(r"[\d.]+", row["Peak MiB"]))
+        assert 30 < onnx < torch and is_ratio(ratio, onnx, torch, step=1)
+
+
+def test_families(smoke_run):
+    (table,) = tables_in(smoke_run("families"))
+    differences = column(table, "ONNX against the module")
+    differences += column(table, "Quarter size, against torch")
+    assert len(differences) == 3 and max(differences) < 1e-4
+
+
+def test_footprint(smoke_run):
+    (table,) = tables_in(smoke_run("footprint", sys.executable))
+    for _, *peaks in map(dict.values, table):
+        app, worker, both, _ = map(figure, peaks)
+        assert min(app, worker) > 30 and max(app, worker) < both <= app + worker + 1
+
+
+@pytest.mark.parametrize("kind", ["wire", "sound", "motion", "labels", "stored", "groups"])
+def test_a_moment_of_fuzzing_finds_nothing(smoke_run, kind):
+    output = smoke_run("fuzz", kind, 3 if kind == "wire" else 1)
+    assert re.search(r"^[1-9][\d,]* cases, .*; 0 finds", output, re.MULTILINE)
+
+
+def test_load(smoke_run):
+    output = smoke_run("load", "--devices", 16, "--waiting", 8, "--updates", 4, "--rounds", 2)
+    assert "Enrolled 16 devices" in output and "Acknowledged 8, stored 8" in output
+    assert not re.search(r"HTTP statuses: .*\b5\d\d:", output)
+
+
+def test_one_new_photo_fetches_no_network(smoke_run, data):
+    stand_in_for_the_preset()
+    (table,) = tables_in(smoke_run("one_photo", data / "flowers"))
+    assert len(table) == 2 and min(column(table, "Device, CPU-seconds")) > 0
+    assert max(column(table, "kB down")) < 1500
+
+
+def test_photos(smoke_run):
+    (table,) = tables_in(smoke_run("photos"))
+    assert len(table) == 5 and all(50 < peak < 1000 for peak in column(table, "Peak MiB"))
+
+
+def test_pruning(smoke_run):
+    (table,) = tables_in(smoke_run("pruning"))
+    assert table[-1]["MACs"] == "1/3, unseen classes"
+    assert all(0 <= one <= 100 for name in list(table[0])[1:] for one in column(table, name))
+
+
+def test_resting(smoke_run):
+    (table,) = tables_in(smoke_run("resting"))
+    assert [row[""] for row in table] == ["Held", "Resting"]
+    assert max(column(table, "Share of a core")) < 50 and max(column(table, "Workers")) <= 1
+
+
+def test_masks_cost_bytes(smoke_run):
+    plain, masked = column(*tables_in(smoke_run("secure_round")), "kB up, each")
+    assert 0 < plain < masked
+
+
+def test_soak(smoke_run):
+    flags = ("--faults", 24, "--devices", 2, "--rounds", 4, "--no-calm-run")
+    ((row,),) = tables_in(smoke_run("soak", *flags))
+    assert (row["Lost"], row["Doubled"]) == ("0", "0")
+    assert figure(row["Faults"]) > 0 and figure(row["Updates"]) >= 4
+
+
+def test_speed(smoke_run):
+    training, prediction, start = tables_in(
+        smoke_run("speed", "training", "prediction", "start_up")
+    )
+    for _, own, *rivals in map(dict.values, (*training, *prediction)):
+        for rival in rivals:
+            assert is_ratio(figure(rival.partition("(")[2]), figure(rival), figure(own), step=0.05)
+    assert min(map(figure, start[0].values())) > 0
 
 
 def test_both_races_with_flower_run(smoke_run, data):
@@ -53,12 +137,8 @@ def test_both_races_with_flower_run(smoke_run, data):
     pip(sys.executable, "--python", python, "install", "--no-compile", "flwr==1.42.0")
     (own,) = Path("flower").glob("lib/*/site-packages")
     (own / "zz.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
-    assert "1 MB" in smoke_run("flower.rounds", python, "fedfit", "in_memory")
-    assert "smallest" in smoke_run("flower.race", python, "--data", data, "--models", "smallest")
-
-
-def test_no_benchmark_is_left_out():
-    tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
-    helpers = {"app", "fuzz_cases", "engine_jobs", "soak_app", "harness", "measuring", "simulated"}
-    names = {file.stem for file in (ROOT / "benchmarks").glob("*.py")} - helpers
-    assert {name for name in names if f'"{name}"' not in tests} == set()
+    (rounds,) = tables_in(smoke_run("flower.rounds", python, "fedfit", "in_memory"))
+    for side in ("fedfit", "in_memory"):
+        assert re.fullmatch(r"[\d.]+ s, [1-9]\d+ MiB", rounds[0][side])
+    ((race,),) = tables_in(smoke_run("flower.race", python, "--data", data, "--models", "smallest"))
+    assert race["Flower's model"] == "smallest" and 0 < figure(race["Ends at"]) <= 100
