@@ -2,20 +2,21 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from edge_sdk import Predictor
 from fedfit import Admin
-from fedfit_core.formats.model_file import encode_model
-from fedfit_core.model.blueprint import initial_model
-from fedfit_core.model.builtin import builtin_blueprint
+from tests.examples.support import write_small_network
 from tests.support.images import CLASSES, write_folder
-from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit_json
+from tests.support.protocol import enrol
+from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit_process
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -30,7 +31,13 @@ def output_of(command, env=None):
     return done.stdout
 
 
-def test_the_app_predicts_and_trains_on_a_correction(server):
+def run_here(name, *arguments, env):
+    """In this process, which has its libraries loaded."""
+    with patch.dict(os.environ, env), patch.object(sys, "argv", [name, *map(str, arguments)]):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_the_app_predicts_and_trains_on_a_correction(server, without_torch):
     federation = server.create(sizes=[], model="lenet5-caffe", settings={"min_steps": 1})
     photo = next(write_folder(Path("photos"), 1).rglob("*.png"))
     command = python("app_with_corrections.py", server.url, federation["join_token"])
@@ -42,28 +49,26 @@ def test_the_app_predicts_and_trains_on_a_correction(server):
     assert "columns" in mistyped and noted.startswith("noted") and app.returncode == 0
 
 
-def test_the_camera_loop_labels_frames_and_keeps_the_doubtful_ones(server):
+def test_the_camera_loop_labels_frames_and_keeps_the_doubtful_ones(server, without_torch):
     token, frames = server.create()["join_token"], write_folder(Path("frames"), 5)
     lines = output_of(python("camera_loop.py", server.url, token, frames)).splitlines()
     assert len(lines) == 5 and {line.split()[0] for line in lines} <= set(CLASSES)
     assert len(list(Path("photos").glob("*.jpg"))) == 5
 
 
-def test_an_own_module_becomes_a_ladder_of_sizes(server):
-    token = output_of(python("own_model.py", "blocks", "a", "b"), server.env).strip()
+def test_an_own_module_becomes_a_ladder_of_sizes(server, capsys):
+    run_here("own_model.py", "blocks", "a", "b", env=server.env)
+    assert enrol(server, {"join_token": capsys.readouterr().out.strip()}).is_success
     ladder = server.status({"name": "blocks"})["ladder"]
-    assert token and len(ladder) == 6 and ladder[0]["macs"] > 20 * ladder[-1]["macs"]
+    assert len(ladder) == 6 and ladder[0]["macs"] > 20 * ladder[-1]["macs"]
 
 
-def test_a_pretrained_start_trains_the_smaller_size(server):
-    blueprint = builtin_blueprint("resnet18", classes=2, image_size=64, channels=3)
-    Path("weights.safetensors").write_bytes(encode_model(initial_model(blueprint, 0), ("a", "b")))
-    photos = write_folder(Path("photos"), 12)
-    output_of(python("pretrained_start.py", photos, "weights.safetensors"), server.env)
-    info = Predictor("model.onnx").info
-    assert (
-        info.version > 0 and info.macs <= server.status({"name": "pretrained"})["ladder"][1]["macs"]
-    )
+def test_a_pretrained_start_trains_the_smaller_size(server, without_torch):
+    photos, weights = write_folder(Path("photos"), 12), write_small_network("weights.safetensors")
+    output_of(python("pretrained_start.py", photos, weights), server.env)
+    info, status = Predictor("model.onnx").info, server.status({"name": "pretrained"})
+    assert (info.version, info.classes) == (2, tuple(sorted(CLASSES)))
+    assert info.macs == status["ladder"][1]["macs"] < status["ladder"][0]["macs"] / 3
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -105,6 +110,7 @@ def test_a_method_from_another_package_runs_on_both_sides(tmp_path, monkeypatch)
     with RunningCoordinator(tmp_path) as server:
         created = server.create(method="fedprox", rounds=4, settings={"server_rate": 1.2})
         join = ("join", server.url, "--token", created["join_token"], "--max-macs-fraction", 0.04)
-        joined = fedfit_json(*join, "--data", write_folder(Path("photos"), 90))
+        photos = write_folder(Path("photos"), 90)
+        joined = json.loads(fedfit_process(*join, "--data", photos, "--json").stdout)
     assert joined["rounds_trained"] == 4
     assert joined["rounds"][-1]["loss"] < 0.8 * joined["rounds"][0]["loss"]

@@ -1,23 +1,19 @@
 """The README's commands and its snippet, run as they stand but for the port and the weights."""
 
-import os
 import re
-import subprocess
+import shlex
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from edge_sdk import Predictor
+from tests.examples.support import ROOT, USUAL_URL, run, small_network_for_the_preset
 from tests.support.images import patterns
-from tests.support.server import eventually
-from tests.support.weights import stand_in_for_the_preset
+from tests.support.server import fedfit, fedfit_json
 
-ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
-USUAL_URL = "http://127.0.0.1:8470"
 
 
 def blocks(language):
@@ -29,58 +25,52 @@ def commands(program):
     return [line.partition("  #")[0].strip() for line in lines if line.startswith(f"{program} ")]
 
 
-def run(command):
-    done = subprocess.run(command, shell=isinstance(command, str), capture_output=True, text=True)
-    assert done.returncode == 0, (command, done.stdout, done.stderr)
-    return done.stdout
-
-
 @pytest.fixture
 def photos():
-    examples = patterns(18)
+    """Cats have rows, and dogs columns. No device trains on `cat.jpg` or `dog.jpg`."""
+    examples = patterns(32, labels=(0, 1))
     for number, (pixels, label) in enumerate(zip(examples.pixels(), examples.labels, strict=True)):
-        if label < 2:
-            folder = Path("photos" if number < 12 else "other-photos", ("cat", "dog")[label])
-            folder.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels).save(folder / f"{number}.jpg")
-    Path("cat.jpg").write_bytes(next(Path("photos/cat").iterdir()).read_bytes())
-
-
-@pytest.fixture
-def url(monkeypatch):
-    """Of the README's own `fedfit serve`, which also makes the admin token."""
-    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
-    monkeypatch.setenv("FEDFIT_PORT", "0")
-    log = Path("serve.log")
-    with log.open("w") as file, subprocess.Popen(commands("fedfit")[0].split(), stderr=file) as it:
-        try:
-            found = eventually(lambda: re.search(r" at (http://\S+)\s", log.read_text()))
-            monkeypatch.setenv("FEDFIT_URL", found[1])
-            yield found[1]
-        finally:
-            it.terminate()
+        name = ("cat", "dog")[label]
+        folder = Path("photos" if number < 24 else "other-photos", name)
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (folder / f"{number}.jpg", f"{name}.jpg"):
+            Image.fromarray(pixels).save(path)
 
 
 def test_the_walk_through_and_the_snippet_work(url, photos):
-    stand_in_for_the_preset()
+    small_network_for_the_preset()
+    serve, *others = commands("fedfit")
+    assert serve == "fedfit serve"
     outputs, tokens = {}, []
-    for command in commands("fedfit")[1:]:
+    for command in others:
         typed = command.replace(USUAL_URL, url).replace("JOIN_TOKEN", "".join(tokens[:1]))
-        outputs.setdefault(command.split()[1], output := run(typed))
-        tokens += re.findall(r"--token (\S+)", output)[:1]
+        _, name, *words = shlex.split(typed)
+        outputs[name] = fedfit(name, *words).stdout
+        tokens += re.findall(r"--token (\S+)", outputs[name])[:1]
     assert "in 4 sizes, for 2 classes: cat, dog" in outputs["create"]
-    assert "hold-out accuracy" in outputs["join"] and "head" in outputs["status"]
-    assert "(all)" in outputs["evaluate"] and re.match(r"cat.jpg: (cat|dog) ", outputs["predict"])
+    assert re.search(r"hold-out accuracy +(9\d|100)% of 24 ", outputs["join"])
+    assert outputs["predict"].startswith("cat.jpg: cat (")
+    assert re.search(r"\(all\) +8 +100.0%", outputs["evaluate"])
+    assert re.search(r"method +head", outputs["status"])
 
     (snippet,) = blocks("python")
+    Path("model.onnx").unlink()
     answer = run([sys.executable, "-c", f"url, join_token = {url!r}, {tokens[0]!r}\n{snippet}"])
-    assert answer.strip() in ("cat", "dog") and Predictor("model.onnx").info.trained
-    assert re.search(r"rounds +2\b", run("fedfit status pets"))
+    assert answer == "cat\n" and Predictor("model.onnx").predict("dog.jpg").label == "dog"
+    status = fedfit_json("status", "pets")
+    assert (status["rounds_completed"], status["devices"]) == (2, 2)
 
 
-def test_make_has_the_targets():
-    planned = "".join(run(f"{command} --dry-run -C '{ROOT}'") for command in commands("make"))
-    assert "fedfit demo" in planned and "pytest" in planned
+def test_make_runs_what_the_readme_says():
+    def planned(command):
+        return run(f"MAKEFLAGS= {command} --dry-run --always-make -C '{ROOT}'")
+
+    demo, test = map(planned, commands("make"))
+    assert "bin/fedfit demo\n" in demo and "--dev" not in demo
+    for tool in ("ruff check .\n", "ruff format --check .\n", "mypy\n", "pytest "):
+        assert f"bin/{tool}" in test
+    # Nothing chooses among the tests but the markers in pyproject.toml.
+    assert not re.search(r"pytest.* (-m|-k|--ignore|--deselect|tests/)", test)
 
 
 @pytest.mark.parametrize(

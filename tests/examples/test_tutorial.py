@@ -4,11 +4,23 @@ import re
 import shutil
 from pathlib import Path
 
-from tests.examples.test_readme import ROOT, USUAL_URL, run, url  # noqa: F401
+import pytest
+
+from edge_sdk import Predictor
+from tests.examples.support import ROOT, USUAL_URL, run, small_network_for_the_preset
 from tests.support.weights import stand_in_for_the_preset
 
 BLOCKS = re.findall(
     r'```(\w+)(?: title="(.*?)")?\n(.*?)```', (ROOT / "docs/tutorial.md").read_text(), re.DOTALL
+)
+FLOWER = "(daisy|roses|sunflowers|tulips)"
+# What other weights or another machine change: measured figures, and the model's answers.
+VARYING = (
+    r"(?<=--token )\S+",
+    r"[\d.]+%",
+    r"\(\d+ to \d+\)",
+    r"[\d.,]+ (s|ms|KiB|MiB|parameters)\b",
+    rf"((?<=^before: )|(?<=^tulip.jpg: )|^(?=\w+$)){FLOWER}",
 )
 
 
@@ -28,18 +40,21 @@ def outputs(address, monkeypatch):
             last = run(f"set -e; exec 2>&1\n{text}")
 
 
-def form(output):
-    """Each line's first word. Stand-in weights give other figures and other answers."""
+def wording(output):
     lines = (line for line in output.splitlines() if not line.startswith("warning"))
-    return [
-        re.sub(r"\d|^(daisy|roses|sunflowers|tulips)$", "", w[0])
-        for w in map(str.split, lines)
-        if w
-    ]
+    return [" ".join(re.sub("|".join(VARYING), "#", line).split()) for line in lines]
 
 
-def test_every_step_prints_what_the_tutorial_shows(url, monkeypatch):  # noqa: F811
-    stand_in_for_the_preset()
-    pairs = list(outputs(url, monkeypatch))
-    assert [form(real) for _, real in pairs] == [form(shown) for shown, _ in pairs]
-    assert "after: daisy" in pairs[5][1] and len(pairs) == 8
+@pytest.mark.parametrize("network", ["small", pytest.param("published", marks=pytest.mark.release)])
+def test_every_step_prints_what_the_tutorial_shows(url, monkeypatch, network):
+    small_network_for_the_preset() if network == "small" else stand_in_for_the_preset()
+    shown, real = zip(*outputs(url, monkeypatch), strict=True)
+    assert len(real) == 8 and list(map(wording, real)) == list(map(wording, shown))
+
+    *_, correction, prediction, app = real
+    assert not correction.startswith("before: daisy")
+    laptop, pi = Predictor("laptop.onnx"), Predictor("pi.onnx")
+    assert pi.info.classes == ("daisy", "roses", "sunflowers", "tulips")
+    assert pi.info.version == laptop.info.version and pi.info.macs <= laptop.info.macs / 4
+    label = pi.predict("tulip.jpg").label
+    assert prediction.startswith(f"tulip.jpg: {label} (") and app == f"{label}\n"
