@@ -1,9 +1,11 @@
+import graphlib
 import runpy
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
+import grimp
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -15,6 +17,15 @@ def test_imports_point_down():
     command = [Path(sysconfig.get_path("scripts")) / "lint-imports", "--no-cache"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "7 kept, 0 broken" in result.stdout, result.stdout
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside a function, and those only for types, count too."""
+    packages = ("fedfit", "fedfit_core", "edge_sdk", "fedfit_coordinator", "fedfit_export")
+    graph = grimp.build_graph(*packages, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert "fedfit.simulation.run" in imports["fedfit.commands.simulate"]
+    graphlib.TopologicalSorter(imports).prepare()  # Its error names the circle.
 
 
 @pytest.mark.parametrize(
