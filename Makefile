@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo docs test test-release test-ray test-oldest test-arm test-windows coverage check pytest install setup
 
 # Tests start hundreds of processes, which must be free to cache their bytecode.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --no-loadscope-reorder
 SET_UP = command -v $(PYTHON) >/dev/null || { echo "There is no $(PYTHON). fedfit needs Python 3.11 or later: make PYTHON=/path/to/python" >&2; exit 1; }; \
 	$(PYTHON) scripts/setup_venv.py $(VENV)
 

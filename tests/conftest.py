@@ -1,19 +1,13 @@
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from xdist.scheduler import LoadFileScheduling
 
 from edge_sdk import Device
 from fedfit import Admin
 from tests.support.host import ProcessHost, QuickHost
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator
-
-# Tests run two at a time, and tiny tensors gain nothing from threads.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Each test has a home of its own, in which matplotlib would list the fonts again.
-os.environ["MPLCONFIGDIR"] = str(Path(__file__).parents[1] / ".pytest_cache/matplotlib")
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 RunningCoordinator.may_fork = True
 
@@ -26,6 +20,26 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+# Started last, one of these would leave the other cores idle at the end.
+_LONGEST_FIRST = ("tests/dashboard/", "tests/examples/", "tests/cli/", "tests/sdk/")
+
+
+class _Scheduling(LoadFileScheduling):
+    """A file's tests share a process, and so do all that need the browsers."""
+
+    def _split_scope(self, nodeid):
+        return "browsers" if nodeid.startswith("tests/dashboard/") else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return _Scheduling(config, log)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(one) for one in _LONGEST_FIRST])
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,8 @@ from tests.support.server import ADMIN_TOKEN
 
 # The browser reaches nothing but loopback, whatever it would look up by itself.
 QUIET = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+# Without a graphics card, emulating one takes most of the time.
+PLAIN = ["--disable-gpu", "--disable-software-rasterizer"]
 CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 
 
@@ -22,18 +24,25 @@ FIREFOX_QUIET = {
     "media.navigator.streams.fake": True,
     "media.navigator.permission.disabled": True,
 }
+# It would keep spare processes ready, and draw 60 frames a second.
+FIREFOX_PLAIN = {
+    "fission.autostart": False,
+    "dom.ipc.processPrelaunch.enabled": False,
+    "layout.frame_rate": 20,
+    "ui.prefersReducedMotion": 1,
+}
 PROGRAMS = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}
 
 
-@pytest.fixture(scope="module", params=PROGRAMS)
+@pytest.fixture(scope="package", params=PROGRAMS)
 def browser(request):
     names = PROGRAMS[request.param]
     if not (program := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip(f"{request.param} is not installed; on Debian: apt install {names[0]}")
-    options = {"args": QUIET + CAMERA}
+    options = {"args": QUIET + PLAIN + CAMERA}
     if request.param == "firefox":
         # The installed Firefox, through WebDriver BiDi, and not Playwright's own patched build.
-        options = {"channel": "moz-firefox", "firefox_user_prefs": FIREFOX_QUIET}
+        options = {"channel": "moz-firefox", "firefox_user_prefs": FIREFOX_QUIET | FIREFOX_PLAIN}
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         launched = playwright[request.param].launch(executable_path=program, **options)
@@ -41,9 +50,9 @@ def browser(request):
         launched.close()
 
 
-@pytest.fixture
-def page(browser):
-    """Fails a test whose page throws, breaks its content security policy, or asks elsewhere."""
+@pytest.fixture(scope="package")
+def _tab(browser):
+    """One for all tests, as a new one costs more than most of them. With its faults."""
     page, faults = browser.new_page(ignore_https_errors=True), []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line))
@@ -54,9 +63,23 @@ def page(browser):
             or faults.append(request)
         ),
     )
-    yield page
+    yield page, faults
     page.context.close()
+
+
+@pytest.fixture
+def page(_tab):
+    """Fails a test whose page throws, breaks its content security policy, or asks elsewhere."""
+    page, faults = _tab
+    size = page.viewport_size
+    faults.clear()
+    yield page
     assert not faults
+    if page.url.startswith("http"):
+        page.evaluate("sessionStorage.clear()")
+    page.goto("about:blank")
+    page.set_viewport_size(size)
+    page.mouse.move(0, 0)
 
 
 @pytest.fixture

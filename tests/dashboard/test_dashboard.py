@@ -4,6 +4,7 @@ import re
 from contextlib import nullcontext
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from fedfit_core.formats.validation_set import ValidationSet
@@ -144,6 +145,8 @@ def test_a_read_only_viewer_pages_and_searches_but_changes_nothing(page, server,
     expect(page.get_by_text("Read-only: this token changes nothing")).to_be_visible()
 
 
+# Firefox opens it behind the proxy.
+@pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 def test_the_apis_page_works_without_the_internet(page, server):
     page.goto(f"{server.url}/docs#/")
     page.get_by_text("Extend Federation").click()

@@ -37,7 +37,9 @@ def front(tmp_path_factory):
 
 
 def test_a_federation_with_bodies_above_the_proxys_limit(front):
-    flags = ("--model", "resnet18", "--image-size", 32, "--sizes", "1/16", "--method", "fedavg")
+    # Many weights, little arithmetic, and no compression.
+    flags = ("--model", "lenet5-caffe", "--image-size", 32, "--sizes", 1, "--set", "min_steps=1")
+    flags += ("--set", "upload_bits=32", "--set", "download_bits=32")
     rounds = ("--classes", ",".join(CLASSES), "--rounds", 2, "--quorum", 2)
     printed = fedfit("create", "large", *flags, *rounds, env=front.front_env).stdout
     (command,) = (shlex.split(line)[1:] for line in printed.splitlines() if "fedfit join" in line)
@@ -45,7 +47,7 @@ def test_a_federation_with_bodies_above_the_proxys_limit(front):
     write_folder(Path("photos"), 24)
 
     def join(name):
-        return fedfit_json(*command, "--state", name, "--max-macs-fraction", 0.07)
+        return fedfit_json(*command, "--state", name, "--engine", "onnx")
 
     with ThreadPoolExecutor() as pool:
         for result in pool.map(join, "ab"):
@@ -67,6 +69,7 @@ def test_a_plain_client_is_told_the_address_that_it_used(front):
         front.url = direct
 
 
+@pytest.mark.parametrize("browser", ["firefox"], indirect=True)
 def test_the_dashboard_and_the_apis_page(front, page):
     name = front.create()["name"]
     page.goto(f"{front.front_url}/#/{name}?token={ADMIN_TOKEN}")

@@ -1,4 +1,4 @@
-"""examples/web_app in Chromium: two devices, of which one learns a new class from the other."""
+"""examples/web_app in a browser: two devices, of which one learns a new class from the other."""
 
 import subprocess
 import sys
@@ -44,19 +44,30 @@ def teach(page, label, outcome=None):
     expect(page.get_by_role("status")).to_contain_text(outcome or f"Noted as {label}.", **PATIENCE)
 
 
+def teach_directly(address, photos):
+    """As the page does, without the cost of driving it."""
+    for photo in photos:
+        asked = {"params": {"label": photo.parent.name}, "headers": {"Origin": address}}
+        httpx.post(f"{address}/correct", content=photo.read_bytes(), **asked).raise_for_status()
+
+
+@pytest.mark.parametrize(
+    "browser", ["chromium", pytest.param("firefox", marks=pytest.mark.release)], indirect=True
+)
 def test_one_page_learns_a_new_class_from_the_other(server, browser, page, start_app):
     federation = server.create(method="head", classes=["rows", "columns"], sizes=[])
     teacher, pupil = page, browser.new_page()
     teacher.goto(address := start_app(federation)), pupil.goto(start_app(federation))
-    for photo in write_folder(Path("old"), 10, labels=(0, 1)).rglob("*.png"):
-        show(teacher, photo), teach(teacher, photo.parent.name)
+    first, *old = write_folder(Path("old"), 10, labels=(0, 1)).rglob("*.png")
+    show(teacher, first), teach(teacher, first.parent.name)
+    teach_directly(address, old)
     unseen, *new = sorted(write_folder(Path("new"), 8, 1, (2,)).rglob("*.png"))
     show(teacher, new[0]), teach(teacher, "checks", "unknown class 'checks'")
 
     admin = Admin(server.url, token=ADMIN_TOKEN)
     admin.change_classes(federation["name"], add=["checks"])
-    for photo in reversed(new):
-        show(teacher, photo), teach(teacher, "checks")
+    show(teacher, new[0]), teach(teacher, "checks")
+    teach_directly(address, new[1:])
     show(pupil, unseen)
     expect(teacher.get_by_text("for new images")).to_be_visible(**PATIENCE)
     expect(pupil.get_by_role("heading")).to_have_text("checks", **PATIENCE)

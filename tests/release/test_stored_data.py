@@ -94,7 +94,7 @@ def test_model_files_give_the_same_answer(facts):
 def test_a_state_folder_predicts_offline_and_carries_on_where_it_stopped(facts):
     with RunningCoordinator(Path.cwd()) as server:
         server.kill()
-        with Device(server.url, state_dir="state", engine="onnx") as device:
+        with Device(server.url, state_dir="state") as device:
             answer = device.predict(facts["photo"])
             np.testing.assert_allclose(answer.probabilities, facts["probabilities"], atol=1e-5)
             labels = sorted(one.label for one in device.added())
@@ -113,7 +113,7 @@ def test_signals_sums_ledgers_and_changed_classes_carry_on(archive):
     assert set(later["devices"]) == {"moves", "summed", "private"}
     with RunningCoordinator(Path.cwd()) as server:
         for name, then in later["devices"].items():
-            with Device(server.url, state_dir=name, engine="onnx") as device:
+            with Device(server.url, state_dir=name) as device:
                 answer = device.predict(np.array(then["input"]))
                 np.testing.assert_allclose(answer.probabilities, then["probabilities"], atol=1e-4)
                 assert sorted(one.label for one in device.added()) == sorted(then["labels"])

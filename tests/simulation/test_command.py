@@ -18,7 +18,10 @@ from tests.support.server import FEDFIT, eventually, fedfit, fedfit_json
 
 # This method keeps state on the devices as well as in the coordinator.
 SIMULATE = ("simulate", "scenario.toml", "--method", "lgmix", "--seed", "3")
-TOP = "rounds = 12\ndevices_per_round = 3\ncurve_points = 2\nsettings = { min_steps = 4 }"
+TOP = """rounds = 8
+devices_per_round = 3
+curve_points = 2
+settings = { min_steps = 4, batch_size = 8 }"""
 
 CLUSTER = """
 import sys
@@ -30,7 +33,7 @@ sys.stdin.read()
 
 
 def write():
-    write_scenario(TOP, TIERS.replace('"small"', '"$small_[b]$"') + "dropout = 0.3")
+    write_scenario(TOP, TIERS.replace('"small"', '"$small_[b]$"') + "dropout = 0.3", "images = 32")
 
 
 def outcome(report):
@@ -52,25 +55,31 @@ def expected(tmp_path_factory):
 
 def test_a_killed_run_resumes_on_more_cores_to_the_same_result(expected):
     write()
-    with subprocess.Popen([*FEDFIT, *SIMULATE], stderr=subprocess.DEVNULL) as killed:
+    with subprocess.Popen(
+        [*FEDFIT, *SIMULATE, "--workers", "1"], stderr=subprocess.DEVNULL
+    ) as killed:
         eventually(lambda: list(Path().glob("fedfit-simulation/*/runs/*/round-*/history.json")))
         workers = psutil.Process(killed.pid).children()
         killed.send_signal(signal.SIGKILL)
     resumed = fedfit(*SIMULATE, "--workers", 2, "--json")
-    assert "resuming after round" in resumed.stderr and "after round 12" not in resumed.stderr
+    assert "resuming after round" in resumed.stderr and "after round 8" not in resumed.stderr
     assert outcome(json.loads(resumed.stdout)) == expected
     assert all(
         0 < expected[f"{kind}_accuracy"] <= 1 for kind in ("personal", "generic", "latecomer")
     )
-    assert not any(one.is_running() and one.status() != "zombie" for one in workers)
+    assert workers and not any(one.is_running() and one.status() != "zombie" for one in workers)
 
 
 def test_several_methods_share_a_table_and_a_plot():
     write()
     flags = ("--method", "fedfit,local", "--rounds", 1, "--out", "out", "--workers", 1)
     table = fedfit("simulate", "scenario.toml", *flags).stdout
-    assert "$small_[b]$" in table and "commonest class" in table
     runs = json.loads(Path("out/results.json").read_text())["runs"]
+    rows = [line.split()[:2] for line in table.splitlines()]
+    for run in runs:
+        for name, figures in ((run["name"], run), *run["tiers"].items()):
+            assert [name, f"{figures['personal_accuracy']:.1%}"] in rows
+    assert "$small_[b]$" in table and f"class scores {runs[0]['guess_accuracy']:.1%}" in table
     assert [(run["name"], run["rounds"]) for run in runs] == [("fedfit", 1), ("local", 1)]
     with Image.open("out/results.png") as plot:
         assert plot.width > 1000

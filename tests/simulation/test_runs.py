@@ -1,25 +1,33 @@
-"""The engine, with real worker processes."""
+"""The engine, with its jobs computed in this process."""
 
+import threading
 from pathlib import Path
 
 import pytest
 
 from edge_sdk import InputError, StateError
+from edge_sdk.worker.link import Link
 from fedfit.bench.results import DeviceResult, Results
-from fedfit.simulation.backends import LocalBackend
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.run import open_simulation
 from tests.support.scenarios import TIERS, fleet_for
 
 ONE_DEVICE = '[[tiers]]\nname = "only"\ndevices = 1\nmacs_fraction = "1/32"\n'
 QUICK = "curve_points = 0\nsettings = { min_steps = 2 }\nrounds = "
+FEW = "images = 16"
 
 
-@pytest.fixture(scope="module")
-def backend(tmp_path_factory):
-    backend = LocalBackend(1, tmp_path_factory.mktemp("logs"))
-    yield backend
-    backend.stop()
+class InlineBackend:
+    slots, _turn = 1, threading.Lock()
+
+    def run(self, job, *args):
+        with self._turn:
+            return job(Link(), *args)
+
+
+@pytest.fixture
+def backend():
+    return InlineBackend()
 
 
 def simulate(backend, fleet, method="fedavg", endings=(None,), **settings):
@@ -27,6 +35,14 @@ def simulate(backend, fleet, method="fedavg", endings=(None,), **settings):
     with open_simulation(experiment, backend, Path("out")) as simulation:
         list(simulation.rounds())
         return experiment.federation.to_spec(), *map(simulation.measure, endings)
+
+
+def history_of(backend, fleet, method="fedavg", **settings):
+    """Without scoring each device's model at the end, which costs more than a few rounds."""
+    experiment = plan_experiment(fleet, method, settings)
+    with open_simulation(experiment, backend, Path("out")) as simulation:
+        *_, history = simulation.rounds()
+        return history
 
 
 def test_the_clock_adds_the_download_the_arithmetic_and_the_upload(backend):
@@ -43,7 +59,9 @@ def test_the_clock_adds_the_download_the_arithmetic_and_the_upload(backend):
 
 def test_a_method_pays_for_its_extra_passes(backend):
     fleet = fleet_for(QUICK + "1", ONE_DEVICE.replace("1/32", "1/8"))
-    plain, nested = (simulate(backend, fleet, method)[1].usage for method in ("fedavg", "fedfit"))
+    plain, nested = (
+        history_of(backend, fleet, method, batch_size=8).total() for method in ("fedavg", "fedfit")
+    )
     assert 1.2 < nested.training_seconds / plain.training_seconds < 1.8
 
 
@@ -68,15 +86,14 @@ def test_a_tier_takes_its_speed_from_a_bench_file(backend):
         masked={"float32": serving, "peak_bytes": None},
     )
     Path("pi.json").write_text(Results(devices=[device]).model_dump_json())
-    _, result = simulate(
-        backend, fleet_for(QUICK + "1", ONE_DEVICE + "bench = 'pi.json'"), min_steps=20
-    )
-    assert result.usage.training_seconds == pytest.approx(20 * 32 / 80)
+    fleet = fleet_for(QUICK + "1", ONE_DEVICE + "bench = 'pi.json'")
+    usage = history_of(backend, fleet, min_steps=20).total()
+    assert usage.training_seconds == pytest.approx(20 * 32 / 80)
 
 
 def test_a_round_waits_out_its_deadline_for_a_device_that_drops_out(backend):
     top = "deadline_seconds = 50\n" + QUICK + "12"
-    _, result = simulate(backend, fleet_for(top, ONE_DEVICE + "dropout = 0.6"))
+    _, result = simulate(backend, fleet_for(top, ONE_DEVICE + "dropout = 0.6", FEW))
     lost = result.usage.tasks - result.usage.updates
     assert result.usage.updates == result.rounds == 12 and lost > 0
     assert result.simulated_seconds == pytest.approx(50 * lost, abs=1)
@@ -84,10 +101,12 @@ def test_a_round_waits_out_its_deadline_for_a_device_that_drops_out(backend):
 
 def test_an_update_that_comes_after_the_deadline_costs_bytes_and_does_not_count(backend):
     top = "deadline_seconds = 10\n" + QUICK + "2"
-    _, result = simulate(backend, fleet_for(top, TIERS + "upload_mbps = 0.001"), "fedfit")
-    large, small = (tier.usage for tier in result.tiers.values())
+    history = history_of(
+        backend, fleet_for(top, TIERS + "upload_mbps = 0.001", FEW), "fedfit", batch_size=4
+    )
+    large, small = history.usage["large"], history.usage["small"]
     assert (large.updates, small.updates, small.tasks) == (4, 0, 2)
-    assert result.simulated_seconds == pytest.approx(20)
+    assert history.now == pytest.approx(20)
     assert small.upload_bytes > 0
 
 
@@ -120,7 +139,7 @@ def test_the_figures_follow_from_the_devices_scores(backend):
 
 def test_budgets_can_be_ignored_for_a_reference(backend):
     top = "methods.reference = { method = 'fedavg', ignore_budgets = true }\n" + QUICK + "1"
-    assert simulate(backend, fleet_for(top, ONE_DEVICE), "reference")[1].macs_share == 1
+    assert simulate(backend, fleet_for(top, ONE_DEVICE, FEW), "reference")[1].macs_share == 1
 
 
 def test_fine_tuning_trains_a_latecomer_that_has_nothing_shared_to_start_from(backend):
@@ -146,10 +165,12 @@ def test_asynchronous_rounds_do_not_wait_for_a_slow_tier(backend):
         methods.buffered.method = "fedfit"
         methods.buffered.policy = { asynchronous = true, over_selection = 1 }
     """
-    fleet = fleet_for(top + QUICK + "6", tiers)
-    waiting, buffered = (simulate(backend, fleet, name)[1] for name in ("waiting", "buffered"))
-    assert waiting.usage.updates == buffered.usage.updates == 12
-    assert buffered.simulated_seconds < waiting.simulated_seconds / 4
+    fleet = fleet_for(top + QUICK + "6", tiers, FEW)
+    waiting, buffered = (
+        history_of(backend, fleet, name, batch_size=4) for name in ("waiting", "buffered")
+    )
+    assert waiting.total().updates == buffered.total().updates == 12
+    assert buffered.now < waiting.now / 4
 
 
 def test_a_median_holds_where_a_plain_mean_is_wrecked_by_one_device_in_five(backend):
@@ -160,18 +181,9 @@ def test_a_median_holds_where_a_plain_mean_is_wrecked_by_one_device_in_five(back
         methods.robust.policy.average = "median"
     """
     tier = ONE_DEVICE.replace("devices = 1", "devices = 5")
-    assert (
-        simulate(backend, fleet_for(top + QUICK + "4", tier), "robust", min_steps=12)[
-            1
-        ].generic_accuracy
-        > 0.9
-    )
-    assert (
-        simulate(backend, fleet_for(top + QUICK + "1", tier), "plain", min_steps=12)[
-            1
-        ].generic_accuracy
-        < 0.7
-    )
+    _, robust = simulate(backend, fleet_for(top + QUICK + "4", tier), "robust", min_steps=12)
+    _, plain = simulate(backend, fleet_for(top + QUICK + "1", tier), "plain", min_steps=12)
+    assert plain.generic_accuracy < 0.7 and robust.generic_accuracy > 0.9
 
 
 def test_losing_races_for_a_spare_place_does_not_shrink_a_device(backend):
@@ -179,7 +191,8 @@ def test_losing_races_for_a_spare_place_does_not_shrink_a_device(backend):
         "only", "slow"
     )
     top = "devices_per_round = 1\npolicy.over_selection = 1\n" + QUICK + "8"
-    spec, result = simulate(backend, fleet_for(top, tiers + "speed = 8"), "fedfit", upload_bits=32)
-    slow = result.tiers["slow"].usage
+    fleet = fleet_for(top, tiers + "speed = 8", FEW)
+    slow = history_of(backend, fleet, "fedfit", upload_bits=32, batch_size=4).usage["slow"]
+    spec = plan_experiment(fleet, "fedfit", {}).federation.to_spec()
     assert slow.tasks > slow.updates + 2
     assert slow.upload_bytes / slow.tasks > 4 * spec.layout.parameters(spec.ladder[3])

@@ -1,5 +1,6 @@
 """Small scenarios over the pattern images."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +21,12 @@ name = "small"
 devices = 2
 macs_fraction = "1/32"
 """
+_patterns = cache(patterns)
 
 
 def write_scenario(top="rounds = 3", tiers=TIERS, split='kind = "iid"'):
     """With its data, in the current folder."""
-    training, test, names = patterns(400), patterns(60, seed=9), np.array(CLASSES)
+    training, test, names = _patterns(400), _patterns(60, seed=9), np.array(CLASSES)
     arrays = {"x": training.pixels(), "y": names[training.labels]}
     np.savez("patterns.npz", **arrays, x_test=test.pixels(), y_test=names[test.labels])
     path = Path("scenario.toml")
