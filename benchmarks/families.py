@@ -8,8 +8,7 @@ import safetensors.torch
 import torch
 
 from benchmarks.measuring import print_table, scaled
-from edge_sdk.engines.torch.network import Network
-from edge_sdk.engines.torch.standalone import standalone_module
+from edge_sdk.engines.torch.network import Network, standalone_module
 from fedfit.models.adapting import image_format
 from fedfit.models.choice import ModelChoice
 from fedfit.models.factories import import_timm

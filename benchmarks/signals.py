@@ -56,7 +56,7 @@ def sound(simulate):
 def latency(simulate):
     import torch
 
-    from edge_sdk.engines.torch.standalone import standalone_module
+    from edge_sdk.engines.torch.network import standalone_module
     from fedfit_core.creation import NewFederation
     from fedfit_core.model.blueprint import initial_model
     from fedfit_core.model.folding import fold

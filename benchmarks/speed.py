@@ -19,8 +19,7 @@ from torch.nn.utils import prune
 from benchmarks.measuring import interleaved, print_table, scaled
 from edge_sdk import jobs
 from edge_sdk.data.examples import Examples
-from edge_sdk.engines.torch.network import Network
-from edge_sdk.engines.torch.standalone import standalone_module
+from edge_sdk.engines.torch.network import Network, standalone_module
 from edge_sdk.engines.torch.trainer import fit
 from edge_sdk.learning.fit import Engine, FitConfig
 from edge_sdk.methods import device_half

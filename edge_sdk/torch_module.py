@@ -20,8 +20,7 @@ def load_module(path: str | os.PathLike[str]) -> "nn.Module":
     what its attribute `front_end` makes of a batch of samples.
     """
     require_extra("train", "a torch module")
-    from edge_sdk.engines.torch.network import front_end
-    from edge_sdk.engines.torch.standalone import standalone_module
+    from edge_sdk.engines.torch.network import front_end, standalone_module
     from fedfit_core.formats.model_file import model_from, read_weights
 
     tensors, description = read_weights(expanded(path))

@@ -20,7 +20,7 @@ from fedfit_core.model.tensors import STATISTIC
 
 class HeteroFlDevice(DeviceHalf[HeteroFlSettings]):
     def train(self, work: FitConfig) -> FitResult:
-        from edge_sdk.engines.onnx.inspection import collect_statistics
+        from edge_sdk.engines.onnx.passes import collect_statistics
 
         model = self.model_from(work.global_model)
         present = np.bincount(work.examples.labels, minlength=len(self.spec.classes)) > 0

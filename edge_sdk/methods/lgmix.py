@@ -22,7 +22,7 @@ class LgMixDevice(DeviceHalf[LgMixSettings]):
     then gives the personal model, however many rounds the device has missed."""
 
     def train(self, work: FitConfig) -> FitResult:
-        from edge_sdk.engines.onnx.inspection import feature_spread
+        from edge_sdk.engines.onnx.passes import feature_spread
 
         shared = self.model_from(work.global_model)
         personal = self.own_model(work.global_model, work.memory) or shared

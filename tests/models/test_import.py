@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from edge_sdk import InputError, Predictor
-from edge_sdk.engines.torch.network import Network, NodeModule
-from edge_sdk.engines.torch.standalone import standalone_module
+from edge_sdk.engines.torch.network import Network, NodeModule, standalone_module
 from fedfit.models.adapting import image_format
 from fedfit.models.importing import import_module
 from fedfit_core.model.folding import unstandardised

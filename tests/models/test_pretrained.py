@@ -12,8 +12,7 @@ import safetensors.torch
 import torch
 
 from edge_sdk import InputError
-from edge_sdk.engines.torch.network import Network
-from edge_sdk.engines.torch.standalone import standalone_module
+from edge_sdk.engines.torch.network import Network, standalone_module
 from edge_sdk.personal.pruning import rank_channels
 from fedfit.models.choice import ModelChoice
 from fedfit.models.preparing import prepare

@@ -27,7 +27,7 @@ from fedfit_core.model.slicing import slice_model
 from fedfit_core.support.classes import ClassIndex
 from fedfit_export.graph import export_onnx
 from fedfit_export.inputs import modality_of
-from fedfit_export.inputs.signals.front_ends import input_step
+from fedfit_export.inputs.signals.front_ends import open_front_end
 from fedfit_export.metadata import Provenance
 from tests.support.signals import MOVES, eager_front_end, log_text, movement, word, write_movements
 
@@ -61,7 +61,7 @@ def predictor_of(model):
 def test_the_front_end_is_what_torch_computes(keys):
     image, batch = (model := model_for(keys)).blueprint.image, noise(model)
     expected = eager_front_end(image)(torch.from_numpy(batch))
-    assert np.allclose(input_step(image).run(batch), expected, atol=1e-4)
+    assert np.allclose(open_front_end(image)(batch), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("keys", INPUTS)
@@ -82,7 +82,7 @@ def test_the_file_and_both_engines_agree(keys):
 
 
 def test_any_unit_of_motion_lands_in_a_small_range():
-    front_end, values = input_step(model_for(MOTION).blueprint.image).run, movement("walking")[:128]
+    front_end, values = open_front_end(model_for(MOTION).blueprint.image), movement("walking")[:128]
     for given in (values, 16_384 * values, values / 1000, 0 * values + 9.81):
         assert np.abs(front_end(given[None, None].astype("f"))).max() < 5
 
@@ -155,7 +155,7 @@ def test_a_conv1d_module_imports_and_prunes(keys, build, front_end):
     created, start = prepare(request(keys), ModelChoice(), module=(module := build().eval()))
     spec = created.to_spec()
     batch = noise(model := Model(spec.blueprint, start.weights))
-    features = torch.from_numpy(input_step(spec.blueprint.image).run(batch))[:, :, 0]
+    features = torch.from_numpy(open_front_end(spec.blueprint.image)(batch))[:, :, 0]
     expected = module(features).softmax(1).detach()
     assert spec.blueprint.image.signal.front_end == front_end
     assert np.allclose(predictor_of(model).probabilities(batch), expected, atol=1e-5)

@@ -12,7 +12,7 @@ from PIL import Image
 from fedfit_core.options import InputChoice
 from fedfit_core.support.errors import DataError
 from fedfit_export.inputs import ImageModality, modality_of
-from fedfit_export.inputs.signals.front_ends import input_step
+from fedfit_export.inputs.signals.front_ends import open_front_end
 from tests.support.signals import word
 
 SOUND = InputChoice(input="sound").input_format()
@@ -24,7 +24,7 @@ def decode(given):
 
 
 def likeness(one, other):
-    features = input_step(SOUND).run(np.stack([decode(one), decode(other)]))
+    features = open_front_end(SOUND)(np.stack([decode(one), decode(other)]))
     return np.corrcoef(features.reshape(2, -1))[0, 1]
 
 

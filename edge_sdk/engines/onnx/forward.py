@@ -16,7 +16,6 @@ from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Line
 from fedfit_core.model.operations import IMAGE, Activation
 from fedfit_core.model.tensors import WEIGHT, Shape
 from fedfit_export.graph import value_name
-from fedfit_export.inputs import modality_of
 
 FILTER_AXES = (2, 3, 1, 0)
 """The engine holds filters as height x width x inputs x outputs."""
@@ -56,16 +55,16 @@ class Forward:
     def _input(self, name: str) -> Map:
         tape, samples, (channels, *sides) = self._tape, self._samples, self._layout.shapes[name]
         places = line_by_line(tuple(sides or (1, 1)))
-        if name != IMAGE:
+        if name != IMAGE or self._blueprint.image.has_front_end:
             given = tape.input(value_name(name), (samples, channels, *sides))
             return Map(tape.transpose(tape.reshape(given, -1, places.size), 1, 0), places, samples)
         image = self._blueprint.image
-        step = modality_of(image).input_step(image)
-        given = tape.input(value_name(name), (samples, channels, *sides), image.dtype)
-        planes = tape.reshape(tape.transpose(tape.reshape(given, samples, -1), 1, 0), channels, -1)
-        mean, std = (step.full_scale * np.reshape(one, (-1, 1)) for one in (step.mean, step.std))
+        pixels = tape.reshape(tape.input(IMAGE, (samples, *image.shape), "uint8"), samples, -1)
+        by_channel = line_by_line((places.size, channels)).T
+        planes = tape.reshape(tape.rows(tape.transpose(pixels, 1, 0), by_channel), channels, -1)
+        mean, deviation = (255 * np.reshape(values, (-1, 1)) for values in (image.mean, image.std))
         centred = tape.raw("Sub", tape.raw("Cast", planes, to=1), tape.constant(mean))
-        planes = tape.raw("Mul", centred, tape.constant(1 / std))
+        planes = tape.raw("Mul", centred, tape.constant(1 / deviation))
         return Map.of_planes(tape, tape.reshape(planes, channels, -1, samples), places)
 
     def _run(self, node: Node, inputs: list[Map]) -> Map:

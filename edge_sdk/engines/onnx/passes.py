@@ -11,16 +11,17 @@ import numpy as np
 
 from edge_sdk.engines.onnx.forward import FILTER_AXES, Forward
 from edge_sdk.engines.onnx.tape import Tape
+from edge_sdk.learning.fit import FitConfig
 from edge_sdk.learning.recipe import Loss
 from edge_sdk.worker.link import Link
 from fedfit_core.model.blueprint import Blueprint, Model, layout_of
-from fedfit_core.model.folding import fold_only
+from fedfit_core.model.folding import fold, fold_only
 from fedfit_core.model.operations import IMAGE, Dropout
 from fedfit_core.model.slicing import resize_blueprint, slice_model, tensor_index
 from fedfit_core.model.tensors import Array, Arrays, Widths
-from fedfit_export.graph import open_intermediates, value_name
-from fedfit_export.inputs import modality_of
+from fedfit_export.graph import open_intermediates, read_features, value_name
 from fedfit_export.inputs.samples import Samples
+from fedfit_export.inputs.signals.front_ends import open_front_end
 from fedfit_export.runtime import open_training_session
 
 TARGETS, FACTORS, OFFSETS, SHARE = "/targets", "/factors", "/offsets", "/share"
@@ -38,6 +39,10 @@ _VALUES_A_THREAD = 150_000
 _USUAL_AXES = tuple(np.argsort(FILTER_AXES))
 
 Outcome = TypeVar("Outcome")
+
+# Enough for a mean over a device's data, and bounded so that a round's time is.
+_MOST_IMAGES = 512
+_BATCH_SIZE, _MOST_BATCHES = 32, 4
 
 
 class Result(NamedTuple):
@@ -220,9 +225,10 @@ def _training_macs(blueprint: Blueprint) -> int:
 
 
 def inputs_of(model: Model, samples: Samples) -> Arrays:
-    """What every size reads of a batch. The front end runs once for all of them."""
+    """What every size reads of a batch. A signal's front end runs once for all of them."""
     image = model.blueprint.image
-    return {IMAGE: samples, value_name(IMAGE): modality_of(image).input_step(image).run(samples)}
+    features = {value_name(IMAGE): open_front_end(image)(samples)} if image.has_front_end else {}
+    return {IMAGE: samples, **features}
 
 
 def _combined(results: Iterable[Result]) -> Result:
@@ -263,3 +269,26 @@ def in_turns(tasks: Sequence[Callable[[], Outcome]], threads: int) -> Iterator[O
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
+
+
+def feature_spread(model: Model, work: FitConfig) -> float:
+    """The trace of the covariance of what the head reads."""
+    examples = work.examples.sample(_MOST_IMAGES)
+    work.link.spend(len(examples), model.layout.macs())
+    return float(read_features(fold(model), examples, work.threads).var(axis=0).sum())
+
+
+def collect_statistics(model: Model, work: FitConfig) -> Arrays:
+    """The plain mean over batches, without the scaling, which prediction does not have either."""
+    # Shuffled, as folders come class by class, and in whole batches, as one sample has no variance.
+    order = np.random.default_rng(0).permutation(len(work.examples))
+    count = min(_MOST_BATCHES, -(-len(order) // _BATCH_SIZE))
+    examples = work.examples[np.resize(order, _BATCH_SIZE * count)]
+    size, weights = Size(model, None, Loss(), work.threads, learns=False), held_weights(model)
+    targets = np.zeros((_BATCH_SIZE, model.blueprint.head.channels), np.float32)
+    rng = np.random.default_rng(0)
+    found = [
+        size.run(weights, inputs_of(model, batch), targets, rng, work.link).statistics
+        for batch in examples.batches(_BATCH_SIZE)
+    ]
+    return {name: np.mean([one[name] for one in found], axis=0) for name in found[0]}

@@ -1,4 +1,4 @@
-"""The torch module of a blueprint. It can also run any slice of itself on the same weights."""
+"""A blueprint in torch: a network that can train any slice of itself, or a standalone module."""
 
 import math
 import operator
@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from edge_sdk.data.examples import Examples
+from fedfit_core.formats.model_file import torch_name
 from fedfit_core.model import operations as ops
 from fedfit_core.model.blueprint import ImageFormat, Model, Node
 from fedfit_core.model.layers import (
@@ -24,8 +25,8 @@ from fedfit_core.model.layers import (
 )
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.slicing import tensor_index
-from fedfit_core.model.tensors import WEIGHT, Arrays, Widths
-from fedfit_export.inputs import modality_of
+from fedfit_core.model.tensors import WEIGHT, Arrays, Shape, Widths
+from fedfit_export.inputs.signals.front_ends import open_front_end
 
 SliceIndex = Mapping[str, Mapping[str, tuple[Any, ...]]]
 """For each node and role, the index of a slice's part of that tensor."""
@@ -67,10 +68,8 @@ class Network(nn.Module):
             else:
                 self.layers[spec.node].register_buffer(spec.role, tensor)
         image = self.image = model.blueprint.image
-        step = modality_of(image).input_step(image)
-        mean, std = (step.full_scale * torch.tensor(one) for one in (step.mean, step.std))
-        self._mean = nn.Buffer(mean.view(-1, 1, 1), persistent=False)
-        self._scale = nn.Buffer(1 / std.view(-1, 1, 1), persistent=False)
+        self._mean = nn.Buffer(255 * torch.tensor(image.mean), persistent=False)
+        self._scale = nn.Buffer(1 / (255 * torch.tensor(image.std)), persistent=False)
         self._last_reader = {
             source: node.name for node in model.blueprint.nodes for source in node.inputs
         }
@@ -87,7 +86,11 @@ class Network(nn.Module):
         return part
 
     def forward(self, samples: Tensor, part: SliceIndex | None = None) -> Tensor:
-        output = (front_end(self.image, samples) - self._mean) * self._scale
+        if self.image.has_front_end:
+            output = front_end(self.image, samples)
+        else:
+            # N x H x W x C in memory is torch's channels-last, so the permute moves nothing.
+            output = ((samples - self._mean) * self._scale).permute(0, 3, 1, 2)
         values = {IMAGE: output}
         for name, layer in self.layers.items():
             inputs = [values[source] for source in layer.node.inputs]
@@ -155,7 +158,9 @@ class NodeModule(nn.Module):
 
 
 def front_end(image: ImageFormat, samples: Tensor) -> Tensor:
-    return torch.as_tensor(modality_of(image).input_step(image).run(samples), device=samples.device)
+    """It has no weights, so it needs no gradient, and the exported file's own operations serve."""
+    features = open_front_end(image)(samples.numpy(force=True).reshape(-1, *image.shape))
+    return torch.from_numpy(features).to(samples.device)
 
 
 def _standardise(filters: Tensor, gain: Tensor) -> Tensor:
@@ -213,3 +218,51 @@ def accuracy(model: Model, examples: Examples) -> float:
     examples = examples.sample(MOST_IMAGES)
     logits = torch.cat(list(run_over(Network(model).eval(), examples)))
     return float(np.mean(logits.argmax(1).numpy() == examples.labels))
+
+
+def standalone_module(model: Model) -> fx.GraphModule:
+    """From normalised N x C x H x W floats to logits. Its filters must not be standardised."""
+    graph, layers = fx.Graph(), dict[str, nn.Module]()
+    values = {IMAGE: graph.placeholder("images")}
+    for node in model.blueprint.nodes:
+        inputs = tuple(values[name] for name in node.inputs)
+        if layer := _layer(node, model.layout.shapes[node.inputs[0]]):
+            layers[node.name] = layer
+            values[node.name] = _call_layer(graph, node, inputs[0])
+        else:
+            values[node.name] = graph.call_function(*call_of(node, inputs))
+    graph.output(values[model.blueprint.head.name])
+    module = fx.GraphModule(layers, graph, "Model")
+    tensors = model.layout.tensors.values()
+    module.load_state_dict(
+        {torch_name(one): torch.tensor(model.weights[one.name]) for one in tensors}
+    )
+    return module.eval()
+
+
+def _call_layer(graph: fx.Graph, node: Node, source: fx.Node) -> fx.Node:
+    if not isinstance(node, LayerNorm):
+        return graph.call_module(node.name, (source,))
+    channels_last = graph.call_function(torch.movedim, (source, 1, -1))
+    return graph.call_function(
+        torch.movedim, (graph.call_module(node.name, (channels_last,)), -1, 1)
+    )
+
+
+def _layer(node: Node, source: Shape) -> nn.Module | None:
+    match node:
+        case Conv():
+            window = (node.kernel, node.stride, node.padding, node.dilation)
+            return nn.Conv2d(source[0], node.channels, *window, node.groups, node.bias)
+        case Linear():
+            return nn.Linear(source[0], node.channels, node.bias)
+        case BatchNorm():
+            norm = nn.BatchNorm2d if len(source) == 3 else nn.BatchNorm1d
+            return norm(source[0], node.epsilon, node.momentum)
+        case GroupNorm():
+            return nn.GroupNorm(node.groups_in(source[0]), source[0], node.epsilon)
+        case LayerNorm():
+            return nn.LayerNorm(source[0], node.epsilon)
+        case PRelu():
+            return nn.PReLU(source[0])
+    return weightless_layer(node)

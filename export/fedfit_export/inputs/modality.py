@@ -33,19 +33,6 @@ class Feed(NamedTuple):
     can_be_quiet: bool
 
 
-class InputStep(NamedTuple):
-    """The front end in training. The first layer reads (run(batch) / full_scale - mean) / std.
-
-    The engines do that scaling, so that pixels stay bytes until a part of the batch is used.
-    """
-
-    run: Callable[[Any], Any]
-    """From an array or a tensor of samples to N x `features`, in the samples' type of number."""
-    full_scale: float = 1
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
-
-
 class OwnModule(NamedTuple):
     """A user's network: the axes and input channels of its first convolution, and its scaling."""
 
@@ -129,10 +116,6 @@ class Modality(ABC):
     @abstractmethod
     def add_front_end(graph: Any, image: ImageFormat, output: str) -> None:
         """The ONNX operations from a batch of samples to N x `image.features`."""
-
-    @staticmethod
-    @abstractmethod
-    def input_step(image: ImageFormat) -> InputStep: ...
 
     def format_for_module(self, image: ImageFormat, module: OwnModule) -> ImageFormat:
         """With the front end that the module was written for."""

@@ -15,7 +15,7 @@ from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.support.errors import InputError
 from fedfit_export import protos
-from fedfit_export.inputs.modality import LITTLE_KEPT, Feed, InputStep, Modality
+from fedfit_export.inputs.modality import LITTLE_KEPT, Feed, Modality
 from fedfit_export.inputs.samples import SampleLike, Samples
 
 _THUMBNAIL_SIDE = 6
@@ -83,11 +83,6 @@ class ImageModality(Modality):
         protos.add_operation(graph, "Cast", ["image/planes"], "image/floats", to=floats)
         protos.add_operation(graph, "Sub", ["image/floats", "image/mean"], "image/centred")
         protos.add_operation(graph, "Mul", ["image/centred", "image/scale"], output)
-
-    @staticmethod
-    def input_step(image: ImageFormat) -> InputStep:
-        # A view, which an array and a tensor on any processor both give.
-        return InputStep(lambda x: x.swapaxes(1, 3).swapaxes(2, 3), 255, image.mean, image.std)
 
     @staticmethod
     def augmented(batch: Samples, settings: TrainingSettings, rng: np.random.Generator) -> Samples:

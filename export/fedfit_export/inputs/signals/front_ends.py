@@ -3,7 +3,7 @@
 They are part of every exported file. Both engines train through this same graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,8 +14,6 @@ from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.signals import BLOCKS_A_FRAME, BLOCKS_A_HOP, Signal, axes_of
 from fedfit_export import protos
-from fedfit_export.inputs.modality import InputStep
-from fedfit_export.inputs.samples import as_array
 from fedfit_export.runtime import open_session
 
 LOWEST_HERTZ, HIGHEST_HERTZ = 50, 7600
@@ -48,14 +46,13 @@ def add_front_end(graph: Any, image: ImageFormat, output: str) -> None:
 
 
 @lru_cache(maxsize=4)
-def input_step(image: ImageFormat) -> InputStep:
-    """It has no weights, so it needs no gradient, and the exported file's own operations serve."""
+def open_front_end(image: ImageFormat) -> Callable[[NDArray[Any]], NDArray[np.float32]]:
     file = protos.new_model()
     protos.add_batched_value(file.graph.input, IMAGE, image.dtype, image.shape)
     add_front_end(file.graph, image, "features")
     protos.add_batched_value(file.graph.output, "features", "float32", image.features)
     session = open_session(file.SerializeToString(), threads=1)
-    return InputStep(lambda x: session.run(None, {IMAGE: as_array(x).reshape(-1, *image.shape)})[0])
+    return lambda samples: session.run(None, {IMAGE: samples})[0]
 
 
 def mel_filters(signal: Signal, hertz: NDArray[Any]) -> NDArray[Any]:

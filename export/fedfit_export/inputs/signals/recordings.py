@@ -27,7 +27,7 @@ from fedfit_export.inputs.samples import (
     as_array,
     opened_input,
 )
-from fedfit_export.inputs.signals.front_ends import add_front_end, input_step
+from fedfit_export.inputs.signals.front_ends import add_front_end
 
 MOST_BYTES = 4 * 2**30
 LARGEST_VALUE = 1e15
@@ -55,7 +55,6 @@ class RecordingModality(Modality):
 
     least_axes, cuts_windows = 1, True
     add_front_end = staticmethod(add_front_end)
-    input_step = staticmethod(input_step)
 
     def describe(self) -> str:
         return self.signal.describe(*self.shape[1:])
