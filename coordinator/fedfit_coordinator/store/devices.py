@@ -102,7 +102,8 @@ def _end_tokens(connection: Connection, which: ColumnElement[bool], reason: str)
 
 def why_ended(connection: Connection, token_hash: str) -> str | None:
     query = select(ended_tokens.c.reason).where(ended_tokens.c.token_hash == token_hash)
-    return connection.scalar(query)
+    reason: str | None = connection.scalar(query)
+    return reason
 
 
 def expect_again(connection: Connection, federation_id: int, now: float, until: float) -> None:
@@ -135,7 +136,8 @@ def record_contact(connection: Connection, device: Device, now: float, **values:
 
 
 def waiting_since(connection: Connection, device: Device) -> float | None:
-    return connection.scalar(_WAITING_SINCE, {"device": device.id})
+    since: float | None = connection.scalar(_WAITING_SINCE, {"device": device.id})
+    return since
 
 
 def place_in_queue(

@@ -130,4 +130,7 @@ def total(connection: Connection, group_id: int) -> tuple[bytes, list[int]]:
 
 
 def mean_loss(connection: Connection, round_id: int) -> float | None:
-    return connection.scalar(select(func.avg(groups.c.loss)).where(groups.c.round_id == round_id))
+    loss: float | None = connection.scalar(
+        select(func.avg(groups.c.loss)).where(groups.c.round_id == round_id)
+    )
+    return loss

@@ -97,7 +97,8 @@ def add(connection: Connection, arrival: Arrival) -> int:
 
 
 def digest_for_lease(connection: Connection, lease_id: int) -> str | None:
-    return connection.scalar(_DIGEST, {"lease": lease_id})
+    digest: str | None = connection.scalar(_DIGEST, {"lease": lease_id})
+    return digest
 
 
 def rungs(connection: Connection, round_id: int) -> list[int]:
@@ -198,7 +199,10 @@ def standing(connection: Connection, federation_id: int) -> list[UpdateSummary]:
 
 def standing_digest(connection: Connection, federation_id: int, device_id: int) -> str | None:
     query = select(updates.c.digest).where(updates.c.id.in_(_STANDING.where(_FROM_DEVICE)))
-    return connection.scalar(query, {"federation": federation_id, "device": device_id})
+    digest: str | None = connection.scalar(
+        query, {"federation": federation_id, "device": device_id}
+    )
+    return digest
 
 
 def last_counted_digest(connection: Connection, device_id: int) -> str | None:
@@ -206,7 +210,8 @@ def last_counted_digest(connection: Connection, device_id: int) -> str | None:
     query = select(updates.c.digest).select_from(rows)
     query = query.where(_FROM_DEVICE, rounds.c.state == RoundState.CLOSED)
     latest = query.order_by(leases.c.id.desc()).limit(1)
-    return connection.scalar(latest, {"device": device_id})
+    digest: str | None = connection.scalar(latest, {"device": device_id})
+    return digest
 
 
 def count_resting(connection: Connection, round_: Round, now: float) -> int:

@@ -62,7 +62,8 @@ def part_ids(connection: Connection, federation_id: int) -> list[int]:
 
 def load_part(connection: Connection, part_id: int) -> bytes | None:
     query = select(validation_parts.c.payload).where(validation_parts.c.id == part_id)
-    return connection.scalar(query)
+    payload: bytes | None = connection.scalar(query)
+    return payload
 
 
 def count_images(connection: Connection, federation_id: int) -> int:
