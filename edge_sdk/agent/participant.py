@@ -11,23 +11,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from edge_sdk import jobs
-from edge_sdk.agent.downloads import Downloads, TaskDownload
+from edge_sdk.agent.downloads import Downloads
 from edge_sdk.agent.retries import QUICK_ATTEMPTS
-from edge_sdk.budget import Budget, serving_limits
+from edge_sdk.budget import Budget
 from edge_sdk.channels import open_channel
 from edge_sdk.channels.privacy_filter import PrivacyRequirements
 from edge_sdk.connection.transport import Transport
 from edge_sdk.data.examples import LocalSamples
 from edge_sdk.engines import AUTO, usable_engines, why_unusable
 from edge_sdk.learners import learners_of, main_learner
-from edge_sdk.learners.base import RoundRequest, TrainedRound
+from edge_sdk.learners.base import RoundRequest
 from edge_sdk.learning.features import FeatureStore
-from edge_sdk.learning.fit import Engine
 from edge_sdk.local.dataset import Dataset
 from edge_sdk.local.model import LocalModel
 from edge_sdk.local.personaliser import Personaliser
 from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalResult, Served
-from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.sizing.measurements import MeasurementCache
+from edge_sdk.sizing.measuring import Measurer
+from edge_sdk.sizing.training import TrainingSizer
 from edge_sdk.state.saved import Kept, PendingUpdate
 from edge_sdk.status import Phase, RoundReport, TrainingResult
 from edge_sdk.worker.link import Worker
@@ -81,25 +82,24 @@ class Participant:
         self._spec, self._state, self._token = spec, state, enrolment.device_token
         self._transport, self._worker, self._options = transport, worker, options
         self._read_profile, self._clock, self._report = read_profile, clock, report
-        self._learner = learner = main_learner(spec)
+        self._learner = main_learner(spec)
         self._channel = open_channel(enrolment, options.privacy, state, transport, worker)
         self._filter = self._channel.reports
         self.downloads = Downloads(enrolment, state, transport, clock)
-        self._sizer = sizer = Sizer(
+        self._measurer = measurer = Measurer(
             spec,
             options.budget,
             options.threads,
-            state.measurements,
-            worker,
             read_profile,
-            clock,
+            MeasurementCache(state.measurements),
+            worker,
             partial(report, Phase.MEASURING),
             usable_engines(spec.method, options.engine),
         )
-        self.dataset = Dataset(learner, state, worker, sizer, report)
-        limits = serving_limits(options.budget)
+        self._sizer = TrainingSizer(measurer)
+        self.dataset = dataset = Dataset(self._learner, state, measurer, report)
         self.personaliser = Personaliser(
-            spec, local, self.dataset, worker, sizer, limits, options.lean, options.threads, report
+            local, dataset, measurer, self._sizer, options.lean, report
         )
         self._personal: PersonalResult
         self._lease_ends_at, self._had_fair_chance = 0.0, False
@@ -113,7 +113,11 @@ class Participant:
 
     def why_unable(self) -> FedfitError | None:
         """If it has no engine for the federation's method."""
-        return None if self._sizer.engine else why_unusable(self._spec.method, self._options.engine)
+        return (
+            None
+            if self._measurer.engines
+            else why_unusable(self._spec.method, self._options.engine)
+        )
 
     def why_spent(self) -> str | None:
         """If an update is due, and the channel allows none."""
@@ -144,7 +148,7 @@ class Participant:
             profile=self._read_profile(),
             will_train=absence is None,
             reason=absence,
-            budget=self._sizer.limits,
+            budget=self._measurer.limits,
             withdraws_update=withdraws,
         )
         if absence:
@@ -174,7 +178,7 @@ class Participant:
 
     def training_rung(self, deadline_seconds: float) -> int:
         count = self._filter.sized_for(len(self.dataset.examples or ()))
-        return self._sizer.training_rung(count, deadline_seconds)
+        return self._sizer.rung(count, deadline_seconds)
 
     def request_task(self, deadline_seconds: float, *, may_rest: bool = False) -> TaskReply:
         self.require_protection()
@@ -193,40 +197,21 @@ class Participant:
         """Leaves an update on disk, unless the round has closed or a smaller size must try."""
         if (images := self.dataset.images) is None:
             return
-        widths, source, began = self._spec.ladder[task.rung], self._source(task.rung), self._clock()
+        widths, source = self._spec.ladder[task.rung], self._source(task.rung)
         size = self._spec.macs_fraction(widths)
         self._report(Phase.TRAINING, f"round {task.round}, at {size:.0%} of the full model")
         report = RoundReport(
             task.round, False, task.rung, widths, waiting_seconds=waited, macs_fraction=size
         )
-        if not self.is_up_to_date(task.rung):
-            if (download := self.downloads.for_task(task)) is None:
-                return
-            download_seconds = self._clock() - began + download.early_seconds
-            try:
-                trained, seconds = self._fit(task, download, images)
-            except OutOfMemoryError:
-                if self._sizer.can_train_smaller(task.rung):
-                    return
+        try:
+            is_repeat = self.is_up_to_date(task.rung) or self._fit(task, images, report, source)
+        except OutOfMemoryError:
+            if not self._sizer.step_down(task.rung, "ran out of memory"):
                 raise
-            if trained:
-                report = replace(
-                    report,
-                    images=trained.images,
-                    steps=trained.metrics.steps,
-                    loss=trained.metrics.loss,
-                    waiting_seconds=max(0, waited + download.waited_seconds),
-                    download_seconds=download_seconds,
-                    training_seconds=seconds,
-                    download_bytes=download.fetched_bytes,
-                    worker_peak_bytes=trained.peak_bytes,
-                )
-                spare = self._lease_ends_at - self._clock() if self._had_fair_chance else None
-                self._channel.put(task.id, trained, report, source, spare)
-                self._sizer.after_round(task.rung, trained, seconds)
-                return
-        report = replace(report, images=len(images.labelled()))
-        self._channel.put_repeat(task.id, self._spec.roster_id, report, source)
+        else:
+            if is_repeat:
+                report = replace(report, images=len(images.labelled()))
+                self._channel.put_repeat(task.id, self._spec.roster_id, report, source)
 
     def upload(self, *, goes_on: bool = False, may_rest: bool = False) -> RoundReport | None:
         """The update stays on disk until the coordinator has answered for it.
@@ -264,7 +249,7 @@ class Participant:
         # Losing a race for a spare place, or waiting out an outage, is not being too slow.
         seconds, spare = self._clock() - began, pending.seconds_to_spare
         if report.accepted or (spare is not None and seconds > spare):
-            self._sizer.after_upload(report.rung, missed_deadline=not report.accepted)
+            self._sizer.learn_from_upload(report.rung, missed_deadline=not report.accepted)
         return replace(report, upload_seconds=seconds)
 
     def personalise(
@@ -297,7 +282,7 @@ class Participant:
             hold_out_images=saved.images if saved else 0,
             images=len(images) if images else 0,
             skipped=images.skipped if images else (),
-            engine=self._sizer.engine,
+            engine=self._measurer.engine if self._measurer.engines else None,
             privacy=self._spec.privacy,
             epsilon_spent=self._channel.stage.epsilon_spent,
             caution=progress.caution,
@@ -305,14 +290,19 @@ class Participant:
         )
 
     def _task_request(self, rung: int, may_rest: bool) -> TaskRequest:
-        most, learners = self._sizer.limits.upload_bytes or math.inf, learners_of(self._spec)
+        most, learners = self._measurer.limits.upload_bytes or math.inf, learners_of(self._spec)
         able = (name for name, learner in learners.items() if learner.can_send(rung, most))
         return TaskRequest(rung=rung, may_rest=may_rest, learners=tuple(able))
 
-    def _fit(
-        self, task: Task, download: TaskDownload, images: LocalSamples
-    ) -> tuple[TrainedRound | None, float]:
-        state, limits = self._state, self._sizer.before_round(task.rung, self._lease_ends_at)
+    def _fit(self, task: Task, images: LocalSamples, report: RoundReport, source: str) -> bool:
+        """True if the learner has nothing to add to its last update."""
+        state, measurer, asked_at = self._state, self._measurer, self._clock()
+        if (download := self.downloads.for_task(task)) is None:
+            return False
+        download_seconds = self._clock() - asked_at + download.early_seconds
+        measurer.prepare_training(task.rung)
+        # The worker's own start is no part of a round's time.
+        began = self._clock()
         request = RoundRequest(
             self._spec,
             task,
@@ -320,15 +310,36 @@ class Participant:
             self._channel.stage.samples_needed(images),
             memory=state.read_blob(state.saved.kept.memory),
             error_feedback=state.read_blob(state.saved.kept.remainder),
-            most_seconds=limits.seconds,
-            most_bytes=limits.upload_bytes,
+            most_seconds=self._sizer.time_limit(task.rung, self._lease_ends_at - began),
+            most_bytes=measurer.limits.upload_bytes or math.inf,
             threads=self._options.threads,
-            engine=self._sizer.engine or Engine.ONNX,
+            engine=measurer.engine,
             backbones=download.backbones,
             features=FeatureStore(state.features),
             download_bytes=download.fetched_bytes,
         )
-        return self._worker.run(jobs.train, request), self._clock() - limits.starts_at
+        if (trained := self._worker.run(jobs.train, request)) is None:
+            return True
+        report = replace(
+            report,
+            images=trained.images,
+            steps=trained.metrics.steps,
+            loss=trained.metrics.loss,
+            waiting_seconds=max(0, report.waiting_seconds + download.waited_seconds),
+            download_seconds=download_seconds,
+            training_seconds=self._clock() - began,
+            download_bytes=download.fetched_bytes,
+            worker_peak_bytes=trained.peak_bytes,
+        )
+        spare = self._lease_ends_at - self._clock() if self._had_fair_chance else None
+        self._channel.put(task.id, trained, report, source, spare)
+        self._sizer.learn_from_round(task.rung, trained.metrics, trained.peak_bytes)
+        measurer.note_use(
+            memory_mb=measurer.memory_mb(trained.peak_bytes, task.rung),
+            round_seconds=report.training_seconds,
+            upload_bytes=len(trained.update),
+        )
+        return False
 
     def _settle_refusal(self, pending: PendingUpdate, error: RefusedError) -> None:
         """Returns if the update only came too late."""
@@ -358,7 +369,7 @@ class Participant:
             accuracy_before=result.accuracy_before,
             accuracy_after=result.accuracy_after,
             accuracy_in_use=result.hold_out_accuracy,
-            used=self._sizer.used,
+            used=self._measurer.used,
         )
         if allowed := self._filter.model_report(report):
             with suppress(RefusedError, UnreachableError):

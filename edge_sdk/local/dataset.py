@@ -23,12 +23,11 @@ from edge_sdk.data.location import (
 from edge_sdk.data.sources import Source, list_sources
 from edge_sdk.learners.base import DeviceLearner
 from edge_sdk.learning.features import FeatureStore
-from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.sizing.measuring import Measurer
 from edge_sdk.state.files import writing
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.saved import Kept
 from edge_sdk.status import Phase
-from edge_sdk.worker.link import Worker
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.support.classes import REMOVED
 from fedfit_core.support.errors import DataError
@@ -85,12 +84,11 @@ class Dataset:
         self,
         learner: DeviceLearner,
         state: StateFolder,
-        worker: Worker,
-        sizer: Sizer,
+        measurer: Measurer,
         report: Callable[[Phase, str], None],
     ) -> None:
         self._learner, self._spec, self._state = learner, learner.spec, state
-        self._worker, self._sizer, self._report = worker, sizer, report
+        self._measurer, self._report = measurer, report
         self.images: LocalSamples | None = None
         self.stamp = ""
         self.added_files = frozenset[str]()
@@ -126,10 +124,10 @@ class Dataset:
         notices, has_forgotten = tuple(remarks.skipped), False
         if sources or state.image_cache.exists():
             self._report(Phase.LOADING, amount(len(sources), "file"))
-            self._sizer.before_light_work()
+            self._measurer.prepare_light_work()
             try:
                 backbones = {one.name for one in state.saved.backbones.values()}
-                images = self._worker.run(
+                images = self._measurer.worker.run(
                     jobs.load_samples,
                     self._spec,
                     state.image_cache,

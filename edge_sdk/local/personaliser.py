@@ -6,17 +6,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from edge_sdk import jobs
+from edge_sdk.budget import serving_limits
+from edge_sdk.data.examples import Examples
 from edge_sdk.learning.features import FeatureStore
 from edge_sdk.local.dataset import Dataset
 from edge_sdk.local.model import LocalModel
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import PersonalRequest, PersonalResult, Served
-from edge_sdk.sizing.sizer import Sizer
+from edge_sdk.sizing.measuring import Measurer
+from edge_sdk.sizing.serving import ServingSizer
+from edge_sdk.sizing.training import TrainingSizer
 from edge_sdk.state.blobs import MODEL_SUFFIX
 from edge_sdk.state.saved import SavedModel, SharedModel
 from edge_sdk.status import Phase
-from edge_sdk.worker.link import Worker
-from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.support.errors import BudgetError, OutOfMemoryError, WorkerError
 
 Fetch = Callable[[int], Served | None]
@@ -30,19 +32,17 @@ _DETAIL = "fitting a model to this device"
 class Personaliser:
     def __init__(
         self,
-        spec: FederationSpec,
         local: LocalModel,
         dataset: Dataset,
-        worker: Worker,
-        sizer: Sizer,
-        serving_budget: dict[str, float],
+        measurer: Measurer,
+        training: TrainingSizer,
         lean: float,
-        threads: int,
         report: Callable[[Phase, str], None],
     ) -> None:
-        self._spec, self._local, self._state, self._dataset = spec, local, local.state, dataset
-        self._worker, self._sizer, self._report = worker, sizer, report
-        self._serving_budget, self._lean, self._threads = serving_budget, lean, threads
+        self._local, self._state, self._dataset = local, local.state, dataset
+        self._spec, self._worker, self._measurer = measurer.spec, measurer.worker, measurer
+        self._training, self._serving = training, ServingSizer(measurer)
+        self._lean, self._report = lean, report
         self.owes_fine_tuning = False
 
     def lacks_valid_model(self) -> bool:
@@ -52,17 +52,17 @@ class Personaliser:
         return saved.model.is_withdrawn or saved.model.info.version < saved.rollback_version
 
     def personalise(self, fetch: Fetch, *, may_train: bool) -> PersonalResult | None:
-        state, sizer, images = self._state, self._sizer, self._dataset.images
+        state, sizer, images = self._state, self._serving, self._dataset.images
         self._report(Phase.PERSONALISING, _DETAIL)
         while True:
-            plan, rung = sizer.serving_plan(has_images=bool(images))
+            plan, rung = sizer.plan(has_images=bool(images))
             if (served := fetch(rung)) is None:
                 return None
-            wants_tuning, tuned = self._wants_fine_tuning(), None
-            self.owes_fine_tuning = wants_tuning and not may_train
+            examples, tuned = self._to_fine_tune_on(), None
+            self.owes_fine_tuning = bool(examples) and not may_train
             try:
-                if wants_tuning and may_train:
-                    tuned = self._fine_tuned(served, rung, fetch)
+                if examples and may_train:
+                    tuned = self._fine_tuned(examples, served, rung, fetch)
             except WorkerError as error:
                 logger.warning("the personal model is not fine-tuned: %s", error)
             self._report(Phase.PERSONALISING, _DETAIL)
@@ -84,18 +84,24 @@ class Personaliser:
                 result, peak_bytes = self._worker.run(jobs.personalise, request)
                 break
             except OutOfMemoryError:
-                if not sizer.can_personalise_smaller(rung):
+                if not sizer.step_down(rung):
                     raise
         with state.changing:
             result = self._keep(result, served.model, rung)
-        sizer.after_personalising(rung, peak_bytes, plan, result.info, state.model_bytes())
+        size = plan.int8 if plan.int8 and result.info.precision == "int8" else plan.float32
+        self._measurer.note_use(
+            latency_ms=size.latency_ms,
+            file_bytes=state.model_bytes(),
+            macs_fraction=result.info.macs / self._spec.layout.macs(),
+        )
+        sizer.learn_from_personalising(rung, peak_bytes)
         self._local.follow_personal_model(self._dataset.added_files)
         return replace(result, replacement=None)
 
     def _keep(self, result: PersonalResult, served: bytes, rung: int) -> PersonalResult:
         state = self._state
         model, shared = state.saved.model, state.saved.shared
-        facts = {"fits": self._serving_budget, "made_from": self._dataset.stamp}
+        facts = {"fits": serving_limits(self._measurer.budget), "made_from": self._dataset.stamp}
         if result.replacement:
             model = SavedModel(
                 file=state.write_blob(result.replacement, MODEL_SUFFIX),
@@ -114,36 +120,31 @@ class Personaliser:
             state.commit(model=model, shared=shared)
         return result
 
-    def _wants_fine_tuning(self) -> bool:
-        if not (self._sizer.engine and (examples := self._dataset.examples)):
-            return False
-        return device_half(self._spec).steps_to_fine_tune(examples) > 0
+    def _to_fine_tune_on(self) -> Examples | None:
+        examples = self._dataset.examples if self._measurer.engines else None
+        return (
+            examples if examples and device_half(self._spec).steps_to_fine_tune(examples) else None
+        )
 
-    def _fine_tuned(self, served: Served, rung: int, fetch: Fetch) -> bytes | None:
+    def _fine_tuned(
+        self, examples: Examples, served: Served, rung: int, fetch: Fetch
+    ) -> bytes | None:
         """No larger than this device can train. None where it cannot train at all."""
-        examples, sizer = self._dataset.examples, self._sizer
-        if not (examples and sizer.engine):
-            return None
+        measurer = self._measurer
         try:
-            trainable = sizer.training_rung(len(examples), math.inf)
+            trainable = self._training.rung(len(examples), math.inf)
         except BudgetError:
             return None
         if trainable > rung:
             served = fetch(rung := trainable) or served
-        sizer.before_training(rung)
+        measurer.prepare_training(rung)
         # In this phase heat, the battery and a pause hold the worker still.
         self._report(Phase.TRAINING, "fine-tuning the personal model")
+        how = (measurer.threads, measurer.engine)
         tuned = self._worker.run(
-            jobs.fine_tune,
-            self._spec,
-            rung,
-            served,
-            self._memory(),
-            examples,
-            self._threads,
-            sizer.engine,
+            jobs.fine_tune, self._spec, rung, served, self._memory(), examples, *how
         )
-        sizer.before_light_work()
+        measurer.prepare_light_work()
         return tuned
 
     def _memory(self) -> bytes | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 
 from edge_sdk import jobs
 from edge_sdk.budget import MEGABYTE, Budget
@@ -17,7 +18,7 @@ from edge_sdk.sizing.measurements import (
 )
 from edge_sdk.worker.link import Worker
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.messages.protocol import DeviceProfile
+from fedfit_core.messages.protocol import Costs, DeviceProfile
 from fedfit_core.support.errors import BudgetError
 
 # The libraries that any two of the app, training and personalising have in common.
@@ -71,7 +72,7 @@ class Measurer:
         spec: FederationSpec,
         budget: Budget,
         threads: int,
-        profile: DeviceProfile,
+        read_profile: Callable[[], DeviceProfile],
         cache: MeasurementCache,
         worker: Worker,
         on_measuring: Callable[[str], None],
@@ -79,17 +80,24 @@ class Measurer:
     ) -> None:
         self.engines = engines
         self.spec, self.budget, self.threads, self.worker = spec, budget, threads, worker
-        self._cache, self._on_measuring = cache, on_measuring
-        self._memory = MemoryAllowance.of(budget, profile, spec.layout, engines)
+        self._cache, self._on_measuring, self._read_profile = cache, on_measuring, read_profile
+        self._memory = MemoryAllowance.of(budget, read_profile(), spec.layout, engines)
+        limits = asdict(budget) | {"memory_mb": self._memory.total_bytes / MEGABYTE}
+        self.limits = Costs(
+            **{key: limits[key] and min(limits[key], 1e18) for key in Costs.model_fields}
+        )
+        self.used = Costs()
+        """By the last round, and by the model in use."""
         self.worker_memory = WorkerMemory(worker, loads_engine=main_learner(spec).takes_steps)
         self.smallest = len(spec.ladder) - 1
         self.training_rung = self.serving_rung = self.smallest
         """What the sizers last chose to train, and to personalise from."""
         self._sharing_failed = False
-        self.observe(profile)
+        self.observe()
 
-    def observe(self, profile: DeviceProfile) -> None:
+    def observe(self) -> None:
         """Switch to the measurements that belong to the device's present conditions."""
+        profile = self._read_profile()
         self.cpu_features = profile.cpu_features
         self.known = self._cache.under(
             conditions_of(self.spec, profile, self.threads, self.engines)
@@ -117,6 +125,7 @@ class Measurer:
             self.worker_memory.clear()
 
     def prepare_training(self, rung: int) -> None:
+        """Starts the worker afresh if what it holds would break the memory budget."""
         self.worker_memory.prepare_training(rung, self.engine, alone=not self._may_share())
 
     def prepare_light_work(self) -> None:
@@ -177,9 +186,8 @@ class Measurer:
         """A worker without torch maps the same libraries as the app, and they count once."""
         return self._memory.breach(worker_bytes - _SHARED_BYTES, self.spec.ladder[rung])
 
-    def memory_limit_mb(self) -> float:
-        """The app's budget, or else the share that the SDK allows itself."""
-        return self._memory.total_bytes / MEGABYTE
+    def note_use(self, **costs: float | None) -> None:
+        self.used = Costs(**self.used.model_dump() | costs)
 
     def memory_mb(self, worker_bytes: int, rung: int) -> float:
         """The worker's measured peak, and an estimate for the SDK in the app."""

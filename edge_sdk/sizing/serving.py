@@ -18,6 +18,7 @@ class ServingSizer:
     def plan(self, *, has_images: bool) -> tuple[ServingPlan, int]:
         """The plan, and the rung to download for it."""
         measurer, budget, spec = self._measurer, self._measurer.budget, self._measurer.spec
+        measurer.observe()
         limits = ServingLimits(
             threads=measurer.threads,
             rung=self._largest_to_personalise(),

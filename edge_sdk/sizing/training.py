@@ -38,6 +38,7 @@ class TrainingSizer:
     def rung(self, image_count: int, deadline_seconds: float) -> int:
         """The largest that fits, with the engine that does best."""
         measurer, steps = self._measurer, self._settings.steps_for(image_count)
+        measurer.observe()
         if len(measurer.engines) > 1:
             self._reconsider_engine(steps, deadline_seconds)
         measurer.training_rung = self._largest(steps, deadline_seconds)

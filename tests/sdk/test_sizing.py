@@ -62,7 +62,9 @@ class ScriptedWorker:
 
 def measurer(worker=None, profile=LAPTOP, **budget):
     cache = MeasurementCache(Path("measured.json"))
-    return Measurer(SPEC, Budget(**budget), 1, profile, cache, worker or ScriptedWorker(), print)
+    return Measurer(
+        SPEC, Budget(**budget), 1, lambda: profile, cache, worker or ScriptedWorker(), print
+    )
 
 
 def sizer(*arguments, **budget):
@@ -318,7 +320,14 @@ def test_auto_takes_torch_only_where_it_measures_better(
     for is_first in (True, False):
         worker, cache = TwoEngines(ratio), MeasurementCache(Path("measured.json"))
         both = Measurer(
-            SPEC, Budget(**budget), 1, LAPTOP, cache, worker, print, (Engine.ONNX, Engine.TORCH)
+            SPEC,
+            Budget(**budget),
+            1,
+            lambda: LAPTOP,
+            cache,
+            worker,
+            print,
+            (Engine.ONNX, Engine.TORCH),
         )
         assert (TrainingSizer(both).rung(images, 10**6), both.engine) == (rung, engine)
         assert (Engine.TORCH in worker.engines) == (tries_torch and is_first)
@@ -327,5 +336,7 @@ def test_auto_takes_torch_only_where_it_measures_better(
 def test_an_engine_is_chosen_again_for_another_budget():
     for budget, engine in (({}, "torch"), ({"memory_mb": 300}, "onnx"), ({}, "torch")):
         cache, engines = MeasurementCache(Path("measured.json")), (Engine.ONNX, Engine.TORCH)
-        both = Measurer(SPEC, Budget(**budget), 1, LAPTOP, cache, TwoEngines(0.5), print, engines)
+        both = Measurer(
+            SPEC, Budget(**budget), 1, lambda: LAPTOP, cache, TwoEngines(0.5), print, engines
+        )
         assert (TrainingSizer(both).rung(IMAGES, 10**6), both.engine) == (0, engine)
