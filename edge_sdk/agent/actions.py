@@ -83,7 +83,9 @@ class Actions:
 
     def look(self) -> Situation:
         participant, session = self._participant, self._session
-        rung = session.trained_rung
+        rung, progress = session.trained_rung, session.progress
+        lacks_model = progress is None or participant.lacks_model(progress)
+        version = participant.personaliser.version_in_use()
         return Situation(
             obstacle=self._supervisor.obstacle(),
             has_labels=self._dataset.examples is not None,
@@ -93,7 +95,10 @@ class Actions:
             is_up_to_date=rung is not None and participant.is_up_to_date(rung),
             has_update=participant.has_update(takes_part=session.takes_part),
             must_withdraw=participant.must_withdraw,
-            lacks_model=session.progress is None or participant.lacks_model(session.progress),
+            lacks_model=lacks_model,
+            has_latest_model=not lacks_model
+            and progress is not None
+            and version == progress.version,
         )
 
     def take(self, step: Step) -> None:
@@ -218,7 +223,7 @@ class Actions:
         deadline, rests = self._progress.deadline_seconds, may_rest(run, self.look())
         reply = self._participant.request_task(deadline, may_rest=rests)
         self._hear(reply.progress)
-        run.record.budget, session.task = True, reply.task
+        run.record.budget, session.task, session.asked_with = True, reply.task, self._dataset.stamp
         if reply.task:
             return
         if reply.retry_after:

@@ -81,6 +81,8 @@ class Session:
     personalised_at: float = 0
     personalising_seconds: float = 0
     owes_fine_tuning: bool = False
+    asked_with: str | None = None
+    """The samples' stamp when it last asked for a task."""
     task: Task | None = None
     expects_more: bool = False
     """A round will follow the one that it has just trained."""
@@ -140,6 +142,8 @@ class Situation(NamedTuple):
     has_update: bool = False
     must_withdraw: bool = False
     lacks_model: bool = False
+    has_latest_model: bool = False
+    """The one in use is from the latest version, and within the app's present limits."""
 
 
 def next_step(run: Run, seen: Situation, now: float) -> Step:
@@ -157,7 +161,7 @@ def next_step(run: Run, seen: Situation, now: float) -> Step:
         return Do.TRAIN
     if seen.has_update and not session.is_collecting:
         return Do.UPLOAD
-    if session.personalised_from is None:
+    if session.personalised_from is None and not seen.has_latest_model:
         return Do.PERSONALISE
     if is_done(run, session) and not seen.has_update:
         return _closing(run, session, progress, seen, now)
@@ -178,8 +182,18 @@ def may_rest(run: Run, seen: Situation) -> bool:
 def _taking_part(
     run: Run, session: Session, progress: Progress, seen: Situation, now: float
 ) -> Step:
-    if step := _upkeep(run, session, seen, now, _LISTING_GAP_SECONDS):
+    upkeep = _upkeep(run, session, seen, now, _LISTING_GAP_SECONDS)
+    step = _next_in_round(run, session, progress, seen, now)
+    # New samples go out first, as the version that they bring has to be personalised anyway.
+    is_news = step == Do.ASK and seen.has_new_samples and session.asked_with != seen.stamp
+    if upkeep == Do.PERSONALISE and is_news and seen.has_latest_model:
         return step
+    return upkeep or step
+
+
+def _next_in_round(
+    run: Run, session: Session, progress: Progress, seen: Situation, now: float
+) -> Step:
     if seen.has_update:
         return CheckIn(None) if session.absence else Do.UPLOAD
     if lack := _lack(session, seen):

@@ -85,12 +85,13 @@ class PrivateStatistics(StandingStatistics):
         check_tensors(Payload().with_extras(extras, PROJECTION), {PROJECTION: form})
         backbone, examples = next(self._backbones(request, facts))[1], request.images.labelled()
         sums, began = np.zeros((len(self.spec.classes), form.shape[1]), np.int64), link.now()
+        macs = self.spec.macs(self.spec.ladder[rung])
         for place, label in enumerate(examples.labels):
             link.checkpoint()
             features = backbone.features(examples[place : place + 1])
             with np.errstate(all="ignore"):
                 sums[label] += unit_steps(features @ extras[PROJECTION])[0]
-            link.spend(1, self.spec.macs(self.spec.ladder[rung]))
+            link.spend(1, macs)
         exact = {CLASS_SUMS: sums.clip(-LARGEST_SUM, LARGEST_SUM).astype(np.float32)}
         update = Payload(work.global_model.selection).with_extras(exact, SUMS)
         return FitResult(update, Metrics(0, 0, link.now() - began), images=len(examples))

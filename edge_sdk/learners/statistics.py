@@ -87,6 +87,7 @@ class Statistics(DeviceLearner):
         stop_at = began + _FIRST_RUNGS_SHARE * (work.finish_by - began)
         for rung, backbone in self._backbones(request, facts):
             widths, done, is_first = spec.ladder[rung], 0, not losses
+            macs = spec.macs(widths)
             sums = FeatureStatistics.empty(len(spec.classes), feature_count(spec.blueprint, widths))
             while done < len(examples) and not (is_first and done and link.now() > stop_at):
                 link.checkpoint()
@@ -96,7 +97,7 @@ class Statistics(DeviceLearner):
                     logits = features @ weight.T + bias
                     right = logits[np.arange(len(part)), part.labels]
                     losses += (np.logaddexp.reduce(logits, axis=1) - right).tolist()
-                link.spend(len(part), spec.macs(widths))
+                link.spend(len(part), macs)
                 done += len(part)
             examples, update = examples[:done], update.with_extras(sums.pack(rung), SUMS)
             del backbone, sums

@@ -51,6 +51,15 @@ class Personaliser:
             return True
         return saved.model.is_withdrawn or saved.model.info.version < saved.rollback_version
 
+    def version_in_use(self) -> int | None:
+        """None unless the model was made for the app's present limits."""
+        model, limits = self._state.saved.model, serving_limits(self._measurer.budget)
+        return (
+            model.info.version
+            if model and (model.fits, model.lean) == (limits, self._lean)
+            else None
+        )
+
     def personalise(self, fetch: Fetch, *, may_train: bool) -> PersonalResult | None:
         state, sizer, images = self._state, self._serving, self._dataset.images
         self._report(Phase.PERSONALISING, _DETAIL)

@@ -132,28 +132,30 @@ def fit_correction(
     centre = features.mean(axis=0)
     scale = max(float((features - centre).std()), 1e-6)
     inputs = np.column_stack([(features - centre) / scale, np.ones(len(features), np.float32)])
-    if inputs.shape[1] > len(inputs):
-        # The optimum lies in the span of the images, which is then the smaller space.
-        basis = np.linalg.qr(inputs.T).Q
-        solution = basis @ _descend(inputs @ basis, logits, labels, penalty)
-    else:
-        solution = _descend(inputs, logits, labels, penalty)
+    solution = _descend(inputs, logits, labels, penalty)
     weight = np.asarray(solution[:-1].T / scale, np.float32)
     return weight, solution[-1] - weight @ centre
 
 
 def _descend(inputs: Array, logits: Array, labels: Indices, penalty: float) -> Array:
-    """Half of X'X bounds the Hessian (Böhning, 1992), so one inverse serves every step."""
-    curvature = inputs.T @ inputs / 2 + penalty * np.eye(inputs.shape[1])
-    step = np.linalg.inv(curvature).astype(np.float32)
-    solution = lookahead = np.zeros((inputs.shape[1], logits.shape[1]), np.float32)
+    """Half of X'X bounds the Hessian (Böhning, 1992), so one inverse serves every step.
+
+    The optimum lies in the span of the samples. Where they are fewer than their features, the
+    unknowns are each one's share in it.
+    """
+    is_dual = inputs.shape[1] > len(inputs)
+    products = inputs @ inputs.T if is_dual else inputs.T @ inputs
+    step = np.linalg.inv(products / 2 + penalty * np.eye(len(products))).astype(np.float32)
+    to_logits = products if is_dual else inputs
+    solution = lookahead = np.zeros((len(products), logits.shape[1]), np.float32)
     for iteration in range(_ITERATIONS):
-        errors = _softmax(logits + inputs @ lookahead)
+        errors = _softmax(logits + to_logits @ lookahead)
         errors[np.arange(len(labels)), labels] -= 1
-        improved = lookahead - step @ (inputs.T @ errors + penalty * lookahead)
+        gradient = (errors if is_dual else inputs.T @ errors) + penalty * lookahead
+        improved = lookahead - step @ gradient
         lookahead = improved + iteration / (iteration + 3) * (improved - solution)
         solution = improved
-    return solution
+    return inputs.T @ solution if is_dual else solution
 
 
 def _softmax(logits: Array) -> Array:

@@ -37,6 +37,7 @@ def waits(detail, seconds, phase=Phase.WAITING, **how):
 
 DONE = {"rounds": 1, "record": Record(rounds=1, last_round=4)}
 LEFT = {"absence": "its run has ended"}
+LATEST = {"has_latest_model": True}
 STALE = {"progress": progress(version=4), "personalised_at": NOW - 5}
 
 
@@ -48,6 +49,10 @@ STALE = {"progress": progress(version=4), "personalised_at": NOW - 5}
         (step(progress=None), CheckIn(None)),
         (step(progress=None, takes_part=False), CheckIn("it only fetches a model")),
         (step(personalised_from=None), Do.PERSONALISE),
+        (step(seen=LATEST, personalised_from=None), Do.ASK),
+        (step(seen=LATEST, personalised_from=None, asked_with=""), Do.PERSONALISE),
+        (step(seen=LATEST | {"has_labels": False}, personalised_from=None), Do.PERSONALISE),
+        (step(DONE, LATEST, now=NOW + 16, personalised_from=None, **LEFT), Do.PERSONALISE),
         (step({"must_list": True}), Do.LOAD),
         (step({"must_list": True}, upkeep_done={Do.LOAD}), Do.ASK),
         (step(now=NOW + 1), Do.LOAD),
