@@ -1,5 +1,6 @@
 """The feature store: what a frozen backbone makes of each sample, computed once."""
 
+import json
 import sqlite3
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -34,12 +35,16 @@ class FeatureStore:
     def read(self, backbone: str, samples: Sequence[int]) -> dict[int, Array]:
         """Of those samples that it has."""
         found: dict[int, Array] = {}
-        query = "SELECT checksum, content FROM features WHERE sample = ? AND backbone = ?"
+        query = (
+            "SELECT sample, checksum, content FROM features"
+            " WHERE backbone = ? AND sample IN (SELECT value FROM json_each(?))"
+        )
         with self._opened() as database:
-            for sample in samples:
-                for checksum, content in database.execute(query, (sample, backbone)):
-                    if isinstance(content, bytes) and zlib.crc32(content) == checksum:
-                        found[sample] = np.frombuffer(content, np.float32)
+            for sample, checksum, content in database.execute(
+                query, (backbone, json.dumps(samples))
+            ):
+                if isinstance(content, bytes) and zlib.crc32(content) == checksum:
+                    found[sample] = np.frombuffer(content, np.float32)
         return found
 
     def write(self, backbone: str, features: Mapping[int, Array]) -> None:

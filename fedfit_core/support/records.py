@@ -10,17 +10,19 @@ from fedfit_core.support.errors import InputError
 
 _MOST_MISTAKES_SHOWN = 5
 
+# Validators are built on first use, as a worker or a command needs few of them.
+
 
 class StrictRecord(BaseModel):
     """For what people write, where an unknown key is a typing mistake."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class OpenRecord(BaseModel):
     """For what programs exchange, where an unknown key comes from a later release."""
 
-    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False, defer_build=True)
 
 
 def describe_mistakes(errors: Iterable[Mapping[str, Any]]) -> str:
