@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from edge_sdk.data.examples import Examples
+from edge_sdk.learning.features import Backbone
 from edge_sdk.personal.head import HeadRecipe, with_personal_head
 from edge_sdk.personal.plan import ServingPlan
 from edge_sdk.personal.pruning import prune_with_repair
@@ -34,7 +35,8 @@ class Material:
     """In these last two, an image without a label carries the uncut model's answer."""
     features: Array | None = None
     familiarity: Familiarity | None = None
-    """Both suit only the uncut model. The features are of the head's images."""
+    backbone: Backbone | None = None
+    """All three suit only the uncut model. The features are of the head's images."""
 
 
 class Candidate(NamedTuple):

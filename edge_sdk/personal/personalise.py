@@ -55,7 +55,9 @@ def personalise(request: PersonalRequest) -> PersonalResult:
     )
     info = Predictor(best.file).info
     file = with_familiarity(best.file, material.familiarity if best.is_whole else None)
-    result = PersonalResult(_corrected(file, request), info, facts)
+    is_exact = best.is_whole and info.precision != "int8"
+    corrected = _corrected(file, request, material.backbone if is_exact else None)
+    result = PersonalResult(corrected, info, facts)
     if shared_score.images:
         before = shared_score.accuracy if facts.trained and not request.fine_tuned else None
         accuracy = best.score.accuracy
@@ -68,12 +70,15 @@ def personalise(request: PersonalRequest) -> PersonalResult:
     return replace(result, replacement=None, info=kept, hold_out_accuracy=None)
 
 
-def _corrected(file: bytes, request: PersonalRequest) -> bytes:
+def _corrected(file: bytes, request: PersonalRequest, backbone: Backbone | None = None) -> bytes:
     if not (request.images and request.images.corrections):
         return file
     latest, limits = request.images.corrections[-MOST_CHECKED:], request.plan.limits
     pairs = zip((batch[0] for batch in latest.batches(1)), latest.labels.tolist(), strict=True)
-    return with_corrections(file, pairs, most_bytes=limits.file_bytes, threads=limits.threads)
+    known = backbone.features(latest) if backbone else ()
+    return with_corrections(
+        file, pairs, known_features=known, most_bytes=limits.file_bytes, threads=limits.threads
+    )
 
 
 def _better_current(
@@ -151,16 +156,19 @@ def _gather(
     if not (own or method.shares_statistics) and len(calibration):
         source = with_local_statistics(source, calibration, threads)
     folded = fold(source)
-    read: Callable[[Examples], Array] = partial(read_features, folded, threads=threads)
+    backbone = None
     if facts.backbones and own is None:
-        read = Backbone(lambda: folded, facts.backbones[0], request.features, threads).features
+        backbone = Backbone(lambda: folded, facts.backbones[0], request.features, threads)
+    read = backbone.features if backbone else partial(read_features, folded, threads=threads)
     calibration, hold_out = (
         _completed(calibration, folded, read),
         _completed(hold_out, folded, read),
     )
     fit = half.head_statistics_in(served)
     familiarity = Familiarity.of(fit, source.layout.macs() / spec.layout.macs())
-    material = Material(source, provenance, None, calibration, hold_out, familiarity=familiarity)
+    material = Material(
+        source, provenance, None, calibration, hold_out, None, familiarity, backbone
+    )
     if not images.labelled():
         return material, Score(0, 0)
 

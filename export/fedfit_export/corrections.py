@@ -6,6 +6,8 @@ sample that it would get wrong, and lifts that sample's class for any input that
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -47,18 +49,23 @@ def with_corrections(
     onnx_file: bytes,
     corrections: Iterable[tuple[Samples, int]],
     *,
+    known_features: Iterable[Array] = (),
     most_bytes: float | None = None,
     threads: int = 1,
 ) -> bytes:
     """`corrections` are samples with their class's index, the latest last.
 
+    They are run through the file, unless `known_features` has what that would give for them.
     Those that the file holds already stay. Past `most_bytes`, the oldest go.
     """
     editor = GraphEditor(onnx_file, _PREFIX)
     exemplars, reader = _exemplars_in(editor.take_out()), _Reader(editor, threads)
     seen = [(one.features, one.label) for one in exemplars]
+    known = iter(known_features)
     for pixels, label in corrections:
-        features, logits, is_familiar = reader.read(pixels)
+        if (features := next(known, None)) is None:
+            features = reader.features(pixels)
+        logits, is_familiar = reader.answer(features)
         is_kept = False
         for other in exemplars:
             if (distance := other.distance(features)) <= other.least_radius:
@@ -69,7 +76,7 @@ def with_corrections(
         lead = float(logits[label] - np.logaddexp.reduce(np.delete(logits, label)))
         if not is_kept and (lead < _ENOUGH_LEAD or not is_familiar):
             new = Exemplar(features, 0, label, max(_ENOUGH_LEAD, _GIVEN_LEAD - lead))
-            moves = [new.distance(reader.read(moved)[0]) for moved in _shifted(pixels)]
+            moves = [new.distance(reader.features(moved)) for moved in _shifted(pixels)]
             rivals = (new.distance(other) for other, its_label in seen if its_label != label)
             limits = [distance for distance in rivals if distance > new.least_radius]
             furthest = _FURTHEST * float(np.linalg.norm(features))
@@ -99,20 +106,27 @@ def with_stand_ins(onnx_file: bytes, count: int, features: int, classes: int) ->
 
 
 class _Reader:
-    """Runs the file without its corrections."""
+    """Runs the file without its corrections, in two halves."""
 
     def __init__(self, editor: GraphEditor, threads: int) -> None:
-        outputs, count = editor.graph.output, len(editor.graph.output)
-        self.classes: int = outputs[0].type.tensor_type.shape.dim[1].dim_value
-        self._outputs = [editor.features, editor.logits, *(one.name for one in outputs[1:])]
-        for name in self._outputs[:2]:
-            outputs.add(name=name)
-        self._session = open_session(editor.content(), threads)
-        del outputs[count:]
+        self._editor, self._threads = editor, threads
+        self.classes: int = editor.graph.output[0].type.tensor_type.shape.dim[1].dim_value
+        self._head = open_session(editor.from_features(), 1)
 
-    def read(self, pixels: Samples) -> tuple[Array, Array, bool]:
-        features, logits, *familiarity = self._session.run(self._outputs, {INPUT: pixels[None]})
-        return features[0].copy(), logits[0], all(one.item() >= 1 for one in familiarity)
+    def features(self, pixels: Samples) -> Array:
+        return np.array(self._backbone.run([self._editor.features], {INPUT: pixels[None]})[0][0])
+
+    def answer(self, features: Array) -> tuple[Array, bool]:
+        """The logits, and whether the input is familiar."""
+        _, *familiarity, logits = self._head.run(None, {self._editor.features: features[None]})
+        return logits[0], all(one.item() >= 1 for one in familiarity)
+
+    @cached_property
+    def _backbone(self) -> Any:
+        (outputs := self._editor.graph.output).add(name=self._editor.features)
+        session = open_session(self._editor.content(), self._threads)
+        outputs.pop()
+        return session
 
 
 def _shifted(pixels: Samples) -> list[Samples]:

@@ -55,6 +55,18 @@ class GraphEditor:
         self.maker_of(OUTPUT).input[:] = [self.logits]
         return constants
 
+    def from_features(self) -> bytes:
+        """The head and all that follows it, as a file whose last output is the logits."""
+        file = protos.new_model()
+        first = next(at for at, node in enumerate(self.graph.node) if node.output[0] == self.logits)
+        file.graph.node.extend(self.graph.node[first:])
+        used = {name for node in file.graph.node for name in node.input}
+        file.graph.initializer.extend(one for one in self.graph.initializer if one.name in used)
+        protos.add_batched_value(file.graph.input, self.features, "float32", ("features",))
+        file.graph.output.extend(self.graph.output)
+        file.graph.output.add(name=self.logits)
+        return bytes(file.SerializeToString())
+
     def content(self) -> bytes:
         return bytes(self._file.SerializeToString())
 

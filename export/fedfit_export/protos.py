@@ -71,7 +71,7 @@ def add_value(values: Any, name: str, dtype: str, shape: Sequence[int | str]) ->
         tensor.shape.dim.add(**{"dim_param" if isinstance(length, str) else "dim_value": length})
 
 
-def add_batched_value(values: Any, name: str, dtype: str, shape: Sequence[int]) -> None:
+def add_batched_value(values: Any, name: str, dtype: str, shape: Sequence[int | str]) -> None:
     add_value(values, name, dtype, ("N", *shape))
 
 

@@ -8,6 +8,7 @@ import pytest
 from edge_sdk import FormatError
 from edge_sdk.learning.features import Backbone
 from fedfit_core.formats import wire
+from fedfit_export import corrections
 from tests.support.damage import DAMAGES
 from tests.support.images import CLASSES, patterns, write_folder
 from tests.support.scripted import Stage
@@ -60,6 +61,22 @@ def test_unlabelled_frames_are_run_once_too(world, computed):
             device.add(pixels)
         device.train(rounds=0), device.refresh()
     assert len(computed) == 9
+
+
+def test_a_correction_that_the_head_gets_right_is_not_run_again(world, monkeypatch):
+    photos = write_folder(Path("photos"), 60)
+    with world.device() as device:
+        device.train(photos, rounds=1)
+        sure = [
+            one for one in patterns(30, seed=3).pixels() if device.predict(one).confidence > 0.9
+        ]
+        sure = [one for one in sure if device.predict(one).familiar]
+        for pixels in sure:
+            device.add(pixels, device.predict(pixels).label)
+        device.refresh()
+        monkeypatch.setattr(corrections._Reader, "features", lambda *_: pytest.fail())
+        device.refresh()
+    assert sure
 
 
 def test_a_forgotten_photo_leaves_no_features_in_the_state_folder(world, computed):
