@@ -54,8 +54,8 @@ def _isolated_environment(monkeypatch, tmp_path):
 
 @pytest.fixture(autouse=True)
 def _quick_devices(monkeypatch, request):
-    is_real = request.node.get_closest_marker("real_worker")
-    monkeypatch.setattr(Device, "_host", ProcessHost() if is_real else QuickHost())
+    real = request.node.get_closest_marker("real_worker")
+    monkeypatch.setattr(Device, "_host", ProcessHost(**real.kwargs) if real else QuickHost())
 
 
 @pytest.fixture(scope="session")

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from edge_sdk import Budget, Device, InputError, Predictor
+from edge_sdk import Budget, Device, InputError, Predictor, jobs
 from edge_sdk.data.examples import LocalSamples
+from edge_sdk.engines import usable_engines
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.methods import device_half
+from edge_sdk.worker.link import Link
 from fedfit_coordinator.methods import server_half
 from fedfit_core.formats import wire
 from fedfit_core.methods import method_named
@@ -77,6 +79,17 @@ def test_its_export_agrees_with_torch(method):
     expected = Network(model).eval()(torch.from_numpy(TEST.pixels())).softmax(1).detach().numpy()
     actual = Predictor(fleet.run(0)["late"]).probabilities(TEST.pixels())
     np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "fields", [*({"method": name} for name in METHODS), {"epsilon": 3}], ids=str
+)
+def test_a_rehearsal_tells_the_size_of_its_update(fields):
+    fleet = Fleet(Path("run"), {"a": (1 / 16, images(1, (0, 1, 2)))}, **fields)
+    fleet.run(1)
+    (real,), engine = fleet.reports, usable_engines(fleet.spec.method, "auto")[0]
+    cost = jobs.measure_training(Link(), fleet.spec, real.rung, 1, engine)
+    assert cost.step_seconds > 0 and real.upload_bytes <= 1.25 * cost.upload_bytes + 200
 
 
 @pytest.mark.real_worker

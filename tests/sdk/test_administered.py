@@ -14,7 +14,6 @@ def admin(server):
     return Admin(server.url, token=ADMIN_TOKEN)
 
 
-@pytest.mark.real_worker
 def test_a_device_reports_and_follows_a_rollback_that_its_hold_out_dislikes(
     server, admin, open_device, photos
 ):

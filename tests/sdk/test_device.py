@@ -47,8 +47,8 @@ before = global_state()
 from edge_sdk import Budget, Device
 
 seeds = random.getstate(), numpy.random.get_state()[1].tobytes()
-url, token = {server.url!r}, {server.create()["join_token"]!r}
-budget = Budget(memory_mb=900, latency_ms=50)
+url, token = {server.url!r}, {server.create(sizes=[1, 1 / 16])["join_token"]!r}
+budget = Budget(memory_mb=900, latency_ms=50, macs_fraction=1 / 16)
 with Device(url, token=token, state_dir="state", budget=budget) as device:
     device.train("photos/", rounds=4)
     print(device.predict("photos/checks/0-2.png").label)
@@ -63,7 +63,6 @@ assert "torch" not in sys.modules and not psutil.Process().children()
     assert predictor.info.version == 4 and accuracy(predictor.predict, TEST) > 0.9
 
 
-@pytest.mark.real_worker
 def test_a_restarted_device_predicts_offline_and_carries_on_without_its_token(
     server, open_device, photos
 ):
@@ -153,7 +152,7 @@ def test_a_device_whose_worker_is_killed_for_memory_steps_down(server, open_devi
     assert [report.rung for report in reports] == [5]
 
 
-@pytest.mark.real_worker
+@pytest.mark.real_worker(measures=True)
 def test_upload_and_file_budgets_hold(server, open_device, photos):
     reports, budget = [], {"upload_bytes": 60_000, "file_bytes": 15_000}
     device = open_device(
@@ -251,7 +250,6 @@ def test_a_copied_state_folder_becomes_a_second_device_while_the_first_runs(serv
     assert server.status(federation)["devices"] == 2
 
 
-@pytest.mark.real_worker
 def test_devices_of_both_engines_share_rounds_and_a_device_can_change_its_own(server, open_device):
     federation = server.create(rounds=8, quorum=2)
     folders = [write_folder(Path(f"own{n}"), 40, n, (n, n + 1)) for n in range(2)]

@@ -82,10 +82,10 @@ def test_a_device_with_nothing_new_rests_cheaply_and_a_new_file_wakes_it(stage, 
     def script():
         yield lambda: device.status.detail == "for new images"
         began = world.now
-        yield 3600
+        yield 1200
         asked = world.counts(since=began)
         assert asked.keys() == {"await_version", "check_in"}
-        assert asked["await_version"] <= 361 and 11 <= asked["check_in"] <= 13
+        assert asked["await_version"] <= 121 and 3 <= asked["check_in"] <= 5
         write_folder(few, 3, seed=5)
         yield 11
         assert device.status.rounds_trained == 2

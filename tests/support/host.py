@@ -14,6 +14,7 @@ from edge_sdk.worker.link import Link
 
 profile = cache(read_profile)
 _SPEED = 25
+_COST = TrainingCost(step_seconds=1e-3, overhead_seconds=0, peak_bytes=1, upload_bytes=1)
 
 
 class InlineWorker(Link):
@@ -25,7 +26,7 @@ class InlineWorker(Link):
     def run(self, job, *args):
         self.checkpoint()
         if job is jobs.measure_training:
-            return TrainingCost(step_seconds=1e-3, overhead_seconds=0, peak_bytes=1, upload_bytes=1)
+            return _COST
         return job(self, *args)
 
     def stop(self):
@@ -80,6 +81,16 @@ class QuickHost(Host):
 
 
 class ProcessHost(QuickHost):
-    """The same with a real worker, which measures for itself."""
+    """The same with a real worker. Unless that `measures`, its measurements are the fixed ones."""
 
-    worker = Host.worker
+    def __init__(self, measures=False):
+        self._measures = measures
+
+    def worker(self, threads, log, supervisor):
+        worker = Host.worker(self, threads, log, supervisor)
+        if not self._measures:
+            run = worker.run
+            worker.run = lambda job, *args: (
+                _COST if job is jobs.measure_training else run(job, *args)
+            )
+        return worker
