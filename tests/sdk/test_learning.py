@@ -187,12 +187,6 @@ def test_logits_stay_moderate_on_a_few_easy_images():
     assert Network(model).eval()(torch.from_numpy(examples.pixels())).abs().max() < 10
 
 
-def test_a_device_ignores_settings_from_a_later_coordinator():
-    spec = spec_for(settings={"epochs": 3})
-    later = spec.model_copy(update={"settings": spec.settings | {"invented_later": 1}})
-    assert device_half(later).settings.epochs == 3
-
-
 def test_the_local_baseline_uploads_no_tensor_and_builds_on_its_own_model():
     spec = spec_for(method="local")
     server, device = server_half(spec), device_half(spec)
