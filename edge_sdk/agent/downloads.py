@@ -8,6 +8,7 @@ from edge_sdk.personal.plan import Served
 from edge_sdk.state.folder import StateFolder
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import (
+    BackboneFacts,
     Enrolment,
     ModelFacts,
     Progress,
@@ -142,8 +143,12 @@ class Downloads:
     def _fetch_backbone(self, name: str, rung: int) -> bytes:
         content = self._transport.download_backbone(self._token, name, self._limit)
         self.fetched_bytes += len(content)
-        if wire.backbone_hash(wire.decode(content, self._limit)[0]) != name:
-            raise FormatError("the coordinator sent another backbone than its model names")
+        payload, facts = wire.decode(content, self._limit)
+        whole = BackboneFacts(hash=name, checksum=wire.tensor_hash(payload.arrays))
+        if facts != whole.model_dump():
+            raise FormatError(
+                "the coordinator sent a damaged backbone, or another than its model names"
+            )
         self._state.keep_backbone(rung, name, content)
         return content
 

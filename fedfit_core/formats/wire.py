@@ -276,11 +276,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def backbone_hash(payload: Payload) -> str:
-    """Of its tensors as they are decoded, as the same payload can be written in many ways."""
+def tensor_hash(arrays: Arrays) -> str:
+    """Of their values, as the same payload can be written in many ways."""
     digest = hashlib.sha256()
-    for name in sorted(payload.arrays):
-        array = np.ascontiguousarray(payload.arrays[name], "<f4")
+    for name in sorted(arrays):
+        array = np.ascontiguousarray(arrays[name], "<f4")
         digest.update(json.dumps([name, array.shape]).encode())
         digest.update(array.data)
     return digest.hexdigest()

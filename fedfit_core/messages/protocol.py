@@ -223,6 +223,13 @@ class ModelFacts(OpenRecord):
     each smaller rung that it has to sum."""
 
 
+class BackboneFacts(OpenRecord):
+    """Travels inside a backbone, which a device keeps for good and so has to check."""
+
+    hash: BackboneHash
+    checksum: str
+
+
 class UpdateReport(OpenRecord):
     """Travels inside an update."""
 

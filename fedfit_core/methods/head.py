@@ -2,6 +2,7 @@
 
 from pydantic import Field, JsonValue
 
+from fedfit_core.formats.encodings import EXACT
 from fedfit_core.messages.protocol import Learner
 from fedfit_core.methods import Bits, Method, TrainingSettings
 from fedfit_core.methods.statistics import require_solvable
@@ -21,7 +22,8 @@ class HeadSettings(TrainingSettings):
 
     @classmethod
     def defaults_for(cls, *, pretrained: bool, asynchronous: bool) -> dict[str, JsonValue]:
-        return {}
+        # Rounding a backbone to 8 bits can cost many points on pictures unlike its own.
+        return {"download_bits": EXACT} if pretrained else {}
 
     def learner_for(self, round_number: int, last_round: int | None) -> Learner:
         return Learner.STATISTICS

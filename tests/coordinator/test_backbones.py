@@ -1,11 +1,14 @@
 """A task names its learner, and a backbone travels apart from its head."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport
 from fedfit_coordinator.learners import learner_of
+from fedfit_coordinator.methods import ServerHalf
 from fedfit_coordinator.rounds import downloads
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.formats import wire
@@ -25,7 +28,9 @@ def task_model(run, device, task):
 
 
 def backbone(run, device, hash):
-    return wire.decode(run.coordinator.downloads.backbone(device, hash))[0]
+    payload, facts = wire.decode(run.coordinator.downloads.backbone(device, hash))
+    assert facts == {"hash": hash, "checksum": wire.tensor_hash(payload.arrays)}
+    return payload
 
 
 @pytest.mark.parametrize("fields", [{"method": "head"}, FINE_TUNING], ids=["frozen", "fine-tuned"])
@@ -40,7 +45,7 @@ def test_a_head_and_its_backbones_make_up_each_rung_to_be_summed(run, fields):
             0
         ]
         got = backbone(run, device, hash)
-        assert wire.backbone_hash(got) == hash and got.selection == widths
+        assert got.selection == widths
         np.testing.assert_equal(got.arrays, whole.only(whole.arrays.keys() - HEAD).arrays)
 
 
@@ -49,18 +54,36 @@ def test_a_frozen_backbone_is_encoded_once_and_outlasts_versions_classes_and_res
 ):
     (device,) = run.create(1, method="head")
     first = task_model(run, device, run.task(device, RUNG))[1]["backbones"]
+    before = backbone(run, device, first[0])
     with monkeypatch.context() as patch:
-        patch.delattr(downloads.wire, "backbone_hash")
+        patch.delattr(downloads, "BackboneFacts")
         send(run, device, sums_of(run.spec, 0))
         assert run.sweep() == 1
         run.coordinator.administration.change_classes(ADMIN, "f", ClassChange(add=["c"]))
         served, facts = run.served(device, RUNG)
         assert task_model(run, device, run.task(device, RUNG))[1]["backbones"] == first
+        np.testing.assert_equal(backbone(run, device, first[0]).arrays, before.arrays)
     assert (facts["version"], facts["backbones"]) == (2, first[:1])
     assert served.arrays.keys() == HEAD | {"means", "counts", "constants"}
     run.database.close()
     run.open()
-    assert [wire.backbone_hash(backbone(run, device, one)) for one in first] == first
+    np.testing.assert_equal(backbone(run, device, first[0]).arrays, before.arrays)
+
+
+def test_a_replica_that_rounds_otherwise_gives_the_backbone_that_another_named(run, monkeypatch):
+    (device,) = run.create(1, method="head", settings={"download_bits": 32})
+    (hash,) = run.served(device, RUNG)[1]["backbones"]
+    before, sliced = backbone(run, device, hash), ServerHalf.sliced
+
+    def one_bit_off(*arguments):
+        payload = sliced(*arguments)
+        return replace(payload, arrays={k: np.nextafter(v, 9) for k, v in payload.arrays.items()})
+
+    monkeypatch.setattr(ServerHalf, "sliced", one_bit_off)
+    run.database.close()
+    run.open()
+    assert run.served(device, RUNG)[1]["backbones"] == [hash]
+    assert wire.tensor_hash(backbone(run, device, hash).arrays) != wire.tensor_hash(before.arrays)
 
 
 def test_under_epsilon_a_task_has_one_backbone_and_a_projection(run):
@@ -129,7 +152,7 @@ def test_a_backbone_comes_over_a_link_that_breaks_and_only_to_its_own_federation
     hash = wire.facts_in(model)["backbones"][0]
     with BreakingLink(server.port, 50_000) as link, HttpClient(link.url) as client:
         content = HttpTransport(client).download_backbone(own.token, hash, 2**22)
-    assert wire.backbone_hash(wire.decode(content)[0]) == hash
+    assert wire.decode(content)[1]["hash"] == hash
     assert 100_000 < len(content) < link.carried["down"] < 1.1 * len(content)
     assert other.request("GET", f"/backbones/{hash}").json()["code"] == "not_found"
     assert own.request("GET", "/backbones/abc").json()["code"] == "invalid"

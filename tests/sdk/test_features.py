@@ -8,6 +8,7 @@ import pytest
 from edge_sdk import FormatError
 from edge_sdk.learning.features import Backbone
 from fedfit_core.formats import wire
+from fedfit_core.messages.protocol import BackboneFacts
 from fedfit_export import corrections
 from tests.support.damage import DAMAGES
 from tests.support.images import CLASSES, patterns, write_folder
@@ -113,12 +114,12 @@ def test_damaged_features_and_backbones_change_no_answer(world, damage):
             assert device.predict(TEST[0]) == before
 
 
-def test_a_backbone_that_is_not_the_one_named_is_refused(world):
+def test_a_backbone_that_came_damaged_is_refused(world):
     def swap(ask):
-        payload = wire.decode(ask())[0]
+        payload, facts = wire.decode(ask())
         next(iter(payload.arrays.values())).flat[0] += 1
-        return wire.encode(payload)
+        return wire.encode(payload, BackboneFacts(**facts))
 
     world.faults["download_backbone"] = swap
-    with world.device() as device, pytest.raises(FormatError, match="another backbone"):
+    with world.device() as device, pytest.raises(FormatError, match="a damaged backbone"):
         device.train(rounds=0)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from fedfit_coordinator.store.records import Device, Federation, Round, SharedSt
 from fedfit_core.formats import wire
 from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.messages.protocol import ModelFacts
+from fedfit_core.messages.protocol import BackboneFacts, ModelFacts
 from fedfit_core.methods import method_named, settings_of
 from fedfit_core.methods.statistics import FIT, HeadStatistics
 from fedfit_core.model.blueprint import Model
@@ -47,12 +48,7 @@ class Download(NamedTuple):
     filename: str
 
 
-class Backbone(NamedTuple):
-    content: bytes
-    hash: str
-
-
-Backbones = dict[BackboneOf, Backbone]
+Backbones = dict[BackboneOf, bytes]
 
 
 def _identity_of(federation: Federation, version: Version) -> str:
@@ -95,7 +91,15 @@ class VersionSlicer:
 
         return self._download(self._once((rung, "served"), encode), rung, "payload")
 
-    def backbone(self, of: BackboneOf) -> Backbone:
+    def backbone_hash(self, of: BackboneOf) -> str:
+        """Of what it is made from. Its own last bits can differ between replicas' processors."""
+        settings = self._half.settings
+        bits = settings.serving_bits if of.is_served else settings.download_bits
+        return hashlib.sha256(
+            f"{self._source_hash}/{of.rung}/{of.is_served}/{bits}".encode()
+        ).hexdigest()
+
+    def backbone(self, of: BackboneOf) -> bytes:
         with self._encoding:
             if of not in self.backbones:
                 settings = self._half.settings
@@ -103,9 +107,21 @@ class VersionSlicer:
                     whole, bits = self._payload(of.rung), settings.serving_bits
                 else:
                     whole, bits = self._to_train(of.rung, None, 0), settings.download_bits
-                content = wire.encode(whole.only(self._backbone_tensors()), bits=bits)
-                self.backbones[of] = Backbone(content, wire.backbone_hash(wire.decode(content)[0]))
+                own = whole.only(self._backbone_tensors())
+                rounded = wire.decode(wire.encode(own, bits=bits))[0]
+                facts = BackboneFacts(
+                    hash=self.backbone_hash(of), checksum=wire.tensor_hash(rounded.arrays)
+                )
+                self.backbones[of] = wire.encode(own, facts, bits)
             return self.backbones[of]
+
+    @cached_property
+    def _source_hash(self) -> str:
+        if not self._learner.served_backbones(0):
+            # It changes with the version.
+            return self.identity
+        weights = {name: self.state.weights[name] for name in self._backbone_tensors()}
+        return wire.tensor_hash(weights | self.state.repairs)
 
     def file(self, request: ModelRequest, kind: FileFormat, known: Collection[str]) -> Download:
         """Empty where its tag is `known`, so that apps which poll cost no export."""
@@ -153,7 +169,7 @@ class VersionSlicer:
             trained=trained,
             rung=rung,
             roster_id=self.federation.spec.roster_id,
-            backbones=tuple(self.backbone(one).hash for one in apart),
+            backbones=tuple(map(self.backbone_hash, apart)),
         )
         if apart:
             payload = payload.only(payload.arrays.keys() - self._backbone_tensors())
@@ -280,10 +296,9 @@ class Downloads(Operations):
                 round_ = rounds.get(connection, lease.round_id)
                 with suppress(RefusedError):
                     slicer = self._base_of(connection, federation, round_)
-        # The smallest first, as a larger one may never have to be encoded.
-        for backbone in map(slicer.backbone, reversed(candidates)) if slicer else ():
-            if backbone.hash == hash:
-                return backbone.content
+        for one in candidates:
+            if slicer and slicer.backbone_hash(one) == hash:
+                return slicer.backbone(one)
         raise RefusedError(Refusal.NOT_FOUND, "that backbone is not, or no longer, in use")
 
     def for_serving(self, device: Device, rung: int) -> Download:
