@@ -24,7 +24,7 @@ from edge_sdk.engines.torch.trainer import fit
 from edge_sdk.learning.fit import Engine, FitConfig
 from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
-from fedfit.bench.masked import masked_network
+from fedfit.bench.jobs import masked_network
 from fedfit_core.creation import NewFederation
 from fedfit_core.messages.protocol import Task
 from fedfit_core.methods import TrainingSettings

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import Widths
 from fedfit_export.metadata import Provenance
 from fedfit_export.predictor import Predictor, time_predictions
+
+if TYPE_CHECKING:
+    from edge_sdk.engines.torch.network import Network
 
 Trainer = Callable[[int], Metrics]
 
@@ -110,9 +114,25 @@ def trainers_for(
         trainers[f"{engine} method"] = partial(with_method, engine)
     if Engine.TORCH in engines:
         from edge_sdk.engines.torch.trainer import fit
-        from fedfit.bench.masked import masked_network
 
         trainers["masked"] = lambda steps: fit(
             masked_network(spec, widths), work(steps), half.settings
         )
     return trainers
+
+
+def masked_network(spec: FederationSpec, widths: Widths) -> "Network":
+    """The baseline: the full network in torch, with a mask in place of smaller tensors."""
+    import torch
+    from torch.nn.utils import prune
+
+    from edge_sdk.engines.torch.network import Network
+
+    network = Network(initial_model(spec.blueprint, seed=0))
+    for tensor in spec.layout.tensors.values():
+        if tensor.role == "weight":
+            layer = network.layers[tensor.node]
+            mask = torch.zeros_like(layer.get_parameter("weight"))
+            mask[tensor_index(tensor, widths, spec.layout.widths)] = 1
+            prune.custom_from_mask(layer, "weight", mask)  # type: ignore[no-untyped-call]
+    return network

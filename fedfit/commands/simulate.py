@@ -13,7 +13,6 @@ from fedfit.commands._command import Assignments, Names, ReportingCommand
 from fedfit.commands._device import EngineChoice
 from fedfit.settings import parse_settings
 from fedfit.simulation.backends import Backend, LocalBackend
-from fedfit.simulation.scenario import Scenario, load_scenario
 from fedfit.terminal import format_classes, live_line, note, progress_bar
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.extras import require_extra
@@ -21,6 +20,7 @@ from fedfit_core.support.extras import require_extra
 if TYPE_CHECKING:
     from fedfit.simulation.results import RunResult
     from fedfit.simulation.run import Simulation
+    from fedfit.simulation.scenario import Scenario
 
 
 _WORKER_BYTES = 600 * 2**20
@@ -41,12 +41,12 @@ class Simulate(ReportingCommand):
     ray_address: str | None = Field(None, description="Of a cluster; by default Ray starts here")
 
     def run(self) -> None:
+        require_extra("coordinator", "fedfit simulate")
         from fedfit.simulation import tables
         from fedfit.simulation.experiment import plan_experiment
         from fedfit.simulation.fleet import build_fleet
-
-        require_extra("coordinator", "fedfit simulate")
         from fedfit.simulation.run import open_simulation
+        from fedfit.simulation.scenario import load_scenario
 
         scenario = load_scenario(
             self.scenario, seed=self.seed, rounds=self.rounds, engine=self.engine

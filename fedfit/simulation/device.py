@@ -1,12 +1,14 @@
 """A simulated device: the SDK's participant, with a clock of its own. It may be an attacker."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate
 
+import numpy as np
 from pydantic import JsonValue
 
 from edge_sdk import jobs
@@ -16,16 +18,17 @@ from edge_sdk.connection.transport import Uploaded
 from edge_sdk.local.model import LocalModel
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.worker.link import Arguments, Link, Result
-from fedfit.simulation.attacks import is_attacker, spoiled
 from fedfit.simulation.backends import Backend
 from fedfit.simulation.checkpoints import Trip
 from fedfit.simulation.experiment import Experiment
 from fedfit.simulation.fleet import Member
+from fedfit.simulation.scenario import Attack
 from fedfit.simulation.speed import Metered, run_metered
 from fedfit.simulation.transport import DirectTransport
 from fedfit_coordinator.coordinator import Coordinator
+from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupView, Phase
-from fedfit_core.messages.protocol import DeviceProfile
+from fedfit_core.messages.protocol import DeviceProfile, UpdateReport
 from fedfit_core.support.errors import RefusedError, StateError
 
 # Memory is not simulated: a worker's real peak belongs to all the devices that it has computed.
@@ -38,6 +41,8 @@ _PROFILE = DeviceProfile(
     system="simulated",
     machine="simulated",
 )
+_CLAIMED_IMAGES = 10_000_000
+_USUAL_SIZES = {"huge": 1e4, "noise": 10, "sign-flip": 4}
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class World:
 
 
 @dataclass
-class _Account:
+class Account:
     now: float = 0
     cpu_seconds: float = 0
     download_bytes: int = 0
@@ -69,8 +74,8 @@ class SimulatedDevice:
     def __init__(
         self, world: World, member: Member, ending: Mapping[str, JsonValue] | None = None
     ) -> None:
-        self._world, self._member, self._account = world, member, _Account()
-        self._transport = _SimulatedLine(world, member, self._account)
+        self._world, self._member, self.account = world, member, Account()
+        self._transport = _SimulatedLine(world, member, self.account)
         # The run's own lock covers the folder, and a lock each would use up file handles.
         with closing(StateFolder(world.folder / str(member.number))) as self._state:
             self._enrolment = Membership(
@@ -83,15 +88,15 @@ class SimulatedDevice:
             self._enrolment.model_copy(update={"spec": spec}),
             LocalModel(self._state, options.budget, options.threads),
             self._transport,
-            _MeteredWorker(world, member, self._account),
+            _MeteredWorker(world, member, self.account),
             options,
             read_profile=lambda: _PROFILE,
-            clock=lambda: self._account.now,
+            clock=lambda: self.account.now,
         )
 
     def work(self, now: float, *, drops_out: bool) -> Trip:
         """Take a task and train it. One that drops out fetches the model, and is not heard of."""
-        experiment, account = self._world.experiment, self._account
+        experiment, account = self._world.experiment, self.account
         account.now = now
         images = self._participant.dataset.images = experiment.fleet.images_of(self._member)
         task = self._participant.request_task(experiment.federation.deadline_seconds).task
@@ -117,14 +122,6 @@ class SimulatedDevice:
         """In place of the heartbeats of a device that waits for its group."""
         self._participant.check_in(None)
 
-    @property
-    def upload_seconds(self) -> float:
-        return self._account.now
-
-    @property
-    def masked_bytes(self) -> int:
-        return self._account.masked_bytes
-
     def upload(self) -> bool:
         """Whether the update was in time."""
         if self._state.saved.pending is None:
@@ -132,7 +129,7 @@ class SimulatedDevice:
         try:
             return (report := self._participant.upload()) is None or report.accepted
         except RefusedError:
-            if not is_attacker(self._world.experiment.attack, self._member.number):
+            if not self._world.experiment.attack_by(self._member):
                 raise
             return False
 
@@ -152,16 +149,15 @@ def _seconds_for(size_bytes: int, mbps: float) -> float:
 
 
 class _SimulatedLine(DirectTransport):
-    def __init__(self, world: World, member: Member, account: _Account) -> None:
+    def __init__(self, world: World, member: Member, account: Account) -> None:
         super().__init__(world.coordinator)
         self._tier, self._account = member.tier, account
-        attack = world.experiment.attack
-        self._attack = attack if is_attacker(attack, member.number) else None
+        self._attack = world.experiment.attack_by(member)
 
     def upload_update(self, token: str, task_id: int, update: bytes, *_: object) -> Uploaded:
         self._account.now += _seconds_for(len(update), self._tier.upload_mbps)
         return super().upload_update(
-            token, task_id, spoiled(self._attack, update) if self._attack else update
+            token, task_id, _spoiled(self._attack, update) if self._attack else update
         )
 
     def answer_group(
@@ -187,7 +183,7 @@ class _SimulatedLine(DirectTransport):
 
 
 class _MeteredWorker:
-    def __init__(self, world: World, member: Member, account: _Account) -> None:
+    def __init__(self, world: World, member: Member, account: Account) -> None:
         self._world, self._speed, self._account = world, member.speed, account
 
     def run(
@@ -215,3 +211,17 @@ class _MeteredWorker:
 
     def stop(self) -> None:
         """The backend's processes serve other devices too, so they stay."""
+
+
+def _spoiled(attack: Attack, update: bytes) -> bytes:
+    """It also claims as many images as it may."""
+    payload, facts = wire.decode(update)
+    rng, arrays = np.random.default_rng(zlib.crc32(update)), {}
+    factor = attack.size or _USUAL_SIZES[attack.kind]
+    factor *= -1 if attack.kind == "sign-flip" else 1
+    for name, array in sorted(payload.arrays.items()):
+        if attack.kind == "noise":
+            array = array.std() * rng.standard_normal(array.shape, np.float32)
+        arrays[name] = array * np.float32(factor)
+    report = UpdateReport.model_validate(facts | {"images": _CLAIMED_IMAGES})
+    return wire.encode(replace(payload, arrays=arrays), report)

@@ -16,8 +16,9 @@ from edge_sdk.budget import Budget
 from edge_sdk.engines import usable_engines, why_unusable
 from edge_sdk.learning.fit import Engine
 from edge_sdk.personal.plan import macs_breach
+from fedfit.models.choice import ModelChoice
 from fedfit.models.preparing import prepare
-from fedfit.simulation.fleet import Fleet
+from fedfit.simulation.fleet import Fleet, Member
 from fedfit.simulation.scenario import Attack, Tier, Variant
 from fedfit_core.creation import NewFederation, Start
 from fedfit_core.options import Policy
@@ -39,6 +40,12 @@ class Experiment:
         if self.ignores_budgets:
             return Budget()
         return Budget(macs_fraction=tier.macs_fraction, round_seconds=tier.round_seconds)
+
+    def attack_by(self, member: Member) -> Attack | None:
+        """Attackers are evenly spread over the devices, and so over the tiers."""
+        share, number = self.attack.share if self.attack else 0, member.number
+        is_attacker = int((number + 1) * share + 1e-9) > int(number * share + 1e-9)
+        return self.attack if is_attacker else None
 
     def fingerprint(self) -> str:
         """Equal for two runs that give the same result. Other methods in the file do not count."""
@@ -62,6 +69,7 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
     scenario, (_, side, _, channels) = fleet.scenario, fleet.dataset.pixels.shape
     picture: dict[str, Any] = {"image_size": side, "channels": channels}
     variant = scenario.methods.get(name, Variant())
+    keys = scenario.keys_for(variant)
     try:
         with validating("the federation"):
             federation = NewFederation(
@@ -74,11 +82,13 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
                 seed=scenario.seed,
                 join_token_days=0,
                 **_policy_of(fleet, variant).model_dump(exclude_unset=True),
-                **scenario.privacy_keys(variant),
+                epsilon=keys.epsilon,
+                secure_aggregation=keys.secure_aggregation,
             )
             if variant.attack and federation.secure_aggregation:
                 raise InputError("an attack cannot be simulated under secure aggregation")
-            choice, images = scenario.model_keys(variant)
+            choice = ModelChoice.model_validate(dict(keys), extra="ignore")
+            images = keys.calibration_images
             calibration = (lambda _: fleet.sample(images)) if images else None
             federation, start = prepare(federation, choice, calibration=calibration)
             spec = federation.to_spec()

@@ -13,9 +13,7 @@ from fedfit.simulation.datasets import Dataset, load_dataset
 from fedfit.simulation.scenario import Scenario, Tier
 from fedfit.simulation.speed import Speed, speed_of
 from fedfit.simulation.splits import Share, deal, with_drawn_test_set
-from fedfit_core.options import InputChoice
 from fedfit_core.support.errors import InputError
-from fedfit_export.inputs import modality_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +38,7 @@ class Fleet:
     def images_of(self, member: Member) -> LocalSamples | None:
         examples = self.dataset.examples(member.share.training)
         checksums = [zlib.crc32(image.data) for image in examples.pixels()]
-        modality = modality_of(InputChoice(**self.scenario.data.input_keys).input_format())
+        modality = self.scenario.data.modality()
         marked = modality.with_thumbnails(zip(examples.pixels(), repeat(0)), from_one_file=False)
         thumbnails = [thumbnail for *_, thumbnail in marked]
         if self.dataset.files is not None:

@@ -3,7 +3,6 @@
 import io
 from collections.abc import Sequence
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -32,16 +31,12 @@ def draw(runs: Sequence[RunResult], title: str) -> bytes:
     by_tier.set(xlabel="Tier (hollow: latecomers)")
     by_tier.set_xticks(range(len(runs[0].tiers)), list(runs[0].tiers), parse_math=False)
     for axes in (by_time, by_bytes, by_tier):
-        _decorate(axes, runs[0].target_accuracy)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+        if target := runs[0].target_accuracy:
+            axes.axhline(target, color="grey", linestyle=":")
     figure.legend(loc="outside right upper")
     figure.suptitle(title, parse_math=False)
     encoded = io.BytesIO()
     figure.savefig(encoded, format="png", dpi=120)
     return encoded.getvalue()
-
-
-def _decorate(axes: Axes, target: float | None) -> None:
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(alpha=0.3)
-    if target:
-        axes.axhline(target, color="grey", linestyle=":")

@@ -18,8 +18,7 @@ from fedfit.simulation.checkpoints import CurvePoint, History, RunFolder, Trip, 
 from fedfit.simulation.device import SimulatedDevice, World
 from fedfit.simulation.experiment import Experiment
 from fedfit.simulation.fleet import Member
-from fedfit.simulation.measuring import score_device
-from fedfit.simulation.results import DeviceScore, RunResult, summarise
+from fedfit.simulation.results import DeviceScore, RunResult, score_device, summarise
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.rounds.rules import RoundCounts
 from fedfit_coordinator.store import federations, versions
@@ -171,9 +170,9 @@ class Simulation:
             device.check_in()
         self._world.coordinator.closing.due_rounds()
         self._for_each(members, lambda member: devices[member].upload())
-        self.history.now += max(device.upload_seconds for device in devices.values())
+        self.history.now += max(device.account.now for device in devices.values())
         for member, device in devices.items():
-            self.history.usage[member.tier.name].upload_bytes += device.masked_bytes
+            self.history.usage[member.tier.name].upload_bytes += device.account.masked_bytes
 
     def _extend_curve(self) -> None:
         history, devices = self.history, self._fleet.devices

@@ -12,6 +12,7 @@ from fedfit_core.options import HALVING, FederationName, InputChoice, Label, Mac
 from fedfit_core.support.classes import comparable
 from fedfit_core.support.files import expanded
 from fedfit_core.support.records import StrictRecord, validating
+from fedfit_export.inputs import Modality, modality_of
 
 MOST_DEVICES = 100_000
 
@@ -58,6 +59,10 @@ class Data(StrictRecord):
     @property
     def input_keys(self) -> dict[str, Any]:
         return self.model_dump(include=set(InputChoice.model_fields), exclude_defaults=True)
+
+    def modality(self) -> Modality:
+        with validating("data"):
+            return modality_of(InputChoice(**self.input_keys).input_format())
 
 
 class Split(StrictRecord):
@@ -117,14 +122,14 @@ class Attack(StrictRecord):
     """In times the honest change. By default 10 for noise, 10,000 if huge, and 4 if flipped."""
 
 
-class _ModelKeys(ModelChoice):
+class ModelKeys(ModelChoice):
     calibration_images: int = Field(default=0, ge=0, le=10**6)
     """Used without their labels, and never a test image."""
     epsilon: float | None = None
     secure_aggregation: bool = False
 
 
-class Variant(_ModelKeys):
+class Variant(ModelKeys):
     """A method as one scenario runs it."""
 
     method: str | None = None
@@ -135,7 +140,7 @@ class Variant(_ModelKeys):
     settings: dict[str, JsonValue] = Field(default={})
 
 
-class Scenario(_ModelKeys):
+class Scenario(ModelKeys):
     format: Literal[1] = 1
     seed: int = Field(default=0, ge=0, lt=2**31)
     rounds: int = Field(ge=1, le=10**6)
@@ -168,16 +173,11 @@ class Scenario(_ModelKeys):
             raise ValueError("target_accuracy: it needs curve_points above 0")
         return self
 
-    def model_keys(self, variant: Variant) -> tuple[ModelChoice, int]:
-        """The variant's, and else the scenario's: the choice, and how many calibration images."""
-        keys = self.model_dump(include=set(_ModelKeys.model_fields))
-        keys |= variant.model_dump(include=set(keys), exclude_unset=True)
-        count = keys.pop("calibration_images")
-        return ModelChoice(**{key: keys[key] for key in ModelChoice.model_fields}), count
-
-    def privacy_keys(self, variant: Variant) -> dict[str, Any]:
-        keys = {"epsilon", "secure_aggregation"}
-        return self.model_dump(include=keys) | variant.model_dump(include=keys, exclude_unset=True)
+    def keys_for(self, variant: Variant) -> ModelKeys:
+        """The variant's, and else the scenario's."""
+        keys = set(ModelKeys.model_fields)
+        own = variant.model_dump(include=keys, exclude_unset=True)
+        return ModelKeys(**self.model_dump(include=keys) | own)
 
     def _check_tiers(self) -> None:
         by_folder, roles = self.split.kind == "folder", dict[str, str]()

@@ -8,7 +8,7 @@ from PIL import Image
 
 from edge_sdk.engines.torch.network import Network
 from edge_sdk.worker.process import ChildWorker
-from fedfit.bench.masked import masked_network
+from fedfit.bench.jobs import masked_network
 from fedfit.commands import diagnosis
 from fedfit_core import creation
 from tests.cli.inline import run_inline

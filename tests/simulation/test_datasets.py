@@ -8,8 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from edge_sdk import DataError
-from fedfit.simulation.binary_formats import read_idx
-from fedfit.simulation.datasets import load_dataset
+from fedfit.simulation.datasets import load_dataset, read_idx
 from fedfit.simulation.scenario import Data
 from tests.support.images import CLASSES, write_folder
 
