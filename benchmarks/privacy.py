@@ -1,7 +1,7 @@
 """What privacy costs in accuracy.
 
-The first three tables run the shipped halves on each device's photos once, and then draw the noise
-many times. Masks change no sum, so they are left out there.
+The first three tables sum each device's photos once, and then draw the noise many times for the
+shipped server half. Masks change no sum, so they are left out there.
 """
 
 from collections import defaultdict
@@ -12,20 +12,17 @@ import numpy as np
 
 from benchmarks.measuring import print_table, scaled
 from benchmarks.simulated import percent, print_tables
-from edge_sdk.learning.fit import FitConfig
 from edge_sdk.methods import device_half
-from edge_sdk.worker.link import Link
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.scenario import Variant
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.methods import SharedState, Update
 from fedfit_core.formats.wire import Payload
-from fedfit_core.messages.protocol import Task
-from fedfit_core.methods.directions import CLASS_SUMS, NOISE
+from fedfit_core.methods.directions import CLASS_SUMS, NOISE, PROJECTION
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
 from fedfit_core.privacy.mask_layout import threshold_of
-from fedfit_core.privacy.noise import deviation_for, gaussian_steps
+from fedfit_core.privacy.noise import deviation_for, gaussian_steps, unit_steps
 from fedfit_export.graph import read_features
 
 SEEDS, DRAWS = scaled(((10, 11, 12), 20), ((10,), 1))
@@ -45,15 +42,14 @@ class PrivateHead:
             most = member.tier.macs_fraction * self.spec.layout.macs()
             rung = next(n for n, one in enumerate(self.spec.ladder) if self.spec.macs(one) <= most)
             offer = self._server.offer(self._start, self.spec.ladder[rung], None, None)
-            task = Task(id=0, round=1, last_round=1, rung=rung, seed=0, seconds_left=0)
-            work = FitConfig(
-                task, offer, None, fleet.dataset.examples(member.share.training), 1, Link()
-            )
-            self.sums += device.sum_features(work).update.arrays[CLASS_SUMS]
+            weights, extras = offer.split_off(PROJECTION)
+            body = fold(device.model_from(weights))
+            own = fleet.dataset.examples(member.share.training)
+            steps = unit_steps(read_features(body, own, 1) @ extras[PROJECTION])
+            self.sums += np.eye(len(self.spec.classes), dtype=np.int64)[own.labels].T @ steps
             self._rungs.append(rung)
             if rung not in self._features:
-                body = device.model_from(self._server.sliced(self._start, self.spec.ladder[rung]))
-                self._features[rung] = read_features(fold(body), self._test, 1)
+                self._features[rung] = read_features(body, self._test, 1)
 
     def accuracy(self, epsilon, releases):
         """Of the shared model, as the mean over devices. `releases` is the noise's variance."""
