@@ -1,5 +1,6 @@
 """The manual builds without a broken link, and its reference says what the code does."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -13,6 +14,18 @@ def test_the_site_builds_with_search_and_no_broken_link(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "secure aggregation" in (tmp_path / "search/search_index.json").read_text()
+
+
+def test_the_architecture_names_only_files_that_exist():
+    sources = ("edge_sdk", "fedfit", "fedfit_core", "coordinator", "export")
+    files = [
+        f"/{file.relative_to(ROOT).as_posix()}"
+        for top in sources
+        for file in (ROOT / top).rglob("*.*")
+    ]
+    named = re.findall(r"`([\w./]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    assert len(named) > 50
+    assert [name for name in named if not any(f"/{name}" in file for file in files)] == []
 
 
 def test_the_reference_is_up_to_date():

@@ -20,7 +20,7 @@ from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
 from tests.support.images import CLASSES, patterns, write_folder
 from tests.support.models import PLAIN, random_model
-from tests.support.server import fedfit, fedfit_json
+from tests.support.server import ADMIN_TOKEN, fedfit, fedfit_json
 from tests.support.weights import published_file, stand_in_for_the_preset
 
 
@@ -71,6 +71,16 @@ def test_a_plain_create_mentions_the_preset(server):
 def create(server, name, **fields):
     admin = Admin(server.url, token=server.admin_token)
     return admin.create(name, classes=CLASSES, preset="photos", image_size=48, **fields)
+
+
+def test_a_device_that_does_not_lean_answers_as_the_admins_download_does(server):
+    stand_in_for_the_preset()
+    created, test = create(server, "exact"), patterns(12, seed=9).pixels()
+    with Device(server.url, token=created.join_token, lean=0) as device:
+        device.train(write_folder(Path("photos"), 30), rounds=1)
+        shared = Predictor(Admin(server.url, token=ADMIN_TOKEN).download("exact", "shared.onnx"))
+        own, admins = ([one.predict(x).probabilities for x in test] for one in (device, shared))
+    np.testing.assert_allclose(own, admins, atol=1e-4)
 
 
 def test_fine_tuning_begins_and_ends_with_a_round_of_sums(server):
