@@ -59,7 +59,7 @@ class Actions:
         self._supervisor, self._now, self._emit = supervisor, clock.now, emit
         self._dataset = participant.dataset
         self._session = run.session = Session(listed_at=self._now(), idle_since=self._now())
-        self._heartbeat = Heartbeat(participant.check_in)
+        self._heartbeat = Heartbeat(participant.check_in, supervisor.check)
         self._progress: Progress
 
     @property
@@ -89,7 +89,7 @@ class Actions:
         return Situation(
             obstacle=self._supervisor.obstacle(),
             has_labels=self._dataset.examples is not None,
-            stamp=self._dataset.stamp,
+            contents=self._dataset.contents,
             listing_seconds=self._dataset.listing_seconds,
             has_new_samples=participant.has_new_samples(),
             is_up_to_date=rung is not None and participant.is_up_to_date(rung),
@@ -210,7 +210,8 @@ class Actions:
                 participant.training_rung(progress.deadline_seconds)
             raise
         if result:
-            session.personalised_from = (progress.version, self._dataset.stamp)
+            session.personalised_from = (progress.version, self._dataset.contents)
+            session.has_asked = False
             session.owes_fine_tuning = participant.personaliser.owes_fine_tuning
             session.upkeep_done.add(Do.PERSONALISE)
             # While the model is untrained, the next version is worth having at once.
@@ -223,7 +224,7 @@ class Actions:
         deadline, rests = self._progress.deadline_seconds, may_rest(run, self.look())
         reply = self._participant.request_task(deadline, may_rest=rests)
         self._hear(reply.progress)
-        run.record.budget, session.task, session.asked_with = True, reply.task, self._dataset.stamp
+        run.record.budget, session.task, session.has_asked = True, reply.task, True
         if reply.task:
             return
         if reply.retry_after:

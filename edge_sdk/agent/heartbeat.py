@@ -11,15 +11,18 @@ from fedfit_core.support.errors import BudgetError, StoppedError, WaitTimeoutErr
 class Heartbeat:
     """It has a thread of its own, as one step can take a Pi minutes.
 
-    `check_in` takes the reason why the device will not train, or None if it will.
+    `check_in` takes the reason why the device will not train, or None if it will. `interrupt` is
+    called while the loop waits for a beat to end, and raises to abandon that.
     """
 
     def __init__(
         self,
         check_in: Callable[[str | None], Progress],
+        interrupt: Callable[[], None],
         interval_seconds: float = HEARTBEAT_SECONDS,
     ) -> None:
         self._check_in, self._interval = check_in, interval_seconds
+        self._interrupt = interrupt
         self._ended = threading.Event()
         # So that a beat under way cannot arrive after a goodbye, and undo it.
         self._speaking = threading.Lock()
@@ -29,9 +32,13 @@ class Heartbeat:
     def announce(self, absence: str | None) -> Progress:
         # If the answer is lost, the coordinator may count on it all the same.
         self.is_on |= absence is None
-        with self._speaking:
+        while not self._speaking.acquire(timeout=0.1):
+            self._interrupt()
+        try:
             progress = self._check_in(absence)
             self.is_on, self.has_spoken = absence is None, True
+        finally:
+            self._speaking.release()
         return progress
 
     def end(self) -> None:

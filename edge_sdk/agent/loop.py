@@ -145,7 +145,7 @@ class Loop:
     def _recover(self, step: Step, error: Exception) -> None:
         run = self._run
         if isinstance(error, RefusedError):
-            if error.code == Refusal.COPIED and step != Do.ERRAND:
+            if error.code == Refusal.COPIED and step not in (Do.ERRAND, Do.CONNECT):
                 # A copy has taken this device's place, and connecting gives it another.
                 self._disconnect()
                 return

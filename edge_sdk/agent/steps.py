@@ -77,12 +77,12 @@ class Session:
     upkeep_done: set[Do] = field(default_factory=set)
     """Since it last turned to the coordinator, which a stream of new samples must not prevent."""
     personalised_from: tuple[int, str] | None = None
-    """A version, and the samples' stamp."""
+    """A version, and the samples' `contents`."""
     personalised_at: float = 0
     personalising_seconds: float = 0
     owes_fine_tuning: bool = False
-    asked_with: str | None = None
-    """The samples' stamp when it last asked for a task."""
+    has_asked: bool = False
+    """For a task, since it last personalised."""
     task: Task | None = None
     expects_more: bool = False
     """A round will follow the one that it has just trained."""
@@ -133,7 +133,7 @@ class Situation(NamedTuple):
     obstacle: str | None = None
     """Why it may not train now."""
     has_labels: bool = True
-    stamp: str = ""
+    contents: str = ""
     listing_seconds: float = 0
     has_new_samples: bool = True
     """Since its last update that was accepted."""
@@ -161,7 +161,7 @@ def next_step(run: Run, seen: Situation, now: float) -> Step:
         return Do.TRAIN
     if seen.has_update and not session.is_collecting:
         return Do.UPLOAD
-    if session.personalised_from is None and not seen.has_latest_model:
+    if session.personalised_from is None and (run.paused or not seen.has_latest_model):
         return Do.PERSONALISE
     if is_done(run, session) and not seen.has_update:
         return _closing(run, session, progress, seen, now)
@@ -185,7 +185,7 @@ def _taking_part(
     upkeep = _upkeep(run, session, seen, now, _LISTING_GAP_SECONDS)
     step = _next_in_round(run, session, progress, seen, now)
     # New samples go out first, as the version that they bring has to be personalised anyway.
-    is_news = step == Do.ASK and seen.has_new_samples and session.asked_with != seen.stamp
+    is_news = step == Do.ASK and seen.has_new_samples and not session.has_asked
     if upkeep == Do.PERSONALISE and is_news and seen.has_latest_model:
         return step
     return upkeep or step
@@ -261,7 +261,7 @@ def _upkeep(
 def _is_stale(session: Session, seen: Situation) -> bool:
     if session.progress is None or Do.PERSONALISE in session.upkeep_done:
         return False
-    has_changed = session.personalised_from != (session.progress.version, seen.stamp)
+    has_changed = session.personalised_from != (session.progress.version, seen.contents)
     return has_changed or seen.lacks_model or (session.owes_fine_tuning and not seen.obstacle)
 
 

@@ -101,6 +101,11 @@ class Dataset:
         return (self.images.training.labelled() or None) if self.images else None
 
     @property
+    def contents(self) -> str:
+        """Changes with the files, and when one that could not be read has come back."""
+        return f"{self.stamp}/{len(self.images or ())}"
+
+    @property
     def fingerprint(self) -> str:
         """Changes with any labelled sample or its label."""
         return self.images.fingerprint if self.images else ""
@@ -122,7 +127,7 @@ class Dataset:
         self._loaded_at, self.images, self.stamp = time.monotonic(), None, stamp
         self.added_files = frozenset(source.path for source in sources if source.is_added)
         notices, has_forgotten = tuple(remarks.skipped), False
-        if sources or state.image_cache.exists():
+        if sources or state.image_cache.exists() or state.features.exists():
             self._report(Phase.LOADING, amount(len(sources), "file"))
             self._measurer.prepare_light_work()
             try:

@@ -1,10 +1,11 @@
 import random
 import subprocess
+import threading
 import time
 
 import pytest
 
-from edge_sdk import InputError, Phase, UnreachableError
+from edge_sdk import InputError, Phase, StoppedError, UnreachableError
 from edge_sdk.agent.heartbeat import Heartbeat
 from edge_sdk.agent.retries import retry_delay
 from tests.support.host import QuickHost
@@ -138,9 +139,27 @@ def test_loopback_traffic_ignores_a_proxy_in_the_environment(server, open_device
 
 def test_heartbeats_go_on_during_long_work_and_none_follows_a_goodbye():
     said = []
-    heartbeat = Heartbeat(said.append, 0.01)
+    heartbeat = Heartbeat(said.append, lambda: None, 0.01)
     heartbeat.announce(None)
     eventually(lambda: len(said) > 3)
     heartbeat.announce("it has stopped")
     heartbeat.end()
     assert said == [None] * (len(said) - 1) + ["it has stopped"]
+
+
+def test_a_heartbeat_that_hangs_does_not_hold_up_a_stop():
+    hangs, is_over = threading.Event(), threading.Event()
+
+    def hang(_):
+        hangs.set()
+        is_over.wait(60)
+
+    def stop():
+        raise StoppedError
+
+    heartbeat = Heartbeat(hang, stop, 0.01)
+    heartbeat.is_on = True
+    assert hangs.wait(60)
+    with pytest.raises(StoppedError):
+        heartbeat.announce("the app paused training")
+    heartbeat.end(), is_over.set()

@@ -1,5 +1,6 @@
 """A backbone is fetched once, and a sample's features are computed once."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,16 @@ def test_a_forgotten_photo_leaves_no_features_in_the_state_folder(world, compute
         device.remove(TEST[0])
     stored = [file.read_bytes() for file in STORE.parent.rglob("*") if file.is_file()]
     assert not any(one in content for one in own for content in stored)
+
+
+def test_features_go_with_their_photos_even_if_the_cache_has_gone_first(world, computed):
+    photos = write_folder(Path("photos"), 6)
+    with world.device() as device:
+        device.train(photos, rounds=1)
+        for folder in (*photos.iterdir(), STORE.parent / "image-cache"):
+            shutil.rmtree(folder)
+        device.refresh()
+    assert computed and not any(one.tobytes() in STORE.read_bytes() for one in computed)
 
 
 def flip_bits_of_features(file):

@@ -1,12 +1,14 @@
 """Hours of a device's life, on a clock that moves only while it waits."""
 
+import os
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from edge_sdk import Phase, UnreachableError, WaitTimeoutError
+from edge_sdk import Phase, RefusedError, UnreachableError, WaitTimeoutError
 from edge_sdk.connection.transport import Work
+from edge_sdk.local import dataset
 from fedfit_core.class_changes import ClassChange
 from tests.support.harness import ADMIN
 from tests.support.images import CLASSES, patterns, write_folder
@@ -171,3 +173,52 @@ def test_a_refresh_from_a_callback_is_done_before_the_run_goes_on(stage, few):
     with world.device(on_round=on_round) as device:
         assert device.train(few, rounds=2).rounds_trained == 2
     assert [one.round for one in reports] == [1, 2] and world.counts()["start_run"] == 3
+
+
+def test_a_stream_of_samples_reaches_the_model_while_a_round_lacks_its_quorum(stage, few):
+    world = stage(quorum=2)
+
+    def rebuilds():
+        return sum(status.phase == Phase.PERSONALISING for status in world.statuses)
+
+    def script():
+        yield lambda: device.status.rounds_trained
+        before = rebuilds()
+        for seed in range(1, 9):
+            write_folder(few, 1, seed=seed)
+            yield 1
+        assert rebuilds() >= before + 3
+
+    with world.device() as device:
+        world.play(device, few, script())
+
+
+def test_a_coordinator_that_takes_every_run_for_a_copy_is_not_asked_without_end(stage, few):
+    def refuse(_):
+        raise RefusedError("copied", "a copy has started")
+
+    (world := stage()).faults["start_run"] = refuse
+    with world.device() as device, pytest.raises(RefusedError, match="a copy"):
+        device.train(few, rounds=1)
+    assert world.counts() == {"enrol": 2, "start_run": 2}
+
+
+def test_a_file_that_can_be_read_again_reaches_the_model(stage, few, monkeypatch):
+    monkeypatch.setattr(dataset, "_FIRST_RELOAD_SECONDS", 0)
+    world, file = stage(rounds=1), next(few.rglob("*.png"))
+    content, stamp = file.read_bytes(), file.stat()
+
+    def write(data):
+        file.write_bytes(data)
+        os.utime(file, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+
+    def script():
+        yield lambda: device.status.phase == Phase.IDLE
+        world.statuses.clear()
+        write(content)
+        yield 30
+        assert Phase.PERSONALISING in {status.phase for status in world.statuses}
+
+    write(bytes(len(content)))
+    with world.device() as device:
+        world.play(device, few, script())

@@ -50,7 +50,11 @@ STALE = {"progress": progress(version=4), "personalised_at": NOW - 5}
         (step(progress=None, takes_part=False), CheckIn("it only fetches a model")),
         (step(personalised_from=None), Do.PERSONALISE),
         (step(seen=LATEST, personalised_from=None), Do.ASK),
-        (step(seen=LATEST, personalised_from=None, asked_with=""), Do.PERSONALISE),
+        (
+            step({"paused": True}, LATEST | {"obstacle": "paused"}, personalised_from=None),
+            Do.PERSONALISE,
+        ),
+        (step(seen=LATEST, personalised_from=None, has_asked=True), Do.PERSONALISE),
         (step(seen=LATEST | {"has_labels": False}, personalised_from=None), Do.PERSONALISE),
         (step(DONE, LATEST, now=NOW + 16, personalised_from=None, **LEFT), Do.PERSONALISE),
         (step({"must_list": True}), Do.LOAD),
