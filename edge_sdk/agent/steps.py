@@ -182,7 +182,9 @@ def may_rest(run: Run, seen: Situation) -> bool:
 def _taking_part(
     run: Run, session: Session, progress: Progress, seen: Situation, now: float
 ) -> Step:
-    upkeep = _upkeep(run, session, seen, now, _LISTING_GAP_SECONDS)
+    # Its last update is in. Putting this off would only start the worker a second time.
+    share = math.inf if seen.is_up_to_date and session.has_asked else _PERSONALISING_SHARE
+    upkeep = _upkeep(run, session, seen, now, _LISTING_GAP_SECONDS, share)
     step = _next_in_round(run, session, progress, seen, now)
     # New samples go out first, as the version that they bring has to be personalised anyway.
     is_news = step == Do.ASK and seen.has_new_samples and not session.has_asked

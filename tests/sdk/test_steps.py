@@ -64,6 +64,10 @@ STALE = {"progress": progress(version=4), "personalised_at": NOW - 5}
         (step(seen={"listing_seconds": 0.3}, now=NOW + 201), Do.LOAD),
         (step(**STALE, personalising_seconds=0.4), Do.PERSONALISE),
         (step(**STALE, personalising_seconds=0.6), Do.ASK),
+        (
+            step(seen={"is_up_to_date": True}, **STALE, personalising_seconds=9, has_asked=True),
+            Do.PERSONALISE,
+        ),
         (step(seen={"lacks_model": True}, **STALE, personalising_seconds=9), Do.PERSONALISE),
         (step(seen={"has_update": True, "obstacle": "hot"}), Do.UPLOAD),
         (step(seen={"has_update": True, "obstacle": "hot"}, is_collecting=True), CheckIn("hot")),
