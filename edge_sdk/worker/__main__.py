@@ -14,6 +14,7 @@ from typing import IO, Any, NoReturn
 
 from edge_sdk.worker.link import Link, as_fedfit_error
 from fedfit_core.support.process import take_standard_input, without_collection
+from fedfit_core.support.records import build_validators_late
 
 
 class _PipeLink(Link):
@@ -95,6 +96,7 @@ def main() -> NoReturn:
     link = _PipeLink(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)
     _step_back()
+    build_validators_late()
     jobs, pipe = queue.SimpleQueue[Any](), take_standard_input()
     threading.Thread(target=_watch_parent, args=(os.getppid(),), daemon=True).start()
     # Unpickling the first job imports what the jobs need.

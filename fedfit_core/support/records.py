@@ -10,19 +10,26 @@ from fedfit_core.support.errors import InputError
 
 _MOST_MISTAKES_SHOWN = 5
 
-# Validators are built on first use, as a worker or a command needs few of them.
-
 
 class StrictRecord(BaseModel):
     """For what people write, where an unknown key is a typing mistake."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class OpenRecord(BaseModel):
     """For what programs exchange, where an unknown key comes from a later release."""
 
-    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+
+def build_validators_late() -> None:
+    """Of the records that are imported from now on, each on its first use.
+
+    That shortens a process's start, but is safe only where a single thread validates.
+    """
+    for base in (StrictRecord, OpenRecord):
+        base.model_config["defer_build"] = True
 
 
 def describe_mistakes(errors: Iterable[Mapping[str, Any]]) -> str:
