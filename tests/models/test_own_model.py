@@ -31,7 +31,7 @@ def as_input(examples):
 @cache
 def trained():
     torch.manual_seed(0)
-    module, examples = modules.Residual(), patterns(96)
+    module, examples = modules.Residual(), patterns(48)
     optimiser = torch.optim.Adam(module.parameters(), 0.01)
     for _ in range(40):
         optimiser.zero_grad()

@@ -39,7 +39,7 @@ def test_secure_rounds_outlast_a_kill_in_every_phase(tmp_path, location):
         options = {"token": created["join_token"], "budget": Budget(macs_fraction=1 / 32)}
         options |= {"state_dir": f"state{number}", "require_secure_aggregation": True}
         with Device(proxy.url, **options) as device:
-            result = device.train(write_folder(Path(f"photos{number}"), 60, number), timeout=300)
+            result = device.train(write_folder(Path(f"photos{number}"), 30, number), timeout=300)
             return result.rounds_trained, accuracy(device.predict, patterns(60, seed=9))
 
     with ExitStack() as stack:
@@ -48,7 +48,7 @@ def test_secure_rounds_outlast_a_kill_in_every_phase(tmp_path, location):
             stack.enter_context(RunningCoordinator(tmp_path, location=location, name=name))
             for name in names
         ]
-        created = replicas[0].create(secure_aggregation=True, rounds=3)
+        created = replicas[0].create(secure_aggregation=True, rounds=3, settings={"batch_size": 12})
         proxy = stack.enter_context(FlakyProxy(Balancer(replicas), kill_once))
         with ThreadPoolExecutor() as pool:
             results = list(pool.map(take_part, range(3)))

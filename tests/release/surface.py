@@ -20,7 +20,8 @@ from fedfit_core.support.errors import Refusal
 from tests.release.pins import add_pins
 
 PINNED = Path(__file__).with_name("surface.txt")
-COMMANDS = Path(__file__).parents[2] / "docs/reference/commands.md"
+REFERENCE = Path(__file__).parents[2] / "docs/reference"
+COMMANDS = REFERENCE / "commands.md"
 
 
 def surface():
@@ -41,7 +42,11 @@ def surface():
         **{f"method {name}": set(method_named(name).settings.model_fields) for name in methods},
         "error codes": {code.value for code in Refusal},
         "metrics": {name for name in metrics if name.startswith("fedfit_")},
-        "variables": set(re.findall(r"\bFEDFIT_\w+", COMMANDS.read_text())),
+        "variables": {
+            name
+            for page in (COMMANDS, REFERENCE / "python.md")
+            for name in re.findall(r"\bFEDFIT_\w+", page.read_text("utf-8"))
+        },
     }
 
 
@@ -57,7 +62,7 @@ def described(path, value):
     elif issubclass(value, enum.Enum):
         yield path, {f"{member.name}={member.value}" for member in value}
     elif issubclass(value, Exception):
-        yield path, {base.__name__ for base in value.__mro__[1:-2]}
+        yield path, {base.__name__ for base in value.__mro__[1:-2]} | attributes(value)
     elif dataclasses.is_dataclass(value):
         yield path, {field.name for field in dataclasses.fields(value)}
     elif hasattr(value, "model_fields"):
@@ -69,6 +74,14 @@ def described(path, value):
         for name, member in members.items():
             if inspect.isfunction(member):
                 yield f"{path}.{name}()", set(arguments(member))
+
+
+def attributes(error):
+    """Those that it sets, and that its docstring names."""
+    if not inspect.isfunction(error.__init__):
+        return set()
+    _, *wanted = inspect.signature(error.__init__).parameters
+    return {f".{name}" for name in vars(error(*wanted)) if f"`{name}`" in error.__doc__}
 
 
 def arguments(function):

@@ -1,14 +1,17 @@
-"""Sound and motion through real processes: commands, the SDK, the simulator and the examples."""
+"""Sound and motion from end to end: commands, the SDK, the simulator and the examples."""
 
-import subprocess
-import sys
+import io
+import runpy
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import soundfile
 
 from edge_sdk import Budget, Device
 from fedfit import Admin
+from tests.support.scenarios import without_workers
 from tests.support.server import ADMIN_TOKEN, eventually, fedfit, fedfit_json
 from tests.support.signals import (
     MOVES,
@@ -25,8 +28,9 @@ QUICK = ("--sizes", "1", "--rounds", "2")
 
 
 def example(name, *arguments):
-    command = [sys.executable, EXAMPLES / name, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    with patch("sys.argv", [name, *map(str, arguments)]), redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return printed.getvalue().splitlines()
 
 
 def test_words_are_learnt_and_heard(server):
@@ -109,6 +113,7 @@ def test_the_simulator_sums_signals_under_masks():
         '[[tiers]]\nname = "t"\nmacs_fraction = 0.25\n'
         'devices = ["a", "b", "c"]\nlatecomers = ["d"]'
     )
-    (run,) = fedfit_json("simulate", "s.toml", "--workers", "1")["runs"]
+    with without_workers():
+        (run,) = fedfit_json("simulate", "s.toml")["runs"]
     counts = [(one["images"], one["test_images"]) for one in run["devices"]]
     assert counts == [(30, 15)] * 3 + [(0, 15)] and run["latecomer_accuracy"] > 0.9

@@ -13,15 +13,15 @@ import psutil
 import pytest
 from PIL import Image
 
-from tests.support.scenarios import TIERS, without_cpu_seconds, write_scenario
+from tests.support.scenarios import TIERS, without_cpu_seconds, without_workers, write_scenario
 from tests.support.server import FEDFIT, eventually, fedfit, fedfit_json
 
 # This method keeps state on the devices as well as in the coordinator.
 SIMULATE = ("simulate", "scenario.toml", "--method", "lgmix", "--seed", "3")
-TOP = """rounds = 8
+TOP = """rounds = 6
 devices_per_round = 3
 curve_points = 2
-settings = { min_steps = 4, batch_size = 8 }"""
+settings = { min_steps = 2, batch_size = 8 }"""
 
 CLUSTER = """
 import sys
@@ -33,7 +33,7 @@ sys.stdin.read()
 
 
 def write():
-    write_scenario(TOP, TIERS.replace('"small"', '"$small_[b]$"') + "dropout = 0.3", "images = 32")
+    write_scenario(TOP, TIERS.replace('"small"', '"$small_[b]$"') + "dropout = 0.3", "images = 16")
 
 
 def outcome(report):
@@ -62,7 +62,7 @@ def test_a_killed_run_resumes_on_more_cores_to_the_same_result(expected):
         workers = psutil.Process(killed.pid).children()
         killed.send_signal(signal.SIGKILL)
     resumed = fedfit(*SIMULATE, "--workers", 2, "--json")
-    assert "resuming after round" in resumed.stderr and "after round 8" not in resumed.stderr
+    assert "resuming after round" in resumed.stderr and "after round 6" not in resumed.stderr
     assert outcome(json.loads(resumed.stdout)) == expected
     assert all(
         0 < expected[f"{kind}_accuracy"] <= 1 for kind in ("personal", "generic", "latecomer")
@@ -73,7 +73,8 @@ def test_a_killed_run_resumes_on_more_cores_to_the_same_result(expected):
 def test_several_methods_share_a_table_and_a_plot():
     write()
     flags = ("--method", "fedfit,local", "--rounds", 1, "--out", "out", "--workers", 1)
-    table = fedfit("simulate", "scenario.toml", *flags).stdout
+    with without_workers():
+        table = fedfit("simulate", "scenario.toml", *flags).stdout
     runs = json.loads(Path("out/results.json").read_text())["runs"]
     rows = [line.split()[:2] for line in table.splitlines()]
     for run in runs:

@@ -1,28 +1,18 @@
 """The engine, with its jobs computed in this process."""
 
-import threading
 from pathlib import Path
 
 import pytest
 
 from edge_sdk import InputError, StateError
-from edge_sdk.worker.link import Link
 from fedfit.bench.results import DeviceResult, Results
 from fedfit.simulation.experiment import plan_experiment
 from fedfit.simulation.run import open_simulation
-from tests.support.scenarios import TIERS, fleet_for
+from tests.support.scenarios import TIERS, InlineBackend, fleet_for
 
 ONE_DEVICE = '[[tiers]]\nname = "only"\ndevices = 1\nmacs_fraction = "1/32"\n'
 QUICK = "curve_points = 0\nsettings = { min_steps = 2 }\nrounds = "
 FEW = "images = 16"
-
-
-class InlineBackend:
-    slots, _turn = 1, threading.Lock()
-
-    def run(self, job, *args):
-        with self._turn:
-            return job(Link(), *args)
 
 
 @pytest.fixture
@@ -120,7 +110,8 @@ def test_a_slow_device_picks_the_size_that_fits_its_round_time(backend):
 
 def test_the_figures_follow_from_the_devices_scores(backend):
     top = "rounds = 4\ndevices_per_round = 3\ncurve_points = 2\ntarget_accuracy = 0.3"
-    _, result = simulate(backend, fleet_for(top, split="kind = 'dirichlet'"), "fedfit")
+    fleet = fleet_for(top, split="kind = 'dirichlet'")
+    _, result = simulate(backend, fleet, "fedfit", min_steps=10, batch_size=12)
     *own, late = result.devices
     assert result.personal_accuracy == pytest.approx(sum(one.accuracy for one in own) / 4)
     right = sum(one.accuracy * one.test_images for one in own)
@@ -144,8 +135,9 @@ def test_budgets_can_be_ignored_for_a_reference(backend):
 
 def test_fine_tuning_trains_a_latecomer_that_has_nothing_shared_to_start_from(backend):
     endings = [{"personal_head": False, "fine_tuning_epochs": epochs} for epochs in (0, 40)]
-    _, plain, tuned = simulate(backend, fleet_for(QUICK + "1"), "local", endings)
-    assert plain.generic_accuracy is None and tuned.tiers["small"].macs_share <= 1 / 32
+    fleet = fleet_for(QUICK + "1", ONE_DEVICE + "latecomers = 1", "images = 48")
+    _, plain, tuned = simulate(backend, fleet, "local", endings, batch_size=12)
+    assert plain.generic_accuracy is None and tuned.tiers["only"].macs_share <= 1 / 32
     assert plain.latecomer_accuracy < 0.6 < 0.9 < tuned.latecomer_accuracy
 
 
@@ -181,8 +173,9 @@ def test_a_median_holds_where_a_plain_mean_is_wrecked_by_one_device_in_five(back
         methods.robust.policy.average = "median"
     """
     tier = ONE_DEVICE.replace("devices = 1", "devices = 5")
-    _, robust = simulate(backend, fleet_for(top + QUICK + "4", tier), "robust", min_steps=12)
-    _, plain = simulate(backend, fleet_for(top + QUICK + "1", tier), "plain", min_steps=12)
+    short = {"min_steps": 12, "batch_size": 12}
+    _, robust = simulate(backend, fleet_for(top + QUICK + "4", tier), "robust", **short)
+    _, plain = simulate(backend, fleet_for(top + QUICK + "1", tier), "plain", **short)
     assert plain.generic_accuracy < 0.7 and robust.generic_accuracy > 0.9
 
 

@@ -1,7 +1,7 @@
 """The shipped device and coordinator code in one process, on real state folders and SQLite."""
 
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from edge_sdk import Budget
 from edge_sdk.agent.enrolment import Membership
@@ -34,14 +34,20 @@ class Fleet:
         folder.mkdir(exist_ok=True)
         request = NewFederation(**{"name": "f", "classes": CLASSES, "image_size": SIDE} | fields)
         self.spec = request.to_spec()
-        with closing(Database(str(folder / "db"))) as database:
-            self._token = Coordinator(database).administration.create(ADMIN, request, start)
+        self._database = Database(str(folder / "db"))
+        with self.coordinator() as coordinator:
+            self._token = coordinator.administration.create(ADMIN, request, start)
+
+    @contextmanager
+    def coordinator(self):
+        """A new one, on new connections. Only the compiled queries are kept."""
+        with closing(self._database):
+            yield Coordinator(self._database)
 
     def run(self, rounds, devices=None):
         """Starts everything from disk, and returns each device's ONNX file after the rounds."""
         devices = devices or self.devices
-        with closing(Database(str(self.folder / "db"))) as database:
-            coordinator = Coordinator(database)
+        with self.coordinator() as coordinator:
             members = {name: self._open(coordinator, name, *devices[name]) for name in devices}
             for _ in range(rounds):
                 tasks = [member.request_task(10**6).task for member, _ in members.values()]
@@ -60,8 +66,8 @@ class Fleet:
             return files
 
     def roll_back(self, version):
-        with closing(Database(str(self.folder / "db"))) as database:
-            Coordinator(database).administration.roll_back(ADMIN, self.spec.name, version)
+        with self.coordinator() as coordinator:
+            coordinator.administration.roll_back(ADMIN, self.spec.name, version)
 
     def _open(self, coordinator, name, fraction, images):
         state, transport = StateFolder(self.folder / name), DirectTransport(coordinator)

@@ -1,10 +1,13 @@
 """Small scenarios over the pattern images."""
 
+import threading
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
+from edge_sdk.worker.link import Link
 from fedfit.simulation.fleet import build_fleet
 from fedfit.simulation.scenario import load_scenario
 from tests.support.images import CLASSES, patterns
@@ -22,6 +25,24 @@ devices = 2
 macs_fraction = "1/32"
 """
 _patterns = cache(patterns)
+
+
+class InlineBackend:
+    """It computes the devices' jobs in this process."""
+
+    slots, _turn = 1, threading.Lock()
+
+    def run(self, job, *args):
+        with self._turn:
+            return job(Link(), *args)
+
+    def stop(self):
+        pass
+
+
+def without_workers():
+    """For `fedfit simulate` in this process."""
+    return patch("fedfit.commands.simulate.LocalBackend", lambda *_: InlineBackend())
 
 
 def write_scenario(top="rounds = 3", tiers=TIERS, split='kind = "iid"'):
