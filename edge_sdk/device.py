@@ -107,7 +107,9 @@ class Device:
         membership = Membership(
             transport, state, join_token, name or platform.node() or _NAMELESS, renames=bool(name)
         )
-        self._local = local = LocalModel(state, budget, options.threads, self._channel_order)
+        self._local = local = LocalModel(
+            state, budget, options.threads, self._channel_order, self._refit
+        )
         self._labels = labels = Labels(state, self._read_spec)
         setup = Setup(
             self._host,
@@ -184,7 +186,16 @@ class Device:
         saved = self._state.saved
         model = saved.model.info if saved.model else None
         phase, detail, fraction = self._runner.activity
-        return Status(phase, detail, saved.rounds_trained, model, self._runner.error, fraction)
+        return Status(
+            phase,
+            detail,
+            saved.rounds_trained,
+            model,
+            self._runner.error,
+            fraction,
+            saved.waiting,
+            self._state.batches.book.set_aside,
+        )
 
     @property
     def epsilon_spent(self) -> float:
@@ -206,13 +217,20 @@ class Device:
         return Stream(self._predictor, **options)
 
     def export(self, path: PathLike) -> Path:
-        """Write the model in use as one self-contained ONNX file.
+        """Write the model in use as one self-contained ONNX file, which describes no single image.
+
+        It knows a correction as well as its head can. A class that only this device has taught
+        needs four images.
 
         A path that ends in `.safetensors` gets that format instead, for `load_module`.
         """
         require_known_format(target := expanded(path))
-        self._local.apply_corrections()
-        content = self._runner.obtain(self._local.read, partial(Run, rounds=0))
+        self._local.learn_corrections()
+        content = self._runner.obtain(self._local.for_others, partial(Run, rounds=0))
+        if (saved := self._state.saved.model) and (kept := saved.exported_classes):
+            names = (name for name, own in zip(saved.info.classes, kept, strict=True) if not own)
+            if lacking := [name for name in names if name in self._state.saved.waiting]:
+                logger.warning("%s does not know %s: too few images", target, ", ".join(lacking))
         if target.suffix.lower() == ".safetensors":
             from fedfit_core.formats.model_file import encode_model
             from fedfit_export.graph import model_in
@@ -254,6 +272,9 @@ class Device:
         """
         self._runner.run(Run.of(Errand(Chore.REJOIN)))
         self._local.unload()
+
+    def _refit(self) -> None:
+        self._runner.hand_over(Errand(Chore.REFIT, needs_model=False))
 
     def _predictor(self) -> Predictor:
         local = self._local

@@ -47,11 +47,14 @@ def load_samples(
     is_complete: bool = True,
     features: FeatureStore | None = None,
     backbones: Collection[str] = (),
+    barred: Collection[int] = (),
 ) -> LocalSamples:
     """The features of a sample that has gone, or of a backbone that has, go too."""
     images = SampleCache(cache, modality_of(spec.blueprint.image), spec.class_index)
     try:
-        return images.load(sources, link.progress, verify=verify, is_complete=is_complete)
+        return images.load(
+            sources, link.progress, verify=verify, is_complete=is_complete, barred=barred
+        )
     finally:
         if features:
             features.keep_only(images.ids(), backbones)

@@ -33,6 +33,10 @@ class Status:
     """What ended the last run, in phase `FAILED`."""
     progress: float | None = None
     """From 0 to 1, while images are decoded."""
+    waiting: dict[str, int] = field(default_factory=dict)
+    """For each class, the labelled images that are too few to be sent. They count here."""
+    set_aside: str | None = None
+    """Why some of what it has sent does not count in the shared model."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,9 @@ class TrainingResult:
     """Why the shared model may be poor."""
     macs_fraction: float = 1
     """The size of the model in use, as a share of the full model's computation."""
+    waiting: dict[str, int] = field(default_factory=dict)
+    set_aside: str | None = None
+    """Both as in `Status`."""
 
     @property
     def hold_out_interval(self) -> tuple[float, float] | None:

@@ -22,6 +22,7 @@ from fedfit_core.model.signals import KINDS
 from fedfit_core.model.slicing import Rung, build_ladder, check_selection
 from fedfit_core.model.tensors import Arrays, Widths
 from fedfit_core.options import (
+    MOST_RUNGS,
     FederationOptions,
     Policy,
 )
@@ -43,7 +44,10 @@ class NewFederation(FederationOptions):
     blueprint: Blueprint | None = Field(default=None, description="A model of your own instead")
     origin: Origin = Field(default=Origin(), description="Only for a request that has weights")
     ladder: tuple[Rung, ...] | None = Field(
-        default=None, min_length=1, max_length=17, description="A searched one, in place of `sizes`"
+        default=None,
+        min_length=1,
+        max_length=MOST_RUNGS,
+        description="A searched one, in place of `sizes`",
     )
 
     @model_validator(mode="before")

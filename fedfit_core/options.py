@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fedfit_core.model.blueprint import ImageFormat
 
 JOIN_TOKEN_DAYS = 30
+MOST_RUNGS = 17
 MOST_CLASSES = 10_000
 LEAST_EPSILON, MOST_EPSILON = 0.01, 1e6
 MOST_DIRECTIONS = 256

@@ -66,7 +66,9 @@ def checked_result(
         if not -MAX_MAGNITUDE <= array.min(initial=0) <= array.max(initial=0) <= MAX_MAGNITUDE:
             flaw = f"{name!r} came out as NaN, or beyond {MAX_MAGNITUDE:g}"
             return Aggregate(base, clipped, rungs, flaw)
-    return Aggregate(SharedState(weights, extras, base.repairs), clipped, rungs, None)
+    return Aggregate(
+        SharedState(weights, extras, base.repairs, state.batches), clipped, rungs, None
+    )
 
 
 class Bounds:
@@ -114,11 +116,7 @@ class Bounds:
             if scale != 1:
                 arrays[name] = scale * arrays[name]
         report = report.model_copy(update={"images": int(min(report.images, self._most_images))})
-        # Second moments grow with the square of the features.
-        weight = share**2 * report.images / update.report.images
-        return replace(
-            update, payload=replace(payload, arrays=arrays), report=report, weight=weight
-        )
+        return replace(update, payload=replace(payload, arrays=arrays), report=report, weight=share)
 
     def _bounded_statistic(self, name: str, change: Array) -> Array:
         """Statistics are on the scale of their layer's outputs, not on that of the weights."""

@@ -57,7 +57,7 @@ class Sweeper:
             has_closed_one, latest = await asyncio.to_thread(self._sweep, self.waiting.watched)
             self.waiting.learn(latest, began)
             await asyncio.sleep(_REST_SECONDS)
-            if has_closed_one or began >= self._tidy_at:
+            if has_closed_one or began >= self._tidy_at or self._coordinator.closing.owes_scrub:
                 await asyncio.to_thread(self._tidy)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._nudged.wait(), TICK_SECONDS)
@@ -81,6 +81,9 @@ class Sweeper:
                 self._metrics.aggregation_seconds.time(),
             ):
                 closing.publish(round_)
+        with self._surviving("make a version without what was withdrawn"):
+            for federation_id in self._coordinator.settling.left_over():
+                self._coordinator.settling.settle(federation_id)
         self._swept_at = time.monotonic()
         return bool(due)
 

@@ -6,11 +6,13 @@ from fedfit_coordinator.admin.access import Access
 from fedfit_coordinator.admin.federations import Administration
 from fedfit_coordinator.admin.inspection import Inspection
 from fedfit_coordinator.admin.validation import Validation
+from fedfit_coordinator.batch_lists import BatchLists
 from fedfit_coordinator.channels.masked import Groups
 from fedfit_coordinator.registry import Registry
 from fedfit_coordinator.rounds.closing import Closing
 from fedfit_coordinator.rounds.deadlines import SteadyClock
 from fedfit_coordinator.rounds.downloads import Downloads, LatestVersions
+from fedfit_coordinator.rounds.settling import Settling
 from fedfit_coordinator.rounds.tasks import Leasing, Uploads
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.listings import Listings
@@ -27,14 +29,16 @@ class Coordinator:
         silence_seconds: float = SILENCE_SECONDS,
     ) -> None:
         clock, latest = clock or SteadyClock(), LatestVersions()
-        self.administration = Administration(database, clock)
+        self.settling = settling = Settling(database, clock, latest)
+        self.administration = Administration(database, clock, settling)
         self.inspection = Inspection(database, clock)
         self.listings = Listings(database, clock)
-        self.access = Access(database, clock)
+        self.access = Access(database, clock, settling)
         self.registry = Registry(database, clock)
         self.leasing = Leasing(database, clock, silence_seconds)
         self.downloads = Downloads(database, clock, latest)
         self.uploads = Uploads(database, clock, silence_seconds)
+        self.batch_lists = BatchLists(database, clock, settling)
         self.pieces = Pieces(database, clock)
         self.validating = Validation(database, clock, latest)
         self.groups = Groups(database, clock)

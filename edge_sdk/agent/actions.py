@@ -68,9 +68,9 @@ class Actions:
 
     def begin(self) -> None:
         self._load()
-        if self._participant.must_withdraw:
+        if not self._dataset.images:
             # Before a lack of images can end the run.
-            self._check_in("it has no labelled images")
+            self._participant.sync()
         self._session.takes_part = self._decide_to_take_part()
 
     def close(self, error: BaseException | None) -> None:
@@ -89,12 +89,13 @@ class Actions:
         return Situation(
             obstacle=self._supervisor.obstacle(),
             has_labels=self._dataset.examples is not None,
+            has_too_few=self._has_too_few,
             contents=self._dataset.contents,
             listing_seconds=self._dataset.listing_seconds,
             has_new_samples=participant.has_new_samples(),
             is_up_to_date=rung is not None and participant.is_up_to_date(rung),
             has_update=participant.has_update(takes_part=session.takes_part),
-            must_withdraw=participant.must_withdraw,
+            must_sync=participant.batches.is_due,
             lacks_model=lacks_model,
             has_latest_model=not lacks_model
             and progress is not None
@@ -103,7 +104,7 @@ class Actions:
 
     def take(self, step: Step) -> None:
         session = self._session
-        if step not in (Do.LOAD, Do.PERSONALISE):
+        if step not in (Do.LOAD, Do.SYNC, Do.PERSONALISE):
             session.upkeep_done.clear()
         match step:
             case CheckIn(absence):
@@ -112,6 +113,8 @@ class Actions:
                 self._poll(step)
             case Do.LOAD:
                 self._load()
+            case Do.SYNC:
+                self._participant.sync()
             case Do.PERSONALISE:
                 self._personalise()
             case Do.ASK:
@@ -122,6 +125,19 @@ class Actions:
                 self._upload()
             case Do.FINISH:
                 self._finish()
+
+    def refit(self) -> None:
+        """From the last download, as the coordinator may be away."""
+        self._load()
+        result = self._participant.personalise(online=False, may_train=False)
+        if result and self._session.personalised_from:
+            self._session.personalised_from = (result.served.version, self._dataset.contents)
+            self._session.owes_fine_tuning = self._participant.personaliser.owes_fine_tuning
+
+    @property
+    def _has_too_few(self) -> bool:
+        images = self._dataset.images
+        return bool(images and not self._dataset.examples and images.labelled())
 
     def _decide_to_take_part(self) -> bool:
         run, participant, images = self._run, self._participant, self._dataset.images
@@ -136,6 +152,8 @@ class Actions:
             logger.warning("only fetching models: %s", reason)
             self._session.inability = "its images have spent their epsilon"
             return run.follows
+        if self._has_too_few and not run.follows:
+            return False
         if self._dataset.examples is None and not run.follows:
             unlabelled = "no image has a label (put each in its class's folder)"
             lack = unlabelled if images else "no images"
@@ -157,6 +175,7 @@ class Actions:
         if session.progress and progress.version < session.progress.version:
             # It was restored, so a repeat finds out at once whether it has the last update.
             session.trained_rung = None
+            self._participant.batches.hear(None)
         self._progress = session.progress = progress
         session.heard_at = self._now()
         if not is_done(run, session):
@@ -183,7 +202,7 @@ class Actions:
         try:
             # A stray folder is a mistake at first. Later it must not stop all the other images.
             skip_strays = run.follows and (run.record.data or run.record.training)
-            self._dataset.load(self._data, skip_strays=skip_strays)
+            self._participant.load(self._data, skip_strays=skip_strays)
         except MostlyUnreadableError as error:
             # In a watched folder, the first photos may still be on their way.
             if not run.follows:

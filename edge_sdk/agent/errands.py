@@ -31,23 +31,25 @@ def advance(errand: Errand, setup: Setup, supervisor: Supervisor) -> bool:
             errand.chore = Chore.FETCH
             errand.needs_model &= not has_rebuilt
             return False
+        case Chore.REFIT:
+            _rebuild(setup, supervisor, online=False, is_quick=True)
         case Chore.FETCH:
             return _rebuild(setup, supervisor, online=True)
     return True
 
 
-def _rebuild(setup: Setup, supervisor: Supervisor, *, online: bool) -> bool:
+def _rebuild(setup: Setup, supervisor: Supervisor, *, online: bool, is_quick: bool = False) -> bool:
     state, membership = setup.local.state, setup.membership
     if (path := last_data(state)) and not Path(path).exists():
         logger.warning("%s has gone, so the model is rebuilt without it", path)
         path = None
     enrolment = membership.start_run() if online else state.saved.enrolment or membership.enrol()
     with closing(setup.participant(enrolment, supervisor)) as participant:
-        participant.dataset.load(path, skip_strays=True)
-        may_train = not supervisor.obstacle()
+        participant.load(path, skip_strays=True)
+        may_train = not (is_quick or supervisor.obstacle())
         has_rebuilt = participant.personalise(online=online, may_train=may_train) is not None
-        if state.saved.kept.is_retracted:
+        if state.batches.book.forgotten and not is_quick:
             # If it cannot be told now, the next run tells it.
             with suppress(FedfitError):
-                participant.check_in("it has no labelled images")
+                participant.sync()
     return has_rebuilt

@@ -24,6 +24,8 @@ class Chore(Enum):
     REJOIN = auto()
     REBUILD = auto()
     """The personal model, from the last download."""
+    REFIT = auto()
+    """The same after new labels. It never needs the coordinator, and work under way goes first."""
     FETCH = auto()
     """The same from the latest version, if there is no such download or it is out of date."""
 

@@ -70,8 +70,8 @@ class Loop:
         is_resting = isinstance(step, Wait) and step.rests
         self.supervisor.begin_step(
             lambda: (
-                (step != Do.ERRAND and bool(run.errands))
-                or (is_resting and run.must_list and not run.paused)
+                any(step not in _goes_before(errand) for errand in run.errands)
+                or (is_resting and run.must_list)
             )
         )
         try:
@@ -94,8 +94,7 @@ class Loop:
             self.supervisor.report(step.phase, step.detail)
             self.supervisor.sleep(step.seconds)
         elif step == Do.ERRAND:
-            self._disconnect()
-            if errands.advance(self._run.errands[0], self._setup, self.supervisor):
+            if self._advance(self._run.errands[0]):
                 self._run.errands.pop(0).done.set_result(None)
         elif self._actions is None:
             self._connect()
@@ -103,6 +102,13 @@ class Loop:
             self._actions.take(step)
             if self._actions.is_outdated:
                 self._disconnect()
+
+    def _advance(self, errand: Errand) -> bool:
+        if self._actions and errand.chore == Chore.REFIT:
+            self._actions.refit()
+            return True
+        self._disconnect()
+        return errands.advance(errand, self._setup, self.supervisor)
 
     def _connect(self) -> None:
         run, setup = self._run, self._setup
@@ -203,3 +209,9 @@ class Loop:
         """A stop ends it, but an errand has to wait: an iterator cannot be read again."""
         self.supervisor.receive()
         self.supervisor.report(Phase.LOADING, detail, fraction)
+
+
+def _goes_before(errand: Errand) -> tuple[Do, ...]:
+    """The steps that are not cancelled for it."""
+    work = (Do.LOAD, Do.PERSONALISE, Do.TRAIN, Do.UPLOAD)
+    return (Do.ERRAND, *work) if errand.chore == Chore.REFIT else (Do.ERRAND,)

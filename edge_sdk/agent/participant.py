@@ -5,12 +5,14 @@ The loop strings them together, and so does the simulator.
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from edge_sdk import jobs
+from edge_sdk.agent.batch_keeper import BatchKeeper, BatchRecorder
 from edge_sdk.agent.downloads import Downloads
 from edge_sdk.agent.retries import QUICK_ATTEMPTS
 from edge_sdk.budget import Budget
@@ -18,6 +20,7 @@ from edge_sdk.channels import open_channel
 from edge_sdk.channels.privacy_filter import PrivacyRequirements
 from edge_sdk.connection.transport import Transport
 from edge_sdk.data.examples import LocalSamples
+from edge_sdk.data.location import Location
 from edge_sdk.engines import AUTO, usable_engines, why_unusable
 from edge_sdk.learners import learners_of, main_learner
 from edge_sdk.learners.base import RoundRequest
@@ -41,6 +44,7 @@ from fedfit_core.messages.protocol import (
     Task,
     TaskReply,
     TaskRequest,
+    UpdateReport,
 )
 from fedfit_core.support.errors import (
     Cause,
@@ -98,8 +102,13 @@ class Participant:
         )
         self._sizer = TrainingSizer(measurer)
         self.dataset = dataset = Dataset(self._learner, state, measurer, report)
+        self.batches = (
+            BatchKeeper(enrolment, state, dataset, transport)
+            if self._learner.can_withdraw
+            else BatchRecorder(enrolment, state, dataset)
+        )
         self.personaliser = Personaliser(
-            local, dataset, measurer, self._sizer, options.lean, report
+            local, dataset, measurer, self._sizer, options.lean, self.batches.counted, report
         )
         self._personal: PersonalResult
         self._lease_ends_at, self._had_fair_chance = 0.0, False
@@ -125,7 +134,7 @@ class Participant:
 
     def has_new_samples(self) -> bool:
         """Since its last update that was accepted."""
-        return self._learner.has_new_samples(self._state.saved.kept, self.dataset.fingerprint)
+        return self._learner.has_new_samples(self._state.saved.kept, self.batches.fingerprint)
 
     def is_up_to_date(self, rung: int) -> bool:
         return self._learner.is_up_to_date(self._state.saved.kept, self._source(rung))
@@ -133,30 +142,31 @@ class Participant:
     def has_update(self, *, takes_part: bool) -> bool:
         return self._state.saved.pending is not None and (takes_part or self._filter.sends_unasked)
 
-    @property
-    def must_withdraw(self) -> bool:
-        """The next check-in does that."""
-        return self._state.saved.kept.is_retracted
+    def load(self, path: Location | None, *, skip_strays: bool = False) -> None:
+        stamp = self.dataset.stamp
+        self.dataset.load(path, skip_strays=skip_strays)
+        if stamp != self.dataset.stamp:
+            self._note_waiting()
+
+    def sync(self) -> None:
+        """Withdraw the batches of samples that have gone, and learn which others are kept."""
+        self.batches.sync()
+        self._note_waiting()
 
     def lacks_model(self, progress: Progress) -> bool:
         return self._has_missed_rollback(progress) or self.personaliser.lacks_valid_model()
 
     def check_in(self, absence: str | None) -> Progress:
         """`absence` is why it will not train, or None if it will."""
-        withdraws = self.must_withdraw
         request = CheckIn(
             profile=self._read_profile(),
             will_train=absence is None,
             reason=absence,
             budget=self._measurer.limits,
-            withdraws_update=withdraws,
         )
         if absence:
             self.downloads.forget_task()
-        progress = self._transport.check_in(self._token, self._filter.check_in(request))
-        if withdraws:
-            self._state.commit(kept=Kept())
-        return progress
+        return self._transport.check_in(self._token, self._filter.check_in(request))
 
     def await_version(self, after: int, seconds: float) -> Progress:
         return self._transport.await_version(self._token, after, seconds)
@@ -169,10 +179,13 @@ class Participant:
                 if model := state.saved.withdrawn_model:
                     logger.warning("an admin has gone back to an earlier version")
                 latest = progress.model_dump(include={"rollback_version", "rollback_id"})
-                state.commit(**latest, kept=Kept(), model=model, shared=None)
+                # Statistics owe nothing to any version.
+                kept = Kept() if self._learner.takes_steps else state.saved.kept
+                state.commit(**latest, kept=kept, model=model, shared=None)
 
     def confirm_standing_update(self, checked_in: Progress) -> None:
         saved = self._state.saved
+        self.batches.hear(checked_in.standing_update)
         if self._learner.is_lost(saved.kept, checked_in.standing_update) and not saved.pending:
             self._state.commit(kept=Kept())
 
@@ -195,7 +208,8 @@ class Participant:
 
     def train(self, task: Task, waited: float = 0) -> None:
         """Leaves an update on disk, unless the round has closed or a smaller size must try."""
-        if (images := self.dataset.images) is None:
+        self.sync()
+        if not ((images := self.dataset.images) and self.dataset.examples):
             return
         widths, source = self._spec.ladder[task.rung], self._source(task.rung)
         size = self._spec.macs_fraction(widths)
@@ -211,7 +225,7 @@ class Participant:
         else:
             if is_repeat:
                 report = replace(report, images=len(images.labelled()))
-                self._channel.put_repeat(task.id, self._spec.roster_id, report, source)
+                self._channel.put_repeat(task.id, self._repeat(report.images), report, source)
 
     def upload(self, *, goes_on: bool = False, may_rest: bool = False) -> RoundReport | None:
         """The update stays on disk until the coordinator has answered for it.
@@ -246,6 +260,9 @@ class Participant:
                 return replace(report, upload_seconds=self._clock() - began)
             rounds_trained = state.saved.rounds_trained + 1
             state.commit(pending=None, kept=pending.kept, rounds_trained=rounds_trained)
+            self.batches.hear(None)
+            if not self.batches.is_due:
+                self._note_waiting()
         # Losing a race for a spare place, or waiting out an outage, is not being too slow.
         seconds, spare = self._clock() - began, pending.seconds_to_spare
         if report.accepted or (spare is not None and seconds > spare):
@@ -263,6 +280,8 @@ class Participant:
         if not online:
             last = downloads.last_served()
             return last and self.personaliser.personalise(lambda _: last, may_train=may_train)
+
+        self.sync()
 
         def fetch(rung: int) -> Served | None:
             return (has_latest and downloads.last_served(rung)) or downloads.served(rung)
@@ -287,6 +306,30 @@ class Participant:
             epsilon_spent=self._channel.stage.epsilon_spent,
             caution=progress.caution,
             macs_fraction=self._spec.macs_fraction(personal.info.widths),
+            waiting=self._state.saved.waiting,
+            set_aside=self._state.batches.book.set_aside,
+        )
+
+    def _note_waiting(self) -> None:
+        images, waiting = self.dataset.images, {}
+        if self._learner.takes_steps and images and not self.dataset.examples:
+            labels = dict(zip(images.labelled().groups, images.labelled().labels, strict=True))
+            waiting = dict(Counter(self._spec.classes[label] for label in labels.values()))
+        elif not (self._learner.takes_steps or self._spec.privacy.epsilon):
+            waiting = self.batches.waiting()
+        if waiting != self._state.saved.waiting:
+            self._state.commit(waiting=waiting)
+
+    def _repeat(self, images: int) -> UpdateReport:
+        """It names the last update only where that is the one which stands."""
+        is_named = not (self._learner.takes_steps or self._learner.can_withdraw)
+        return UpdateReport(
+            images=max(1, images),
+            steps=0,
+            loss=0,
+            seconds=0,
+            repeats=(is_named and self._state.saved.kept.digest) or "",
+            roster_id=self._spec.roster_id,
         )
 
     def _task_request(self, rung: int, may_rest: bool) -> TaskRequest:
@@ -317,6 +360,8 @@ class Participant:
             backbones=download.backbones,
             features=FeatureStore(state.features),
             download_bytes=download.fetched_bytes,
+            history=self.batches.history(task.rung),
+            family=self.batches.family,
         )
         if (trained := self._worker.run(jobs.train, request)) is None:
             return True
@@ -332,6 +377,9 @@ class Participant:
             worker_peak_bytes=trained.peak_bytes,
         )
         spare = self._lease_ends_at - self._clock() if self._had_fair_chance else None
+        self.batches.record(trained.batches)
+        # Whatever is left over then counts as new.
+        source = f"{task.rung}/" if self._learner.can_withdraw else source
         self._channel.put(task.id, trained, report, source, spare)
         self._sizer.learn_from_round(task.rung, trained.metrics, trained.peak_bytes)
         measurer.note_use(
@@ -381,4 +429,4 @@ class Participant:
         return latest != (saved.rollback_version, saved.rollback_id)
 
     def _source(self, rung: int) -> str:
-        return f"{rung}/{self.dataset.fingerprint}"
+        return f"{rung}/{self.batches.fingerprint}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from edge_sdk.agent.inbox import Errand
+from edge_sdk.agent.inbox import Chore, Errand
 from edge_sdk.agent.retries import Record
 from edge_sdk.status import Phase, TrainingResult
 from fedfit_core.messages.protocol import IDLE_CHECK_IN_SECONDS, RESTING_REASON, Progress, Task
@@ -30,6 +30,8 @@ class Do(Enum):
     CONNECT = auto()
     """Enrol, start a run under today's classes, and load the samples."""
     LOAD = auto()
+    SYNC = auto()
+    """The batches that the coordinator keeps."""
     PERSONALISE = auto()
     ASK = auto()
     """For a task."""
@@ -133,6 +135,7 @@ class Situation(NamedTuple):
     obstacle: str | None = None
     """Why it may not train now."""
     has_labels: bool = True
+    has_too_few: bool = False
     contents: str = ""
     listing_seconds: float = 0
     has_new_samples: bool = True
@@ -140,7 +143,7 @@ class Situation(NamedTuple):
     is_up_to_date: bool = False
     """The coordinator keeps an update that these samples would only give again."""
     has_update: bool = False
-    must_withdraw: bool = False
+    must_sync: bool = False
     lacks_model: bool = False
     has_latest_model: bool = False
     """The one in use is from the latest version, and within the app's present limits."""
@@ -149,14 +152,16 @@ class Situation(NamedTuple):
 def next_step(run: Run, seen: Situation, now: float) -> Step:
     if not (run.wanted or run.errands):
         return Do.END
-    if now < run.retries_at:
+    if now < run.retries_at and not (run.errands and run.errands[0].chore == Chore.REFIT):
         return Wait(Phase.WAITING, run.trouble, run.retries_at - now, polls=False)
     if run.errands and (run.has_tried or not run.wanted):
         return Do.ERRAND
     if (session := run.session) is None:
         return Do.CONNECT
-    if (progress := session.progress) is None or seen.must_withdraw:
+    if (progress := session.progress) is None:
         return CheckIn(_lack(session, seen) if session.takes_part else "it only fetches a model")
+    if seen.must_sync:
+        return Do.SYNC
     if session.task:
         return Do.TRAIN
     if seen.has_update and not session.is_collecting:
@@ -215,10 +220,10 @@ def _next_in_round(
 
 
 def _sitting_out(run: Run, session: Session, seen: Situation, obstacle: str, now: float) -> Step:
-    """A device that may not train still follows the federation, unless the app paused it."""
+    """A device that may not train still follows the federation. Paused, it only forgets."""
     if check_in := _leaving(session, obstacle, now):
         return check_in
-    if not run.paused and (step := _upkeep(run, session, seen, now, POLL_SECONDS, _IDLE_SHARE)):
+    if step := _upkeep(run, session, seen, now, POLL_SECONDS, _IDLE_SHARE):
         return step
     held_for = now - session.idle_since
     if now >= session.heard_at + min(POLL_SECONDS, SHORT_POLL_SECONDS + held_for / 4):
@@ -233,7 +238,7 @@ def _closing(run: Run, session: Session, progress: Progress, seen: Situation, no
     if session.takes_part and (step := _leaving(session, absence, now)):
         return step
     if run.result:
-        upkeep = None if run.paused else _upkeep(run, session, seen, now, POLL_SECONDS)
+        upkeep = _upkeep(run, session, seen, now, POLL_SECONDS)
         return upkeep or _rest(Phase.IDLE, FINISHED_DETAIL, seen)
     # So that the final model includes this device's last update.
     is_worth_waiting = progress.closing_soon or now <= session.told_at + _LINGER_SECONDS
@@ -255,9 +260,8 @@ def _upkeep(
     if (run.must_list or now >= lists_at) and Do.LOAD not in session.upkeep_done:
         return Do.LOAD
     due_at = session.personalised_at + session.personalising_seconds / personalising_share
-    return (
-        Do.PERSONALISE if _is_stale(session, seen) and (seen.lacks_model or now >= due_at) else None
-    )
+    is_due = seen.lacks_model or (now >= due_at and not run.paused)
+    return Do.PERSONALISE if _is_stale(session, seen) and is_due else None
 
 
 def _is_stale(session: Session, seen: Situation) -> bool:
@@ -268,7 +272,8 @@ def _is_stale(session: Session, seen: Situation) -> bool:
 
 
 def _lack(session: Session, seen: Situation) -> str | None:
-    return session.inability or (None if seen.has_labels else "it has no labelled images")
+    lack = "it has too few labelled images" if seen.has_too_few else "it has no labelled images"
+    return session.inability or (None if seen.has_labels else lack)
 
 
 def _leaving(session: Session, absence: str, now: float) -> CheckIn | None:

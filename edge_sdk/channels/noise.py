@@ -7,8 +7,8 @@ from edge_sdk.data.examples import LocalSamples
 from edge_sdk.state.ledger import Ledger
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import Enrolment, UpdateReport
+from fedfit_core.methods.batches import SUMS
 from fedfit_core.methods.directions import CLASS_SUMS, NOISE, NOISE_PARTS
-from fedfit_core.methods.statistics import SUMS
 
 
 class Stage:

@@ -42,17 +42,11 @@ class Channel:
             kept = Kept(memory=memory, remainder=error_feedback, source=source, digest=digest)
             state.commit(pending=completed(self._pending(task_id, upload, kept, report, spare)))
 
-    def put_repeat(self, task_id: int, roster_id: str, report: RoundReport, source: str) -> None:
-        """An update that only says that the last one still stands."""
+    def put_repeat(
+        self, task_id: int, facts: UpdateReport, report: RoundReport, source: str
+    ) -> None:
+        """An update that only says that there is nothing new, and which one was the last."""
         state, kept = self._state, self._state.saved.kept
-        facts = UpdateReport(
-            images=report.images,
-            steps=0,
-            loss=0,
-            seconds=0,
-            repeats=kept.digest,
-            roster_id=roster_id,
-        )
         upload = wire.encode(wire.Payload(), self.reports.update_report(facts))
         with state.changing:
             kept = kept.model_copy(update={"source": source})

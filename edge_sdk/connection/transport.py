@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from edge_sdk.connection.http import Answer, BrokenLinkError, HttpClient
 from edge_sdk.connection.transfers import Transfers
 from fedfit_core.formats import wire
+from fedfit_core.messages.batches import BatchList, BatchSync
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
@@ -50,6 +51,7 @@ class Transport(Protocol):
     def start_run(self, token: str, run: NewRun) -> RunReply: ...
     def read_spec(self, token: str) -> FederationSpec: ...
     def check_in(self, token: str, request: CheckIn) -> Progress: ...
+    def sync_batches(self, token: str, request: BatchSync) -> BatchList: ...
     def await_version(self, token: str, after: int, seconds: float) -> Progress: ...
     def request_task(self, token: str, request: TaskRequest, model_limit: int = 0) -> Work:
         """With a `model_limit`, in bytes, the task's model may come along."""
@@ -93,6 +95,9 @@ class HttpTransport:
 
     def check_in(self, token: str, request: CheckIn) -> Progress:
         return self._client.fetch(Progress, "POST", _CHECK_IN, token, request)
+
+    def sync_batches(self, token: str, request: BatchSync) -> BatchList:
+        return self._client.fetch(BatchList, "POST", "v1/device/batches", token, request)
 
     def await_version(self, token: str, after: int, seconds: float) -> Progress:
         path = "v1/device/progress"

@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -25,11 +25,13 @@ from edge_sdk.data.zips import file_of
 from edge_sdk.state.files import write_atomically, writing
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_core.support.errors import DataError
+from fedfit_core.support.wording import amount
 from fedfit_export.inputs import Modality
 
 _FORMAT = 4
 FORGOTTEN = "forgotten"
 """This file says that a sample has gone for good, until the app has acted on that."""
+_BARRED = "forgotten after this state folder was backed up. To use one after all, add it again"
 
 # So that a long first pass, if it is interrupted, need not start again.
 _SAVE_EVERY_SECONDS = 30
@@ -78,14 +80,14 @@ class SampleCache:
         *,
         verify: bool = True,
         is_complete: bool = True,
+        barred: Collection[int] = (),
     ) -> LocalSamples:
         """To `verify` reads every cached sample once. Later reads are always checked.
 
         Unless the sources are complete, the samples of other files stay for as long as those do.
+        Those with a `barred` checksum are left out.
         """
         index = self._read_index()
-        left_out = sum(source.label == REMOVED for source in sources)
-        sources = [source for source in sources if source.label != REMOVED]
         dropped = self._drop_outdated(index, sources, verify, is_complete)
         # Removed samples leave dead rows. Start afresh when they are most of the file.
         is_sparse = index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values())
@@ -104,11 +106,19 @@ class SampleCache:
                         self._save(file, index, dropped.values())
                         saved_at = time.monotonic()
                 self._save(file, index, dropped.values())
-        return self._split(index, sources, left_out)
+        return self._split(index, sources, barred)
 
     def ids(self) -> set[int]:
         """Of all the samples that it holds."""
         return {one for entry in self._read_index().entries.values() for one in entry.ids}
+
+    def checksums_by_label(self) -> dict[int, list[int]]:
+        """Under the labels that they had when they were decoded."""
+        found: dict[int, list[int]] = {}
+        for entry in self._read_index().entries.values():
+            for label, checksum in zip(entry.labels, entry.checksums, strict=True):
+                found.setdefault(label, []).append(checksum)
+        return found
 
     def _drop_outdated(
         self, index: _Index, sources: Sequence[Source], verify: bool, is_complete: bool
@@ -161,7 +171,9 @@ class SampleCache:
             return _Entry(entry.stamp, index.rows, [], [], [], None if went else str(error))
         return entry
 
-    def _split(self, index: _Index, sources: Sequence[Source], left_out: int) -> LocalSamples:
+    def _split(
+        self, index: _Index, sources: Sequence[Source], barred: Collection[int]
+    ) -> LocalSamples:
         # A correction replaces the same picture, under whatever label, in the user's own data.
         corrected = {c for s in sources if s.corrects for c in index.entries[s.path].checksums}
         rows: list[int] = []
@@ -173,13 +185,16 @@ class SampleCache:
         added_at: dict[int, int] = {}
         # Damaged samples from `add` are no sign of a wrong folder.
         lost: list[str] = []
+        left_out = forgotten = 0
         for source in sources:
             entry = index.entries[source.path]
             for offset, (checksum, own) in enumerate(zip(entry.checksums, entry.ids, strict=True)):
                 # A table may relabel a file that has not changed.
                 label = entry.labels[offset] if source.label is None else source.label
                 left_out += label == REMOVED
-                if label != REMOVED and (source.corrects or checksum not in corrected):
+                forgotten += checksum in barred
+                is_replaced = checksum in corrected and not source.corrects
+                if label != REMOVED and checksum not in barred and not is_replaced:
                     if source.corrects:
                         added_at[len(rows)] = source.modified_at
                     rows.append(entry.first_row + offset)
@@ -200,11 +215,14 @@ class SampleCache:
             store, np.array(rows, np.int64), np.array(labels, np.int64), np.arange(len(rows))
         )
         notes = (*skipped, *lost, *left_out_notice(left_out, self._classes))
+        if forgotten:
+            notes += (f"{amount(forgotten, 'image')}: {_BARRED}",)
         corrections = sorted(added_at, key=added_at.__getitem__)
         samples = LocalSamples.split(examples, checksums, thumbnails, notes, corrections)
         return replace(
             samples,
             has_unread_files=bool(skipped),
+            held=frozenset(one for entry in index.entries.values() for one in entry.checksums),
             warnings=tuple(self._modality.warnings_for(len(rows))),
         )
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfit_core.messages.batches import LEAST_SAMPLES
 from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import StateError
 from fedfit_export.inputs import Modality
@@ -27,6 +28,8 @@ OnProgress = Callable[[str, float | None], None]
 
 # Of the usual distance between two of the device's samples.
 _NEAR = 0.25
+# Of a sample's own contrast, for a device that has nothing but near-copies.
+_NEARLY_SAME, _COLOURS = 0.05, 3
 # A burst's frames have names in a row, so a sample is compared only with so many before it.
 _WINDOW, _BLOCK = 1024, 256
 
@@ -89,6 +92,12 @@ class Examples:
         ids = self.store.ids if isinstance(self.store, SampleFile) else None
         return None if ids is None else ids[self.rows].tolist()
 
+    @property
+    def checksums(self) -> list[int]:
+        if (ids := self.ids) is not None:
+            return [one % 2**32 for one in ids]
+        return [zlib.crc32(batch.data) for batch in self.batches(1)]
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -139,6 +148,8 @@ class LocalSamples:
     """The labelled ones that the app has added, the latest last. None is held out."""
     warnings: tuple[str, ...] = ()
     has_unread_files: bool = False
+    held: frozenset[int] = frozenset()
+    """The checksums of all that the cache has, even of a class that has been removed."""
 
     @classmethod
     def split(
@@ -161,12 +172,19 @@ class LocalSamples:
         labelled = examples.labels != UNLABELLED
         # A class of one burst is worth more as something to learn from.
         held_out &= np.isin(examples.labels, examples.labels[~held_out])
+        held_out &= (
+            len(np.unique(examples.groups[labelled & ~held_out])) >= LEAST_SAMPLES or ~labelled
+        )
         pairs = np.sort((examples.labels << 32 | contents)[labelled])
         fingerprint = hashlib.sha256(pairs.tobytes()).hexdigest()[:16]
         return cls(examples[~held_out], examples[held_out], skipped, fingerprint, corrections)
 
+    @property
+    def all(self) -> Examples:
+        return self.training + self.hold_out
+
     def labelled(self) -> Examples:
-        return (self.training + self.hold_out).labelled()
+        return self.all.labelled()
 
     def __len__(self) -> int:
         return len(self.training) + len(self.hold_out)
@@ -191,7 +209,10 @@ def _first_near(thumbnails: list[bytes], labels: NDArray[np.int64]) -> NDArray[n
     usual = np.median(_squared_distances(spread, spread)[np.tri(len(spread), k=-1, dtype=bool)])
     for start in range(0, len(cells), _BLOCK):
         block, window = slice(start, start + _BLOCK), slice(max(0, start - _WINDOW), start + _BLOCK)
-        near = _squared_distances(cells[block], cells[window]) <= _NEAR**2 * usual
+        # Between neighbouring cells of one colour.
+        contrast = np.square(np.diff(cells[block, ::_COLOURS].astype(np.float64))).sum(axis=1)
+        limits = np.maximum(_NEAR**2 * usual, _NEARLY_SAME**2 * _COLOURS * contrast[:, None])
+        near = _squared_distances(cells[block], cells[window]) <= limits
         near &= labels[block, None] == labels[window]
         for row in np.flatnonzero(near.sum(axis=1) > 1):
             # Only a group's first sample counts, or a slow pan would chain all into one.

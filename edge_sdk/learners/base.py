@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from edge_sdk.data.examples import Examples, LocalSamples
+from edge_sdk.learning.batching import History
 from edge_sdk.learning.compression import compress
 from edge_sdk.learning.features import FeatureStore
 from edge_sdk.learning.fit import Engine, FitConfig, FitResult, Metrics
@@ -16,6 +17,7 @@ from edge_sdk.methods import DeviceHalf
 from edge_sdk.state.saved import Kept, PendingUpdate
 from edge_sdk.worker.link import Link, peak_resident_bytes
 from fedfit_core.formats import wire
+from fedfit_core.messages.batches import Members
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Learner, ModelFacts, Task, UpdateReport
 from fedfit_core.model.tensors import MAX_MAGNITUDE, Array
@@ -50,6 +52,8 @@ class RoundRequest:
     """Those that the download names."""
     features: FeatureStore | None = None
     download_bytes: int = 0
+    history: History = History()  # noqa: RUF009
+    family: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class TrainedRound:
     metrics: Metrics
     peak_bytes: int
     images: int = 0
+    batches: tuple[Members, ...] = ()
 
 
 class DeviceLearner(ABC):
@@ -69,7 +74,7 @@ class DeviceLearner(ABC):
     takes_steps: ClassVar[bool] = False
     """If so, it runs on an engine, and each round learns more from the same samples."""
     can_withdraw: ClassVar[bool] = False
-    """Whether the last update is taken back when its samples have all gone."""
+    """Whether the coordinator keeps its batches apart, so that each can be taken back."""
 
     def __init__(self, half: DeviceHalf[Any]) -> None:
         self.half, self.spec = half, half.spec
@@ -114,12 +119,20 @@ class DeviceLearner(ABC):
             base_version=facts.version,
             roster_id=facts.roster_id,
             download_bytes=request.download_bytes or len(request.global_model),
+            family=request.family if self.can_withdraw else None,
+            members=outcome.batches if self.can_withdraw else (),
         )
         kept = wire.encode(outcome.memory) if outcome.memory else None
         upload, error_feedback = compress(
             outcome.update, report, settings, request.error_feedback, request.most_bytes
         )
-        return TrainedRound(upload, kept, error_feedback, metrics, peak_resident_bytes(), images)
+        return TrainedRound(
+            upload, kept, error_feedback, metrics, peak_resident_bytes(), images, outcome.batches
+        )
+
+    def has_enough(self, examples: Examples) -> bool:
+        """To take part in a round."""
+        return True
 
     def can_send(self, rung: int, most_bytes: float) -> bool:
         """False only for a learner that the device was not sized for."""

@@ -3,9 +3,11 @@
 import math
 from dataclasses import replace
 
+from edge_sdk.data.examples import Examples
 from edge_sdk.learners.base import DeviceLearner, RoundRequest, TrainingCost
 from edge_sdk.learning.fit import Engine, FitConfig, FitResult
 from edge_sdk.worker.link import Link
+from fedfit_core.messages.batches import LEAST_SAMPLES
 from fedfit_core.messages.protocol import Learner, ModelFacts
 
 # Past this, the warm-up's one-off costs are too small a part to be worth a second pass.
@@ -17,6 +19,11 @@ _TIMED_SECONDS = 0.15
 class Gradients(DeviceLearner):
     name = Learner.GRADIENTS
     takes_steps = True
+
+    def has_enough(self, examples: Examples) -> bool:
+        """The change that fewer samples make describes each. A recording has many windows."""
+        is_signal = self.spec.blueprint.image.has_front_end
+        return len(examples.rows if is_signal else set(examples.groups)) >= LEAST_SAMPLES
 
     def compute(self, request: RoundRequest, work: FitConfig, facts: ModelFacts) -> FitResult:
         return self.half.train(work)

@@ -1,7 +1,6 @@
 """Statistics of a frozen backbone. They suit every version, so the coordinator keeps them."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,11 +9,12 @@ import numpy as np
 from edge_sdk.learners.base import RoundRequest
 from edge_sdk.learners.statistics import Statistics
 from edge_sdk.learning.fit import FitConfig, FitResult, Metrics
+from edge_sdk.state.batch_ledger import tags_in, tags_of
 from edge_sdk.state.saved import Kept, PendingUpdate
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.messages.protocol import ModelFacts
+from fedfit_core.methods.batches import SUMS
 from fedfit_core.methods.directions import CLASS_SUMS, PROJECTION, projection_shape
-from fedfit_core.methods.statistics import SUMS
 from fedfit_core.model.tensors import Array
 from fedfit_core.privacy.noise import LARGEST_SUM, unit_steps
 
@@ -22,23 +22,28 @@ _SUMMED_AT, _SUMMED_IMAGES = "summed_at", "summed_images"
 
 
 class StandingStatistics(Statistics):
-    """Each update replaces the last. None is held out, as a head can leave any sample out again."""
+    """Each update adds batches. None is held out, as a head can leave any sample out again."""
 
     can_withdraw = True
 
     def compute(
         self, request: RoundRequest, work: FitConfig, facts: ModelFacts
     ) -> FitResult | None:
-        outcome = self._summed(request, work, facts, request.images.labelled())
-        return replace(outcome, memory=_memory(facts.version))
+        return self._batched(request, work, facts, request.images.labelled())
 
     def can_send(self, rung: int, most_bytes: float) -> bool:
         return True
+
+    def has_new_samples(self, kept: Kept, fingerprint: str) -> bool:
+        """With too few it still takes one round, so that quorums can count on it."""
+        return kept.source is None or super().has_new_samples(kept, fingerprint)
 
     def is_up_to_date(self, kept: Kept, source: str) -> bool:
         return kept.source == source
 
     def is_lost(self, kept: Kept, standing_digest: str | None) -> bool:
+        if self.can_withdraw:
+            return False
         # Under masks, sending everything again would count twice whatever it still has.
         has_some = self.spec.privacy.secure_aggregation and standing_digest is not None
         return kept.digest not in (None, standing_digest) and not has_some
@@ -58,15 +63,23 @@ class MaskedStatistics(StandingStatistics):
     def compute(
         self, request: RoundRequest, work: FitConfig, facts: ModelFacts
     ) -> FitResult | None:
-        examples = request.images.labelled()
-        checksums = [zlib.crc32(image.data) for image in examples.batches(1)]
-        earlier = work.memory.arrays[_SUMMED_IMAGES] if work.memory else np.empty((0, 2))
-        known = earlier.astype(np.int64) @ (2**16, 1)
-        if not (new := examples[~np.isin(checksums, known)]):
+        examples, secret = request.images.labelled(), request.history.secret
+        known = summed_checksums(work.memory)
+        request = replace(
+            request, history=replace(request.history, covered=set(tags_of(secret, known)))
+        )
+        if not (
+            outcome := self._batched(request, replace(work, finish_by=math.inf), facts, examples)
+        ):
             return None
-        outcome = self._summed(request, replace(work, finish_by=math.inf), facts, new)
-        summed = {_SUMMED_IMAGES: _halves(sorted({*checksums, *known}))}
-        return replace(outcome, memory=_memory(facts.version).with_extras(summed, _SUMMED_AT))
+        sent, checksums = tags_in(outcome.batches), examples.checksums
+        known |= {
+            one
+            for one, tag in zip(checksums, tags_of(secret, checksums), strict=True)
+            if tag in sent
+        }
+        summed = {_SUMMED_AT: _halves([facts.version])[0], _SUMMED_IMAGES: _halves(sorted(known))}
+        return replace(outcome, memory=Payload().with_extras(summed, _SUMMED_AT))
 
 
 class PrivateStatistics(StandingStatistics):
@@ -118,8 +131,10 @@ def is_counted_in(version: int, memory: Payload | None) -> bool:
     return memory is not None and divmod(version, 2**16) > tuple(memory.arrays[_SUMMED_AT])
 
 
-def _memory(version: int) -> Payload:
-    return Payload().with_extras({_SUMMED_AT: _halves([version])[0]}, _SUMMED_AT)
+def summed_checksums(memory: Payload | None) -> set[int]:
+    """Of the samples that have gone into a masked sum."""
+    halves = memory.arrays.get(_SUMMED_IMAGES) if memory else None
+    return set() if halves is None else set((halves.astype(np.int64) @ (2**16, 1)).tolist())
 
 
 def _halves(numbers: Sequence[int]) -> Array:

@@ -7,6 +7,7 @@ from enum import StrEnum
 from edge_sdk.data.examples import Examples
 from edge_sdk.worker.link import Link
 from fedfit_core.formats.wire import Payload
+from fedfit_core.messages.batches import Members
 from fedfit_core.messages.protocol import Task
 
 
@@ -55,3 +56,4 @@ class FitResult:
     memory: Payload | None = None
     images: int | None = None
     """How many it learnt from, if its steps do not say."""
+    batches: tuple[Members, ...] = ()

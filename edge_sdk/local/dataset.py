@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from edge_sdk import jobs
 from edge_sdk.data.added import index_named, list_added
-from edge_sdk.data.cache import FORGOTTEN
+from edge_sdk.data.cache import FORGOTTEN, SampleCache
 from edge_sdk.data.examples import Examples, LocalSamples
 from edge_sdk.data.location import (
     FOR_TRAINING,
@@ -24,10 +24,11 @@ from edge_sdk.data.sources import Source, list_sources
 from edge_sdk.learners.base import DeviceLearner
 from edge_sdk.learning.features import FeatureStore
 from edge_sdk.sizing.measuring import Measurer
+from edge_sdk.state.batch_ledger import tags_in, tags_of
 from edge_sdk.state.files import writing
 from edge_sdk.state.folder import StateFolder
-from edge_sdk.state.saved import Kept
 from edge_sdk.status import Phase
+from fedfit_core.messages.batches import EARLIER
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.support.classes import REMOVED
 from fedfit_core.support.errors import DataError
@@ -59,7 +60,8 @@ class Listing(NamedTuple):
             indices = tuple(index_named(names, classes) for names in state.saved.labels)
             sources = [source._replace(indices=indices) for source in sources]
         sources += list_added(state.added_images, state.saved.labels, classes)
-        stamp = hashlib.sha256(ascii((sources, remarks.skipped)).encode()).hexdigest()
+        listed = (sources, remarks.skipped, *sorted(state.batches.book.barred))
+        stamp = hashlib.sha256(ascii(listed).encode()).hexdigest()
         return cls(sources, remarks, stamp)
 
 
@@ -94,11 +96,13 @@ class Dataset:
         self.added_files = frozenset[str]()
         self.listing_seconds = self._loaded_at = self._reload_seconds = 0.0
         self._notices: tuple[str, ...] = ()
+        self._last_asked: tuple[Location | None, bool] = (None, False)
 
     @property
     def examples(self) -> Examples | None:
-        """What there is to train on."""
-        return (self.images.training.labelled() or None) if self.images else None
+        """What there is to train on, if that is enough."""
+        examples = self.images.training.labelled() if self.images else None
+        return examples if examples and self._learner.has_enough(examples) else None
 
     @property
     def contents(self) -> str:
@@ -112,11 +116,13 @@ class Dataset:
 
     def load(self, path: Location | None, *, skip_strays: bool = False) -> None:
         """It only lists the files, unless one has been added, changed or removed."""
-        began, state = time.thread_time(), self._state
+        began, state, self._last_asked = time.thread_time(), self._state, (path, skip_strays)
         sources, remarks, stamp = Listing.of(path, state, self._spec, skip_strays=skip_strays)
         self.listing_seconds, is_first = time.thread_time() - began, not self.stamp
         # A file that could not be read may have been away only for a moment.
-        is_whole = len(self.images or ()) >= sum(one.label != REMOVED for one in sources)
+        is_whole = len(self.images or ()) + len(state.batches.book.barred) >= sum(
+            one.label != REMOVED for one in sources
+        )
         is_whole &= not (self.images and self.images.has_unread_files)
         if stamp != self.stamp:
             self._reload_seconds = _FIRST_RELOAD_SECONDS
@@ -126,7 +132,8 @@ class Dataset:
             self._reload_seconds *= 4
         self._loaded_at, self.images, self.stamp = time.monotonic(), None, stamp
         self.added_files = frozenset(source.path for source in sources if source.is_added)
-        notices, has_forgotten = tuple(remarks.skipped), False
+        notices, has_forgotten, held = tuple(remarks.skipped), False, frozenset[int]()
+        self._note_earlier_update()
         if sources or state.image_cache.exists() or state.features.exists():
             self._report(Phase.LOADING, amount(len(sources), "file"))
             self._measurer.prepare_light_work()
@@ -141,20 +148,53 @@ class Dataset:
                     bool(path),
                     FeatureStore(state.features),
                     backbones,
+                    state.batches.book.barred,
                 )
+                held = images.held
                 notices = (*images.skipped, *remarks.skipped)
                 remarks.warnings += images.warnings
                 self.images = replace(images, skipped=notices) if sources else None
             finally:
                 has_forgotten = self._follow_forgetting()
-        kept, is_bare = state.saved.kept, self._learner.can_withdraw and not self.examples
-        if is_bare and (has_forgotten or (path and kept.digest)):
-            state.commit(kept=Kept(is_retracted=True), pending=None)
-        elif self.examples and kept.is_retracted:
-            state.commit(kept=Kept())
+        self._follow_ledger(held, is_complete=has_forgotten or bool(path))
         warn_of_skipped(sorted(set(notices) - set(self._notices)))
         log_warnings(one for one in remarks.warnings if one not in self._notices)
         self._notices = (*notices, *remarks.warnings)
+
+    def reload(self) -> None:
+        self.load(self._last_asked[0], skip_strays=self._last_asked[1])
+
+    def _follow_ledger(self, checksums: frozenset[int], *, is_complete: bool) -> None:
+        """A run without its data cannot tell that a sample has gone."""
+        ledger = self._state.batches
+        if not (book := ledger.book).sent:
+            return
+        here = set(tags_of(self._state.saved.secret, checksums))
+        held = tags_in(book.sent.values()) & here
+        ledger.change(
+            held=frozenset(held) if is_complete else book.held | held,
+            forgotten=(book.forgotten | (book.held if is_complete else frozenset())) - here,
+            barred=book.barred & checksums if is_complete else book.barred,
+        )
+
+    def _note_earlier_update(self) -> None:
+        """A folder from before batches has sent each class's sum, and may hold moments to send."""
+        state, spec = self._state, self._spec
+        pending = state.saved.pending
+        if state.batches.path.exists() or spec.privacy.epsilon:
+            return
+        if pending and not (pending.report.steps or pending.masking):
+            state.commit(pending=None)
+        if self._learner.takes_steps or not (state.saved.kept.digest and state.saved.kept.source):
+            return
+        cache = SampleCache(state.image_cache, modality_of(spec.blueprint.image), spec.class_index)
+        numbers, secret = spec.class_index.numbers, state.saved.secret
+        sent = {
+            f"{EARLIER}-{numbers[label]}": tuple((tag,) for tag in tags_of(secret, set(checksums)))
+            for label, checksums in cache.checksums_by_label().items()
+            if 0 <= label < len(numbers)
+        }
+        state.batches.change(sent=sent, held=frozenset(tags_in(sent.values())))
 
     def _follow_forgetting(self) -> bool:
         """Give up what was made from an image that has gone, and can be made again without it."""

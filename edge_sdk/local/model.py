@@ -1,13 +1,14 @@
 """The file that answers predictions, and the samples that the app has added to correct it.
 
 A correction takes a few forward passes, so it needs no worker and waits for no run. The next
-personal model learns from it.
+personal model learns from it, and under a frozen backbone that one is made at once.
 """
 
 import logging
 import math
 import threading
-from collections.abc import Collection, Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import islice, repeat
 from pathlib import Path
@@ -19,6 +20,7 @@ from edge_sdk.data.added import AddedImage, describe_added, index_of, remove_add
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.state.blobs import MODEL_SUFFIX
 from edge_sdk.state.folder import StateFolder
+from fedfit_core.methods import settings_of
 from fedfit_core.support.errors import DataError, FedfitError
 from fedfit_export import ModelInfo, Predictor
 from fedfit_export.inputs import Modality, modality_of
@@ -35,8 +37,15 @@ class LocalModel:
     """It loads on first use, so that an app that only trains never pays for ONNX Runtime."""
 
     def __init__(
-        self, state: StateFolder, budget: Budget, threads: int, channel_order: ChannelOrder = "rgb"
+        self,
+        state: StateFolder,
+        budget: Budget,
+        threads: int,
+        channel_order: ChannelOrder = "rgb",
+        refit: Callable[[], None] = lambda: None,
     ) -> None:
+        """`refit` makes a personal model from the samples as they are, and waits for it."""
+        self._refit, self._refitting = refit, threading.Lock()
         self.state, self._budget, self._threads = state, budget, threads
         self._channel_order = channel_order
         self._loading, self._noting = threading.Lock(), threading.Lock()
@@ -65,6 +74,19 @@ class LocalModel:
                     )
         return self.state.read_model()
 
+    def for_others(self) -> bytes | None:
+        """The file without anything that describes a single sample."""
+        with self.state.changing:
+            model, content = self.state.saved.model, self.read()
+        if not (model and content):
+            return None
+        from fedfit_export.corrections import without_corrections
+        from fedfit_export.familiarity import with_only_classes
+
+        if kept := model.exported_classes:
+            content = with_only_classes(content, np.array(kept))
+        return without_corrections(content)
+
     def load(self) -> Predictor | None:
         with self._loading:
             saved = self.state.saved.model
@@ -80,14 +102,17 @@ class LocalModel:
             self.predictor = self._loaded_file = None
 
     def add(self, sample: SampleLike, label: int) -> None:
-        file = save_added(self.state.added_images, self.modality, self._decoded(sample), label)
+        state, examples = self.state, self._decoded(sample)
+        file = save_added(state.added_images, self.modality, examples, label)
+        if barred := state.batches.book.barred:
+            state.batches.change(barred=barred - {zlib.crc32(one.tobytes()) for one in examples})
         if label == UNLABELLED:
             return
         with self._noting:
             self._is_applied.pop(file, None)
             self._is_applied[file] = False
             if self._timer is None:
-                self._timer = threading.Timer(_GATHERING_SECONDS, self.apply_corrections)
+                self._timer = threading.Timer(_GATHERING_SECONDS, self._follow_labels)
                 # So that an app which ends right after a correction still keeps its effect.
                 self._timer.daemon = False
                 self._timer.start()
@@ -118,6 +143,22 @@ class LocalModel:
                 self._is_applied = dict.fromkeys(left, False)
             self.apply_corrections()
             self._swap()
+
+    def learn_corrections(self) -> None:
+        """Into the head, if some have come since it was made."""
+        if self._is_applied and self.state.saved.shared:
+            self._refit()
+
+    def _follow_labels(self) -> None:
+        self.apply_corrections()
+        spec = self.state.saved.spec
+        # Only a head from statistics is solved quickly enough to follow every label.
+        if settings_of(spec).has_frozen_backbone:
+            with self._refitting:
+                try:
+                    self.learn_corrections()
+                except FedfitError as error:
+                    logger.info("the head will learn new labels later: %s", error)
 
     def apply_corrections(self) -> None:
         with self._correcting:

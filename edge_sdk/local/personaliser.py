@@ -37,12 +37,13 @@ class Personaliser:
         measurer: Measurer,
         training: TrainingSizer,
         lean: float,
+        counted: Callable[[], dict[int, int]],
         report: Callable[[Phase, str], None],
     ) -> None:
         self._local, self._state, self._dataset = local, local.state, dataset
         self._spec, self._worker, self._measurer = measurer.spec, measurer.worker, measurer
         self._training, self._serving = training, ServingSizer(measurer)
-        self._lean, self._report = lean, report
+        self._lean, self._counted, self._report = lean, counted, report
         self.owes_fine_tuning = False
 
     def lacks_valid_model(self) -> bool:
@@ -88,6 +89,7 @@ class Personaliser:
                 lean=self._lean,
                 has_trained=bool(state.saved.rounds_trained or state.saved.pending),
                 features=FeatureStore(state.features),
+                counted=self._counted(),
             )
             try:
                 result, peak_bytes = self._worker.run(jobs.personalise, request)
@@ -119,6 +121,7 @@ class Personaliser:
                 lean=self._lean,
                 accuracy=result.hold_out_accuracy,
                 images=result.hold_out_images,
+                exported_classes=result.exported_classes,
             )
         elif model:
             result = replace(result, hold_out_accuracy=model.accuracy)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from edge_sdk.data.examples import Examples
 from edge_sdk.learning.features import Backbone
 from edge_sdk.personal.head import HeadRecipe, with_personal_head
@@ -15,12 +17,17 @@ from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
 from fedfit_core.model.slicing import is_inside, overlap, slice_model
 from fedfit_core.model.tensors import Array, Widths
+from fedfit_export import Predictor
 from fedfit_export.familiarity import Familiarity
 from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8
 from fedfit_export.metadata import Provenance
 
 _MOST_INT8_LOSS = 0.01
+# The share of an answer's probability that rounding may move, on average.
+_MOST_INT8_MOVE = 0.04
+# Brightness and contrast.
+_UNLIKE, _UNLIKE_IMAGES = ((0.4, 1.0), (1.0, 0.4)), 48
 
 
 @dataclass(frozen=True)
@@ -37,11 +44,17 @@ class Material:
     familiarity: Familiarity | None = None
     backbone: Backbone | None = None
     """All three suit only the uncut model. The features are of the head's images."""
+    chooses_by_labels: bool = True
+    """A handful of labels among many unlabelled images is too few to choose a model by."""
+    exported_classes: tuple[bool, ...] | None = None
 
 
 class Candidate(NamedTuple):
     file: bytes
     score: Score
+    """To choose by."""
+    figure: Score | None
+    """On labelled images alone."""
     is_whole: bool = False
 
 
@@ -52,9 +65,14 @@ class _Cut(NamedTuple):
     """Cross-validated, where there are labels to judge by."""
     is_whole: bool
 
-    def exported(self, material: Material, threads: int) -> Candidate:
+    def exported(self, material: Material, threads: int, *, is_rounded: bool = False) -> Candidate:
         file = export_onnx(self.model, self.provenance)
-        return Candidate(file, self.score or score(file, material.hold_out, threads), self.is_whole)
+        chosen_by = self.score if material.chooses_by_labels else None
+        # The whole model in float has no rival, so it need not be run for a score.
+        if self.is_whole and not is_rounded:
+            chosen_by = chosen_by or Score(0, 0)
+        by = chosen_by or score(file, material.hold_out, threads)
+        return Candidate(file, by, self.score, self.is_whole)
 
 
 def candidates(spec: FederationSpec, material: Material, plan: ServingPlan) -> Iterator[Candidate]:
@@ -62,9 +80,7 @@ def candidates(spec: FederationSpec, material: Material, plan: ServingPlan) -> I
     full, threads = material.source.layout.widths, plan.limits.threads
     float_widths = overlap(full, plan.float32.widths)
     for cut in _cuts(spec, material, float_widths, threads):
-        # The whole model in float has no rival, so it need not be run for a score.
-        unrivalled = cut._replace(score=cut.score or Score(0, 0)) if cut.is_whole else cut
-        yield unrivalled.exported(material, threads)
+        yield cut.exported(material, threads)
     if plan.int8 and len(material.calibration):
         widths = overlap(full, plan.int8.widths)
         if spec.macs(widths) > spec.macs(float_widths):
@@ -101,12 +117,14 @@ def _cuts(spec: FederationSpec, material: Material, widths: Widths, threads: int
 
 
 def _quantised(cut: _Cut, material: Material, plan: ServingPlan) -> Candidate | None:
-    """None if it loses more than a point against the same model in float."""
+    """None if it loses more than a point against the same model in float, or is fragile."""
     limits, images = plan.limits, material.calibration
     quantised = export_int8(
         cut.model, cut.provenance, images, cpu_features=limits.cpu_features, threads=limits.threads
     )
-    exact = cut.exported(material, limits.threads)
+    exact = cut.exported(material, limits.threads, is_rounded=True)
+    if not _agrees_elsewhere(exact.file, quantised, images, limits.threads):
+        return None
     # A small hold-out alone could miss a loss of a few points.
     for examples in (images, material.hold_out):
         before, after = (score(file, examples, limits.threads) for file in (exact.file, quantised))
@@ -115,4 +133,21 @@ def _quantised(cut: _Cut, material: Material, plan: ServingPlan) -> Candidate | 
     # The head has seen these images, so they tell only what rounding changes.
     accuracy = min(1, max(0, exact.score.accuracy + after.accuracy - before.accuracy))
     loss = exact.score.loss + after.loss - before.loss
-    return Candidate(quantised, exact.score._replace(accuracy=accuracy, loss=loss), cut.is_whole)
+    rounded = exact.score._replace(accuracy=accuracy, loss=loss)
+    figure = rounded if exact.figure and material.chooses_by_labels else exact.figure
+    return Candidate(quantised, rounded, figure, cut.is_whole)
+
+
+def _agrees_elsewhere(exact: bytes, quantised: bytes, images: Examples, threads: int) -> bool:
+    """On inputs unlike those that it was calibrated on, as a camera gives at dusk or in fog."""
+    models = [Predictor(file, threads=threads) for file in (exact, quantised)]
+    for gain, contrast in _UNLIKE:
+        moves = []
+        for batch in images.sample(_UNLIKE_IMAGES).batches(1):
+            middle = batch.mean(axis=(1, 2), keepdims=True)
+            unlike = (gain * (middle + contrast * (batch - middle))).astype(batch.dtype)
+            before, after = (model.probabilities(unlike) for model in models)
+            moves.append(np.abs(before - after).sum() / 2)
+        if np.mean(moves) > _MOST_INT8_MOVE:
+            return False
+    return True

@@ -22,12 +22,14 @@ from edge_sdk.personal.plan import (
     Size,
 )
 from edge_sdk.personal.pruning import with_local_statistics
+from edge_sdk.personal.refit import Own, Refit, untaught_head
 from edge_sdk.personal.scoring import Score, is_surely_better, score_logits
 from fedfit_core.formats import wire
+from fedfit_core.messages.batches import LEAST_SAMPLES
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import method_named, settings_of
-from fedfit_core.methods.statistics import feature_count
+from fedfit_core.methods.statistics import SolvedHead, feature_count
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
@@ -57,12 +59,15 @@ def personalise(request: PersonalRequest) -> PersonalResult:
     file = with_familiarity(best.file, material.familiarity if best.is_whole else None)
     is_exact = best.is_whole and info.precision != "int8"
     corrected = _corrected(file, request, material.backbone if is_exact else None)
-    result = PersonalResult(corrected, info, facts)
-    if shared_score.images:
-        before = shared_score.accuracy if facts.trained and not request.fine_tuned else None
-        accuracy = best.score.accuracy
-        result = PersonalResult(
-            result.replacement, info, facts, best.score.images, accuracy, before, accuracy
+    result = PersonalResult(corrected, info, facts, exported_classes=material.exported_classes)
+    if figure := best.figure:
+        has_before = shared_score.images and facts.trained and not request.fine_tuned
+        result = replace(
+            result,
+            hold_out_images=figure.images,
+            hold_out_accuracy=figure.accuracy,
+            accuracy_before=shared_score.accuracy if has_before else None,
+            accuracy_after=figure.accuracy,
         )
     if (kept := _better_current(request, material, best.file, info)) is None:
         return result
@@ -148,7 +153,8 @@ def _gather(
     )
     nothing = Examples.of(np.empty(0, np.uint8), np.empty(0, np.int64))
     images = request.images or LocalSamples(nothing, nothing)
-    hold_out = images.hold_out.labelled() if _is_judged_by_labels(images) else images.hold_out
+    by_labels = len(images.hold_out.labelled()) >= min(_ENOUGH_LABELS, len(images.hold_out))
+    hold_out = images.hold_out.labelled() if by_labels else images.hold_out
     calibration, hold_out = (
         images.training.sample(_CALIBRATION_IMAGES),
         hold_out.sample(_MOST_JUDGED),
@@ -165,9 +171,9 @@ def _gather(
         _completed(hold_out, folded, read),
     )
     fit = half.head_statistics_in(served)
-    familiarity = Familiarity.of(fit, source.layout.macs() / spec.layout.macs())
+    familiarity = Familiarity.of(fit, source, spec)
     material = Material(
-        source, provenance, None, calibration, hold_out, None, familiarity, backbone
+        source, provenance, None, calibration, hold_out, None, familiarity, backbone, by_labels
     )
     if not images.labelled():
         return material, Score(0, 0)
@@ -176,30 +182,66 @@ def _gather(
     has_seen = has_stepped and not half.settings.has_frozen_backbone
     examples, judged = _for_the_head(images, source, has_seen)
     features, (weight, bias) = read(examples), _head_of(folded)
-    left_out = np.zeros((len(examples), len(bias)), np.float32)
-    if fit and is_counted_in(facts.version, memory):
-        # Without its only image, a class is unknown.
-        judged &= (has_others := fit.counts[examples.labels] > 1.5)
-        left_out[has_others] = fit.left_out(
-            weight, features[has_others], examples.labels[has_others]
-        )
+    lean = request.lean if half.settings.personal_head else 0
+    taught = fit.counts > 0 if fit else method.shares_model and facts.trained
+    logits = features @ weight.T + bias
+    before, left_out = score_logits(logits[judged], examples[judged]), 0 * logits
+    is_blank = half.settings.has_frozen_backbone and not (facts.trained or spec.privacy.epsilon)
+    if (fit or is_blank) and own is None:
+        # Under masks the ledger cannot tell whether this version has its batches yet.
+        is_early = spec.privacy.secure_aggregation and not is_counted_in(facts.version, memory)
+        counted = {} if is_early or not fit else request.counted
+        batches = np.array([counted.get(checksum, -1) for checksum in examples.checksums])
+        shared = SolvedHead(weight, bias, fit) if fit else untaught_head(*weight.shape)
+        untapped = feature_count(source.blueprint, taps=False)
+        refit = Refit(shared, Own(examples, features, batches), images.labelled(), read, untapped)
+        unseen = refit.unseen(is_personal=False)
+        before = score_logits(unseen.logits[unseen.is_known], examples[unseen.is_known])
+        if lean:
+            head, unseen = refit.personal(), refit.unseen(is_personal=True)
+            material, taught = _with_head(spec, material, shared, head), head.fit.counts > 0
+            logits = features @ head.weight.T + head.bias
+        judged = unseen.is_known & (np.count_nonzero(taught) > 1)
+        left_out[judged] = (unseen.logits - logits)[judged]
     fitted = _teaches_the_head(examples, images.corrections)
     # Fine-tuning has learnt the label mix already.
     offset = half.logit_offset(examples[:0] if request.fine_tuned else examples[fitted])
     if fit:
         offset[fit.is_scarce] = offset.max()
+    if np.ndim(taught) and np.count_nonzero(taught) < 2:
+        offset *= 0
     recipe = HeadRecipe(
         examples,
         offset,
         judged,
         left_out,
         fitted=fitted,
-        lean=request.lean if half.settings.personal_head else 0,
-        taught=fit.counts > 0 if fit else method.shares_model and facts.trained,
+        lean=lean,
+        taught=taught,
         home_advantage=half.home_advantage() if has_seen else 0,
     )
-    logits = (features @ weight.T + bias + left_out)[judged]
-    return replace(material, head=recipe, features=features), score_logits(logits, examples[judged])
+    return replace(material, head=recipe, features=features), before
+
+
+def _with_head(
+    spec: FederationSpec, material: Material, shared: SolvedHead, head: SolvedHead
+) -> Material:
+    """Its own means would give away a sample, by their difference from the fleet's."""
+    source, is_shared = material.source, shared.fit.counts > 0
+    weights = source.weights | dict(zip(head_tensors(source.blueprint), head[:2], strict=True))
+    means = np.where(is_shared[:, None], shared.fit.means, head.fit.means)
+    known = (shared.fit if shared.fit.usual_likeness else head.fit)._replace(means=means)
+    is_exported = is_shared | (head.fit.counts > LEAST_SAMPLES - 0.5)
+    is_trained = material.provenance.trained or np.count_nonzero(head.fit.counts) > 1
+    return replace(
+        material,
+        source=Model(source.blueprint, weights),
+        provenance=material.provenance.model_copy(update={"trained": bool(is_trained)}),
+        familiarity=Familiarity.of(known, source, spec),
+        exported_classes=tuple(is_exported.tolist())
+        if head.fit.counts[~is_exported].any()
+        else None,
+    )
 
 
 def _for_the_head(
@@ -210,7 +252,7 @@ def _for_the_head(
     held_out = images.hold_out.labelled().sample(most // 2)
     training = images.training.labelled().sample(most - len(held_out))
     judged = np.repeat([not has_seen_training, True], [len(training), len(held_out)])
-    return training + held_out, judged & _is_judged_by_labels(images)
+    return training + held_out, judged
 
 
 def _teaches_the_head(examples: Examples, corrections: Examples | None) -> NDArray[np.bool_]:
@@ -221,11 +263,6 @@ def _teaches_the_head(examples: Examples, corrections: Examples | None) -> NDArr
         return np.ones(len(examples), bool)
     is_enough = counts[examples.labels] >= usual[usual > 0].mean() / 2
     return np.asarray(np.isin(examples.labels, np.flatnonzero(usual)) | is_enough)
-
-
-def _is_judged_by_labels(images: LocalSamples) -> bool:
-    """A handful of labels among many unlabelled images is too few to choose a model by."""
-    return len(images.hold_out.labelled()) >= min(_ENOUGH_LABELS, len(images.hold_out))
 
 
 def _head_of(folded: Model) -> list[Array]:

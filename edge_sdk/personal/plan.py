@@ -1,8 +1,8 @@
 """What the app asks the worker to personalise, within which limits, and what it gets back."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from edge_sdk.data.examples import LocalSamples
@@ -102,6 +102,8 @@ class PersonalRequest:
     has_trained: bool = True
     """False if no version can have learnt from this device's images."""
     features: FeatureStore | None = None
+    counted: Mapping[int, int] = field(default_factory=dict)
+    """From the checksum of each sample that the served version may hold to its batch's number."""
 
 
 @dataclass(frozen=True)
@@ -117,3 +119,4 @@ class PersonalResult:
     accuracy_before: float | None = None
     accuracy_after: float | None = None
     """Of the served version, before and after personalising."""
+    exported_classes: tuple[bool, ...] | None = None

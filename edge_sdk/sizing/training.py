@@ -34,10 +34,16 @@ class TrainingSizer:
         self._measurer, self._budget = measurer, measurer.budget
         self._settings = settings_of(measurer.spec)
         self._has_trained = False
+        # Under epsilon, one size's sums serve all.
+        privacy = measurer.spec.privacy
+        self._runs_every_size = self._settings.has_frozen_backbone and not privacy.epsilon
 
     def rung(self, image_count: int, deadline_seconds: float) -> int:
         """The largest that fits, with the engine that does best."""
         measurer, steps = self._measurer, self._settings.steps_for(image_count)
+        if self._runs_every_size:
+            # What one round has no time for goes in the next.
+            steps, deadline_seconds = 1, math.inf
         measurer.observe()
         if len(measurer.engines) > 1:
             self._reconsider_engine(steps, deadline_seconds)
@@ -162,7 +168,9 @@ class TrainingSizer:
 
     def _breach(self, rung: int, steps: int) -> BudgetError | None:
         measurer, budget, spec = self._measurer, self._budget, self._measurer.spec
-        if breach := macs_breach(spec, spec.ladder[rung], budget.macs_fraction):
+        # That limit is on the model to predict with, and a sample's features are computed once.
+        limited = spec.ladder[measurer.smallest if self._runs_every_size else rung]
+        if breach := macs_breach(spec, limited, budget.macs_fraction):
             return breach
         peaks = {known: cost.peak_bytes for known, cost in measurer.known.training.items()}
         expected = measurer.expected_peak(peaks, rung, self._settings.batch_size)

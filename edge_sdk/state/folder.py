@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from edge_sdk.state.batch_ledger import BatchLedger
 from edge_sdk.state.blobs import PAYLOAD_SUFFIX, Blobs
 from edge_sdk.state.files import PARTIAL_SUFFIX, write_atomically, writing
 from edge_sdk.state.ledger import Ledger
@@ -23,6 +24,7 @@ from fedfit_export import Predictor
 _IDENTITY = {
     "format",
     "key",
+    "first_key",
     "join_token_hash",
     "enrolment",
     "run",
@@ -48,6 +50,7 @@ class StateFolder:
         self.features = self.path / "features.sqlite"
         self.measurements = self.path / "measurements.json"
         self.ledger = Ledger(self.path / "privacy-ledger.json")
+        self.batches = BatchLedger(self.path / "batch-ledger.json")
         self.worker_log = self.path / "worker.log"
         self._index, self._spare = self.path / "state.json", self.path / "identity.json"
         self._blobs = Blobs(self.path / "blobs")
@@ -71,6 +74,8 @@ class StateFolder:
         """Save changes to `saved`, and delete the files that it no longer names."""
         with self.changing:
             self._take_lock()
+            if changes.get("key", self.saved.key) != self.saved.key:
+                changes["first_key"] = self.saved.secret
             saved = self.saved.model_copy(update=changes)
             try:
                 if changes.keys() & _IDENTITY or not self._spare.exists():

@@ -25,6 +25,8 @@ class SavedModel(OpenRecord):
     """That accuracy was measured on so many, before the head was fitted to them."""
     made_from: str | None = None
     """The stamp of the files that it was last personalised on."""
+    exported_classes: tuple[bool, ...] | None = None
+    """Those that a file for others may know, if some are from too few samples for that."""
 
 
 class SharedModel(OpenRecord):
@@ -50,8 +52,6 @@ class Kept(OpenRecord):
     source: str | None = None
     digest: str | None = None
     """Of an update that the coordinator keeps: what it was made from, and how to name it."""
-    is_retracted: bool = False
-    """The images are gone, and the coordinator has yet to be told."""
 
 
 class Masking(OpenRecord):
@@ -87,6 +87,8 @@ class PendingUpdate(OpenRecord):
 class Saved(OpenRecord):
     format: int = FORMAT
     key: str
+    first_key: str | None = None
+    """Once it has had to take another."""
     join_token_hash: str | None = None
     enrolment: Enrolment | None = None
     run: NewRun | None = None
@@ -105,6 +107,13 @@ class Saved(OpenRecord):
     data_path: str | None = None
     data_hints: dict[str, str] = Field(default={})
     """Both of the last run."""
+    waiting: dict[str, int] = Field(default={})
+    """For each class, the labelled samples that are too few to be sent."""
+
+    @property
+    def secret(self) -> str:
+        """Tags are made with it. It is the same in every copy and backup of the folder."""
+        return self.first_key or self.key
 
     @property
     def spec(self) -> FederationSpec:

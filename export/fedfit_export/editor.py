@@ -21,6 +21,15 @@ class GraphEditor:
         )
         self.features: str = self._head.input[0]
         self.logits: str = self._head.output[0]
+        self.head_tensors: list[str] = list(self._head.input[1:])
+
+    def read(self, name: str) -> NDArray[Any]:
+        return protos.read_tensor(next(one for one in self.graph.initializer if one.name == name))
+
+    def write(self, name: str, values: NDArray[Any]) -> None:
+        """In place of the constant of that name."""
+        del self.graph.initializer[[one.name for one in self.graph.initializer].index(name)]
+        protos.add_tensor(self.graph, name, values)
 
     def maker_of(self, output: str) -> Any:
         return next((node for node in self.graph.node if node.output[0] == output), None)

@@ -210,9 +210,10 @@ class Admin:
     def device(self, name: str, device_id: int) -> DeviceStatus:
         return self._line.fetch(DeviceStatus, "GET", _path_of(name, "devices", device_id))
 
-    def revoke_device(self, name: str, device_id: int) -> DeviceStatus:
+    def revoke_device(self, name: str, device_id: int, *, keep: bool = False) -> DeviceStatus:
+        """Its statistics stop counting, unless you `keep` them. Call it again to change that."""
         path = _path_of(name, "devices", device_id, "token")
-        return self._line.fetch(DeviceStatus, "DELETE", path)
+        return self._line.fetch(DeviceStatus, "DELETE", path, keep=keep)
 
     def erase_device(self, name: str, device_id: int) -> None:
         self._line.send("DELETE", _path_of(name, "devices", device_id))

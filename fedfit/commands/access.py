@@ -21,6 +21,7 @@ from fedfit.terminal import (
     say_table,
 )
 from fedfit_core.options import DeviceState, NewToken, Role
+from fedfit_core.support.errors import InputError
 
 if TYPE_CHECKING:
     from fedfit_core.messages.admin import AuditEntry, DeviceStatus, TokenStatus
@@ -32,10 +33,13 @@ class Devices(Irreversible, FederationCommand):
     state: DeviceState | None = Field(None, description="List only these")
     show: PositiveInt | None = Field(None, description="This device's profile and budget")
     revoke: PositiveInt | None = Field(None, description="Shut this device out")
+    keep: bool = Field(False, description="With --revoke: what it has taught goes on counting")
     erase: PositiveInt | None = Field(None, description="Delete all that is stored of it")
 
     def model_post_init(self, _: Any) -> None:
         self.allow_only_one("show", "revoke", "erase")
+        if self.keep and not self.revoke:
+            raise InputError("--keep goes with --revoke")
 
     def run(self) -> None:
         admin, name = self.admin, self.name
@@ -44,7 +48,7 @@ class Devices(Irreversible, FederationCommand):
         elif self.revoke:
             device = admin.device(name, self.revoke)
             self.confirm(f"shut out device {device.id}, {device.name!r}")
-            self.report(admin.revoke_device(name, device.id), _show_device)
+            self.report(admin.revoke_device(name, device.id, keep=self.keep), _show_device)
             if token := device.join_token_id:
                 note(f"Its join token can admit it as a new device: fedfit token revoke {token}")
         elif self.erase:
@@ -77,12 +81,16 @@ def _show_devices(devices: list[DeviceStatus]) -> None:
     )
     headings = ("id", "name", "state", "last seen", "rung", "accuracy", "why not training")
     say_table(headings, rows, left=4, remark=True)
+    for device in devices:
+        if device.set_aside:
+            note(f"device {device.id}, {device.name!r}: {device.set_aside}")
 
 
 def _show_device(device: DeviceStatus) -> None:
     facts = {
         "device": f"{device.id}, {device.name}",
         "state": f"{device.state}: {device.reason}" if device.reason else device.state,
+        "set aside": device.set_aside,
         "enrolled": format_time(device.enrolled_at),
         "last seen": format_time(device.last_seen_at),
         "epsilon spent": device.epsilon_spent,

@@ -148,13 +148,14 @@ def _copy(source: str, target: str, *, migrate: bool, replace: bool) -> tuple[st
     require_extra("coordinator", "a coordinator's database")
     from sqlalchemy.exc import DBAPIError
 
-    from fedfit_coordinator.store.database import Database, copy_database, first_line, sqlite_file
+    from fedfit_coordinator.admin.restoring import restore
+    from fedfit_coordinator.store.database import Database, first_line, sqlite_file
 
     if file := sqlite_file(source):
         _require_database_file(file)
     try:
         with closing(Database(source, migrate=migrate)) as old, closing(Database(target)) as new:
-            return new.label, copy_database(old, new, replace=replace)
+            return new.label, restore(old, new, replace=replace)
     except DBAPIError as error:
         raise StateError(f"nothing was copied: {first_line(error.orig)}") from error
 

@@ -14,6 +14,7 @@ from fedfit.commands._command import ReportingCommand
 from fedfit.commands._data import DATA, TableHints
 from fedfit.commands._device import DeviceCommand, StatusLine
 from fedfit.terminal import format_bytes, format_estimate, format_size, live_line, note, say_facts
+from fedfit_core.messages.batches import LEAST_SAMPLES
 from fedfit_core.support.wording import amount
 
 if TYPE_CHECKING:
@@ -90,12 +91,18 @@ def _warn_about(result: TrainingResult, rounds: Sequence[RoundReport]) -> None:
         )
     if result.caution:
         note(f"warning: {result.caution}")
+    if waiting := result.waiting:
+        classes = ", ".join(f"{count} of {name!r}" for name, count in waiting.items())
+        note(
+            f"Not sent yet: {classes}. Images leave only as a blend of at least {LEAST_SAMPLES} "
+            "different ones, so these wait for more. They count on this device already."
+        )
 
 
 def _describe_round(report: RoundReport) -> str:
     work = f"loss {report.loss:.3f}" if report.steps else f"summed {amount(report.images, 'image')}"
     if not report.download_bytes:
-        work = "no new images"
+        work = "nothing new to send"
     return (
         f"round {report.round}: {format_size(report.macs_fraction)}, {work}, "
         f"{report.training_seconds:.1f} s, sent {format_bytes(report.upload_bytes)}"
@@ -120,6 +127,8 @@ def _as_json(
         "images": result.images,
         "images_skipped": len(result.skipped),
         "skipped": result.skipped,
+        "waiting": result.waiting,
+        "set_aside": result.set_aside,
         "out": out,
         "rounds": list(rounds),
     }
@@ -147,6 +156,8 @@ def _show(result: TrainingResult, total: int, out: Path | None) -> None:
         "model": _describe_model(result, out),
         "protection": result.privacy.describe(),
     }
+    if result.set_aside:
+        facts["warning"] = result.set_aside
     if result.epsilon_spent is not None:
         facts["epsilon spent"] = f"{result.epsilon_spent:g} of {result.privacy.epsilon:g}"
     if result.rounds_trained and result.engine:

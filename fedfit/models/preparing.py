@@ -11,6 +11,7 @@ from fedfit.models.adapting import with_frozen
 from fedfit.models.calibration import MOST_SAMPLES, topped_up, unlabelled
 from fedfit.models.choice import ModelChoice
 from fedfit.models.loading import load_model
+from fedfit.models.taps import with_taps
 from fedfit_core.creation import NewFederation, Start
 from fedfit_core.messages.federation import Origin
 from fedfit_core.methods import method_named
@@ -56,6 +57,10 @@ def prepare(
     for name, array in model.weights.items():
         if not np.isfinite(array).all():
             raise InputError(f"the model's tensor {name!r} holds NaN or infinity")
+    is_frozen = method_named(request.method).has_frozen_backbone
+    # Under epsilon the features are cut down to a few dozen numbers anyway.
+    if pretrained and is_frozen and not (request.epsilon or model.blueprint.image.has_front_end):
+        model = with_taps(model)
     usual = "fixed" if pretrained and method_named(request.method).can_freeze else "shared"
     is_fixed = (choice.batch_norm or usual) == "fixed"
     blueprint = with_frozen(model.blueprint, choice.freeze, fixed_statistics=is_fixed)

@@ -21,7 +21,7 @@ _SPLIT_KEYS = {
     "dirichlet": {"alpha", "images", "test_images"},
     "shards": {"shards", "shard_size"},
     "folder": {"classes", "images_a_class", "latecomer_images_a_class"},
-    "classes": {"classes", "images_a_class"},
+    "classes": {"classes", "period", "images_a_class"},
 }
 
 
@@ -78,6 +78,8 @@ class Split(StrictRecord):
     shard_size: int | None = Field(default=None, ge=1, le=10**9)
     classes: int = Field(default=3, ge=1, le=10_000)
     """Device d has this many, from class d on."""
+    period: int | None = Field(default=None, ge=1, le=10_000)
+    """It has as many again out of each further so many classes."""
     images_a_class: tuple[PositiveInt, PositiveInt] = (8, 24)
     """The fewest and the most."""
     latecomer_images_a_class: int | None = Field(default=None, ge=0, le=10**9)

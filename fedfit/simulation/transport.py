@@ -2,6 +2,7 @@
 
 from edge_sdk.connection.transport import Uploaded, Work
 from fedfit_coordinator.coordinator import Coordinator
+from fedfit_core.messages.batches import BatchList, BatchSync
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
@@ -32,6 +33,9 @@ class DirectTransport:
 
     def check_in(self, token: str, request: CheckIn) -> Progress:
         return self._coordinator.leasing.check_in(self._device(token), request)
+
+    def sync_batches(self, token: str, request: BatchSync) -> BatchList:
+        return self._coordinator.batch_lists.sync(self._device(token), request)
 
     def await_version(self, token: str, after: int, seconds: float) -> Progress:
         """Never waits: the caller moves the clock."""

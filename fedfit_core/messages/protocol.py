@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fedfit_core.messages.batches import MOST_BATCHES, Family, Members
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import PublicKeys
 from fedfit_core.model.tensors import MAX_MAGNITUDE
@@ -43,7 +44,7 @@ class Learner(StrEnum):
     GRADIENTS = "gradients"
     """It trains its model, and sends the changes."""
     STATISTICS = "statistics"
-    """It runs a backbone forwards, and sends sums of the features. A head is solved from them."""
+    """It runs a backbone forwards, and sends means of the features. A head is solved from them."""
 
 
 class Battery(OpenRecord):
@@ -125,9 +126,6 @@ class CheckIn(OpenRecord):
     )
     reason: Label | None = Field(default=None, description="Why it will not train")
     budget: Costs = Costs()
-    withdraws_update: bool = Field(
-        default=False, description="Its images are gone, so the update kept for it must go too"
-    )
 
 
 class ModelReport(OpenRecord):
@@ -165,7 +163,7 @@ class Progress(OpenRecord):
     caution: str | None = Field(default=None, description="Why the latest version may be poor")
     group_step: int = Field(default=0, description="Changes with each phase of secure aggregation")
     standing_update: str | None = Field(
-        default=None, description="After a check-in: the digest of the update kept for this device"
+        default=None, description="After a check-in: a digest of what is kept of this device"
     )
 
     @property
@@ -241,7 +239,13 @@ class UpdateReport(OpenRecord):
     download_bytes: int = Field(default=0, ge=0, le=2**32, description="Of that model")
     roster_id: str = Field(default="", max_length=64, description="Of that model's classes")
     repeats: str | None = Field(
-        default=None, max_length=64, description="In place of tensors: the last update's digest"
+        default=None,
+        max_length=64,
+        description="In place of tensors, with nothing new to send: the last digest, or nothing",
+    )
+    family: Family | None = None
+    members: tuple[Members, ...] = Field(
+        default=(), max_length=MOST_BATCHES, description="Of each batch, if those are kept"
     )
     keys: PublicKeys | None = Field(
         default=None, description="In place of tensors, under secure aggregation"

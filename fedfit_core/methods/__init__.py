@@ -94,11 +94,6 @@ class TrainingSettings(StrictRecord):
         }
         return gentle if pretrained else {}
 
-    @property
-    def serving_bits(self) -> float:
-        """Training forgives coarse weights. A model that is to predict gets finer ones."""
-        return max(8, self.download_bits)
-
     def check_model(self, blueprint: Blueprint) -> None:
         """Raise `InputError` if the method cannot run on this model with these settings."""
 

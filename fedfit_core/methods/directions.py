@@ -11,7 +11,8 @@ import numpy as np
 
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.methods.statistics import SUMS, Matrix, feature_count
+from fedfit_core.methods.batches import SUMS
+from fedfit_core.methods.statistics import Matrix, feature_count
 from fedfit_core.model.repairs import feature_lift
 from fedfit_core.model.tensors import Array, Arrays, rung_tensor
 from fedfit_core.options import MOST_DIRECTIONS
@@ -67,7 +68,7 @@ def fit_projections(
     projections = [cleaners[0] @ axes[:count].T * spreads**-recipe.whitening]
     codes = full @ projections[0]
     for own, cleaner, widths in zip(smaller, cleaners[1:], spec.ladder[1:], strict=True):
-        gram, kept = own.T @ own, feature_lift(spec.blueprint, widths, None)
+        gram, kept = own.T @ own, feature_lift(spec.blueprint, widths)
         ridge = recipe.ridge * gram.trace() / len(gram) + 1e-12
         prior = _SMALLER_SIZES_GAIN * cleaner @ kept @ projections[0]
         projections.append(
@@ -83,7 +84,7 @@ def blind_projection(spec: FederationSpec, rung: int) -> Array:
     """For a model that came with none: random directions."""
     features, count = projection_shape(spec, 0)
     axes = np.linalg.qr(np.random.default_rng(spec.seed).standard_normal((features, count))).Q
-    own = feature_lift(spec.blueprint, spec.ladder[rung], None) @ axes
+    own = feature_lift(spec.blueprint, spec.ladder[rung]) @ axes
     return np.asarray(own - own.mean(axis=0), np.float32)
 
 

@@ -2,6 +2,7 @@
 
 from pydantic import Field, JsonValue
 
+from fedfit_core.formats.encodings import EXACT
 from fedfit_core.messages.protocol import Learner
 from fedfit_core.methods import Bits, Method, Schedule, TrainingSettings
 from fedfit_core.methods.statistics import require_solvable
@@ -76,7 +77,8 @@ class FedfitSettings(TrainingSettings):
     def defaults_for(cls, *, pretrained: bool, asynchronous: bool) -> dict[str, JsonValue]:
         defaults = super().defaults_for(pretrained=pretrained, asynchronous=asynchronous)
         if pretrained:
-            defaults |= {"server_momentum": 0, "filter_rate": 0, "download_bits": 8}
+            # Rounding such a network can change what it sees in pictures unlike its own.
+            defaults |= {"server_momentum": 0, "filter_rate": 0, "download_bits": EXACT}
         if asynchronous:
             # Late updates act as a momentum already.
             defaults["server_momentum"] = 0

@@ -1,43 +1,52 @@
-"""A head from sums: the linear discriminant that pooling every device's images would give.
+"""A head from statistics: a linear discriminant, from class means and the scatter about them.
 
-Features are what the head reads. Their counts, sums and second moments add up across devices,
-whatever the skew of the labels (Fanì et al., 2024).
+Features are what the head reads. The scatter of batches' means stands in for that of single
+samples (Goswami et al., 2024).
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_core.formats.wire import TensorForm
-from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.blueprint import Blueprint, layout_of
-from fedfit_core.model.class_rows import ClassRows
-from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length, rung_tensor
-from fedfit_core.support.errors import FormatError, InputError
+from fedfit_core.model.tensors import Array, Widths, axis_length
+from fedfit_core.support.errors import InputError
 
-SUMS = "sums"
-"""The kind of tensor that holds a part of one rung's `FeatureStatistics`."""
 FIT = "fit"
 """The kind of tensor that holds a part of a `HeadStatistics`."""
-MOST_FEATURES = 2048
-"""Their second moments then take 8 MiB."""
+TAPS = "taps"
+"""The node that joins a network's last features with the means of earlier layers."""
+MOST_FEATURES = 2304
+"""Their scatter then takes 40 MiB on the coordinator."""
+UNTAUGHT_HANDICAP = 12
+"""Such a class is never the answer, whatever a device adds for its own mix."""
 
 Matrix = NDArray[np.float64]
 
-# The covariance is shrunk as if this many more images had shown features that vary alike and
-# apart. From 300 to 1,500 did about equally well, on three kinds of images.
-_PRIOR_IMAGES = 700
-# Of the largest second moment, for float32's rounding.
-_TOLERANCE = 1e-3
-_CALIBRATION_CLASSES, _CALIBRATION_DRAWS = 48, 32
-_LEAST_SPARE_IMAGES = 3
+# The scatter is shrunk as if this many more batches had shown features that vary apart. From 100
+# to 400 did equally well on flowers and on leaves.
+_PRIOR_BATCHES = 200
+# Each feature's variance is drawn towards the mean of all: by a share, and by so many batches.
+_EVEN_SHARE, _EVEN_BATCHES = 0.05, 3
+# Real features are correlated, so they hold less noise than as many independent ones.
+_NOISE_SHARE = 0.4
+_LEAST_FREEDOM = 3
+# Of a head's logits, what is put down to the prior if that is not known, and at most.
+_USUAL_PRIOR_SHARE, _LARGEST_PRIOR_SHARE = 0.9, 0.999
+# A class's usual lead is at most this many times the logarithm of the number of samples.
+_SUREST = 1.5
+_ODDS_OF_A_LONE_CLASS = 1.5
 
 
-def feature_count(blueprint: Blueprint, widths: Widths | None = None) -> int:
-    layout = layout_of(blueprint)
-    return axis_length(layout.channels[blueprint.head.inputs[0]], widths or layout.widths)
+def feature_count(blueprint: Blueprint, widths: Widths | None = None, *, taps: bool = True) -> int:
+    """Without `taps`, those of the last layer alone. They come first."""
+    layout, source = layout_of(blueprint), blueprint.head.inputs[0]
+    if source == TAPS and not taps:
+        source = next(node for node in blueprint.nodes if node.name == TAPS).inputs[0]
+    return axis_length(layout.channels[source], widths or layout.widths)
 
 
 def require_solvable(blueprint: Blueprint) -> None:
@@ -47,130 +56,50 @@ def require_solvable(blueprint: Blueprint) -> None:
         raise InputError(f"its head reads {count:,} features, more than {MOST_FEATURES:,}")
 
 
-@dataclass
-class FeatureStatistics:
-    counts: Matrix
-    sums: Matrix
-    """Both for each class."""
-    moments: Matrix
-    """The sum of every image's features times themselves."""
+class Scatter(NamedTuple):
+    """The sum of each residual times itself. A residual is a distance from a class's mean."""
+
+    squares: Matrix
+    """Its diagonal."""
+    freedom: float
+    """The residuals, less the means that were taken from them."""
+    divide: Callable[[Matrix, Matrix], Matrix]
+    """Takes a diagonal to add, and the rows to multiply by the inverse."""
 
     @classmethod
-    def empty(cls, classes: int, features: int) -> "FeatureStatistics":
-        return cls(np.zeros(classes), np.zeros((classes, features)), np.zeros((features,) * 2))
+    def of_matrix(cls, matrix: Matrix, squares: Matrix, freedom: float) -> "Scatter":
+        def divide(prior: Matrix, targets: Matrix) -> Matrix:
+            return np.asarray(np.linalg.solve(matrix + np.diag(prior), targets.T).T, np.float64)
 
-    @staticmethod
-    def forms(rung: int, classes: int, features: int) -> dict[str, TensorForm]:
-        shapes = ((classes,), (classes, features), (features * (features + 1) // 2,))
-        return {
-            name: TensorForm(SUMS, shape) for name, shape in zip(_names(rung), shapes, strict=True)
-        }
+        return cls(squares, freedom, divide)
 
     @classmethod
-    def unpack(cls, arrays: Arrays, rung: int) -> "FeatureStatistics":
-        counts, sums, triangle = (arrays[name].astype(np.float64) for name in _names(rung))
-        moments = np.empty((sums.shape[1],) * 2)
-        lower = np.tri(len(moments), dtype=bool)
-        moments[lower] = moments.T[lower] = triangle
-        return cls(counts, sums, moments)
+    def of_rows(cls, rows: Matrix, squares: Matrix, freedom: float) -> "Scatter":
+        """By Woodbury's identity, which is cheap while the residuals are few."""
 
-    def pack(self, rung: int) -> Arrays:
-        parts = (self.counts, self.sums, self.moments[np.tri(len(self.moments), dtype=bool)])
-        return {
-            name: part.astype(np.float32) for name, part in zip(_names(rung), parts, strict=True)
-        }
+        def divide(prior: Matrix, targets: Matrix) -> Matrix:
+            scaled, wanted = rows / np.sqrt(prior), targets / np.sqrt(prior)
+            shares = np.linalg.solve(scaled @ scaled.T + np.eye(len(rows)), scaled @ wanted.T)
+            return np.asarray((wanted - shares.T @ scaled) / np.sqrt(prior))
 
-    def add_images(self, features: Array, labels: NDArray[np.int64], weights: Matrix) -> None:
-        weighted = features * weights[:, None]
-        np.add.at(self.counts, labels, weights)
-        np.add.at(self.sums, labels, weighted)
-        self.moments += weighted.T @ features
-
-    def add(self, other: "FeatureStatistics", weight: float = 1) -> None:
-        self.counts += weight * other.counts
-        self.sums += weight * other.sums
-        self.moments += weight * other.moments
-
-    def mapped(self, matrix: Matrix, shift: Matrix) -> "FeatureStatistics":
-        """The sums of the same images, had their features been `features @ matrix + shift`."""
-        sums, moments = self.sums @ matrix, matrix.T @ self.moments @ matrix
-        across = np.outer(sums.sum(axis=0), shift)
-        moments += across + across.T + self.images * np.outer(shift, shift)
-        return FeatureStatistics(self.counts, sums + np.outer(self.counts, shift), moments)
-
-    def carried(self, rows: ClassRows) -> "FeatureStatistics":
-        """The moments cannot be split by class, so a dropped one takes its share of the scatter."""
-        kept = FeatureStatistics(
-            rows.with_zeros(self.counts), rows.with_zeros(self.sums), self.moments
-        )
-        if rows.is_dropped.any():
-            kept.moments = kept.sums.T @ kept.means + self.scatter * kept.images / self.images
-        return kept
-
-    @property
-    def images(self) -> float:
-        return float(self.counts.sum())
-
-    @property
-    def means(self) -> Matrix:
-        return self.sums / np.where(self.counts > 0, self.counts, 1)[:, None]
-
-    @property
-    def spread(self) -> float:
-        """The root mean square distance of an image from its class's mean."""
-        return float(
-            np.sqrt(max(0, self.moments.trace() - (self.sums * self.means).sum()) / self.images)
-        )
-
-    @property
-    def scatter(self) -> Matrix:
-        """Of each image about its class's mean."""
-        return self.moments - self.sums.T @ self.means
-
-    @property
-    def usual_likeness(self) -> float:
-        """How a new image's features correlate with its class's mean. 0 if there is no telling."""
-        taught = self.counts > 0
-        if (spare_images := self.images - taught.sum()) < _LEAST_SPARE_IMAGES:
-            return 0
-        scatter = self.scatter
-        variance = max(0, scatter.trace() - scatter.sum() / len(scatter)) / spare_images
-        squares = self.means[taught].var(axis=1) * len(scatter) + 1e-12
-        # A mean of few images is longer than the true one, by their noise.
-        true = np.maximum(squares - variance / self.counts[taught], 0.05 * squares)
-        return float(np.mean(true / np.sqrt(squares * (true + variance))))
-
-    def check(self, most_images: int) -> None:
-        """Raise `FormatError` unless some set of at most so many images could have these sums."""
-        counts = self.counts
-        if counts.min() < 0 or np.abs(counts - counts.round()).max() > _TOLERANCE:
-            raise FormatError("its counts of images are not whole numbers from 0 up")
-        if not 1 <= round(self.images) <= most_images:
-            raise FormatError(f"it counts {self.images:.0f} images, and reports {most_images}")
-        if self.sums[counts < 0.5].any():
-            raise FormatError("it has sums for a class with no images")
-        slack = _TOLERANCE * max(self.moments.diagonal().max(), 1e-9)
-        try:
-            np.linalg.cholesky(self.scatter + slack * np.eye(len(self.moments)))
-        except np.linalg.LinAlgError:
-            raise FormatError("no images could have these sums and second moments") from None
-
-
-def _names(rung: int) -> list[str]:
-    return [rung_tensor(rung, part) for part in ("counts", "sums", "moments")]
-
-
-def summed_rungs(arrays: Arrays, rungs: int) -> list[int]:
-    return [rung for rung in range(rungs) if _names(rung)[0] in arrays]
+        return cls(squares, freedom, divide)
 
 
 class HeadStatistics(NamedTuple):
-    """What it takes to tell how a head would answer an image, had that not been in its sums."""
+    """What a solved head comes with, so that a device can solve it again with its own samples."""
 
     means: Array
     counts: Array
+    """Both for each class."""
     constants: Array
-    """The scale of the logits, the images' mean leverage, and their `usual_likeness`."""
+    """The scale of the logits, the scatter's freedom, and `usual_likeness`."""
+    squares: Array
+    """The scatter's diagonal. It is zero in a head that was solved from second moments."""
+
+    @property
+    def usual_likeness(self) -> float:
+        """How a new sample's features correlate with its class's mean. 0 if there is no telling."""
+        return float(self.constants[2])
 
     @property
     def is_scarce(self) -> NDArray[np.bool_]:
@@ -178,103 +107,118 @@ class HeadStatistics(NamedTuple):
         taught = self.counts > 0
         return taught & (self.counts < np.median(self.counts[taught]) / 2)
 
-    def left_out(self, weight: Array, features: Array, labels: NDArray[np.int64]) -> Matrix:
-        """What leaving each image out would add to its logits.
 
-        This is exact by the Sherman-Morrison formula, but for the image's leverage. That needs
-        all the moments, so the mean stands in for it.
+class SolvedHead(NamedTuple):
+    weight: Array
+    bias: Array
+    fit: HeadStatistics
+
+    @classmethod
+    def of(
+        cls,
+        weight: NDArray[Any],
+        bias: NDArray[Any],
+        fit: HeadStatistics,
+        handicap: float = UNTAUGHT_HANDICAP,
+    ) -> "SolvedHead":
+        return cls(*only_classes(weight, bias, fit.counts > 0, handicap), fit)
+
+    def implied_rows(self, prior: Matrix, without: Matrix | None = None) -> Matrix:
+        """The least scatter from which its means give this head again, with a row for each class.
+
+        The scatter times the weight is known, as that and the prior's part make up the means. This
+        is the Nyström approximation from those products. `without` are residuals to take out.
         """
-        scale, leverage, _ = self.constants.tolist()
-        residuals = features - self.means[labels]
-        leverages = np.full(len(labels), leverage)
-        along = residuals @ weight.T / scale
-        return float(scale) * _left_out(along, leverages, labels, self.counts)
+        taught = self.fit.counts > 0
+        weight, offsets = (
+            part[taught] - part[taught].mean(axis=0, dtype=np.float64)
+            for part in (self.weight, self.fit.means)
+        )
+        products, axes = np.linalg.eigh(weight @ offsets.T)
+        kept = products > 1e-6 * products[-1] + 1e-30
+        unit = (axes[:, kept] / np.sqrt(products[kept])).T
+        weight, offsets = unit @ weight, unit @ offsets
+        largest = np.linalg.eigvalsh(weight * prior @ weight.T).max(initial=1e-30)
+        factor = _USUAL_PRIOR_SHARE / largest
+        if self.fit.squares.any():
+            factor = min(_LARGEST_PRIOR_SHARE / largest, 1 / float(self.fit.constants[0]))
+        products = offsets / factor - weight * prior
+        if without is not None:
+            products -= weight @ without.T @ without
+        scatters, axes = np.linalg.eigh(products @ weight.T)
+        kept = scatters > (1 - _LARGEST_PRIOR_SHARE) / factor / 2
+        return np.asarray((axes[:, kept] / np.sqrt(scatters[kept])).T @ products)
 
 
-def _left_out(
-    along: Matrix, leverages: Matrix, labels: NDArray[np.int64], counts: Array | Matrix
-) -> Matrix:
-    """`along` is each image's residual times each class's unscaled row."""
-    own, size = (np.arange(len(labels)), labels), counts[labels]
-    growth = size / np.maximum(size - 1, 1e-3)
-    # An image lies the closer to its class's mean, the fewer others share in that.
-    leverages = leverages / growth
-    room = 1 - growth * leverages
-    towards = leverages[:, None] + along[own][:, None] - along
-    change = -np.square(towards) * (growth / room)[:, None] / 2
-    change[own] = -(growth**2 * leverages / room - leverages) / 2
-    return np.asarray(change, np.float64)
+def only_classes(
+    weight: NDArray[Any],
+    bias: NDArray[Any],
+    taught: NDArray[np.bool_],
+    handicap: float = UNTAUGHT_HANDICAP,
+) -> tuple[Array, Array]:
+    """A head that keeps nothing of the other classes. They stay so far behind the taught ones.
+
+    One class alone cannot be told from any other, so it is never sure.
+    """
+    if taught.sum() < 2:
+        lead = math.log(_ODDS_OF_A_LONE_CLASS * (len(taught) - 1))
+        return np.zeros(weight.shape, np.float32), (lead * taught).astype(np.float32)
+    weight = np.where(taught[:, None], weight - weight[taught].mean(axis=0), 0)
+    bias = np.where(taught, bias - bias[taught].mean(), -handicap)
+    return weight.astype(np.float32), bias.astype(np.float32)
+
+
+def prior_of(squares: Matrix, freedom: float) -> Matrix:
+    """What is added to the scatter's diagonal."""
+    usual = squares.mean() / freedom if freedom > 0 and squares.mean() > 1e-20 else 1
+    variances = (squares + _EVEN_BATCHES * usual) / (freedom + _EVEN_BATCHES)
+    return np.asarray(_PRIOR_BATCHES * (variances + _EVEN_SHARE * usual))
 
 
 def solve_head(
-    total: FeatureStatistics, counts: Matrix | None = None
+    counts: Matrix, means: Matrix, scatter: Scatter, untapped: int
 ) -> tuple[Matrix, Matrix, HeadStatistics]:
-    """The weight and bias for classes that are equally likely. An untaught class's are zero.
-
-    `counts` are each class's images, if some count for less than one in `total`.
-    """
-    counts = total.counts if counts is None else counts
-    scatter, means, taught = total.scatter, total.means, total.counts > 0
-    # One image of each class has no scatter, and then only the distance to it counts.
-    floor = 1e-6 * total.moments.trace() + 1e-12
-    spread = max(scatter.trace(), floor)
-    ridge = _PRIOR_IMAGES * spread / (total.images * len(scatter))
-    inverse = np.linalg.inv(scatter + ridge * np.eye(len(scatter)))
-    # From the middle of the classes, or float32 would lose small differences of large logits.
-    centre = means[taught].mean(axis=0)
+    """The weight and bias for classes that are equally likely. `untapped` is a `feature_count`."""
+    taught, freedom = counts > 0, scatter.freedom
+    prior, centre = prior_of(scatter.squares, freedom), means[taught].mean(axis=0)
     offsets = (means - centre) * taught[:, None]
-    weight = offsets @ inverse
-    spare_images = max(1, counts.sum() - taught.sum())
-    leverage = float(np.clip((len(scatter) - ridge * inverse.trace()) / spare_images, 0, 0.95))
-    # The mean of a few images is noisy, so it lies further from any new image than the true one.
-    noise = leverage / (1 - leverage) * taught / counts.clip(1)
-    bias = (noise - (weight * offsets).sum(axis=1)) / 2
-    scale = _calibrated_scale(total, counts, weight, bias, offsets, leverage)
-    bias -= weight @ centre
-    constants = np.array([scale, leverage, total.usual_likeness])
-    fit = HeadStatistics(*(part.astype(np.float32) for part in (means, counts, constants)))
-    return scale * weight, scale * bias, fit
+    weight = scatter.divide(prior, offsets)
+    distances = (weight * offsets).sum(axis=1)
+    # A new sample's squared distance from its mean, were the features independent.
+    spare = _PRIOR_BATCHES + freedom - len(prior)
+    leverage = (math.sqrt(spare**2 + 4 * _PRIOR_BATCHES * len(prior)) - spare) / 2 / _PRIOR_BATCHES
+    # The mean of a few samples is noisy, so it lies further from any new one than the true mean.
+    noise = _NOISE_SHARE * leverage * min(1, freedom / _LEAST_FREEDOM) * taught / counts.clip(1)
+    noise = np.minimum(noise, distances / 2)
+    along = (distances - (np.square(weight) * prior).sum(axis=1)).sum()
+    scale = _calibrated_scale(counts, (distances - noise).sum(), along, freedom, leverage)
+    bias = (noise - distances) / 2 - weight @ centre
+    likeness = _usual_likeness(counts, means[:, :untapped], scatter.squares[:untapped], freedom)
+    parts = (means * taught[:, None], counts, np.array([scale, freedom, likeness]), scatter.squares)
+    return scale * weight, scale * bias, HeadStatistics(*(one.astype(np.float32) for one in parts))
 
 
 def _calibrated_scale(
-    total: FeatureStatistics,
-    counts: Matrix,
-    weight: Matrix,
-    bias: Matrix,
-    offsets: Matrix,
-    leverage: float,
+    counts: Matrix, distance: float, along: float, freedom: float, leverage: float
 ) -> float:
-    """The factor on the logits that best suits images that were left out.
+    """The factor on the logits that suits normal features, as far as so few samples can show it.
 
-    No image is at hand, so they are drawn from the normal distribution that the sums describe.
+    `distance` is of all classes from their centre, and `along` the scatter in their directions.
     """
-    classes = np.argsort(-total.counts, kind="stable")[:_CALIBRATION_CLASSES]
-    classes = classes[total.counts[classes] > 0]
-    weight, offsets, rng = weight[classes], offsets[classes], np.random.default_rng(0)
-    labels = np.repeat(np.arange(len(classes)), _CALIBRATION_DRAWS * max(1, 20 // len(classes)))
-    variances, axes = np.linalg.eigh(weight @ total.scatter @ weight.T / total.images)
-    # A symmetric root, as the signs of the axes are arbitrary.
-    root = (axes * np.sqrt(variances.clip(0))) @ axes.T
-    along = rng.standard_normal((len(labels), len(classes))) @ root
-    logits = (offsets @ weight.T)[labels] + bias[classes] + along
-    unit = max(float(logits.std(axis=1).mean()), 1e-30)
-    left_out = _left_out(along, np.full(len(labels), leverage), labels, counts[classes])
-    logits += left_out * (counts[classes][labels] > 1)[:, None]
-    # So few images cannot show that the head is never wrong.
-    doubt = max(0.01, 1 / (total.images + 2))
-    targets = (1 - doubt) * np.eye(len(classes))[labels] + doubt / len(classes)
-
-    def loss(scale: float) -> float:
-        shifted = scale * (logits - logits.max(axis=1, keepdims=True))
-        return float(np.log(np.exp(shifted).sum(axis=1)).sum() - (targets * shifted).sum())
-
-    return float(min(np.geomspace(0.3, 30, 120) / max(unit, 1e-9), key=loss))
+    if (classes := np.count_nonzero(counts)) < 2 or distance < 1e-12:
+        return 1
+    lead = distance / (classes - 1)
+    surest = _SUREST * math.log(counts.sum() + 2) / lead
+    # The head has fitted the scatter that it has seen, and new samples spread further.
+    variance = along / max(freedom, 1) * (1 + _NOISE_SHARE * leverage) ** 2
+    return float(min(surest, distance / variance) if variance > 0 else surest)
 
 
-def sums_forms(spec: FederationSpec, widths: Widths) -> dict[str, TensorForm]:
-    """A device sums at its own rung and at every smaller one."""
-    forms: dict[str, TensorForm] = {}
-    for rung in range(spec.rung_around(widths), len(spec.ladder)):
-        features = feature_count(spec.blueprint, spec.ladder[rung])
-        forms |= FeatureStatistics.forms(rung, len(spec.classes), features)
-    return forms
+def _usual_likeness(counts: Matrix, means: Matrix, squares: Matrix, freedom: float) -> float:
+    if freedom < _LEAST_FREEDOM:
+        return 0
+    taught, variance = counts > 0, squares.sum() / freedom
+    lengths = means[taught].var(axis=1) * len(squares) + 1e-12
+    # A mean of few samples is longer than the true one, by their noise.
+    true = np.maximum(lengths - variance / counts[taught], 0.05 * lengths)
+    return float(np.mean(true / np.sqrt(lengths * (true + variance))))

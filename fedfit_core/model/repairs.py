@@ -36,17 +36,12 @@ def matrix_sizes(blueprint: Blueprint, widths: Widths) -> list[int]:
     return [widths[one.group] * (one.width - widths[one.group]) for one in readers]
 
 
-def feature_lift(blueprint: Blueprint, widths: Widths, repair: Array | None) -> Array:
-    """The matrix that turns a size's features into a guess at the full model's."""
-    layout, head = layout_of(blueprint), blueprint.head
-    axis = layout.channels[head.inputs[0]]
+def feature_lift(blueprint: Blueprint, widths: Widths) -> Array:
+    """The matrix that puts a size's features in their places among the full model's."""
+    layout = layout_of(blueprint)
+    axis = layout.channels[blueprint.head.inputs[0]]
     whole = np.eye(axis_length(axis, layout.widths), dtype=np.float32)
-    lift = whole[:, axis_index(axis, widths, layout.widths)].copy()
-    if repair is not None:
-        for reader, kept, matrix in _matrices(blueprint, widths, repair):
-            if reader.layer == head.name:
-                _carry(whole, lift, reader, kept, matrix)
-    return lift.T
+    return whole[axis_index(axis, widths, layout.widths)]
 
 
 def _matrices(

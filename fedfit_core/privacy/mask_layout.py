@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from fedfit_core.formats.wire import Payload, TensorForm, change_forms
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import FEWEST_HOLDERS, LARGEST_GROUP, GroupPlan, Phase
+from fedfit_core.methods.batches import slot_forms
 from fedfit_core.methods.directions import noisy_forms
-from fedfit_core.methods.statistics import sums_forms
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import FormatError
@@ -178,8 +178,7 @@ class MaskLayout:
 def group_forms(spec: FederationSpec, rung: int, is_sums: bool) -> dict[str, TensorForm]:
     if spec.privacy.epsilon:
         return noisy_forms(spec)
-    widths = spec.ladder[rung]
-    return sums_forms(spec, widths) if is_sums else change_forms(spec.layout, widths)
+    return slot_forms(spec, rung) if is_sums else change_forms(spec.layout, spec.ladder[rung])
 
 
 def _count(forms: Mapping[str, TensorForm]) -> int:

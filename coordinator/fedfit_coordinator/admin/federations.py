@@ -1,7 +1,6 @@
 """A federation's life: create it, change its policy, classes or versions, and delete it."""
 
-import secrets
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
@@ -10,7 +9,9 @@ from fedfit_coordinator.admin import validation
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.progress import drop_old_payloads, publish_at_once, wake
+from fedfit_coordinator.rounds.settling import Settling, mark_rollback
 from fedfit_coordinator.store import devices, federations, rounds, updates, versions
+from fedfit_coordinator.store.database import zero_deleted
 from fedfit_coordinator.store.operations import Actor, Operations, audit
 from fedfit_coordinator.store.records import Federation
 from fedfit_coordinator.store.tokens import issue
@@ -24,7 +25,10 @@ from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_core.support.records import validating
 
 
+@dataclass
 class Administration(Operations):
+    _settling: Settling
+
     def create(self, by: Actor, request: NewFederation, start: Start | None = None) -> str:
         """Publish version 0, open round 1, and return the join token."""
         spec = request.to_spec()
@@ -111,21 +115,29 @@ class Administration(Operations):
             half, state = learner.half, versions.load(connection, target)
             if earlier := versions.earlier_spec(connection, target):
                 state = half.state_from(earlier, state)
-            state = half.at_rest(state)
             rounds.call_off(connection, federation, f"an admin rolled back to version {number}")
-            facts = {"rounds_trained": target.rounds_trained, "rollback_of": number}
-            published = publish_at_once(connection, federation, state, now, **facts).version
+            if again := learner.roll_back(connection, federation, state):
+                trained = {"rounds_trained": target.rounds_trained}
+                mark_rollback(
+                    connection,
+                    publish_at_once(connection, federation, again, now, **trained),
+                    number,
+                )
+            else:
+                rounds.open_next(connection, federation, now)
+                federations.revise(connection, federation, rolling_back_to=number)
             wake(connection, federation, now)
-            rollback = {"rollback_version": published, "rollback_id": secrets.token_hex(8)}
-            federations.change(connection, federation.id, **rollback)
+            published = federation.version + 1
             audit(connection, by, now, "rollback", name, to=number, published=published)
-        return published
+        return self._settling.settle(federation.id).rollback_version
 
     def delete(self, by: Actor, name: str) -> None:
         with self._changing(name) as (connection, federation, now):
             devices.end_tokens_of(connection, federation.id, federations.DELETED)
+            zero_deleted(connection)
             federations.remove(connection, federation.id)
             audit(connection, by, now, "delete", name)
+        self._database.scrub()
 
 
 def _change(
@@ -164,6 +176,7 @@ def _publish_classes(
     updates.record_classes(connection, old.id, old.spec.class_index.numbers)
     wake(connection, old, now)
     new = federations.change(connection, old.id, spec=spec.model_dump_json())
+    learner.change_classes(connection, new)
     validation.follow_classes(connection, new)
     kept = {"caution": old.caution, "rounds_trained": last.rounds_trained}
     return publish_at_once(connection, new, state, now, **kept).version

@@ -194,14 +194,19 @@ def read_device(service: Running, name: Name, device_id: Id) -> DeviceStatus:
 
 
 @fleet.delete("/devices/{device_id}/token")
-def revoke_device(service: Running, by: By, name: Name, device_id: Id) -> DeviceStatus:
-    """Its part in the round under way is dropped. Its rows stay."""
-    return service.coordinator.access.revoke_device(by, name, device_id)
+def revoke_device(
+    service: Running, by: By, name: Name, device_id: Id, keep: bool = False
+) -> DeviceStatus:
+    """Its part in the round under way is dropped, and its statistics are set aside.
+
+    With `keep` they go on counting. Asking again can change that choice.
+    """
+    return service.coordinator.access.revoke_device(by, name, device_id, keep=keep)
 
 
 @fleet.delete("/devices/{device_id}", status_code=204)
 def erase_device(service: Running, by: By, name: Name, device_id: Id) -> None:
-    """Delete its profile, tasks and updates. What it taught published versions stays in them."""
+    """Delete its profile, tasks, updates and statistics. What it taught trained weights stays."""
     service.coordinator.access.erase_device(by, name, device_id)
 
 

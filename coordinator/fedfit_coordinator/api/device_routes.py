@@ -27,6 +27,7 @@ from fedfit_coordinator.rounds.tasks import Expected, RoundSealedError
 from fedfit_coordinator.store.database import OUTAGES
 from fedfit_coordinator.store.records import Device
 from fedfit_core.formats import wire
+from fedfit_core.messages.batches import BatchList, BatchSync
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
@@ -57,7 +58,7 @@ ROUTERS = (router, joining, groups)
 TaskId = Annotated[int, Path(ge=0, lt=2**63)]
 Wait = Annotated[float, Query(ge=0, le=LONGEST_WAIT_SECONDS, description="For something to do")]
 
-_SMALL_BYTES = 64 * 2**10
+_SMALL_BYTES, _SYNC_BYTES = 64 * 2**10, 2**20
 _AND_MODEL: dict[str, Any] = {"content": {wire.MEDIA_TYPE: {}}}
 
 
@@ -83,9 +84,18 @@ async def read_spec(service: Running, device: Caller) -> FederationSpec:
 async def check_in(service: Running, device: Caller, body: CheckIn) -> Progress:
     """Report the device's profile, and whether it is about to train."""
     progress = await service.for_whole_fleet(service.coordinator.leasing.check_in, device, body)
-    if progress.closing_soon or body.withdraws_update:
+    if progress.closing_soon:
         service.sweeper.nudge()
     return progress
+
+
+@router.post("/batches", max_body_size=_SYNC_BYTES)
+async def sync_batches(service: Running, device: Caller, body: BatchSync) -> BatchList:
+    """Withdraw batches, and learn which are kept. It answers once a version follows the change."""
+    listed = await service.for_device(service.coordinator.batch_lists.sync, device, body)
+    if body.withdrawals:
+        service.sweeper.nudge()
+    return listed
 
 
 @router.get("/progress")

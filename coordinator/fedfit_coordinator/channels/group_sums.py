@@ -12,16 +12,15 @@ from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import FEWEST_HOLDERS, LARGEST_GROUP, GroupMember, GroupPlan
 from fedfit_core.messages.protocol import Learner, UpdateReport
-from fedfit_core.methods.statistics import SUMS
+from fedfit_core.methods.batches import COUNTS, SUMS, Batches
 from fedfit_core.model.slicing import tensor_index, widths_of
 from fedfit_core.model.tensors import STATISTIC
 from fedfit_core.options import Policy
 from fedfit_core.privacy.mask_layout import GroupSum, group_forms
 from fedfit_core.support.records import OpenRecord
 
-# The root mean square of one feature, which sums must stay within.
-_LARGEST_FEATURE = 64
-_POWERS = {"counts": 0, "sums": 1, "moments": 2}
+# The mean of one feature, which sums must stay within.
+_LARGEST_FEATURE = 256
 _HEADROOM = 4
 # Limits for a first round, and for ever. The last bound what a faulty device can do.
 _FIRST_LIMIT, _FIRST_PRETRAINED_LIMIT, _LARGEST_LIMIT = 1.0, 1 / 16, 4.0
@@ -71,7 +70,7 @@ def plan_for(
     def limit(name: str, kind: str) -> float:
         if is_sums:
             # A rounded count is within a factor of 1.5.
-            return float(1.5 * max(counts) * _LARGEST_FEATURE ** _POWERS[name.rpartition("/")[2]])
+            return float(1.5 * max(counts) * (1 if name == COUNTS else _LARGEST_FEATURE))
         factor = _STATISTICS_FACTOR if kind == STATISTIC else 1
         first = factor * (_FIRST_PRETRAINED_LIMIT if spec.origin.pretrained else _FIRST_LIMIT)
         # One device's change is larger than the mean, in which much of it cancels.
@@ -84,9 +83,14 @@ def plan_for(
 
 
 def encode_total(total: GroupSum) -> bytes:
-    arrays = total.payload.arrays
-    counts = {name: np.rint(arrays[name]) for name in arrays if name.endswith("/counts")}
-    return wire.encode(replace(total.payload, arrays=arrays | counts), _Facts(images=total.images))
+    payload = total.payload
+    if COUNTS in payload.arrays:
+        payload = wire.Payload(payload.selection).with_extras(batches_in(total).pack(), SUMS)
+    return wire.encode(payload, _Facts(images=total.images))
+
+
+def batches_in(total: GroupSum) -> Batches:
+    return Batches.from_slots(total.payload.arrays)
 
 
 def largest_changes(total: GroupSum) -> dict[str, float] | None:

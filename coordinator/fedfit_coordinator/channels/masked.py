@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.channels import group_sums
 from fedfit_coordinator.channels.plain import BoundsFor, Channel, Collected
-from fedfit_coordinator.store import devices, federations, groups, leases, rounds, updates
+from fedfit_coordinator.store import batches, devices, federations, groups, leases, rounds, updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.operations import Clock, Operations
 from fedfit_coordinator.store.records import (
@@ -223,12 +223,16 @@ class Groups(Operations):
             return
         absent = [one for one in members if one.place not in group.survivors]
         _drop_members(connection, group.round_id, absent, "its masked update did not come in time")
+        spec = federation.spec
+        if are_kept := settings_of(spec).has_frozen_backbone and not spec.privacy.epsilon:
+            new = group_sums.batches_in(total).numbered(spec.class_index.numbers)
+            batches.add(connection, batches.Sender(federation.id, group_id=group.id), new)
         groups.change(
             connection,
             group,
             phase=Phase.COUNTED,
             plan="",
-            total=group_sums.encode_total(total),
+            total=None if are_kept else group_sums.encode_total(total),
             largest=group_sums.largest_changes(total),
             loss=None if federation.spec.privacy.epsilon else total.loss,
         )

@@ -11,7 +11,8 @@ from fedfit_coordinator.aggregation import Aggregate, checked_result
 from fedfit_coordinator.channels import channel_of
 from fedfit_coordinator.learners.base import ServerLearner
 from fedfit_coordinator.learners.gradients import Gradients
-from fedfit_coordinator.learners.statistics import KeptStatistics, PrivateStatistics, Statistics
+from fedfit_coordinator.learners.kept import KeptBatches, KeptStatistics, PrivateStatistics
+from fedfit_coordinator.learners.statistics import Statistics
 from fedfit_coordinator.methods import server_half
 from fedfit_coordinator.methods.head import PrivateHeadServer
 from fedfit_coordinator.store.records import Federation, Round, SharedState
@@ -26,7 +27,7 @@ def learner_of(spec: FederationSpec, name: str = Learner.GRADIENTS) -> ServerLea
     if spec.privacy.epsilon:
         return PrivateStatistics(PrivateHeadServer(spec, half.settings), channel)
     if half.settings.has_frozen_backbone:
-        return KeptStatistics(half, channel)
+        return KeptBatches(half, channel)
     return Statistics(half, channel) if name == Learner.STATISTICS else Gradients(half, channel)
 
 
@@ -53,6 +54,8 @@ def aggregate(
 
     A head suits only the backbone that its statistics came from, so no step goes with one.
     """
+    if isinstance(kept := learner_of(federation.spec), KeptStatistics):
+        return kept.result(connection, federation, base)
     state, clipped, rungs = None, 0, list[int]()
     for learner in all_learners(federation.spec):
         collected = learner.collect(connection, federation, round_, base)

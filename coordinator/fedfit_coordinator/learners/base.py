@@ -4,11 +4,11 @@ what they send. By default, an update counts in one round only."""
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.aggregation import Aggregate, Bounds, require_roster
+from fedfit_coordinator.aggregation import Bounds, require_roster
 from fedfit_coordinator.channels.plain import BoundsFor, Channel, Collected
 from fedfit_coordinator.methods import ServerHalf
 from fedfit_coordinator.store import rounds, updates
@@ -33,27 +33,23 @@ KEPT_ROUNDS = 5
 """Older versions lose their weights unless pinned, and older updates their tensors."""
 
 
-class BackboneOf(NamedTuple):
-    rung: int
-    is_served: bool = True
-    """Otherwise it is that of the model to train, which can be coarser."""
-
-
 class ServerLearner(ABC):
     """`half` does the method's arithmetic, and `channel` brings the updates."""
 
     name: ClassVar[Learner]
     has_scale: ClassVar[bool]
     """Whether its updates have a usual size, which holds from one round to the next."""
+    keeps_updates: ClassVar[bool] = False
+    """If so, taking one out or putting it back changes the global model without a round."""
 
     def __init__(self, half: ServerHalf[Any], channel: Channel) -> None:
         self.half, self.channel, self.spec = half, channel, half.spec
 
-    def task_backbones(self, rung: int) -> list[BackboneOf]:
-        """Those that a task names, its own first. With none, its model comes whole."""
+    def task_backbones(self, rung: int) -> list[int]:
+        """The rungs of those that a task names, its own first. With none, its model comes whole."""
         return []
 
-    def served_backbones(self, rung: int) -> list[BackboneOf]:
+    def served_backbones(self, rung: int) -> list[int]:
         """The same for a model to predict with. It is one that never changes."""
         return []
 
@@ -80,7 +76,7 @@ class ServerLearner(ABC):
             raise FormatError(
                 f"it was trained from version {report.base_version}, not {base_version}"
             )
-        if report.repeats is not None:
+        if report.repeats is not None and (report.repeats or payload.arrays or self.has_scale):
             raise FormatError("an update can be repeated only where updates are kept")
 
     @abstractmethod
@@ -99,11 +95,22 @@ class ServerLearner(ABC):
         """Devices that count in a round without taking part."""
         return 0
 
-    def withdraw(
-        self, connection: Connection, federation: Federation, device_id: int
-    ) -> Aggregate | None:
-        """The global model without what is kept of this device, if that changes it."""
-        return None
+    def erase(self, connection: Connection, federation: Federation, device_id: int) -> None:  # noqa: B027
+        """An admin is about to remove this device's rows."""
+
+    def change_classes(self, connection: Connection, federation: Federation) -> None:  # noqa: B027
+        """An admin has, to this learner's."""
+
+    def follow_version(  # noqa: B027
+        self, connection: Connection, federation: Federation, state: SharedState
+    ) -> None:
+        """`state` has become the latest version."""
+
+    def completed(
+        self, connection: Connection, federation_id: int, state: SharedState
+    ) -> SharedState:
+        """A stored version, with whatever had to be taken out of it made again."""
+        return state
 
     def drop_old_payloads(self, connection: Connection, federation: Federation) -> None:
         if old := rounds.find(connection, federation.id, federation.rounds_completed - KEPT_ROUNDS):
@@ -112,6 +119,12 @@ class ServerLearner(ABC):
     def why_no_rollback(self) -> str | None:
         is_shared = method_named(self.spec.method).shares_model
         return None if is_shared else "has no shared model to roll back"
+
+    def roll_back(
+        self, connection: Connection, federation: Federation, target: SharedState
+    ) -> SharedState | None:
+        """The state to publish. None if that has to be made from what is kept."""
+        return self.half.at_rest(target)
 
     def collect(
         self, connection: Connection, federation: Federation, round_: Round, base: SharedState

@@ -10,6 +10,7 @@ from fedfit_coordinator.store.records import SharedState, Update
 from fedfit_core.formats.wire import Payload, TensorForm, change_forms, check_tensors, size_limit
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import TrainingSettings, load_part, settings_of
+from fedfit_core.methods.batches import Batches
 from fedfit_core.model.averaging import PartialAverage
 from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.class_rows import ClassRows, head_tensors
@@ -97,7 +98,7 @@ class ServerHalf(Generic[Settings]):
         """The next version, from the sum alone."""
         return SharedState(total.applied_to(state.weights), state.extras)
 
-    def solve(self, state: SharedState, updates: Iterable[Update]) -> SharedState | None:
+    def solve(self, state: SharedState, updates: Iterable[Batches]) -> SharedState | None:
         """The next version from statistics, for a schedule that mixes them with gradients."""
         return None
 
@@ -105,7 +106,7 @@ class ServerHalf(Generic[Settings]):
         self, state: SharedState, before: Sequence[int], rungs: Iterable[int]
     ) -> list[int]:
         """Add a round to the largest rung that an update came from, and to all inside it."""
-        largest = min(rungs)
+        largest = min(rungs, default=len(before))
         return [rounds + (rung >= largest) for rung, rounds in enumerate(before)]
 
     def at_rest(self, state: SharedState) -> SharedState:
@@ -116,7 +117,8 @@ class ServerHalf(Generic[Settings]):
         """A version from before a change of the classes, for the classes of today."""
         rows = ClassRows(earlier.class_index.numbers, self.spec.class_index.numbers)
         weights = rows.carried_model(state.weights, self.spec.blueprint)
-        return SharedState(weights, self.carried_extras(state.extras, rows))
+        extras, batches = self.carried_extras(state.extras, rows), state.batches
+        return SharedState(weights, extras, batches=batches and batches._replace(mark=""))
 
     def carried_extras(self, extras: Arrays, rows: ClassRows) -> Arrays:
         """By default, those that are named after a tensor of the head have a row for each class."""

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_coordinator.methods.solving import HeadSolver
+from fedfit_coordinator.methods import ServerHalf, SharedState
+from fedfit_coordinator.methods.solving import MOST_PAIRS, Totals
 from fedfit_core.formats.wire import Payload
+from fedfit_core.methods.batches import Batches
 from fedfit_core.methods.fedfit import FedfitSettings
 from fedfit_core.model.averaging import PartialAverage
 from fedfit_core.model.blueprint import Model
@@ -117,20 +118,23 @@ class FedfitServer(ServerHalf[FedfitSettings]):
         head = self.spec.blueprint.head.name
         return [name for name, spec in self.layout.tensors.items() if spec.node == head]
 
-    def solve(self, state: SharedState, updates: Iterable[Update]) -> SharedState | None:
+    def solve(self, state: SharedState, updates: Iterable[Batches]) -> SharedState | None:
         """A head is kept as what it adds to its rung's slice, so changes still reach every size."""
-        solver = HeadSolver(
-            self.spec, state.repairs, updates, is_trained=_USUAL_IMAGES in state.extras
-        )
-        if not solver.counts.any():
+        totals, pairs = Totals(), dict[int, list[Batches]]()
+        for batches in updates:
+            totals.add(batches)
+            for rung in batches.means:
+                if room := MOST_PAIRS - sum(len(one.labels) for one in pairs.get(rung, ())):
+                    pairs.setdefault(rung, []).append(batches.only(slice(room)))
+        counts, earlier = totals.counts(self.spec), state.extras.get(_SOLVED_FROM, np.zeros(1))
+        if not counts.any():
             return None
-        counts, earlier = solver.counts, state.extras.get(_SOLVED_FROM, np.zeros(1))
         # A last round that most devices miss must not undo what they taught.
         usual = max(earlier.sum(), state.extras.get(_USUAL_IMAGES, np.zeros(1)).item())
         if counts.sum() < _FULL_STEP_SHARE * usual or ((earlier > 0) & (counts == 0)).any():
             return None
         extras = state.extras | {_SOLVED_FROM: counts.astype(np.float32)}
-        for rung, (*solved, _) in solver.heads(untaught_handicap=1).items():
+        for rung, (*solved, _) in totals.heads(self.spec, pairs.__getitem__, {}, 1).items():
             sliced = self.sliced(state, self.spec.ladder[rung]).arrays
             for name, array in zip(self._head_tensors(), solved, strict=True):
                 extras[rung_tensor(rung, name)] = array - sliced[name]

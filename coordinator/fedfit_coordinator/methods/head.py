@@ -1,13 +1,12 @@
 """Server half of `head`: the backbone never changes, and each rung's head is solved afresh."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from fedfit_coordinator.methods import ServerHalf, SharedState, Update
-from fedfit_coordinator.methods.solving import HeadSolver, SolvedHead
 from fedfit_core.formats.wire import Payload
+from fedfit_core.methods.batches import by_rung
 from fedfit_core.methods.directions import (
     CLASS_SUMS,
     NOISE,
@@ -17,8 +16,8 @@ from fedfit_core.methods.directions import (
     noisy_forms,
     projection_name,
 )
-from fedfit_core.methods.head import CAUTION, UNTAUGHT_HANDICAP, HeadSettings
-from fedfit_core.methods.statistics import FIT, HeadStatistics
+from fedfit_core.methods.head import HeadSettings
+from fedfit_core.methods.statistics import FIT, UNTAUGHT_HANDICAP, HeadStatistics, SolvedHead
 from fedfit_core.model.class_rows import ClassRows, head_tensors
 from fedfit_core.model.slicing import Selection
 from fedfit_core.model.tensors import Array, Arrays, Widths, rung_tensor
@@ -31,43 +30,31 @@ _FULL_LOGIT = 12
 
 
 class HeadServer(ServerHalf[HeadSettings]):
-    def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
-        solver = HeadSolver(self.spec, state.repairs, updates)
-        heads = {rung: _cautious(head) for rung, head in solver.heads(UNTAUGHT_HANDICAP).items()}
-        return SharedState(state.weights, _as_extras(heads))
-
     def serve(self, state: SharedState, widths: Widths) -> Payload:
         payload = self.sliced(state, widths)
-        if (head := _head_in(state.extras, self.spec.rung_around(widths))) is None:
+        if (head := heads_in(state.extras).get(self.spec.rung_around(widths))) is None:
             return payload
         payload.arrays.update(zip(head_tensors(self.spec.blueprint), head[:2], strict=True))
         return payload.with_extras(head.fit._asdict(), FIT)
 
     def carried_extras(self, extras: Arrays, rows: ClassRows) -> Arrays:
         heads = {}
-        for rung in range(len(self.spec.ladder)):
-            if head := _head_in(extras, rung):
-                weight, bias, means, counts = map(rows.with_zeros, (*head[:2], *head.fit[:2]))
-                if counts.any():
-                    fit = head.fit._replace(means=means, counts=counts)
-                    heads[rung] = SolvedHead.of(weight, bias, fit, UNTAUGHT_HANDICAP)
-        return _as_extras(heads)
+        for rung, head in heads_in(extras).items():
+            weight, bias, means, counts = map(rows.with_zeros, (*head[:2], *head.fit[:2]))
+            if counts.any():
+                fit = head.fit._replace(means=means, counts=counts)
+                heads[rung] = SolvedHead.of(weight, bias, fit)
+        return as_extras(heads)
 
     def rounds_trained(
         self, state: SharedState, before: Sequence[int], rungs: Iterable[int]
     ) -> list[int]:
-        """A rung is as good as any other for as long as some device's sums stand for it."""
-        solved = (_head_in(state.extras, rung) is not None for rung in range(len(before)))
-        return [(max(before) + 1) * is_solved for is_solved in solved]
+        """A rung is as good as any other for as long as some device's batches stand for it."""
+        solved = heads_in(state.extras)
+        return [(max(before) + 1) * (rung in solved) for rung in range(len(before))]
 
 
-def _cautious(head: SolvedHead) -> SolvedHead:
-    scale, *others = head.fit.constants
-    fit = head.fit._replace(constants=np.array([CAUTION * scale, *others], np.float32))
-    return SolvedHead.of(CAUTION * head.weight, CAUTION * head.bias, fit, UNTAUGHT_HANDICAP)
-
-
-def _as_extras(heads: Mapping[int, SolvedHead]) -> Arrays:
+def as_extras(heads: Mapping[int, SolvedHead]) -> Arrays:
     return {
         rung_tensor(rung, name): array
         for rung, (weight, bias, fit) in heads.items()
@@ -75,11 +62,13 @@ def _as_extras(heads: Mapping[int, SolvedHead]) -> Arrays:
     }
 
 
-def _head_in(extras: Arrays, rung: int) -> SolvedHead | None:
-    if rung_tensor(rung, _PARTS[0]) not in extras:
-        return None
-    weight, bias, *fit = (extras[rung_tensor(rung, name)] for name in _PARTS)
-    return SolvedHead(weight, bias, HeadStatistics(*fit))
+def heads_in(extras: Arrays) -> dict[int, SolvedHead]:
+    heads = {}
+    for rung, weight in by_rung(extras, "weight").items():
+        # One that was solved from second moments has no squares.
+        bias, *fit = (extras.get(rung_tensor(rung, name), 0 * weight[0]) for name in _PARTS[1:])
+        heads[rung] = SolvedHead(weight, bias, HeadStatistics(*fit))
+    return heads
 
 
 class PrivateHeadServer(ServerHalf[HeadSettings]):
@@ -110,9 +99,8 @@ class PrivateHeadServer(ServerHalf[HeadSettings]):
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
         sums, noise = np.zeros(noisy_forms(self.spec)[CLASS_SUMS].shape), np.zeros(1)
         for update in updates:
-            # The weight is for second moments, and so the square of what suits sums.
-            sums += math.sqrt(update.weight) * update.payload.arrays[CLASS_SUMS] / GRID
-            noise += update.weight * update.payload.arrays[NOISE].clip(0) / NOISE_PARTS
+            sums += update.weight * update.payload.arrays[CLASS_SUMS] / GRID
+            noise += update.weight**2 * update.payload.arrays[NOISE].clip(0) / NOISE_PARTS
         extras = {CLASS_SUMS: sums.astype(np.float32), NOISE: noise.astype(np.float32)}
         return SharedState(state.weights, extras if sums.any() else {})
 

@@ -1,117 +1,137 @@
-"""Solve each rung's head from the devices' statistics."""
+"""Solve each rung's head from running totals of the devices' batches."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedfit_coordinator.store.records import Update
+from fedfit_core.messages.batches import LEAST_SAMPLES
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.methods.batches import Batches
 from fedfit_core.methods.statistics import (
-    FeatureStatistics,
-    HeadStatistics,
+    UNTAUGHT_HANDICAP,
     Matrix,
+    Scatter,
+    SolvedHead,
+    feature_count,
+    prior_of,
     solve_head,
-    summed_rungs,
 )
-from fedfit_core.model.repairs import feature_lift, repair_name
-from fedfit_core.model.tensors import Array, Arrays
+from fedfit_core.model.repairs import feature_lift
 
-# An image that only a smaller rung has seen counts this much: its features here are a guess.
-_GUESS_WEIGHT = 0.5
-# The guess comes from repairs that were fitted to the backbone as it began. Once that is trained, a
-# rung with more images of its own than this is better off trusting those.
-_FEW_IMAGES = 120
-_NO_SPREAD = 1e-3
+MOST_PAIRS = 256
+# A mean that is guessed from a smaller rung's is as good as that of so many samples.
+_GUESS_SAMPLES = 3
+_GUESS_RIDGE = 0.4
 
 
-class SolvedHead(NamedTuple):
-    weight: Array
-    bias: Array
-    fit: HeadStatistics
+class _RungTotals:
+    def __init__(self, features: int) -> None:
+        self.moments = np.zeros((features, features))
+        self.by_class: dict[int, Matrix] = {}
+        """By its number: the batches, the samples, and then the sum of their features."""
 
-    @classmethod
-    def of(
-        cls, weight: NDArray[Any], bias: NDArray[Any], fit: HeadStatistics, untaught_handicap: float
-    ) -> "SolvedHead":
-        """An untaught class's logit stays so far behind the mean of the others'."""
-        taught = fit.counts > 0
-        weight[~taught] = weight[taught].mean(axis=0)
-        bias[~taught] = bias[taught].mean() - untaught_handicap
-        return cls(weight.astype(np.float32), bias.astype(np.float32), fit)
+    def of_classes(self, numbers: Sequence[int]) -> tuple[Matrix, Matrix, float]:
+        """The counts, the means, and the scatter's freedom."""
+        none = np.zeros(2 + len(self.moments))
+        rows = np.array([self.by_class.get(number, none) for number in numbers])
+        counts = rows[:, 1]
+        return counts, rows[:, 2:] / counts.clip(1)[:, None], (rows[:, 0] - 1).clip(0).sum()
 
 
-class HeadSolver:
-    """Running sums, so memory does not grow with the number of devices."""
+class Totals:
+    """Its size does not grow with the fleet, and a batch can be taken out again."""
 
-    def __init__(
+    def __init__(self) -> None:
+        self._rungs: dict[int, _RungTotals] = {}
+
+    def add(self, batches: Batches, sign: int = 1) -> None:
+        """Their labels are class numbers."""
+        for rung, means in batches.means.items():
+            own = self._rungs[rung] = self._rungs.get(rung) or _RungTotals(means.shape[1])
+            sums = sign * batches.counts[:, None] * means.astype(np.float64)
+            own.moments += sums.T @ means
+            for label, count, row in zip(
+                batches.labels.tolist(), batches.counts, sums, strict=True
+            ):
+                own.by_class[label] = own.by_class.get(label, 0) + np.r_[sign, sign * count, row]
+                if not own.by_class[label][0]:
+                    del own.by_class[label]
+            if not own.by_class:
+                del self._rungs[rung]
+
+    def counts(self, spec: FederationSpec) -> Matrix:
+        """Of each class, over all devices."""
+        smallest = self._rungs.get(len(spec.ladder) - 1) or _RungTotals(0)
+        return smallest.of_classes(spec.class_index.numbers)[0]
+
+    def heads(
         self,
         spec: FederationSpec,
-        repairs: Arrays,
-        updates: Iterable[Update],
-        *,
-        is_trained: bool = False,
-    ) -> None:
-        self._spec, self._repairs = spec, repairs
-        self._is_trained = is_trained
-        self._totals: dict[int, FeatureStatistics] = {}
-        self._largest: dict[int, FeatureStatistics] = {}
-        """Each device counts only under the largest rung that it ran."""
-        self._paired: dict[tuple[int, int], Matrix] = {}
-        """The sum of all features, by the devices' largest rung and the one that was run."""
-        for update in updates:
-            self._add(update)
+        pairs_at: Callable[[int], Sequence[Batches]],
+        inherited: Mapping[int, SolvedHead],
+        handicap: float = UNTAUGHT_HANDICAP,
+    ) -> dict[int, SolvedHead]:
+        """For each rung that a device has run. `pairs_at` gives some batches that were run at one.
 
-    @property
-    def counts(self) -> Matrix:
-        """Of each class, over all devices."""
-        return sum(
-            (one.counts for one in self._largest.values()), np.zeros(len(self._spec.classes))
-        )
+        An inherited head was solved from second moments. It stands in for their scatter.
+        """
+        heads, numbers = {}, spec.class_index.numbers
+        for rung, own in self._rungs.items():
+            counts, means, freedom = own.of_classes(numbers)
+            if not counts.any():
+                continue
+            matrix = own.moments - means.T * counts @ means if freedom else 0 * own.moments
+            squares = matrix.diagonal().clip(0)
+            if rung in inherited:
+                rows = inherited[rung].implied_rows(prior_of(squares, freedom))
+                matrix += rows.T @ rows
+                # As if its samples had come in batches.
+                more = float(inherited[rung].fit.counts.sum()) / LEAST_SAMPLES
+                squares, freedom = squares * (1 + more / max(1, freedom)), freedom + more
+            counts, means = self._with_guesses(spec, rung, counts, means, pairs_at)
+            untapped = feature_count(spec.blueprint, spec.ladder[rung], taps=False)
+            scatter = Scatter.of_matrix(matrix, squares, freedom)
+            heads[rung] = SolvedHead.of(*solve_head(counts, means, scatter, untapped), handicap)
+        return heads
 
-    def _add(self, update: Update) -> None:
-        rungs = summed_rungs(update.payload.arrays, len(self._spec.ladder))
-        for rung in rungs:
-            sums = FeatureStatistics.unpack(update.payload.arrays, rung)
-            pair = (rungs[0], rung)
-            self._paired[pair] = self._paired.get(pair, 0) + update.weight * sums.sums.sum(axis=0)
-            for totals in (self._totals, self._largest)[: 1 + (rung == rungs[0])]:
-                totals.setdefault(rung, FeatureStatistics.empty(*sums.sums.shape)).add(
-                    sums, update.weight
+    def _with_guesses(
+        self,
+        spec: FederationSpec,
+        rung: int,
+        counts: Matrix,
+        means: Matrix,
+        pairs_at: Callable[[int], Sequence[Batches]],
+    ) -> tuple[Matrix, Matrix]:
+        """Or this rung would not know a class whose devices lack the memory to run it."""
+        sums, counts, known, pairs = means * counts[:, None], counts.copy(), counts, None
+        for smaller in range(rung + 1, len(spec.ladder)):
+            more, small_means, _ = self._rungs[smaller].of_classes(spec.class_index.numbers)
+            # A guess is worth having only for a class that this rung has seen little of.
+            if (is_wanted := more > 2 * known).any():
+                pairs = pairs or pairs_at(rung)
+                sums[is_wanted] += _GUESS_SAMPLES * _lifted(
+                    spec, pairs, small_means[is_wanted], smaller, rung
                 )
+                counts[is_wanted] += _GUESS_SAMPLES
+                known = np.where(is_wanted, more, known)
+        return counts, sums / counts.clip(1)[:, None]
 
-    def heads(self, untaught_handicap: float) -> Mapping[int, SolvedHead]:
-        """For each rung that a device has run."""
-        solved = {
-            rung: solve_head(self._with_smaller_devices(rung), self.counts) for rung in self._totals
-        }
-        return {rung: SolvedHead.of(*head, untaught_handicap) for rung, head in solved.items()}
 
-    def _with_smaller_devices(self, rung: int) -> FeatureStatistics:
-        """Or this rung would not know the classes that only they have."""
-        measured = self._totals[rung]
-        total = FeatureStatistics.empty(*measured.sums.shape)
-        total.add(measured)
-        weight = _GUESS_WEIGHT
-        if self._is_trained:
-            weight *= min(1, _FEW_IMAGES / measured.images) ** 2
-        for smaller in sorted(own for own in self._largest if own > rung):
-            # This rung's devices ran the smaller one too, which shows how the two differ.
-            paired = sum(
-                one for (own, at), one in self._paired.items() if own <= rung and at == smaller
-            )
-            lift = self._lift(smaller, rung)
-            # Features of fewer pixels vary more.
-            spread = self._totals[smaller].mapped(lift, np.zeros(lift.shape[1])).spread
-            if measured.spread > _NO_SPREAD < spread:
-                lift = lift * np.clip(measured.spread / spread, 0.5, 2)
-            shift = (measured.sums.sum(axis=0) - paired @ lift) / measured.images
-            total.add(self._largest[smaller].mapped(lift, shift), weight)
-        return total
-
-    def _lift(self, smaller: int, rung: int) -> Matrix:
-        """From the smaller rung's features to a guess at this one's."""
-        blueprint, ladder = self._spec.blueprint, self._spec.ladder
-        to_full = feature_lift(blueprint, ladder[smaller], self._repairs.get(repair_name(smaller)))
-        return np.asarray(to_full @ feature_lift(blueprint, ladder[rung], None).T, np.float64)
+def _lifted(
+    spec: FederationSpec, pairs: Sequence[Batches], means: Matrix, smaller: int, rung: int
+) -> Matrix:
+    """The channels that both rungs have carry over, and batches that ran at both show the rest."""
+    small, large = (
+        np.concatenate([one.means[at] for one in pairs], dtype=np.float64) for at in (smaller, rung)
+    )
+    to_full, from_full = (feature_lift(spec.blueprint, spec.ladder[at]) for at in (smaller, rung))
+    inputs, wanted, kept = (
+        small - small.mean(axis=0),
+        means - small.mean(axis=0),
+        to_full @ from_full.T,
+    )
+    gram = inputs @ inputs.T
+    gram += (_GUESS_RIDGE * gram.trace() / len(gram) + 1e-12) * np.eye(len(gram))
+    rest = large - large.mean(axis=0) - inputs @ kept
+    shares = np.linalg.solve(gram, inputs @ wanted.T).T
+    return np.asarray(large.mean(axis=0) + wanted @ kept + shares @ rest)

@@ -12,6 +12,7 @@ from fedfit_coordinator.learners import aggregate, learner_of
 from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.downloads import LatestVersions
 from fedfit_coordinator.rounds.progress import add_version, count_round, rest_if_learnt
+from fedfit_coordinator.rounds.settling import mark_settled
 from fedfit_coordinator.store import federations, rounds, updates, versions
 from fedfit_coordinator.store.database import OUTAGES
 from fedfit_coordinator.store.operations import Operations
@@ -72,6 +73,8 @@ class Closing(Operations):
         """Safe to run twice, or in two processes at once: only one result is kept."""
         with self._reading(round_.federation_id) as (connection, federation):
             spec, learner = federation.spec, learner_of(federation.spec)
+            revision = federation.revision
+            was_unsettled = revision != federation.settled_revision
             if (round_ := rounds.get(connection, round_.id)).state != RoundState.SEALED:
                 return
             version = versions.get(connection, federation.id, round_.base_version)
@@ -91,7 +94,7 @@ class Closing(Operations):
         # If a power cut undoes this, the same version is made again from the same updates.
         with self._changing(federation.id, durable=False) as (connection, federation, _):
             # Erasing a device can have taken an update out meanwhile.
-            is_same = federation.version == version.number
+            is_same = (federation.version, federation.revision) == (version.number, revision)
             if not (is_same and updates.ids_in(connection, round_.id) == counted):
                 return
             if not rounds.move(
@@ -107,6 +110,8 @@ class Closing(Operations):
                 caution=learner.half.caution(state),
                 rounds_trained=trained,
             )
+            if not flaw:
+                federation = mark_settled(connection, federation, state)
             rest_if_learnt(connection, federation)
             version = versions.latest(connection, federation)
             federations.save_channel_use(connection, federation.id, use)
@@ -118,7 +123,13 @@ class Closing(Operations):
                 downloaded_bytes=totals.download_bytes,
             )
         self._latest.keep(federation, version, state)
+        if was_unsettled:
+            self._database.scrub()
         _log(federation, round_, totals.accepted, clipped, flaw)
+
+    @property
+    def owes_scrub(self) -> bool:
+        return self._database.owes_scrub
 
     def catch_up(self) -> None:
         self._database.catch_up()

@@ -13,7 +13,7 @@ import numpy as np
 from sqlalchemy import Connection
 
 from fedfit_coordinator.learners import learner_of
-from fedfit_coordinator.learners.base import BackboneOf, ServerLearner
+from fedfit_coordinator.learners.base import ServerLearner
 from fedfit_coordinator.rounds.rules import largest_trained
 from fedfit_coordinator.rounds.tasks import own_lease, staleness_of, task_seed
 from fedfit_coordinator.store import federations, leases, rounds, updates, versions
@@ -21,6 +21,7 @@ from fedfit_coordinator.store.federations import check_rung
 from fedfit_coordinator.store.operations import Operations
 from fedfit_coordinator.store.records import Device, Federation, Round, SharedState, Version
 from fedfit_core.formats import wire
+from fedfit_core.formats.encodings import EXACT
 from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import BackboneFacts, ModelFacts
@@ -48,7 +49,8 @@ class Download(NamedTuple):
     filename: str
 
 
-Backbones = dict[BackboneOf, bytes]
+Backbones = dict[int, bytes]
+"""By rung."""
 
 
 def _identity_of(federation: Federation, version: Version) -> str:
@@ -74,7 +76,8 @@ class VersionSlicer:
         self, learner: ServerLearner, rung: int, previous: Selection | None, seed: int
     ) -> bytes:
         def encode() -> bytes:
-            payload = self._to_train(rung, previous, seed)
+            widths, rng = self.federation.spec.ladder[rung], np.random.default_rng(seed)
+            payload = self._half.offer(self.state, widths, previous, rng)
             is_trained = self.version.rounds_trained[rung] > 0
             bits, apart = self._half.settings.download_bits, learner.task_backbones(rung)
             return self._encode(payload, rung, bits, apart, trained=is_trained)
@@ -82,38 +85,30 @@ class VersionSlicer:
         return self._once((rung, learner.name), encode) if self._half.offers_alike else encode()
 
     def served(self, at_most: int) -> Download:
-        """The largest trained size from that rung down; the rung itself while none is trained."""
-        rung, bits = self._trained_rung(at_most), self._half.settings.serving_bits
+        """The largest trained size from that rung down; the rung itself while none is trained.
+
+        It is exact, as even 8 bits can change the answers on inputs unlike those it has seen.
+        """
+        rung = self._trained_rung(at_most)
 
         def encode() -> bytes:
             apart, is_trained = self._learner.served_backbones(rung), self._is_trained(rung)
-            return self._encode(self._payload(rung), rung, bits, apart, trained=is_trained)
+            return self._encode(self._payload(rung), rung, EXACT, apart, trained=is_trained)
 
         return self._download(self._once((rung, "served"), encode), rung, "payload")
 
-    def backbone_hash(self, of: BackboneOf) -> str:
+    def backbone_hash(self, rung: int) -> str:
         """Of what it is made from. Its own last bits can differ between replicas' processors."""
-        settings = self._half.settings
-        bits = settings.serving_bits if of.is_served else settings.download_bits
-        return hashlib.sha256(
-            f"{self._source_hash}/{of.rung}/{of.is_served}/{bits}".encode()
-        ).hexdigest()
+        return hashlib.sha256(f"{self._source_hash}/{rung}".encode()).hexdigest()
 
-    def backbone(self, of: BackboneOf) -> bytes:
+    def backbone(self, rung: int) -> bytes:
         with self._encoding:
-            if of not in self.backbones:
-                settings = self._half.settings
-                if of.is_served:
-                    whole, bits = self._payload(of.rung), settings.serving_bits
-                else:
-                    whole, bits = self._to_train(of.rung, None, 0), settings.download_bits
-                own = whole.only(self._backbone_tensors())
-                rounded = wire.decode(wire.encode(own, bits=bits))[0]
-                facts = BackboneFacts(
-                    hash=self.backbone_hash(of), checksum=wire.tensor_hash(rounded.arrays)
-                )
-                self.backbones[of] = wire.encode(own, facts, bits)
-            return self.backbones[of]
+            if rung not in self.backbones:
+                own = self._payload(rung).only(self._backbone_tensors())
+                checksum = wire.tensor_hash(own.arrays)
+                facts = BackboneFacts(hash=self.backbone_hash(rung), checksum=checksum)
+                self.backbones[rung] = wire.encode(own, facts)
+            return self.backbones[rung]
 
     @cached_property
     def _source_hash(self) -> str:
@@ -147,7 +142,7 @@ class VersionSlicer:
             version=self.version.number,
             trained=self._is_trained(rung),
         )
-        familiarity = Familiarity.of(fit, model.layout.macs() / spec.layout.macs())
+        familiarity = Familiarity.of(fit, model, spec)
         return with_familiarity(export_onnx(model, provenance), familiarity)
 
     def _model(self, rung: int) -> tuple[Model, HeadStatistics | None]:
@@ -160,7 +155,7 @@ class VersionSlicer:
         payload: wire.Payload,
         rung: int,
         bits: float,
-        apart: Sequence[BackboneOf],
+        apart: Sequence[int],
         *,
         trained: bool,
     ) -> bytes:
@@ -217,13 +212,11 @@ class VersionSlicer:
     def _payload(self, rung: int) -> wire.Payload:
         return self._half.serve(self.state, self.federation.spec.ladder[rung])
 
-    def _to_train(self, rung: int, previous: Selection | None, seed: int) -> wire.Payload:
-        widths = self.federation.spec.ladder[rung]
-        return self._half.offer(self.state, widths, previous, np.random.default_rng(seed))
-
     def _download(self, content: bytes, rung: int, kind: str) -> Download:
         federation, version = self.federation, self.version
-        identity = f"{self.identity}/{rung}/{kind}"
+        # A batch that is withdrawn leaves earlier versions too.
+        batches = len(self.state.batches.ids) if self.state.batches else 0
+        identity = f"{self.identity}/{batches}/{rung}/{kind}"
         tag = hashlib.sha256(identity.encode()).hexdigest()[:32]
         return Download(content, tag, f"{federation.name}-v{version.number}-rung{rung}.{kind}")
 
@@ -241,7 +234,8 @@ class LatestVersions:
         if version.number != federation.version:
             spec = versions.earlier_spec(connection, version) or federation.spec
             then = replace(federation, spec=spec)
-            state = versions.load(connection, version)
+            stored = versions.load(connection, version)
+            state = learner_of(spec).completed(connection, federation.id, stored)
             return VersionSlicer(then, version, state, self._backbones(federation))
         with self._lock:
             held = self._held.get(federation.id)

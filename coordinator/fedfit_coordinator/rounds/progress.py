@@ -22,10 +22,13 @@ def count_round(
 ) -> RoundCounts:
     policy, round_time = federation.policy, federation.round_time(now)
     span = (policy.allowed_staleness, round_time)
+    wants_several = policy.quorum > 1 or policy.updates_per_round
     counts = RoundCounts(
         *leases.count(connection, round_, now, *span),
         policy=policy,
-        resting=learner_of(federation.spec).count_resting(connection, round_, now),
+        resting=learner_of(federation.spec).count_resting(connection, round_, now)
+        if wants_several
+        else 0,
         seconds_left=None if round_.deadline_at is None else round_.deadline_at - round_time,
     )
     if not (counts.complete and policy.over_selection) or policy.asynchronous:
@@ -144,21 +147,7 @@ def withdraw_update(
         rounds.move(connection, round_.id, RoundState.SEALED, RoundState.OPEN)
 
 
-def withdraw_kept_update(
-    connection: Connection, federation: Federation, device_id: int, now: float
-) -> Federation:
-    """At once, as no round may close for a long time."""
-    learner = learner_of(federation.spec)
-    if (result := learner.withdraw(connection, federation, device_id)) is None:
-        return federation
-    state, before = result.state, versions.latest(connection, federation).rounds_trained
-    trained = learner.half.rounds_trained(state, before, result.rungs)
-    caution = learner.half.caution(state)
-    return publish_at_once(
-        connection, federation, state, now, caution=caution, rounds_trained=trained
-    )
-
-
 def drop_old_payloads(connection: Connection, federation: Federation) -> None:
-    versions.drop_states(connection, federation.id, before=federation.version - KEPT_ROUNDS)
+    # First, as it says how thoroughly things are deleted.
     learner_of(federation.spec).drop_old_payloads(connection, federation)
+    versions.drop_states(connection, federation.id, before=federation.version - KEPT_ROUNDS)

@@ -18,7 +18,6 @@ from fedfit_coordinator.rounds.progress import (
     progress_of,
     read_progress,
     wake,
-    withdraw_kept_update,
 )
 from fedfit_coordinator.rounds.rules import RoundCounts, pause_hint, retry_hint
 from fedfit_coordinator.store import devices, federations, leases, rounds, updates
@@ -64,10 +63,7 @@ class Leasing(Operations):
             return count_round(connection, federation, round_, self._clock()) if round_ else None
 
     def check_in(self, device: Device, request: CheckIn) -> Progress:
-        durable = request.withdraws_update
-        with self._changing(device.federation_id, durable=durable) as (connection, federation, now):
-            if request.withdraws_update:
-                federation = withdraw_kept_update(connection, federation, device.id, now)
+        with self._changing(device.federation_id, durable=False) as (connection, federation, now):
             if request.will_train:
                 hear_from(connection, federation, device.id, now, now + self._silence_seconds)
             devices.record_contact(

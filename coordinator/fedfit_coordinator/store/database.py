@@ -43,7 +43,6 @@ _SQLITE_PRAGMAS = (
     # These two count only before the switch to WAL. Most bytes are tensors, so pages are large.
     "page_size = 32768",
     "auto_vacuum = INCREMENTAL",
-    "secure_delete = FAST",  # Debian's default would write zeros over every old payload.
     "journal_mode = WAL",
     "journal_size_limit = 67108864",
     "wal_autocheckpoint = 2048",  # 64 MiB as well, so most rounds leave it to `catch_up`.
@@ -85,6 +84,7 @@ class Database:
         self._writer_turn: AbstractContextManager[Any] = (
             threading.Lock() if self._is_sqlite else nullcontext()
         )
+        self.owes_scrub = False
         try:
             self._migrate() if migrate else self._require_current()
         except (exc.DBAPIError, CommandError) as error:
@@ -137,6 +137,11 @@ class Database:
             except OSError as error:
                 raise exc.OperationalError("sync", None, error) from error
 
+    def scrub(self) -> None:
+        """Get what was deleted out of SQLite's files. If a reader prevents it, `catch_up` will."""
+        self.owes_scrub = self._is_sqlite
+        self.catch_up()
+
     def catch_up(self) -> None:
         """Copy SQLite's log into its file and start it afresh, or some commit will have to."""
         if not self._is_sqlite:
@@ -144,12 +149,17 @@ class Database:
         with self._engine.connect() as connection:
             # Nearly all of it while others go on writing. A long reader only puts off the rest.
             connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").close()
-            connection.exec_driver_sql(f"PRAGMA {_SQLITE_SHORT_WAIT}").close()
-            try:
-                with self._writer_turn:
-                    connection.exec_driver_sql("PRAGMA wal_checkpoint(RESTART)").close()
-            finally:
-                connection.exec_driver_sql(f"PRAGMA {_SQLITE_WAIT}").close()
+            with self._writer_turn:
+                if scrubs := self.owes_scrub:
+                    connection.connection.executescript("PRAGMA incremental_vacuum")
+                connection.exec_driver_sql(f"PRAGMA {_SQLITE_SHORT_WAIT}").close()
+                try:
+                    mode = "TRUNCATE" if scrubs else "RESTART"
+                    is_busy = connection.exec_driver_sql(f"PRAGMA wal_checkpoint({mode})").scalar()
+                    if scrubs:
+                        self.owes_scrub = bool(is_busy)
+                finally:
+                    connection.exec_driver_sql(f"PRAGMA {_SQLITE_WAIT}").close()
 
     def close(self) -> None:
         self._engine.dispose()
@@ -172,8 +182,12 @@ class Database:
             else:
                 connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             config.attributes["connection"] = connection
+            zero_deleted(connection)
+            before = MigrationContext.configure(connection).get_current_revision()
             command.upgrade(config, "head")
         self._engine.dispose()
+        if before not in (None, ScriptDirectory.from_config(config).get_current_head()):
+            self.scrub()
 
 
 def _alembic_config() -> Config:
@@ -259,26 +273,42 @@ def _sqlite_engine(url: URL) -> Engine:
     return engine
 
 
+def zero_deleted(connection: Connection) -> None:
+    """For the rest of this transaction. PostgreSQL has no such thing: it reuses the space later."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("PRAGMA secure_delete = ON").close()
+
+
 def _begin_writing(connection: Connection, *, durable: bool) -> None:
     """Not from SQLAlchemy's `begin` event, as any such listener slows every statement."""
     connection.connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+    # Debian's default would write zeros over every old payload.
+    connection.connection.execute("PRAGMA secure_delete = FAST")
     # A transaction that reads first cannot wait for the write lock later.
     connection.exec_driver_sql("BEGIN IMMEDIATE")
 
 
-def copy_database(source: Database, target: Database, *, replace: bool) -> dict[str, int]:
+def copy_database(
+    source: Database,
+    target: Database,
+    *,
+    replace: bool,
+    then: Callable[[Connection], None] = lambda _: None,
+) -> dict[str, int]:
     """As the source was at one moment, and in one transaction. Returns the rows of each table.
 
-    A backup is such a copy, into a SQLite database.
+    A backup is such a copy, into a SQLite database. `then` changes the copy before it is seen.
     """
     tables = metadata.sorted_tables
     with source.read() as reading, target.write(exclusive=True) as writing:
         if not replace and any(writing.scalar(select(exists(table.select()))) for table in tables):
             raise InputError(f"{target.label} is not empty; --replace overwrites all that it holds")
+        zero_deleted(writing)
         for table in reversed(tables):
             writing.execute(delete(table))
         counts = {table.name: _copy_table(table, reading, writing) for table in tables}
         _catch_up_ids(writing)
+        then(writing)
     return counts
 
 

@@ -17,7 +17,7 @@ from sqlalchemy import (
 )
 
 from fedfit_coordinator.store.records import Device
-from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys
+from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys, federations
 from fedfit_core.messages.protocol import GRACE_SECONDS, IDLE_CHECK_IN_SECONDS, RESTING_REASON
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
@@ -83,12 +83,31 @@ def revoke(connection: Connection, device_id: int, now: float) -> None:
     connection.execute(valid.values(revoked_at=now, expected_until=None, waiting_since=None))
 
 
+def set_aside(connection: Connection, device_id: int, is_aside: bool) -> bool:
+    """False if it was so already."""
+    own = update(devices).where(devices.c.id == device_id, devices.c.is_set_aside != is_aside)
+    return bool(connection.execute(own.values(is_set_aside=is_aside)).rowcount)
+
+
 def remove(connection: Connection, device_id: int) -> None:
     """With its leases and updates."""
     _end_tokens(connection, devices.c.id == device_id, ERASED)
     statement = delete(devices).where(devices.c.id == device_id)
     row = connection.execute(statement.returning(devices.c.federation_id, devices.c.key_hash)).one()
-    connection.execute(insert(erased_keys), row._asdict())
+    note_erased(connection, *row)
+
+
+def note_erased(connection: Connection, federation_id: int, key_hash: str) -> None:
+    connection.execute(insert(erased_keys).values(federation_id=federation_id, key_hash=key_hash))
+
+
+def all_erased(connection: Connection) -> dict[str, list[str]]:
+    """The hashes of their keys, by their federation's public id."""
+    query = select(federations.c.public_id, erased_keys.c.key_hash)
+    found: dict[str, list[str]] = {}
+    for public_id, key_hash in connection.execute(query.join_from(erased_keys, federations)):
+        found.setdefault(public_id, []).append(key_hash)
+    return found
 
 
 def end_tokens_of(connection: Connection, federation_id: int, reason: str) -> None:

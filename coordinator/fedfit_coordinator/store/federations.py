@@ -100,6 +100,16 @@ def change(connection: Connection, federation_id: int, **values: Any) -> Federat
     return _from_row(connection.execute(_CHANGE, {"federation": federation_id, **values}).one())
 
 
+def revise(connection: Connection, federation: Federation, **values: Any) -> Federation:
+    """Something that was kept has been taken out or put back, and a version has to follow."""
+    return change(connection, federation.id, revision=federation.revision + 1, **values)
+
+
+def unsettled(connection: Connection) -> list[int]:
+    is_behind = federations.c.revision != federations.c.settled_revision
+    return list(connection.scalars(select(federations.c.id).where(is_behind)))
+
+
 def all_ids(connection: Connection) -> list[int]:
     return list(connection.scalars(select(federations.c.id)))
 

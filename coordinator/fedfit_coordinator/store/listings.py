@@ -1,11 +1,13 @@
 """Devices, rounds, tasks, tokens and the audit log, as admins see them."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, case, func, select
 
-from fedfit_coordinator.store import tokens
+from fedfit_coordinator.methods.screening import describe_contradictions
+from fedfit_coordinator.store import batches, tokens
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
 from fedfit_coordinator.store.federations import load_channel_use
 from fedfit_coordinator.store.leases import at_work
@@ -61,7 +63,7 @@ class Listings(Operations):
     def devices(self, name: str, only: DeviceFilter, window: Window) -> Page[DeviceStatus]:
         with self._reading(name) as (connection, federation):
             rows, following = _device_page(connection, federation, self._clock(), only, window)
-        return Page(items=[_device_status(federation, row) for row in rows], next=following)
+            return Page(items=_device_statuses(connection, federation, rows), next=following)
 
     def device(self, name: str, device_id: int) -> DeviceStatus:
         with self._reading(name) as (connection, federation):
@@ -149,7 +151,7 @@ def device_status(
     query = _devices_query(federation, now).where(devices.c.id == device_id)
     if (row := connection.execute(query).first()) is None:
         raise RefusedError(Refusal.NOT_FOUND, f"{federation.name!r} has no device {device_id}")
-    return _device_status(federation, row)
+    return _device_statuses(connection, federation, [row])[0]
 
 
 def _devices_query(federation: Federation, now: float) -> AnySelect:
@@ -182,9 +184,20 @@ def _devices_query(federation: Federation, now: float) -> AnySelect:
     )
 
 
-def _device_status(federation: Federation, row: AnyRow) -> DeviceStatus:
+def _device_statuses(
+    connection: Connection, federation: Federation, rows: Sequence[AnyRow]
+) -> list[DeviceStatus]:
+    found = batches.contradicted(connection, [row.id for row in rows])
+    return [_device_status(federation, row, found.get(row.id)) for row in rows]
+
+
+def _device_status(
+    federation: Federation, row: AnyRow, contradictions: set[tuple[int, int]] | None
+) -> DeviceStatus:
     report = row.report or {}
+    why_aside = contradictions and describe_contradictions(federation.spec, contradictions)
     derived = {
+        "set_aside": "what it taught is set aside" if row.is_set_aside else why_aside,
         "reason": _reason(federation, row),
         "training_since": row.granted_at if row.state == "training" else None,
         "budget": row.budget or {},

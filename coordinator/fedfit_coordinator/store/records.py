@@ -11,6 +11,16 @@ from fedfit_core.model.tensors import Arrays
 from fedfit_core.options import Policy
 
 
+class BatchChoice(NamedTuple):
+    """The batches that a version's heads are solved from."""
+
+    ids: frozenset[int]
+    mark: str
+    """The same for two choices that give the same heads."""
+    taken_for: dict[int, int]
+    """Those that are left out, each with the class that it looks like. This is not stored."""
+
+
 @dataclass(frozen=True)
 class SharedState:
     """One version: the full model, and whatever else the method carries between rounds."""
@@ -19,6 +29,7 @@ class SharedState:
     extras: Arrays = field(default_factory=dict)
     repairs: Arrays = field(default_factory=dict)
     """The federation's, which never change. A method need not pass them on."""
+    batches: BatchChoice | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,10 @@ class Federation:
     rollback_id: str | None
     caution: str | None
     rollback_version: int
+    revision: int
+    settled_revision: int
+    rolling_back_to: int | None
+    clean_from: int
     updates: int
     uploaded_bytes: int
     downloaded_bytes: int

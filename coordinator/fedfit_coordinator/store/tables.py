@@ -64,6 +64,14 @@ federations = _table(
     Column("caution", Text),
     # The version that the last rollback published.
     Column("rollback_version", Integer, nullable=False, default=0),
+    # Rises when something that was kept is taken out or put back. The latest version follows the
+    # changes up to the settled one.
+    Column("revision", BigInteger, nullable=False, server_default="0"),
+    Column("settled_revision", BigInteger, nullable=False, server_default="0"),
+    # The version that the next one is to stand for.
+    Column("rolling_back_to", Integer),
+    # Versions before this one hold a device that has been erased, and cannot be solved again.
+    Column("clean_from", Integer, nullable=False, server_default="0"),
     # Running totals, so that a status costs the same at any age.
     Column("updates", BigInteger, nullable=False, default=0),
     Column("uploaded_bytes", BigInteger, nullable=False, default=0),
@@ -139,6 +147,8 @@ devices = _table(
     Column("enrolled_at", Double, nullable=False),
     Column("last_seen_at", Double, nullable=False),
     Column("revoked_at", Double),
+    # What is kept of it does not count.
+    Column("is_set_aside", Boolean, nullable=False, server_default=false()),
     # Its latest run, which the next one has to name.
     Column("run_number", BigInteger, nullable=False),
     Column("run_hash", Text),
@@ -193,6 +203,8 @@ version_states = _table(
     Column("method_state", LargeBinary, nullable=False),
     # The federation as it then was, if its classes have changed since.
     Column("spec", Text),
+    # Those that its heads are solved from. If one is withdrawn, the heads are emptied.
+    Column("batches", JSON(none_as_null=True)),
 )
 
 # Sums over the devices that personalised one size of one version.
@@ -326,4 +338,35 @@ update_tensors = _table(
     Column("shape", JSON, nullable=False),
     Column("data", LargeBinary, nullable=False),
     UniqueConstraint("update_id", "name"),
+)
+
+batches = _table(
+    "batches",
+    _owner("federation_id", "federations"),
+    # Neither is set for a moment while its device is erased.
+    Column("device_id", _Id, ForeignKey("devices.id", ondelete="SET NULL"), index=True),
+    Column("group_id", _Id, ForeignKey("secure_groups.id", ondelete="CASCADE"), index=True),
+    Column("family", Text),
+    Column("key", Text, nullable=False),
+    # Its class's number.
+    Column("label", Integer, nullable=False),
+    Column("images", Integer, nullable=False),
+    # The largest that it was run at.
+    Column("rung", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("rolled_back", Boolean, nullable=False, default=False),
+    # Whether the latest version is solved from it. If it contradicts, the class that it looks like.
+    Column("counts", Boolean, nullable=False, default=False),
+    Column("taken_for", Integer),
+    # Tags, which only its device can match with samples.
+    Column("members", JSON, nullable=False),
+    Column("forgotten", JSON, nullable=False),
+    UniqueConstraint("federation_id", "family", "key"),
+)
+
+# Apart from its batch, which is read and changed far more often.
+batch_means = _table(
+    "batch_means",
+    _owner("batch_id", "batches", unique=True),
+    Column("payload", LargeBinary, nullable=False),
 )

@@ -41,7 +41,7 @@ _STANDING = (
     select(func.max(updates.c.id))
     .select_from(updates.join(leases).join(devices))
     .where(updates.c.id.in_(select(update_tensors.c.update_id)))
-    .where(devices.c.federation_id == bindparam("federation"), devices.c.revoked_at.is_(None))
+    .where(devices.c.federation_id == bindparam("federation"))
     .group_by(leases.c.device_id)
     .correlate(None)
 )
@@ -84,7 +84,9 @@ def add(connection: Connection, arrival: Arrival) -> int:
         "digest": checked.digest,
         "selection": packed_payload.selection,
         "size_bytes": checked.size_bytes,
-        **checked.report.model_dump(exclude={"base_version", "roster_id", "repeats", "keys"}),
+        **checked.report.model_dump(
+            exclude={"base_version", "roster_id", "repeats", "keys", "family", "members"}
+        ),
     }
     update_id = connection.execute(_ADD, row).scalar_one()
     tensors = [
@@ -176,11 +178,6 @@ def drop_tensors(connection: Connection, round_id: int) -> None:
     connection.execute(_DROP_TENSORS, {"round": round_id})
 
 
-def drop_tensors_of(connection: Connection, device_id: int) -> None:
-    own = select(updates.c.id).join(leases).where(leases.c.device_id == device_id)
-    connection.execute(delete(update_tensors).where(update_tensors.c.update_id.in_(own)))
-
-
 def record_classes(connection: Connection, federation_id: int, numbers: list[int]) -> None:
     """Before they change. Rewriting every device's tensors instead could take minutes."""
     own = select(rounds.c.id).where(rounds.c.federation_id == federation_id)
@@ -193,7 +190,8 @@ def record_classes(connection: Connection, federation_id: int, numbers: list[int
 
 
 def standing(connection: Connection, federation_id: int) -> list[UpdateSummary]:
-    query = _SUMMARIES.join_from(updates, leases).where(updates.c.id.in_(_STANDING))
+    counted = _STANDING.where(~devices.c.is_set_aside)
+    query = _SUMMARIES.join_from(updates, leases).where(updates.c.id.in_(counted))
     return [UpdateSummary(*row) for row in connection.execute(query, {"federation": federation_id})]
 
 
@@ -215,14 +213,14 @@ def last_counted_digest(connection: Connection, device_id: int) -> str | None:
 
 
 def count_resting(connection: Connection, round_: Round, now: float) -> int:
-    """Devices whose update stands, and that are neither in this round nor about to be."""
+    """Devices that have sent an update, and that are neither in this round nor about to be."""
     in_round = select(leases.c.device_id).where(leases.c.round_id == round_.id).correlate(None)
     in_round = in_round.where(at_work(now) | (leases.c.state == LeaseState.DONE))
-    query = _STANDING.where(
-        func.coalesce(devices.c.expected_until, 0) <= now, devices.c.id.not_in(in_round)
-    )
-    counted = select(func.count()).select_from(query.subquery())
-    return connection.execute(counted, {"federation": round_.federation_id}).scalar_one()
+    has_sent = select(updates.c.id).join(leases).where(leases.c.device_id == devices.c.id).exists()
+    query = select(func.count()).select_from(devices).where(has_sent, devices.c.id.not_in(in_round))
+    query = query.where(devices.c.federation_id == round_.federation_id)
+    is_away = func.coalesce(devices.c.expected_until, 0) <= now
+    return connection.execute(query.where(is_away, devices.c.revoked_at.is_(None))).scalar_one()
 
 
 def drop_replaced_tensors(connection: Connection, federation_id: int) -> None:

@@ -9,7 +9,7 @@ from sqlalchemy import Column, Connection, Select, bindparam, delete, insert, se
 
 from fedfit_coordinator.store.federations import parse_spec
 from fedfit_coordinator.store.paging import Window, read_page
-from fedfit_coordinator.store.records import Federation, SharedState, Version
+from fedfit_coordinator.store.records import BatchChoice, Federation, SharedState, Version
 from fedfit_coordinator.store.tables import repairs, reports, version_states, versions
 from fedfit_core.formats import wire
 from fedfit_core.messages.admin import Page
@@ -25,12 +25,14 @@ from fedfit_core.support.errors import Refusal, RefusedError
 class EncodedState:
     weights: bytes
     method_state: bytes
+    batches: dict[str, Any] | None
 
     @classmethod
     def of(cls, layout: Layout, state: SharedState) -> "EncodedState":
         weights = wire.Payload.of(layout, layout.widths, state.weights)
         extras = wire.Payload().with_extras(state.extras, "state")
-        return cls(wire.encode(weights), wire.encode(extras))
+        choice = state.batches and {"ids": sorted(state.batches.ids), "mark": state.batches.mark}
+        return cls(wire.encode(weights), wire.encode(extras), choice)
 
 
 _VERSION: Select[*tuple[Any, ...]] = select(
@@ -93,7 +95,35 @@ def load(connection: Connection, version: Version) -> SharedState:
     weights, extras = part(version_states.c.weights), part(version_states.c.method_state)
     stored = select(repairs.c.payload).where(repairs.c.federation_id == version.federation_id)
     payload = connection.scalar(stored)
-    return SharedState(weights, extras, wire.decode(payload)[0].arrays if payload else {})
+    own = select(version_states.c.batches).where(version_states.c.version_id == version.id)
+    listed = connection.scalar(own)
+    choice = listed and BatchChoice(frozenset(listed["ids"]), listed["mark"], {})
+    return SharedState(weights, extras, wire.decode(payload)[0].arrays if payload else {}, choice)
+
+
+def take_out(connection: Connection, federation: Federation, batch_ids: Collection[int]) -> None:
+    """A kept version that holds one of these loses its heads. They are solved again on demand."""
+    query = select(*version_states.c["id", "batches"]).join(versions)
+    empty = wire.encode(wire.Payload())
+    for state_id, listed in connection.execute(
+        query.where(versions.c.federation_id == federation.id)
+    ).all():
+        if (
+            listed
+            and (ids := [one for one in listed["ids"] if one not in batch_ids]) != listed["ids"]
+        ):
+            statement = update(version_states).where(version_states.c.id == state_id)
+            connection.execute(
+                statement.values(method_state=empty, batches={"ids": ids, "mark": ""})
+            )
+
+
+def drop_unlisted(connection: Connection, federation: Federation, before: int) -> None:
+    """The versions that cannot be solved again, pinned or not. The first has learnt nothing."""
+    own = select(versions.c.id).where(versions.c.federation_id == federation.id)
+    own = own.where(versions.c.number.between(1, min(before, federation.version) - 1))
+    statement = delete(version_states).where(version_states.c.version_id.in_(own))
+    connection.execute(statement.where(version_states.c.batches.is_(None)))
 
 
 def add_repairs(connection: Connection, federation_id: int, arrays: Arrays) -> None:

@@ -1,0 +1,218 @@
+"""Keep the coordinator's batches true to the device's samples, through any restore of either."""
+
+import hashlib
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+
+from edge_sdk.connection.transport import Transport
+from edge_sdk.learning.batching import History, free_samples
+from edge_sdk.local.dataset import Dataset
+from edge_sdk.state.batch_ledger import tags_in, tags_of
+from edge_sdk.state.folder import StateFolder
+from fedfit_core.messages.batches import (
+    EARLIER,
+    LEAST_SAMPLES,
+    BatchSync,
+    ListedBatch,
+    Members,
+    Standing,
+    Withdrawal,
+    key_of,
+)
+from fedfit_core.messages.protocol import Enrolment
+
+logger = logging.getLogger(__name__)
+
+_MOST_AT_ONCE = 200
+
+
+class BatchRecorder:
+    """For batches that cannot be taken back. It only remembers how they were formed."""
+
+    def __init__(self, enrolment: Enrolment, state: StateFolder, dataset: Dataset) -> None:
+        self._spec, self._state, self._dataset = enrolment.spec, state, dataset
+        self._ledger, self._secret = state.batches, state.saved.secret
+        self.family = hashlib.sha256(
+            f"{enrolment.federation_id}/{self._secret}".encode()
+        ).hexdigest()[:32]
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it has something to tell the coordinator, or to ask it."""
+        return False
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with whatever there is to send."""
+        return self._dataset.fingerprint
+
+    def history(self, rung: int | None = None) -> History:
+        sent = self._ledger.book.sent
+        batches = [members for key, members in sent.items() if not key.startswith(EARLIER)]
+        whole = [members for key, members in sent.items() if key.startswith(EARLIER)]
+        return History(self._secret, batches, whole)
+
+    def record(self, batches: Collection[Members]) -> None:
+        book = self._ledger.book
+        sent = book.sent | {key_of(members): members for members in batches}
+        self._ledger.change(sent=sent, held=book.held | tags_in(batches))
+
+    def hear(self, stamp: str | None) -> None:
+        """What a check-in says is kept."""
+
+    def sync(self) -> None:
+        """Raises if the coordinator cannot be reached."""
+
+    def counted(self) -> dict[int, int]:
+        """From the checksum of each sample that the shared head may hold to its batch's number."""
+        images, batches = self._dataset.images, enumerate(self._counted_batches())
+        numbers = {tag: number for number, members in batches for tag in tags_in([members])}
+        checksums = images.labelled().checksums if images and numbers else []
+        pairs = zip(checksums, tags_of(self._secret, checksums), strict=True)
+        return {checksum: numbers[tag] for checksum, tag in pairs if tag in numbers}
+
+    def _counted_batches(self) -> list[Members]:
+        return list(self._ledger.book.sent.values())
+
+    def waiting(self) -> dict[str, int]:
+        """For each class, the samples that are too few to be sent."""
+        return self._too_few(
+            History(self._secret, covered=tags_in(self._ledger.book.sent.values()))
+        )
+
+    def _too_few(self, history: History, *, is_stuck: bool = False) -> dict[str, int]:
+        images = self._dataset.images
+        free = free_samples(images.labelled(), history) if images else {}
+        counts = {self._spec.classes[label]: len(free[label]) for label in sorted(free)}
+        return {name: count for name, count in counts.items() if is_stuck or count < LEAST_SAMPLES}
+
+
+class BatchKeeper(BatchRecorder):
+    def __init__(
+        self, enrolment: Enrolment, state: StateFolder, dataset: Dataset, transport: Transport
+    ) -> None:
+        super().__init__(enrolment, state, dataset)
+        self._transport, self._token = transport, enrolment.device_token
+        self._stamp, self._synced_with = "", ""
+        self._fingerprint: tuple[object, object, str] = (None, None, "")
+
+    @property
+    def is_due(self) -> bool:
+        return self._synced_with != self._contents
+
+    @property
+    def _contents(self) -> str:
+        return f"{self._dataset.fingerprint}/{len(self._ledger.book.forgotten)}"
+
+    @property
+    def fingerprint(self) -> str:
+        """Empty unless some class has enough samples that are in no batch."""
+        images, book = self._dataset.images, self._ledger.book
+        if self._fingerprint[0] is not images or self._fingerprint[1] is not book:
+            free = free_samples(images.labelled(), self.history()) if images else {}
+            ready = {
+                label: [sample.tags for sample in samples]
+                for label, samples in sorted(free.items())
+                if len(samples) >= LEAST_SAMPLES
+            }
+            digest = hashlib.sha256(repr(ready).encode()).hexdigest()[:16]
+            self._fingerprint = (images, book, digest if ready else "")
+        return self._fingerprint[2]
+
+    def history(self, rung: int | None = None) -> History:
+        """A batch goes again once the device can run a larger rung."""
+        book = self._ledger.book
+        covered = tags_in(
+            one.members
+            for one in book.listed
+            if one.standing != Standing.WITHDRAWN and (rung is None or one.rung <= rung)
+        )
+        return replace(super().history(), covered=covered)
+
+    def record(self, batches: Collection[Members]) -> None:
+        super().record(batches)
+        self._synced_with = ""
+
+    def hear(self, stamp: str | None) -> None:
+        if stamp != self._stamp:
+            self._synced_with = ""
+
+    def sync(self) -> None:
+        asked = None
+        while True:
+            request = self._request()
+            wishes = (request.withdrawals, request.claims)
+            if asked is not None and (wishes == asked or not any(wishes)):
+                break
+            reply, asked = self._transport.sync_batches(self._token, request), wishes
+            if reply.batches is not None:
+                self._learn(reply.batches, reply.set_aside)
+            self._stamp = reply.stamp
+        self._synced_with = self._contents
+
+    def _counted_batches(self) -> list[Members]:
+        listed = self._ledger.book.listed
+        return [self._members(one) for one in listed if one.standing == Standing.COUNTS]
+
+    def waiting(self) -> dict[str, int]:
+        """Those that were in a batch with a forgotten one may need more than four."""
+        tried = (self._state.saved.kept.source or "").partition("/")[2]
+        return self._too_few(self.history(), is_stuck=tried == self.fingerprint)
+
+    def _request(self) -> BatchSync:
+        book, images, labels = self._ledger.book, self._dataset.images, dict[int, set[int]]()
+        examples, numbers = images.labelled() if images else None, self._spec.class_index.numbers
+        if examples:
+            tags = tags_of(self._secret, examples.checksums)
+            for tag, label in zip(tags, examples.labels.tolist(), strict=True):
+                labels.setdefault(tag, set()).add(numbers[label])
+        unlabelled = set(tags_of(self._secret, images.all.checksums if images else ())) - set(
+            labels
+        )
+        withdrawals, claims = [], []
+        # Before the first list has come, the ledger's may be another coordinator's.
+        for one in book.listed if self._stamp else ():
+            own = tags_in([self._members(one)])
+            gone = own & book.forgotten
+            is_wrong = any(one.label not in labels.get(tag, [one.label]) for tag in own)
+            is_wrong |= not own.isdisjoint(unlabelled)
+            if one.standing == Standing.ELSEWHERE:
+                continue
+            if gone.difference(one.forgotten) or (is_wrong and one.standing != Standing.WITHDRAWN):
+                withdrawals.append(Withdrawal(key=one.key, forgotten=tuple(sorted(gone))))
+            elif one.standing == Standing.CLAIMABLE and not own.isdisjoint(labels):
+                claims.append(one.key)
+        return BatchSync(
+            family=self.family,
+            stamp="" if withdrawals else self._stamp,
+            withdrawals=tuple(withdrawals[:_MOST_AT_ONCE]),
+            claims=tuple(claims[:_MOST_AT_ONCE]),
+        )
+
+    def _learn(self, listed: tuple[ListedBatch, ...], set_aside: str | None) -> None:
+        """A folder that was restored hears what it has sent since, and what it has forgotten."""
+        book, images = self._ledger.book, self._dataset.images
+        withdrawn = [one for one in listed if one.standing == Standing.WITHDRAWN]
+        standing = tags_in(one.members for one in listed if one.standing != Standing.WITHDRAWN)
+        news = {tag for one in withdrawn for tag in one.forgotten} - standing - book.forgotten
+        news -= {tag for one in book.listed for tag in one.forgotten}
+        checksums = images.all.checksums if images else []
+        held = dict(zip(tags_of(self._secret, checksums), checksums, strict=True))
+        sent = book.sent | {one.key: one.members for one in listed if one.members}
+        if set_aside and set_aside != book.set_aside:
+            logger.warning("%s", set_aside)
+        self._ledger.change(
+            sent=sent,
+            listed=listed,
+            set_aside=set_aside,
+            held=book.held | tags_in(sent.values()).intersection(held),
+            barred=book.barred | {held[tag] for tag in news if tag in held},
+        )
+        if self._ledger.book.barred != book.barred:
+            with self._state.changing:
+                self._state.commit(model=self._state.saved.withdrawn_model)
+            self._dataset.reload()
+
+    def _members(self, batch: ListedBatch) -> Members:
+        return batch.members or self._ledger.book.sent.get(f"{EARLIER}-{batch.label}", ())
