@@ -216,7 +216,8 @@ def count_resting(connection: Connection, round_: Round, now: float) -> int:
     """Devices that have sent an update, and that are neither in this round nor about to be."""
     in_round = select(leases.c.device_id).where(leases.c.round_id == round_.id).correlate(None)
     in_round = in_round.where(at_work(now) | (leases.c.state == LeaseState.DONE))
-    has_sent = select(updates.c.id).join(leases).where(leases.c.device_id == devices.c.id).exists()
+    sent = select(updates.c.id).join_from(updates, leases)
+    has_sent = sent.where(leases.c.device_id == devices.c.id).exists()
     query = select(func.count()).select_from(devices).where(has_sent, devices.c.id.not_in(in_round))
     query = query.where(devices.c.federation_id == round_.federation_id)
     is_away = func.coalesce(devices.c.expected_until, 0) <= now
