@@ -34,7 +34,7 @@ class Status:
     progress: float | None = None
     """From 0 to 1, while images are decoded."""
     waiting: dict[str, int] = field(default_factory=dict)
-    """For each class, the labelled images that are too few to be sent. They count here."""
+    """For each class, the labelled images that are in no batch yet. They count on this device."""
     set_aside: str | None = None
     """Why some of what it has sent does not count in the shared model."""
 

@@ -76,16 +76,13 @@ class BatchRecorder:
         return list(self._ledger.book.sent.values())
 
     def waiting(self) -> dict[str, int]:
-        """For each class, the samples that are too few to be sent."""
-        return self._too_few(
-            History(self._secret, covered=tags_in(self._ledger.book.sent.values()))
-        )
-
-    def _too_few(self, history: History, *, is_stuck: bool = False) -> dict[str, int]:
-        images = self._dataset.images
+        """For each class, the samples that are in no batch."""
+        images, history = self._dataset.images, History(self._secret, covered=self._covered())
         free = free_samples(images.labelled(), history) if images else {}
-        counts = {self._spec.classes[label]: len(free[label]) for label in sorted(free)}
-        return {name: count for name, count in counts.items() if is_stuck or count < LEAST_SAMPLES}
+        return {self._spec.classes[label]: len(free[label]) for label in sorted(free)}
+
+    def _covered(self) -> set[int]:
+        return tags_in(self._ledger.book.sent.values())
 
 
 class BatchKeeper(BatchRecorder):
@@ -122,13 +119,14 @@ class BatchKeeper(BatchRecorder):
 
     def history(self, rung: int | None = None) -> History:
         """A batch goes again once the device can run a larger rung."""
-        book = self._ledger.book
-        covered = tags_in(
+        return replace(super().history(), covered=self._covered(rung))
+
+    def _covered(self, rung: int | None = None) -> set[int]:
+        return tags_in(
             one.members
-            for one in book.listed
+            for one in self._ledger.book.listed
             if one.standing != Standing.WITHDRAWN and (rung is None or one.rung <= rung)
         )
-        return replace(super().history(), covered=covered)
 
     def record(self, batches: Collection[Members]) -> None:
         super().record(batches)
@@ -155,11 +153,6 @@ class BatchKeeper(BatchRecorder):
         listed = self._ledger.book.listed
         return [self._members(one) for one in listed if one.standing == Standing.COUNTS]
 
-    def waiting(self) -> dict[str, int]:
-        """Those that were in a batch with a forgotten one may need more than four."""
-        tried = (self._state.saved.kept.source or "").partition("/")[2]
-        return self._too_few(self.history(), is_stuck=tried == self.fingerprint)
-
     def _request(self) -> BatchSync:
         book, images, labels = self._ledger.book, self._dataset.images, dict[int, set[int]]()
         examples, numbers = images.labelled() if images else None, self._spec.class_index.numbers
@@ -167,16 +160,15 @@ class BatchKeeper(BatchRecorder):
             tags = tags_of(self._secret, examples.checksums)
             for tag, label in zip(tags, examples.labels.tolist(), strict=True):
                 labels.setdefault(tag, set()).add(numbers[label])
-        unlabelled = set(tags_of(self._secret, images.all.checksums if images else ())) - set(
-            labels
-        )
+        others = {*images.all.checksums, *images.left_out} if images is not None else ()
+        unlabelled = set(tags_of(self._secret, others)).difference(labels)
         withdrawals, claims = [], []
         # Before the first list has come, the ledger's may be another coordinator's.
         for one in book.listed if self._stamp else ():
             own = tags_in([self._members(one)])
             gone = own & book.forgotten
             is_wrong = any(one.label not in labels.get(tag, [one.label]) for tag in own)
-            is_wrong |= not own.isdisjoint(unlabelled)
+            is_wrong |= one.label in numbers and not own.isdisjoint(unlabelled)
             if one.standing == Standing.ELSEWHERE:
                 continue
             if gone.difference(one.forgotten) or (is_wrong and one.standing != Standing.WITHDRAWN):

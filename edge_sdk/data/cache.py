@@ -185,13 +185,13 @@ class SampleCache:
         added_at: dict[int, int] = {}
         # Damaged samples from `add` are no sign of a wrong folder.
         lost: list[str] = []
-        left_out = forgotten = 0
+        left_out, forgotten = list[int](), 0
         for source in sources:
             entry = index.entries[source.path]
             for offset, (checksum, own) in enumerate(zip(entry.checksums, entry.ids, strict=True)):
                 # A table may relabel a file that has not changed.
                 label = entry.labels[offset] if source.label is None else source.label
-                left_out += label == REMOVED
+                left_out += [checksum] * (label == REMOVED)
                 forgotten += checksum in barred
                 is_replaced = checksum in corrected and not source.corrects
                 if label != REMOVED and checksum not in barred and not is_replaced:
@@ -214,7 +214,7 @@ class SampleCache:
         examples = Examples(
             store, np.array(rows, np.int64), np.array(labels, np.int64), np.arange(len(rows))
         )
-        notes = (*skipped, *lost, *left_out_notice(left_out, self._classes))
+        notes = (*skipped, *lost, *left_out_notice(len(left_out), self._classes))
         if forgotten:
             notes += (f"{amount(forgotten, 'image')}: {_BARRED}",)
         corrections = sorted(added_at, key=added_at.__getitem__)
@@ -223,6 +223,7 @@ class SampleCache:
             samples,
             has_unread_files=bool(skipped),
             held=frozenset(one for entry in index.entries.values() for one in entry.checksums),
+            left_out=frozenset(left_out),
             warnings=tuple(self._modality.warnings_for(len(rows))),
         )
 

@@ -149,7 +149,8 @@ class LocalSamples:
     warnings: tuple[str, ...] = ()
     has_unread_files: bool = False
     held: frozenset[int] = frozenset()
-    """The checksums of all that the cache has, even of a class that has been removed."""
+    left_out: frozenset[int] = frozenset()
+    """The checksums of all that the cache has, and of those whose class has been removed."""
 
     @classmethod
     def split(

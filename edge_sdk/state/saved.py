@@ -108,7 +108,7 @@ class Saved(OpenRecord):
     data_hints: dict[str, str] = Field(default={})
     """Both of the last run."""
     waiting: dict[str, int] = Field(default={})
-    """For each class, the labelled samples that are too few to be sent."""
+    """For each class, the labelled samples that are in no batch yet."""
 
     @property
     def secret(self) -> str:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from tests.coordinator.test_standing_sums import RUNG, send, sums_of
 
 from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport
@@ -14,7 +15,6 @@ from fedfit_core.class_changes import ClassChange
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import Learner, TaskRequest
 from fedfit_core.support.errors import RefusedError
-from tests.coordinator.test_standing_sums import RUNG, send, sums_of
 from tests.support.harness import ADMIN
 from tests.support.protocol import RawDevice, check_in, encoded
 from tests.support.proxy import BreakingLink

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tests.coordinator.test_standing_sums import head, send, sums_of
 
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.formats import wire
@@ -10,7 +11,6 @@ from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.options import ModelRequest
 from fedfit_core.support.errors import RefusedError
 from fedfit_export import Predictor
-from tests.coordinator.test_standing_sums import head, send, sums_of
 from tests.support.harness import ADMIN
 from tests.support.protocol import check_in, constant_changes
 

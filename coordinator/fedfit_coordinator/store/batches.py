@@ -8,7 +8,17 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    bindparam,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from fedfit_coordinator.store.records import Device
 from fedfit_coordinator.store.tables import batch_means, batches, devices, federations
@@ -51,6 +61,7 @@ class Sender:
 
 _IS_LIVE = batches.c.state == State.LIVE
 _IS_EARLIER = batches.c.key.startswith(EARLIER)
+_IS_INHERITED = batches.c.label == INHERITED
 _STORED = select(*batches.c[Stored._fields]).order_by(batches.c.id)
 _CHANGE = update(batches).where(batches.c.id == bindparam("batch"))
 
@@ -143,7 +154,7 @@ def withdraw(
     connection: Connection, device: Device, family: str, withdrawals: Sequence[Withdrawal]
 ) -> None:
     forgotten = {one.key: one.forgotten for one in withdrawals}
-    own = _of_family(device, family) & (batches.c.device_id <= device.id)
+    own = _of_family(device, family) & (func.coalesce(batches.c.device_id, 0) <= device.id)
     for row in connection.execute(select(batches).where(own, batches.c.key.in_(forgotten))).all():
         # The members of an earlier update are not known here.
         tags = set(forgotten[row.key])
@@ -153,19 +164,40 @@ def withdraw(
 
 
 def withdraw_all(connection: Connection, device_id: int) -> None:
-    _change(connection, batches.c.device_id == device_id, state=State.LEAVING)
+    """With those of its family that `recall` has left without a device."""
+    is_own = batches.c.device_id == device_id
+    families = connection.scalars(select(batches.c.family).where(is_own).distinct()).all()
+    is_recalled = batches.c.family.in_(families) & batches.c.device_id.is_(None)
+    _change(connection, is_own | is_recalled, state=State.LEAVING)
 
 
-def forgetting(connection: Connection) -> Sequence[Row[Any]]:
-    """In any federation: the batches that were withdrawn as a sample had gone."""
-    query = select(federations.c.public_id, *batches.c["family", "key", "forgotten"])
-    rows = connection.execute(query.join_from(batches, federations).where(~_IS_LIVE))
-    return [row for row in rows if row.forgotten]
+def history(connection: Connection) -> Sequence[Row[Any]]:
+    """In any federation: which samples have been sent together, and which have been forgotten."""
+    facts = batches.c["family", "key", "label", "images", "rung", "members", "forgotten", "state"]
+    query = select(federations.c.public_id, *facts).join_from(batches, federations)
+    return connection.execute(query.where(batches.c.family.is_not(None))).all()
 
 
-def forget_again(connection: Connection, federation_id: int, row: Row[Any]) -> None:
-    same = _of(federation_id) & (batches.c.family == row.family) & (batches.c.key == row.key)
-    _change(connection, same, state=State.LEAVING, forgotten=row.forgotten)
+def recall(
+    connection: Connection, federation_id: int, rows: Collection[Row[Any]], *, drops_others: bool
+) -> None:
+    """Bring a restored backup up to that `history`, in case a state folder is restored too.
+
+    With `drops_others`, only what is live in the history stays so.
+    """
+    query = select(*batches.c["id", "family", "key"]).where(_of(federation_id))
+    known = {(family, key): id_ for id_, family, key in connection.execute(query) if family}
+    for row in rows:
+        if (id_ := known.pop((row.family, row.key), None)) is None:
+            facts = row._asdict() | {"federation_id": federation_id, "state": State.GONE}
+            del facts["public_id"]
+            connection.execute(insert(batches), facts)
+        elif row.forgotten or (drops_others and row.state != State.LIVE):
+            _change(connection, batches.c.id == id_, state=State.LEAVING, forgotten=row.forgotten)
+    if drops_others:
+        _each(
+            connection, {one: {"state": State.LEAVING, "device_id": None} for one in known.values()}
+        )
 
 
 def replace_earlier(connection: Connection, device_id: int) -> None:
@@ -203,11 +235,9 @@ def leaving(connection: Connection, federation_id: int) -> dict[int, bool]:
 
 def finish_leaving(connection: Connection, federation_id: int, *, and_inherited: bool) -> None:
     """An erased device's rows go altogether."""
-    gone = (batches.c.state == State.LEAVING) | ((batches.c.label == INHERITED) & and_inherited)
-    _drop(connection, _of(federation_id) & gone)
-    connection.execute(
-        delete(batches).where(_of(federation_id), ~_IS_LIVE, batches.c.device_id.is_(None))
-    )
+    is_leaving = _of(federation_id) & (batches.c.state == State.LEAVING)
+    connection.execute(delete(batches).where(is_leaving, batches.c.device_id.is_(None)))
+    _drop(connection, is_leaving | (_of(federation_id) & _IS_INHERITED & and_inherited))
 
 
 def has_earlier(connection: Connection, federation_id: int) -> bool:
