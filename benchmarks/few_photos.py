@@ -9,7 +9,7 @@ import torch
 from benchmarks.measuring import print_table, scaled
 from benchmarks.simulated import percent, print_tables
 from fedfit_coordinator.methods import SharedState, server_half
-from fedfit_core.methods.statistics import FeatureStatistics, solve_head
+from fedfit_core.methods.statistics import Scatter, solve_head
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
 from fedfit_export.graph import read_features
@@ -19,11 +19,13 @@ PENALTIES = (0.1, 1, 10)
 
 
 def discriminant(features, labels, classes):
-    sums = FeatureStatistics.empty(classes, features.shape[1])
-    sums.add_images(features, labels, np.ones(len(labels)))
-    weight, bias, _ = solve_head(sums)
+    counts = np.bincount(labels, minlength=classes).astype(float)
+    means = np.eye(classes)[labels].T @ features / counts.clip(1)[:, None]
+    rows, freedom = features - means[labels], len(labels) - np.count_nonzero(counts)
+    scatter = Scatter.of_rows(rows, np.square(rows).sum(axis=0), freedom)
+    weight, bias, _ = solve_head(counts, means, scatter, features.shape[1])
     with np.errstate(divide="ignore"):
-        return weight, bias + np.log(sums.counts)
+        return weight, bias + np.log(counts)
 
 
 def logistic(features, labels, classes, penalty):
@@ -68,16 +70,22 @@ def _print(title, runs_by_name, more_rows=()):
     print_table(title, headings, [*rows, *([*row, *[""] * len(tiers)] for row in more_rows)])
 
 
-def flowers(simulate):
-    runs, lone = defaultdict(list), defaultdict(list)
+def _beside_alone(simulate, scenario):
+    runs, lone = [], defaultdict(list)
     for seed in SEEDS:
-        for name in ("head", "uncalibrated"):
-            runs[name].append(simulate("few-flowers", name, seed))
-        experiment = simulate.plan("few-flowers", "head", seed)
-        for name, scores in alone(experiment, runs["head"][-1]).items():
+        runs.append(simulate(scenario, "head", seed))
+        for name, scores in alone(simulate.plan(scenario, "head", seed), runs[-1]).items():
             lone[name] += scores
     rows = [[f"Alone: {name}", f"{100 * fmean(scores):.1f}", "0"] for name, scores in lone.items()]
-    _print(f"few-flowers, seeds {SEEDS}", runs, rows)
+    _print(f"{scenario}, seeds {SEEDS}", {"The preset": runs}, rows)
+
+
+def flowers(simulate):
+    _beside_alone(simulate, "few-flowers")
+
+
+def leaves(simulate):
+    _beside_alone(simulate, "few-leaves")
 
 
 def fine_tuned_flowers(simulate):
@@ -102,4 +110,4 @@ def unlike_imagenet(simulate):
     _print(f"unlike-photos, seed {SEEDS[0]}", runs)
 
 
-print_tables(__doc__, flowers, fine_tuned_flowers, offices, unlike_imagenet)
+print_tables(__doc__, flowers, leaves, fine_tuned_flowers, offices, unlike_imagenet)

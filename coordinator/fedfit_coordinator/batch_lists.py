@@ -6,7 +6,6 @@ from typing import Any
 from sqlalchemy import Connection, Row
 
 from fedfit_coordinator.learners import learner_of
-from fedfit_coordinator.methods.screening import describe_contradictions
 from fedfit_coordinator.rounds.settling import Settling
 from fedfit_coordinator.store import batches, federations
 from fedfit_coordinator.store.batches import State
@@ -52,8 +51,8 @@ def _listed(row: Row[Any], device: Device) -> ListedBatch:
 
 
 def _why_aside(connection: Connection, federation: Federation, device: Device) -> str | None:
-    if found := batches.contradicted(connection, [device.id]):
-        return describe_contradictions(federation.spec, found[device.id])
+    if found := batches.contradictions(connection, federation.spec, [device.id]):
+        return found[device.id]
     own = batches.of_device(connection, device.id)
     if images := sum(row.images for row in own if row.rolled_back and row.state == State.LIVE):
         return f"an admin has gone back to a version without {amount(images, 'image')} of its own"

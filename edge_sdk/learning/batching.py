@@ -54,18 +54,18 @@ class History:
 
 def free_samples(examples: Examples, history: History) -> dict[int, list[Sample]]:
     """By label. One that lies in two classes counts for the first."""
-    tags, groups = tags_of(history.secret, examples.checksums), dict[int, dict[int, int]]()
-    seen = set[int]()
-    for place in np.argsort(examples.labels, kind="stable").tolist():
+    checksums, groups = examples.checksums, dict[int, list[int]]()
+    tags, seen = tags_of(history.secret, checksums), set[int]()
+    # A checksum is as good as random, and the same in any folder.
+    for place in np.lexsort((examples.labels, checksums)).tolist():
         if tags[place] not in seen:
             seen.add(tags[place])
-            groups.setdefault(examples.groups[place], {})[tags[place]] = place
+            groups.setdefault(examples.groups[place], []).append(place)
     free: dict[int, list[Sample]] = {}
-    # A tag is as good as random, and the same in any folder.
-    for own in sorted(groups.values(), key=min):
-        if not any(tag in history.covered for tag in own):
-            sample = Sample(tuple(sorted(own)), np.array([own[tag] for tag in sorted(own)]))
-            free.setdefault(int(examples.labels[sample.places[0]]), []).append(sample)
+    for places in groups.values():
+        sample = Sample(tuple(tags[place] for place in places), np.array(places))
+        if not any(tag in history.covered for tag in sample.tags):
+            free.setdefault(int(examples.labels[places[0]]), []).append(sample)
     return free
 
 
@@ -142,7 +142,7 @@ class _Dealer:
 
     def _mixed(self, label: int, samples: list[Sample], size: int) -> Iterator[Batch]:
         """Samples that were sent together before may go again with other companions."""
-        rng = np.random.default_rng([sample.tags[0] for sample in samples])
+        rng = np.random.default_rng(len(samples))
         for turn in range(_TRIES):
             order = rng.permutation(len(samples))
             # One that can go with no others must not hold back the rest.

@@ -11,9 +11,6 @@ from fedfit_core.model.blueprint import Model
 from fedfit_core.model.slicing import widths_of
 from fedfit_core.model.tensors import Array
 
-# The personal head is solved with the device's own labels, which leans it already.
-_PRIOR_SHARE = 0.7
-
 
 class HeadDevice(DeviceHalf[HeadSettings]):
     def shared_model(self, served: Payload) -> Model:
@@ -36,4 +33,4 @@ class HeadDevice(DeviceHalf[HeadSettings]):
         return HeadStatistics(**parts)
 
     def logit_offset(self, examples: Examples) -> Array:
-        return np.float32(_PRIOR_SHARE) * self.solved_head_prior(examples)
+        return self.solved_head_prior(examples)

@@ -31,7 +31,7 @@ class Own(NamedTuple):
 
 
 class Unseen(NamedTuple):
-    """Each sample's logits, from a head that neither it nor its batch has gone into."""
+    """Each sample's logits, from a head that it has not gone into."""
 
     logits: Array
     is_known: NDArray[np.bool_]
@@ -70,8 +70,9 @@ class Refit:
 
     def unseen(self, *, is_personal: bool) -> Unseen:
         examples, features, batches = self._own
-        units = np.where(batches < 0, -1 - examples.groups, batches)
-        folds = np.unique(units, return_inverse=True)[1] % _FOLDS
+        # A batch's samples are alike, so leaving all of them out would be too hard a test.
+        _, firsts, groups = np.unique(examples.groups, return_index=True, return_inverse=True)
+        folds = np.lexsort((batches[firsts], examples.labels[firsts])).argsort()[groups] % _FOLDS
         logits = np.zeros((len(folds), len(self._counts)), np.float32)
         is_known = np.zeros(len(folds), bool)
         for fold in np.unique(folds):
@@ -100,14 +101,21 @@ class Refit:
         return SolvedHead.of(*solve_head(counts, means, scatter, self._untapped))
 
     def _fleet_rows(self, out: NDArray[np.bool_], prior: Matrix) -> Matrix:
-        (examples, features, batches), shared = self._own, self._shared
+        batches, shared = self._own.batches, self._shared
         if np.count_nonzero(shared.fit.counts) < 2:
             return np.zeros((0, len(prior)))
-        residuals = [np.zeros((0, len(prior)))]
-        for batch in np.unique(batches[out & (batches >= 0)]):
-            weights = self._weights[own := batches == batch]
-            offsets = features[own] - shared.fit.means[examples.labels[own]]
-            residuals.append((weights @ offsets / np.sqrt(weights.sum()))[None])
+        touched = np.isin(batches, batches[out & (batches >= 0)])
         if self._squares.any():
             prior = prior_of(self._squares, self._freedom)
-        return shared.implied_rows(prior, np.concatenate(residuals))
+        others = shared.implied_rows(prior, self._residuals(touched))
+        return np.concatenate([others, self._residuals(touched & ~out)])
+
+    def _residuals(self, which: NDArray[np.bool_]) -> Matrix:
+        """Of the batches that these samples make up."""
+        examples, features, batches = self._own
+        rows = [np.zeros((0, features.shape[1]))]
+        for batch in np.unique(batches[which]):
+            weights = self._weights[own := which & (batches == batch)]
+            offsets = features[own] - self._shared.fit.means[examples.labels[own]]
+            rows.append((weights @ offsets / np.sqrt(weights.sum()))[None])
+        return np.concatenate(rows)

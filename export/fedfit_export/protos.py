@@ -4,10 +4,10 @@ Importing all of onnx costs the worker 15 MB and most of a second, for operator 
 number types that writing a graph does not need.
 """
 
+import importlib.metadata
 import importlib.util
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 @cache
 def messages() -> Any:
     """On first use, as an app that only predicts needs none."""
-    package: Any = importlib.util.find_spec("onnx")
-    path = Path(package.origin).with_name("onnx_ml_pb2.py")
+    # Not by the import path, where an app's own onnx.py would come first.
+    path = str(importlib.metadata.distribution("onnx").locate_file("onnx/onnx_ml_pb2.py"))
     spec: Any = importlib.util.spec_from_file_location("onnx_pb", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -84,7 +84,7 @@ class Join(ReportingCommand, TableHints, DeviceCommand):
 def _warn_about(result: TrainingResult, rounds: Sequence[RoundReport]) -> None:
     if not result.model.trained:
         note("warning: nobody has trained this model yet, so it knows little or nothing")
-    elif rounds and sum(rounds[-1].widths.values()) > sum(result.model.widths.values()):
+    elif rounds and rounds[-1].steps and rounds[-1].macs_fraction > result.macs_fraction:
         note(
             "The model in use is smaller than the one trained: a larger size takes over once it is "
             "trained enough, meets the serving budget and does as well on the hold-out."
@@ -100,7 +100,9 @@ def _warn_about(result: TrainingResult, rounds: Sequence[RoundReport]) -> None:
 
 
 def _describe_round(report: RoundReport) -> str:
-    work = f"loss {report.loss:.3f}" if report.steps else f"summed {amount(report.images, 'image')}"
+    work = (
+        f"loss {report.loss:.3f}" if report.steps else f"blended {amount(report.images, 'image')}"
+    )
     if not report.download_bytes:
         work = "nothing new to send"
     return (

@@ -225,7 +225,9 @@ class DeviceStatus(OpenRecord):
     name: str
     state: str = Field(description="training, waiting, idle or revoked")
     reason: str | None = Field(description="Why it is not training")
-    set_aside: str | None = Field(description="Why some of its statistics do not count")
+    set_aside: str | None = Field(
+        default=None, description="Why some of its statistics do not count"
+    )
     training_since: float | None
     rung: int | None = Field(description="The size that it trains")
     round_seconds: float | None = Field(description="That its last update took")

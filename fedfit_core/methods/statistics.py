@@ -26,9 +26,9 @@ UNTAUGHT_HANDICAP = 12
 
 Matrix = NDArray[np.float64]
 
-# The scatter is shrunk as if this many more batches had shown features that vary apart. From 100
-# to 400 did equally well on flowers and on leaves.
-_PRIOR_BATCHES = 200
+# The scatter is shrunk as if this many more batches had shown features that vary apart. From 400
+# to 800 did equally well on flowers and on leaves.
+_PRIOR_BATCHES = 600
 # Each feature's variance is drawn towards the mean of all: by a share, and by so many batches.
 _EVEN_SHARE, _EVEN_BATCHES = 0.05, 3
 # Real features are correlated, so they hold less noise than as many independent ones.

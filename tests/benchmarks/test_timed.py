@@ -84,11 +84,12 @@ def test_load(smoke_run):
     assert not re.search(r"HTTP statuses: .*\b5\d\d:", output)
 
 
-def test_one_new_photo_fetches_no_network(smoke_run, data):
+def test_changes(smoke_run, data):
     stand_in_for_the_preset()
-    (table,) = tables_in(smoke_run("one_photo", data / "flowers"))
-    assert len(table) == 2 and min(column(table, "Device, CPU-seconds")) > 0
-    assert max(column(table, "kB down")) < 1500
+    traffic, device, coordinator = tables_in(smoke_run("changes", data / "flowers"))
+    assert column(traffic, "48 photos up") > column(traffic, "Five more") > [0]
+    assert column(traffic, "A new version down") < [400]
+    assert min(column(device, "Files in a folder") + column(coordinator, "An erasure")) > 0
 
 
 def test_photos(smoke_run):

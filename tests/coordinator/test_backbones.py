@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from tests.coordinator.test_standing_sums import RUNG, send, sums_of
 
 from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport
@@ -15,8 +14,9 @@ from fedfit_core.class_changes import ClassChange
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import Learner, TaskRequest
 from fedfit_core.support.errors import RefusedError
+from tests.coordinator.test_kept_batches import send
 from tests.support.harness import ADMIN
-from tests.support.protocol import RawDevice, check_in, encoded
+from tests.support.protocol import RUNG, RawDevice, batches_of, check_in, encoded, upload
 from tests.support.proxy import BreakingLink
 
 HEAD = {"head.weight", "head.bias"}
@@ -34,16 +34,13 @@ def backbone(run, device, hash):
 
 
 @pytest.mark.parametrize("fields", [{"method": "head"}, FINE_TUNING], ids=["frozen", "fine-tuned"])
-def test_a_head_and_its_backbones_make_up_each_rung_to_be_summed(run, fields):
+def test_a_head_and_its_backbones_make_up_each_rung_exactly(run, fields):
     (device,) = run.create(1, **fields)
     head, facts = task_model(run, device, run.task(device, 3))
     assert head.arrays.keys() == HEAD and head.selection == run.spec.ladder[3]
     half = learner_of(run.spec).half
-    bits = [half.settings.download_bits, 8, 8]
-    for widths, hash, own_bits in zip(run.spec.ladder[3:], facts["backbones"], bits, strict=True):
-        whole = wire.decode(wire.encode(half.sliced(half.initial_state(), widths), bits=own_bits))[
-            0
-        ]
+    for widths, hash in zip(run.spec.ladder[3:], facts["backbones"], strict=True):
+        whole = half.sliced(half.initial_state(), widths)
         got = backbone(run, device, hash)
         assert got.selection == widths
         np.testing.assert_equal(got.arrays, whole.only(whole.arrays.keys() - HEAD).arrays)
@@ -57,21 +54,21 @@ def test_a_frozen_backbone_is_encoded_once_and_outlasts_versions_classes_and_res
     before = backbone(run, device, first[0])
     with monkeypatch.context() as patch:
         patch.delattr(downloads, "BackboneFacts")
-        send(run, device, sums_of(run.spec, 0))
+        send(run, device, 0)
         assert run.sweep() == 1
         run.coordinator.administration.change_classes(ADMIN, "f", ClassChange(add=["c"]))
         served, facts = run.served(device, RUNG)
         assert task_model(run, device, run.task(device, RUNG))[1]["backbones"] == first
         np.testing.assert_equal(backbone(run, device, first[0]).arrays, before.arrays)
     assert (facts["version"], facts["backbones"]) == (2, first[:1])
-    assert served.arrays.keys() == HEAD | {"means", "counts", "constants"}
+    assert served.arrays.keys() == HEAD | {"means", "counts", "constants", "squares"}
     run.database.close()
     run.open()
     np.testing.assert_equal(backbone(run, device, first[0]).arrays, before.arrays)
 
 
 def test_a_replica_that_rounds_otherwise_gives_the_backbone_that_another_named(run, monkeypatch):
-    (device,) = run.create(1, method="head", settings={"download_bits": 32})
+    (device,) = run.create(1, method="head")
     (hash,) = run.served(device, RUNG)[1]["backbones"]
     before, sliced = backbone(run, device, hash), ServerHalf.sliced
 
@@ -100,7 +97,7 @@ def test_fine_tuning_is_a_schedule_and_its_backbones_are_only_its_tasks(run):
     with pytest.raises(RefusedError, match="no longer") as refusal:
         backbone(run, onlooker, first)
     assert refusal.value.code == "not_found"
-    send(run, device, sums_of(run.spec, 0))
+    send(run, device, 0)
     assert run.sweep() == 1
     whole, facts = task_model(run, device, task := run.task(device, RUNG))
     assert (task.learner, facts["backbones"]) == (Learner.GRADIENTS, [])
@@ -131,12 +128,12 @@ def test_a_device_that_cannot_afford_statistics_takes_gradients_where_they_count
 def test_an_upload_is_checked_by_its_lease_and_steps_count_only_if_no_head_is_solved(run):
     sums, steps = run.create(2, **FINE_TUNING)
     before, task = run.biases(steps), run.task(steps, learners=[Learner.GRADIENTS])
-    with pytest.raises(RefusedError, match="unexpected tensor 'conv1"):
+    with pytest.raises(RefusedError, match="statistics are 1 to"):
         run.upload(sums, run.task(sums))
-    with pytest.raises(RefusedError, match="unexpected tensor 'rung"):
-        run.coordinator.uploads.accept(steps, task.id, encoded(sums_of(run.spec, 0, 5)))
+    with pytest.raises(RefusedError, match="unexpected tensor 'counts"):
+        run.coordinator.uploads.accept(steps, task.id, encoded(batches_of(run.spec, 0, 5)[0]))
     task = run.task(steps, learners=[Learner.GRADIENTS])
-    send(run, sums, sums_of(run.spec, 0))
+    upload(run, sums, *batches_of(run.spec, 0))
     run.upload(steps, task)
     assert run.sweep() == 1 and np.array_equal(run.biases(steps), before)
     run.coordinator.leasing.check_in(sums, check_in(will_train=False))

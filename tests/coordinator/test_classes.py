@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from tests.coordinator.test_standing_sums import head, send, sums_of
 
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.formats import wire
@@ -11,8 +10,9 @@ from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.options import ModelRequest
 from fedfit_core.support.errors import RefusedError
 from fedfit_export import Predictor
+from tests.coordinator.test_kept_batches import counts, head, send, sync
 from tests.support.harness import ADMIN
-from tests.support.protocol import check_in, constant_changes
+from tests.support.protocol import constant_changes
 
 
 def change(run, **fields):
@@ -82,18 +82,16 @@ def test_a_validation_set_follows_its_classes(run):
     assert len(head_biases(run, device)) == 2
 
 
-def test_standing_sums_outlive_the_change_and_can_be_withdrawn(run):
+def test_batches_outlive_the_change_and_can_be_withdrawn(run):
     stays, leaves = run.create(2, method="head", updates_per_round=1)
-    send(run, stays, sums_of(run.spec, 0))
-    run.sweep()
-    before = head(run, stays)
-    send(run, leaves, sums_of(run.spec, 1))
-    run.sweep()
+    send(run, stays, 0)
+    before, (_, facts) = head(run, stays), send(run, leaves, 1)
     change(run, add=["c"])
-    assert not np.allclose(head(run, stays)[:2], before, atol=1e-3)
-    run.coordinator.leasing.check_in(leaves, check_in(False, withdraws_update=True))
-    assert np.allclose(head(run, stays)[:2], before, atol=0.02 * np.abs(before).max())
-    assert run.served(stays, 4)[0].arrays["counts"].tolist() == [6, 6, 0]
+    assert counts(run, stays) == [16, 16, 0]
+    sync(run, leaves, facts, forget=range(4))
+    assert np.allclose(head(run, stays)[:2], before) and counts(run, stays) == [8, 8, 0]
+    change(run, remove=["a"])
+    assert counts(run, stays) == [8, 0]
 
 
 def test_a_dry_run_changes_nothing(run):

@@ -11,17 +11,11 @@ from fedfit_coordinator.store.listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_core.formats import wire
 from fedfit_core.messages.batches import BatchSync, Standing, Withdrawal, key_of
-from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.options import ModelRequest
 from fedfit_core.support.errors import InputError, RefusedError
 from fedfit_export import Predictor
 from tests.support.harness import ADMIN, Harness
-from tests.support.protocol import RUNG, batches_of, check_in
-
-
-def upload(run, device, payload, facts, rung=RUNG):
-    report = UpdateReport(**{"steps": 0, "loss": 0, "seconds": 0} | facts)
-    run.coordinator.uploads.accept(device, run.task(device, rung).id, wire.encode(payload, report))
+from tests.support.protocol import RUNG, batches_of, check_in, upload
 
 
 def send(run, device, seed, rung=RUNG, **how):

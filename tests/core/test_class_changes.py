@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.creation import NewFederation
-from fedfit_core.methods.statistics import FeatureStatistics
 from fedfit_core.model.class_rows import ClassRows
 from fedfit_core.support.classes import REMOVED
 from fedfit_core.support.errors import InputError
@@ -58,14 +57,3 @@ def test_kept_classes_keep_their_logits_and_a_new_one_never_leads(kept, added, s
     before, now = (features @ one["head.weight"].T + one["head.bias"] for one in (old, new))
     assert np.allclose(now[:, : len(kept)], before[:, sorted(kept)])
     assert now.argmax(axis=1).max() < len(kept)
-
-
-@given(st.sets(st.integers(0, 3), min_size=1), st.integers(0, 99))
-def test_carried_sums_are_those_of_some_images_with_the_same_means(kept, seed):
-    rng, labels = np.random.default_rng(seed), np.arange(40) % 4
-    (sums := FeatureStatistics.empty(4, 5)).add_images(
-        rng.normal(size=(40, 5)) + 9 * labels[:, None], labels, np.ones(40)
-    )
-    (carried := sums.carried(ClassRows(range(4), [*sorted(kept), 4]))).check(40)
-    assert np.allclose(carried.means[:-1], sums.means[sorted(kept)]) and not carried.counts[-1]
-    assert carried.spread == pytest.approx(sums.spread)

@@ -37,13 +37,14 @@ def run_here(name, *arguments, env):
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
-def test_the_app_predicts_and_trains_on_a_correction(server, without_torch):
+def test_the_app_predicts_and_trains_on_corrections(server, without_torch):
     federation = server.create(sizes=[], model="lenet5-caffe", settings={"min_steps": 1})
-    photo = next(write_folder(Path("photos"), 1).rglob("*.png"))
+    photo, *others = write_folder(Path("photos"), 4).rglob("*.png")
     command = python("app_with_corrections.py", server.url, federation["join_token"])
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as app:
-        print("nowhere.png", photo, "=Colums", "= Columns", sep="\n", file=app.stdin, flush=True)
-        missing, label, mistyped, noted = (app.stdout.readline() for _ in range(4))
+        typed = ["nowhere.png", photo, "=Colums", "= Columns", *(f"{one}\n=rows" for one in others)]
+        print(*typed, sep="\n", file=app.stdin, flush=True)
+        missing, label, mistyped, noted, *_ = [app.stdout.readline() for _ in range(10)]
         eventually(lambda: server.status(federation)["rounds_completed"])
     assert "nowhere.png" in missing and label.split()[0] in CLASSES
     assert "columns" in mistyped and noted.startswith("noted") and app.returncode == 0

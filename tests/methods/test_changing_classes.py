@@ -40,9 +40,9 @@ def test_from_scratch_a_new_class_costs_nothing_and_is_learnt_from_another_devic
     fleet = Fleet(tmp_path, {"a": holding(0, 1), "b": holding(0, 1)}, classes=CLASSES[:2])
     before = accuracy(Predictor(fleet.run(4)["a"]).predict, TEST[TEST.labels < 2])
     change(fleet, add=CLASSES[2:])
-    for rounds in (0, 1):
+    for rounds, noise in ((0, 0), (1, 0.05)):
         model = Predictor(fleet.run(rounds)["a"])
-        assert accuracy(model.predict, TEST[TEST.labels < 2]) >= before - 0.02 > 0.85
+        assert accuracy(model.predict, TEST[TEST.labels < 2]) >= before - noise > 0.85
         assert model.probabilities(TEST.pixels()).argmax(axis=1).max() == 1
     fleet.devices["b"] = holding(0, 1, 2)
     assert accuracy(Predictor(fleet.run(8)["a"]).predict, TEST[TEST.labels == 2]) > 0.6

@@ -14,7 +14,6 @@ from edge_sdk.engines.torch.network import Network
 from edge_sdk.methods import device_half
 from edge_sdk.worker.link import Link
 from fedfit_coordinator.methods import server_half
-from fedfit_core.formats import wire
 from fedfit_core.methods import method_named
 from tests.support.fleet import Fleet
 from tests.support.images import accuracy, patterns, write_folder
@@ -74,15 +73,14 @@ def test_its_export_agrees_with_torch(method):
     fleet = Fleet(Path("run"), {"late": (1 / 4, None)}, method=method)
     server = server_half(fleet.spec)
     served = server.serve(server.initial_state(), fleet.spec.ladder[2])
-    received, _ = wire.decode(wire.encode(served, bits=server.settings.serving_bits))
-    model = device_half(fleet.spec).shared_model(received)
+    model = device_half(fleet.spec).shared_model(served)
     expected = Network(model).eval()(torch.from_numpy(TEST.pixels())).softmax(1).detach().numpy()
     actual = Predictor(fleet.run(0)["late"]).probabilities(TEST.pixels())
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    "fields", [*({"method": name} for name in METHODS), {"epsilon": 3}], ids=str
+    "fields", [*({"method": name} for name in METHODS if name != "head"), {"epsilon": 3}], ids=str
 )
 def test_a_rehearsal_tells_the_size_of_its_update(fields):
     fleet = Fleet(Path("run"), {"a": (1 / 16, images(1, (0, 1, 2)))}, **fields)

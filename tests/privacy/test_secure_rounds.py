@@ -129,23 +129,23 @@ def test_a_device_answers_for_one_list_of_survivors_only(fleet, monkeypatch, cap
     assert [call[2] for call in run.sent[0] if call[0] == "answer_group"].count("unmask") == 1
 
 
-def test_under_head_each_image_enters_one_sum_and_the_head_is_the_plain_one(fleet, tmp_path):
+def test_under_head_each_image_enters_one_sum_and_the_means_are_the_plain_ones(fleet, tmp_path):
     shares = [LARGER] * 3 + [SMALL] * 3
     run = fleet(shares, method="head", secure_aggregation=True)
     run.round()
     # One device alone has something new, and two more must have before it counts.
-    for numbers, images in (([0], 96), ([1, 2], 96 + 3 * 4)):
+    for numbers, images in (([0], 96), ([1, 2], 96 + 3 * 8)):
         for number in numbers:
-            run.images[number] = images_of(20, number)
+            run.images[number] = images_of(24, number)
         run.round()
         assert run.state().extras["rung5/counts"].sum() == images
     (other := tmp_path / "plain").mkdir()
     plain = type(run)(other, str(other / "db"), shares, method="head")
     plain.images = run.images
     plain.round(), plain.close()
-    for name in ("rung5/weight", "rung4/means"):
+    for name in ("rung5/means", "rung4/means"):
         ours, theirs = (one.state().extras[name] for one in (run, plain))
-        np.testing.assert_allclose(ours, theirs, atol=0.03 * np.abs(theirs).max())
+        np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
 
 
 def test_an_app_that_insists_sends_nothing_in_the_clear(fleet):

@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,14 @@ def test_migrations_keep_every_value_of_every_row(facts):
     after = columns_in("coordinator.db")
     assert len(before["update_tensors.data"]) >= 10
     assert before.keys() - after.keys() <= DROPPED_COLUMNS
+    # An update with second moments has become batches.
+    tensors = zip(before["update_tensors.update_id"], before["update_tensors.name"], strict=True)
+    replaced = {update for update, (name,) in tensors if name.endswith("/moments")}
+    stays = [update not in replaced for update in before["update_tensors.update_id"]]
+    assert bool(replaced) == bool(after["batch_means.id"])
     for name in before.keys() & after.keys():
+        if name.startswith("update_tensors."):
+            before[name] = list(compress(before[name], stays))
         for (then,), (now,) in zip(before[name], after[name], strict=True):
             # A migration may add to a policy, and fill in an empty value.
             if name == "federations.policy":

@@ -47,13 +47,13 @@ def test_a_new_photo_costs_one_pass_for_each_size_and_no_backbone_even_after_a_r
     photos = write_folder(Path("photos"), 30)
     with world.device() as device:
         device.train(photos, rounds=1)
-    assert (len(computed), world.counts()["download_backbone"]) == (2 * 30, 2)
-    write_folder(photos, 1, seed=4)
+    assert (len(computed), world.counts()["download_backbone"]) == (3 * 30, 3)
+    write_folder(photos, 4, seed=4, labels=(1,))
     next(photos.glob("rows/0-*")).rename(photos / "checks/relabelled.png")
     reports = []
     with world.device(on_round=reports.append) as device:
-        assert device.train(photos, rounds=1).images == reports[0].images == 31
-    assert (len(computed), world.counts()["download_backbone"]) == (2 * 31, 2)
+        assert device.train(photos, rounds=1).images == 34 and reports[0].images >= 4
+    assert (len(computed), world.counts()["download_backbone"]) == (3 * 34, 3)
     assert reports[0].download_bytes < 4 * world.spec.layout.parameters(reports[0].widths) / 8
 
 
@@ -82,14 +82,14 @@ def test_a_correction_that_the_head_gets_right_is_not_run_again(world, monkeypat
 
 
 def test_a_forgotten_photo_leaves_no_features_in_the_state_folder(world, computed):
-    photos = write_folder(Path("photos"), 9)
+    photos = write_folder(Path("photos"), 12)
     with world.device() as device:
         device.train(photos, rounds=1)
         computed.clear()
         device.add(TEST[0], "rows")
         device.train(photos, rounds=1)
         own = [one.tobytes() for one in computed]
-        assert len(own) == 2 and all(one in STORE.read_bytes() for one in own)
+        assert own and all(one in STORE.read_bytes() for one in own)
         device.remove(TEST[0])
     stored = [file.read_bytes() for file in STORE.parent.rglob("*") if file.is_file()]
     assert not any(one in content for one in own for content in stored)

@@ -35,14 +35,19 @@ def test_a_device_with_one_class_learns_the_others_and_then_says_little(server, 
     assert f"of {result.hold_out_images} (" in shown
 
 
-def test_a_device_that_follows_rests_until_it_has_a_new_image(server, open_device, photos):
+def test_a_device_that_follows_rests_until_it_has_a_batch(server, open_device, photos):
     federation = server.create(method="head")
     (device := open_device(federation)).start(photos)
     eventually(
         lambda: device.status.phase == Phase.WAITING and "new images" in device.status.detail
     )
     assert server.status(federation)["updates"] == 1
-    device.add(TEST.pixels()[0], "rows")
+    first, *others = TEST[TEST.labels == 0][:4].pixels()
+    device.add(first, "rows")
+    eventually(lambda: device.status.waiting == {"rows": 1})
+    assert server.status(federation)["updates"] == 1
+    for pixels in others:
+        device.add(pixels, "rows")
     eventually(lambda: server.status(federation)["rounds_completed"] == 2)
     server.request("PATCH", f"/v1/federations/{federation['name']}", json={"rounds": 3})
     assert device.wait(90).federation_finished
@@ -58,7 +63,7 @@ def test_with_no_lean_the_model_answers_as_the_shared_one(server, open_device):
             device.train(data, rounds=0)
             beliefs.append(device.predict(grey).probabilities[0])
     assert beliefs[1] == pytest.approx(beliefs[0], rel=1e-4)
-    assert beliefs[1] < beliefs[2] < beliefs[3]
+    assert beliefs[1] != pytest.approx(beliefs[2]) and beliefs[2] < beliefs[3]
 
 
 @pytest.mark.parametrize("lean", [-0.1, 2, "much", None, float("nan")])

@@ -2,7 +2,6 @@
 
 import os
 import random
-import secrets
 import shutil
 import zlib
 from collections import Counter
@@ -178,9 +177,7 @@ OPERATIONS = [
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_what_is_forgotten_stays_forgotten_and_all_else_counts(seed, monkeypatch):
-    # A device's secret decides how its photos are dealt into batches.
-    monkeypatch.setattr(secrets, "token_bytes", random.Random(seed).randbytes)
+def test_what_is_forgotten_stays_forgotten_and_all_else_counts(seed):
     with closing((world := World(seed)).database):
         world.check()
         for _ in range(16):

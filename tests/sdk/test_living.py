@@ -143,11 +143,11 @@ def test_the_shared_head_forgets_a_photo_exactly_and_a_whole_device_too(
 
     device.train(photos, rounds=1)
     before = shared()
-    device.add(photo := TEST.pixels()[0], "checks")
+    for photo in TEST[TEST.labels == 2][:4].pixels():
+        device.add(photo, "checks")
     device.train(photos, rounds=1)
     assert not np.array_equal(shared(), before)
     device.remove(photo)
-    device.train(photos, rounds=1)
     assert np.array_equal(shared(), before)
     for folder in photos.iterdir():
         shutil.rmtree(folder)

@@ -223,7 +223,7 @@ def test_a_few_labels_among_many_images_do_not_decide_alone():
     examples = patterns(300)
     labels = np.where(np.arange(300) % 100 == 0, examples.labels, UNLABELLED)
     result = run(split(replace(examples, labels=labels)), BELOW_THE_LADDER)
-    assert result.hold_out_accuracy is None and result.info.repaired and score(result) > 0.8
+    assert result.hold_out_images <= 3 and result.info.repaired and score(result) > 0.8
 
 
 def test_local_statistics_are_those_that_torch_sees_in_one_batch():

@@ -83,10 +83,15 @@ def batches_of(spec, seed, rung=RUNG, labels=(0, 0, 1, 1), scale=1):
     """Of four samples each, and the facts that name those. Each class has a look of its own."""
     rng, means = np.random.default_rng(seed), {}
     for one, widths in enumerate(spec.ladder[rung:], rung):
-        looks = np.random.default_rng(one).normal(size=(9, feature_count(spec.blueprint, widths)))
+        looks = np.random.default_rng(one).normal(size=(10, feature_count(spec.blueprint, widths)))
         rows = looks[list(labels)]
         means[one] = (scale * (rows + rng.normal(size=rows.shape) / 2)).astype(np.float32)
     arrays = Batches(np.array(labels), np.full(len(labels), 4), means).pack()
     tags = rng.integers(2**48, size=(len(labels), 4, 1)).tolist()
     facts = {"images": 4 * len(labels), "family": f"{seed:032}", "members": tags}
     return wire.Payload(spec.ladder[rung]).with_extras(arrays, SUMS), facts
+
+
+def upload(run, device, payload, facts, rung=RUNG):
+    report = UpdateReport(**{"steps": 0, "loss": 0, "seconds": 0} | facts)
+    run.coordinator.uploads.accept(device, run.task(device, rung).id, wire.encode(payload, report))

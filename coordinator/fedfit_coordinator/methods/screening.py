@@ -3,18 +3,14 @@
 A holding is what one device has of one class. Each has one vote, however many samples it holds.
 """
 
-from collections.abc import Collection
 from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
 
-from fedfit_core.messages.federation import FederationSpec
+from fedfit_coordinator.store.batches import OUT_OF_RANGE
 from fedfit_core.methods.batches import Batches
 from fedfit_core.model.tensors import Array
-
-OUT_OF_RANGE = -1
-"""In place of a class, for features that are far larger than the other devices'."""
 
 _LEAST_WITNESSES = 2
 # How far a holding has to lie towards the other class: as a share of the way, and in times the
@@ -26,7 +22,7 @@ _CLEARLY_CLOSER = 1.8
 _NEARLY_AS_CLEAR = 0.7
 # With more holders than this, one of them hardly moves its class's mean.
 _MANY = 8
-_MOST_PASSES, _MOST_PEERS, _MOST_NAMED = 8, 512, 4
+_MOST_PASSES, _MOST_PEERS = 8, 512
 
 
 class Holding(NamedTuple):
@@ -134,17 +130,3 @@ class _Jury:
         steps = np.abs(np.diff(self._means[peers] @ axis))[np.diff(self._labels[peers]) == 0]
         scarcity = max(1, self._usual_count / float(self._counts[self._places[key]]))
         return float(scarcity**0.5 * np.median(steps)) if len(steps) else np.inf
-
-
-def describe_contradictions(spec: FederationSpec, found: Collection[tuple[int, int]]) -> str:
-    """`found` pairs a class's number with that of the class which it looks like."""
-    roster = spec.class_index.roster
-    causes = [
-        f"its {roster[label].name!r} is far out of range"
-        if rival == OUT_OF_RANGE
-        else f"its {roster[label].name!r} looks like the other devices' {roster[rival].name!r}"
-        for label, rival in sorted(found)
-    ]
-    if more := causes[_MOST_NAMED:]:
-        causes[_MOST_NAMED:] = [f"and {len(more)} more"]
-    return f"some of its labels are set aside: {', '.join(causes)}"

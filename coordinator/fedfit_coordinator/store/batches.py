@@ -24,13 +24,16 @@ from fedfit_coordinator.store.records import Device
 from fedfit_coordinator.store.tables import batch_means, batches, devices, federations
 from fedfit_core.formats import wire
 from fedfit_core.messages.batches import EARLIER, Members, Withdrawal, key_of
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods.batches import MEANS, SUMS, Batches, by_rung
 from fedfit_core.model.tensors import Arrays, rung_tensor
 
 INHERITED = -1
 """The label of the row that holds a head from second moments, in place of means."""
+OUT_OF_RANGE = -1
+"""What a batch is taken for if its features are far larger than the other devices'."""
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _MOST_NAMED = 256, 4
 
 
 class State(StrEnum):
@@ -245,16 +248,21 @@ def has_earlier(connection: Connection, federation_id: int) -> bool:
     return connection.scalar(query.limit(1)) is not None
 
 
-def contradicted(
-    connection: Connection, device_ids: Collection[int]
-) -> dict[int, set[tuple[int, int]]]:
-    """For each of these devices that has some: a class, and the one that it looks like."""
-    query = select(*batches.c["device_id", "label", "taken_for"]).distinct()
+def contradictions(
+    connection: Connection, spec: FederationSpec, device_ids: Collection[int]
+) -> dict[int, str]:
+    """A sentence for each of these devices whose labels contradict the others'."""
+    query = select(*batches.c["device_id", "label", "taken_for"]).distinct().order_by("label")
     query = query.where(batches.c.device_id.in_(device_ids), batches.c.taken_for.is_not(None))
-    found: dict[int, set[tuple[int, int]]] = {}
+    roster, found = spec.class_index.roster, dict[int, list[str]]()
     for device_id, label, rival in connection.execute(query.where(_IS_LIVE)):
-        found.setdefault(device_id, set()).add((label, rival))
-    return found
+        like = f"looks like the other devices' {roster[rival].name!r}"
+        cause = "is far out of range" if rival == OUT_OF_RANGE else like
+        found.setdefault(device_id, []).append(f"its {roster[label].name!r} {cause}")
+    for causes in found.values():
+        if more := causes[_MOST_NAMED:]:
+            causes[_MOST_NAMED:] = [f"and {len(more)} more"]
+    return {id_: f"some labels are set aside: {', '.join(own)}" for id_, own in found.items()}
 
 
 def _drop(connection: Connection, which: ColumnElement[bool]) -> None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, case, func, select
 
-from fedfit_coordinator.methods.screening import describe_contradictions
 from fedfit_coordinator.store import batches, tokens
 from fedfit_coordinator.store.devices import LONGEST_HINT_SECONDS
 from fedfit_coordinator.store.federations import load_channel_use
@@ -187,15 +186,12 @@ def _devices_query(federation: Federation, now: float) -> AnySelect:
 def _device_statuses(
     connection: Connection, federation: Federation, rows: Sequence[AnyRow]
 ) -> list[DeviceStatus]:
-    found = batches.contradicted(connection, [row.id for row in rows])
+    found = batches.contradictions(connection, federation.spec, [row.id for row in rows])
     return [_device_status(federation, row, found.get(row.id)) for row in rows]
 
 
-def _device_status(
-    federation: Federation, row: AnyRow, contradictions: set[tuple[int, int]] | None
-) -> DeviceStatus:
+def _device_status(federation: Federation, row: AnyRow, why_aside: str | None) -> DeviceStatus:
     report = row.report or {}
-    why_aside = contradictions and describe_contradictions(federation.spec, contradictions)
     derived = {
         "set_aside": "what it taught is set aside" if row.is_set_aside else why_aside,
         "reason": _reason(federation, row),

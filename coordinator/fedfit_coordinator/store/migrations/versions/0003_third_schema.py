@@ -212,8 +212,8 @@ def _inherit_head(federation_id: int) -> None:
         "SELECT method_state FROM version_states JOIN versions v ON v.id = version_id "
         "WHERE v.federation_id = :id ORDER BY v.number DESC LIMIT 1"
     )
-    state = bytes(_run(query, id=federation_id).scalar_one())
-    if wire.decode(state)[0].arrays:
+    state = bytes(_run(query, id=federation_id).scalar() or b"")
+    if state and wire.decode(state)[0].arrays:
         facts = {"key": "inherited", "label": -1, "images": 0, "rung": 0}
         _add_batch(federation_id, state, device_id=None, group_id=None, **facts)
 
