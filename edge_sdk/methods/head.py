@@ -11,6 +11,9 @@ from fedfit_core.model.blueprint import Model
 from fedfit_core.model.slicing import widths_of
 from fedfit_core.model.tensors import Array
 
+# The personal head is solved with the device's own labels, which leans it already.
+_PRIOR_SHARE = 0.6
+
 
 class HeadDevice(DeviceHalf[HeadSettings]):
     def shared_model(self, served: Payload) -> Model:
@@ -33,4 +36,4 @@ class HeadDevice(DeviceHalf[HeadSettings]):
         return HeadStatistics(**parts)
 
     def logit_offset(self, examples: Examples) -> Array:
-        return self.solved_head_prior(examples)
+        return np.float32(_PRIOR_SHARE) * self.solved_head_prior(examples)

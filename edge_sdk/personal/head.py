@@ -1,6 +1,6 @@
 """The personal head: a prior and a penalised logistic correction, on frozen features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,8 @@ class HeadRecipe:
     """The classes that the shared model knows."""
     home_advantage: float = 0
     """How far the shared model favours the device's classes, for having trained on its data."""
+    is_solved: bool = False
+    """With these images, so that a correction would only fit their noise."""
 
 
 def with_personal_head(
@@ -56,7 +58,10 @@ def with_personal_head(
     examples, name = recipe.examples, folded.blueprint.head.name
     weight, bias = folded.weights[f"{name}.weight"], folded.weights[f"{name}.bias"]
     if features is None:
-        features = read_features(folded, examples, threads)
+        features, recipe = (
+            read_features(folded, examples, threads),
+            replace(recipe, is_solved=False),
+        )
     logits = np.asarray(features @ weight.T + bias + recipe.left_out, np.float32)
 
     def change(kept: NDArray[np.bool_]) -> tuple[Array, Array]:
@@ -91,7 +96,7 @@ def _personal_change(
     if len(lacking):
         bias = _affordable(bias, logits, labels, 1 - _MOST_GIVEN_UP * recipe.lean)
     # Only the classes seen here are corrected, and only against each other.
-    if len(seen) > 1 and strength:
+    if len(seen) > 1 and strength and not recipe.is_solved:
         penalty = _PENALTY_WITH_LACKING_CLASSES if len(lacking) else PENALTY
         correction = fit_correction(features, (logits + bias)[:, seen], own_labels, penalty)
         trust = min(1, len(labels) / _ENOUGH_IMAGES) if len(lacking) else 1

@@ -187,7 +187,7 @@ def _gather(
     logits = features @ weight.T + bias
     before, left_out = score_logits(logits[judged], examples[judged]), 0 * logits
     is_blank = half.settings.has_frozen_backbone and not (facts.trained or spec.privacy.epsilon)
-    if (fit or is_blank) and own is None:
+    if is_solved := bool(fit or is_blank) and own is None:
         # Under masks the ledger cannot tell whether this version has its batches yet.
         is_early = spec.privacy.secure_aggregation and not is_counted_in(facts.version, memory)
         counted = {} if is_early or not fit else request.counted
@@ -198,7 +198,7 @@ def _gather(
         unseen = refit.unseen(is_personal=False)
         before = score_logits(unseen.logits[unseen.is_known], examples[unseen.is_known])
         if lean:
-            head, unseen = refit.personal(), refit.unseen(is_personal=True)
+            head, unseen = refit.personal()
             material, taught = _with_head(spec, material, shared, head), head.fit.counts > 0
             logits = features @ head.weight.T + head.bias
         judged = unseen.is_known & (np.count_nonzero(taught) > 1)
@@ -219,6 +219,7 @@ def _gather(
         lean=lean,
         taught=taught,
         home_advantage=half.home_advantage() if has_seen else 0,
+        is_solved=is_solved,
     )
     return replace(material, head=recipe, features=features), before
 

@@ -19,6 +19,7 @@ from fedfit_core.model.tensors import Array
 
 _FOLDS = 5
 _SAMPLES_AT_ONCE = 256
+_SCALES, _SCALE_PENALTY = np.geomspace(0.25, 1, 13).tolist(), 2
 
 
 class Own(NamedTuple):
@@ -65,8 +66,20 @@ class Refit:
             np.add.at(self._counts, labelled.labels[part], weights[part])
             np.add.at(self._sums, labelled.labels[part], read(labelled[part]) * weights[part, None])
 
-    def personal(self) -> SolvedHead:
-        return self._solved(np.zeros(len(self._weights), bool), is_personal=True)
+    def personal(self) -> tuple[SolvedHead, Unseen]:
+        """It is no surer than its answers on samples that were left out deserve."""
+        head = self._solved(np.zeros(len(self._weights), bool), is_personal=True)
+        logits, is_known = self.unseen(is_personal=True)
+        judged, labels = logits[is_known], self._own.examples.labels[is_known]
+        right = judged[np.arange(len(labels)), labels]
+
+        def loss(scale: float) -> float:
+            losses = np.logaddexp.reduce(scale * judged, axis=1) - scale * right
+            return float(self._weights[is_known] @ losses + _SCALE_PENALTY * np.log(scale) ** 2)
+
+        scale = min(_SCALES, key=loss)
+        calibrated = SolvedHead.of(scale * head.weight, scale * head.bias, head.fit)
+        return calibrated, Unseen(scale * logits, is_known)
 
     def unseen(self, *, is_personal: bool) -> Unseen:
         examples, features, batches = self._own

@@ -26,9 +26,9 @@ UNTAUGHT_HANDICAP = 12
 
 Matrix = NDArray[np.float64]
 
-# The scatter is shrunk as if this many more batches had shown features that vary apart. From 400
-# to 800 did equally well on flowers and on leaves.
-_PRIOR_BATCHES = 600
+# The scatter is shrunk as if more batches had shown features that vary apart: so many for each
+# feature. From a fifth to a half did equally well on flowers and on leaves.
+_PRIOR_BATCHES = 1 / 3
 # Each feature's variance is drawn towards the mean of all: by a share, and by so many batches.
 _EVEN_SHARE, _EVEN_BATCHES = 0.05, 3
 # Real features are correlated, so they hold less noise than as many independent ones.
@@ -172,7 +172,7 @@ def prior_of(squares: Matrix, freedom: float) -> Matrix:
     """What is added to the scatter's diagonal."""
     usual = squares.mean() / freedom if freedom > 0 and squares.mean() > 1e-20 else 1
     variances = (squares + _EVEN_BATCHES * usual) / (freedom + _EVEN_BATCHES)
-    return np.asarray(_PRIOR_BATCHES * (variances + _EVEN_SHARE * usual))
+    return np.asarray(_PRIOR_BATCHES * len(squares) * (variances + _EVEN_SHARE * usual))
 
 
 def solve_head(
@@ -185,8 +185,8 @@ def solve_head(
     weight = scatter.divide(prior, offsets)
     distances = (weight * offsets).sum(axis=1)
     # A new sample's squared distance from its mean, were the features independent.
-    spare = _PRIOR_BATCHES + freedom - len(prior)
-    leverage = (math.sqrt(spare**2 + 4 * _PRIOR_BATCHES * len(prior)) - spare) / 2 / _PRIOR_BATCHES
+    spare = _PRIOR_BATCHES + freedom / len(prior) - 1
+    leverage = (math.sqrt(spare**2 + 4 * _PRIOR_BATCHES) - spare) / 2 / _PRIOR_BATCHES
     # The mean of a few samples is noisy, so it lies further from any new one than the true mean.
     noise = _NOISE_SHARE * leverage * min(1, freedom / _LEAST_FREEDOM) * taught / counts.clip(1)
     noise = np.minimum(noise, distances / 2)

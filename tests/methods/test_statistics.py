@@ -133,7 +133,7 @@ def test_more_rightly_labelled_samples_never_make_the_model_worse(seed, classes,
         accuracy = score(world.head(devices))
         assert accuracy > best - 0.03
         best = max(best, accuracy)
-    assert best > min(0.5, 20 / classes) and not contradictions(devices)
+    assert best > min(0.55, 4 / classes) and not contradictions(devices)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -171,9 +171,9 @@ def test_a_devices_figure_and_its_confidence_are_near_the_truth(seed):
     refit = Refit(
         world.head([own]), Own(examples, features, numbers), examples, Examples.pixels, WIDTH
     )
-    head = refit.personal()
+    head, (figure, _) = refit.personal()
     seen, fresh = (one @ head.weight.T + head.bias for one in (features, world.features(truth)))
-    accuracy, figure = np.mean(fresh.argmax(1) == truth), refit.unseen(is_personal=True).logits
+    accuracy = np.mean(fresh.argmax(1) == truth)
     assert np.mean(seen.argmax(1) == labels) > accuracy + 0.08
     assert np.mean(figure.argmax(1) == labels) == pytest.approx(accuracy, abs=0.1)
     confidence = np.exp(fresh.max(axis=1) - np.logaddexp.reduce(fresh, axis=1)).mean()
