@@ -28,8 +28,9 @@ OnProgress = Callable[[str, float | None], None]
 
 # Of the usual distance between two of the device's samples.
 _NEAR = 0.25
-# Of a sample's own contrast, for a device that has nothing but near-copies.
-_NEARLY_SAME, _COLOURS = 0.05, 3
+# Of a sample's own contrast. Closer than the first they are copies on any device, and beyond the
+# second on none, however far apart its classes lie.
+_NEARLY_SAME, _UNLIKE, _COLOURS = 0.05, 0.6, 3
 # A burst's frames have names in a row, so a sample is compared only with so many before it.
 _WINDOW, _BLOCK = 1024, 256
 
@@ -211,8 +212,9 @@ def _first_near(thumbnails: list[bytes], labels: NDArray[np.int64]) -> NDArray[n
     for start in range(0, len(cells), _BLOCK):
         block, window = slice(start, start + _BLOCK), slice(max(0, start - _WINDOW), start + _BLOCK)
         # Between neighbouring cells of one colour.
-        contrast = np.square(np.diff(cells[block, ::_COLOURS].astype(np.float64))).sum(axis=1)
-        limits = np.maximum(_NEAR**2 * usual, _NEARLY_SAME**2 * _COLOURS * contrast[:, None])
+        steps = np.diff(cells[block, ::_COLOURS].astype(np.float64))
+        contrast = _COLOURS * np.square(steps).sum(axis=1, keepdims=True)
+        limits = np.clip(_NEAR**2 * usual, _NEARLY_SAME**2 * contrast, _UNLIKE**2 * contrast)
         near = _squared_distances(cells[block], cells[window]) <= limits
         near &= labels[block, None] == labels[window]
         for row in np.flatnonzero(near.sum(axis=1) > 1):

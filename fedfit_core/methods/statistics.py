@@ -33,6 +33,8 @@ _PRIOR_BATCHES = 1 / 3
 _EVEN_SHARE, _EVEN_BATCHES = 0.05, 3
 # Real features are correlated, so they hold less noise than as many independent ones.
 _NOISE_SHARE = 0.4
+# Of a class's squared distance from the others, at most this is put down to its mean's noise.
+_MOST_NOISE = 0.8
 _LEAST_FREEDOM = 3
 # Of a head's logits, what is put down to the prior if that is not known, and at most.
 _USUAL_PRIOR_SHARE, _LARGEST_PRIOR_SHARE = 0.9, 0.999
@@ -189,7 +191,7 @@ def solve_head(
     leverage = (math.sqrt(spare**2 + 4 * _PRIOR_BATCHES) - spare) / 2 / _PRIOR_BATCHES
     # The mean of a few samples is noisy, so it lies further from any new one than the true mean.
     noise = _NOISE_SHARE * leverage * min(1, freedom / _LEAST_FREEDOM) * taught / counts.clip(1)
-    noise = np.minimum(noise, distances / 2)
+    noise = np.minimum(noise, _MOST_NOISE * distances)
     along = (distances - (np.square(weight) * prior).sum(axis=1)).sum()
     scale = _calibrated_scale(counts, (distances - noise).sum(), along, freedom, leverage)
     bias = (noise - distances) / 2 - weight @ centre

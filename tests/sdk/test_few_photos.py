@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from edge_sdk import InputError, Phase
-from edge_sdk.data.examples import Examples, LocalSamples
+from edge_sdk.data.examples import Examples, LocalSamples, duplicate_groups
 from fedfit_core.support.evidence import is_beyond_noise, wilson_interval
 from fedfit_export.inputs.images import thumbnail
 from tests.support.images import accuracy, patterns, write_folder
@@ -91,6 +91,13 @@ def test_a_bursts_frames_stay_on_one_side_and_count_once(frames):
     held_out, training = (set(part.rows // frames) for part in (images.hold_out, images.training))
     assert held_out and not held_out & training
     assert images.labelled().group_weights().sum() == pytest.approx(40)
+
+
+def test_photos_are_no_copies_just_because_their_class_stands_out():
+    labels = np.arange(30) % 3
+    pixels = np.random.default_rng(0).integers(0, 100, (30, 16, 16, 3), np.uint8)
+    pixels += np.eye(3, dtype=np.uint8)[labels, None, None] * 150
+    assert len(set(duplicate_groups(list(map(thumbnail, pixels)), labels))) == 30
 
 
 def test_copies_of_the_photos_do_not_raise_the_count(server, open_device, photos):

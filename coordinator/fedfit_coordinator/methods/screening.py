@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedfit_coordinator.store.batches import OUT_OF_RANGE
+from fedfit_core.messages.batches import LEAST_SAMPLES
 from fedfit_core.methods.batches import Batches
 from fedfit_core.model.tensors import Array
 
@@ -108,6 +109,8 @@ class _Jury:
         if (share := float((mean - own) @ axis) / length) <= _MOST_OF_THE_WAY:
             return 0
         is_closer = np.square(mean - own).sum() > _CLEARLY_CLOSER * np.square(mean - other).sum()
+        # One batch of hard cases can do that too.
+        is_closer &= self._counts[self._places[key]] >= 2 * LEAST_SAMPLES
         is_swapped = twin in self._places and (
             (other - self._means[self._places[twin]]) @ axis > _MOST_OF_THE_WAY * length
         )

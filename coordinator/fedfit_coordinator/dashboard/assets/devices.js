@@ -51,7 +51,8 @@ export class DevicesSection {
     return [attributes, button(text, () => this.filter({ sort, descending }), { class: "sort" })];
   }
 
-  async revoke(device) {
+  async revoke(device, status) {
+    const canSetAside = status.method === "head" && !status.privacy.secure_aggregation;
     const revoke = async () => {
       const token = await read(`tokens/${device.join_token_id}`);
       const offer = [
@@ -59,13 +60,19 @@ export class DevicesSection {
         h("label", { class: "check" }, h("input", { type: "checkbox", name: "withToken" }), `Revoke join token ${token.id} too. Other devices stay.`),
       ];
       const content = [
-        h("p", {}, "This enrolment can no longer train or fetch models. What it has taught the model stays."),
+        h("p", {}, "This enrolment can no longer train or fetch models."),
+        canSetAside
+          ? [
+              h("p", {}, "What it has taught is set aside at once. The model loses any class that only this device has taught."),
+              h("label", { class: "check" }, h("input", { type: "checkbox", name: "keep" }), "Keep what it has taught"),
+            ]
+          : h("p", {}, "What it has taught the model stays."),
         stateOf(token) === "valid" ? offer : h("p", {}, `Its join token is ${stateOf(token)}, so it needs a new one to join again.`),
       ];
       const form = await ask(["Revoke ", name(device.name), `, device ${device.id}?`], content, "Revoke");
       if (!form) return false;
       if (form.withToken) await send("DELETE", `tokens/${token.id}`);
-      await send("DELETE", `${this.path}/devices/${device.id}/token`);
+      await send("DELETE", `${this.path}/devices/${device.id}/token`, { keep: form.keep && true });
       return form.withToken ? ` and join token ${token.id}` : "";
     };
     await attempt(revoke, (also) => `Revoked device ${device.id}${also}.`);
@@ -79,7 +86,10 @@ export class DevicesSection {
     }
     const columns = {
       Device: (one) => [name(one.name), h("small", {}, hardware(one))],
-      State: (one) => [badge(one.state), h("small", { class: "reason", title: one.reason }, one.reason && name(one.reason))],
+      State: (one) => [
+        badge(one.state),
+        [one.set_aside, one.reason].filter(Boolean).map((text) => h("small", { class: "reason", title: text }, name(text))),
+      ],
       "Round time": (one) => (one.round_seconds == null ? "–" : `${figure(one.round_seconds)} s`),
       Trains: (one) => (one.rung == null ? "–" : size(status.ladder, one.rung)),
       "Predicts with": ({ used }) => [
@@ -92,7 +102,7 @@ export class DevicesSection {
       Seen: (one) => ago(one.last_seen_at),
       Action: (one) =>
         one.state !== "revoked" &&
-        button("Revoke", () => this.revoke(one), { class: "for-admins", "aria-label": `Revoke ${one.name}` }),
+        button("Revoke", () => this.revoke(one, status), { class: "for-admins", "aria-label": `Revoke ${one.name}` }),
     };
     const search = h("input", {
       type: "search",
