@@ -57,7 +57,7 @@ def free_samples(examples: Examples, history: History) -> dict[int, list[Sample]
     checksums, groups = examples.checksums, dict[int, list[int]]()
     tags, seen = tags_of(history.secret, checksums), set[int]()
     # A checksum is as good as random, and the same in any folder.
-    for place in np.lexsort((examples.labels, checksums)).tolist():
+    for place in np.lexsort((examples.labels, np.array(checksums))).tolist():
         if tags[place] not in seen:
             seen.add(tags[place])
             groups.setdefault(examples.groups[place], []).append(place)
