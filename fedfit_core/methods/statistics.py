@@ -191,10 +191,11 @@ def solve_head(
     leverage = (math.sqrt(spare**2 + 4 * _PRIOR_BATCHES) - spare) / 2 / _PRIOR_BATCHES
     # The mean of a few samples is noisy, so it lies further from any new one than the true mean.
     noise = _NOISE_SHARE * leverage * min(1, freedom / _LEAST_FREEDOM) * taught / counts.clip(1)
-    noise = np.minimum(noise, _MOST_NOISE * distances)
+    # What all classes have alike favours none, so the limit must not apply to that.
+    excess, noise = np.minimum([noise - noise[taught].min(), noise], _MOST_NOISE * distances)
     along = (distances - (np.square(weight) * prior).sum(axis=1)).sum()
     scale = _calibrated_scale(counts, (distances - noise).sum(), along, freedom, leverage)
-    bias = (noise - distances) / 2 - weight @ centre
+    bias = (excess * taught - distances) / 2 - weight @ centre
     likeness = _usual_likeness(counts, means[:, :untapped], scatter.squares[:untapped], freedom)
     parts = (means * taught[:, None], counts, np.array([scale, freedom, likeness]), scatter.squares)
     return scale * weight, scale * bias, HeadStatistics(*(one.astype(np.float32) for one in parts))

@@ -111,7 +111,7 @@ def test_second_moments_go_and_their_classes_stay_though_the_device_never_return
                 reset = f"SELECT setval(pg_get_serial_sequence('{name}', 'id'), 1000)"
                 connection.execute(sa.text(reset))
     moments = [row["data"] for row in rows["update_tensors"] if row["name"].endswith("/moments")]
-    run, photos = Harness(location), patterns(90, seed=9)
+    run, photos = Harness(location), patterns(900, seed=9)
 
     def answers():
         file = run.coordinator.downloads.for_admin("summed", ModelRequest(), "onnx").content

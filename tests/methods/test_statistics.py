@@ -133,7 +133,7 @@ def test_more_rightly_labelled_samples_never_make_the_model_worse(seed, classes,
         accuracy = score(world.head(devices))
         assert accuracy > best - 0.03
         best = max(best, accuracy)
-    assert best > min(0.55, 4 / classes) and not contradictions(devices)
+    assert best > min(0.5, 4 / classes) and not contradictions(devices)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -122,6 +122,7 @@ RUNS = st.builds(
 SITUATIONS = st.builds(
     Situation,
     obstacle=st.sampled_from([None, "hot"]),
+    listing_seconds=st.sampled_from([0.0, 0.01, 9.0]),
     **dict.fromkeys(("has_labels", "has_new_samples", "is_up_to_date", "has_update"), FLAGS),
 )
 
