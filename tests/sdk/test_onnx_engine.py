@@ -5,9 +5,10 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from edge_sdk.engines.onnx.depthwise import fourier
 from edge_sdk.engines.onnx.passes import frozen_nodes, usual
 from edge_sdk.engines.onnx.trainer import OnnxTrainer, orthogonalised
 from edge_sdk.engines.torch import trainer as torch_trainer
@@ -110,7 +111,7 @@ def test_built_in_models_with_a_flat_background_whose_maxima_tie(name):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_batch_in_uneven_parts_has_the_whole_batchs_gradient(monkeypatch, threads):
-    monkeypatch.setattr("edge_sdk.engines.onnx.passes._VALUES_A_PART", 60_000)
+    monkeypatch.setattr("edge_sdk.engines.onnx.passes._VALUES_A_PART", (60_000, 60_000))
     for limit in ("_VALUES_A_THREAD", "_VALUES_A_WEIGHT"):
         monkeypatch.setattr(f"edge_sdk.engines.onnx.passes.{limit}", 1)
     check_gradients(random_model(blueprint(*CNN.nodes, side=15, channels=3)), threads=threads)
@@ -164,3 +165,13 @@ def test_filters_are_orthogonalised_as_in_torch(shape):
     theirs = torch_trainer.orthogonalised(torch.from_numpy(columns.T.copy())).numpy().T
     assert np.allclose(orthogonalised(columns), theirs, atol=1e-4)
     assert np.isnan(orthogonalised(np.full(shape, np.nan, np.float32))).all()
+
+
+@given(*(st.integers(1, most) for most in (14, 7, 3, 3)), st.integers(0, 4))
+def test_a_convolution_by_frequency_equals_one_by_tap(side, kernel, stride, dilation, padding):
+    pixels, taps = (np.random.default_rng(0).normal(size=one) for one in (side, kernel))
+    spread = np.kron(taps, np.arange(dilation) == 0)[: dilation * (kernel - 1) + 1]
+    assume(len(spread) <= side + 2 * padding)
+    wanted = np.correlate(np.pad(pixels, padding), spread)[::stride]
+    of_pixels, of_taps, back = fourier(side, len(wanted), kernel, stride, dilation, padding)
+    np.testing.assert_allclose(back @ (of_pixels @ pixels * (of_taps @ taps)), wanted, atol=1e-9)

@@ -7,13 +7,14 @@ it, and notes where they are.
 
 import math
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.engines.onnx.tape import NO_ROW, Table, Tape, Value, readers_of
+from edge_sdk.engines.onnx import depthwise
+from edge_sdk.engines.onnx.tape import NO_ROW, Table, Tape, Value
 from fedfit_core.model import operations as ops
 from fedfit_core.model.layers import STANDARDISE_EPSILON, Conv
 from fedfit_core.model.tensors import Shape
@@ -23,6 +24,8 @@ _POINTS = (0, 1, -1, 2, -0.5)
 _TILES = (2, 3, 4)
 _FEW_PIXELS = 16
 _FEW_CHANNELS = 4
+# A transform costs more for each pixel as the map grows, and saves more the more taps there are.
+_SIDE_FOR_A_TAP = 2
 
 
 @dataclass(frozen=True)
@@ -125,13 +128,20 @@ def convolve(tape: Tape, node: Conv, x: Map, filters: Value, sides: Shape) -> Ma
     form = (node.kernel, node.stride, node.dilation, node.groups)
     if form == ((3, 3), (1, 1), (1, 1), 1) and not is_narrow:
         return _by_winograd(tape, node, x, filters, sides)
+    is_depthwise = node.groups == x.channels == node.channels and not is_narrow
+    reach = max(x.places.shape) * math.prod(node.stride)
+    if is_depthwise and reach <= _SIDE_FOR_A_TAP * math.prod(node.kernel):
+        return _by_fourier(tape, node, x, filters, sides)
     taps = x.taps(node, sides)
     order = np.argsort(taps[0], kind="stable") if len(taps) == 1 else pooling_order(sides)
+    if node.stride != (1, 1):
+        # No pool is likely to follow, and this order reads the memory in one sweep.
+        order = np.arange(len(order))
     if is_narrow:
         planes = _by_patches(tape, x, filters, taps[:, order])
         return Map.of_planes(tape, planes, np.argsort(order).reshape(sides))
-    if node.groups == x.channels == node.channels:
-        y = _by_channel(tape, x, filters, taps[:, order])
+    if is_depthwise:
+        y = depthwise.by_tap(tape, x.matrix, filters, taps[:, order], x.samples)
     else:
         y = _by_tap(tape, x, filters, taps[:, order], node.groups)
     return Map.in_order(tape.reshape(y, len(order), -1), order, sides, x.samples)
@@ -165,31 +175,19 @@ def _by_tap(tape: Tape, x: Map, filters: Value, taps: Table, groups: int) -> Val
     return y
 
 
-def _by_channel(tape: Tape, x: Map, filters: Value, taps: Table) -> Value:
-    """A depthwise convolution, a tap at a time, so that no copy for each tap is kept."""
-    count, raw = len(taps), tape.raw
-    weights = tape.expand(tape.reshape(filters, count, 1, -1), count, x.samples, x.channels)
-    weights = tape.reshape(weights, count, -1)
-    lines = [tape.gather(weights, np.array([tap])) for tap in range(count)]
-
-    def weighted_sum(matrix: Value, tables: list[Table]) -> Value:
-        padded = tape.with_zero_row(matrix)
-        terms = (
-            raw("Mul", tape.gather(padded, table), line)
-            for table, line in zip(tables, lines, strict=True)
-        )
-        return reduce(lambda total, term: raw("Add", total, term), terms)
-
-    def towards_weights(dy: Value) -> Value:
-        padded = tape.with_zero_row(x.matrix)
-        sums = [tape.sum(raw("Mul", tape.gather(padded, table), dy)) for table in taps]
-        return raw("Concat", *sums, shape=weights.shape, axis=0)
-
-    def towards_x(dy: Value) -> Value:
-        return weighted_sum(dy, [readers_of(table, x.places.size)[0] for table in taps])
-
-    y = weighted_sum(x.matrix, list(taps))
-    return tape.record(y, (weights, towards_weights), (x.matrix, towards_x))
+def _by_fourier(tape: Tape, node: Conv, x: Map, filters: Value, sides: Shape) -> Map:
+    """A depthwise convolution as one product a frequency. All channels share the transforms."""
+    window = (node.kernel, node.stride, node.dilation, node.padding)
+    down, across = map(depthwise.fourier, x.places.shape, sides, *window)
+    spectrum = x.resampled(tape, down.of_pixels, across.of_pixels)
+    gains = Map(tape.reshape(filters, -1, x.channels), line_by_line(node.kernel), 1)
+    gains = gains.resampled(tape, down.of_taps, across.of_taps)
+    y = tape.multiply(
+        tape.reshape(spectrum.matrix, -1, x.samples, x.channels),
+        tape.reshape(gains.matrix, -1, 1, x.channels),
+    )
+    product = spectrum.holding(tape.reshape(y, *spectrum.matrix.shape))
+    return product.resampled(tape, down.back, across.back)
 
 
 def _by_winograd(tape: Tape, node: Conv, x: Map, filters: Value, sides: Shape) -> Map:

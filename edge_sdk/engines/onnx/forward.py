@@ -45,6 +45,14 @@ class Forward:
         readers = Counter(name for node in blueprint.nodes for name in node.inputs)
         pools = (node.inputs[0] for node in blueprint.nodes if isinstance(node, ops.MaxPool))
         self._only_pooled = {name for name in pools if readers[name] == 1}
+        convolutions = {node.name for node in blueprint.nodes if isinstance(node, Conv)} - given
+        self._absorbed = {
+            node.inputs[0]: node
+            for node in blueprint.norms
+            if not node.collects_statistics and readers[node.inputs[0]] == 1
+            if node.inputs[0] in convolutions
+        }
+        """Fixed norms, by the layer whose filters they scale. That saves passes over the map."""
         maps: dict[str, Map] = {}
         for node in blueprint.nodes:
             if node.name not in given:
@@ -73,7 +81,7 @@ class Forward:
             case Conv() | Linear():
                 return self._layer(node, x, sides)
             case BatchNorm():
-                return self._norm(node, x)
+                return x if node.inputs[0] in self._absorbed else self._norm(node, x)
             case GroupNorm() | LayerNorm():
                 gain = x.for_each_sample(tape, self._tensor(node, "gain"))
                 scaled = tape.multiply(_normalised(tape, node, x), gain)
@@ -126,19 +134,24 @@ class Forward:
 
     def _layer(self, node: Conv | Linear, x: Map, sides: Shape) -> Map:
         tape, scale = self._tape, self._output_scales.get(node.name, 1)
-        weight = self._tensor(node, "weight")
+        weight, bias = self._tensor(node, "weight"), None
+        if isinstance(node, Conv) and node.standardised:
+            weight = standardised(tape, weight, self._tensor(node, "gain"))
+        weight = tape.scale(weight, scale)
+        if node.bias:
+            bias = tape.reshape(tape.scale(self._tensor(node, "bias"), scale), 1, -1)
+        if norm := self._absorbed.get(node.name):
+            factor, shift = self._fixed_scaling(norm)
+            columns = tape.multiply(tape.reshape(weight, -1, node.channels), factor)
+            weight = tape.reshape(columns, *weight.shape)
+            bias = tape.add(tape.multiply(bias, factor), shift) if bias else shift
         if isinstance(node, Linear):
             rows = tape.reshape(x.matrix, x.samples, -1)
-            y = Map.flat(
-                tape, tape.product(rows, tape.scale(weight, scale), flip_b=True), x.samples
-            )
+            y = Map.flat(tape, tape.product(rows, weight, flip_b=True), x.samples)
         else:
-            if node.standardised:
-                weight = standardised(tape, weight, self._tensor(node, "gain"))
-            y = convolve(tape, node, x, tape.scale(weight, scale), sides)
-        if not node.bias:
+            y = convolve(tape, node, x, weight, sides)
+        if bias is None:
             return y
-        bias = tape.scale(self._tensor(node, "bias"), scale)
         if node.name not in self._only_pooled:
             return _plus(tape, y, bias)
         # It changes no maximum, and after the pool there are fewer pixels to add it to.
@@ -147,27 +160,32 @@ class Forward:
 
     def _norm(self, node: BatchNorm, x: Map) -> Map:
         tape = self._tape
-        gain, bias = (tape.reshape(self._tensor(node, role), 1, -1) for role in ("gain", "bias"))
         if node.collects_statistics:
-            mean = x.channel_means(tape, x.matrix)
+            mean, count = x.channel_means(tape, x.matrix), x.places.size * x.samples
             x = _plus(tape, x, tape.scale(mean, -1))
             squares = tape.sum_of_squares(x.matrix)
             variance = tape.scale(x.channel_means(tape, squares), 1 / x.places.size)
-            count = x.places.size * x.samples
             self.statistics[f"{node.name}.mean"] = mean
             self.statistics[f"{node.name}.variance"] = tape.raw(
                 "Mul", variance, count / (count - 1)
             )
+            gain, bias = self._rows(node, "gain", "bias")
+            factor = tape.multiply(gain, tape.inverse_root(variance, node.epsilon))
         else:
-            mean, variance = (
-                tape.reshape(self._tensor(node, role), 1, -1) for role in ("mean", "variance")
-            )
-        factor = tape.multiply(gain, tape.inverse_root(variance, node.epsilon))
-        if not node.collects_statistics:
-            bias = tape.add(bias, tape.multiply(tape.scale(mean, -1), factor))
+            factor, bias = self._fixed_scaling(node)
         return _plus(
             tape, x.holding(tape.multiply(x.matrix, x.for_each_sample(tape, factor))), bias
         )
+
+    def _fixed_scaling(self, node: BatchNorm) -> tuple[Value, Value]:
+        """The factor, and what is then added."""
+        tape = self._tape
+        gain, bias, mean, variance = self._rows(node, "gain", "bias", "mean", "variance")
+        factor = tape.multiply(gain, tape.inverse_root(variance, node.epsilon))
+        return factor, tape.add(bias, tape.multiply(tape.scale(mean, -1), factor))
+
+    def _rows(self, node: Node, *roles: str) -> list[Value]:
+        return [self._tape.reshape(self._tensor(node, role), 1, -1) for role in roles]
 
     def _tensor(self, node: Node, role: str) -> Value:
         spec = self._layout.tensors[name := f"{node.name}.{role}"]
@@ -251,6 +269,12 @@ def _with_slope(tape: Tape, node: Activation, x: Value) -> tuple[Value, Callable
     def gated(gate: Value, gates_slope: Callable[[], Value]) -> tuple[Value, Callable[[], Value]]:
         return raw("Mul", x, gate), lambda: raw("Add", gate, raw("Mul", x, gates_slope()))
 
+    def swish_slope() -> Value:
+        """The gate is made again, which saves keeping it."""
+        inside = raw("HardSigmoid", raw("Abs", x), alpha=-_STEEP, beta=3 * _STEEP)
+        within = raw("Mul", raw("Mul", x, inside), 1 / 6)
+        return raw("Add", raw("HardSigmoid", x, alpha=1 / 6, beta=0.5), within)
+
     def bell() -> Value:
         exponential = raw("Exp", raw("Mul", raw("Mul", x, x), -0.5))
         return raw("Mul", exponential, 1 / math.sqrt(2 * math.pi))
@@ -269,10 +293,11 @@ def _with_slope(tape: Tape, node: Activation, x: Value) -> tuple[Value, Callable
             return (y := raw("Sigmoid", x)), lambda: raw("Mul", y, raw("Sub", 1, y))
         case "tanh":
             return (y := raw("Tanh", x)), lambda: one_less_square(y)
-        case "hardsigmoid" | "hardswish":
+        case "hardsigmoid":
             y = raw("HardSigmoid", x, alpha=1 / 6, beta=0.5)
-            ramp = y, lambda: raw("Mul", is_between(y, 1), 1 / 6)
-            return ramp if node.function == "hardsigmoid" else gated(*ramp)
+            return y, lambda: raw("Mul", is_between(y, 1), 1 / 6)
+        case "hardswish":
+            return raw("Mul", x, raw("HardSigmoid", x, alpha=1 / 6, beta=0.5)), swish_slope
         case "silu":
             return gated(y := raw("Sigmoid", x), lambda: raw("Mul", y, raw("Sub", 1, y)))
         case "gelu":

@@ -31,9 +31,9 @@ TARGETS, FACTORS, OFFSETS, SHARE = "/targets", "/factors", "/offsets", "/share"
 _PASSES_KEPT = 32
 
 # A batch runs in parts of about so many activations, which bounds memory at any image size.
-_VALUES_A_PART = 7_000_000
+_VALUES_A_PART = (7_000_000, 33_000_000)
 # Each part reads every weight and writes its gradient, so a large model takes larger parts.
-_VALUES_A_WEIGHT = 3
+_VALUES_A_WEIGHT = 20
 # With fewer, a second thread costs more than it saves.
 _VALUES_A_THREAD = 150_000
 _USUAL_AXES = tuple(np.argsort(FILTER_AXES))
@@ -192,7 +192,7 @@ class _Shape:
         self.macs, self.passes = layout.macs(), _training_macs(blueprint) / layout.macs()
         self.has_dropout = any(isinstance(node, Dropout) for node in blueprint.nodes)
         self._activations = layout.activations()
-        self._most_values = max(_VALUES_A_PART, _VALUES_A_WEIGHT * layout.parameters())
+        self._most_values = int(np.clip(_VALUES_A_WEIGHT * layout.parameters(), *_VALUES_A_PART))
         self._is_divisible = not any(node.collects_statistics for node in blueprint.norms)
 
     def division(self, samples: int, threads: int) -> tuple[int, int]:

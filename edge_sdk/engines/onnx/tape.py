@@ -218,8 +218,10 @@ class Tape:
     def with_zero_row(self, x: Value) -> Value:
         """With no gradient. It is the last row, which is where `NO_ROW` points."""
         count, length = x.shape
-        zeros = self.raw("ConstantOfShape", self.integers(1, length), shape=(1, length))
-        return self.raw("Concat", x, zeros, shape=(count + 1, length), axis=0)
+        return self.raw("Concat", x, self.zeros(1, length), shape=(count + 1, length), axis=0)
+
+    def zeros(self, *shape: int) -> Value:
+        return self.raw("ConstantOfShape", self.integers(*shape), shape=shape)
 
     def join(self, matrices: Sequence[Value]) -> Value:
         """Side by side."""
