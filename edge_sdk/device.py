@@ -61,7 +61,7 @@ class Device:
     `lean` is how far the personal model favours this device's own mix of classes, from 0, which
     serves the shared model as it is, to 1. `engine` is `onnx`, `torch` or `torch-gpu`; by default
     it is the better of the first two, as measured. `channel_order` is that of the app's arrays:
-    "bgr" for OpenCV's.
+    "bgr" for OpenCV's. With `teacher=False` it never fetches or runs the federation's teacher.
 
     With `max_epsilon` or `require_secure_aggregation`, it trains only in a federation that protects
     its images so well, and otherwise raises `PrivacyError`.
@@ -85,6 +85,7 @@ class Device:
         lean: float = DEFAULT_LEAN,
         engine: str = AUTO,
         channel_order: str = "rgb",
+        teacher: bool = True,
         max_epsilon: float | None = None,
         require_secure_aggregation: bool = False,
         on_status: Callable[[Status], None] | None = None,
@@ -94,7 +95,9 @@ class Device:
         privacy = PrivacyRequirements(max_epsilon, require_secure_aggregation)
         self._channel_order = checked_order(channel_order)
         join_token, budget = clean_token(token) if token else None, budget or Budget()
-        options = Options(budget, thread_allowance(budget, read_profile()), lean, engine, privacy)
+        options = Options(
+            budget, thread_allowance(budget, read_profile()), lean, engine, privacy, teacher
+        )
         conditions = TrainingConditions(max_celsius, min_battery_percent, may_train)
         self._on_status, self._on_round = on_status, on_round
         self._connect = partial(HttpClient, url, ca_file=ca_file)
@@ -202,15 +205,23 @@ class Device:
         """Under differential privacy, over the life of the state folder."""
         return self._state.ledger.epsilon_spent
 
-    def predict(self, image: SampleLike) -> Prediction:
+    def predict(self, image: SampleLike, *, second_opinion: bool = False) -> Prediction:
         """Classify a path, an open file, encoded bytes, a PIL image or an array.
 
         A signal's array may come with its rate, as `(samples, rate)`.
 
         It is safe from any thread, works offline and never waits for training. Only a device that
         has no model yet fetches one first.
+
+        With `second_opinion`, a device that predicts with a CNN asks the teacher when in doubt.
         """
-        return self._predictor().predict(image)
+        predictor = self._predictor()
+        if not (second_opinion and self._state.saved.spec.teacher):
+            return predictor.predict(image)
+        # An open file can be read only once.
+        sample = predictor.modality.decode(image)
+        sample = sample[:, :, ::-1] if self._channel_order == "bgr" else sample
+        return self._local.second_opinion(sample, predictor.predict(sample))
 
     def stream(self, **options: Any) -> Stream:
         """For sound or motion as it comes, with the options of `Stream`. It follows new models."""
@@ -278,7 +289,9 @@ class Device:
 
     def _predictor(self) -> Predictor:
         local = self._local
-        return local.predictor or self._runner.obtain(local.load, partial(Run, rounds=0))
+        return local.predictor or self._runner.obtain(
+            local.load, partial(Run, rounds=0, studies=False)
+        )
 
     def _enrolment(self) -> Enrolment:
         return self._runner.obtain(

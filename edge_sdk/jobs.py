@@ -22,12 +22,14 @@ from edge_sdk.personal.plan import (
     Served,
     ServingLimits,
     ServingPlan,
+    Size,
 )
 from edge_sdk.worker.link import peak_resident_bytes
 from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import Task, UpdateReport
 from fedfit_core.model.slicing import overlap, slice_model
+from fedfit_core.model.tensors import Widths
 from fedfit_core.privacy.mask_layout import MaskLayout
 from fedfit_core.support.errors import FormatError
 from fedfit_export.inputs import modality_of
@@ -131,6 +133,19 @@ def plan_serving(
     from edge_sdk.personal import search
 
     return search.plan_serving(spec, limits, earlier)
+
+
+def plan_teacher(
+    link: Link,
+    spec: FederationSpec,
+    sizes: Sequence[Widths],
+    latency_ms: float | None,
+    file_bytes: float | None,
+    threads: int,
+) -> Size | None:
+    from edge_sdk.personal import search
+
+    return search.plan_teacher(spec, sizes, latency_ms, file_bytes, threads)
 
 
 def measure_personalising(link: Link, spec: FederationSpec, rung: int, int8: bool) -> int:

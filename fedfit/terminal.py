@@ -161,8 +161,8 @@ def format_classes(classes: Sequence[str]) -> str:
 
 
 def format_size(macs_fraction: float) -> str:
-    if macs_fraction == 1:
-        return "the full model"
+    if macs_fraction >= 1:
+        return "the full model" if macs_fraction == 1 else "the teacher"
     return f"{macs_fraction:.{int(macs_fraction < 0.1)}%} of the full model"
 
 

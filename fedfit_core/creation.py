@@ -1,6 +1,6 @@
 """An admin's request for a federation, and the weights that it may start from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from fedfit_core.formats import wire
 from fedfit_core.formats.encodings import EXACT
 from fedfit_core.formats.wire import TensorForm
-from fedfit_core.messages.federation import FederationSpec, Origin, Privacy
+from fedfit_core.messages.federation import FederationSpec, Origin, Privacy, check_part, part_forms
 from fedfit_core.methods import Method, TrainingSettings, method_named
 from fedfit_core.methods.directions import direction_count, projection_name, projection_shape
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
@@ -20,7 +20,9 @@ from fedfit_core.model.builtin import blueprint_for
 from fedfit_core.model.repairs import REPAIR, matrix_sizes, repair_name
 from fedfit_core.model.signals import KINDS
 from fedfit_core.model.slicing import Rung, build_ladder, check_selection
+from fedfit_core.model.teacher import Teacher
 from fedfit_core.model.tensors import Arrays, Widths
+from fedfit_core.model.transformer import TEACHER
 from fedfit_core.options import (
     MOST_RUNGS,
     FederationOptions,
@@ -49,6 +51,7 @@ class NewFederation(FederationOptions):
         max_length=MOST_RUNGS,
         description="A searched one, in place of `sizes`",
     )
+    given_teacher: Teacher | None = Field(default=None, description="Only with its weights")
 
     @model_validator(mode="before")
     @classmethod
@@ -84,7 +87,7 @@ class NewFederation(FederationOptions):
         blueprint = self.blueprint or blueprint_for(
             self.model or method.default_model, self.input_format(), len(self.classes)
         )
-        if self.resize != "crop":
+        if self.resize:
             image = blueprint.image.model_copy(update={"resize": self.resize})
             blueprint = blueprint.model_copy(update={"image": image})
         privacy = self._privacy_for(method, blueprint)
@@ -113,12 +116,25 @@ class NewFederation(FederationOptions):
             if not method.keeps_rungs:
                 raise InputError(f"method {self.method!r} chooses channels, so it takes no ladder")
             _check_ladder(blueprint, searched)
+        ladder = [rung.widths for rung in searched] or build_ladder(layout, self.sizes)
+        sides = [rung.side for rung in searched] or [blueprint.image.height] * len(ladder)
+        if blueprint.teacher:
+            raise InputError("a teacher cannot be a part of the blueprint")
+        if teacher := self.given_teacher:
+            if blueprint.image.has_front_end or not settings.has_frozen_backbone:
+                raise InputError("a teacher is for pictures, and for the method head")
+            if TEACHER in layout.shapes or len(ladder) + len(teacher.grids) > MOST_RUNGS:
+                raise InputError(f"a teacher needs spare rungs, and the layer name {TEACHER!r}")
+            ladder[:0] = [{**layout.widths, TEACHER: patches} for patches in teacher.patches]
+            sides[:0] = [rows * teacher.architecture.patch for rows, _ in teacher.grids]
+            check_cost(layout_of(teacher.joined(blueprint, teacher.patches[0])))
         return FederationSpec(
             name=self.name,
             classes=self.classes,
             blueprint=blueprint,
-            ladder=tuple([rung.widths for rung in searched] or build_ladder(layout, self.sizes)),
-            sides=tuple(rung.side for rung in searched),
+            ladder=tuple(ladder),
+            sides=tuple(sides) if searched or teacher else (),
+            teacher=teacher,
             method=self.method,
             settings=settings.model_dump(mode="json"),
             seed=self.seed,
@@ -142,7 +158,9 @@ class NewFederation(FederationOptions):
                 "a network would need far more of it"
             )
         features = feature_count(blueprint)
-        usual = direction_count(len(self.classes), features, from_photos=False)
+        usual = direction_count(
+            len(self.classes), features, from_photos=False, has_teacher=bool(self.given_teacher)
+        )
         return Privacy(
             epsilon=self.epsilon,
             secure_aggregation=self.secure_aggregation,
@@ -215,6 +233,7 @@ class Start:
     weights: Arrays
     repairs: Arrays = field(default_factory=dict)
     """With each rung's projection, under differential privacy."""
+    teacher: Arrays = field(default_factory=dict)
 
     def check(self, spec: FederationSpec) -> None:
         """Raise `FormatError` unless these are exactly the tensors that the federation needs."""
@@ -222,21 +241,34 @@ class Start:
         forms = wire.weight_forms(layout, layout.widths)
         kinds = {name: forms[name].kind if name in forms else "" for name in self.weights}
         payload = wire.Payload({}, self.weights, kinds).with_extras(self.repairs, REPAIR)
-        repairs = repair_forms(spec.blueprint, spec.ladder) if spec.origin.repaired else {}
+        repairs = (
+            repair_forms(spec.blueprint, spec.ladder[spec.full_rung :])
+            if spec.origin.repaired
+            else {}
+        )
         if spec.privacy.epsilon and projection_name(0) in self.repairs:
             for rung in range(len(spec.ladder)):
                 repairs[projection_name(rung)] = TensorForm(REPAIR, projection_shape(spec, rung))
         wire.check_tensors(payload, forms | repairs)
         wire.check_variances(layout, self.weights)
 
+    def teacher_parts(self, spec: FederationSpec) -> Iterator[tuple[str, bytes]]:
+        """Each with its hash. Raises `FormatError` unless they are those that the spec names."""
+        given = wire.Payload().with_extras(self.teacher, TEACHER)
+        for stage, name in enumerate(spec.teacher.parts if spec.teacher else ()):
+            part = given.only(part_forms(spec, stage))
+            check_part(spec, stage, part)
+            yield name, wire.encode(part)
+
 
 def encode_creation(request: NewFederation, start: Start) -> bytes:
     payload = wire.Payload().with_extras(start.weights, "start").with_extras(start.repairs, REPAIR)
-    return wire.encode(payload, request)
+    return wire.encode(payload.with_extras(start.teacher, TEACHER), request)
 
 
 def decode_creation(body: bytes) -> tuple[NewFederation, Start]:
     payload, facts = wire.decode(body)
+    payload, teacher = payload.split_off(TEACHER)
     weights, repairs = payload.split_off(REPAIR)
     with validating("the federation"):
-        return NewFederation.model_validate(facts), Start(weights.arrays, repairs)
+        return NewFederation.model_validate(facts), Start(weights.arrays, repairs, teacher)

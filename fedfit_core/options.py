@@ -95,9 +95,11 @@ MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
 class InputChoice(StrictRecord):
     input: InputKind = Field(default="image", description="What the model classifies")
     image_size: Annotated[Side | tuple[Side, Side], BeforeValidator(_from_sides)] = Field(
-        default=32, description="A side, or a height and a width, as in 48x96"
+        default=32, description="A side, or as in 48x96; 192 for the usual pre-trained model"
     )
-    resize: ResizeRule = Field(default="crop", description="For another shape")
+    resize: ResizeRule | None = Field(
+        default=None, description="For another shape; by default stretch"
+    )
     channels: int = Field(default=3, ge=1, le=MOST_CHANNELS, description="Of an image or of motion")
     seconds: float | None = Field(
         default=None, gt=0, le=86_400, description="Of a clip (1) or a window of motion (2.56)"
@@ -138,7 +140,7 @@ class InputChoice(StrictRecord):
 
         if self.input == "image":
             image = usual_format(self.image_size, self.channels)
-            return image.model_copy(update={"resize": self.resize})
+            return image.model_copy(update={"resize": self.resize or "stretch"})
         kind = KINDS[self.input]
         channels = self.channels if "channels" in kind.choices else 1
         with validating("the input"):
@@ -248,8 +250,13 @@ class FederationOptions(InputChoice, Policy):
     sizes: tuple[MacsShare, ...] = Field(
         default=HALVING, max_length=16, description="Shares of the full model's MACs, such as 1/4"
     )
-    method: str = Field(default="fedfit", description="How devices learn together")
+    method: str = Field(
+        default="fedfit", description="How devices learn; head for the usual pre-trained model"
+    )
     settings: dict[str, JsonValue] = Field(default={}, description="The method's settings")
+    teacher: StrictBool | None = Field(
+        default=None, description="A large network above the pruned sizes; the preset has one"
+    )
     seed: int = Field(default=0, ge=0, lt=2**31, description="For initial weights and batches")
     join_token_days: float = Field(
         default=JOIN_TOKEN_DAYS, ge=0, le=36_500, description="Until it expires; 0 is never"

@@ -85,17 +85,22 @@ class Actions:
         participant, session = self._participant, self._session
         rung, progress = session.trained_rung, session.progress
         lacks_model = progress is None or participant.lacks_model(progress)
-        version = participant.personaliser.version_in_use()
+        version, chore = (
+            participant.personaliser.version_in_use(),
+            participant.teaching.next_chore(),
+        )
         return Situation(
             obstacle=self._supervisor.obstacle(),
             has_labels=self._dataset.examples is not None,
             has_too_few=self._has_too_few,
-            contents=self._dataset.contents,
+            contents=participant.contents,
             listing_seconds=self._dataset.listing_seconds,
             has_new_samples=participant.has_new_samples(),
             is_up_to_date=rung is not None and participant.is_up_to_date(rung),
             has_update=participant.has_update(takes_part=session.takes_part),
             must_sync=participant.batches.is_due,
+            must_study=chore is not None and chore.is_urgent,
+            may_study=chore is not None,
             lacks_model=lacks_model,
             has_latest_model=not lacks_model
             and progress is not None
@@ -117,6 +122,8 @@ class Actions:
                 self._participant.sync()
             case Do.PERSONALISE:
                 self._personalise()
+            case Do.STUDY:
+                self._study()
             case Do.ASK:
                 self._ask()
             case Do.TRAIN if session.task:
@@ -131,7 +138,7 @@ class Actions:
         self._load()
         result = self._participant.personalise(online=False, may_train=False)
         if result and self._session.personalised_from:
-            self._session.personalised_from = (result.served.version, self._dataset.contents)
+            self._session.personalised_from = (result.served.version, self._participant.contents)
             self._session.owes_fine_tuning = self._participant.personaliser.owes_fine_tuning
 
     @property
@@ -177,7 +184,7 @@ class Actions:
             session.trained_rung = None
             self._participant.batches.hear(None)
         self._progress = session.progress = progress
-        session.heard_at = self._now()
+        session.heard_at, session.has_just_studied = self._now(), False
         if not is_done(run, session):
             run.result = None
             self._emit(Settled(None))
@@ -229,13 +236,21 @@ class Actions:
                 participant.training_rung(progress.deadline_seconds)
             raise
         if result:
-            session.personalised_from = (progress.version, self._dataset.contents)
+            session.personalised_from = (progress.version, self._participant.contents)
             session.has_asked = False
             session.owes_fine_tuning = participant.personaliser.owes_fine_tuning
             session.upkeep_done.add(Do.PERSONALISE)
             # While the model is untrained, the next version is worth having at once.
             if result.info.trained:
                 session.personalised_at, session.personalising_seconds = began, self._now() - began
+
+    def _study(self) -> None:
+        session, teaching = self._session, self._participant.teaching
+        chore = teaching.next_chore()
+        # A round waits for batches that are on their way, but for nothing else.
+        self._heartbeat.is_on |= bool(chore and chore.is_urgent and session.absence is None)
+        teaching.take_step()
+        session.has_just_studied = True
 
     def _ask(self) -> None:
         run, session = self._run, self._session

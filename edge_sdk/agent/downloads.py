@@ -7,6 +7,7 @@ from edge_sdk.connection.transport import Transport, Work
 from edge_sdk.personal.plan import Served
 from edge_sdk.state.folder import StateFolder
 from fedfit_core.formats import wire
+from fedfit_core.messages.federation import check_part, part_forms
 from fedfit_core.messages.protocol import (
     BackboneFacts,
     Enrolment,
@@ -16,6 +17,7 @@ from fedfit_core.messages.protocol import (
     TaskReply,
     TaskRequest,
 )
+from fedfit_core.methods.statistics import download_limit
 from fedfit_core.support.errors import FormatError, Refusal, RefusedError
 from fedfit_core.support.records import validating
 
@@ -56,7 +58,7 @@ class Downloads:
     ) -> None:
         self._spec, self._token, self._state = enrolment.spec, enrolment.device_token, state
         self._transport, self._clock = transport, clock
-        self._limit = wire.size_limit(self._spec.layout, self._spec.layout.widths)
+        self._limit = download_limit(self._spec)
         self._early: _Held | None = None
         self._current: Work | None = None
         self._seconds_ahead = 0.0
@@ -124,7 +126,10 @@ class Downloads:
     def last_served(self, rung: int | None = None) -> Served | None:
         """From the state folder, if it is there and of that rung."""
         state, shared = self._state, self._state.saved.shared
-        if not (shared and rung in (None, shared.rung) and (model := state.read_blob(shared.file))):
+        files = (
+            {0: shared.teachers_file, shared.rung: shared.file, None: shared.file} if shared else {}
+        )
+        if not (model := state.read_blob(files.get(rung))):
             return None
         backbones = [state.read_backbone(name) for name in _facts_in(model).backbones[:1]]
         return Served(model, *backbones) if all(backbones) else None
@@ -135,10 +140,26 @@ class Downloads:
             return None
         if facts.rung + len(facts.backbones) > len(self._spec.ladder):
             raise FormatError("the downloaded model names more backbones than there are sizes")
-        return [
-            self._state.read_backbone(name) or self._fetch_backbone(name, rung)
-            for rung, name in enumerate(facts.backbones, facts.rung)
-        ]
+        # The teacher's rungs name the full CNN.
+        rungs = {name: rung for rung, name in enumerate(facts.backbones, facts.rung)}
+        found = {
+            name: self._state.read_backbone(name) or self._fetch_backbone(name, rung)
+            for name, rung in rungs.items()
+        }
+        return [found[name] for name in facts.backbones]
+
+    def fetch_teacher_part(self, stage: int) -> None:
+        spec, state = self._spec, self._state
+        names, limit = (
+            spec.teacher.parts if spec.teacher else (),
+            wire.size_of(part_forms(spec, stage)),
+        )
+        content = self._transport.download_backbone(self._token, names[stage], limit)
+        self.fetched_bytes += len(content)
+        check_part(spec, stage, wire.decode(content, limit)[0])
+        with state.changing:
+            kept = {name: file for name, file in state.saved.teacher.items() if name in names}
+            state.commit(teacher=kept | {names[stage]: state.write_blob(content)})
 
     def _fetch_backbone(self, name: str, rung: int) -> bytes:
         content = self._transport.download_backbone(self._token, name, self._limit)

@@ -25,9 +25,11 @@ from edge_sdk.engines import AUTO, usable_engines, why_unusable
 from edge_sdk.learners import learners_of, main_learner
 from edge_sdk.learners.base import RoundRequest
 from edge_sdk.learning.features import FeatureStore
+from edge_sdk.learning.teacher import TeacherFiles
 from edge_sdk.local.dataset import Dataset
 from edge_sdk.local.model import LocalModel
 from edge_sdk.local.personaliser import Personaliser
+from edge_sdk.local.teaching import USUAL_LATENCY_MS, Teaching
 from edge_sdk.personal.plan import DEFAULT_LEAN, PersonalResult, Served
 from edge_sdk.sizing.measurements import MeasurementCache
 from edge_sdk.sizing.measuring import Measurer
@@ -68,6 +70,8 @@ class Options:
     lean: float = DEFAULT_LEAN
     engine: str = AUTO
     privacy: PrivacyRequirements = PrivacyRequirements()  # noqa: RUF009
+    teacher: bool = True
+    usual_latency_ms: float | None = USUAL_LATENCY_MS
 
 
 class Participant:
@@ -107,8 +111,25 @@ class Participant:
             if self._learner.can_withdraw
             else BatchRecorder(enrolment, state, dataset)
         )
+        self.teaching = Teaching(
+            state,
+            dataset,
+            measurer,
+            self.downloads.fetch_teacher_part,
+            clock,
+            report,
+            is_allowed=options.teacher,
+            usual_latency_ms=options.usual_latency_ms,
+        )
         self.personaliser = Personaliser(
-            local, dataset, measurer, self._sizer, options.lean, self.batches.counted, report
+            local,
+            dataset,
+            measurer,
+            self._sizer,
+            self.teaching,
+            options.lean,
+            self.batches.counted,
+            report,
         )
         self._personal: PersonalResult
         self._lease_ends_at, self._had_fair_chance = 0.0, False
@@ -116,6 +137,11 @@ class Participant:
     def close(self) -> None:
         """Only ends the worker, which the next job starts again."""
         self._worker.stop()
+
+    @property
+    def contents(self) -> str:
+        """Changes with all that the personal model is made from, but for the version."""
+        return f"{self.dataset.contents}/{self.teaching.stamp}"
 
     def require_protection(self) -> None:
         self._filter.require_protection()
@@ -191,7 +217,9 @@ class Participant:
 
     def training_rung(self, deadline_seconds: float) -> int:
         count = self._filter.sized_for(len(self.dataset.examples or ()))
-        return self._sizer.rung(count, deadline_seconds)
+        rung = self._sizer.rung(count, deadline_seconds)
+        has_teacher = rung == self._spec.full_rung and self.teaching.files
+        return 0 if has_teacher and self._sizer.can_send_teacher() else rung
 
     def request_task(self, deadline_seconds: float, *, may_rest: bool = False) -> TaskReply:
         self.require_protection()
@@ -213,7 +241,12 @@ class Participant:
             return
         widths, source = self._spec.ladder[task.rung], self._source(task.rung)
         size = self._spec.macs_fraction(widths)
-        self._report(Phase.TRAINING, f"round {task.round}, at {size:.0%} of the full model")
+        how = (
+            "with the teacher"
+            if task.rung < self._spec.full_rung
+            else f"at {size:.0%} of the full model"
+        )
+        self._report(Phase.TRAINING, f"round {task.round}, {how}")
         report = RoundReport(
             task.round, False, task.rung, widths, waiting_seconds=waited, macs_fraction=size
         )
@@ -279,14 +312,16 @@ class Participant:
         downloads, before = self.downloads, self.downloads.fetched_bytes
         if not online:
             last = downloads.last_served()
-            return last and self.personaliser.personalise(lambda _: last, may_train=may_train)
+            return last and self.personaliser.personalise(
+                lambda _: last, downloads.last_served, may_train=may_train
+            )
 
         self.sync()
 
         def fetch(rung: int) -> Served | None:
             return (has_latest and downloads.last_served(rung)) or downloads.served(rung)
 
-        if result := self.personaliser.personalise(fetch, may_train=may_train):
+        if result := self.personaliser.personalise(fetch, fetch, may_train=may_train):
             self._personal = result
             self._send_report(result, downloads.fetched_bytes - before)
         return result
@@ -359,6 +394,7 @@ class Participant:
             engine=measurer.engine,
             backbones=download.backbones,
             features=FeatureStore(state.features),
+            teacher=TeacherFiles.of(state, self._spec),
             download_bytes=download.fetched_bytes,
             history=self.batches.history(task.rung),
             family=self.batches.family,

@@ -1,7 +1,7 @@
 """What the device does next: a pure function of its state, the federation's and the time."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -33,6 +33,8 @@ class Do(Enum):
     SYNC = auto()
     """The batches that the coordinator keeps."""
     PERSONALISE = auto()
+    STUDY = auto()
+    """One short step of the teacher's work."""
     ASK = auto()
     """For a task."""
     TRAIN = auto()
@@ -83,6 +85,8 @@ class Session:
     personalised_at: float = 0
     personalising_seconds: float = 0
     owes_fine_tuning: bool = False
+    has_just_studied: bool = False
+    """Since it last heard from the coordinator."""
     has_asked: bool = False
     """For a task, since it last personalised."""
     task: Task | None = None
@@ -105,6 +109,8 @@ class Run:
     wanted: bool = True
     rounds: int | None = None
     follows: bool = False
+    studies: bool = True
+    """False if somebody waits for any model at all."""
     paused: bool = False
     must_list: bool = False
     errands: list[Errand] = field(default_factory=list)
@@ -147,6 +153,10 @@ class Situation(NamedTuple):
     lacks_model: bool = False
     has_latest_model: bool = False
     """The one in use is from the latest version, and within the app's present limits."""
+    must_study: bool = False
+    """Before it sends anything."""
+    may_study: bool = False
+    """When it has nothing else to do."""
 
 
 def next_step(run: Run, seen: Situation, now: float) -> Step:
@@ -168,6 +178,21 @@ def next_step(run: Run, seen: Situation, now: float) -> Step:
         return Do.UPLOAD
     if session.personalised_from is None and (run.paused or not seen.has_latest_model):
         return Do.PERSONALISE
+    can_study = run.studies and not (seen.obstacle or seen.has_update)
+    if can_study and seen.must_study:
+        return Do.STUDY
+    step = _federating(run, session, progress, seen, now)
+    if not (can_study and seen.may_study and (isinstance(step, Wait) or step == Do.FINISH)):
+        return step
+    # Hours of study must not keep it from hearing of a new version.
+    if isinstance(step, Wait) and step.polls and session.has_just_studied:
+        return replace(step, seconds=0, rests=False)
+    return Do.STUDY
+
+
+def _federating(
+    run: Run, session: Session, progress: Progress, seen: Situation, now: float
+) -> Step:
     if is_done(run, session) and not seen.has_update:
         return _closing(run, session, progress, seen, now)
     if seen.obstacle:

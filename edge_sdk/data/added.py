@@ -5,19 +5,22 @@ of the federation's classes has to touch the files.
 """
 
 import hashlib
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.data.examples import MOST_FRAMES, UNLABELLED
 from edge_sdk.data.sources import Source
 from edge_sdk.state.files import write_atomically, writing
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_export.inputs import Modality
 from fedfit_export.inputs.samples import Samples
 
-_NAME = re.compile(r"[0-9a-f]+\.(-?\d+)\.(png|npy)")
+logger = logging.getLogger(__name__)
+
+_NAME = re.compile(r"[0-9a-f]+\.(-?\d+)\.(png|jpg|npy)")
 
 Labels = Sequence[Sequence[str]]
 """For each of the device's labels, the names that its class is known by."""
@@ -25,17 +28,37 @@ Labels = Sequence[Sequence[str]]
 
 class AddedImage(NamedTuple):
     image: Path
-    """A file in the state folder, at the model's input size: PNG, or a signal's windows in NPY."""
+    """A file in the state folder, at the model's input size.
+
+    It is a PNG, a JPEG if it has no label, or a signal's windows in NPY.
+    """
     label: str | None
 
 
 def save_added(folder: Path, modality: Modality, examples: Samples, label: int) -> Path:
     """`examples` are the batch that one sample gave. Adding it again replaces its label."""
     earlier = _copies(stem := _stem(folder, examples))
-    suffix, content = modality.encode(examples)
+    suffix, content = modality.encode(examples, is_exact=label != UNLABELLED)
     write_atomically(path := stem.with_suffix(f".{label}.{suffix}"), content)
     _delete([file for file in earlier if file != path])
+    if suffix == "jpg" and len(frames := list(folder.glob("*/*.jpg"))) > MOST_FRAMES:
+        # Many at once, as all that was made from them has to be made again.
+        oldest = sorted(frames, key=lambda one: Source.of(str(one), None).modified_at)
+        _delete(oldest[: MOST_FRAMES // 4])
+        logger.info("keeping %d frames at most, so the oldest quarter has gone", MOST_FRAMES)
     return path
+
+
+def frame_in(folder: Path, sample: object) -> Path | None:
+    """If it is the path of an added frame. That is stored roughly, so its pixels cannot find it."""
+    file = Path(sample).absolute() if isinstance(sample, str | Path) else None
+    is_frame = file and file.suffix == ".jpg" and file.parent.parent == folder
+    return file if is_frame and file and file.exists() else None
+
+
+def remove_file(file: Path) -> None:
+    with writing(file):
+        file.unlink(missing_ok=True)
 
 
 def remove_added(folder: Path, pixels: Samples) -> bool:
@@ -91,8 +114,7 @@ def _copies(stem: Path) -> list[Path]:
 
 def _delete(files: Sequence[Path]) -> None:
     for file in files:
-        with writing(file):
-            file.unlink(missing_ok=True)
+        remove_file(file)
 
 
 def _files(folder: Path) -> list[Path]:

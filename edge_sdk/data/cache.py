@@ -7,13 +7,23 @@ import secrets
 import time
 import zlib
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from edge_sdk.data.examples import Examples, LocalSamples, OnProgress, SampleFile, report_decoding
+from edge_sdk.data.examples import (
+    UNLABELLED,
+    Examples,
+    LocalSamples,
+    OnProgress,
+    SampleFile,
+    frame_file,
+    id_of,
+    report_decoding,
+)
 from edge_sdk.data.sources import (
     MISSING,
     Source,
@@ -29,6 +39,7 @@ from fedfit_core.support.wording import amount
 from fedfit_export.inputs import Modality
 
 _FORMAT = 4
+_FRAME = "|frame"
 FORGOTTEN = "forgotten"
 """This file says that a sample has gone for good, until the app has acted on that."""
 _BARRED = "forgotten after this state folder was backed up. To use one after all, add it again"
@@ -38,7 +49,7 @@ _SAVE_EVERY_SECONDS = 30
 
 
 class _Entry(NamedTuple):
-    """One source's rows in the pixel file."""
+    """One source's rows in the pixel file. A frame has none there, but a JPEG file."""
 
     stamp: str
     first_row: int
@@ -49,11 +60,15 @@ class _Entry(NamedTuple):
 
     @property
     def ids(self) -> list[int]:
-        """A checksum alone would be shared by two unlike samples among some ten thousand."""
-        pairs = zip(self.thumbnails, self.checksums, strict=True)
-        return [
-            zlib.crc32(thumbnail.encode()) >> 1 << 32 | checksum for thumbnail, checksum in pairs
-        ]
+        return [one - 2**63 * self.is_frame for one in map(id_of, self.thumbnails, self.checksums)]
+
+    @property
+    def is_frame(self) -> bool:
+        return self.stamp.endswith(_FRAME)
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.is_frame else len(self.checksums)
 
 
 @dataclass
@@ -90,7 +105,7 @@ class SampleCache:
         index = self._read_index()
         dropped = self._drop_outdated(index, sources, verify, is_complete)
         # Removed samples leave dead rows. Start afresh when they are most of the file.
-        is_sparse = index.rows > 2 * sum(len(entry.checksums) for entry in index.entries.values())
+        is_sparse = index.rows > 2 * sum(entry.rows for entry in index.entries.values())
         if is_sparse and index.entries.keys() <= {source.path for source in sources}:
             index = _Index()
         missing = list({one.path: one for one in sources if one.path not in index.entries}.values())
@@ -135,18 +150,24 @@ class SampleCache:
                     is_current = entry.stamp.partition("|")[0] == Source.of(path, None).stamp
                 else:
                     is_current = stamps.get(path) == entry.stamp and bool(entry.checksums)
-                if not is_current or (
-                    verify and any(zlib.crc32(file.read(size)) != one for one in entry.checksums)
-                ):
+                if not is_current or (verify and not self._is_intact(entry, file)):
                     dropped[path] = index.entries.pop(path)
                     file.seek(entry.first_row * size)
-                    file.writelines(bytes(size) for _ in entry.checksums)
+                    file.writelines(bytes(size) for _ in range(entry.rows))
         return dropped
+
+    def _is_intact(self, entry: _Entry, file: BinaryIO) -> bool:
+        if not entry.is_frame:
+            return all(zlib.crc32(file.read(self._row_bytes)) == one for one in entry.checksums)
+        with suppress(OSError):
+            return frame_file(self._folder, entry.ids[0]).read_bytes().endswith(b"\xff\xd9")
+        return False
 
     def _stamp(self, source: Source) -> str:
         """An archive's labels are cached too, and they follow the classes."""
         if source.label is not None:
-            return source.stamp
+            is_frame = source.label == UNLABELLED and not self._modality.cuts_windows
+            return source.stamp + _FRAME * is_frame
         return f"{source.stamp}|{zlib.crc32(repr(source.indices or self._classes.roster).encode())}"
 
     def _append(self, file: BinaryIO, source: Source, index: _Index) -> _Entry:
@@ -155,11 +176,15 @@ class SampleCache:
             for pixels, label, thumbnail in read_with_thumbnails(
                 source, self._modality, self._classes
             ):
-                file.write(data := pixels.tobytes())
-                entry.checksums.append(zlib.crc32(data))
+                entry.checksums.append(zlib.crc32(data := pixels.tobytes()))
                 entry.thumbnails.append(thumbnail.hex())
                 entry.labels.append(label)
-                index.rows += 1
+                if entry.is_frame:
+                    compact = self._modality.encode(pixels[None], is_exact=False)[1]
+                    frame_file(self._folder, entry.ids[0]).write_bytes(compact)
+                else:
+                    file.write(data)
+                    index.rows += 1
         except DataError as error:
             if source.label is None:
                 raise
@@ -197,7 +222,9 @@ class SampleCache:
                 if label != REMOVED and checksum not in barred and not is_replaced:
                     if source.corrects:
                         added_at[len(rows)] = source.modified_at
-                    rows.append(entry.first_row + offset)
+                    rows.append(
+                        index.rows + len(rows) if entry.is_frame else entry.first_row + offset
+                    )
                     labels.append(label)
                     checksums.append(checksum)
                     ids.append(own)
@@ -206,7 +233,7 @@ class SampleCache:
                 (lost if source.is_added else skipped).append(entry.problem)
         counts = ((one, len(index.entries[one.path].checksums)) for one in sources)
         refuse_if_mostly_broken(sum(one.weight(count) for one, count in counts), skipped)
-        by_row = np.zeros(index.rows, np.int64)
+        by_row = np.zeros(index.rows + len(rows), np.int64)
         by_row[rows] = ids
         store = SampleFile(
             self._folder / index.pixel_file, self._shape, by_row, self._modality.dtype
@@ -245,6 +272,9 @@ class SampleCache:
         os.fsync(pixel_file.fileno())
         content = [self._signature, index.pixel_file, index.rows, index.entries]
         write_atomically(self._index_path, json.dumps(content).encode())
+        ids = (one for entry in index.entries.values() if entry.is_frame for one in entry.ids)
+        names = {frame_file(self._folder, one).name for one in ids}
+        names |= {self._index_path.name, index.pixel_file, FORGOTTEN}
         for file in self._folder.iterdir():
-            if file.name not in (self._index_path.name, index.pixel_file, FORGOTTEN):
+            if file.name not in names:
                 file.unlink()

@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 
 from fedfit_core.messages.batches import LEAST_SAMPLES
 from fedfit_core.model.blueprint import ImageFormat
-from fedfit_core.support.errors import StateError
-from fedfit_export.inputs import Modality
+from fedfit_core.support.errors import DataError, StateError, blaming
+from fedfit_export.inputs import ImageModality, Modality
 from fedfit_export.inputs.samples import Samples, SampleShape
 
 UNLABELLED = -1
+MOST_FRAMES = 2000
 _HOLD_OUT_ONE_IN = 8
 
 Indices = NDArray[np.int64]
@@ -52,13 +53,16 @@ class SampleFile:
     path: Path
     sample_shape: SampleShape
     ids: Indices | None = None
-    """For each row. The low 32 bits of an id are its sample's checksum."""
+    """For each row. The low 32 bits of an id are its sample's checksum. A frame's is negative."""
     dtype: str = "uint8"
 
     def __getitem__(self, rows: Indices) -> Samples:
         batch = np.empty((len(rows), math.prod(self.sample_shape)), self.dtype)
         with self.path.open("rb", buffering=0) as file:
             for row, target in zip(rows.tolist(), batch, strict=True):
+                if self.ids is not None and self.ids[row] < 0:
+                    target[:] = self._frame(int(self.ids[row])).ravel()
+                    continue
                 file.seek(row * target.nbytes)
                 if file.readinto(target.data) != target.nbytes or (
                     self.ids is not None and zlib.crc32(target.data) != self.ids[row] % 2**32
@@ -66,12 +70,36 @@ class SampleFile:
                     raise StateError(f"the image cache {self.path} is damaged")
         return batch.reshape(-1, *self.sample_shape)
 
+    def _frame(self, sample_id: int) -> Samples:
+        with blaming(f"the image cache {self.path} is damaged", DataError, raises=StateError):
+            return ImageModality(self.sample_shape).decode(frame_file(self.path.parent, sample_id))
+
+
+def id_of(thumbnail: str, checksum: int) -> int:
+    """A checksum alone would be shared by two unlike samples among some ten thousand."""
+    return zlib.crc32(thumbnail.encode()) >> 1 << 32 | checksum
+
+
+def frame_file(cache: Path, sample_id: int) -> Path:
+    return cache / f"{-sample_id:x}.jpg"
+
+
+@dataclass(frozen=True)
+class SampleArray:
+    """The same in memory."""
+
+    samples: Samples
+    ids: Indices
+
+    def __getitem__(self, rows: Indices) -> Samples:
+        return self.samples[rows]
+
 
 @dataclass(frozen=True)
 class Examples:
     """Some rows of one array of samples. Over a file, it is cheap to send to the worker."""
 
-    store: SampleFile | Samples
+    store: SampleFile | SampleArray | Samples
     rows: Indices
     labels: Indices
     groups: Indices
@@ -90,7 +118,7 @@ class Examples:
     @property
     def ids(self) -> list[int] | None:
         """Each stays the same for as long as its sample does. Only cached samples have one."""
-        ids = self.store.ids if isinstance(self.store, SampleFile) else None
+        ids = None if isinstance(self.store, np.ndarray) else self.store.ids
         return None if ids is None else ids[self.rows].tolist()
 
     @property
@@ -187,6 +215,11 @@ class LocalSamples:
 
     def labelled(self) -> Examples:
         return self.all.labelled()
+
+    def frames(self) -> Examples:
+        """Those without a label, and of near-copies only one."""
+        frames = self.all[self.all.labels == UNLABELLED]
+        return frames[np.unique(frames.groups, return_index=True)[1]].sample(MOST_FRAMES)
 
     def __len__(self) -> int:
         return len(self.training) + len(self.hold_out)

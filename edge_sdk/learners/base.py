@@ -13,6 +13,7 @@ from edge_sdk.learning.batching import History
 from edge_sdk.learning.compression import compress
 from edge_sdk.learning.features import FeatureStore
 from edge_sdk.learning.fit import Engine, FitConfig, FitResult, Metrics
+from edge_sdk.learning.teacher import TeacherFiles
 from edge_sdk.methods import DeviceHalf
 from edge_sdk.state.saved import Kept, PendingUpdate
 from edge_sdk.worker.link import Link, peak_resident_bytes
@@ -51,6 +52,7 @@ class RoundRequest:
     backbones: Sequence[bytes] = ()
     """Those that the download names."""
     features: FeatureStore | None = None
+    teacher: TeacherFiles | None = None
     download_bytes: int = 0
     history: History = History()  # noqa: RUF009
     family: str | None = None

@@ -8,9 +8,10 @@ from itertools import islice
 import numpy as np
 
 from edge_sdk.data.examples import Examples, Indices, LocalSamples
+from edge_sdk.learners.backbones import open_backbone
 from edge_sdk.learners.base import DeviceLearner, RoundRequest, TrainingCost
 from edge_sdk.learning.batching import Batch, form_batches, mean_of
-from edge_sdk.learning.features import Backbone
+from edge_sdk.learning.features import Backbone, Joined
 from edge_sdk.learning.fit import Engine, FitConfig, FitResult, Metrics
 from edge_sdk.state.batch_ledger import tags_in
 from edge_sdk.worker.link import Link
@@ -18,10 +19,7 @@ from fedfit_core.formats import wire
 from fedfit_core.messages.batches import LEAST_SAMPLES, MOST_BATCHES
 from fedfit_core.messages.protocol import Learner, ModelFacts
 from fedfit_core.methods.batches import SUMS, Batches, batch_forms
-from fedfit_core.methods.statistics import feature_count
-from fedfit_core.model.blueprint import Model
 from fedfit_core.model.class_rows import head_tensors
-from fedfit_core.model.folding import fold
 from fedfit_core.model.tensors import Array
 
 # An update's header names each sample, and has a limit of its own.
@@ -71,20 +69,12 @@ class Statistics(DeviceLearner):
 
     def _backbones(
         self, request: RoundRequest, facts: ModelFacts
-    ) -> Iterator[tuple[int, Backbone]]:
+    ) -> Iterator[tuple[int, Backbone | Joined]]:
         """One at a time, with its rung, so that only one is ever open."""
-        named = zip(facts.backbones, request.backbones, strict=True)
-        for rung, (name, content) in enumerate(named, request.task.rung):
-            folded = partial(self._folded, content, rung)
-            yield rung, Backbone(folded, name, request.features, request.threads)
-
-    def _folded(self, backbone: bytes, rung: int) -> Model:
-        """With a head of zeros, as a model has to have one."""
-        spec, payload = self.spec, self.half.open_payload(backbone)[0]
-        shape = (len(spec.classes), feature_count(spec.blueprint, spec.ladder[rung]))
-        zeros = (np.zeros(shape, np.float32), np.zeros(shape[0], np.float32))
-        arrays = payload.arrays | dict(zip(head_tensors(spec.blueprint), zeros, strict=True))
-        return fold(self.half.model_from(wire.Payload.of(spec.layout, payload.selection, arrays)))
+        named = zip(request.backbones, facts.backbones, strict=True)
+        how = (request.features, request.teacher, request.threads)
+        for rung, (content, name) in enumerate(named, request.task.rung):
+            yield rung, open_backbone(self.half, self.spec.ladder[rung], content, name, *how)
 
     def _most_batches(self, rung: int, most_bytes: float) -> int:
         one, none = (wire.size_of(batch_forms(self.spec, rung, count)) for count in (1, 0))
@@ -103,7 +93,7 @@ class Statistics(DeviceLearner):
         batches, means, losses = list[Batch](), dict[int, Array](), list[float]()
         stop_at = began + _FIRST_RUNGS_SHARE * (work.finish_by - began)
 
-        def features(rung: int, backbone: Backbone, places: Indices) -> Array:
+        def features(rung: int, backbone: Backbone | Joined, places: Indices) -> Array:
             link.checkpoint()
             rows = backbone.features(part := examples[places])
             link.spend(len(part), spec.macs(spec.ladder[rung]))
@@ -122,7 +112,8 @@ class Statistics(DeviceLearner):
             means[rung] = np.stack(rows)
             del backbone, read
         labels, counts = np.array([(one.label, len(one.samples)) for one in batches]).T
-        found, members = Batches(labels, counts, means), tuple(one.members for one in batches)
+        found = Batches(labels, counts, means).for_sending(spec)
+        members = tuple(one.members for one in batches)
         arrays = found.in_slots(len(spec.classes)) if is_masked else found.pack()
         update = wire.Payload(work.global_model.selection).with_extras(arrays, SUMS)
         metrics = Metrics(0, float(np.mean(losses)), link.now() - began)

@@ -5,10 +5,13 @@ import sqlite3
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge_sdk.data.examples import Examples
 from edge_sdk.state.files import writing
@@ -16,6 +19,9 @@ from fedfit_core.model.blueprint import Model
 from fedfit_core.model.tensors import Array
 from fedfit_export.inputs.samples import Samples
 
+Network = Callable[[Samples], Array]
+
+_AT_ONCE = 32
 _SET_UP = """
 PRAGMA synchronous = OFF;
 -- A forgotten photo's features must not stay behind in a free page.
@@ -44,8 +50,14 @@ class FeatureStore:
                 query, (backbone, json.dumps(samples))
             ):
                 if isinstance(content, bytes) and zlib.crc32(content) == checksum:
-                    found[sample] = np.frombuffer(content, np.float32)
+                    found[sample] = np.frombuffer(content, _precision(sample))
         return found
+
+    def samples(self, backbone: str) -> list[int]:
+        with self._opened() as database:
+            query = "SELECT sample FROM features WHERE backbone = ?"
+            return [sample for (sample,) in database.execute(query, (backbone,))]
+        return []
 
     def write(self, backbone: str, features: Mapping[int, Array]) -> None:
         contents = ((sample, values.tobytes()) for sample, values in features.items())
@@ -91,34 +103,67 @@ def _connect(path: Path | str) -> sqlite3.Connection:
 class Backbone:
     """A network up to its head. It is opened only for a sample whose features are not stored.
 
-    `folded` gives the network, and `name` is its hash.
+    `name` is its hash.
     """
 
     def __init__(
-        self, folded: Callable[[], Model], name: str, store: FeatureStore | None, threads: int
+        self, open_network: Callable[[], Network], name: str, store: FeatureStore | None
     ) -> None:
-        self._folded, self._name, self._store, self._threads = folded, name, store, threads
+        self._network, self._name, self._store = cache(open_network), name, store
+
+    def has(self, examples: Examples) -> NDArray[np.bool_]:
+        """Whether each one's features are stored, or never can be."""
+        if self._store is None or (ids := examples.ids) is None:
+            return np.ones(len(examples), bool)
+        return np.isin(np.array(ids, np.int64), self._store.samples(self._name))
 
     def features(self, examples: Examples) -> Array:
         """With a row for each example, of which there must be some."""
         if self._store is None or (ids := examples.ids) is None:
-            return np.stack(list(map(self._compute, examples.batches(1))))
+            return np.concatenate(list(map(self._network(), examples.batches(_AT_ONCE))))
         known = self._store.read(self._name, ids)
-        lacking = {sample: place for place, sample in enumerate(ids) if sample not in known}
-        if lacking:
-            batches = examples[np.array(list(lacking.values()))].batches(1)
-            new = dict(zip(lacking, map(self._compute, batches), strict=True))
+        lacking = list(
+            {sample: at for at, sample in enumerate(ids) if sample not in known}.values()
+        )
+        for start in range(0, len(lacking), _AT_ONCE):
+            places = lacking[start : start + _AT_ONCE]
+            rows = self._network()(examples[np.array(places)].pixels())
+            new = {ids[at]: _as_stored(ids[at], row) for at, row in zip(places, rows, strict=True)}
             self._store.write(self._name, new)
             known |= new
-        return np.stack([known[sample] for sample in ids])
+        return np.stack([known[sample] for sample in ids], dtype=np.float32)
 
-    def _compute(self, batch: Samples) -> Array:
-        """Of one sample alone, as even a product's rounding can depend on its batch."""
-        return np.asarray(self._read(batch)[0][0])
 
-    @cached_property
-    def _read(self) -> Callable[[Samples], list[Array]]:
-        from fedfit_export.graph import open_intermediates
+@dataclass(frozen=True)
+class Joined:
+    """The teacher's features, and then the last so many of the CNN's."""
 
-        folded = self._folded()
-        return open_intermediates(folded, folded.blueprint.head.inputs, self._threads)
+    teacher: Backbone
+    cnn: Backbone
+    count: int
+
+    def has(self, examples: Examples) -> NDArray[np.bool_]:
+        return self.teacher.has(examples)
+
+    def features(self, examples: Examples) -> Array:
+        own = self.teacher.features(examples)
+        return np.hstack([own, self.cnn.features(examples)[:, -self.count :]])
+
+
+def one_by_one(folded: Callable[[], Model], threads: int) -> Network:
+    """Each sample runs alone, as even a product's rounding can depend on its batch."""
+    from fedfit_export.graph import open_intermediates
+
+    model = folded()
+    read = open_intermediates(model, model.blueprint.head.inputs, threads)
+    return lambda batch: np.concatenate([read(one[None])[0] for one in batch])
+
+
+def _precision(sample: int) -> type[np.floating[Any]]:
+    """A frame's id is negative. Frames are many, and are never sent or corrected."""
+    return np.float16 if sample < 0 else np.float32
+
+
+def _as_stored(sample: int, features: Array) -> Array:
+    most = np.finfo(_precision(sample)).max
+    return features.clip(-most, most).astype(_precision(sample))

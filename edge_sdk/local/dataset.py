@@ -11,6 +11,7 @@ from edge_sdk import jobs
 from edge_sdk.data.added import index_named, list_added
 from edge_sdk.data.cache import FORGOTTEN, SampleCache
 from edge_sdk.data.examples import Examples, LocalSamples
+from edge_sdk.data.frames import thinned
 from edge_sdk.data.location import (
     FOR_TRAINING,
     Location,
@@ -23,8 +24,10 @@ from edge_sdk.data.location import (
 from edge_sdk.data.sources import Source, list_sources
 from edge_sdk.learners.base import DeviceLearner
 from edge_sdk.learning.features import FeatureStore
+from edge_sdk.learning.teacher import features_name
 from edge_sdk.sizing.measuring import Measurer
 from edge_sdk.state.batch_ledger import tags_in, tags_of
+from edge_sdk.state.blobs import digest_in
 from edge_sdk.state.files import writing
 from edge_sdk.state.folder import StateFolder
 from edge_sdk.status import Phase
@@ -60,6 +63,7 @@ class Listing(NamedTuple):
             indices = tuple(index_named(names, classes) for names in state.saved.labels)
             sources = [source._replace(indices=indices) for source in sources]
         sources += list_added(state.added_images, state.saved.labels, classes)
+        sources = thinned(sources, remarks)
         listed = (sources, remarks.skipped, *sorted(state.batches.book.barred))
         stamp = hashlib.sha256(ascii(listed).encode()).hexdigest()
         return cls(sources, remarks, stamp)
@@ -138,7 +142,6 @@ class Dataset:
             self._report(Phase.LOADING, amount(len(sources), "file"))
             self._measurer.prepare_light_work()
             try:
-                backbones = {one.name for one in state.saved.backbones.values()}
                 images = self._measurer.worker.run(
                     jobs.load_samples,
                     self._spec,
@@ -147,7 +150,7 @@ class Dataset:
                     is_first,
                     bool(path),
                     FeatureStore(state.features),
-                    backbones,
+                    self._backbone_names(),
                     state.batches.book.barred,
                 )
                 held = images.held
@@ -163,6 +166,15 @@ class Dataset:
 
     def reload(self) -> None:
         self.load(self._last_asked[0], skip_strays=self._last_asked[1])
+
+    def _backbone_names(self) -> set[str]:
+        saved, teacher = self._state.saved, self._spec.teacher
+        names = {one.name for one in saved.backbones.values()}
+        if saved.lesson and saved.lesson.file:
+            names.add(digest_in(saved.lesson.file))
+        return (
+            names | {features_name(teacher, one) for one in teacher.patches} if teacher else names
+        )
 
     def _follow_ledger(self, checksums: frozenset[int], *, is_complete: bool) -> None:
         """A run without its data cannot tell that a sample has gone."""
@@ -203,6 +215,6 @@ class Dataset:
             return False
         with state.changing, writing(marker):
             pending = state.saved.pending and self._learner.after_forgetting(state.saved.pending)
-            state.commit(model=state.saved.withdrawn_model, pending=pending)
+            state.commit(model=state.saved.withdrawn_model, pending=pending, lesson=None)
             marker.unlink()
         return True

@@ -10,27 +10,42 @@ import threading
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice, repeat
 from pathlib import Path
 
 import numpy as np
 
 from edge_sdk.budget import Budget, serving_limits
-from edge_sdk.data.added import AddedImage, describe_added, index_of, remove_added, save_added
+from edge_sdk.data.added import (
+    AddedImage,
+    describe_added,
+    frame_in,
+    index_of,
+    remove_added,
+    remove_file,
+    save_added,
+)
 from edge_sdk.data.examples import UNLABELLED
+from edge_sdk.learning.teacher import TeacherFiles
 from edge_sdk.state.blobs import MODEL_SUFFIX
 from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.saved import SavedModel
 from fedfit_core.methods import settings_of
+from fedfit_core.model.tensors import Widths
 from fedfit_core.support.errors import DataError, FedfitError
-from fedfit_export import ModelInfo, Predictor
+from fedfit_export import ModelInfo, Prediction, Predictor
 from fedfit_export.inputs import Modality, modality_of
 from fedfit_export.inputs.samples import ChannelOrder, SampleLike, Samples
+from fedfit_export.teacher import StagedTeacher
 
 logger = logging.getLogger(__name__)
 
 # Samples that are added in a row then share one new file.
 _GATHERING_SECONDS = 0.5
 _MOST_WINDOWS = 64
+# Below this, the model in use is in doubt. It is surer of any correction.
+_SURE = 0.68
 
 
 class LocalModel:
@@ -54,6 +69,8 @@ class LocalModel:
         """For the corrections that no personal model has learnt from yet."""
         self._timer: threading.Timer | None = None
         self._loaded_file: str | None = None
+        self._teacher: tuple[object, StagedTeacher] | None = None
+        self._opinion: tuple[str, Predictor] | None = None
         self.predictor: Predictor | None = None
         """Read without a lock: a prediction keeps the model that it started with."""
 
@@ -72,10 +89,17 @@ class LocalModel:
                         name,
                         limit,
                     )
+            if saved.needs_teacher and not self._teacher_files():
+                return None
         return self.state.read_model()
 
+    def whole(self) -> bytes | None:
+        """The file with its teacher inside, if it has one."""
+        with self.state.changing:
+            return self._with_teacher(self.state.saved.model, self.read())
+
     def for_others(self) -> bytes | None:
-        """The file without anything that describes a single sample."""
+        """That file without anything that describes a single sample."""
         with self.state.changing:
             model, content = self.state.saved.model, self.read()
         if not (model and content):
@@ -85,25 +109,69 @@ class LocalModel:
 
         if kept := model.exported_classes:
             content = with_only_classes(content, np.array(kept))
-        return without_corrections(content)
+        return self._with_teacher(model, without_corrections(content))
+
+    def _with_teacher(self, model: SavedModel | None, content: bytes | None) -> bytes | None:
+        if content and model and model.needs_teacher and (files := self._teacher_files()):
+            return files.put_into(content, model.info.widths)
+        return content
 
     def load(self) -> Predictor | None:
         with self._loading:
             saved = self.state.saved.model
             if saved and saved.file != self._loaded_file and (content := self.read()):
-                self.predictor = Predictor(
-                    content, threads=self._threads, channel_order=self._channel_order
-                )
-                self._loaded_file = saved.file
+                predictor = self._open(content)
+                predictor.teacher = self._teacher_for(saved)
+                self.predictor, self._loaded_file = predictor, saved.file
             return self.predictor
 
     def unload(self) -> None:
         with self._loading:
-            self.predictor = self._loaded_file = None
+            self.predictor = self._loaded_file = self._opinion = None
+
+    def second_opinion(self, sample: Samples, first: Prediction) -> Prediction:
+        """The teacher's answer if `first` is in doubt, and this device has a teacher."""
+        model = self.state.saved.model
+        if first.confidence >= _SURE or not (model and model.opinion) or model.is_withdrawn:
+            return first
+        with self._loading:
+            if not (self._opinion and self._opinion[0] == model.opinion.file):
+                if not (content := self.state.read_blob(model.opinion.file)):
+                    return first
+                self._opinion = (model.opinion.file, self._open(content))
+            predictor = self._opinion[1]
+            predictor.teacher = self._staged(
+                predictor.info.widths, stays_open=model.opinion.stays_open
+            )
+        return (
+            replace(predictor.predict(sample), is_second_opinion=True)
+            if predictor.teacher
+            else first
+        )
+
+    def _open(self, content: bytes) -> Predictor:
+        return Predictor(content, threads=self._threads, channel_order=self._channel_order)
+
+    def _teacher_files(self) -> TeacherFiles | None:
+        return TeacherFiles.of(self.state, self.state.saved.spec)
+
+    def _teacher_for(self, model: SavedModel) -> StagedTeacher | None:
+        return self._staged(model.info.widths, stays_open=True) if model.needs_teacher else None
+
+    def _staged(self, widths: Widths, *, stays_open: bool) -> StagedTeacher | None:
+        """It stays from one model to the next."""
+        if (files := self._teacher_files()) is None:
+            return None
+        key = (files, widths, stays_open)
+        if not (self._teacher and self._teacher[0] == key):
+            self._teacher = (key, files.open(widths, self._threads, stays_open=stays_open))
+        return self._teacher[1]
 
     def add(self, sample: SampleLike, label: int) -> None:
         state, examples = self.state, self._decoded(sample)
         file = save_added(state.added_images, self.modality, examples, label)
+        if (frame := frame_in(state.added_images, sample)) and frame != file:
+            remove_file(frame)
         if barred := state.batches.book.barred:
             state.batches.change(barred=barred - {zlib.crc32(one.tobytes()) for one in examples})
         if label == UNLABELLED:
@@ -126,7 +194,11 @@ class LocalModel:
     def remove(self, sample: SampleLike) -> None:
         """The model keeps only the other corrections, until it can be replaced."""
         state = self.state
-        if not (state.saved.enrolment and remove_added(state.added_images, self._decoded(sample))):
+        if frame := frame_in(state.added_images, sample):
+            remove_file(frame)
+        elif not (
+            state.saved.enrolment and remove_added(state.added_images, self._decoded(sample))
+        ):
             raise DataError(
                 "this image was not added. To forget one of the data, take it out of the data"
             )
@@ -183,7 +255,12 @@ class LocalModel:
 
         corrections = self._labelled(files[-MOST_CHECKED:], model.info)
         base = content if keeps_earlier else without_corrections(content)
-        corrected = with_corrections(base, corrections, most_bytes=self._budget.file_bytes)
+        teacher, room = self._teacher_for(model), self._budget.file_bytes
+        if model.needs_teacher:
+            if not (parts := self._teacher_files()):
+                return
+            room = room and room - parts.teacher.weight_bytes
+        corrected = with_corrections(base, corrections, most_bytes=room, teacher=teacher)
         with state.changing:
             now = state.saved.model
             if corrected == content or now is None or now.file != model.file:

@@ -4,20 +4,24 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from edge_sdk import jobs
 from edge_sdk.budget import serving_limits
 from edge_sdk.data.examples import Examples
 from edge_sdk.learning.features import FeatureStore
+from edge_sdk.learning.teacher import TeacherFiles
 from edge_sdk.local.dataset import Dataset
 from edge_sdk.local.model import LocalModel
+from edge_sdk.local.teaching import Teaching
 from edge_sdk.methods import device_half
 from edge_sdk.personal.plan import PersonalRequest, PersonalResult, Served
+from edge_sdk.personal.teaching import consult
 from edge_sdk.sizing.measuring import Measurer
 from edge_sdk.sizing.serving import ServingSizer
 from edge_sdk.sizing.training import TrainingSizer
-from edge_sdk.state.blobs import MODEL_SUFFIX
-from edge_sdk.state.saved import SavedModel, SharedModel
+from edge_sdk.state.blobs import MODEL_SUFFIX, OPINION_SUFFIX
+from edge_sdk.state.saved import Opinion, SavedModel, SharedModel
 from edge_sdk.status import Phase
 from fedfit_core.support.errors import BudgetError, OutOfMemoryError, WorkerError
 
@@ -29,6 +33,12 @@ logger = logging.getLogger(__name__)
 _DETAIL = "fitting a model to this device"
 
 
+class Advice(NamedTuple):
+    head: bytes
+    """The teacher's, as it was downloaded."""
+    opinion: bytes
+
+
 class Personaliser:
     def __init__(
         self,
@@ -36,6 +46,7 @@ class Personaliser:
         dataset: Dataset,
         measurer: Measurer,
         training: TrainingSizer,
+        teaching: Teaching,
         lean: float,
         counted: Callable[[], dict[int, int]],
         report: Callable[[Phase, str], None],
@@ -44,11 +55,13 @@ class Personaliser:
         self._spec, self._worker, self._measurer = measurer.spec, measurer.worker, measurer
         self._training, self._serving = training, ServingSizer(measurer)
         self._lean, self._counted, self._report = lean, counted, report
-        self.owes_fine_tuning = False
+        self._teaching, self.owes_fine_tuning = teaching, False
 
     def lacks_valid_model(self) -> bool:
         saved = self._state.saved
         if saved.model is None:
+            return True
+        if saved.model.needs_teacher and not TeacherFiles.of(self._state, self._spec):
             return True
         return saved.model.is_withdrawn or saved.model.info.version < saved.rollback_version
 
@@ -61,12 +74,18 @@ class Personaliser:
             else None
         )
 
-    def personalise(self, fetch: Fetch, *, may_train: bool) -> PersonalResult | None:
+    def personalise(
+        self, fetch: Fetch, fetch_teacher: Fetch, *, may_train: bool
+    ) -> PersonalResult | None:
         state, sizer, images = self._state, self._serving, self._dataset.images
         self._report(Phase.PERSONALISING, _DETAIL)
         while True:
             plan, rung = sizer.plan(has_images=bool(images))
-            if (served := fetch(rung)) is None:
+            if size := self._teaching.size_to_serve:
+                plan = plan.model_copy(update={"teacher": size})
+                rung = self._spec.rung_around(size.widths)
+            served, teacher = fetch(rung), TeacherFiles.of(state, self._spec)
+            if served is None or (self._is_teacher(served) and not teacher):
                 return None
             examples, tuned = self._to_fine_tune_on(), None
             self.owes_fine_tuning = bool(examples) and not may_train
@@ -90,26 +109,46 @@ class Personaliser:
                 has_trained=bool(state.saved.rounds_trained or state.saved.pending),
                 features=FeatureStore(state.features),
                 counted=self._counted(),
+                teacher=teacher,
             )
             try:
+                request, advice = self._taught(request, fetch_teacher)
                 result, peak_bytes = self._worker.run(jobs.personalise, request)
                 break
             except OutOfMemoryError:
                 if not sizer.step_down(rung):
                     raise
         with state.changing:
-            result = self._keep(result, served.model, rung)
+            result = self._keep(result, served.model, rung, advice)
         size = plan.int8 if plan.int8 and result.info.precision == "int8" else plan.float32
+        apart = teacher.teacher.weight_bytes if teacher and result.info.has_teacher else 0
         self._measurer.note_use(
-            latency_ms=size.latency_ms,
-            file_bytes=state.model_bytes(),
+            latency_ms=(plan.teacher if apart and plan.teacher else size).latency_ms,
+            file_bytes=state.model_bytes() + apart,
             macs_fraction=result.info.macs / self._spec.layout.macs(),
         )
         sizer.learn_from_personalising(rung, peak_bytes)
         self._local.follow_personal_model(self._dataset.added_files)
         return replace(result, replacement=None)
 
-    def _keep(self, result: PersonalResult, served: bytes, rung: int) -> PersonalResult:
+    def _is_teacher(self, served: Served) -> bool:
+        return served.facts.rung < self._spec.full_rung
+
+    def _taught(
+        self, request: PersonalRequest, fetch: Fetch
+    ) -> tuple[PersonalRequest, Advice | None]:
+        """With the teacher's answers on the frames, if this device predicts with a CNN."""
+        teaching, served, advice, answers = self._teaching, request.served, None, None
+        is_pupil = teaching.files and not self._is_teacher(served)
+        if is_pupil and (shared := fetch(0)) and self._is_teacher(shared):
+            opinion, answers = self._worker.run(consult, replace(request, served=shared))
+            advice = Advice(shared.model, opinion)
+        lesson = teaching.lesson_for(served, answers if self._lean else None)
+        return replace(request, answers=answers, lesson=lesson), advice
+
+    def _keep(
+        self, result: PersonalResult, served: bytes, rung: int, advice: Advice | None
+    ) -> PersonalResult:
         state = self._state
         model, shared = state.saved.model, state.saved.shared
         facts = {"fits": serving_limits(self._measurer.budget), "made_from": self._dataset.stamp}
@@ -122,11 +161,18 @@ class Personaliser:
                 accuracy=result.hold_out_accuracy,
                 images=result.hold_out_images,
                 exported_classes=result.exported_classes,
+                opinion=advice
+                and Opinion(
+                    file=state.write_blob(advice.opinion, OPINION_SUFFIX),
+                    stays_open=self._teaching.can_stay_open,
+                ),
             )
         elif model:
             result = replace(result, hold_out_accuracy=model.accuracy)
         if shared is None or state.read_blob(shared.file) != served:
             shared = SharedModel(file=state.write_blob(served), rung=rung)
+        if advice and state.read_blob(shared.teachers_file) != advice.head:
+            shared = shared.model_copy(update={"teachers_file": state.write_blob(advice.head)})
         model = model and model.model_copy(update=facts)
         if (model, shared) != (state.saved.model, state.saved.shared):
             state.commit(model=model, shared=shared)

@@ -15,19 +15,20 @@ from edge_sdk.learning.loop import take_steps
 from edge_sdk.learning.recipe import Loss, Optimiser
 from fedfit_core.formats.wire import (
     Payload,
+    TensorForm,
     check_tensors,
     check_variances,
     decode,
-    size_limit,
     weight_forms,
 )
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import TrainingSettings, load_part, settings_of
-from fedfit_core.methods.statistics import HeadStatistics
+from fedfit_core.methods.statistics import HeadStatistics, download_limit, features_at
 from fedfit_core.model.blueprint import Model, initial_model, layout_of
+from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.slicing import Selection, check_selection, widths_of
-from fedfit_core.model.tensors import Array, Arrays, Widths
+from fedfit_core.model.tensors import WEIGHT, Array, Arrays, Widths
 from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import validating
 
@@ -99,14 +100,18 @@ class DeviceHalf(Generic[Settings]):
             return payload, ModelFacts.model_validate(facts)
 
     def open_payload(self, data: bytes) -> tuple[Payload, dict[str, JsonValue]]:
-        return decode(data, size_limit(self.layout, self.layout.widths))
+        return decode(data, download_limit(self.spec))
 
     def model_from(self, payload: Payload) -> Model:
-        """Raises `InputError` unless the payload is a slice of the federation's model."""
-        check_selection(payload.selection, within=self.layout.widths)
-        check_tensors(payload, weight_forms(self.layout, payload.selection))
+        """Raises `InputError` unless the payload is one of the federation's sizes, or a slice."""
+        widths, forms = widths_of(payload.selection), {}
+        if widths in self.spec.ladder[: self.spec.full_rung]:
+            shape = (len(self.spec.classes), features_at(self.spec, widths))
+            forms[head_tensors(self.spec.blueprint)[0]] = TensorForm(WEIGHT, shape)
+        else:
+            check_selection(payload.selection, within=self.layout.widths)
+        check_tensors(payload, weight_forms(self.layout, payload.selection) | forms)
         check_variances(self.layout, payload.arrays)
-        widths = widths_of(payload.selection)
         return Model(self.spec.blueprint_at(widths), payload.arrays)
 
     def shared_model(self, served: Payload) -> Model:

@@ -6,7 +6,7 @@ from edge_sdk.data.examples import Examples
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.methods.head import HeadSettings
-from fedfit_core.methods.statistics import FIT, HeadStatistics, feature_count
+from fedfit_core.methods.statistics import FIT, HeadStatistics, features_at
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.slicing import widths_of
 from fedfit_core.model.tensors import Array
@@ -23,7 +23,7 @@ class HeadDevice(DeviceHalf[HeadSettings]):
         if not (parts := served.split_off(FIT)[1]):
             return None
         classes = len(self.spec.classes)
-        features = feature_count(self.spec.blueprint, widths_of(served.selection))
+        features = features_at(self.spec, widths_of(served.selection))
         shapes = zip(
             HeadStatistics._fields,
             ((classes, features), (classes,), (3,), (features,)),

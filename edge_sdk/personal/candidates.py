@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge_sdk.data.examples import Examples
-from edge_sdk.learning.features import Backbone
+from edge_sdk.learning.features import Backbone, Joined
 from edge_sdk.personal.head import HeadRecipe, with_personal_head
 from edge_sdk.personal.plan import ServingPlan
 from edge_sdk.personal.pruning import prune_with_repair
@@ -42,7 +42,7 @@ class Material:
     """In these last two, an image without a label carries the uncut model's answer."""
     features: Array | None = None
     familiarity: Familiarity | None = None
-    backbone: Backbone | None = None
+    backbone: Backbone | Joined | None = None
     """All three suit only the uncut model. The features are of the head's images."""
     chooses_by_labels: bool = True
     """A handful of labels among many unlabelled images is too few to choose a model by."""
@@ -78,7 +78,7 @@ class _Cut(NamedTuple):
 def candidates(spec: FederationSpec, material: Material, plan: ServingPlan) -> Iterator[Candidate]:
     """The safest first: that one is taken when there is nothing to judge by."""
     full, threads = material.source.layout.widths, plan.limits.threads
-    float_widths = overlap(full, plan.float32.widths)
+    float_widths = full if material.source.blueprint.teacher else overlap(full, plan.float32.widths)
     for cut in _cuts(spec, material, float_widths, threads):
         yield cut.exported(material, threads)
     if plan.int8 and len(material.calibration):

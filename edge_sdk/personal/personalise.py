@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.data.examples import UNLABELLED, Examples, LocalSamples
+from edge_sdk.learners.backbones import open_backbone
 from edge_sdk.learners.standing import is_counted_in
-from edge_sdk.learning.features import Backbone
+from edge_sdk.learning.features import Backbone, Joined
 from edge_sdk.methods import device_half
 from edge_sdk.personal.candidates import Material, candidates
 from edge_sdk.personal.head import HeadRecipe, most_images
 from edge_sdk.personal.plan import (
+    Answers,
     PersonalRequest,
     PersonalResult,
     Served,
@@ -22,7 +24,7 @@ from edge_sdk.personal.plan import (
     Size,
 )
 from edge_sdk.personal.pruning import with_local_statistics
-from edge_sdk.personal.refit import Own, Refit, untaught_head
+from edge_sdk.personal.refit import Frames, Own, Refit, untaught_head
 from edge_sdk.personal.scoring import Score, is_surely_better, score_logits
 from fedfit_core.formats import wire
 from fedfit_core.messages.batches import LEAST_SAMPLES
@@ -45,10 +47,13 @@ _CALIBRATION_IMAGES = 256
 _MOST_JUDGED = 2048
 _ENOUGH_LABELS = 20
 _LABELLED_AT_ONCE = 256
+_TEACHERS_LARGEST_LAG = 0.08
 
 
 def personalise(request: PersonalRequest) -> PersonalResult:
     """Take the best candidate, unless the current model is better beyond doubt."""
+    if request.lesson:
+        request = replace(request, served=request.served._replace(backbone=request.lesson))
     served, facts = device_half(request.spec).open_download(*request.served)
     material, shared_score = _gather(request, served, facts)
     best = max(
@@ -58,7 +63,7 @@ def personalise(request: PersonalRequest) -> PersonalResult:
     info = Predictor(best.file).info
     file = with_familiarity(best.file, material.familiarity if best.is_whole else None)
     is_exact = best.is_whole and info.precision != "int8"
-    corrected = _corrected(file, request, material.backbone if is_exact else None)
+    corrected = _corrected(file, info, request, material.backbone if is_exact else None)
     result = PersonalResult(corrected, info, facts, exported_classes=material.exported_classes)
     if figure := best.figure:
         has_before = shared_score.images and facts.trained and not request.fine_tuned
@@ -75,14 +80,25 @@ def personalise(request: PersonalRequest) -> PersonalResult:
     return replace(result, replacement=None, info=kept, hold_out_accuracy=None)
 
 
-def _corrected(file: bytes, request: PersonalRequest, backbone: Backbone | None = None) -> bytes:
+def _corrected(
+    file: bytes,
+    info: ModelInfo,
+    request: PersonalRequest,
+    backbone: Backbone | Joined | None = None,
+) -> bytes:
     if not (request.images and request.images.corrections):
         return file
     latest, limits = request.images.corrections[-MOST_CHECKED:], request.plan.limits
     pairs = zip((batch[0] for batch in latest.batches(1)), latest.labels.tolist(), strict=True)
     known = backbone.features(latest) if backbone else ()
+    teacher, room = None, limits.file_bytes
+    if info.has_teacher and (files := request.teacher):
+        teacher, room = (
+            files.open(info.widths, limits.threads),
+            room and room - files.teacher.weight_bytes,
+        )
     return with_corrections(
-        file, pairs, known_features=known, most_bytes=limits.file_bytes, threads=limits.threads
+        file, pairs, known_features=known, most_bytes=room, threads=limits.threads, teacher=teacher
     )
 
 
@@ -102,7 +118,7 @@ def _better_current(
     threads = request.plan.limits.threads
     if not is_surely_better(request.current, rival, material.hold_out, threads):
         return None
-    return info if _corrected(request.current, request) == request.current else None
+    return info if _corrected(request.current, info, request) == request.current else None
 
 
 def rehearse(spec: FederationSpec, rung: int, int8: bool) -> None:
@@ -159,50 +175,62 @@ def _gather(
         images.training.sample(_CALIBRATION_IMAGES),
         hold_out.sample(_MOST_JUDGED),
     )
+    if source.blueprint.teacher:
+        # It is never cut or rounded, so there is nothing to choose between.
+        calibration = hold_out = nothing
     if not (own or method.shares_statistics) and len(calibration):
         source = with_local_statistics(source, calibration, threads)
     folded = fold(source)
     backbone = None
-    if facts.backbones and own is None:
-        backbone = Backbone(lambda: folded, facts.backbones[0], request.features, threads)
+    if (content := request.served.backbone) and own is None:
+        name = wire.digest_of(content) if request.lesson else facts.backbones[0]
+        how = (request.features, request.teacher, threads)
+        backbone = open_backbone(half, source.widths, content, name, *how)
     read = backbone.features if backbone else partial(read_features, folded, threads=threads)
     calibration, hold_out = (
         _completed(calibration, folded, read),
         _completed(hold_out, folded, read),
     )
-    fit = half.head_statistics_in(served)
+    # The fleet's statistics are of the backbone as it was.
+    fit = None if request.lesson else half.head_statistics_in(served)
     familiarity = Familiarity.of(fit, source, spec)
     material = Material(
         source, provenance, None, calibration, hold_out, None, familiarity, backbone, by_labels
     )
-    if not images.labelled():
+    lean = request.lean if half.settings.personal_head else 0
+    if not (images.labelled() or (request.answers and lean)):
         return material, Score(0, 0)
 
     has_stepped = request.has_trained or request.fine_tuned is not None
     has_seen = has_stepped and not half.settings.has_frozen_backbone
     examples, judged = _for_the_head(images, source, has_seen)
-    features, (weight, bias) = read(examples), _head_of(folded)
-    lean = request.lean if half.settings.personal_head else 0
+    weight, bias = _head_of(folded)
+    features = read(examples) if examples else weight[:0]
     taught = fit.counts > 0 if fit else method.shares_model and facts.trained
     logits = features @ weight.T + bias
     before, left_out = score_logits(logits[judged], examples[judged]), 0 * logits
     is_blank = half.settings.has_frozen_backbone and not (facts.trained or spec.privacy.epsilon)
-    if is_solved := bool(fit or is_blank) and own is None:
+    if is_solved := bool(fit or is_blank or request.lesson) and own is None:
         # Under masks the ledger cannot tell whether this version has its batches yet.
         is_early = spec.privacy.secure_aggregation and not is_counted_in(facts.version, memory)
         counted = {} if is_early or not fit else request.counted
-        batches = np.array([counted.get(checksum, -1) for checksum in examples.checksums])
+        batches = np.array([counted.get(checksum, -1) for checksum in examples.checksums], int)
         shared = SolvedHead(weight, bias, fit) if fit else untaught_head(*weight.shape)
         untapped = feature_count(source.blueprint, taps=False)
-        refit = Refit(shared, Own(examples, features, batches), images.labelled(), read, untapped)
-        unseen = refit.unseen(is_personal=False)
+        refit = partial(
+            Refit, shared, Own(examples, features, batches), images.labelled(), read, untapped
+        )
+        unseen = refit().unseen(is_personal=False)
         before = score_logits(unseen.logits[unseen.is_known], examples[unseen.is_known])
         if lean:
-            head, unseen = refit.personal()
+            head, unseen = refit(_frames(request.answers, before, read)).personal()
             material, taught = _with_head(spec, material, shared, head), head.fit.counts > 0
             logits = features @ head.weight.T + head.bias
         judged = unseen.is_known & (np.count_nonzero(taught) > 1)
         left_out[judged] = (unseen.logits - logits)[judged]
+    if not examples:
+        personal = material.provenance.model_copy(update={"personalised": True})
+        return replace(material, provenance=personal), before
     fitted = _teaches_the_head(examples, images.corrections)
     # Fine-tuning has learnt the label mix already.
     offset = half.logit_offset(examples[:0] if request.fine_tuned else examples[fitted])
@@ -222,6 +250,15 @@ def _gather(
         is_solved=is_solved,
     )
     return replace(material, head=recipe, features=features), before
+
+
+def _frames(
+    answers: Answers | None, shared: Score, read: Callable[[Examples], Array]
+) -> Frames | None:
+    """None if the teacher does clearly worse on this device's labels than the CNN does."""
+    if answers is None or (answers.accuracy or 1) < shared.accuracy - _TEACHERS_LARGEST_LAG:
+        return None
+    return Frames.of(answers.frames, answers.probabilities, read)
 
 
 def _with_head(

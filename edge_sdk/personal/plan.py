@@ -5,12 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from edge_sdk.data.examples import LocalSamples
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.data.examples import Examples, LocalSamples
 from edge_sdk.learning.features import FeatureStore
+from edge_sdk.learning.teacher import TeacherFiles
+from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.model.slicing import is_inside
-from fedfit_core.model.tensors import Widths
+from fedfit_core.model.tensors import Array, Widths
 from fedfit_core.support.errors import BudgetError
 from fedfit_core.support.records import OpenRecord
 from fedfit_export import ModelInfo
@@ -50,6 +55,8 @@ class ServingPlan(OpenRecord):
     float32: Size
     int8: Size | None = None
     """Only where int8 lets a larger model meet them."""
+    teacher: Size | None = None
+    """It goes before both, once it has arrived and been trained."""
 
     @property
     def largest(self) -> dict[str, int]:
@@ -63,7 +70,14 @@ class ServingPlan(OpenRecord):
 
     def admits(self, model: ModelInfo) -> bool:
         size = self.int8 if model.precision == "int8" else self.float32
+        size = self.teacher if model.has_teacher else size
         return size is not None and is_inside(model.widths, size.widths)
+
+
+class TeacherPlan(OpenRecord):
+    limits: tuple[float | None, float | None]
+    """On a prediction's milliseconds, and on the file's bytes."""
+    size: Size | None
 
 
 def macs_breach(spec: FederationSpec, widths: Widths, limit: float | None) -> BudgetError | None:
@@ -86,6 +100,26 @@ class Served(NamedTuple):
     backbone: bytes | None = None
     """If that is frozen. The model is then only a head."""
 
+    @property
+    def facts(self) -> ModelFacts:
+        return ModelFacts.model_validate(wire.facts_in(self.model))
+
+
+class Answers(NamedTuple):
+    """The teacher's, on unlabelled frames. They are never a person's labels."""
+
+    frames: Examples
+    probabilities: Array
+    is_known: NDArray[np.bool_]
+    """For each class, whether the teacher could have answered it."""
+    accuracy: float | None
+    """The teacher's own, on the device's labelled images."""
+
+    def covers(self, least: int) -> bool:
+        """Whether so many frames show each class."""
+        counts = np.bincount(self.probabilities.argmax(axis=1), minlength=len(self.is_known))
+        return bool((counts[self.is_known] >= least).all())
+
 
 @dataclass(frozen=True)
 class PersonalRequest:
@@ -104,6 +138,10 @@ class PersonalRequest:
     features: FeatureStore | None = None
     counted: Mapping[int, int] = field(default_factory=dict)
     """From the checksum of each sample that the served version may hold to its batch's number."""
+    teacher: TeacherFiles | None = None
+    answers: Answers | None = None
+    lesson: bytes | None = None
+    """The served backbone, after training on those."""
 
 
 @dataclass(frozen=True)

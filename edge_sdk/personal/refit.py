@@ -19,6 +19,8 @@ from fedfit_core.model.tensors import Array
 
 _FOLDS = 5
 _SAMPLES_AT_ONCE = 256
+# The time of a solution grows with the square of these.
+_MOST_FRAMES = 640
 _SCALES, _SCALE_PENALTY = np.geomspace(0.25, 1, 13).tolist(), 2
 
 
@@ -29,6 +31,26 @@ class Own(NamedTuple):
     features: Array
     batches: NDArray[np.int64]
     """For each, a number that it shares with its batch. -1 if the fleet has not counted it."""
+
+
+class Frames(NamedTuple):
+    """Unlabelled samples. Each counts for every class, by the teacher's probability for it."""
+
+    counts: Matrix
+    sums: Matrix
+    features: Array
+    probabilities: Array
+    """Both of those that the scatter is taken from."""
+
+    @classmethod
+    def of(
+        cls, frames: Examples, probabilities: Array, read: Callable[[Examples], Array]
+    ) -> "Frames":
+        parts = [slice(at, at + _SAMPLES_AT_ONCE) for at in range(0, len(frames), _SAMPLES_AT_ONCE)]
+        sums = np.sum([probabilities[one].T @ read(frames[one]) for one in parts], 0, np.float64)
+        some = np.linspace(0, len(frames) - 1, min(len(frames), _MOST_FRAMES), dtype=np.int64)
+        counts = probabilities.sum(axis=0, dtype=np.float64)
+        return cls(counts, np.asarray(sums), read(frames[some]), probabilities[some])
 
 
 class Unseen(NamedTuple):
@@ -55,6 +77,7 @@ class Refit:
         labelled: Examples,
         read: Callable[[Examples], Array],
         untapped: int,
+        frames: Frames | None = None,
     ) -> None:
         self._shared, self._own, self._untapped = shared, own, untapped
         self._weights, fit = own.examples.group_weights(), shared.fit
@@ -65,6 +88,9 @@ class Refit:
             part = slice(start, start + _SAMPLES_AT_ONCE)
             np.add.at(self._counts, labelled.labels[part], weights[part])
             np.add.at(self._sums, labelled.labels[part], read(labelled[part]) * weights[part, None])
+        self._frames = frames
+        if frames:
+            self._counts, self._sums = self._counts + frames.counts, self._sums + frames.sums
 
     def personal(self) -> tuple[SolvedHead, Unseen]:
         """It is no surer than its answers on samples that were left out deserve."""
@@ -107,8 +133,11 @@ class Refit:
         means, used = sums / counts.clip(0.5)[:, None], ~out & is_personal
         rows = (features[used] - means[examples.labels[used]]) * np.sqrt(self._weights[used, None])
         only_here = np.setdiff1d(examples.labels[used], np.flatnonzero(fit.counts))
-        squares = self._squares + np.square(rows).sum(axis=0)
         freedom = max(0, self._freedom + self._weights[used].sum() - len(only_here))
+        if is_personal and (frames := self._frames):
+            rows = np.concatenate([rows, frames.features - frames.probabilities @ means])
+            freedom += len(frames.features)
+        squares = self._squares + np.square(rows).sum(axis=0)
         rows = np.concatenate([self._fleet_rows(out, prior_of(squares, freedom)), rows])
         scatter = Scatter.of_rows(rows, squares, freedom)
         return SolvedHead.of(*solve_head(counts, means, scatter, self._untapped))

@@ -1,6 +1,9 @@
 """Find the largest model that meets the serving limits, by exporting and timing real files."""
 
-from typing import NamedTuple
+import timeit
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -14,20 +17,22 @@ from edge_sdk.personal.plan import (
     macs_breach,
     round_up,
 )
-from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.messages.federation import FederationSpec, part_forms
 from fedfit_core.methods import settings_of
-from fedfit_core.methods.statistics import feature_count
+from fedfit_core.methods.statistics import features_at
 from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.folding import fold
 from fedfit_core.model.slicing import is_inside, largest_fitting, nested_sizes
-from fedfit_core.model.tensors import Widths
+from fedfit_core.model.tensors import Arrays, Widths
+from fedfit_core.model.transformer import TEACHER, Transformer
 from fedfit_core.support.errors import BudgetError
 from fedfit_export.corrections import with_stand_ins
 from fedfit_export.familiarity import Familiarity, with_familiarity
 from fedfit_export.graph import export_onnx
 from fedfit_export.int8 import export_int8
-from fedfit_export.metadata import Provenance
+from fedfit_export.metadata import INPUT, Provenance
 from fedfit_export.predictor import Predictor, time_predictions
+from fedfit_export.teacher import StagedTeacher
 
 _TIMING_SECONDS = 0.1
 _ROOM_FOR_CORRECTIONS = 4
@@ -50,7 +55,7 @@ def sample_file(spec: FederationSpec, widths: Widths, limits: ServingLimits, int
     provenance = Provenance(
         classes=spec.classes, roster=spec.roster, federation=spec.name, version=10**9
     )
-    classes, features = len(spec.classes), feature_count(spec.blueprint, widths)
+    classes, features = len(spec.classes), features_at(spec, widths)
     if int8:
         noise = Examples.noise(2, spec.blueprint.image, classes)
         file = export_int8(
@@ -82,6 +87,45 @@ def plan_serving(
     if limits.int8 and limits.need_measuring:
         int8 = in_int8.largest(above=float32.widths)
     return ServingPlan(limits=limits, float32=float32, int8=int8)
+
+
+def plan_teacher(
+    spec: FederationSpec,
+    sizes: Sequence[Widths],
+    latency_ms: float | None,
+    file_bytes: float | None,
+    threads: int,
+) -> Size | None:
+    """The first that meets the limits. One block stands for all, as they are alike."""
+    if (teacher := spec.teacher) is None:
+        return None
+    for widths in sizes:
+        file = sample_file(spec, widths, ServingLimits(threads=threads, rung=0), int8=False)
+        if file_bytes and len(file) + teacher.weight_bytes > file_bytes:
+            continue
+        if latency_ms is None:
+            return Size(widths=dict(widths))
+        staged, predictor = random_teacher(spec, widths, threads), Predictor(file, threads=threads)
+        predictor.teacher = lambda _: np.zeros((1, teacher.architecture.features), np.float32)
+        block, tokens = staged.session(1), (1, widths[TEACHER] + 1, teacher.architecture.width)
+        run = partial(block.run, None, {INPUT: np.ones(tokens, np.float32)})
+        # The embedding costs a fifth of a block.
+        whole = (teacher.architecture.depth + 0.2) * 1000 * min(timeit.repeat(run, number=1))
+        whole += float(np.median(time_predictions(predictor, 0)))
+        if whole <= TIME_MARGIN * latency_ms:
+            return Size(widths=dict(widths), latency_ms=whole)
+    return None
+
+
+def random_teacher(spec: FederationSpec, widths: Widths, threads: int) -> StagedTeacher:
+    """It costs what the real one does."""
+
+    def part(stage: int) -> Arrays:
+        rng, forms = np.random.default_rng(stage), part_forms(spec, stage).items()
+        return {name: (rng.random(one.shape, np.float32) - 0.5) / 16 for name, one in forms}
+
+    node = cast(Transformer, spec.blueprint_at(widths).teacher)
+    return StagedTeacher(node, spec.blueprint.image, part, threads, stays_open=True)
 
 
 class _Search:

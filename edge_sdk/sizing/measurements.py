@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from edge_sdk.budget import MEGABYTE, Budget
 from edge_sdk.learners.base import TrainingCost
 from edge_sdk.learning.fit import Engine
-from edge_sdk.personal.plan import ServingPlan, round_up
+from edge_sdk.personal.plan import ServingPlan, TeacherPlan, round_up
 from edge_sdk.state.files import write_atomically
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import DeviceProfile
@@ -50,6 +50,7 @@ class Measurements(BaseModel):
     engine_budget: str = ""
     personalising_bytes: dict[int, int] = {}
     serving: ServingPlan | None = None
+    teacher: TeacherPlan | None = None
     paces: list[float] = []
     """How much longer the last real rounds' steps took than the rehearsed ones."""
     missed_deadlines: int = 0

@@ -98,7 +98,7 @@ class Measurer:
     def observe(self) -> None:
         """Switch to the measurements that belong to the device's present conditions."""
         profile = self._read_profile()
-        self.cpu_features = profile.cpu_features
+        self.cpu_features, self._free_disk_bytes = profile.cpu_features, profile.free_disk_bytes
         self.known = self._cache.under(
             conditions_of(self.spec, profile, self.threads, self.engines)
         )
@@ -106,6 +106,10 @@ class Measurer:
     @property
     def engine(self) -> Engine:
         return self.known.engine or next(iter(self.engines), Engine.ONNX)
+
+    def has_disk(self, size_bytes: int) -> bool:
+        """With as much again to spare."""
+        return self._free_disk_bytes is None or self._free_disk_bytes > 2 * size_bytes
 
     def save(self) -> None:
         self._cache.save()
@@ -137,7 +141,8 @@ class Measurer:
             self._sharing_failed = True
 
     def training_cost(self, rung: int) -> TrainingCost:
-        if rung not in self.known.training:
+        """A round only reads what the teacher has stored, so it costs what the full CNN's does."""
+        if (rung := max(rung, self.spec.full_rung)) not in self.known.training:
             self._on_measuring(
                 f"timing training steps with {self.engine}, to find a size that fits"
             )

@@ -61,11 +61,13 @@ class ServingSizer:
 
     def _largest_to_personalise(self) -> int:
         measurer, rung = self._measurer, self._measurer.smallest
-        if not measurer.personalising_breach(measurer.personalising_bound(0), 0):
-            return measurer.known.serving_ceiling
+        full = measurer.spec.full_rung
+        top = max(measurer.known.serving_ceiling, full)
+        if not measurer.personalising_breach(measurer.personalising_bound(full), full):
+            return top
         if breach := measurer.personalising_breach(measurer.personalising_peak(rung), rung):
             raise breach
-        while rung > measurer.known.serving_ceiling and self._fits(rung - 1):
+        while rung > top and self._fits(rung - 1):
             rung -= 1
         return rung
 

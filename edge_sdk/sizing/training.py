@@ -9,7 +9,9 @@ from edge_sdk.learning.fit import Metrics
 from edge_sdk.personal.plan import SUGGESTION_ROOM, TIME_MARGIN, macs_breach, round_up
 from edge_sdk.sizing.measurements import MEMORY_MARGIN
 from edge_sdk.sizing.measuring import Measurer
+from fedfit_core.formats import wire
 from fedfit_core.methods import settings_of
+from fedfit_core.methods.batches import batch_forms
 from fedfit_core.support.errors import BudgetError, OutOfMemoryError, WorkerError
 
 logger = logging.getLogger(__name__)
@@ -103,11 +105,15 @@ class TrainingSizer:
         """It climbs, so that measuring itself keeps to the budget."""
         self._require_smallest(steps)
         measurer, rung = self._measurer, self._measurer.smallest
-        while rung > measurer.known.training_ceiling and self._fits(
-            rung - 1, steps, deadline_seconds
-        ):
+        top = max(measurer.known.training_ceiling, measurer.spec.full_rung)
+        while rung > top and self._fits(rung - 1, steps, deadline_seconds):
             rung -= 1
         return rung
+
+    def can_send_teacher(self) -> bool:
+        spec, most = self._measurer.spec, self._budget.upload_bytes or math.inf
+        every, own = (wire.size_of(batch_forms(spec, rung)) for rung in (0, spec.full_rung))
+        return self._measurer.training_cost(0).upload_bytes * every / own <= most
 
     def time_limit(self, rung: int, seconds_left: float) -> float:
         """The seconds after which training must stop short."""
@@ -124,7 +130,9 @@ class TrainingSizer:
             measurer.learn_from_sharing(peak_bytes, rung)
         elif peak_bytes > MEMORY_MARGIN * cost.peak_bytes:
             truer = {"peak_bytes": round(peak_bytes / MEMORY_MARGIN)}
-            measurer.known.training[rung] = cost.model_copy(update=truer)
+            measurer.known.training[max(rung, measurer.spec.full_rung)] = cost.model_copy(
+                update=truer
+            )
         measurer.save()
 
     def learn_from_upload(self, rung: int, *, missed_deadline: bool) -> None:

@@ -12,6 +12,7 @@ from fedfit_core.support.errors import FormatError, StateError
 from fedfit_export import Predictor
 
 MODEL_SUFFIX = ".onnx"
+OPINION_SUFFIX = ".opinion"
 PAYLOAD_SUFFIX = ".safetensors"
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Blobs:
         """None if it is gone or damaged."""
         path = self.folder / name
         try:
-            data, digest = path.read_bytes(), path.stem.partition("-")[2]
+            data, digest = path.read_bytes(), digest_in(name)
             # Format 1 wrote no digest, so such a file can only be tried.
             if not digest:
                 (Predictor if path.suffix == MODEL_SUFFIX else wire.decode)(data)
@@ -55,3 +56,7 @@ class Blobs:
             if file.name not in names:
                 with suppress(OSError):
                     file.unlink()
+
+
+def digest_in(name: str) -> str:
+    return Path(name).stem.partition("-")[2]

@@ -97,6 +97,9 @@ class StateFolder:
         """None if it is gone or damaged."""
         return self._blobs.read(name) if name else None
 
+    def blob_path(self, name: str) -> Path:
+        return self._blobs.folder / name
+
     def read_backbone(self, name: str) -> bytes | None:
         files = {one.name: one.file for one in self.saved.backbones.values()}
         return self.read_blob(files.get(name))

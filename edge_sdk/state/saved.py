@@ -12,6 +12,14 @@ from fedfit_export import ModelInfo
 FORMAT = 1
 
 
+class Opinion(OpenRecord):
+    """The teacher's personal model, for when the one in use is in doubt."""
+
+    file: str
+    stays_open: bool
+    """Whether the app has the memory for all of the teacher."""
+
+
 class SavedModel(OpenRecord):
     file: str
     info: ModelInfo
@@ -27,6 +35,13 @@ class SavedModel(OpenRecord):
     """The stamp of the files that it was last personalised on."""
     exported_classes: tuple[bool, ...] | None = None
     """Those that a file for others may know, if some are from too few samples for that."""
+    opinion: Opinion | None = None
+    stands_alone: bool = False
+    """Its teacher is inside it."""
+
+    @property
+    def needs_teacher(self) -> bool:
+        return self.info.has_teacher and not self.stands_alone
 
 
 class SharedModel(OpenRecord):
@@ -34,6 +49,17 @@ class SharedModel(OpenRecord):
 
     file: str
     rung: int
+    teachers_file: str | None = None
+    """The teacher's head, where that is not the model itself."""
+
+
+class Lesson(OpenRecord):
+    """The last time that a backbone was trained on so many frames."""
+
+    backbone: str
+    frames: int
+    file: str | None
+    """None if it gained nothing."""
 
 
 class SavedBackbone(OpenRecord):
@@ -98,6 +124,9 @@ class Saved(OpenRecord):
     shared: SharedModel | None = None
     backbones: dict[int, SavedBackbone] = Field(default={})
     """By rung."""
+    teacher: dict[str, str] = Field(default={})
+    """The file of each part that has arrived, by its hash."""
+    lesson: Lesson | None = None
     kept: Kept = Kept()
     pending: PendingUpdate | None = None
     rollback_version: int = 0
@@ -132,8 +161,10 @@ class Saved(OpenRecord):
         return self.model and self.model.model_copy(update={"is_withdrawn": True})
 
     def files(self) -> set[str | None]:
-        names = {self.kept.memory, self.kept.remainder}
-        names |= {one.file for one in (self.model, self.shared, *self.backbones.values()) if one}
+        names = {self.kept.memory, self.kept.remainder, *self.teacher.values()}
+        parts = (self.model, self.model and self.model.opinion, self.shared, self.lesson)
+        names |= {one.file for one in (*parts, *self.backbones.values()) if one}
+        names.add(self.shared.teachers_file if self.shared else None)
         if self.pending:
             names |= {self.pending.file, self.pending.kept.memory, self.pending.kept.remainder}
             names.add(self.pending.masking.update_file if self.pending.masking else None)

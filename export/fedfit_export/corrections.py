@@ -14,7 +14,7 @@ import numpy as np
 from fedfit_core.model.tensors import Array
 from fedfit_export.editor import GraphEditor
 from fedfit_export.inputs.samples import Samples
-from fedfit_export.metadata import FAMILIARITY, INPUT, OUTPUT
+from fedfit_export.metadata import FAMILIARITY, OUTPUT, TeacherFeatures, inputs_for
 from fedfit_export.runtime import open_session
 
 MOST_CHECKED = 256
@@ -52,6 +52,7 @@ def with_corrections(
     known_features: Iterable[Array] = (),
     most_bytes: float | None = None,
     threads: int = 1,
+    teacher: TeacherFeatures | None = None,
 ) -> bytes:
     """`corrections` are samples with their class's index, the latest last.
 
@@ -59,12 +60,12 @@ def with_corrections(
     Those that the file holds already stay. Past `most_bytes`, the oldest go.
     """
     editor = GraphEditor(onnx_file, _PREFIX)
-    exemplars, reader = _exemplars_in(editor.take_out()), _Reader(editor, threads)
+    exemplars, reader = _exemplars_in(editor.take_out()), _Reader(editor, threads, teacher)
     seen = [(one.features, one.label) for one in exemplars]
     known = iter(known_features)
     for pixels, label in corrections:
         if (features := next(known, None)) is None:
-            features = reader.features(pixels)
+            (features,) = reader.features([pixels])
         logits, is_familiar = reader.answer(features)
         is_kept = False
         for other in exemplars:
@@ -76,7 +77,7 @@ def with_corrections(
         lead = float(logits[label] - np.logaddexp.reduce(np.delete(logits, label)))
         if not is_kept and (lead < _ENOUGH_LEAD or not is_familiar):
             new = Exemplar(features, 0, label, max(_ENOUGH_LEAD, _GIVEN_LEAD - lead))
-            moves = [new.distance(reader.features(moved)) for moved in _shifted(pixels)]
+            moves = map(new.distance, reader.features(_shifted(pixels)))
             rivals = (new.distance(other) for other, its_label in seen if its_label != label)
             limits = [distance for distance in rivals if distance > new.least_radius]
             furthest = _FURTHEST * float(np.linalg.norm(features))
@@ -108,13 +109,15 @@ def with_stand_ins(onnx_file: bytes, count: int, features: int, classes: int) ->
 class _Reader:
     """Runs the file without its corrections, in two halves."""
 
-    def __init__(self, editor: GraphEditor, threads: int) -> None:
-        self._editor, self._threads = editor, threads
+    def __init__(self, editor: GraphEditor, threads: int, teacher: TeacherFeatures | None) -> None:
+        self._editor, self._threads, self._teacher = editor, threads, teacher
         self.classes: int = editor.graph.output[0].type.tensor_type.shape.dim[1].dim_value
         self._head = open_session(editor.from_features(), 1)
 
-    def features(self, pixels: Samples) -> Array:
-        return np.array(self._backbone.run([self._editor.features], {INPUT: pixels[None]})[0][0])
+    def features(self, samples: list[Samples]) -> Array:
+        inputs = inputs_for(np.stack(samples), self._teacher)
+        each = ({name: one[at, None] for name, one in inputs.items()} for at in range(len(samples)))
+        return np.concatenate([self._backbone.run([self._editor.features], one)[0] for one in each])
 
     def answer(self, features: Array) -> tuple[Array, bool]:
         """The logits, and whether the input is familiar."""

@@ -32,7 +32,7 @@ class Familiarity(NamedTuple):
     ) -> "Familiarity | None":
         if fit is None or fit.usual_likeness <= 0:
             return None
-        halvings = math.log2(spec.layout.macs() / model.layout.macs())
+        halvings = max(0, math.log2(spec.layout.macs() / model.layout.macs()))
         share = min(_LARGEST_SHARE, _LEAST_SHARE + _SHARE_FOR_A_HALVING * halvings)
         untapped = feature_count(model.blueprint, taps=False)
         return cls(fit.means[:, :untapped], share * fit.usual_likeness)

@@ -14,6 +14,7 @@ from fedfit_core.model.folding import fold
 from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.tensors import Array
+from fedfit_core.model.transformer import TEACHER, Transformer
 from fedfit_export import protos
 from fedfit_export.inputs import modality_of
 from fedfit_export.inputs.samples import Samples
@@ -33,7 +34,7 @@ _VALUES_PER_BATCH = 250_000
 
 
 def export_onnx(model: Model, provenance: Provenance) -> bytes:
-    """One self-contained file: raw `image` in, `probabilities` out."""
+    """Raw `image` in, `probabilities` out. It stands alone, unless the model has a teacher."""
     folded = fold(model)
     return GraphBuilder(folded).build(properties=ModelInfo.of(folded, provenance).to_properties())
 
@@ -107,6 +108,11 @@ class GraphBuilder:
                 self._add_layer_norm(node, inputs[0], output)
             case PRelu():
                 self.emit("PRelu", [*inputs, self._by_channel(node, "slope")], output)
+            case Transformer():
+                protos.add_batched_value(
+                    self._graph.input, TEACHER, "float32", self._shapes[TEACHER]
+                )
+                self.emit("Identity", [TEACHER], output)
             case ops.Pad():
                 self._add_pad(node, inputs[0], output)
             case ops.Select():
@@ -239,7 +245,7 @@ def model_in(onnx_file: bytes, spec: FederationSpec) -> tuple[Model, ModelInfo]:
         scales = stored.get(f"{name}/scale", np.float32(1))
         return np.asarray((stored[name].T * scales).T, np.float32)
 
-    return Model(empty.blueprint, {name: in_float(name) for name in empty.weights}), info
+    return Model(empty.blueprint, {name: in_float(name) for name in empty.layout.tensors}), info
 
 
 class Batches(Protocol):

@@ -1,16 +1,18 @@
 """What an exported model says about itself."""
 
 import json
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.signals import ResizeRule, Signal
+from fedfit_core.model.tensors import Array
+from fedfit_core.model.transformer import TEACHER
 from fedfit_core.support.classes import ClassIndex, Roster
 from fedfit_core.support.errors import FormatError, blaming
 from fedfit_core.support.records import OpenRecord, validating
 from fedfit_export.inputs import Modality, modality_for
-from fedfit_export.inputs.samples import ChannelOrder
+from fedfit_export.inputs.samples import ChannelOrder, Samples
 
 FORMAT = 2
 INPUT = "image"
@@ -25,6 +27,12 @@ _RULES: dict[str, ResizeRule] = {
 }
 _FORMAT_KEY = "fedfit_format"
 _PLAIN_TEXT_KEYS = ("federation", "resize", "precision")
+
+TeacherFeatures = Callable[[Samples], Array]
+
+
+def inputs_for(batch: Samples, teacher: TeacherFeatures | None) -> dict[str, Any]:
+    return {INPUT: batch, TEACHER: teacher(batch)} if teacher else {INPUT: batch}
 
 
 class Provenance(OpenRecord):
@@ -57,10 +65,14 @@ class ModelInfo(Provenance):
             resize=next(n for n, rule in _RULES.items() if rule == folded.blueprint.image.resize),
             image_shape=folded.blueprint.image.shape,
             signal=folded.blueprint.image.signal,
-            widths=dict(folded.layout.widths),
+            widths=folded.widths,
             parameters=folded.layout.parameters(),
             macs=folded.layout.macs(),
         )
+
+    @property
+    def has_teacher(self) -> bool:
+        return TEACHER in self.widths
 
     def to_properties(self) -> dict[str, str]:
         return {_FORMAT_KEY: str(FORMAT)} | {

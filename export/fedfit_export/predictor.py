@@ -17,7 +17,7 @@ from fedfit_core.support.errors import DataError, FormatError, InputError, blami
 from fedfit_core.support.files import expanded
 from fedfit_export.inputs.samples import SampleLike, Samples, checked_order
 from fedfit_export.inputs.signals.recordings import Windows, checked_rate, with_rate
-from fedfit_export.metadata import FAMILIARITY, INPUT, OUTPUT, ModelInfo
+from fedfit_export.metadata import FAMILIARITY, OUTPUT, ModelInfo, TeacherFeatures, inputs_for
 from fedfit_export.runtime import open_session, useful_threads
 
 _MOST_GAPS_IN_A_ROW = 50
@@ -31,6 +31,8 @@ class Prediction:
     """In the order of the model's classes."""
     familiar: bool | None = None
     """False for an input that is unlike every class. None if the model cannot tell."""
+    is_second_opinion: bool = False
+    """The model in use was in doubt, so this is the teacher's answer."""
 
 
 class Predictor:
@@ -39,6 +41,9 @@ class Predictor:
     `threads` is an upper limit: a small model is fastest on one. `channel_order` is that of
     the arrays that `predict` gets: "bgr" for OpenCV's.
     """
+
+    teacher: TeacherFeatures | None = None
+    """For a device's own file, which is stored without its teacher."""
 
     def __init__(
         self, model: str | os.PathLike[str] | bytes, *, threads: int = 1, channel_order: str = "rgb"
@@ -50,6 +55,7 @@ class Predictor:
             self.info = ModelInfo.from_properties(self._session.get_modelmeta().custom_metadata_map)
         self.modality = self.info.modality(checked_order(channel_order))
         if (useful := useful_threads(self.info.macs, threads)) > 1:
+            del self._session
             self._session = open_session(data, useful)
         has_familiarity = any(one.name == FAMILIARITY for one in self._session.get_outputs())
         self._outputs = [OUTPUT, FAMILIARITY] if has_familiarity else [OUTPUT]
@@ -62,9 +68,12 @@ class Predictor:
         """
         views = self.modality.views(image)
         if len(views) == 1:
-            outputs = self._session.run(self._outputs, {INPUT: views})
+            outputs = self._session.run(self._outputs, inputs_for(views, self.teacher))
         else:
-            each = [self._session.run(self._outputs, {INPUT: view[None]}) for view in views]
+            each = [
+                self._session.run(self._outputs, inputs_for(view[None], self.teacher))
+                for view in views
+            ]
             outputs = [np.mean(values, axis=0) for values in zip(*each, strict=True)]
         probabilities = outputs[0][0].tolist()
         familiar = outputs[1].item() >= 1 if len(outputs) > 1 else None
@@ -79,7 +88,9 @@ class Predictor:
             raise DataError(
                 f"a batch is {self.modality.dtype}, N x {wanted}; got {batch.dtype} {batch.shape}"
             )
-        result: NDArray[np.float32] = self._session.run([OUTPUT], {INPUT: batch})[0]
+        result: NDArray[np.float32] = self._session.run([OUTPUT], inputs_for(batch, self.teacher))[
+            0
+        ]
         return result
 
 

@@ -1,8 +1,7 @@
 """Run a coordinator from Python. The admin commands are thin layers over this."""
 
 import os
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -10,7 +9,7 @@ from urllib.parse import quote
 from edge_sdk.state.files import export_file
 from fedfit.admin.connection import AdminConnection
 from fedfit_core.class_changes import ClassChange
-from fedfit_core.creation import NewFederation
+from fedfit_core.creation import encode_creation
 from fedfit_core.messages.admin import (
     AuditEntry,
     ChangedClasses,
@@ -61,38 +60,22 @@ class Admin:
         preset: str | None = None,
         model: "str | nn.Module | None" = None,
         calibration: "DataLike | None" = None,
+        on_progress: Callable[[str], None] = lambda _: None,
         **fields: Any,
     ) -> CreatedFederation:
         """Takes each flag of `fedfit create`, with `settings` as a dict. `model` may be a module.
 
         Only the blueprint and numbers are uploaded: no code, and no calibration image.
         """
-        from edge_sdk.resources import read_profile
-        from fedfit.models.calibration import load_calibration
-        from fedfit.models.choice import ModelChoice, with_preset
-        from fedfit.models.preparing import prepare
-        from fedfit_core.creation import encode_creation
+        from fedfit.models.preparing import preparation
 
-        if not (model is None or isinstance(model, str) or hasattr(model, "state_dict")):
-            raise InputError(f"model is a name or a torch.nn.Module, not a {type(model).__name__}")
-        fields = with_preset(preset, fields | {"name": name, "classes": classes, "model": model})
-        chosen = {key: fields.pop(key) for key in ModelChoice.model_fields if key in fields}
-        chosen["model"] = model if isinstance(model, str) else None
-        if isinstance(weights := chosen.get("weights"), os.PathLike):
-            chosen["weights"] = os.fspath(weights)
-        if isinstance(freeze := chosen.get("freeze"), str):
-            chosen["freeze"] = (freeze,)
-        with validating("cannot create the federation"):
-            request, choice = NewFederation(**fields), ModelChoice(**chosen)
-        # Before a download and a minute of ranking, not after.
+        fields |= {"name": name, "classes": classes, "model": model}
+        build = preparation(preset, fields, calibration, on_progress)
+        # Before a download and seconds of ranking, not after.
         self._require_unused(name)
-        request, start = prepare(
-            request,
-            choice,
-            module=None if isinstance(model, str) else model,
-            calibration=None if calibration is None else partial(load_calibration, calibration),
-            threads=read_profile().cores,
-        )
+        request, start = build()
+        if start:
+            on_progress("sending it to the coordinator")
         path = f"{_FEDERATIONS}/with-weights" if start else _FEDERATIONS
         body = encode_creation(request, start) if start else request
         return self._line.fetch(CreatedFederation, "POST", path, body, called_as=self._line.label)

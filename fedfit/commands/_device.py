@@ -63,6 +63,7 @@ class DeviceFlags(Command):
         True, alias="host_name", description="Use the host name, and not 'device'"
     )
     lean: float = Field(0.5, description="How far to favour its own classes, from 0 to 1")
+    teacher: bool = Field(True, description="Fetch and run the federation's teacher")
     engine: EngineChoice = Field("auto", description="What trains; auto measures")
     max_epsilon: PositiveFloat | None = Field(None, description="Refuse a federation with more")
     require_secure_aggregation: bool = Field(False, description="Refuse to send unmasked updates")

@@ -46,7 +46,7 @@ def read_federation_file(path: Path) -> dict[str, Any]:
     # Paths start at the file. Weights that are not there may be a name on Hugging Face.
     if len(classes := listed(values.get("classes", ""))) == 1:
         values["classes"] = [str(path.parent / expanded(classes[0]))]
-    for key in ("calibration", "weights"):
+    for key in ("calibration", "weights", "teacher_weights"):
         if isinstance(values.get(key), str):
             beside = path.parent / expanded(values[key])
             if key == "calibration" or os.path.exists(beside):  # noqa: PTH110

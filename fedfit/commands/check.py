@@ -10,7 +10,7 @@ from pydantic_settings import CliPositionalArg
 from fedfit.commands._command import ReportingCommand
 from fedfit.commands._data import DATA, TableHints
 from fedfit.commands._federation_file import Preset
-from fedfit.models.choice import with_preset
+from fedfit.models.choice import usual_preset, with_preset
 from fedfit.terminal import live_line, say, say_table
 from fedfit_core.options import InputChoice
 from fedfit_core.support.classes import ClassIndex
@@ -82,7 +82,9 @@ class Check(ReportingCommand, TableHints, InputChoice):
             info = Predictor(self.model).info
             return info.class_index, info.modality()
         with validating("the input"):
-            choice = InputChoice.model_validate(with_preset(self.preset, given), extra="ignore")
+            choice = InputChoice.model_validate(
+                with_preset(self.preset or usual_preset(given), given), extra="ignore"
+            )
         names = self.classes_from(self.classes, choice.input)
         names = names or classes_in(self.locate(self.data), choice.input)
         return ClassIndex(names), modality_of(choice.input_format())

@@ -1,5 +1,7 @@
 """The commands that open a coordinator's database: to serve it, or to copy it."""
 
+from __future__ import annotations
+
 import logging
 import os
 import secrets
@@ -8,7 +10,7 @@ import sqlite3
 import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, PositiveInt
 from pydantic_settings import CliPositionalArg
@@ -20,6 +22,9 @@ from fedfit.terminal import format_bytes
 from fedfit_core.support.errors import InputError, StateError
 from fedfit_core.support.extras import require_extra
 from fedfit_core.support.files import expanded
+
+if TYPE_CHECKING:
+    from fedfit_core.creation import NewFederation, Start
 from fedfit_core.support.process import without_collection
 
 logger = logging.getLogger(__name__)
@@ -61,7 +66,7 @@ class Serve(DatabaseSettings, cli_show_env_vars=True):
         public_url = str(parse_url(self.public_url)) if self.public_url else None
         token = find_admin_token() or _make_admin_token()
         with closing(Database(self.db)) as database:
-            app = create_app(Coordinator(database), token, public_url)
+            app = create_app(Coordinator(database), token, public_url, _prepare)
             server = Server(app, self.host, self.port, tls, self.keep_alive_seconds)
             if not (tls or server.is_loopback):
                 logger.warning(
@@ -76,6 +81,12 @@ class Serve(DatabaseSettings, cli_show_env_vars=True):
                 else admin_token_path(),
             )
             server.serve_until_stopped()
+
+
+def _prepare(request: NewFederation) -> tuple[NewFederation, Start | None]:
+    from fedfit.models.preparing import prepare_on_coordinator
+
+    return prepare_on_coordinator(request)
 
 
 def _make_admin_token() -> str:

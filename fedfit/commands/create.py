@@ -12,8 +12,9 @@ from fedfit.commands._admin import AdminCommand
 from fedfit.commands._command import Assignments
 from fedfit.commands._data import TableHints
 from fedfit.commands._federation_file import ConfigFile, ModelOptions, read_federation_file
+from fedfit.models.choice import usual_preset
 from fedfit.settings import parse_settings
-from fedfit.terminal import format_classes, format_command, live_line, note
+from fedfit.terminal import format_classes, format_command, is_interactive, live_line, note
 from fedfit_core.options import FederationOptions, InputChoice, Policy
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.wording import amount
@@ -45,26 +46,23 @@ class Create(AdminCommand, TableHints, ModelOptions, FederationOptions):
         given["classes"] = self.classes_from(self.classes, self.input)
         given["settings"] = self.settings | parse_settings(self.assignments)
         with live_line() as show:
-            show("preparing the model")
-            created = self.admin.create(**given)
+            created = self.admin.create(**given, on_progress=show if is_interactive() else note)
         authority = self.ca_file or os.environ.get("FEDFIT_CA_FILE")
         folder = "photos" if self.input == "image" else "recordings"
         self.report(created, _instructions(created, authority, folder))
-        if self.input == "image" and not (
-            self.as_json or self.preset or self.weights or self.model
-        ):
-            note(
-                "\nThis model starts from nothing. "
-                "With few photos, --preset photos does far better."
-            )
+        said = self.as_json or self.preset or self.weights or self.model or usual_preset(given)
+        if self.input == "image" and not said:
+            note("\nThis model starts from nothing. With few photos, --preset photos is better.")
 
 
 def _instructions(created: CreatedFederation, authority: Path | str | None, folder: str) -> str:
     command = ["fedfit", "join", created.url, "--token", created.join_token]
     if authority and created.url.startswith("https:"):
         command += ["--ca-file", str(authority)]
+    pruned = [rung for rung in created.ladder if not rung.is_teacher]
+    sizes = amount(len(pruned), "size") + " and a teacher" * (pruned != created.ladder)
     text = (
-        f"Created {created.name} in {amount(len(created.ladder), 'size')}, "
+        f"Created {created.name} in {sizes}, "
         f"for {format_classes(created.classes)}.\n"
         f"{_protection(created.privacy)}"
         "Run this on each device, beside its folder of class folders. The token is shown only now."

@@ -123,7 +123,7 @@ def _show_ladder(status: FederationStatus, *, with_pixels: bool) -> None:
     rows = (
         (
             index,
-            f"{rung.macs / status.ladder[0].macs:.0%}",
+            "teacher" if rung.is_teacher else f"{rung.macs_fraction:.0%}",
             rung.pixels if with_pixels else "",
             f"{rung.parameters:,}",
             f"{rung.macs:,}",

@@ -5,16 +5,21 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from fedfit_core.options import InputChoice
 from fedfit_core.support.errors import InputError
-from fedfit_core.support.records import StrictRecord
+from fedfit_core.support.records import StrictRecord, validating
 
 
 class ModelChoice(StrictRecord):
     model: str | None = Field(
-        default=None, description="Built in, such as resnet18; timm/NAME; or package.module:factory"
+        default=None,
+        description="cnn is from scratch. Or resnet18, timm/NAME, package.module:factory",
     )
     weights: str | None = Field(
         default=None, description="A safetensors file, a torch checkpoint, or a Hugging Face name"
+    )
+    teacher_weights: str | None = Field(
+        default=None, description="The same for the teacher; by default facebook/dinov2-small"
     )
     pretrained: bool | None = Field(
         default=None, description="By default, if it has weights, calibration or used batch norms"
@@ -42,6 +47,24 @@ PRESETS: dict[str, dict[str, Any]] = {
         "method": "head",
     }
 }
+SMALLEST_USEFUL_SIDE = 64
+"""For a pre-trained network."""
+
+_ABOUT_THE_MODEL = {*ModelChoice.model_fields, "blueprint", "ladder"} - {"teacher_weights"}
+
+
+def usual_preset(given: Mapping[str, Any]) -> str | None:
+    """The one for an admin who has said nothing about the model or its training."""
+    said = {key for key, value in given.items() if value not in (None, (), [], {})}
+    is_head = given.get("method") == "head" or ("epsilon" in said and "method" not in said)
+    if said & _ABOUT_THE_MODEL or (said & {"method", "settings"} and not is_head):
+        return None
+    with validating("the input"):
+        choice = InputChoice.model_validate({key: given[key] for key in said}, extra="ignore")
+    sides = choice.image_size if isinstance(choice.image_size, tuple) else (choice.image_size,)
+    is_tiny = "image_size" in said and max(sides) < SMALLEST_USEFUL_SIDE
+    is_usual = choice.input == "image" and given.get("average") in (None, "mean")
+    return "photos" if is_usual and not is_tiny else None
 
 
 def with_preset(preset: object, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,4 +78,5 @@ def with_preset(preset: object, given: Mapping[str, Any]) -> dict[str, Any]:
     usual = dict(PRESETS[preset])
     if (model := given.get("model")) is not None:
         usual["weights"] = _PUBLISHED.get(model) if isinstance(model, str) else None
+    usual["teacher"] = given.get("method") in (None, "head")
     return {**given, **{key: value for key, value in usual.items() if given.get(key) is None}}

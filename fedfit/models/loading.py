@@ -13,8 +13,9 @@ from fedfit.models.adapting import (
     with_new_head,
     with_two_outputs,
 )
-from fedfit.models.choice import ModelChoice
+from fedfit.models.choice import PRESETS, ModelChoice
 from fedfit.models.weights import (
+    IMAGENET,
     Normalisation,
     Published,
     find_weights,
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 _TIMM = "timm/"
-_IMAGENET: Normalisation = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _TELLTALE_TENSORS = {
     "layer4.1.conv2.weight": "resnet18",
     "features.18.0.weight": "mobilenet-v2",
@@ -63,9 +63,10 @@ def load_model(
     """None for a built-in model without weights, which the coordinator makes by itself."""
     name = choice.model or ""
     if module is None and not (":" in name or name.startswith(_TIMM)):
-        return (
-            _from_weights(request, choice, find_weights(choice.weights)) if choice.weights else None
-        )
+        if not choice.weights:
+            return None
+        hint = ", with --preset photos" * (choice.weights == PRESETS["photos"]["weights"])
+        return _from_weights(request, choice, find_weights(choice.weights, hint))
     require_extra("train", "importing a torch model")
     from fedfit.models.factories import build_module, build_timm_module
 
@@ -85,12 +86,10 @@ def load_model(
 
 
 def _with_timms_input(request: NewFederation, config: Mapping[str, Any]) -> NewFederation:
-    usual = {
-        "image_size": tuple(config.get("input_size", (3, 224, 224))[1:]),
-        "resize": {"squash": "stretch", "border": "pad"}.get(config.get("crop_mode", ""), "crop"),
-    }
-    open_keys = set(KINDS[request.input].choices) - request.model_fields_set
-    return request.model_copy(update={key: usual[key] for key in usual.keys() & open_keys})
+    if "image_size" not in set(KINDS[request.input].choices) - request.model_fields_set:
+        return request
+    size = tuple(config.get("input_size", (3, 224, 224))[1:])
+    return request.model_copy(update={"image_size": size})
 
 
 def _from_module(
@@ -131,6 +130,10 @@ def _from_weights(request: NewFederation, choice: ModelChoice, published: Publis
     image = _image(request, choice, normalisation, description)
     # A download may be a smaller size than the built-in model that it came from.
     if description:
+        if description.blueprint.teacher:
+            raise InputError(
+                f"{choice.weights} holds a teacher: export it with --max-macs-fraction 1"
+            )
         blueprint = thawed(description.blueprint).model_copy(update={"image": image})
     else:
         tensors = without_wrappers(tensors, _TELLTALE_TENSORS)
@@ -202,11 +205,11 @@ def _image(
         return chosen
     if known is None and not (choice.mean and choice.std):
         logger.warning("assuming ImageNet's normalisation; --mean and --std set another")
-    mean, std = known or _IMAGENET
-    size, channels, resize = request.image_size, int(request.channels), request.resize
+    mean, std = known or IMAGENET
+    size, channels, resize = request.image_size, int(request.channels), chosen.resize
     if file:
         given, own = request.model_fields_set, file.blueprint.image
         size = size if "image_size" in given else own.shape[:2]
         channels = channels if "channels" in given else own.channels
-        resize = resize if "resize" in given else own.resize
+        resize = request.resize or own.resize
     return image_format(size, channels, choice.mean or mean, choice.std or std, resize)

@@ -1,17 +1,26 @@
 """From an admin's choice of model to the request, and the weights, that create a federation."""
 
 import logging
+import os
+import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from edge_sdk.data.examples import Examples
+from edge_sdk.data.given import DataLike
+from edge_sdk.resources import read_profile
 from fedfit.models.adapting import with_frozen
-from fedfit.models.calibration import MOST_SAMPLES, topped_up, unlabelled
-from fedfit.models.choice import ModelChoice
+from fedfit.models.calibration import MOST_SAMPLES, load_calibration, topped_up, unlabelled
+from fedfit.models.choice import SMALLEST_USEFUL_SIDE, ModelChoice, usual_preset, with_preset
+from fedfit.models.known_ladder import known_ladder
 from fedfit.models.loading import load_model
 from fedfit.models.taps import with_taps
+from fedfit.models.teacher import load_teacher
 from fedfit_core.creation import NewFederation, Start
 from fedfit_core.messages.federation import Origin
 from fedfit_core.methods import method_named
@@ -21,15 +30,20 @@ from fedfit_core.model.blueprint import Model
 from fedfit_core.model.folding import fold
 from fedfit_core.model.repairs import repair_name, repaired_slice
 from fedfit_core.model.slicing import slice_weights
-from fedfit_core.support.errors import InputError
+from fedfit_core.model.tensors import Arrays
+from fedfit_core.support.errors import InputError, MissingExtraError, UnreachableError
+from fedfit_core.support.records import validating
 from fedfit_export.inputs import Modality, modality_of
+from fedfit_export.teacher import StagedTeacher
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-_SMALLEST_USEFUL_SIDE = 64
-_VIEWS = 500
+_VIEWS, _TEACHERS_VIEWS = 500, 8
+
+_FEW_STAND_INS, _FEW_VIEWS = 48, 160
+_ONE_AT_A_TIME = threading.Lock()
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +55,14 @@ def prepare(
     module: "nn.Module | None" = None,
     calibration: Callable[[Modality], Examples] | None = None,
     threads: int = 1,
+    show: Callable[[str], None] = logger.debug,
 ) -> tuple[NewFederation, Start | None]:
+    """`show` is told of each stage."""
+    if choice.weights:
+        show("fetching the pre-trained network")
     loaded = load_model(request, choice, module)
     if loaded is None:
-        _refuse_idle_options(choice, calibration)
+        _refuse_idle_options(choice, {"calibration": calibration, "teacher": request.teacher})
         if method_named(request.method).has_frozen_backbone:
             remedy = "--weights" if request.input_format().has_front_end else "--preset photos"
             logger.warning("this method never trains the backbone, which is random: add %s", remedy)
@@ -79,33 +97,96 @@ def prepare(
         repaired=repaired,
     )
     request = request.model_copy(update={"model": None, "blueprint": blueprint, "origin": origin})
-    even_ladder = request.to_spec().ladder
+    even_ladder, teacher = request.to_spec().ladder, Arrays()
+    if request.teacher or (choice.teacher_weights and request.teacher is None):
+        if not (is_frozen and reads_pixels):
+            raise InputError("a teacher is for pictures, and for the method head")
+        show("fetching the teacher")
+        given, teacher = load_teacher(choice.teacher_weights, blueprint.image)
+        request = request.model_copy(update={"given_teacher": given})
     if reads_pixels:
         _advise(request, max(blueprint.image.shape[:2]), has_calibration=calibration is not None)
     if request.epsilon and calibration:
         logger.warning("the calibration images are not protected: use public ones, not devices'")
     elif request.epsilon:
         logger.warning("public photos (--calibration) also make the noise cost far less accuracy")
-    start = Start(model.weights)
+    start = Start(model.weights, teacher=teacher)
     if not (repaired or request.epsilon):
         return request, start
-    from fedfit.models.ranking import rank_and_search
+    from fedfit.models.ranking import RankedModel, rank_and_search
 
+    is_usual = repaired and is_frozen and not calibration
+    if ladder := known_ladder(model, request.sizes) if is_usual else []:
+        # Under epsilon they also have to show which directions matter.
+        stand_ins = islice(stand_ins or (), None if request.epsilon else _FEW_STAND_INS)
     images = calibration(modality) if calibration else unlabelled(stand_ins or ())
     if repaired:
         shares = (
             request.sizes if method_named(request.method).keeps_rungs and reads_pixels else None
         )
-        ranked, ladder = rank_and_search(model, shares, images, threads, are_real=bool(calibration))
+        show("pruning it to each size")
+        if ladder:
+            ranked = RankedModel(model, topped_up(images, blueprint.image, _FEW_VIEWS), threads)
+        else:
+            ranked, ladder = rank_and_search(
+                model, shares, images, threads, are_real=bool(calibration)
+            )
         start = ranked.start([rung.widths for rung in ladder] or even_ladder)
+        start = replace(start, teacher=teacher)
         request = request.model_copy(update={"ladder": tuple(ladder) or None})
     if request.epsilon:
         return _with_projections(request, start, images, threads, from_photos=bool(calibration))
     return request, start
 
 
-def _refuse_idle_options(choice: ModelChoice, calibration: object) -> None:
-    given = choice.model_dump(exclude={"model"}) | {"calibration": calibration}
+def preparation(
+    preset: str | None,
+    given: dict[str, Any],
+    calibration: DataLike | None,
+    show: Callable[[str], None],
+) -> Callable[[], tuple[NewFederation, Start | None]]:
+    """It checks the arguments of `Admin.create` at once, and leaves the slow part for later."""
+    model = given.get("model")
+    if not (model is None or isinstance(model, str) or hasattr(model, "state_dict")):
+        raise InputError(f"model is a name or a torch.nn.Module, not a {type(model).__name__}")
+    fields = with_preset(preset or usual_preset(given), given)
+    chosen = {key: fields.pop(key) for key in ModelChoice.model_fields if key in fields}
+    chosen = {
+        key: os.fspath(one) if isinstance(one, os.PathLike) else one for key, one in chosen.items()
+    }
+    chosen["model"] = model if isinstance(model, str) else None
+    if isinstance(freeze := chosen.get("freeze"), str):
+        chosen["freeze"] = (freeze,)
+    with validating("cannot create the federation"):
+        request, choice = NewFederation(**fields), ModelChoice(**chosen)
+    return partial(
+        prepare,
+        request,
+        choice,
+        module=None if isinstance(model, str) else model,
+        calibration=None if calibration is None else partial(load_calibration, calibration),
+        threads=read_profile().cores,
+        show=show,
+    )
+
+
+def prepare_on_coordinator(request: NewFederation) -> tuple[NewFederation, Start | None]:
+    """For a REST call, which can name no files. Only the usual preset needs preparing."""
+    given = request.model_dump(exclude_unset=True)
+    if (preset := usual_preset(given)) is None:
+        if request.teacher:
+            raise InputError("teacher needs the usual model, or weights from `fedfit create`")
+        return request, None
+    try:
+        # Each takes several hundred megabytes.
+        with _ONE_AT_A_TIME:
+            return preparation(preset, given, None, logger.info)()
+    except (UnreachableError, MissingExtraError) as error:
+        raise InputError(f"{error}. Those are flags of `fedfit create`, on any machine") from error
+
+
+def _refuse_idle_options(choice: ModelChoice, others: dict[str, object]) -> None:
+    given = choice.model_dump(exclude={"model"}) | others
     if idle := [name for name, value in given.items() if value]:
         raise InputError(f"{idle[0]} needs weights, or a model of your own")
 
@@ -120,12 +201,12 @@ def _advise(request: NewFederation, side: int, *, has_calibration: bool) -> None
             "the model is taken to be untrained. If it is trained, give calibration images "
             "(--calibration), or its smaller sizes will start badly"
         )
-    elif request.origin.repaired and not has_calibration:
+    elif request.origin.repaired and not (has_calibration or request.method == "head"):
         logger.warning(
             "no calibration images: channels are ranked on synthetic ones. A hundred photos like "
             "the devices' (--calibration) start the smaller sizes better"
         )
-    if request.origin.pretrained and not request.origin.trained and side < _SMALLEST_USEFUL_SIDE:
+    if request.origin.pretrained and not request.origin.trained and side < SMALLEST_USEFUL_SIDE:
         logger.warning("pre-trained networks do poorly on images this small; try --image-size 96")
 
 
@@ -136,12 +217,20 @@ def _with_projections(
     from fedfit_export.graph import read_features
 
     features = feature_count(request.to_spec().blueprint)
-    usual = direction_count(len(request.classes), features, from_photos=from_photos)
+    usual = direction_count(
+        len(request.classes),
+        features,
+        from_photos=from_photos,
+        has_teacher=bool(request.given_teacher),
+    )
     request = request.model_copy(update={"directions": request.directions or usual})
     spec = request.to_spec()
     views = topped_up(samples, spec.blueprint.image, _VIEWS) if from_photos else samples
     by_rung = []
-    for rung, widths in enumerate(spec.ladder):
+    if node := spec.blueprint_at(spec.ladder[0]).teacher:
+        teacher = StagedTeacher(node, spec.blueprint.image, lambda _: start.teacher, threads)
+        by_rung = [teacher(views.sample(_TEACHERS_VIEWS).pixels())] * spec.full_rung
+    for rung, widths in enumerate(spec.ladder[spec.full_rung :]):
         if (repair := start.repairs.get(repair_name(rung))) is None:
             weights = slice_weights(spec.layout, start.weights, widths)
         else:
@@ -150,4 +239,4 @@ def _with_projections(
             read_features(fold(Model(spec.blueprint_at(widths), weights)), views, threads)
         )
     projections = fit_projections(spec, by_rung, from_photos=from_photos)
-    return request, Start(start.weights, start.repairs | projections)
+    return request, replace(start, repairs=start.repairs | projections)

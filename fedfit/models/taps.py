@@ -5,9 +5,10 @@ Those keep the colours and textures that a network's last layer has learnt to ig
 
 import numpy as np
 
-from fedfit_core.methods.statistics import MOST_FEATURES, TAPS, feature_count
+from fedfit_core.methods.statistics import MOST_FEATURES, feature_count
 from fedfit_core.model import operations as ops
 from fedfit_core.model.blueprint import Blueprint, Model, Node
+from fedfit_core.model.operations import TAPS
 from fedfit_core.model.tensors import Shape
 
 

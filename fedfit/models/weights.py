@@ -21,12 +21,13 @@ from fedfit_core.support.errors import FormatError, InputError, MissingExtraErro
 from fedfit_core.support.extras import require_extra
 from fedfit_core.support.files import expanded
 
-_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
+_WEIGHTS, CONFIG = "model.safetensors", "config.json"
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 _FILE_SUFFIXES = (".safetensors", ".onnx", *_CHECKPOINT_SUFFIXES)
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 """The mean and the standard deviation of each channel, for pixels in 0..1."""
+IMAGENET: Normalisation = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 # DataParallel and torch.compile add these, around the whole network or a part.
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod)\.")
@@ -43,14 +44,17 @@ class Published(NamedTuple):
     normalisation: Normalisation | None
 
 
-def find_weights(source: str) -> Published:
+def locate(source: str, flag: str = "--weights", otherwise: str = "") -> Path:
+    """A name on Hugging Face is downloaded. It may end in @ and a revision."""
     path = expanded(source)
-    is_name = (
-        re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and path.suffix.lower() not in _FILE_SUFFIXES
-    )
-    if is_name and not path.exists():
-        path = _download(source)
-    path = path / _WEIGHTS if path.is_dir() else path
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\w+)?", source)
+    if is_name and path.suffix.lower() not in _FILE_SUFFIXES and not path.exists():
+        path = _download(source, flag, otherwise)
+    return path / _WEIGHTS if path.is_dir() else path
+
+
+def find_weights(source: str, otherwise: str = "") -> Published:
+    path = locate(source, otherwise=otherwise)
     is_checkpoint = path.suffix.lower() in _CHECKPOINT_SUFFIXES and not _is_safetensors(path)
     tensors, description = (read_checkpoint(path), None) if is_checkpoint else read_weights(path)
     if description:
@@ -58,7 +62,7 @@ def find_weights(source: str) -> Published:
         return Published(tensors, description, (image.mean, image.std))
     config = None
     with suppress(OSError, ValueError):
-        config = json.loads(path.with_name(_CONFIG).read_bytes())
+        config = json.loads(path.with_name(CONFIG).read_bytes())
     inner = config.get("pretrained_cfg", config) if isinstance(config, dict) else None
     return Published(tensors, None, normalisation_in(inner))
 
@@ -78,9 +82,10 @@ def normalisation_in(config: object) -> Normalisation | None:
     return None
 
 
-def _download(name: str) -> Path:
-    address = f"https://huggingface.co/{name}/resolve/main/{_WEIGHTS}"
-    by_hand = f"Or download {address} elsewhere, and give that file as --weights"
+def _download(source: str, flag: str, otherwise: str) -> Path:
+    name, _, revision = source.partition("@")
+    address = f"https://huggingface.co/{name}/resolve/{revision or 'main'}/{_WEIGHTS}"
+    by_hand = f"Or download {address} elsewhere, and give that file as {flag}{otherwise}"
     try:
         require_extra("hub", f"fetching {name} from Hugging Face")
     except MissingExtraError as error:
@@ -89,9 +94,9 @@ def _download(name: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        path = Path(hf_hub_download(name, _WEIGHTS))
+        path = Path(hf_hub_download(name, _WEIGHTS, revision=revision or None))
         with suppress(errors.EntryNotFoundError):
-            hf_hub_download(name, _CONFIG)
+            hf_hub_download(name, CONFIG, revision=revision or None)
     except errors.LocalEntryNotFoundError as error:
         cause = next(iter(str(error.__cause__ or error).splitlines()), "")
         raise UnreachableError(
@@ -100,8 +105,8 @@ def _download(name: str) -> Path:
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(
-            f"{name} is neither a file here nor a Hugging Face model with {_WEIGHTS}: {cause}. "
-            "A file on this machine can be given as --weights"
+            f"{name} is neither a file here nor a Hugging Face model with {_WEIGHTS}: "
+            f"{cause}. {by_hand}"
         ) from error
     except Exception as error:
         # Its HTTP client and its own transfer code each raise types of their own.

@@ -83,10 +83,13 @@ class SimulatedDevice:
             ).enrol()
         spec = self._enrolment.spec
         spec = spec.model_copy(update={"settings": {**spec.settings, **(ending or {})}})
-        options = Options(world.experiment.budget_of(member.tier), engine=world.experiment.engine)
+        # No result may depend on real timing, so the teacher's latency is not limited.
+        budget, engine = world.experiment.budget_of(member.tier), world.experiment.engine
+        options = Options(budget, engine=engine, usual_latency_ms=None)
+        self._local = LocalModel(self._state, options.budget, options.threads)
         self._participant = Participant(
             self._enrolment.model_copy(update={"spec": spec}),
-            LocalModel(self._state, options.budget, options.threads),
+            self._local,
             self._transport,
             _MeteredWorker(world, member, self.account),
             options,
@@ -99,6 +102,7 @@ class SimulatedDevice:
         experiment, account = self._world.experiment, self.account
         account.now = now
         images = self._participant.dataset.images = experiment.fleet.images_of(self._member)
+        self._study()
         task = self._participant.request_task(experiment.federation.deadline_seconds).task
         if task is None or images is None:
             raise StateError(f"the coordinator had no task for {self._member.name}")
@@ -135,13 +139,24 @@ class SimulatedDevice:
 
     def personal_model(self) -> bytes:
         """From the latest version. An earlier model never stands in for it."""
-        self._participant.dataset.images = self._world.experiment.fleet.images_of(self._member)
+        participant, fleet = self._participant, self._world.experiment.fleet
+        participant.dataset.images = fleet.images_of(self._member)
         backbones = self._state.saved.backbones
-        self._participant.personalise()
-        file = self._state.read_model() or b""
+        self._study()
+        participant.personalise()
+        if self._study():
+            participant.personalise()
+        file = self._local.whole() or b""
         # Measuring must not spare the device a download in its next round.
         self._state.commit(model=None, shared=None, backbones=backbones)
         return file
+
+    def _study(self) -> bool:
+        """Whether that has given it anything new to personalise from."""
+        teaching, before = self._participant.teaching, self._participant.teaching.stamp
+        while teaching.next_chore():
+            teaching.take_step()
+        return teaching.stamp != before
 
 
 def _seconds_for(size_bytes: int, mbps: float) -> float:

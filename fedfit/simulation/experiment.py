@@ -82,6 +82,7 @@ def plan_experiment(fleet: Fleet, name: str, settings: Mapping[str, JsonValue]) 
                 seed=scenario.seed,
                 join_token_days=0,
                 **_policy_of(fleet, variant).model_dump(exclude_unset=True),
+                teacher=keys.teacher if (variant.method or name) == "head" else variant.teacher,
                 epsilon=keys.epsilon,
                 secure_aggregation=keys.secure_aggregation,
             )

@@ -2,13 +2,13 @@
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from pathlib import Path
 
 import numpy as np
 
-from edge_sdk.data.examples import Examples, Indices, LocalSamples
+from edge_sdk.data.examples import Examples, Indices, LocalSamples, SampleArray, id_of
 from fedfit.simulation.datasets import Dataset, load_dataset
 from fedfit.simulation.scenario import Scenario, Tier
 from fedfit.simulation.speed import Speed, speed_of
@@ -41,6 +41,8 @@ class Fleet:
         modality = self.scenario.data.modality()
         marked = modality.with_thumbnails(zip(examples.pixels(), repeat(0)), from_one_file=False)
         thumbnails = [thumbnail for *_, thumbnail in marked]
+        ids = np.array(list(map(id_of, map(bytes.hex, thumbnails), checksums)), np.int64)
+        examples = replace(examples, store=SampleArray(examples.pixels(), ids))
         if self.dataset.files is not None:
             files = self.dataset.files[member.share.training]
             _, firsts, own = np.unique(files, return_index=True, return_inverse=True)

@@ -159,7 +159,7 @@ def score_device(
         guess_accuracy=float(np.mean(test.labels == commonest)),
         widths=widths,
         macs_share=spec.macs_fraction(widths),
-        parameter_share=full.parameters(widths) / full.parameters(),
+        parameter_share=spec.parameters(widths) / full.parameters(),
     )
 
 

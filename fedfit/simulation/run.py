@@ -127,7 +127,9 @@ class Simulation:
             return device.work(history.now, drops_out=member in dropouts)
 
         # The longest jobs first, so that the cores finish together.
-        chosen.sort(key=lambda member: -member.tier.macs_fraction * len(member.share.training))
+        chosen.sort(
+            key=lambda member: -(member.tier.macs_fraction or 1) * len(member.share.training)
+        )
         for member, trip in zip(chosen, self._for_each(chosen, work), strict=True):
             history.usage.setdefault(member.tier.name, Usage()).add(trip)
             history.under_way.append(trip)

@@ -98,7 +98,8 @@ class Tier(StrictRecord):
     name: Label
     devices: Members = 0
     latecomers: Members = 0
-    macs_fraction: MacsShare = 1
+    macs_fraction: MacsShare | None = None
+    """Without one, it serves the teacher if there is one."""
     round_seconds: float | None = Field(default=None, gt=0)
     speed: float = Field(default=10, ge=1e-4, le=1000)
     """Billions of multiply-accumulates a second."""
@@ -127,6 +128,7 @@ class Attack(StrictRecord):
 class ModelKeys(ModelChoice):
     calibration_images: int = Field(default=0, ge=0, le=10**6)
     """Used without their labels, and never a test image."""
+    teacher: bool | None = None
     epsilon: float | None = None
     secure_aggregation: bool = False
 

@@ -27,6 +27,8 @@ class RungStatus(OpenRecord):
     pixels: int | None = Field(description="The rows that it scales an image to")
     parameters: int
     macs: int
+    macs_fraction: float = Field(description="Of the full CNN's")
+    is_teacher: bool
     rounds_trained: int
     devices: int
 

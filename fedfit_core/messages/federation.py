@@ -7,11 +7,15 @@ from pydantic import (
     JsonValue,
 )
 
+from fedfit_core.formats import wire
 from fedfit_core.model.blueprint import Blueprint, Layout, layout_of, scaled_down
 from fedfit_core.model.slicing import is_inside, resize_blueprint
+from fedfit_core.model.teacher import Teacher
 from fedfit_core.model.tensors import Widths
+from fedfit_core.model.transformer import TEACHER
 from fedfit_core.options import LEAST_EPSILON, MOST_DIRECTIONS, MOST_EPSILON
 from fedfit_core.support.classes import ClassIndex, Roster
+from fedfit_core.support.errors import FormatError
 from fedfit_core.support.records import OpenRecord
 
 
@@ -50,7 +54,7 @@ class Privacy(OpenRecord):
 
 
 class FederationSpec(OpenRecord):
-    """Everything that a device needs to train. After creation, only its classes change."""
+    """Everything that a device needs to train. An admin can change its classes and network."""
 
     format: Literal[1] = 1
     name: str
@@ -64,6 +68,8 @@ class FederationSpec(OpenRecord):
     privacy: Privacy = Privacy()
     sides: tuple[int, ...] = ()
     """If the ladder was searched, the rows of pixels that each rung works on."""
+    teacher: Teacher | None = None
+    """Its sizes are the first rungs."""
     roster: Roster = ()
     roster_id: str = ""
     """New with each change of the classes. Both are empty until the first."""
@@ -76,6 +82,11 @@ class FederationSpec(OpenRecord):
     def layout(self) -> Layout:
         return layout_of(self.blueprint)
 
+    @property
+    def full_rung(self) -> int:
+        """That of the full CNN."""
+        return len(self.teacher.grids) if self.teacher else 0
+
     def rung_around(self, widths: Widths) -> int:
         """The smallest that contains these widths."""
         return max(rung for rung, own in enumerate(self.ladder) if is_inside(widths, own))
@@ -84,16 +95,36 @@ class FederationSpec(OpenRecord):
         return self.sides[self.rung_around(widths)] if self.sides else self.blueprint.image.height
 
     def blueprint_at(self, widths: Widths) -> Blueprint:
+        if self.teacher and TEACHER in widths:
+            return self.teacher.joined(self.blueprint, widths[TEACHER])
         return resize_blueprint(scaled_down(self.blueprint, self.side_at(widths)), widths)
 
     def macs(self, widths: Widths) -> int:
-        return self._layout_around(widths).macs(widths)
+        return self.layout_around(widths).macs(widths)
 
     def macs_fraction(self, widths: Widths) -> float:
+        """Of the full CNN's, so the teacher's is above 1."""
         return self.macs(widths) / self.layout.macs()
 
-    def activations(self, widths: Widths) -> int:
-        return self._layout_around(widths).activations(widths)
+    def parameters(self, widths: Widths) -> int:
+        return self.layout_around(widths).parameters(widths)
 
-    def _layout_around(self, widths: Widths) -> Layout:
+    def activations(self, widths: Widths) -> int:
+        return self.layout_around(widths).activations(widths)
+
+    def layout_around(self, widths: Widths) -> Layout:
+        if TEACHER in widths:
+            return layout_of(self.blueprint_at(widths))
         return layout_of(scaled_down(self.blueprint, self.side_at(widths)))
+
+
+def part_forms(spec: FederationSpec, stage: int) -> dict[str, wire.TensorForm]:
+    """Of one part of its teacher."""
+    shapes = spec.teacher.part_shapes(stage, spec.blueprint.image) if spec.teacher else {}
+    return {name: wire.TensorForm(TEACHER, shape) for name, shape in shapes.items()}
+
+
+def check_part(spec: FederationSpec, stage: int, part: wire.Payload) -> None:
+    wire.check_tensors(part, part_forms(spec, stage))
+    if not spec.teacher or wire.tensor_hash(part.arrays) != spec.teacher.parts[stage]:
+        raise FormatError(f"part {stage} of the teacher is damaged, or is another teacher's")

@@ -8,6 +8,7 @@ from pydantic import Field
 from fedfit_core.messages.batches import MOST_BATCHES, Family, Members
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import PublicKeys
+from fedfit_core.model.teacher import Hash
 from fedfit_core.model.tensors import MAX_MAGNITUDE
 from fedfit_core.options import Label
 from fedfit_core.support.records import OpenRecord
@@ -34,8 +35,6 @@ LARGEST_PIECE_BYTES = 16 * 2**20
 
 
 Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{32,128}$")]
-BACKBONE_HASH_PATTERN = r"^[0-9a-f]{64}$"
-BackboneHash = Annotated[str, Field(pattern=BACKBONE_HASH_PATTERN)]
 
 
 class Learner(StrEnum):
@@ -216,7 +215,7 @@ class ModelFacts(OpenRecord):
     trained: bool
     rung: int = 0
     roster_id: str = ""
-    backbones: tuple[BackboneHash, ...] = ()
+    backbones: tuple[Hash, ...] = ()
     """With any, the model holds only its head, and the first is the rest of it. A task also lists
     each smaller rung that it has to sum."""
 
@@ -224,7 +223,7 @@ class ModelFacts(OpenRecord):
 class BackboneFacts(OpenRecord):
     """Travels inside a backbone, which a device keeps for good and so has to check."""
 
-    hash: BackboneHash
+    hash: Hash
     checksum: str
 
 

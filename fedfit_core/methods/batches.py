@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.messages.batches import LEAST_SAMPLES, MOST_BATCHES
 from fedfit_core.messages.federation import FederationSpec
-from fedfit_core.methods.statistics import feature_count
+from fedfit_core.methods.statistics import features_at
 from fedfit_core.model.tensors import Array, Arrays, rung_tensor
 from fedfit_core.options import MOST_RUNGS
 from fedfit_core.support.errors import FormatError
@@ -69,6 +69,19 @@ class Batches(NamedTuple):
         """Labelled by their classes' numbers, which no change of the classes alters."""
         return self._replace(labels=np.array(class_numbers)[self.labels])
 
+    def for_sending(self, spec: FederationSpec) -> "Batches":
+        """The teacher's rungs leave out the features that the full CNN's rung has."""
+        means = {rung: rows[:, : _sent_features(spec, rung)] for rung, rows in self.means.items()}
+        return self._replace(means=means)
+
+    def joined(self, spec: FederationSpec) -> "Batches":
+        """With those features again."""
+        means = dict(self.means)
+        for rung in range(min(means), spec.full_rung):
+            lacking = features_at(spec, spec.ladder[rung]) - means[rung].shape[1]
+            means[rung] = np.hstack([means[rung], means[spec.full_rung][:, -lacking:]])
+        return self._replace(means=means)
+
     def only(self, which: NDArray[np.bool_] | slice) -> "Batches":
         means = {rung: rows[which] for rung, rows in self.means.items()}
         return Batches(self.labels[which], self.counts[which], means)
@@ -109,9 +122,13 @@ def _forms(
     spec: FederationSpec, first: int, part: str, rows: tuple[int, ...]
 ) -> dict[str, TensorForm]:
     return {COUNTS: TensorForm(SUMS, rows)} | {
-        rung_tensor(rung, part): TensorForm(SUMS, (*rows, feature_count(spec.blueprint, widths)))
-        for rung, widths in enumerate(spec.ladder[first:], first)
+        rung_tensor(rung, part): TensorForm(SUMS, (*rows, _sent_features(spec, rung)))
+        for rung in range(first, len(spec.ladder))
     }
+
+
+def _sent_features(spec: FederationSpec, rung: int) -> int:
+    return features_at(spec, spec.ladder[rung], taps=rung >= spec.full_rung)
 
 
 def _slots_a_class(classes: int) -> int:

@@ -2,6 +2,7 @@
 
 A public projection reduces an image's features to a few numbers, as noise costs less in few
 dimensions. Every size has its own projection into the same space, so all their sums add up.
+The teacher has directions of its own beside those, as no CNN can stand in for it.
 """
 
 from collections.abc import Sequence
@@ -12,8 +13,7 @@ import numpy as np
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods.batches import SUMS
-from fedfit_core.methods.statistics import Matrix, feature_count
-from fedfit_core.model.repairs import feature_lift
+from fedfit_core.methods.statistics import Matrix, feature_lift, features_at
 from fedfit_core.model.tensors import Array, Arrays, rung_tensor
 from fedfit_core.options import MOST_DIRECTIONS
 
@@ -36,11 +36,14 @@ class _Recipe(NamedTuple):
 _FROM_PHOTOS, _FROM_MADE_UP = _Recipe(40, 0.3, 0.3), _Recipe(96, 0.7, 10)
 # A smaller size's features are somewhat shorter, as they are fewer.
 _SMALLER_SIZES_GAIN = 1.5
+_TEACHERS_DIRECTIONS = 96
+# Of an image's squared length. The rest is for the CNN, whose sizes thus get more noise.
+_TEACHERS_SHARE = 1 / 3
 
 
-def direction_count(classes: int, features: int, *, from_photos: bool) -> int:
-    usual = (_FROM_PHOTOS if from_photos else _FROM_MADE_UP).directions
-    return min(max(usual, 2 * classes), features, MOST_DIRECTIONS)
+def direction_count(classes: int, features: int, *, from_photos: bool, has_teacher: bool) -> int:
+    usual = max((_FROM_PHOTOS if from_photos else _FROM_MADE_UP).directions, 2 * classes)
+    return min(usual + has_teacher * _TEACHERS_DIRECTIONS, features, MOST_DIRECTIONS)
 
 
 def noisy_forms(spec: FederationSpec) -> dict[str, TensorForm]:
@@ -53,38 +56,56 @@ def projection_name(rung: int) -> str:
 
 
 def projection_shape(spec: FederationSpec, rung: int) -> tuple[int, int]:
-    return feature_count(spec.blueprint, spec.ladder[rung]), spec.privacy.directions
+    return features_at(spec, spec.ladder[rung]), spec.privacy.directions
 
 
 def fit_projections(
     spec: FederationSpec, features: Sequence[Array], *, from_photos: bool
 ) -> Arrays:
-    """From each rung's features of the same public images. A projection's usual length is 1."""
-    recipe, count = _FROM_PHOTOS if from_photos else _FROM_MADE_UP, spec.privacy.directions
+    """From each rung's features of public images. A projection's usual length is 1.
+
+    The CNN's rungs need the same images. For the teacher's, a few will do.
+    """
+    first, recipe = spec.full_rung, _FROM_PHOTOS if from_photos else _FROM_MADE_UP
+    spare = min(_TEACHERS_DIRECTIONS, spec.privacy.directions // 2) if first else 0
+    found = _cnn_projections(spec, features[first:], recipe, spec.privacy.directions - spare)
+    projections = [np.pad(one, ((0, 0), (0, spare))) for one in found]
+    if spec.teacher:
+        # Random directions of the class token did as well as fitted ones.
+        width, rng = spec.teacher.architecture.width, np.random.default_rng(spec.seed)
+        axes = np.zeros((2 * width, spec.privacy.directions))
+        axes[:width, axes.shape[1] - spare :] = rng.standard_normal((width, spare))
+        own = _TEACHERS_SHARE**0.5 * _of_usual_length(axes, features[0][:, : 2 * width])
+        cnn = feature_lift(spec, spec.ladder[0])[2 * width :] @ projections[0]
+        projections[:0] = [np.vstack([own, (1 - _TEACHERS_SHARE) ** 0.5 * cnn])] * first
+    return {projection_name(rung): one for rung, one in enumerate(projections)}
+
+
+def _cnn_projections(
+    spec: FederationSpec, features: Sequence[Array], recipe: _Recipe, count: int
+) -> list[Array]:
     cleaners = [_without_common_part(one.mean(axis=0)) for one in features]
     full, *smaller = (one @ cleaner for one, cleaner in zip(features, cleaners, strict=True))
     _, spreads, axes = np.linalg.svd(full, full_matrices=len(full) < count)
     spreads = np.pad(spreads, (0, count))[:count].clip(1e-3 * spreads[0] + 1e-12)
     projections = [cleaners[0] @ axes[:count].T * spreads**-recipe.whitening]
     codes = full @ projections[0]
-    for own, cleaner, widths in zip(smaller, cleaners[1:], spec.ladder[1:], strict=True):
-        gram, kept = own.T @ own, feature_lift(spec.blueprint, widths)
+    pruned = spec.ladder[spec.full_rung + 1 :]
+    for own, cleaner, widths in zip(smaller, cleaners[1:], pruned, strict=True):
+        gram, kept = own.T @ own, feature_lift(spec, widths)
         ridge = recipe.ridge * gram.trace() / len(gram) + 1e-12
         prior = _SMALLER_SIZES_GAIN * cleaner @ kept @ projections[0]
         projections.append(
             np.linalg.solve(gram + ridge * np.eye(len(gram)), own.T @ codes + ridge * prior)
         )
-    return {
-        projection_name(rung): _of_usual_length(projection, features[rung])
-        for rung, projection in enumerate(projections)
-    }
+    return list(map(_of_usual_length, projections, features))
 
 
 def blind_projection(spec: FederationSpec, rung: int) -> Array:
     """For a model that came with none: random directions."""
-    features, count = projection_shape(spec, 0)
+    features, count = projection_shape(spec, spec.full_rung)
     axes = np.linalg.qr(np.random.default_rng(spec.seed).standard_normal((features, count))).Q
-    own = feature_lift(spec.blueprint, spec.ladder[rung]) @ axes
+    own = feature_lift(spec, spec.ladder[rung]) @ axes
     return np.asarray(own - own.mean(axis=0), np.float32)
 
 

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedfit_core.formats.wire import size_limit
+from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.blueprint import Blueprint, layout_of
+from fedfit_core.model.operations import TAPS
+from fedfit_core.model.slicing import axis_index
 from fedfit_core.model.tensors import Array, Widths, axis_length
+from fedfit_core.model.transformer import TEACHER
 from fedfit_core.support.errors import InputError
 
 FIT = "fit"
 """The kind of tensor that holds a part of a `HeadStatistics`."""
-TAPS = "taps"
-"""The node that joins a network's last features with the means of earlier layers."""
 MOST_FEATURES = 2304
 """Their scatter then takes 40 MiB on the coordinator."""
 UNTAUGHT_HANDICAP = 12
@@ -49,6 +52,32 @@ def feature_count(blueprint: Blueprint, widths: Widths | None = None, *, taps: b
     if source == TAPS and not taps:
         source = next(node for node in blueprint.nodes if node.name == TAPS).inputs[0]
     return axis_length(layout.channels[source], widths or layout.widths)
+
+
+def features_at(spec: FederationSpec, widths: Widths, *, taps: bool = True) -> int:
+    """The teacher's own features stand where a CNN's last layer does."""
+    if TEACHER in widths:
+        return feature_count(spec.blueprint_at(widths), taps=taps)
+    return feature_count(spec.blueprint, widths, taps=taps)
+
+
+def feature_lift(spec: FederationSpec, widths: Widths) -> Array:
+    """The matrix that puts a size's features in their places among the full CNN's."""
+    layout, count = spec.layout, feature_count(spec.blueprint)
+    if TEACHER in widths:
+        own, every = (features_at(spec, widths, taps=taps) for taps in (False, True))
+        lift = np.eye(every, count, count - every, np.float32)
+        lift[:own] = 0
+        return lift
+    axis = layout.channels[spec.blueprint.head.inputs[0]]
+    return np.eye(count, dtype=np.float32)[axis_index(axis, widths, layout.widths)]
+
+
+def download_limit(spec: FederationSpec) -> int:
+    """In bytes. The teacher's head and means, or its projection, may be wider than the CNN's."""
+    rows = 2 * len(spec.classes) + spec.privacy.directions + 1
+    extra = 4 * rows * features_at(spec, spec.ladder[0]) if spec.teacher else 0
+    return size_limit(spec.layout, spec.layout.widths) + extra
 
 
 def require_solvable(blueprint: Blueprint) -> None:

@@ -33,6 +33,7 @@ from fedfit_core.model.tensors import (
     Widths,
     axis_length,
 )
+from fedfit_core.model.transformer import TEACHER, Transformer
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.records import StrictRecord
 
@@ -106,6 +107,7 @@ Node = (
     | GroupNorm
     | LayerNorm
     | PRelu
+    | Transformer
     | ops.Activation
     | ops.MaxPool
     | ops.AveragePool
@@ -155,6 +157,10 @@ class Blueprint(StrictRecord):
     @property
     def norms(self) -> list[BatchNorm]:
         return [node for node in self.nodes if isinstance(node, BatchNorm)]
+
+    @property
+    def teacher(self) -> Transformer | None:
+        return next((node for node in self.nodes if isinstance(node, Transformer)), None)
 
     @property
     def head(self) -> Linear:
@@ -296,9 +302,14 @@ class Model:
     def layout(self) -> Layout:
         return layout_of(self.blueprint)
 
+    @property
+    def widths(self) -> dict[str, int]:
+        teacher = self.blueprint.teacher
+        return dict(self.layout.widths) | ({TEACHER: math.prod(teacher.grid)} if teacher else {})
+
 
 def initial_model(blueprint: Blueprint, seed: int) -> Model:
-    """Random weights that depend only on the blueprint and the seed."""
+    """Random weights that depend only on the blueprint and the seed. A teacher's are apart."""
     rng, layout, weights = np.random.default_rng(seed), layout_of(blueprint), Arrays()
     for name, spec in layout.tensors.items():
         shape = spec.shape(layout.widths)
@@ -308,6 +319,6 @@ def initial_model(blueprint: Blueprint, seed: int) -> Model:
             feeds_relu = not spec.scale_free and spec.node != blueprint.head.name
             bound = math.sqrt((6 if feeds_relu else 1) / math.prod(shape[1:]))
             weights[name] = (rng.random(shape, dtype=np.float32) * 2 - 1) * np.float32(bound)
-        else:
+        elif spec.node != TEACHER or not blueprint.teacher:
             weights[name] = np.full(shape, spec.start, np.float32)
     return Model(blueprint, weights)

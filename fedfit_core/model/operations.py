@@ -13,6 +13,8 @@ from fedfit_core.support.records import StrictRecord
 
 IMAGE = "image"
 """The name by which nodes refer to the input."""
+TAPS = "taps"
+"""The node that joins a network's last features with the means of earlier layers."""
 
 NodeName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.]{0,149}$")]
 MAX_EXTENT = 64

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedfit_core.model.blueprint import Blueprint, layout_of
 from fedfit_core.model.slicing import axis_index, slice_weights
-from fedfit_core.model.tensors import Array, Arrays, Widths, axis_length, rung_tensor
+from fedfit_core.model.tensors import Array, Arrays, Widths, rung_tensor
 from fedfit_core.model.topology import Reader, readers_of
 
 REPAIR = "repair"
@@ -34,14 +34,6 @@ def repaired_slice(blueprint: Blueprint, weights: Arrays, widths: Widths, repair
 def matrix_sizes(blueprint: Blueprint, widths: Widths) -> list[int]:
     readers = readers_of(blueprint)
     return [widths[one.group] * (one.width - widths[one.group]) for one in readers]
-
-
-def feature_lift(blueprint: Blueprint, widths: Widths) -> Array:
-    """The matrix that puts a size's features in their places among the full model's."""
-    layout = layout_of(blueprint)
-    axis = layout.channels[blueprint.head.inputs[0]]
-    whole = np.eye(axis_length(axis, layout.widths), dtype=np.float32)
-    return whole[axis_index(axis, widths, layout.widths)]
 
 
 def _matrices(

@@ -180,7 +180,7 @@ def build_ladder(layout: Layout, shares: Sequence[float]) -> list[dict[str, int]
 
 
 def is_inside(inner: Widths, outer: Widths) -> bool:
-    return all(width <= outer[group] for group, width in inner.items())
+    return all(width <= outer.get(group, 0) for group, width in inner.items())
 
 
 def overlap(one: Widths, other: Widths) -> dict[str, int]:

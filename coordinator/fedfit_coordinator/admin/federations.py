@@ -10,7 +10,7 @@ from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.rounds import deadlines
 from fedfit_coordinator.rounds.progress import drop_old_payloads, publish_at_once, wake
 from fedfit_coordinator.rounds.settling import Settling, mark_rollback
-from fedfit_coordinator.store import devices, federations, rounds, updates, versions
+from fedfit_coordinator.store import devices, federations, rounds, teachers, updates, versions
 from fedfit_coordinator.store.database import zero_deleted
 from fedfit_coordinator.store.operations import Actor, Operations, audit
 from fedfit_coordinator.store.records import Federation
@@ -32,12 +32,13 @@ class Administration(Operations):
     def create(self, by: Actor, request: NewFederation, start: Start | None = None) -> str:
         """Publish version 0, open round 1, and return the join token."""
         spec = request.to_spec()
-        if not (spec.origin.given if start else spec.origin == Origin()):
+        if not (spec.origin.given if start else spec.origin == Origin() and not spec.teacher):
             raise InputError("origin: weights need `given`, and without weights it has no meaning")
         initial = learner_of(spec).half.initial_state()
         if start:
             start.check(spec)
             initial = replace(initial, weights=start.weights)
+        parts = list(start.teacher_parts(spec)) if start else []
         state, now = versions.EncodedState.of(spec.layout, initial), self._clock()
         limits = {"days": request.join_token_days, "max_uses": request.join_token_uses}
         join = NewToken.model_validate({"role": "join", "federation": spec.name} | limits)
@@ -51,12 +52,17 @@ class Administration(Operations):
                 )
                 if start and start.repairs:
                     versions.add_repairs(connection, federation.id, start.repairs)
+                teachers.add(connection, federation.id, parts)
                 rounds.open_next(connection, federation, now)
                 audit(connection, by, now, "create", spec.name, method=spec.method)
         except IntegrityError as error:
-            message = f"a federation named {request.name!r} exists already"
-            raise RefusedError(Refusal.CONFLICT, message) from error
+            raise _taken(request.name) from error
         return token
+
+    def require_unused(self, name: str) -> None:
+        with self._database.read() as connection:
+            if federations.exists(connection, name):
+                raise _taken(name)
 
     def change(self, by: Actor, name: str, change: PolicyChange) -> None:
         with self._changing(name) as (connection, federation, now):
@@ -138,6 +144,10 @@ class Administration(Operations):
             federations.remove(connection, federation.id)
             audit(connection, by, now, "delete", name)
         self._database.scrub()
+
+
+def _taken(name: str) -> RefusedError:
+    return RefusedError(Refusal.CONFLICT, f"a federation named {name!r} exists already")
 
 
 def _change(

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from sqlalchemy import Connection
 
 from fedfit_coordinator.learners import learner_of
+from fedfit_coordinator.rounds.downloads import exported_parameters
 from fedfit_coordinator.rounds.progress import count_round, progress_of
 from fedfit_coordinator.rounds.rules import RoundCounts
 from fedfit_coordinator.store import devices, federations, listings, rounds, validation, versions
@@ -24,7 +25,6 @@ from fedfit_core.messages.admin import (
     VersionStatus,
 )
 from fedfit_core.methods import method_named
-from fedfit_core.model.folding import exported_layout
 
 
 class Inspection(Operations):
@@ -134,12 +134,14 @@ def _live_round(
 def _ladder(
     connection: Connection, federation: Federation, devices_at: dict[int | None, int]
 ) -> list[RungStatus]:
-    spec, exported = federation.spec, exported_layout(federation.spec.blueprint)
+    spec, parameters = federation.spec, exported_parameters(federation.spec)
     trained = versions.latest(connection, federation).rounds_trained
     return [
         RungStatus(
             widths=widths,
-            parameters=exported.parameters(widths),
+            parameters=parameters[rung],
+            macs_fraction=spec.macs_fraction(widths),
+            is_teacher=rung < spec.full_rung,
             pixels=spec.side_at(widths),
             macs=spec.macs(widths),
             rounds_trained=trained[rung],

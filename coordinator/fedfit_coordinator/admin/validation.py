@@ -1,14 +1,15 @@
 """Keep an admin's validation set, and score versions on it at every size."""
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from sqlalchemy import Connection
 
-from fedfit_coordinator.rounds.downloads import LatestVersions, require_whole_model
+from fedfit_coordinator.rounds.downloads import LatestVersions, require_whole_model, teacher_reader
 from fedfit_coordinator.store import federations, validation, versions
 from fedfit_coordinator.store.operations import Actor, Operations, audit
 from fedfit_coordinator.store.records import Federation, Version
@@ -16,11 +17,16 @@ from fedfit_coordinator.store.validation import Cells
 from fedfit_core.formats.validation_set import ValidationSet
 from fedfit_core.messages.admin import ClassAccuracy, Confusion
 from fedfit_core.messages.federation import FederationSpec
+from fedfit_core.model.tensors import Array
 from fedfit_core.support.errors import Refusal, RefusedError
 from fedfit_export import Predictor
+from fedfit_export.inputs.samples import Samples
+from fedfit_export.metadata import TeacherFeatures
+from fedfit_export.teacher import StagedTeacher
 
 _PART_BYTES = 2**20
 _PIXELS_A_BATCH = 16 * 32 * 32
+_MOST_REMEMBERED = 20_000
 
 # Past this, another replica may score the version too, which only wastes its time.
 _CLAIM_SECONDS = 120
@@ -34,6 +40,8 @@ class _Abandoned(Exception):
 class Validation(Operations):
     _latest: LatestVersions
     _last_federation: int = 0
+    _features: dict[tuple[object, ...], Array] = field(default_factory=dict)
+    """The teacher's, which are the same in every version and slow to make."""
 
     def replace_set(self, by: Actor, name: str, body: bytes | None) -> None:
         with self._database.read() as connection:
@@ -120,6 +128,7 @@ class Validation(Operations):
         numbers = np.array(slicer.federation.spec.class_index.numbers)
         for rung in range(len(federation.spec.ladder)):
             predictor, pairs = Predictor(slicer.onnx(rung)), Counter[tuple[int, int]]()
+            predictor.teacher = self._teacher(slicer.federation, rung)
             for part_id in part_ids:
                 for images, labels in _split(self._part(federation.spec, part_id), batch_size):
                     if should_stop():
@@ -128,6 +137,22 @@ class Validation(Operations):
                     pairs.update(zip(labels.tolist(), numbers[answers].tolist(), strict=True))
             if pairs:
                 yield [(*pair, count) for pair, count in sorted(pairs.items())]
+
+    def _teacher(self, federation: Federation, rung: int) -> TeacherFeatures | None:
+        spec, read = federation.spec, teacher_reader(self._database, federation)
+        if not (node := spec.blueprint_at(spec.ladder[rung]).teacher):
+            return None
+        run = StagedTeacher(node, spec.blueprint.image, read, stays_open=True)
+
+        def features(batch: Samples) -> Array:
+            if len(self._features) > _MOST_REMEMBERED:
+                self._features.clear()
+            key = (spec.teacher, rung, hashlib.sha256(batch.tobytes()).digest())
+            if key not in self._features:
+                self._features[key] = run(batch)
+            return self._features[key]
+
+        return features
 
     def _part(self, spec: FederationSpec, part_id: int) -> ValidationSet:
         with self._database.read() as connection:

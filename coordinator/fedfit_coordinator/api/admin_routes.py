@@ -69,8 +69,12 @@ ROUTERS = (large_bodies, federations, fleet, versions, access)
 def create_federation(
     service: Running, by: By, url: PublicUrl, body: NewFederation
 ) -> CreatedFederation:
-    """This is the only response that shows its join token."""
-    return _create(service, by, url, body, None)
+    """With nothing said about the model, the coordinator fetches and prunes the usual one.
+
+    This is the only response that shows its join token.
+    """
+    service.coordinator.administration.require_unused(body.name)
+    return _create(service, by, url, *service.prepare(body))
 
 
 @federations.post(

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Scope
 from fedfit_coordinator.admin.metrics import Metrics
 from fedfit_coordinator.api import admin_routes, device_routes, monitoring, openapi, problems
 from fedfit_coordinator.api.bodies import BodyBuffers
-from fedfit_coordinator.api.context import Service
+from fedfit_coordinator.api.context import Preparer, Service
 from fedfit_coordinator.api.limits import SlowBodyLimit, Turnstile
 from fedfit_coordinator.api.monitoring import Tracing
 from fedfit_coordinator.background import Scorer, Sweeper
@@ -54,7 +54,12 @@ class _App(FastAPI):
         return super().openapi()
 
 
-def create_app(coordinator: Coordinator, admin_token: str, public_url: str | None) -> FastAPI:
+def create_app(
+    coordinator: Coordinator,
+    admin_token: str,
+    public_url: str | None,
+    prepare: Preparer = lambda request: (request, None),
+) -> FastAPI:
     metrics = Metrics(coordinator.inspection)
     sweeper = Sweeper(coordinator, metrics)
 
@@ -82,7 +87,9 @@ def create_app(coordinator: Coordinator, admin_token: str, public_url: str | Non
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     bodies, token_hash = BodyBuffers(coordinator.pieces), hash_token(admin_token)
-    app.state.service = Service(coordinator, sweeper, metrics, token_hash, public_url, bodies)
+    app.state.service = Service(
+        coordinator, sweeper, metrics, token_hash, public_url, bodies, prepare
+    )
     problems.install_handlers(app)
     app.add_middleware(SlowBodyLimit)
     for router in _ROUTERS:

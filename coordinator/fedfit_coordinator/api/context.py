@@ -14,12 +14,16 @@ from fedfit_coordinator.api.limits import Rates
 from fedfit_coordinator.background import Sweeper
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.paging import Window
+from fedfit_core.creation import NewFederation, Start
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import LARGEST_PIECE_BYTES, StoredPieces
 from fedfit_core.support.errors import Refusal, RefusedError
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
+
+Preparer = Callable[[NewFederation], tuple[NewFederation, Start | None]]
+"""Gives a request that names no model the usual one, with its weights."""
 
 _DEVICE_THREADS = 4
 _UPDATES_IN_MEMORY = 3
@@ -42,6 +46,7 @@ class Service:
     admin_token_hash: str
     public_url: str | None
     bodies: BodyBuffers
+    prepare: Preparer
     rates: Rates = field(default_factory=Rates)
     update_turns: asyncio.Semaphore = field(
         default_factory=lambda: asyncio.Semaphore(_UPDATES_IN_MEMORY)

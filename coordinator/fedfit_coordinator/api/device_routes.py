@@ -31,7 +31,6 @@ from fedfit_core.messages.batches import BatchList, BatchSync
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
-    BACKBONE_HASH_PATTERN,
     LARGEST_PIECE_BYTES,
     LONGEST_WAIT_SECONDS,
     CheckIn,
@@ -47,6 +46,7 @@ from fedfit_core.messages.protocol import (
     TaskReply,
     TaskRequest,
 )
+from fedfit_core.model.teacher import HASH_PATTERN
 from fedfit_core.support.errors import Refusal, RefusedError
 
 joining = guarded_router(guards.joiner, "/v1/device", "device")
@@ -194,7 +194,7 @@ async def upload_update(
 async def download_backbone(
     service: Running,
     device: Caller,
-    hash: Annotated[str, Path(pattern=BACKBONE_HASH_PATTERN)],
+    hash: Annotated[str, Path(pattern=HASH_PATTERN)],
     have: Held = None,
 ) -> Response:
     """A model without its head, by the hash that a downloaded model's `backbones` give."""

@@ -135,7 +135,9 @@ class KeptBatches(KeptStatistics):
             usable.add(INHERITED)
         rows = [one for one in batches.candidates(connection, federation.id) if one.label in usable]
         with _TALLIES.of(federation.public_id) as tally:
-            taken_for = tally.contradictions(connection, rows, federation.policy.clip)
+            taken_for = tally.contradictions(
+                connection, rows, federation.policy.clip, self.spec.full_rung
+            )
             counted = [one for one in rows if one.id not in taken_for]
             mark = wire.digest_of(repr([(one.id, one.label, one.rung) for one in counted]).encode())
             choice = BatchChoice(frozenset(one.id for one in counted), mark, taken_for)
@@ -161,10 +163,12 @@ class KeptBatches(KeptStatistics):
         def pairs_at(rung: int) -> list[Batches]:
             paired = [one for one in real if one.rung <= rung]
             some = paired[:: 1 + len(paired) // MOST_PAIRS]
-            return [part for _, part in batches.read(connection, some)]
+            return [part.joined(self.spec) for _, part in batches.read(connection, some)]
 
         inherited = heads_in(next(iter(earlier.values()), {}))
-        return as_extras(tally.totals(connection, real).heads(self.spec, pairs_at, inherited))
+        return as_extras(
+            tally.totals(connection, self.spec, real).heads(self.spec, pairs_at, inherited)
+        )
 
     def follow_version(
         self, connection: Connection, federation: Federation, state: SharedState

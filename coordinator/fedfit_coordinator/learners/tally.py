@@ -13,6 +13,7 @@ from fedfit_coordinator.methods.screening import Holding, Holdings
 from fedfit_coordinator.methods.solving import Totals
 from fedfit_coordinator.store import batches
 from fedfit_coordinator.store.batches import Stored
+from fedfit_core.messages.federation import FederationSpec
 
 # With fewer batches, reading them takes less time than solving does.
 _WORTH_KEEPING = 256
@@ -24,26 +25,30 @@ class Tally:
         self._totals, self._counted = Totals(), set[Stored]()
         self._holdings: dict[int, tuple[Holdings, set[Stored]]] = {}
 
-    def totals(self, connection: Connection, counted: Collection[Stored]) -> Totals:
+    def totals(
+        self, connection: Connection, spec: FederationSpec, counted: Collection[Stored]
+    ) -> Totals:
         try:
             for _, gone in batches.read(connection, self._counted.difference(counted)):
-                self._totals.add(gone, -1)
+                self._totals.add(gone.joined(spec), -1)
         except LookupError:
             self._totals, self._counted = Totals(), set()
         for _, new in batches.read(connection, set(counted) - self._counted):
-            self._totals.add(new)
+            self._totals.add(new.joined(spec))
         self._counted = set(counted)
         return self._totals
 
     def contradictions(
-        self, connection: Connection, candidates: Collection[Stored], clip: float
+        self, connection: Connection, candidates: Collection[Stored], clip: float, full_rung: int
     ) -> dict[int, int]:
         """By id, each with the class that it looks like.
 
-        The largest rung judges best. A device that lacks it is judged at one that all have run.
+        The full CNN judges best. A device that lacks it is judged at one that all have run.
         """
         owned = [one for one in candidates if one.device_id is not None]
-        rungs = sorted({extreme(one.rung for one in owned) for extreme in (min, max) if owned})
+        rungs = sorted(
+            {max(full_rung, extreme(one.rung for one in owned)) for extreme in (min, max) if owned}
+        )
         self._holdings = {rung: self._followed(connection, owned, rung) for rung in rungs}
         found = {rung: own.contradictions(clip) for rung, (own, _) in self._holdings.items()}
         verdicts = {

@@ -11,6 +11,7 @@ from fedfit_core.formats.wire import Payload, TensorForm, change_forms, check_te
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import TrainingSettings, load_part, settings_of
 from fedfit_core.methods.batches import Batches
+from fedfit_core.methods.statistics import features_at
 from fedfit_core.model.averaging import PartialAverage
 from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.class_rows import ClassRows, head_tensors
@@ -23,6 +24,7 @@ from fedfit_core.model.slicing import (
     widths_of,
 )
 from fedfit_core.model.tensors import Arrays, Widths
+from fedfit_core.model.transformer import TEACHER
 from fedfit_core.support.errors import InputError
 
 __all__ = ["ServerHalf", "SharedState", "Update", "server_half"]
@@ -139,13 +141,17 @@ class ServerHalf(Generic[Settings]):
         return replace(update, payload=replace(payload, arrays=arrays, masks=masks))
 
     def sliced(self, state: SharedState, selection: Selection) -> Payload:
-        ladder = self.spec.ladder
+        ladder = self.spec.ladder[self.spec.full_rung :]
         name = repair_name(ladder.index(dict(selection))) if selection in ladder else None
         if name in state.repairs:
             widths, repair = widths_of(selection), state.repairs[name]
             arrays = repaired_slice(self.spec.blueprint, state.weights, widths, repair)
         else:
             arrays = slice_weights(self.layout, state.weights, selection)
+        if TEACHER in selection:
+            weight, bias = head_tensors(self.spec.blueprint)
+            shape = (len(self.spec.classes), features_at(self.spec, widths_of(selection)))
+            arrays |= {weight: np.zeros(shape, np.float32), bias: 0 * arrays[bias]}
         return Payload.of(self.layout, selection, arrays)
 
 

@@ -89,8 +89,10 @@ class PrivateHeadServer(ServerHalf[HeadSettings]):
     def serve(self, state: SharedState, widths: Widths) -> Payload:
         payload = self.sliced(state, widths)
         if (sums := state.extras.get(CLASS_SUMS)) is not None:
+            # A CNN has no part in the teacher's directions.
+            sums = sums * (projection := self._projection(state, widths)).any(axis=0)
             lengths = np.linalg.norm(sums, axis=1, keepdims=True)
-            weight = _FULL_LOGIT * sums / lengths.clip(1e-9) @ self._projection(state, widths).T
+            weight = _FULL_LOGIT * sums / lengths.clip(1e-9) @ projection.T
             bias = np.where(lengths[:, 0] > 0, 0, -UNTAUGHT_HANDICAP)
             head = (weight.astype(np.float32), bias.astype(np.float32))
             payload.arrays.update(zip(head_tensors(self.spec.blueprint), head, strict=True))

@@ -12,11 +12,11 @@ from fedfit_core.methods.statistics import (
     Matrix,
     Scatter,
     SolvedHead,
-    feature_count,
+    feature_lift,
+    features_at,
     prior_of,
     solve_head,
 )
-from fedfit_core.model.repairs import feature_lift
 
 MOST_PAIRS = 256
 # A mean that is guessed from a smaller rung's is as good as that of so many samples.
@@ -89,7 +89,7 @@ class Totals:
                 more = float(inherited[rung].fit.counts.sum()) / LEAST_SAMPLES
                 squares, freedom = squares * (1 + more / max(1, freedom)), freedom + more
             counts, means = self._with_guesses(spec, rung, counts, means, pairs_at)
-            untapped = feature_count(spec.blueprint, spec.ladder[rung], taps=False)
+            untapped = features_at(spec, spec.ladder[rung], taps=False)
             scatter = Scatter.of_matrix(matrix, squares, freedom)
             heads[rung] = SolvedHead.of(*solve_head(counts, means, scatter, untapped), handicap)
         return heads
@@ -124,7 +124,7 @@ def _lifted(
     small, large = (
         np.concatenate([one.means[at] for one in pairs], dtype=np.float64) for at in (smaller, rung)
     )
-    to_full, from_full = (feature_lift(spec.blueprint, spec.ladder[at]) for at in (smaller, rung))
+    to_full, from_full = (feature_lift(spec, spec.ladder[at]) for at in (smaller, rung))
     inputs, wanted, kept = (
         small - small.mean(axis=0),
         means - small.mean(axis=0),

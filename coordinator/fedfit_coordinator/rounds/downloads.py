@@ -16,7 +16,8 @@ from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.learners.base import ServerLearner
 from fedfit_coordinator.rounds.rules import largest_trained
 from fedfit_coordinator.rounds.tasks import own_lease, staleness_of, task_seed
-from fedfit_coordinator.store import federations, leases, rounds, updates, versions
+from fedfit_coordinator.store import federations, leases, rounds, teachers, updates, versions
+from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.federations import check_rung
 from fedfit_coordinator.store.operations import Operations
 from fedfit_coordinator.store.records import Device, Federation, Round, SharedState, Version
@@ -31,11 +32,14 @@ from fedfit_core.model.blueprint import Model
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import exported_layout
 from fedfit_core.model.slicing import Selection, widths_of
+from fedfit_core.model.teacher import at_size
+from fedfit_core.model.tensors import Arrays
 from fedfit_core.options import ModelRequest
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_export.familiarity import Familiarity, with_familiarity
 from fedfit_export.graph import export_onnx
 from fedfit_export.metadata import Provenance
+from fedfit_export.teacher import ReadPart, with_teacher
 
 FileFormat = Literal["onnx", "safetensors"]
 
@@ -99,9 +103,12 @@ class VersionSlicer:
 
     def backbone_hash(self, rung: int) -> str:
         """Of what it is made from. Its own last bits can differ between replicas' processors."""
-        return hashlib.sha256(f"{self._source_hash}/{rung}".encode()).hexdigest()
+        pruned = max(0, rung - self.federation.spec.full_rung)
+        return hashlib.sha256(f"{self._source_hash}/{pruned}".encode()).hexdigest()
 
     def backbone(self, rung: int) -> bytes:
+        """For the teacher's rungs, that is the full CNN."""
+        rung = max(rung, self.federation.spec.full_rung)
         with self._encoding:
             if rung not in self.backbones:
                 own = self._payload(rung).only(self._backbone_tensors())
@@ -118,22 +125,33 @@ class VersionSlicer:
         weights = {name: self.state.weights[name] for name in self._backbone_tensors()}
         return wire.tensor_hash(weights | self.state.repairs)
 
-    def file(self, request: ModelRequest, kind: FileFormat, known: Collection[str]) -> Download:
+    def file(
+        self, request: ModelRequest, kind: FileFormat, known: Collection[str], read: ReadPart
+    ) -> Download:
         """Empty where its tag is `known`, so that apps which poll cost no export."""
-        spec = self.federation.spec
-        for rung in self._candidates(request):
+        for rung in self._candidates(request, kind):
             empty = self._download(b"", rung, kind)
             if empty.tag in known and not request.max_file_bytes:
                 return empty
-            is_onnx = kind == "onnx"
-            content = (
-                self.onnx(rung) if is_onnx else encode_model(self._model(rung)[0], spec.classes)
-            )
+            content = self._whole(rung, kind, read)
             if len(content) <= (request.max_file_bytes or math.inf):
                 return self._download(content, rung, kind)
         raise InputError(f"no size is within max_file_bytes: rung {rung} has {len(content):,}")
 
+    def _whole(self, rung: int, kind: FileFormat, read: ReadPart) -> bytes:
+        spec = self.federation.spec
+        teacher = spec.blueprint_at(spec.ladder[rung]).teacher
+        if kind == "onnx":
+            file = self.onnx(rung)
+            return with_teacher(file, teacher, spec.blueprint.image, read) if teacher else file
+        model = self._model(rung)[0]
+        if teacher:
+            for stage in range(teacher.architecture.depth + 1):
+                model.weights.update(at_size(read(stage), teacher))
+        return encode_model(model, spec.classes)
+
     def onnx(self, rung: int) -> bytes:
+        """Without the teacher's weights."""
         spec, (model, fit) = self.federation.spec, self._model(rung)
         provenance = Provenance(
             classes=spec.classes,
@@ -180,33 +198,33 @@ class VersionSlicer:
                 self._encoded[key] = encode()
             return self._encoded[key]
 
-    def _candidates(self, request: ModelRequest) -> list[int]:
+    def _candidates(self, request: ModelRequest, kind: FileFormat) -> list[int]:
         """The rungs within every limit that can be told without making the file. Never empty."""
         spec = self.federation.spec
-        exported = exported_layout(spec.blueprint)
-        rungs = list(range(len(spec.ladder)))
+        rungs, parameters = list(range(len(spec.ladder))), exported_parameters(spec)
         if request.rung is None:
-            rungs = rungs[self._trained_rung(0) :]
+            # Weights are for training on, and the teacher cannot be trained.
+            rungs = rungs[self._trained_rung(0 if kind == "onnx" else spec.full_rung) :]
         elif not (rungs := rungs[request.rung : request.rung + 1]):
             raise InputError(f"the ladder has rungs 0 to {len(spec.ladder) - 1}")
         for limit, costs in (
             ("max_macs_fraction", [spec.macs_fraction(widths) for widths in spec.ladder]),
             ("max_macs", [spec.macs(widths) for widths in spec.ladder]),
-            ("max_parameters", [exported.parameters(widths) for widths in spec.ladder]),
+            ("max_parameters", parameters),
         ):
             last, most = rungs[-1], getattr(request, limit) or math.inf
             if not (rungs := [rung for rung in rungs if costs[rung] <= most]):
                 raise InputError(f"no size is within {limit}: rung {last} has {costs[last]:,.10g}")
         most = request.max_file_bytes or math.inf
-        return [r for r in rungs if 4 * exported.parameters(spec.ladder[r]) < most] or rungs[-1:]
+        return [r for r in rungs if 4 * parameters[r] < most] or rungs[-1:]
 
     def _trained_rung(self, at_most: int) -> int:
-        if self.federation.spec.origin.trained:
-            return at_most
-        return largest_trained(self.version.rounds_trained, at_most) or at_most
+        trained = filter(self._is_trained, range(at_most, len(self.federation.spec.ladder)))
+        return next(trained, at_most)
 
     def _is_trained(self, rung: int) -> bool:
-        is_given = self.federation.spec.origin.trained
+        spec = self.federation.spec
+        is_given = spec.origin.trained and rung >= spec.full_rung
         return is_given or largest_trained(self.version.rounds_trained, rung) == rung
 
     def _payload(self, rung: int) -> wire.Payload:
@@ -279,9 +297,11 @@ class Downloads(Operations):
         return slicer.task_model(learner, lease.rung, previous, seed)
 
     def backbone(self, device: Device, hash: str) -> bytes:
-        """One that the federation serves, or one of the device's task."""
+        """One that the federation serves, one of the device's task, or a part of the teacher."""
         with self._reading(device.federation_id) as (connection, federation):
             spec, slicer = federation.spec, None
+            if spec.teacher and hash in spec.teacher.parts:
+                return teachers.load(connection, federation.id, hash)
             served = map(learner_of(spec).served_backbones, range(len(spec.ladder)))
             if candidates := [one for own in served for one in own]:
                 slicer = self._latest.slicer(connection, federation)
@@ -309,7 +329,7 @@ class Downloads(Operations):
             number = federation.version if request.version is None else request.version
             version = versions.get_kept(connection, federation.id, number)
             slicer = self._latest.slicer(connection, federation, version)
-        return slicer.file(request, kind, known)
+        return slicer.file(request, kind, known, teacher_reader(self._database, slicer.federation))
 
     def _base_of(
         self, connection: Connection, federation: Federation, round_: Round
@@ -324,3 +344,22 @@ class Downloads(Operations):
 def require_whole_model(spec: FederationSpec) -> None:
     if not method_named(spec.method).has_whole_model:
         raise InputError(f"method {spec.method!r} has no whole shared model: export on a device")
+
+
+def teacher_reader(database: Database, federation: Federation) -> ReadPart:
+    names = federation.spec.teacher.parts if federation.spec.teacher else ()
+
+    def read(stage: int) -> Arrays:
+        with database.read() as connection:
+            return wire.decode(teachers.load(connection, federation.id, names[stage]))[0].arrays
+
+    return read
+
+
+def exported_parameters(spec: FederationSpec) -> list[int]:
+    """For each rung."""
+    teachers_, exported = spec.ladder[: spec.full_rung], exported_layout(spec.blueprint)
+    return [
+        *(exported_layout(spec.blueprint_at(widths)).parameters() for widths in teachers_),
+        *map(exported.parameters, spec.ladder[spec.full_rung :]),
+    ]

@@ -91,6 +91,10 @@ def named(connection: Connection, name: str, *, lock: bool = False) -> Federatio
     return _from_row(row)
 
 
+def exists(connection: Connection, name: str) -> bool:
+    return connection.scalar(select(federations.c.id).where(federations.c.name == name)) is not None
+
+
 def page(connection: Connection, window: Window) -> Page[Federation]:
     rows, following = read_page(connection, select(federations), federations.c.id, window)
     return Page(items=list(map(_from_row, rows)), next=following)
@@ -143,7 +147,8 @@ def load_channel_use(connection: Connection, federation_id: int, full: Widths) -
 
 def with_channels_counted(counts: Counts, selections: Iterable[Selection]) -> Counts:
     for selection in selections:
-        for group, kept in selection.items():
+        for group in selection.keys() & counts.keys():
+            kept = selection[group]
             counts[group][slice(kept) if isinstance(kept, int) else list(kept)] += 1
     return counts
 

@@ -111,6 +111,14 @@ repairs = _table(
     Column("payload", LargeBinary, nullable=False),
 )
 
+teacher_parts = _table(
+    "teacher_parts",
+    _owner("federation_id", "federations"),
+    Column("hash", Text, nullable=False),
+    Column("payload", LargeBinary, nullable=False),
+    UniqueConstraint("federation_id", "hash"),
+)
+
 tokens = _table(
     "tokens",
     Column("role", Text, nullable=False),

@@ -15,6 +15,8 @@ from fedfit_core.model.blueprint import Blueprint, Node, layout_of
 from fedfit_core.model.layers import BatchNorm, Conv, GroupNorm, LayerNorm, Linear, PRelu
 from fedfit_core.model.operations import IMAGE, Activation
 from fedfit_core.model.tensors import WEIGHT, Shape
+from fedfit_core.model.transformer import Transformer
+from fedfit_core.support.errors import InputError
 from fedfit_export.graph import value_name
 
 FILTER_AXES = (2, 3, 1, 0)
@@ -131,6 +133,8 @@ class Forward:
                     tape.reshape(one.arranged(tape, x.places), -1, one.channels) for one in inputs
                 ]
                 return x.holding(tape.reshape(tape.join(parts), x.places.size, -1))
+            case Transformer():
+                raise InputError("a teacher cannot be trained")
 
     def _layer(self, node: Conv | Linear, x: Map, sides: Shape) -> Map:
         tape, scale = self._tape, self._output_scales.get(node.name, 1)

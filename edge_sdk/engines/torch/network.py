@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from edge_sdk.data.examples import Examples
+from edge_sdk.engines.torch.transformer import TransformerModule
 from fedfit_core.formats.model_file import torch_name
 from fedfit_core.model import operations as ops
 from fedfit_core.model.blueprint import ImageFormat, Model, Node
@@ -26,6 +27,7 @@ from fedfit_core.model.layers import (
 from fedfit_core.model.operations import IMAGE
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.model.tensors import WEIGHT, Arrays, Shape, Widths
+from fedfit_core.model.transformer import Transformer
 from fedfit_export.inputs.signals.front_ends import open_front_end
 
 SliceIndex = Mapping[str, Mapping[str, tuple[Any, ...]]]
@@ -265,4 +267,6 @@ def _layer(node: Node, source: Shape) -> nn.Module | None:
             return nn.LayerNorm(source[0], node.epsilon)
         case PRelu():
             return nn.PReLU(source[0])
+        case Transformer():
+            return TransformerModule(node, source[0])
     return weightless_layer(node)

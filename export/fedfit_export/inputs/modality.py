@@ -144,8 +144,8 @@ class Modality(ABC):
         return [list(self.shape), self.resize]
 
     @abstractmethod
-    def encode(self, examples: Samples) -> tuple[str, bytes]:
-        """A suffix and a file, from which `examples` gives this batch back exactly."""
+    def encode(self, examples: Samples, *, is_exact: bool = True) -> tuple[str, bytes]:
+        """A suffix and a file, from which `examples` gives this batch back, or nearly so."""
 
     @abstractmethod
     def with_thumbnails(

@@ -28,13 +28,13 @@ export const now = () => Date.now() / 1000 + clockOffset;
 
 export const federationPath = (name) => `federations/${encodeURIComponent(name)}`;
 
-export async function send(method, path, query = {}, body = undefined) {
+export async function send(method, path, query = {}, body = undefined, patienceMs = PATIENCE_MS) {
   if (!/^[!-~]+$/.test(token.get())) throw new Problem(401, "a token has no spaces or accents");
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
   const isChange = method !== "GET";
   // For the answer's head only: a model may take far longer to arrive.
   const patience = new AbortController();
-  const timer = setTimeout(() => patience.abort(), PATIENCE_MS);
+  const timer = setTimeout(() => patience.abort(), patienceMs);
   const headers = {
     Authorization: `Bearer ${token.get()}`,
     ...(body && { "Content-Type": "application/json" }),

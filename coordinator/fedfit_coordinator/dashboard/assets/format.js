@@ -34,8 +34,10 @@ export const state = (federation) =>
     ? "finishing round"
     : (["finished", "paused", "resting"].find((state) => federation[state]) ?? "running");
 
-export const shareOfSize = (share) => (share >= 1 ? "Full size" : `${figure(+(100 * share).toPrecision(2))}% size`);
-export const size = (ladder, rung) => shareOfSize(ladder[rung].macs / ladder[0].macs);
+export const shareOfSize = (share) =>
+  share > 1 ? "Teacher" : share === 1 ? "Full size" : `${figure(+(100 * share).toPrecision(2))}% size`;
+export const size = (ladder, rung) =>
+  ladder[rung].is_teacher ? `Teacher, ${ladder[rung].pixels} px` : shareOfSize(ladder[rung].macs_fraction);
 
 // Double quotes are the only ones that every shell takes.
 export const command = (...words) => words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `"${word}"`)).join(" ");

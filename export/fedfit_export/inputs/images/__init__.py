@@ -28,8 +28,7 @@ class ImageModality(Modality):
         return f"{self.shape[0]} x {self.shape[1]} pixels"
 
     def facts(self) -> dict[str, str]:
-        rule = "" if self.resize == "crop" else f", resized by {self.resize}"
-        return {"images": " x ".join(map(str, self.shape)) + rule}
+        return {"images": f"{' x '.join(map(str, self.shape))}, resized by {self.resize}"}
 
     def decode(self, sample: SampleLike) -> Samples:
         if isinstance(sample, np.ndarray) and sample.dtype == np.uint8:
@@ -66,8 +65,8 @@ class ImageModality(Modality):
         return [
             f"cropping to {self.describe()} drops over "
             f"{1 - LITTLE_KEPT:.0%} of most images ({self.much_cropped:,} of {total:,}). To keep "
-            "the whole picture, create the federation with --resize pad, or with an --image-size "
-            "HEIGHTxWIDTH of their shape"
+            "the whole picture, create the federation with --resize stretch, or with an "
+            "--image-size HEIGHTxWIDTH of their shape"
         ]
 
     def open_feed(self, rate: float | None) -> Feed:
@@ -107,10 +106,11 @@ class ImageModality(Modality):
 
         return synthetic_images(self.shape, count)
 
-    def encode(self, examples: Samples) -> tuple[str, bytes]:
-        from fedfit_export.inputs.images.decoding import encode_png
+    def encode(self, examples: Samples, *, is_exact: bool = True) -> tuple[str, bytes]:
+        from fedfit_export.inputs.images.decoding import encode_jpeg, encode_png
 
-        return "png", encode_png(examples.reshape(self.shape))
+        pixels = examples.reshape(self.shape)
+        return ("png", encode_png(pixels)) if is_exact else ("jpg", encode_jpeg(pixels))
 
     def with_thumbnails(
         self, examples: Iterable[tuple[Samples, int]], *, from_one_file: bool

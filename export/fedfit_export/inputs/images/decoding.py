@@ -204,8 +204,16 @@ def _from_array(array: NDArray[Any], order: ChannelOrder) -> Image.Image:
 
 
 def encode_png(pixels: Samples) -> bytes:
-    encoded = io.BytesIO()
-    Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).save(encoded, "PNG")
+    return _encode(pixels, "PNG")
+
+
+def encode_jpeg(pixels: Samples) -> bytes:
+    return _encode(pixels, "JPEG", quality=92, subsampling=0, optimize=True)
+
+
+def _encode(pixels: Samples, kind: str, **options: Any) -> bytes:
+    picture = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+    picture.save(encoded := io.BytesIO(), kind, **options)
     return encoded.getvalue()
 
 

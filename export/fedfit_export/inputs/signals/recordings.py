@@ -87,7 +87,7 @@ class RecordingModality(Modality):
     def signature(self) -> list[object]:
         return [*super().signature, self.signal.model_dump_json()]
 
-    def encode(self, examples: Samples) -> tuple[str, bytes]:
+    def encode(self, examples: Samples, *, is_exact: bool = True) -> tuple[str, bytes]:
         np.save(buffer := io.BytesIO(), examples)
         return "npy", buffer.getvalue()
 

@@ -32,6 +32,13 @@ def upgrade() -> None:
         "leases", sa.Column("learner", sa.Text(), nullable=False, server_default="gradients")
     )
     _add_batches()
+    _create(
+        "teacher_parts",
+        _link("teacher_parts", "federation_id", "federations", nullable=False),
+        sa.Column("hash", sa.Text(), nullable=False),
+        sa.Column("payload", sa.LargeBinary(), nullable=False),
+        unique=("federation_id", "hash"),
+    )
     connection = op.get_bind()
     for id_, *texts in connection.execute(
         sa.text("SELECT id, spec, policy FROM federations")
