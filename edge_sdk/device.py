@@ -243,6 +243,10 @@ class Device:
             if lacking := [name for name in names if name in self._state.saved.waiting]:
                 logger.warning("%s does not know %s: too few images", target, ", ".join(lacking))
         if target.suffix.lower() == ".safetensors":
+            if saved and saved.is_earlier:
+                raise InputError(
+                    "while a new network is on trial, a model is exported only as .onnx"
+                )
             from fedfit_core.formats.model_file import encode_model
             from fedfit_export.graph import model_in
 

@@ -88,13 +88,14 @@ Label = Annotated[
 FederationName = Annotated[
     str, Field(min_length=1, max_length=64), AfterValidator(_federation_name)
 ]
+ImageSize = Annotated[Side | tuple[Side, Side], BeforeValidator(_from_sides)]
 MacsShare = Annotated[float, BeforeValidator(_from_fraction), Field(gt=0, le=1)]
 """Of the full model's multiply-accumulates."""
 
 
 class InputChoice(StrictRecord):
     input: InputKind = Field(default="image", description="What the model classifies")
-    image_size: Annotated[Side | tuple[Side, Side], BeforeValidator(_from_sides)] = Field(
+    image_size: ImageSize = Field(
         default=32, description="A side, or as in 48x96; 192 for the usual pre-trained model"
     )
     resize: ResizeRule | None = Field(
@@ -278,6 +279,16 @@ class FederationOptions(InputChoice, Policy):
     secure_aggregation: StrictBool = Field(
         default=False, description="Show the coordinator only sums of three devices or more"
     )
+
+
+class NetworkChoice(StrictRecord):
+    """What an upgrade can say beside the model. Each is as in `FederationOptions`."""
+
+    image_size: ImageSize = Field(default=192, description="A side, or as in 48x96")
+    resize: ResizeRule | None = Field(default=None, description="By default stretch")
+    channels: int = Field(default=3, ge=1, le=3, description="1 for grey, 3 for colour")
+    sizes: tuple[MacsShare, ...] = Field(default=(), max_length=16, description="Such as 1,1/4")
+    teacher: StrictBool = Field(default=True, description="A large network above the pruned sizes")
 
 
 class ModelRequest(StrictRecord):

@@ -20,10 +20,14 @@ class BatchLists(Operations):
     _settling: Settling
 
     def sync(self, device: Device, request: BatchSync) -> BatchList:
-        if request.withdrawals or request.claims:
+        with self._database.read() as connection:
+            forgets = request.forgets_earlier and batches.has_retired(connection, device.id)
+        if request.withdrawals or request.claims or forgets:
             with self._changing(device.federation_id) as (connection, federation, _):
                 batches.claim(connection, device, request.family, request.claims)
                 batches.withdraw(connection, device, request.family, request.withdrawals)
+                if forgets:
+                    batches.withdraw_retired(connection, device.id)
                 federations.revise(connection, federation)
             self._settling.settle(device.federation_id)
         with self._reading(device.federation_id) as (connection, federation):

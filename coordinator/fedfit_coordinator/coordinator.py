@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fedfit_coordinator.admin.access import Access
 from fedfit_coordinator.admin.federations import Administration
 from fedfit_coordinator.admin.inspection import Inspection
+from fedfit_coordinator.admin.upgrades import Upgrades
 from fedfit_coordinator.admin.validation import Validation
 from fedfit_coordinator.batch_lists import BatchLists
 from fedfit_coordinator.channels.masked import Groups
@@ -34,7 +35,8 @@ class Coordinator:
         self.inspection = Inspection(database, clock)
         self.listings = Listings(database, clock)
         self.access = Access(database, clock, settling)
-        self.registry = Registry(database, clock)
+        self.upgrades = Upgrades(database, clock)
+        self.registry = Registry(database, clock, self.upgrades.review)
         self.leasing = Leasing(database, clock, silence_seconds)
         self.downloads = Downloads(database, clock, latest)
         self.uploads = Uploads(database, clock, silence_seconds)

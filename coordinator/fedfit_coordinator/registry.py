@@ -1,6 +1,8 @@
 """Enrol devices, recognise them by their tokens, and take in their reports."""
 
 import hmac
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import Connection
@@ -22,7 +24,11 @@ from fedfit_core.support.errors import Cause, Refusal, RefusedError
 from fedfit_core.support.wording import amount
 
 
+@dataclass
 class Registry(Operations):
+    _on_report: Callable[[int], None]
+    """Takes the federation's id."""
+
     def device_for(self, credential: str) -> Device:
         """`credential` is a device token, and after a dot the key of its run."""
         token, _, run_key = credential.partition(".")
@@ -88,6 +94,8 @@ class Registry(Operations):
             values = {"report": report.model_dump(), "reported_version": counted}
             devices.record_contact(connection, device, now, **values)
             federations.count_on(connection, federation.id, served_bytes=report.download_bytes)
+        if federation.serving_version is not None:
+            self._on_report(federation.id)
 
     def _admit(
         self, connection: Connection, federation: Federation, key: str, code: Refusal, **fields: Any

@@ -34,7 +34,7 @@ class BatchRecorder:
         self._spec, self._state, self._dataset = enrolment.spec, state, dataset
         self._ledger, self._secret = state.batches, state.saved.secret
         self.family = hashlib.sha256(
-            f"{enrolment.federation_id}/{self._secret}".encode()
+            f"{enrolment.federation_id}{self._spec.network_id}/{self._secret}".encode()
         ).hexdigest()[:32]
 
     @property
@@ -180,6 +180,7 @@ class BatchKeeper(BatchRecorder):
             stamp="" if withdrawals else self._stamp,
             withdrawals=tuple(withdrawals[:_MOST_AT_ONCE]),
             claims=tuple(claims[:_MOST_AT_ONCE]),
+            forgets_earlier=book.forgets_earlier,
         )
 
     def _learn(self, listed: tuple[ListedBatch, ...], set_aside: str | None) -> None:

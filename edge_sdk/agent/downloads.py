@@ -123,6 +123,9 @@ class Downloads:
         backbones = self._backbones_of(model)
         return None if backbones is None else Served(model, *backbones[:1])
 
+    def before_upgrade(self, rung: int) -> bytes:
+        return self._transport.download_earlier_model(self._token, rung)
+
     def last_served(self, rung: int | None = None) -> Served | None:
         """From the state folder, if it is there and of that rung."""
         state, shared = self._state, self._state.saved.shared

@@ -6,7 +6,9 @@ A credential is never given up before its replacement is on disk.
 import hashlib
 import logging
 import secrets
+from typing import Any
 
+from edge_sdk.agent.upgrade import changes_for
 from edge_sdk.connection.transport import Transport
 from edge_sdk.state.class_changes import adopt, labels_with_all_names
 from edge_sdk.state.folder import StateFolder
@@ -100,8 +102,7 @@ class Membership:
                 "give this device a join token"
             ) from refusal
         enrolment = self._request(key := secrets.token_urlsafe(32), self._state.saved.enrolment)
-        adopt(
-            self._state,
+        self._adopt(
             enrolment,
             key=key,
             join_token_hash=self._token_hash,
@@ -117,7 +118,7 @@ class Membership:
             # The key goes to disk first, so that a lost reply cannot leave a second device behind.
             state.commit(key=state.saved.key)
         enrolment = self._request(state.saved.key, state.saved.enrolment)
-        adopt(state, enrolment, join_token_hash=self._token_hash)
+        self._adopt(enrolment, join_token_hash=self._token_hash)
         return enrolment
 
     def _request(self, key: str, earlier: Enrolment | None) -> Enrolment:
@@ -166,13 +167,17 @@ class Membership:
             logger.warning(
                 "%s is a copy of another device's state, and now a device itself", state.path
             )
-            adopt(state, enrolment := own, key=run.key, pending=None)
+            self._adopt(enrolment := own, key=run.key, pending=None)
         state.commit(run_confirmed=True)
         if reply.roster_id != enrolment.spec.roster_id:
             spec = self._transport.read_spec(enrolment.device_token)
-            logger.info("an admin has changed the classes")
-            adopt(state, enrolment := enrolment.model_copy(update={"spec": spec}))
+            logger.info("an admin has changed the classes or the network")
+            self._adopt(enrolment := enrolment.model_copy(update={"spec": spec}))
         return enrolment
+
+    def _adopt(self, enrolment: Enrolment, **changes: Any) -> None:
+        with self._state.changing:
+            adopt(self._state, enrolment, **changes | changes_for(self._state, enrolment.spec))
 
 
 def with_way_back(error: RefusedError) -> RefusedError:

@@ -48,7 +48,7 @@ def _rebuild(setup: Setup, supervisor: Supervisor, *, online: bool, is_quick: bo
         participant.load(path, skip_strays=True)
         may_train = not (is_quick or supervisor.obstacle())
         has_rebuilt = participant.personalise(online=online, may_train=may_train) is not None
-        if state.batches.book.forgotten and not is_quick:
+        if (state.batches.book.forgotten or state.batches.book.forgets_earlier) and not is_quick:
             # If it cannot be told now, the next run tells it.
             with suppress(FedfitError):
                 participant.sync()

@@ -123,7 +123,11 @@ class Loop:
             remember_data(self._state, path)
         # Not before, as whatever has worked in earlier runs, this one's data may be a mistake.
         run.record.training |= self._state.saved.rounds_trained > 0
-        participant = setup.participant(setup.membership.start_run(), self.supervisor)
+        network_id, enrolment = self._state.saved.spec.network_id, setup.membership.start_run()
+        if self._given and network_id != enrolment.spec.network_id:
+            # Arrays are stored at the input's size, which an upgrade may have changed.
+            path = self._given.path(setup.local.modality, label_of)
+        participant = setup.participant(enrolment, self.supervisor)
         self._actions = Actions(run, participant, path, self.supervisor, self._clock, self._emit)
         try:
             self._actions.begin()

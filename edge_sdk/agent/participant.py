@@ -313,7 +313,7 @@ class Participant:
         if not online:
             last = downloads.last_served()
             return last and self.personaliser.personalise(
-                lambda _: last, downloads.last_served, may_train=may_train
+                lambda _: last, downloads.last_served, None, may_train=may_train
             )
 
         self.sync()
@@ -321,9 +321,14 @@ class Participant:
         def fetch(rung: int) -> Served | None:
             return (has_latest and downloads.last_served(rung)) or downloads.served(rung)
 
-        if result := self.personaliser.personalise(fetch, fetch, may_train=may_train):
+        fetches = (fetch, fetch, downloads.before_upgrade)
+        if result := self.personaliser.personalise(*fetches, may_train=may_train):
             self._personal = result
             self._send_report(result, downloads.fetched_bytes - before)
+            # That report may have ended the trial.
+            latest = result.served.is_on_trial and downloads.served(result.served.rung)
+            if latest and not latest.facts.is_on_trial:
+                return self.personalise(may_train=may_train)
         return result
 
     def result(self, rounds: int, progress: Progress) -> TrainingResult:
@@ -340,7 +345,7 @@ class Participant:
             privacy=self._spec.privacy,
             epsilon_spent=self._channel.stage.epsilon_spent,
             caution=progress.caution,
-            macs_fraction=self._spec.macs_fraction(personal.info.widths),
+            macs_fraction=self.personaliser.macs_fraction(personal.info),
             waiting=self._state.saved.waiting,
             set_aside=self._state.batches.book.set_aside,
         )

@@ -58,6 +58,7 @@ class Transport(Protocol):
 
     def download_task_model(self, token: str, task_id: int, limit: int) -> bytes: ...
     def download_backbone(self, token: str, hash: str, limit: int) -> bytes: ...
+    def download_earlier_model(self, token: str, rung: int) -> bytes: ...
     def upload_update(
         self,
         token: str,
@@ -115,6 +116,9 @@ class HttpTransport:
 
     def download_backbone(self, token: str, hash: str, limit: int) -> bytes:
         return self._download(f"v1/device/backbones/{hash}", token, limit)
+
+    def download_earlier_model(self, token: str, rung: int) -> bytes:
+        return self._transfers.download("v1/device/earlier-model", token, wire.MAX_BYTES, rung=rung)
 
     def upload_update(
         self,

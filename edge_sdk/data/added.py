@@ -7,16 +7,18 @@ of the federation's classes has to touch the files.
 import hashlib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from edge_sdk.data.examples import MOST_FRAMES, UNLABELLED
 from edge_sdk.data.sources import Source
 from edge_sdk.state.files import write_atomically, writing
 from fedfit_core.support.classes import REMOVED, ClassIndex
 from fedfit_export.inputs import Modality
-from fedfit_export.inputs.samples import Samples
+from fedfit_export.inputs.samples import SampleLike, Samples
 
 logger = logging.getLogger(__name__)
 
@@ -40,31 +42,22 @@ def save_added(folder: Path, modality: Modality, examples: Samples, label: int) 
     earlier = _copies(stem := _stem(folder, examples))
     suffix, content = modality.encode(examples, is_exact=label != UNLABELLED)
     write_atomically(path := stem.with_suffix(f".{label}.{suffix}"), content)
-    _delete([file for file in earlier if file != path])
+    remove_files([file for file in earlier if file != path])
     if suffix == "jpg" and len(frames := list(folder.glob("*/*.jpg"))) > MOST_FRAMES:
         # Many at once, as all that was made from them has to be made again.
         oldest = sorted(frames, key=lambda one: Source.of(str(one), None).modified_at)
-        _delete(oldest[: MOST_FRAMES // 4])
+        remove_files(oldest[: MOST_FRAMES // 4])
         logger.info("keeping %d frames at most, so the oldest quarter has gone", MOST_FRAMES)
     return path
 
 
-def frame_in(folder: Path, sample: object) -> Path | None:
-    """If it is the path of an added frame. That is stored roughly, so its pixels cannot find it."""
+def files_of(folder: Path, sample: SampleLike, modalities: Iterable[Modality]) -> list[Path]:
+    """Those that hold it, as any of these decodes it. The sample may be such a file itself."""
     file = Path(sample).absolute() if isinstance(sample, str | Path) else None
-    is_frame = file and file.suffix == ".jpg" and file.parent.parent == folder
-    return file if is_frame and file and file.exists() else None
-
-
-def remove_file(file: Path) -> None:
-    with writing(file):
-        file.unlink(missing_ok=True)
-
-
-def remove_added(folder: Path, pixels: Samples) -> bool:
-    """False if it is not there."""
-    _delete(found := _copies(_stem(folder, pixels)))
-    return bool(found)
+    if file and file.parent.parent == folder and _NAME.fullmatch(file.name) and file.exists():
+        return [file]
+    stems = (_stem(folder, np.stack(list(one.examples(sample)))) for one in modalities)
+    return [file for stem in stems for file in _copies(stem)]
 
 
 def list_added(folder: Path, labels: Labels, classes: ClassIndex) -> list[Source]:
@@ -112,9 +105,10 @@ def _copies(stem: Path) -> list[Path]:
     return list(stem.parent.glob(f"{stem.name}.*.*"))
 
 
-def _delete(files: Sequence[Path]) -> None:
+def remove_files(files: Sequence[Path]) -> None:
     for file in files:
-        remove_file(file)
+        with writing(file):
+            file.unlink(missing_ok=True)
 
 
 def _files(folder: Path) -> list[Path]:

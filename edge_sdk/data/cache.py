@@ -41,7 +41,10 @@ from fedfit_export.inputs import Modality
 _FORMAT = 4
 _FRAME = "|frame"
 FORGOTTEN = "forgotten"
-"""This file says that a sample has gone for good, until the app has acted on that."""
+"""This file says that a sample has gone for good, until the app has acted on that.
+
+It is empty if none of them had a label.
+"""
 _BARRED = "forgotten after this state folder was backed up. To use one after all, add it again"
 
 # So that a long first pass, if it is interrupted, need not start again.
@@ -61,6 +64,9 @@ class _Entry(NamedTuple):
     @property
     def ids(self) -> list[int]:
         return [one - 2**63 * self.is_frame for one in map(id_of, self.thumbnails, self.checksums)]
+
+    def is_of(self, file: Source) -> bool:
+        return self.stamp.partition("|")[0] == file.stamp
 
     @property
     def is_frame(self) -> bool:
@@ -104,6 +110,10 @@ class SampleCache:
         """
         index = self._read_index()
         dropped = self._drop_outdated(index, sources, verify, is_complete)
+        if not index.entries:
+            # An upgrade changes the pixels, so only the files can show what has gone since.
+            earlier = self._read_index(of_any_shape=True).entries.items()
+            dropped |= {path: one for path, one in earlier if not one.is_of(Source.of(path, None))}
         # Removed samples leave dead rows. Start afresh when they are most of the file.
         is_sparse = index.rows > 2 * sum(entry.rows for entry in index.entries.values())
         if is_sparse and index.entries.keys() <= {source.path for source in sources}:
@@ -147,7 +157,7 @@ class SampleCache:
             for path, entry in list(index.entries.items()):
                 file.seek(entry.first_row * size)
                 if not (is_complete or path in stamps):
-                    is_current = entry.stamp.partition("|")[0] == Source.of(path, None).stamp
+                    is_current = entry.is_of(Source.of(path, None))
                 else:
                     is_current = stamps.get(path) == entry.stamp and bool(entry.checksums)
                 if not is_current or (verify and not self._is_intact(entry, file)):
@@ -254,11 +264,11 @@ class SampleCache:
             warnings=tuple(self._modality.warnings_for(len(rows))),
         )
 
-    def _read_index(self) -> _Index:
+    def _read_index(self, *, of_any_shape: bool = False) -> _Index:
         try:
             signature, name, rows, entries = json.loads(self._index_path.read_bytes())
             is_whole = (self._folder / name).stat().st_size >= rows * self._row_bytes
-            if signature == self._signature and is_whole:
+            if of_any_shape or (signature == self._signature and is_whole):
                 return _Index(name, rows, {path: _Entry(*entry) for path, entry in entries.items()})
         except (OSError, ValueError, TypeError, AttributeError):
             pass
@@ -266,8 +276,9 @@ class SampleCache:
 
     def _save(self, pixel_file: BinaryIO, index: _Index, dropped: Iterable[_Entry]) -> None:
         kept = {checksum for entry in index.entries.values() for checksum in entry.checksums}
-        if not all(kept.issuperset(entry.checksums) for entry in dropped):
-            (self._folder / FORGOTTEN).touch()
+        if gone := [entry for entry in dropped if not kept.issuperset(entry.checksums)]:
+            with (self._folder / FORGOTTEN).open("a") as marker:
+                marker.write("labelled" * any(set(one.labels) != {UNLABELLED} for one in gone))
         pixel_file.flush()
         os.fsync(pixel_file.fileno())
         content = [self._signature, index.pixel_file, index.rows, index.entries]

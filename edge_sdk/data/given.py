@@ -168,15 +168,17 @@ def _write_archive(path: Path, raw: IO[bytes], modality: Modality, labels: list[
 
 
 class GivenData:
-    """Writes the archive again if it is lost or damaged, unless the data can be read only once."""
+    """Writes the archive again if it is lost or outdated, unless the data can be read only once."""
 
     def __init__(self, data: DataLike, archive: Path, progress: OnProgress) -> None:
         self._data, self._archive, self._progress = data, archive, progress
         self._written: Source | None = None
         self._failure: Exception | None = None
+        self._signature: list[object] = []
 
     def path(self, modality: Modality, class_index: Labeller) -> Location:
-        is_whole = self._written == Source.of(str(self._archive), None)
+        is_alike, self._signature = self._signature == modality.signature, modality.signature
+        is_whole = is_alike and self._written == Source.of(str(self._archive), None)
         if is_whole or (self._written and isinstance(self._data, Iterator)):
             return self._archive
         if self._failure and isinstance(self._data, Iterator):

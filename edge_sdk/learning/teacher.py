@@ -17,6 +17,10 @@ from fedfit_core.support.errors import StateError
 from fedfit_export.teacher import StagedTeacher, with_teacher
 
 
+class DamagedTeacherError(StateError):
+    pass
+
+
 @dataclass(frozen=True)
 class TeacherFiles:
     teacher: Teacher
@@ -36,7 +40,9 @@ class TeacherFiles:
         file = self.files[stage]
         if (content := Blobs(file.parent).read(file.name)) is None:
             file.unlink(missing_ok=True)
-            raise StateError("a part of the teacher was damaged, and has to be fetched again")
+            raise DamagedTeacherError(
+                "a part of the teacher was damaged, and has to be fetched again"
+            )
         return wire.decode(content)[0].arrays
 
     def open(self, widths: Widths, threads: int, *, stays_open: bool = False) -> StagedTeacher:

@@ -214,6 +214,8 @@ class Dataset:
         if not (marker := state.image_cache / FORGOTTEN).exists():
             return False
         with state.changing, writing(marker):
+            if self._spec.network_id and marker.read_bytes():
+                state.batches.change(forgets_earlier=True)
             pending = state.saved.pending and self._learner.after_forgetting(state.saved.pending)
             state.commit(model=state.saved.withdrawn_model, pending=pending, lesson=None)
             marker.unlink()

@@ -4,6 +4,7 @@ A correction takes a few forward passes, so it needs no worker and waits for no 
 personal model learns from it, and under a frozen backbone that one is made at once.
 """
 
+import io
 import logging
 import math
 import threading
@@ -13,6 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, repeat
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -20,17 +22,16 @@ from edge_sdk.budget import Budget, serving_limits
 from edge_sdk.data.added import (
     AddedImage,
     describe_added,
-    frame_in,
+    files_of,
     index_of,
-    remove_added,
-    remove_file,
+    remove_files,
     save_added,
 )
 from edge_sdk.data.examples import UNLABELLED
-from edge_sdk.learning.teacher import TeacherFiles
+from edge_sdk.learning.teacher import DamagedTeacherError, TeacherFiles
 from edge_sdk.state.blobs import MODEL_SUFFIX
 from edge_sdk.state.folder import StateFolder
-from edge_sdk.state.saved import SavedModel
+from edge_sdk.state.saved import Opinion, SavedModel
 from fedfit_core.methods import settings_of
 from fedfit_core.model.tensors import Widths
 from fedfit_core.support.errors import DataError, FedfitError
@@ -45,7 +46,7 @@ logger = logging.getLogger(__name__)
 _GATHERING_SECONDS = 0.5
 _MOST_WINDOWS = 64
 # Below this, the model in use is in doubt. It is surer of any correction.
-_SURE = 0.68
+_SURE = 0.7
 
 
 class LocalModel:
@@ -77,6 +78,10 @@ class LocalModel:
     @property
     def modality(self) -> Modality:
         return modality_of(self.state.saved.spec.blueprint.image, self._channel_order)
+
+    @property
+    def _earlier_modalities(self) -> list[Modality]:
+        return [modality_of(one, self._channel_order) for one in self.state.saved.earlier_inputs]
 
     def read(self) -> bytes | None:
         """The ONNX file. An offline device is better off with an oversized one than with none."""
@@ -120,9 +125,10 @@ class LocalModel:
         with self._loading:
             saved = self.state.saved.model
             if saved and saved.file != self._loaded_file and (content := self.read()):
-                predictor = self._open(content)
-                predictor.teacher = self._teacher_for(saved)
-                self.predictor, self._loaded_file = predictor, saved.file
+                with suppress(DamagedTeacherError):
+                    predictor = self._open(content)
+                    predictor.teacher = self._teacher_for(saved)
+                    self.predictor, self._loaded_file = predictor, saved.file
             return self.predictor
 
     def unload(self) -> None:
@@ -134,20 +140,21 @@ class LocalModel:
         model = self.state.saved.model
         if first.confidence >= _SURE or not (model and model.opinion) or model.is_withdrawn:
             return first
+        with suppress(DamagedTeacherError):
+            if predictor := self._open_opinion(model.opinion):
+                return replace(predictor.predict(sample), is_second_opinion=True)
+        return first
+
+    def _open_opinion(self, opinion: Opinion) -> Predictor | None:
         with self._loading:
-            if not (self._opinion and self._opinion[0] == model.opinion.file):
-                if not (content := self.state.read_blob(model.opinion.file)):
-                    return first
-                self._opinion = (model.opinion.file, self._open(content))
+            if not (self._opinion and self._opinion[0] == opinion.file):
+                if not (content := self.state.read_blob(opinion.file)):
+                    return None
+                self._opinion = (opinion.file, self._open(content))
             predictor = self._opinion[1]
-            predictor.teacher = self._staged(
-                predictor.info.widths, stays_open=model.opinion.stays_open
-            )
-        return (
-            replace(predictor.predict(sample), is_second_opinion=True)
-            if predictor.teacher
-            else first
-        )
+            teacher = self._staged(predictor.info.widths, stays_open=opinion.stays_open)
+            predictor.teacher = teacher or predictor.teacher
+        return predictor if teacher else None
 
     def _open(self, content: bytes) -> Predictor:
         return Predictor(content, threads=self._threads, channel_order=self._channel_order)
@@ -164,14 +171,19 @@ class LocalModel:
             return None
         key = (files, widths, stays_open)
         if not (self._teacher and self._teacher[0] == key):
-            self._teacher = (key, files.open(widths, self._threads, stays_open=stays_open))
+            teacher = files.open(widths, self._threads, stays_open=stays_open)
+            # Now, so that no prediction has to wait for that, or meets a damaged part.
+            for stage in files.teacher.stages if stays_open else ():
+                teacher.session(stage)
+            self._teacher = (key, teacher)
         return self._teacher[1]
 
     def add(self, sample: SampleLike, label: int) -> None:
-        state, examples = self.state, self._decoded(sample)
+        state, sample = self.state, self._readable_again(sample)
+        examples = self._decoded(sample)
+        earlier = files_of(state.added_images, sample, self._earlier_modalities)
         file = save_added(state.added_images, self.modality, examples, label)
-        if (frame := frame_in(state.added_images, sample)) and frame != file:
-            remove_file(frame)
+        remove_files([one for one in earlier if one != file])
         if barred := state.batches.book.barred:
             state.batches.change(barred=barred - {zlib.crc32(one.tobytes()) for one in examples})
         if label == UNLABELLED:
@@ -194,17 +206,19 @@ class LocalModel:
     def remove(self, sample: SampleLike) -> None:
         """The model keeps only the other corrections, until it can be replaced."""
         state = self.state
-        if frame := frame_in(state.added_images, sample):
-            remove_file(frame)
-        elif not (
-            state.saved.enrolment and remove_added(state.added_images, self._decoded(sample))
-        ):
+        modalities = (self.modality, *self._earlier_modalities) if state.saved.enrolment else ()
+        if not (files := files_of(state.added_images, self._readable_again(sample), modalities)):
             raise DataError(
                 "this image was not added. To forget one of the data, take it out of the data"
             )
+        remove_files(files)
         with self._correcting:
             with state.changing:
                 state.commit(model=state.saved.withdrawn_model)
+            self.correct_afresh()
+
+    def correct_afresh(self) -> None:
+        with self._correcting:
             self._correct([added.image for added in self.added()], keeps_earlier=False)
 
     def follow_personal_model(self, learnt_from: Collection[str]) -> None:
@@ -274,6 +288,10 @@ class LocalModel:
             is_in_use = self.predictor is not None
         if is_in_use:
             self.load()
+
+    def _readable_again(self, sample: SampleLike) -> SampleLike:
+        is_read_twice = isinstance(sample, io.IOBase) and self.state.saved.earlier_inputs
+        return cast(BinaryIO, sample).read() if is_read_twice else sample
 
     def _decoded(self, sample: SampleLike) -> Samples:
         return np.stack(list(self.modality.examples(sample)))

@@ -10,7 +10,7 @@ from edge_sdk import jobs
 from edge_sdk.budget import serving_limits
 from edge_sdk.data.examples import Examples
 from edge_sdk.learning.features import FeatureStore
-from edge_sdk.learning.teacher import TeacherFiles
+from edge_sdk.learning.teacher import DamagedTeacherError, TeacherFiles
 from edge_sdk.local.dataset import Dataset
 from edge_sdk.local.model import LocalModel
 from edge_sdk.local.teaching import Teaching
@@ -24,6 +24,7 @@ from edge_sdk.state.blobs import MODEL_SUFFIX, OPINION_SUFFIX
 from edge_sdk.state.saved import Opinion, SavedModel, SharedModel
 from edge_sdk.status import Phase
 from fedfit_core.support.errors import BudgetError, OutOfMemoryError, WorkerError
+from fedfit_export import ModelInfo, Predictor
 
 Fetch = Callable[[int], Served | None]
 """From a rung to the global model at that size, if it can be had."""
@@ -74,8 +75,17 @@ class Personaliser:
             else None
         )
 
+    def macs_fraction(self, model: ModelInfo) -> float:
+        """Only a teacher's is above 1, even if an earlier network's CNN was the larger."""
+        return min(model.macs / self._spec.layout.macs(), math.inf if model.has_teacher else 1.0)
+
     def personalise(
-        self, fetch: Fetch, fetch_teacher: Fetch, *, may_train: bool
+        self,
+        fetch: Fetch,
+        fetch_teacher: Fetch,
+        fetch_earlier: Callable[[int], bytes] | None,
+        *,
+        may_train: bool,
     ) -> PersonalResult | None:
         state, sizer, images = self._state, self._serving, self._dataset.images
         self._report(Phase.PERSONALISING, _DETAIL)
@@ -96,7 +106,9 @@ class Personaliser:
                 logger.warning("the personal model is not fine-tuned: %s", error)
             self._report(Phase.PERSONALISING, _DETAIL)
             kept = state.saved.model
-            is_outdated = self.lacks_valid_model() or (images and kept and kept.lean != self._lean)
+            is_outdated = self.lacks_valid_model() or (
+                kept and (kept.is_earlier or (images and kept.lean != self._lean))
+            )
             request = PersonalRequest(
                 self._spec,
                 served,
@@ -115,9 +127,13 @@ class Personaliser:
                 request, advice = self._taught(request, fetch_teacher)
                 result, peak_bytes = self._worker.run(jobs.personalise, request)
                 break
+            except DamagedTeacherError:
+                continue
             except OutOfMemoryError:
                 if not sizer.step_down(rung):
                     raise
+        if served.facts.is_on_trial and (earlier := self._earlier_model(fetch_earlier, rung)):
+            result = replace(result, replacement=None, info=earlier.info)
         with state.changing:
             result = self._keep(result, served.model, rung, advice)
         size = plan.int8 if plan.int8 and result.info.precision == "int8" else plan.float32
@@ -125,11 +141,27 @@ class Personaliser:
         self._measurer.note_use(
             latency_ms=(plan.teacher if apart and plan.teacher else size).latency_ms,
             file_bytes=state.model_bytes() + apart,
-            macs_fraction=result.info.macs / self._spec.layout.macs(),
+            macs_fraction=self.macs_fraction(result.info),
         )
         sizer.learn_from_personalising(rung, peak_bytes)
         self._local.follow_personal_model(self._dataset.added_files)
         return replace(result, replacement=None)
+
+    def _earlier_model(self, fetch: Callable[[int], bytes] | None, rung: int) -> SavedModel | None:
+        """Of the network that still serves. Offline, a device that lacks one takes the new."""
+        state, model = self._state, self._state.saved.model
+        if model and model.is_earlier and not self.lacks_valid_model() and state.read_model():
+            return model
+        if fetch is None:
+            return None
+        info = Predictor(content := fetch(rung)).info
+        with state.changing:
+            file = state.write_blob(content, MODEL_SUFFIX)
+            state.commit(
+                model=SavedModel(file=file, info=info, fits={}, lean=self._lean, is_earlier=True)
+            )
+        self._local.correct_afresh()
+        return state.saved.model
 
     def _is_teacher(self, served: Served) -> bool:
         return served.facts.rung < self._spec.full_rung

@@ -9,7 +9,7 @@ from edge_sdk import jobs
 from edge_sdk.budget import MEGABYTE
 from edge_sdk.data.examples import Examples
 from edge_sdk.learning.features import FeatureStore
-from edge_sdk.learning.teacher import TeacherFiles, missing_stages
+from edge_sdk.learning.teacher import DamagedTeacherError, TeacherFiles, missing_stages
 from edge_sdk.local.dataset import Dataset
 from edge_sdk.personal import teaching
 from edge_sdk.personal.plan import Answers, Served, Size, TeacherPlan
@@ -122,6 +122,8 @@ class Teaching:
                     self._study(chore)
                 case Chore.TRAIN if self._pupil:
                     self._train(*self._pupil)
+        except DamagedTeacherError:
+            return  # The next step fetches that part again.
         except OutOfMemoryError:
             logger.warning("the teacher needs too much memory, so this device does without it")
             self._measurer.known.training_ceiling = self._spec.full_rung

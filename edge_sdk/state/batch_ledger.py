@@ -32,6 +32,8 @@ class Book(OpenRecord):
     """Of the samples that were sent: those that it has, and those that it has seen go."""
     barred: frozenset[int] = frozenset()
     """The checksums of samples that were forgotten, and have come back with a restored folder."""
+    forgets_earlier: bool = False
+    """A labelled sample has gone that may be in a batch of the network before an upgrade."""
 
 
 class BatchLedger:

@@ -23,13 +23,14 @@ def adopt(state: StateFolder, enrolment: Enrolment, **changes: Any) -> None:
                 f"to {spec.privacy.describe()}, so this device sends nothing more"
             )
         if saved.enrolment and saved.enrolment.spec.roster_id != spec.roster_id:
-            changes |= {
-                "added_labels": labels_with_all_names(saved),
-                "model": saved.withdrawn_model,
-                "shared": None,
-                "pending": _in_a_sum(state, saved.enrolment.spec, spec),
-                "kept": _carried(state, saved.kept, saved.enrolment.spec, spec),
-            }
+            changes["added_labels"], old = labels_with_all_names(saved), saved.enrolment.spec
+            if old.network_id == spec.network_id:
+                changes |= {
+                    "model": saved.withdrawn_model,
+                    "shared": None,
+                    "pending": _in_a_sum(state, old, spec),
+                    "kept": _carried(state, saved.kept, old, spec),
+                }
         state.commit(enrolment=enrolment, **changes)
 
 

@@ -30,6 +30,7 @@ _IDENTITY = {
     "run",
     "run_confirmed",
     "added_labels",
+    "earlier_inputs",
 }
 
 logger = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ from pydantic import Field
 from edge_sdk.status import RoundReport
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Enrolment, NewRun
+from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import StateError
 from fedfit_core.support.records import OpenRecord
 from fedfit_export import ModelInfo
@@ -36,6 +37,8 @@ class SavedModel(OpenRecord):
     exported_classes: tuple[bool, ...] | None = None
     """Those that a file for others may know, if some are from too few samples for that."""
     opinion: Opinion | None = None
+    is_earlier: bool = False
+    """It is of the network before an upgrade."""
     stands_alone: bool = False
     """Its teacher is inside it."""
 
@@ -133,6 +136,8 @@ class Saved(OpenRecord):
     rollback_id: str | None = None
     """Both of the last rollback that it has followed."""
     added_labels: tuple[tuple[str, ...], ...] = ()
+    earlier_inputs: tuple[ImageFormat, ...] = ()
+    """Those before an upgrade. An added image is known by its pixels at the input of its day."""
     data_path: str | None = None
     data_hints: dict[str, str] = Field(default={})
     """Both of the last run."""

@@ -25,7 +25,14 @@ from fedfit_core.messages.admin import (
     TokenStatus,
     VersionStatus,
 )
-from fedfit_core.options import DeviceState, ModelRequest, NewToken, PolicyChange, Role
+from fedfit_core.options import (
+    DeviceState,
+    ModelRequest,
+    NetworkChoice,
+    NewToken,
+    PolicyChange,
+    Role,
+)
 from fedfit_core.support.classes import ClassIndex
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_core.support.files import expanded
@@ -79,6 +86,39 @@ class Admin:
         path = f"{_FEDERATIONS}/with-weights" if start else _FEDERATIONS
         body = encode_creation(request, start) if start else request
         return self._line.fetch(CreatedFederation, "POST", path, body, called_as=self._line.label)
+
+    def upgrade(
+        self,
+        name: str,
+        *,
+        preset: str | None = None,
+        calibration: "DataLike | None" = None,
+        on_progress: Callable[[str], None] = lambda _: None,
+        **model: Any,
+    ) -> FederationStatus:
+        """Move it to another network. It takes the arguments of `create` that choose the model.
+
+        The old one serves until the new one knows every class and is no worse.
+        """
+        from fedfit.models.choice import ModelChoice
+        from fedfit.models.preparing import preparation
+
+        if other := model.keys() - {*ModelChoice.model_fields, *NetworkChoice.model_fields}:
+            raise InputError(f"an upgrade changes only the network, and not {min(other)}")
+        status = self.status(name)
+        status.privacy.require_upgradable()
+        model |= {"name": name, "classes": status.classes}
+        model |= {"input": status.signal.kind} if status.signal else {}
+        request, start = preparation(preset or "photos", model, calibration, on_progress)()
+        if start is None:
+            raise InputError("an upgrade needs a pre-trained network: give --weights")
+        on_progress("sending it to the coordinator")
+        path = _path_of(name, "upgrade", "with-weights")
+        return self._line.fetch(FederationStatus, "POST", path, encode_creation(request, start))
+
+    def finish_upgrade(self, name: str) -> FederationStatus:
+        """Let the network on trial serve now."""
+        return self._line.fetch(FederationStatus, "POST", _path_of(name, "upgrade", "finish"))
 
     def federations(self) -> list[FederationSummary]:
         return self._line.items(Page[FederationSummary], _FEDERATIONS)

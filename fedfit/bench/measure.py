@@ -18,19 +18,25 @@ from edge_sdk.resources import read_profile
 from edge_sdk.sizing.measurements import library_versions
 from edge_sdk.worker.link import Worker
 from edge_sdk.worker.process import ChildWorker
-from fedfit.bench.jobs import masked_peak_bytes, time_serving, time_training
+from fedfit.bench.jobs import masked_peak_bytes, time_serving, time_teacher, time_training
 from fedfit.bench.results import (
     DeviceResult,
     EngineTraining,
     MaskedResult,
     SizeResult,
+    TeacherResult,
     Training,
     Workload,
 )
+from fedfit.models.choice import PRESETS
+from fedfit.models.taps import with_taps
+from fedfit.models.teacher import usual_shape
+from fedfit_core.creation import NewFederation
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.methods import TrainingSettings
+from fedfit_core.model.blueprint import initial_model
 
 _SERVING_SHARE = 0.25
 _NOISE_IMAGES = 600
@@ -101,6 +107,28 @@ def measure_device(
         sizes=sizes,
         masked=MaskedResult(float32=serving[-1], peak_bytes=masked_peak),
     )
+
+
+def measure_teacher(
+    threads: int, seconds: float, show: Callable[[str], None]
+) -> list[TeacherResult]:
+    """With random weights, which cost what the published ones do."""
+    usual = {key: PRESETS["photos"][key] for key in ("image_size", "method")}
+    request = NewFederation(
+        name="bench", classes=tuple("0123456789"), model="mobilenet-v3-small", **usual
+    )
+    blueprint = with_taps(initial_model(request.to_spec().blueprint, seed=0)).blueprint
+    given = {"model": None, "blueprint": blueprint, "given_teacher": usual_shape(blueprint.image)}
+    with tempfile.TemporaryDirectory() as folder:
+        worker = ChildWorker(
+            threads, Path(folder) / "worker.log", on_progress=lambda text, _: show(text)
+        )
+        try:
+            return worker.run(
+                time_teacher, request.model_copy(update=given).to_spec(), threads, seconds
+            )
+        finally:
+            worker.stop()
 
 
 def _peaks(worker: Worker, spec: FederationSpec, engine: Engine, threads: int) -> dict[int, int]:

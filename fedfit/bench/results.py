@@ -58,6 +58,15 @@ class MaskedResult(OpenRecord):
     peak_bytes: int | None
 
 
+class TeacherResult(OpenRecord):
+    """One size of the usual teacher, with its CNN."""
+
+    pixels: int
+    parameters: int
+    macs: int
+    float32: Serving
+
+
 class Workload(OpenRecord):
     model: str
     image_shape: tuple[int, int, int]
@@ -76,6 +85,7 @@ class DeviceResult(OpenRecord):
     after: DeviceProfile
     sizes: list[SizeResult] = Field(min_length=1)
     masked: MaskedResult
+    teacher: list[TeacherResult] = Field(default=[])
     rounds: list[RoundReport] = Field(default=[])
 
 

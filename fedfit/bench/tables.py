@@ -20,11 +20,28 @@ _ROUND_PARTS = ("waiting", "download", "training", "upload")
 def show(results: Results) -> None:
     for device in results.devices:
         _show_device(device)
+        _show_teacher(device)
     if len(results.devices) > 1:
         _show_comparison(results)
     if timed := [device for device in results.devices if device.rounds]:
         say("Real rounds, median seconds")
         say_table(("device", "widths", "rounds", *_ROUND_PARTS), map(_rounds_row, timed), left=2)
+        say()
+
+
+def _show_teacher(device: DeviceResult) -> None:
+    if device.teacher:
+        say("One prediction by the teacher, in ms")
+        rows = (
+            (
+                one.pixels,
+                f"{one.float32.p50_ms:.1f}",
+                f"{one.float32.p99_ms:.1f}",
+                format_bytes(one.float32.file_bytes),
+            )
+            for one in device.teacher
+        )
+        say_table(("pixels", "p50", "p99", "file"), rows)
         say()
 
 

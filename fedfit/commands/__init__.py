@@ -20,6 +20,7 @@ COMMANDS = {
     "rollback": ("history:Rollback", "publish an earlier version again"),
     "set": ("federations:Set", "change how a federation's rounds run"),
     "classes": ("federations:Classes", "list, add, rename or remove a federation's classes"),
+    "upgrade": ("upgrade:Upgrade", "move a federation to another network, with a teacher"),
     "pause": ("federations:Pause", "stop giving out work"),
     "resume": ("federations:Resume", "give out work again"),
     "extend": ("federations:Extend", "add rounds to a federation"),

@@ -20,11 +20,14 @@ from fedfit_core.support.records import validating
 if TYPE_CHECKING:
     from fedfit.bench.results import Results
 
+_TEACHERS_BYTES = 300 * 2**20
+
 
 class Bench(ReportingCommand):
     model: str = Field("cnn", description="A built-in one, such as resnet18 or mobilenet-v2")
     image_size: str = Field("32", description="A side, or a height and a width, as in 48x96")
     channels: PositiveInt = Field(3, description="1 for grey, 3 for colour")
+    teacher: bool = Field(True, description="Also time the teacher, if there is the memory")
     name: str | None = Field(None, description="Of this device; by default its host name")
     threads: PositiveInt | None = Field(None, description="By default half the cores, at most 4")
     seconds: PositiveFloat = Field(45, description="Of timing")
@@ -59,7 +62,7 @@ class Bench(ReportingCommand):
     def _measure(self, show: Callable[[str], None]) -> Results:
         from edge_sdk.resources import read_profile
         from edge_sdk.sizing.measurements import thread_allowance
-        from fedfit.bench.measure import measure_device, time_rounds
+        from fedfit.bench.measure import measure_device, measure_teacher, time_rounds
         from fedfit.bench.results import Results
         from fedfit_core.creation import NewFederation
 
@@ -78,4 +81,8 @@ class Bench(ReportingCommand):
             note(f"Timing the ONNX engine only. To time torch too: {install_command('train')}")
         note("Timing every size. Keep the device quiet meanwhile.")
         device = measure_device(spec, self.model, name, threads, self.seconds, show)
-        return Results(devices=[device.model_copy(update={"rounds": rounds})])
+        has_room = read_profile().available_memory_bytes > _TEACHERS_BYTES
+        teacher = (
+            measure_teacher(threads, self.seconds / 10, show) if self.teacher and has_room else []
+        )
+        return Results(devices=[device.model_copy(update={"rounds": rounds, "teacher": teacher})])

@@ -18,6 +18,7 @@ from fedfit_core.support.extras import require_extra
 
 if TYPE_CHECKING:
     from fedfit.demo.federation import Row
+    from fedfit.demo.photos import PhotoRow
 
 
 class Demo(ReportingCommand):
@@ -31,7 +32,8 @@ class Demo(ReportingCommand):
 
         require_extra("coordinator", "fedfit demo")
         began = time.monotonic()
-        with running_demo(self.out, self.rounds, self.seed, watched=self.keep_open) as (rows, url):
+        with running_demo(self.out, self.rounds, self.seed, watched=self.keep_open) as found:
+            rows, photos, url = found
             summary = {
                 "personal_accuracy": fmean(row.accuracy for row in rows),
                 "alone_accuracy": fmean(row.alone for row in rows),
@@ -39,7 +41,10 @@ class Demo(ReportingCommand):
                 "absent_accuracy": _mean(row.absent_accuracy for row in rows),
                 "absent_alone_accuracy": _mean(row.absent_alone for row in rows),
             }
-            self.report(summary | {"devices": rows}, lambda _: _show(summary, rows, self.out))
+            self.report(
+                summary | {"devices": rows, "photos": photos},
+                lambda _: _show(summary, rows, photos, self.out),
+            )
             if self.keep_open:
                 sys.stdout.flush()
                 with suppress(KeyboardInterrupt):
@@ -48,8 +53,10 @@ class Demo(ReportingCommand):
                         time.sleep(1)
 
 
-def _show(summary: dict[str, float | None], rows: list[Row], out: Path) -> None:
-    say()
+def _show(
+    summary: dict[str, float | None], rows: list[Row], photos: list[PhotoRow] | None, out: Path
+) -> None:
+    say("\nPruned CNNs, trained together from nothing on Fashion-MNIST\n")
     headings = ("device", "budget", "images", "parameters", "file", "latency", "accuracy", "alone")
     say_table(headings, list(map(_cells, rows)), left=2)
     say(
@@ -64,8 +71,9 @@ def _show(summary: dict[str, float | None], rows: list[Row], out: Path) -> None:
         [(name, *map(format_share, shares)) for name, *shares in gains],
     )
     files = format_command(rows[-1].file, out / "samples")
+    say("\nThat is on unseen images. Alone, each device took as many steps within the same budget.")
+    _show_photos(photos)
     say(
-        "\nThat is on unseen images. Alone, each device took as many steps within the same budget."
         f"\nThe demo took {summary['seconds']:.0f} s."
         "\n\nTry next:"
         f"\n  {_program()} predict {files}"
@@ -73,6 +81,25 @@ def _show(summary: dict[str, float | None], rows: list[Row], out: Path) -> None:
         f"\n  {_program()} serve"
         "\nThe README goes on from there, with your own photos."
     )
+
+
+def _show_photos(rows: list[PhotoRow] | None) -> None:
+    if rows is None:
+        say("\nThe part on real photos was left out, as it needs two networks from Hugging Face.")
+        return
+    say("\nPre-trained networks on five kinds of flower, of which each device has three\n")
+    cells = (
+        (
+            row.device,
+            row.model,
+            f"{row.parameters:,}",
+            f"{row.latency_ms:.1f} ms",
+            f"{row.accuracy:.0%}",
+            f"{row.alone:.0%}",
+        )
+        for row in rows
+    )
+    say_table(("device", "model", "parameters", "latency", "accuracy", "alone"), cells, left=2)
 
 
 def _mean(shares: Iterable[float | None]) -> float | None:

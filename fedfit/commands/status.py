@@ -103,6 +103,8 @@ def _show_one(status: FederationStatus) -> None:
         facts["epsilon spent"] = (
             f"{status.epsilon_spent:g}, by {amount(status.devices_that_spent, 'device')}"
         )
+    if status.upgrade:
+        facts["upgrade"] = status.upgrade
     if status.caution:
         facts["warning"] = status.caution
     if status.round and status.round.stragglers:

@@ -1,4 +1,4 @@
-"""The demo's script: a federation, a latecomer, and the same devices training alone."""
+"""The demo's script: devices train pruned CNNs together and alone, and a latecomer joins."""
 
 import tempfile
 import time
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from edge_sdk.resources import read_profile
 from edge_sdk.state.files import write_atomically
 from fedfit.demo.dataset import CLASSES, IMAGE_SIZE, Share, share_out
+from fedfit.demo.photos import PhotoRow, run_on_photos
 from fedfit.demo.processes import Children, LocalCoordinator
 from fedfit.evaluation import evaluate
 from fedfit.terminal import live_line, note
@@ -64,7 +65,7 @@ class Row:
 @contextmanager
 def running_demo(
     out: Path, rounds: int, seed: int, *, watched: bool
-) -> Iterator[tuple[list[Row], str]]:
+) -> Iterator[tuple[list[Row], list[PhotoRow] | None, str]]:
     """Yields the results and the dashboard's address, which works until the block ends."""
     shares, test = share_out([device.images for device in EVERYONE], seed)
     for label in np.argsort(-shares[-1].mix)[:3]:
@@ -88,9 +89,14 @@ def running_demo(
                 if not is_roomy:
                     stage.start_alone(rounds)
                 stage.await_devices()
+                photo_rows = run_on_photos(children, stage.coordinator, scratch, out, show)
             # Timed last, when no device is running.
             pairs = zip(EVERYONE, shares, strict=True)
-            yield [_measure(d, share, out, scratch) for d, share in pairs], stage.dashboard
+            yield (
+                [_measure(d, share, out, scratch) for d, share in pairs],
+                photo_rows,
+                stage.dashboard,
+            )
 
 
 class _Stage:
@@ -99,10 +105,10 @@ class _Stage:
     ) -> None:
         self._children, self._scratch, self._show, self._seed = children, scratch, show, seed
         show("starting the coordinator")
-        self._coordinator = LocalCoordinator(children, scratch)
-        note(f"A coordinator is running at {self._coordinator.url}, on SQLite.")
-        self._admin = self._coordinator.admin
-        self.dashboard = self._coordinator.dashboard_url("fashion")
+        self.coordinator = LocalCoordinator(children, scratch)
+        note(f"A coordinator is running at {self.coordinator.url}, on SQLite.")
+        self._admin = self.coordinator.admin
+        self.dashboard = self.coordinator.dashboard_url("fashion")
 
     def federate(self, rounds: int, out: Path, *, watched: bool) -> None:
         created = self._create("fashion", "fedfit", rounds, len(FLEET), repeats=1)

@@ -55,6 +55,13 @@ def load_teacher(source: str | None, image: ImageFormat) -> tuple[Teacher, Array
     return teacher, {name: array for part in parts for name, array in part.items()}
 
 
+def usual_shape(image: ImageFormat) -> Teacher:
+    """That of DINOv2-Small, with no weights."""
+    sizes = Architecture(patch=14, width=384, hidden=1536, heads=6, depth=12)
+    parts = (64 * "0",) * (sizes.depth + 1)
+    return Teacher(source="", architecture=sizes, grids=_grids(image), parts=parts)
+
+
 def _architecture(tensors: Arrays, heads: int | None) -> Architecture:
     width, _, patch, _ = tensors["embeddings.patch_embeddings.projection.weight"].shape
     blocks = takewhile(lambda at: f"encoder.layer.{at}.norm1.weight" in tensors, count())

@@ -66,5 +66,8 @@ class DirectTransport:
     def download_model(self, token: str, rung: int, limit: int) -> bytes:
         return self._coordinator.downloads.for_serving(self._device(token), rung).content
 
+    def download_earlier_model(self, token: str, rung: int) -> bytes:
+        return self._coordinator.downloads.before_upgrade(self._device(token), rung).content
+
     def report_model(self, token: str, report: ModelReport) -> None:
         self._coordinator.registry.accept_report(self._device(token), report)

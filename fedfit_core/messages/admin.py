@@ -119,6 +119,7 @@ class FederationStatus(FederationSummary):
     epsilon_spent: float | None = Field(description="The most by any device")
     devices_that_spent: int
     caution: str | None = Field(description="Why the latest version may be poor")
+    upgrade: str | None = Field(description="Why the network before the last upgrade still serves")
     classes: tuple[str, ...]
     roster: Roster = Field(description="Once they have changed, all that it has had")
     image_shape: tuple[int, int, int]

@@ -55,6 +55,9 @@ class BatchSync(OpenRecord):
     stamp: str = Field(default="", max_length=64, description="Of the last list that it has read")
     withdrawals: tuple[Withdrawal, ...] = Field(default=(), max_length=MOST_BATCHES)
     claims: tuple[BatchKey, ...] = Field(default=(), max_length=MOST_BATCHES)
+    forgets_earlier: bool = Field(
+        default=False, description="A sample has gone that may be in a batch of an earlier network"
+    )
 
 
 class ListedBatch(OpenRecord):

@@ -15,7 +15,7 @@ from fedfit_core.model.tensors import Widths
 from fedfit_core.model.transformer import TEACHER
 from fedfit_core.options import LEAST_EPSILON, MOST_DIRECTIONS, MOST_EPSILON
 from fedfit_core.support.classes import ClassIndex, Roster
-from fedfit_core.support.errors import FormatError
+from fedfit_core.support.errors import FormatError, InputError
 from fedfit_core.support.records import OpenRecord
 
 
@@ -42,6 +42,13 @@ class Privacy(OpenRecord):
     @property
     def is_on(self) -> bool:
         return self.epsilon is not None or self.secure_aggregation
+
+    def require_upgradable(self) -> None:
+        if self.is_on:
+            raise InputError(
+                f"the federation is protected by {self.describe()}. That holds only while a photo "
+                "is sent once, so it cannot be upgraded: create a new one"
+            )
 
     def describe(self) -> str:
         if self.epsilon is None:
@@ -73,6 +80,8 @@ class FederationSpec(OpenRecord):
     roster: Roster = ()
     roster_id: str = ""
     """New with each change of the classes. Both are empty until the first."""
+    network_id: str = ""
+    """New with each upgrade, as `roster_id` then is."""
 
     @property
     def class_index(self) -> ClassIndex:

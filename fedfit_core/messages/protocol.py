@@ -215,6 +215,8 @@ class ModelFacts(OpenRecord):
     trained: bool
     rung: int = 0
     roster_id: str = ""
+    is_on_trial: bool = False
+    """Its network is new, and the earlier one still serves."""
     backbones: tuple[Hash, ...] = ()
     """With any, the model holds only its head, and the first is the rest of it. A task also lists
     each smaller rung that it has to sum."""

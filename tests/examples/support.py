@@ -5,6 +5,7 @@ from fedfit.models.choice import PRESETS
 from fedfit_core.formats.model_file import encode_model
 from fedfit_core.model.blueprint import initial_model
 from tests.support.models import blueprint, conv, node, pooled_head
+from tests.support.weights import write_teacher
 
 ROOT = Path(__file__).parents[2]
 USUAL_URL = "http://127.0.0.1:8470"
@@ -34,3 +35,4 @@ def write_small_network(path):
 def small_network_for_the_preset():
     """A folder of the weights' name here is taken before the hub is asked."""
     write_small_network(Path(PRESETS["photos"]["weights"], "model.safetensors"))
+    write_teacher()

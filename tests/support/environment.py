@@ -9,3 +9,5 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Each test has a home of its own, in which matplotlib would list the fonts again.
 os.environ["MPLCONFIGDIR"] = str(Path(__file__).parents[2] / ".pytest_cache/matplotlib")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# No test may reach the model hub, or find what this machine has had from it.
+os.environ["HF_HUB_OFFLINE"], os.environ["HF_HUB_CACHE"] = "1", "no-hub-cache"

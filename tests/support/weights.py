@@ -1,11 +1,14 @@
 """Random weights in the place of published ones, so that no test needs a model hub."""
 
 from functools import cache
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
 
 from fedfit.models.choice import PRESETS
+from fedfit.models.teacher import DINOV2_SMALL
 from fedfit_core.formats.model_file import torch_name
 from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.builtin import builtin_blueprint
@@ -26,3 +29,32 @@ def stand_in_for(name, model):
 
 def stand_in_for_the_preset():
     stand_in_for(PRESETS["photos"]["weights"], "mobilenet-v3-small")
+    write_teacher()
+
+
+def teacher_tensors(width=32, depth=2, patch=2):
+    """Under the names that DINOv2 is published with."""
+    rng = np.random.default_rng(0)
+    shapes = {
+        "embeddings.cls_token": (1, 1, width),
+        "embeddings.position_embeddings": (1, 1 + 14 * 14, width),
+        "embeddings.patch_embeddings.projection.weight": (width, 3, patch, patch),
+        "embeddings.patch_embeddings.projection.bias": (width,),
+    }
+    layers = {f"attention.attention.{one}": (width, width) for one in ("query", "key", "value")}
+    layers |= {"attention.output.dense": (width, width), "norm1": (width,), "norm2": (width,)}
+    layers |= {"mlp.fc1": (2 * width, width), "mlp.fc2": (width, 2 * width)}
+    named = {f"encoder.layer.{at}.{one}": layers[one] for at in range(depth) for one in layers}
+    for name, shape in (named | {"layernorm": (width,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    for at, number in product(range(depth), (1, 2)):
+        shapes[f"encoder.layer.{at}.layer_scale{number}.lambda1"] = (width,)
+    return {name: rng.normal(0, 0.25, shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+def write_teacher(folder=DINOV2_SMALL):
+    """By default, where it is taken in place of the published one."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    safetensors.numpy.save_file(teacher_tensors(), Path(folder, "model.safetensors"))
+    Path(folder, "config.json").write_text('{"num_attention_heads": 2}')
+    return str(folder)

@@ -118,6 +118,8 @@ class Administration(Operations):
             if reason := learner.why_no_rollback():
                 raise InputError(f"method {spec.method!r} {reason}")
             target = versions.get_kept(connection, federation.id, number)
+            if number < federation.network_from:
+                raise InputError(f"version {number} is of the network before the last upgrade")
             half, state = learner.half, versions.load(connection, target)
             if earlier := versions.earlier_spec(connection, target):
                 state = half.state_from(earlier, state)

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from sqlalchemy import Connection
 
+from fedfit_coordinator.admin.upgrades import why_on_trial
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.rounds.downloads import exported_parameters
 from fedfit_coordinator.rounds.progress import count_round, progress_of
@@ -109,6 +110,7 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
         epsilon_spent=spent,
         devices_that_spent=spenders,
         caution=federation.caution,
+        upgrade=why_on_trial(connection, federation),
         classes=spec.classes,
         roster=spec.roster,
         image_shape=spec.blueprint.image.shape,
@@ -161,6 +163,8 @@ def version_statuses(
         accuracy = [
             _accuracy(rung, scores.get(rung), sums.get(rung, versions.ReportSums()))
             for rung in sorted(scores.keys() | sums.keys())
+            # An earlier network's rungs are not on today's ladder.
+            if version.number >= federation.network_from
         ]
         total = versions.ReportSums(*map(sum, zip(*sums.values(), strict=True)))
         figures = {

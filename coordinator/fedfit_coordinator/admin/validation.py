@@ -20,6 +20,7 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.model.tensors import Array
 from fedfit_core.support.errors import Refusal, RefusedError
 from fedfit_export import Predictor
+from fedfit_export.inputs import modality_of
 from fedfit_export.inputs.samples import Samples
 from fedfit_export.metadata import TeacherFeatures
 from fedfit_export.teacher import StagedTeacher
@@ -189,6 +190,19 @@ def follow_classes(connection: Connection, federation: Federation) -> None:
         validation.set_count(connection, part_id, len(part.labels))
     if validation.count_images(connection, federation.id) != before:
         validation.forget_scores(connection, federation.id)
+
+
+def follow_input(connection: Connection, old: FederationSpec, federation: Federation) -> None:
+    """After an upgrade. The originals are not here, so the stored images are scaled."""
+    image, classes = old.blueprint.image, len(old.class_index.roster)
+    modality, parts = modality_of(federation.spec.blueprint.image), list[ValidationSet]()
+    for part_id in validation.part_ids(connection, federation.id):
+        payload = validation.load_part(connection, part_id) or b""
+        images, labels = ValidationSet.decode(payload, image.shape, classes, image.dtype)
+        scaled = ValidationSet(np.stack(list(map(modality.decode, images))), labels)
+        parts += _split(scaled, max(1, _PART_BYTES // math.prod(modality.shape)))
+    validation.replace(connection, federation.id, parts)
+    follow_classes(connection, federation)
 
 
 def _identity(federation: Federation) -> tuple[int, str]:

@@ -55,7 +55,8 @@ from fedfit_core.messages.admin import (
     VersionStatus,
 )
 from fedfit_core.messages.protocol import LARGEST_PIECE_BYTES, StoredPieces
-from fedfit_core.options import DeviceState, ModelRequest, NewToken, PolicyChange
+from fedfit_core.options import DeviceState, ModelRequest, NetworkChoice, NewToken, PolicyChange
+from fedfit_core.support.records import validating
 
 federations = guards.guarded_router(guards.admin, "/v1/federations", "federations")
 large_bodies = guards.guarded_router(guards.admin, "/v1", "federations")
@@ -88,6 +89,40 @@ async def create_federation_with_weights(
         return await run_in_threadpool(
             lambda: _create(service, by, url, *decode_creation(body.read()))
         )
+
+
+@federations.post("/{name}/upgrade")
+def upgrade_federation(
+    service: Running, by: By, name: Name, body: NetworkChoice
+) -> FederationStatus:
+    """To the usual network. The old one serves until that knows every class and is no worse."""
+    classes, given = (
+        service.coordinator.upgrades.check(name).classes,
+        body.model_dump(exclude_unset=True),
+    )
+    with validating(f"cannot upgrade {name!r}"):
+        request = NewFederation(name=name, classes=classes, method="head", **given)
+    return _upgrade(service, by, name, *service.prepare(request))
+
+
+@federations.post(
+    "/{name}/upgrade/with-weights", max_body_size=wire.MAX_BYTES, openapi_extra=BINARY_BODY
+)
+async def upgrade_federation_with_weights(
+    service: Running, by: By, name: Name, request: Request, pieces: Earlier = None
+) -> FederationStatus:
+    """The same, from a payload like that which creates a federation."""
+    async with service.bodies.of(request, wire.MAX_BYTES, "a model", pieces) as body:
+        return await run_in_threadpool(
+            lambda: _upgrade(service, by, name, *decode_creation(body.read()))
+        )
+
+
+@federations.post("/{name}/upgrade/finish")
+def finish_upgrade(service: Running, by: By, name: Name) -> FederationStatus:
+    """Let the network on trial serve now, as when some devices will never come back."""
+    service.coordinator.upgrades.finish(by, name)
+    return service.coordinator.inspection.status(name)
 
 
 @large_bodies.put("/pieces/{digest}", max_body_size=LARGEST_PIECE_BYTES, openapi_extra=BINARY_BODY)
@@ -170,6 +205,13 @@ def _create(
         join_token=join_token,
         url=url,
     )
+
+
+def _upgrade(
+    service: Service, by: Actor, name: str, body: NewFederation, start: Start | None
+) -> FederationStatus:
+    service.coordinator.upgrades.begin(by, name, body, start)
+    return service.coordinator.inspection.status(name)
 
 
 async def _wanted_devices(

@@ -215,6 +215,19 @@ async def download_model(
     return file_response(request, await service.for_whole_fleet(for_serving, device, rung), have)
 
 
+@router.get("/earlier-model", **FILE_REPLY)
+async def download_earlier_model(
+    service: Running,
+    device: Caller,
+    request: Request,
+    rung: Annotated[int, Query(ge=0)],
+    have: Held = None,
+) -> Response:
+    """While a new network is on trial, the model that still serves, as an ONNX file."""
+    find = service.coordinator.downloads.before_upgrade
+    return file_response(request, await service.for_whole_fleet(find, device, rung), have)
+
+
 @router.post("/reports", status_code=204, max_body_size=_SMALL_BYTES)
 async def report_model(service: Running, device: Caller, body: ModelReport) -> None:
     """Say how a version did on this device, before and after personalising."""

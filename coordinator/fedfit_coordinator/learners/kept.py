@@ -134,7 +134,7 @@ class KeptBatches(KeptStatistics):
         if batches.has_earlier(connection, federation.id) and not is_stale:
             usable.add(INHERITED)
         rows = [one for one in batches.candidates(connection, federation.id) if one.label in usable]
-        with _TALLIES.of(federation.public_id) as tally:
+        with _TALLIES.of(federation.public_id + self.spec.network_id) as tally:
             taken_for = tally.contradictions(
                 connection, rows, federation.policy.clip, self.spec.full_rung
             )

@@ -57,6 +57,10 @@ Backbones = dict[int, bytes]
 """By rung."""
 
 
+def _network_of(federation: Federation) -> tuple[str, str]:
+    return federation.public_id, federation.spec.network_id
+
+
 def _identity_of(federation: Federation, version: Version) -> str:
     """A version never changes, but a restore reuses numbers."""
     return f"{federation.public_id}/{version.number}/{version.created_at}"
@@ -182,6 +186,7 @@ class VersionSlicer:
             trained=trained,
             rung=rung,
             roster_id=self.federation.spec.roster_id,
+            is_on_trial=self.federation.serving_version is not None,
             backbones=tuple(map(self.backbone_hash, apart)),
         )
         if apart:
@@ -254,7 +259,7 @@ class LatestVersions:
             then = replace(federation, spec=spec)
             stored = versions.load(connection, version)
             state = learner_of(spec).completed(connection, federation.id, stored)
-            return VersionSlicer(then, version, state, self._backbones(federation))
+            return VersionSlicer(then, version, state, self._backbones(then))
         with self._lock:
             held = self._held.get(federation.id)
             if held and held.identity == _identity_of(federation, version):
@@ -273,7 +278,7 @@ class LatestVersions:
     def _backbones(self, federation: Federation) -> Backbones:
         """A frozen one is encoded once, for all versions. A restore can reuse a federation's id."""
         held = self._held.get(federation.id)
-        if held and held.federation.public_id == federation.public_id:
+        if held and _network_of(held.federation) == _network_of(federation):
             return held.backbones if settings_of(federation.spec).has_frozen_backbone else {}
         return {}
 
@@ -321,13 +326,29 @@ class Downloads(Operations):
             slicer = self._latest.slicer(connection, federation)
         return slicer.served(rung)
 
+    def before_upgrade(self, device: Device, rung: int) -> Download:
+        """The CNN that serves while the network is on trial, as a file no larger than that rung."""
+        with self._reading(device.federation_id) as (connection, federation):
+            check_rung(federation, rung)
+            slicer = self._latest.slicer(connection, federation, _serving(connection, federation))
+        spec, old = federation.spec, slicer.federation.spec
+        # The device has chosen by its budget, which may limit either of these.
+        share = min(
+            1,
+            spec.macs_fraction(spec.ladder[rung]),
+            spec.macs(spec.ladder[rung]) / old.layout.macs(),
+        )
+        request = ModelRequest(max_macs_fraction=max(share, old.macs_fraction(old.ladder[-1])))
+        return slicer.file(request, "onnx", (), teacher_reader(self._database, slicer.federation))
+
     def for_admin(
         self, name: str, request: ModelRequest, kind: FileFormat, known: Collection[str] = ()
     ) -> Download:
         with self._reading(name) as (connection, federation):
             require_whole_model(federation.spec)
-            number = federation.version if request.version is None else request.version
-            version = versions.get_kept(connection, federation.id, number)
+            version = _serving(connection, federation)
+            if request.version is not None:
+                version = versions.get_kept(connection, federation.id, request.version)
             slicer = self._latest.slicer(connection, federation, version)
         return slicer.file(request, kind, known, teacher_reader(self._database, slicer.federation))
 
@@ -339,6 +360,13 @@ class Downloads(Operations):
         if not (version := versions.get(connection, federation.id, round_.base_version)).kept:
             raise RefusedError(Refusal.ROUND_CLOSED, f"version {version.number} is no longer kept")
         return self._latest.slicer(connection, federation, version)
+
+
+def _serving(connection: Connection, federation: Federation) -> Version:
+    """An old version may have had to go with a photo that was forgotten."""
+    number = federation.serving_version
+    old = None if number is None else versions.get(connection, federation.id, number)
+    return old if old and old.kept else versions.latest(connection, federation)
 
 
 def require_whole_model(spec: FederationSpec) -> None:

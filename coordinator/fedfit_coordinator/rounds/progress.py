@@ -150,4 +150,4 @@ def withdraw_update(
 def drop_old_payloads(connection: Connection, federation: Federation) -> None:
     # First, as it says how thoroughly things are deleted.
     learner_of(federation.spec).drop_old_payloads(connection, federation)
-    versions.drop_states(connection, federation.id, before=federation.version - KEPT_ROUNDS)
+    versions.drop_states(connection, federation, before=federation.version - KEPT_ROUNDS)

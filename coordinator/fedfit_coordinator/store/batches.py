@@ -63,6 +63,7 @@ class Sender:
 
 
 _IS_LIVE = batches.c.state == State.LIVE
+_IS_CURRENT = ~batches.c.is_retired
 _IS_EARLIER = batches.c.key.startswith(EARLIER)
 _IS_INHERITED = batches.c.label == INHERITED
 _STORED = select(*batches.c[Stored._fields]).order_by(batches.c.id)
@@ -75,7 +76,7 @@ def _of(federation_id: int) -> ColumnElement[bool]:
 
 def _of_family(device: Device, family: str) -> ColumnElement[bool]:
     is_own = (batches.c.family == family) | (batches.c.device_id == device.id)
-    return _of(device.federation_id) & is_own
+    return _of(device.federation_id) & is_own & _IS_CURRENT
 
 
 def add(
@@ -105,7 +106,7 @@ def add(
 def candidates(connection: Connection, federation_id: int) -> list[Stored]:
     """Those that count, unless they contradict the others."""
     query = _STORED.outerjoin(devices).where(_of(federation_id), _IS_LIVE, ~batches.c.rolled_back)
-    query = query.where(devices.c.is_set_aside.is_not(True))
+    query = query.where(_IS_CURRENT, devices.c.is_set_aside.is_not(True))
     return [Stored(*row) for row in connection.execute(query)]
 
 
@@ -140,7 +141,8 @@ def read(
 def of_device(connection: Connection, device_id: int) -> Sequence[Row[Any]]:
     """What a device may be told of its own."""
     query = select(*batches.c[(*Stored._fields, "state", "counts", "rolled_back", "taken_for")])
-    return connection.execute(query.where(batches.c.device_id == device_id).order_by("id")).all()
+    query = query.where(batches.c.device_id == device_id, _IS_CURRENT)
+    return connection.execute(query.order_by("id")).all()
 
 
 def of_family(connection: Connection, device: Device, family: str) -> Sequence[Row[Any]]:
@@ -174,6 +176,32 @@ def withdraw_all(connection: Connection, device_id: int) -> None:
     _change(connection, is_own | is_recalled, state=State.LEAVING)
 
 
+def retire(connection: Connection, federation_id: int, *, were_on_trial: bool) -> None:
+    """Of all that are retired, only those of the version that serves go on counting."""
+    _change(connection, _of(federation_id) & (batches.c.is_retired != were_on_trial), counts=False)
+    _change(connection, _of(federation_id), is_retired=True)
+
+
+def has_retired(connection: Connection, device_id: int) -> bool:
+    return connection.scalar(select(batches.c.id).where(_retired(device_id)).limit(1)) is not None
+
+
+def withdraw_retired(connection: Connection, device_id: int) -> None:
+    """All of them, as a device's tags change with the network's input."""
+    _change(connection, _retired(device_id), state=State.LEAVING)
+
+
+def _retired(device_id: int) -> ColumnElement[bool]:
+    return (batches.c.device_id == device_id) & batches.c.is_retired & _IS_LIVE
+
+
+def images_by_class(connection: Connection, federation_id: int, is_retired: bool) -> dict[int, int]:
+    """In the latest version, or else in the one that serves."""
+    query = select(batches.c.label, func.sum(batches.c.images)).group_by(batches.c.label)
+    query = query.where(_of(federation_id), _IS_LIVE, batches.c.is_retired == is_retired)
+    return dict(connection.execute(query.where(batches.c.counts)).all())
+
+
 def history(connection: Connection) -> Sequence[Row[Any]]:
     """In any federation: which samples have been sent together, and which have been forgotten."""
     facts = batches.c["family", "key", "label", "images", "rung", "members", "forgotten", "state"]
@@ -205,7 +233,7 @@ def recall(
 
 def replace_earlier(connection: Connection, device_id: int) -> None:
     """Its batches are of the same samples, so versions may keep what these taught."""
-    _drop(connection, (batches.c.device_id == device_id) & _IS_EARLIER & _IS_LIVE)
+    _drop(connection, (batches.c.device_id == device_id) & _IS_EARLIER & _IS_LIVE & _IS_CURRENT)
 
 
 def drop_classes(connection: Connection, federation_id: int, kept: Collection[int]) -> None:
@@ -222,7 +250,7 @@ def roll_back(connection: Connection, federation_id: int, ids: Collection[int]) 
 def record_verdicts(
     connection: Connection, federation_id: int, ids: Collection[int], taken_for: Mapping[int, int]
 ) -> None:
-    query = select(*batches.c["id", "counts", "taken_for"]).where(_of(federation_id))
+    query = select(*batches.c["id", "counts", "taken_for"]).where(_of(federation_id), _IS_CURRENT)
     changes = {}
     for id_, *before in connection.execute(query):
         if before != [id_ in ids, taken_for.get(id_)]:
@@ -244,7 +272,7 @@ def finish_leaving(connection: Connection, federation_id: int, *, and_inherited:
 
 
 def has_earlier(connection: Connection, federation_id: int) -> bool:
-    query = select(batches.c.id).where(_of(federation_id), _IS_EARLIER, _IS_LIVE)
+    query = select(batches.c.id).where(_of(federation_id), _IS_EARLIER, _IS_LIVE, _IS_CURRENT)
     return connection.scalar(query.limit(1)) is not None
 
 
@@ -255,7 +283,7 @@ def contradictions(
     query = select(*batches.c["device_id", "label", "taken_for"]).distinct().order_by("label")
     query = query.where(batches.c.device_id.in_(device_ids), batches.c.taken_for.is_not(None))
     roster, found = spec.class_index.roster, dict[int, list[str]]()
-    for device_id, label, rival in connection.execute(query.where(_IS_LIVE)):
+    for device_id, label, rival in connection.execute(query.where(_IS_LIVE, _IS_CURRENT)):
         like = f"looks like the other devices' {roster[rival].name!r}"
         cause = "is far out of range" if rival == OUT_OF_RANGE else like
         found.setdefault(device_id, []).append(f"its {roster[label].name!r} {cause}")

@@ -18,7 +18,12 @@ from sqlalchemy import (
 
 from fedfit_coordinator.store.records import Device
 from fedfit_coordinator.store.tables import devices, ended_tokens, erased_keys, federations
-from fedfit_core.messages.protocol import GRACE_SECONDS, IDLE_CHECK_IN_SECONDS, RESTING_REASON
+from fedfit_core.messages.protocol import (
+    GRACE_SECONDS,
+    IDLE_CHECK_IN_SECONDS,
+    RESTING_REASON,
+    ModelReport,
+)
 from fedfit_core.support.errors import Cause, Refusal, RefusedError
 
 LONGEST_HINT_SECONDS = 600
@@ -170,6 +175,19 @@ def place_in_queue(
 def count_by_rung(connection: Connection, federation_id: int) -> dict[int | None, int]:
     """Under None, the devices that have never asked for work."""
     return dict(connection.execute(_BY_RUNG, {"federation": federation_id}).all())
+
+
+def forget_rungs(connection: Connection, federation_id: int) -> None:
+    connection.execute(
+        update(devices).where(_MEMBER).values(rung=None), {"federation": federation_id}
+    )
+
+
+def reports(connection: Connection, federation_id: int) -> list[ModelReport]:
+    """The last of each device that is not revoked."""
+    query = select(devices.c.report).where(_MEMBER, devices.c.revoked_at.is_(None))
+    found = connection.scalars(query, {"federation": federation_id})
+    return [ModelReport.model_validate(one) for one in found if one]
 
 
 def record_spending(connection: Connection, device_id: int, epsilon: float | None) -> None:

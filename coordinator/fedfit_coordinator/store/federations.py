@@ -157,3 +157,7 @@ def save_channel_use(connection: Connection, federation_id: int, counts: Counts)
     stored = b"".join(part.tobytes() for part in counts.values())
     if not connection.execute(_SAVE_USE, {"federation": federation_id, "counts": stored}).rowcount:
         connection.execute(insert(channel_use).values(federation_id=federation_id, counts=stored))
+
+
+def forget_channel_use(connection: Connection, federation_id: int) -> None:
+    connection.execute(delete(channel_use).where(_OWN_USE), {"federation": federation_id})

@@ -77,6 +77,8 @@ class Federation:
     settled_revision: int
     rolling_back_to: int | None
     clean_from: int
+    network_from: int
+    serving_version: int | None
     updates: int
     uploaded_bytes: int
     downloaded_bytes: int

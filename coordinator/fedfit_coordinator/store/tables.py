@@ -72,6 +72,9 @@ federations = _table(
     Column("rolling_back_to", Integer),
     # Versions before this one hold a device that has been erased, and cannot be solved again.
     Column("clean_from", Integer, nullable=False, server_default="0"),
+    # The first version of its present network, and while that is on trial, the one that serves.
+    Column("network_from", Integer, nullable=False, server_default="0"),
+    Column("serving_version", Integer),
     # Running totals, so that a status costs the same at any age.
     Column("updates", BigInteger, nullable=False, default=0),
     Column("uploaded_bytes", BigInteger, nullable=False, default=0),
@@ -363,6 +366,8 @@ batches = _table(
     Column("rung", Integer, nullable=False),
     Column("state", Text, nullable=False),
     Column("rolled_back", Boolean, nullable=False, default=False),
+    # It is of an earlier network, and only that network's versions can be solved from it.
+    Column("is_retired", Boolean, nullable=False, default=False),
     # Whether the latest version is solved from it. If it contradicts, the class that it looks like.
     Column("counts", Boolean, nullable=False, default=False),
     Column("taken_for", Integer),

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from fedfit_coordinator.store.tables import validation_parts, version_states, versions
+from fedfit_coordinator.store.tables import federations, validation_parts, version_states, versions
 from fedfit_core.formats.validation_set import ValidationSet
 
 Cells = list[tuple[int, int, int]]
@@ -80,6 +80,10 @@ def next_to_score(connection: Connection, now: float, after: int) -> tuple[int, 
         versions.c.id.in_(select(version_states.c.version_id)),
         versions.c.federation_id.in_(select(validation_parts.c.federation_id)),
         versions.c.confusion.is_(None),
+        versions.c.number
+        >= select(federations.c.network_from)
+        .where(federations.c.id == versions.c.federation_id)
+        .scalar_subquery(),
         func.coalesce(versions.c.scoring_until, 0) <= now,
     )
     turns = (versions.c.federation_id <= after, versions.c.federation_id)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Column, Connection, Select, bindparam, delete, insert, select, update
 
+from fedfit_coordinator.store import federations
 from fedfit_coordinator.store.federations import parse_spec
 from fedfit_coordinator.store.paging import Window, read_page
 from fedfit_coordinator.store.records import BatchChoice, Federation, SharedState, Version
@@ -19,6 +20,8 @@ from fedfit_core.model.blueprint import Layout
 from fedfit_core.model.repairs import REPAIR
 from fedfit_core.model.tensors import Arrays
 from fedfit_core.support.errors import Refusal, RefusedError
+
+_NETWORK_END = ":"
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ _DROP_STATES = delete(version_states).where(
     .where(versions.c.id == version_states.c.version_id, ~versions.c.pinned)
     .where(versions.c.federation_id == bindparam("federation"))
     .where(versions.c.number < bindparam("before"))
+    .where(versions.c.number != bindparam("serving"))
     .exists()
 )
 
@@ -93,12 +97,18 @@ def load(connection: Connection, version: Version) -> SharedState:
         return wire.decode(connection.execute(query).scalar_one())[0].arrays
 
     weights, extras = part(version_states.c.weights), part(version_states.c.method_state)
-    stored = select(repairs.c.payload).where(repairs.c.federation_id == version.federation_id)
-    payload = connection.scalar(stored)
+    spec = (
+        earlier_spec(connection, version) or federations.get(connection, version.federation_id).spec
+    )
+    own_repairs = {
+        name.rpartition(_NETWORK_END)[2]: array
+        for name, array in _all_repairs(connection, version.federation_id).items()
+        if name.rpartition(_NETWORK_END)[0] == spec.network_id
+    }
     own = select(version_states.c.batches).where(version_states.c.version_id == version.id)
     listed = connection.scalar(own)
     choice = listed and BatchChoice(frozenset(listed["ids"]), listed["mark"], {})
-    return SharedState(weights, extras, wire.decode(payload)[0].arrays if payload else {}, choice)
+    return SharedState(weights, extras, own_repairs, choice)
 
 
 def take_out(connection: Connection, federation: Federation, batch_ids: Collection[int]) -> None:
@@ -126,20 +136,30 @@ def drop_unlisted(connection: Connection, federation: Federation, before: int) -
     connection.execute(statement.where(version_states.c.batches.is_(None)))
 
 
-def add_repairs(connection: Connection, federation_id: int, arrays: Arrays) -> None:
-    """Of a pre-trained federation's smaller sizes. They are stored once, for all its versions."""
-    payload = wire.encode(wire.Payload().with_extras(arrays, REPAIR))
+def add_repairs(
+    connection: Connection, federation_id: int, arrays: Arrays, network_id: str = ""
+) -> None:
+    """Of a pre-trained network's smaller sizes. They are stored once, for all its versions."""
+    prefix = network_id and network_id + _NETWORK_END
+    every = _all_repairs(connection, federation_id) | {prefix + n: one for n, one in arrays.items()}
+    payload = wire.encode(wire.Payload().with_extras(every, REPAIR))
+    connection.execute(delete(repairs).where(repairs.c.federation_id == federation_id))
     connection.execute(insert(repairs).values(federation_id=federation_id, payload=payload))
 
 
+def _all_repairs(connection: Connection, federation_id: int) -> Arrays:
+    stored = select(repairs.c.payload).where(repairs.c.federation_id == federation_id)
+    return wire.decode(payload)[0].arrays if (payload := connection.scalar(stored)) else {}
+
+
 def earlier_spec(connection: Connection, version: Version) -> FederationSpec | None:
-    """The federation as it then was, if its classes have changed since."""
+    """The federation as it then was, if its classes or its network have changed since."""
     query = select(version_states.c.spec).where(version_states.c.version_id == version.id)
     return parse_spec(text) if (text := connection.scalar(query)) else None
 
 
 def record_spec(connection: Connection, federation_id: int, spec: FederationSpec) -> None:
-    """Before its classes change."""
+    """Before they change."""
     own = select(versions.c.id).where(versions.c.federation_id == federation_id)
     statement = update(version_states).where(
         version_states.c.version_id.in_(own), version_states.c.spec.is_(None)
@@ -151,9 +171,12 @@ def change(connection: Connection, version: Version, **values: Any) -> None:
     connection.execute(update(versions).where(versions.c.id == version.id).values(values))
 
 
-def drop_states(connection: Connection, federation_id: int, before: int) -> None:
-    """Of the versions that are not pinned."""
-    connection.execute(_DROP_STATES, {"federation": federation_id, "before": before})
+def drop_states(connection: Connection, federation: Federation, before: int) -> None:
+    """Of the versions that are not pinned, and do not serve."""
+    serving = -1 if federation.serving_version is None else federation.serving_version
+    connection.execute(
+        _DROP_STATES, {"federation": federation.id, "before": before, "serving": serving}
+    )
 
 
 class ReportSums(NamedTuple):

@@ -67,6 +67,7 @@ export class FederationPage {
         {},
         h("h1", {}, name(status.name), " ", badge(state(status))),
         hint(`${status.method} · ${inputOf(status)} · `, classes, hidden > 0 && ` and ${hidden} more`),
+        status.upgrade && hint(`The network before the last upgrade still serves: ${status.upgrade}.`),
       ),
       h(
         "div",

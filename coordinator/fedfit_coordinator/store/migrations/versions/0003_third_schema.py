@@ -77,15 +77,17 @@ def _add_batches() -> None:
         ("federations", sa.Column("revision", sa.BigInteger(), server_default="0")),
         ("federations", sa.Column("settled_revision", sa.BigInteger(), server_default="0")),
         ("federations", sa.Column("clean_from", sa.Integer(), server_default="0")),
+        ("federations", sa.Column("network_from", sa.Integer(), server_default="0")),
         ("devices", sa.Column("is_set_aside", sa.Boolean(), server_default=sa.false())),
     ):
         column.nullable = False
         op.add_column(table, column)
-    op.add_column("federations", sa.Column("rolling_back_to", sa.Integer()))
+    for name in ("rolling_back_to", "serving_version"):
+        op.add_column("federations", sa.Column(name, sa.Integer()))
     op.add_column("version_states", sa.Column("batches", sa.JSON(none_as_null=True)))
     required = {"key": sa.Text, "label": sa.Integer, "images": sa.Integer, "rung": sa.Integer}
     required |= {"state": sa.Text, "rolled_back": sa.Boolean, "counts": sa.Boolean}
-    required |= {"members": sa.JSON, "forgotten": sa.JSON}
+    required |= {"members": sa.JSON, "forgotten": sa.JSON, "is_retired": sa.Boolean}
     _create(
         "batches",
         _link("batches", "federation_id", "federations", nullable=False),
@@ -228,7 +230,8 @@ def _inherit_head(federation_id: int) -> None:
 def _add_batch(federation_id: int, payload: bytes, **facts: Any) -> None:
     batch_id = _run(
         f"INSERT INTO batches (federation_id, {', '.join(facts)}, state, rolled_back, counts, "
-        f"members, forgotten) VALUES (:id, :{', :'.join(facts)}, 'live', false, true, '[]', '[]') "
+        "is_retired, members, forgotten) "
+        f"VALUES (:id, :{', :'.join(facts)}, 'live', false, true, false, '[]', '[]') "
         "RETURNING id",
         id=federation_id,
         **facts,
