@@ -18,7 +18,7 @@ from edge_sdk.state.folder import StateFolder
 from tests.support.harness import ADMIN, Harness
 from tests.support.protocol import batches_of, check_in, upload
 
-PHOTOS, CALIBRATION_PHOTOS, CHANGES = scaled((480, 100, 3), (20, 10, 1))
+PHOTOS, CHANGES = scaled((480, 3), (20, 1))
 FLEETS = scaled((100, 1000), (2, 4))
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -59,11 +59,6 @@ def await_rest(device, model=None):
             raise status.error
         time.sleep(0.05)
     time.sleep(1)
-
-
-def create(coordinator, folder, name, classes):
-    calibration = copy(CALIBRATION_PHOTOS, folder / f"{name}-calibration")
-    return coordinator.admin.create(name, classes=classes, preset="photos", calibration=calibration)
 
 
 def one_photo(coordinator, token, folder, *, is_added):
@@ -130,7 +125,7 @@ def coordinator_seconds(spec, folder, devices):
 
 with coordinator_and_folder() as (coordinator, folder):
     ten = [*classes, *(f"other {number}" for number in range(10 - len(classes)))]
-    token = create(coordinator, folder, "ten", ten).join_token
+    token = coordinator.admin.create("ten", classes=ten).join_token
     row = traffic(coordinator, token, folder / "few")
     print_table("kB, with ten classes", ("48 photos up", "Five more", "A new version down"), [row])
     row = [one_photo(coordinator, token, folder / str(how), is_added=how) for how in (False, True)]

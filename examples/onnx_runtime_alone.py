@@ -2,7 +2,7 @@
 
 python onnx_runtime_alone.py MODEL.onnx PHOTO
 
-This is for a model that crops, as is the default.
+This is for a model that stretches pictures, as is the default.
 """
 
 import json
@@ -21,6 +21,6 @@ classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
 _, height, width, channels = session.get_inputs()[0].shape
 with Image.open(photo) as image:
     upright = ImageOps.exif_transpose(image).convert("RGB" if channels == 3 else "L")
-pixels = np.asarray(ImageOps.fit(upright, (width, height), Image.Resampling.BILINEAR))
+pixels = np.asarray(upright.resize((width, height), Image.Resampling.BILINEAR))
 (probabilities,) = session.run(None, {"image": pixels.reshape(1, height, width, channels)})[0]
 print(classes[probabilities.argmax()], f"{probabilities.max():.4f}")

@@ -8,6 +8,7 @@ from edge_sdk import Device
 from fedfit import Admin
 from tests.support.host import ProcessHost, QuickHost
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator
+from tests.support.weights import small_network_for_the_preset
 
 RunningCoordinator.may_fork = True
 
@@ -74,3 +75,11 @@ def server(_shared_coordinator):
     for federation in admin.federations():
         admin.delete(federation.name)
     return _shared_coordinator
+
+
+@pytest.fixture
+def server_with_weights(tmp_path):
+    """A coordinator of its own, which finds small networks where it would ask the hub."""
+    small_network_for_the_preset()
+    with RunningCoordinator(tmp_path) as running:
+        yield running

@@ -1,5 +1,6 @@
 """Run a coordinator from Python. The admin commands are thin layers over this."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 
     from edge_sdk.data.given import DataLike
 
+logger = logging.getLogger(__name__)
+
 _FEDERATIONS = "v1/federations"
 
 
@@ -67,7 +70,7 @@ class Admin:
         preset: str | None = None,
         model: "str | nn.Module | None" = None,
         calibration: "DataLike | None" = None,
-        on_progress: Callable[[str], None] = lambda _: None,
+        on_progress: Callable[[str], None] | None = None,
         **fields: Any,
     ) -> CreatedFederation:
         """Takes each flag of `fedfit create`, with `settings` as a dict. `model` may be a module.
@@ -76,6 +79,7 @@ class Admin:
         """
         from fedfit.models.preparing import preparation
 
+        on_progress = on_progress or logger.info
         fields |= {"name": name, "classes": classes, "model": model}
         build = preparation(preset, fields, calibration, on_progress)
         # Before a download and seconds of ranking, not after.
@@ -93,7 +97,7 @@ class Admin:
         *,
         preset: str | None = None,
         calibration: "DataLike | None" = None,
-        on_progress: Callable[[str], None] = lambda _: None,
+        on_progress: Callable[[str], None] | None = None,
         **model: Any,
     ) -> FederationStatus:
         """Move it to another network. It takes the arguments of `create` that choose the model.
@@ -105,7 +109,7 @@ class Admin:
 
         if other := model.keys() - {*ModelChoice.model_fields, *NetworkChoice.model_fields}:
             raise InputError(f"an upgrade changes only the network, and not {min(other)}")
-        status = self.status(name)
+        status, on_progress = self.status(name), on_progress or logger.info
         status.privacy.require_upgradable()
         model |= {"name": name, "classes": status.classes}
         model |= {"input": status.signal.kind} if status.signal else {}

@@ -10,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     Field,
+    StrictBool,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -134,7 +135,7 @@ class ReportingCommand(Command):
 
 
 def is_switch(field: FieldInfo) -> bool:
-    return bool in _forms_of(field)
+    return any(form in (bool, StrictBool) for form in _forms_of(field))
 
 
 def _is_listed(field: FieldInfo) -> bool:

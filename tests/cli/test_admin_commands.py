@@ -123,7 +123,7 @@ def test_watching_prints_each_change_and_ends_with_the_federation(server, monkey
 def test_a_folder_names_the_classes_and_is_predicted_whole():
     photos = write_folder(Path("photos"), 4)
     Path("photos/empty").mkdir()
-    created = command("create", "from-folder", "--classes", photos, "--sizes", 1, "--json")
+    created = command("create", "from-folder", "--classes", photos, "--model", "cnn", "--json")
     assert created["classes"] == ["checks", "columns", "rows"]
     command("download", "from-folder", "--out", "m.onnx")
     result = fedfit("predict", "m.onnx", "photos/empty", ".", "--json", check=False)

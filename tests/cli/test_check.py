@@ -13,7 +13,7 @@ def test_check_counts_and_names_what_a_device_would_find():
     (train / "rows/broken.jpg").write_text("<html>")
     shutil.copy(train / "rows/0-0.png", train / "rows/copy.png")
     shutil.copy(train / "checks/0-2.png", train / "columns/twin.png")
-    found = fedfit_json("check", "set", "--image-size", "8x32")
+    found = fedfit_json("check", "set", "--image-size", "8x32", "--resize", "crop")
     assert found["per_class"] == {"checks": 4, "columns": 5, "rows": 5}
     assert len(found["skipped"]) == 1 and "broken.jpg" in found["skipped"][0]
     assert [str(train / "rows/0-0.png"), str(train / "rows/copy.png")] in found["near_copies"]

@@ -71,7 +71,9 @@ def test_serve_makes_an_admin_token_that_admin_commands_find():
     ):
         try:
             url = eventually(lambda: re.search(r"(http://\S+)\n", log.read_text()))[1]
-            printed = fedfit("create", "v1.0", "--classes", "[red]a,b", "--url", url).stdout
+            printed = fedfit(
+                "create", "v1.0", "--classes", "[red]a,b", "--model", "cnn", "--url", url
+            ).stdout
             assert "[red]a, b" in fedfit("status", "v1.0", "--url", url).stdout
             busy = fedfit("serve", "--port", url.rpartition(":")[2], check=False)
         finally:

@@ -60,7 +60,7 @@ def test_a_federation_with_bodies_above_the_proxys_limit(front):
 
 
 def test_a_plain_client_is_told_the_address_that_it_used(front):
-    body = {"name": "plain", "classes": CLASSES}
+    body = {"name": "plain", "classes": CLASSES, "model": "cnn"}
     front.url, direct = front.front_url, front.url
     try:
         assert front.request("POST", "/v1/federations", json=body).json()["url"] == front.front_url

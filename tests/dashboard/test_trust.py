@@ -29,13 +29,12 @@ def close_rounds(server, created, device, count):
         device.request("GET", f"/progress?after={version}&wait=30")
 
 
-def test_an_admin_creates_a_federation_and_its_join_command_works(page, server, visit, browser):
-    name = f"made-in-{browser.browser_type.name}"
-    visit()
+def test_an_admin_creates_a_federation_and_its_join_command_works(page, server_with_weights):
+    name, server = "made-here", server_with_weights
+    page.goto(f"{server.url}/#/?token={server.admin_token}")
     button(page, "Create a federation").click()
     page.get_by_label("Name").fill("no spaces")
     page.get_by_label("Classes").fill(", ".join(CLASSES))
-    page.get_by_label("Side of the images").fill("8")
     button(page, "Create").click()
     expect(page.get_by_role("dialog")).to_contain_text("use letters, digits")
     page.get_by_label("Name").fill(name)
@@ -43,6 +42,7 @@ def test_an_admin_creates_a_federation_and_its_join_command_works(page, server, 
     command = shlex.split(page.locator(".secret").inner_text())
     write_folder(Path("photos"), 6)
     assert fedfit_json(*command[1:], "--rounds", 0)["federation"] == name
+    assert server.status({"name": name})["ladder"][0]["is_teacher"]
     button(page, "Done").click()
     expect(section(page, "Tokens").locator("tbody tr")).to_have_text([re.compile("Joinvalid1")])
     section(page, "Tokens").get_by_role("button", name="Revoke token").click()

@@ -84,7 +84,7 @@ def test_one_page_learns_a_new_class_from_the_other(server, browser, page, start
     teacher.get_by_role("button", name="Forget this photo").click()
     expect(teacher.get_by_text("Photos taught here: 16")).to_be_visible(**PATIENCE)
     pupil.get_by_role("button", name="Use the camera").click()
-    expect(pupil.get_by_role("heading")).not_to_have_text("Looking…")
+    expect(pupil.locator("video")).to_be_visible()
     teach(pupil, "rows")
     expect(pupil.get_by_text("Photos taught here: 1.")).to_be_visible()
     foreign = httpx.post(f"{address}/status", headers={"Origin": "http://127.0.0.1:1"})

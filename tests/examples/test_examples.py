@@ -13,10 +13,10 @@ import pytest
 
 from edge_sdk import Predictor
 from fedfit import Admin
-from tests.examples.support import write_small_network
 from tests.support.images import CLASSES, write_folder
 from tests.support.protocol import enrol
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit_process
+from tests.support.weights import write_small_network
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -97,8 +97,9 @@ def test_opencv_alone_gives_the_sdks_answer(server):
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
-def test_curl_administers_a_federation(server):
-    lines = output_of([EXAMPLES / "administer_with_curl.sh"], server.env).strip().splitlines()
+def test_curl_administers_a_federation(server_with_weights):
+    script = EXAMPLES / "administer_with_curl.sh"
+    lines = output_of([script], server_with_weights.env).strip().splitlines()
     policy = json.loads(lines[-1])["policy"]
     assert (policy["rounds"], policy["deadline_seconds"]) == (30, 60)
     assert Predictor("birds.onnx").info.classes == ("robin", "wren")

@@ -9,9 +9,10 @@ import pytest
 from PIL import Image
 
 from edge_sdk import Predictor
-from tests.examples.support import ROOT, USUAL_URL, run, small_network_for_the_preset
+from tests.examples.support import ROOT, USUAL_URL, run
 from tests.support.images import patterns
 from tests.support.server import fedfit, fedfit_json
+from tests.support.weights import small_network_for_the_preset
 
 README = (ROOT / "README.md").read_text()
 
@@ -47,7 +48,7 @@ def test_the_walk_through_and_the_snippet_work(url, photos):
         _, name, *words = shlex.split(typed)
         outputs[name] = fedfit(name, *words).stdout
         tokens += re.findall(r"--token (\S+)", outputs[name])[:1]
-    assert "in 4 sizes, for 2 classes: cat, dog" in outputs["create"]
+    assert "in 4 sizes and a teacher, for 2 classes: cat, dog" in outputs["create"]
     assert re.search(r"hold-out accuracy +(9\d|100)% of 24 ", outputs["join"])
     assert outputs["predict"].startswith("cat.jpg: cat (")
     assert re.search(r"\(all\) +8 +100.0%", outputs["evaluate"])

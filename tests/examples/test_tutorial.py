@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import Predictor
-from tests.examples.support import ROOT, USUAL_URL, run, small_network_for_the_preset
-from tests.support.weights import stand_in_for_the_preset
+from tests.examples.support import ROOT, USUAL_URL, run
+from tests.support.weights import small_network_for_the_preset, stand_in_for_the_preset
 
 BLOCKS = re.findall(
     r'```(\w+)(?: title="(.*?)")?\n(.*?)```', (ROOT / "docs/tutorial.md").read_text(), re.DOTALL

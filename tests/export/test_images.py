@@ -170,7 +170,7 @@ def test_padding_and_stretching_keep_the_edges_that_a_crop_drops():
     assert crop.decode(wide).max() == 0 and (stretch.decode(wide)[:, 0] == 255).all()
     assert pad.decode(wide)[:, 0, 0].tolist() == [114] * 6 + [255] * 4 + [114] * 6
     assert pad.decode(np.zeros((1, 500), np.uint8)).min() == 0
-    assert "--resize pad" in crop.warnings_for(1)[0]
+    assert "--resize stretch" in crop.warnings_for(1)[0]
     assert not crop.warnings_for(2) and not pad.warnings_for(1)
 
 

@@ -61,11 +61,9 @@ def test_without_the_hub_it_says_how_to_give_a_file(server):
     create = ("create", "offline", "--classes", "a,b", "--preset", "photos", "--image-size", 32)
     assert "give that file as --weights" in fedfit(*create, env=env, check=False).stderr
     Path("w.safetensors").write_bytes(encode_model(random_model(PLAIN["residual"]), CLASSES))
-    assert fedfit_json(*create, "--weights", "w.safetensors", env=env)["method"] == "head"
-
-
-def test_a_plain_create_mentions_the_preset(server):
-    assert "--preset photos" in fedfit("create", "plain", "--classes", "a,b", env=server.env).stderr
+    create += ("--weights", "w.safetensors")
+    assert "--teacher-weights" in fedfit(*create, env=env, check=False).stderr
+    assert fedfit_json(*create, "--no-teacher", env=env)["method"] == "head"
 
 
 def create(server, name, **fields):

@@ -194,6 +194,7 @@ def test_weights_come_from_the_hub_with_their_normalisation(server):
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = server.env | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": "hub"}
+        env["HF_HUB_OFFLINE"] = "0"
         create = ("create", "--classes", "x,y", "--no-pretrained", "--weights")
         created = fedfit_json(*create, "a/b", "from-hub", env=env)
         refusal = fedfit(*create, "a/typo", "other", env=env, check=False).stderr

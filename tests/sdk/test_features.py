@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from edge_sdk import FormatError
-from edge_sdk.learning.features import Backbone
+from edge_sdk.learning.features import one_by_one
 from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import BackboneFacts
 from fedfit_export import corrections
@@ -28,13 +28,13 @@ def world():
 @pytest.fixture
 def computed(monkeypatch):
     """The features of each forward pass."""
-    found, compute = [], Backbone._compute
+    found = []
 
-    def noting(self, batch):
-        found.append(compute(self, batch))
-        return found[-1]
+    def noting(*arguments):
+        network = one_by_one(*arguments)
+        return lambda batch: found.extend(rows := network(batch)) or rows
 
-    monkeypatch.setattr(Backbone, "_compute", noting)
+    monkeypatch.setattr("edge_sdk.learners.backbones.one_by_one", noting)
     monkeypatch.setattr(
         "edge_sdk.personal.personalise.read_features", lambda *_, **__: pytest.fail()
     )

@@ -46,7 +46,7 @@ def saved(name):
 
 def test_a_laptop_serves_the_teacher_and_exports_it_in_one_file(school):
     with school.device() as device:
-        result = device.train(write_folder(Path("photos"), 36), rounds=1)
+        result = device.train(write_folder(Path("photos"), 96), rounds=1)
         assert result.model.macs == school.status().ladder[0].macs and result.macs_fraction > 1
         own = [device.predict(one) for one in TEST.pixels()]
         file, module = device.export("model.onnx"), load_module(device.export("model.safetensors"))
@@ -164,7 +164,7 @@ def test_a_second_opinion_is_asked_only_in_doubt_and_offline(school):
 
 
 def test_frames_teach_the_head_and_neither_leave_nor_count_as_labels(school):
-    school.run("laptop", write_folder(Path("photos"), 24))
+    school.run("laptop", write_folder(Path("photos"), 72))
     uploads = school.counts()["upload_update"]
     with school.device("pi", share=1 / 4) as device:
         device.train(rounds=0)
@@ -174,11 +174,11 @@ def test_frames_teach_the_head_and_neither_leave_nor_count_as_labels(school):
         result = device.train(rounds=0)
         after = [device.predict(one).probabilities for one in TEST.pixels()]
         assert {one.label for one in device.added()} == {None}
-    right = (np.arange(len(TEST)), TEST.labels)
-    assert np.mean(np.array(after)[right]) > np.mean(np.array(before)[right])
+    right = [np.mean(np.argmax(one, axis=1) == TEST.labels) for one in (before, after)]
+    assert right[1] > right[0] + 0.03
     assert (result.hold_out_images, result.hold_out_accuracy, result.waiting) == (0, None, {})
     assert school.counts()["upload_update"] == uploads
-    assert school.scalar("SELECT sum(images) FROM batches") == 24
+    assert school.scalar("SELECT sum(images) FROM batches") == 72
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ import safetensors.numpy
 
 from fedfit.models.choice import PRESETS
 from fedfit.models.teacher import DINOV2_SMALL
-from fedfit_core.formats.model_file import torch_name
+from fedfit_core.formats.model_file import encode_model, torch_name
 from fedfit_core.model.blueprint import initial_model
 from fedfit_core.model.builtin import builtin_blueprint
+from tests.support.models import blueprint, conv, node, pooled_head
 
 
 @cache
@@ -58,3 +59,24 @@ def write_teacher(folder=DINOV2_SMALL):
     safetensors.numpy.save_file(teacher_tensors(), Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text('{"num_attention_heads": 2}')
     return str(folder)
+
+
+def write_small_network(path):
+    """In place of published weights. Its filters are random, but can tell stripes apart."""
+    layers = (
+        node("average_pool", "small", "image", kernel=(12, 12), stride=(12, 12)),
+        conv("first", "small", 32, padding=(0, 0)),
+        node("activation", "first_relu", "first"),
+        conv("second", "first_relu", 64, padding=(0, 0)),
+        node("activation", "second_relu", "second"),
+    )
+    model = initial_model(blueprint(*layers, *pooled_head("second_relu"), side=64), seed=0)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(encode_model(model, ("x", "y", "z")))
+    return path
+
+
+def small_network_for_the_preset():
+    """A folder of the weights' name here is taken before the hub is asked."""
+    write_small_network(Path(PRESETS["photos"]["weights"], "model.safetensors"))
+    write_teacher()

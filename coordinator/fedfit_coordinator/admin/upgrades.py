@@ -120,7 +120,8 @@ def why_on_trial(connection: Connection, federation: Federation) -> str | None:
         return None
     images, *accuracies = np.array(pairs, float).T
     new, old = np.average(accuracies, axis=1, weights=images).clip(0, 1)
-    if wilson_interval(new, images.sum())[1] < old - 1e-9:
+    # By Laplace's rule, or one mistake would count as worse than none, however few the images.
+    if wilson_interval(new, count := images.sum())[1] < (old * count + 1) / (count + 2):
         return f"the new network gets {new:.0%} of the devices' images right, and the old {old:.0%}"
     return None
 
