@@ -49,7 +49,9 @@ def wording(output):
 def test_every_step_prints_what_the_tutorial_shows(url, monkeypatch, network):
     small_network_for_the_preset() if network == "small" else stand_in_for_the_preset()
     shown, real = zip(*outputs(url, monkeypatch), strict=True)
-    assert len(real) == 8 and list(map(wording, real)) == list(map(wording, shown))
+    assert len(real) == 8
+    for printed, written in zip(real, shown, strict=True):
+        assert wording(printed) == wording(written)
 
     *_, correction, prediction, app = real
     assert not correction.startswith("before: daisy")

@@ -53,10 +53,10 @@ def teacher_tensors(width=32, depth=2, patch=2):
     return {name: rng.normal(0, 0.25, shape).astype(np.float32) for name, shape in shapes.items()}
 
 
-def write_teacher(folder=DINOV2_SMALL):
+def write_teacher(folder=DINOV2_SMALL, **sizes):
     """By default, where it is taken in place of the published one."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    safetensors.numpy.save_file(teacher_tensors(), Path(folder, "model.safetensors"))
+    safetensors.numpy.save_file(teacher_tensors(**sizes), Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text('{"num_attention_heads": 2}')
     return str(folder)
 
@@ -79,4 +79,4 @@ def write_small_network(path):
 def small_network_for_the_preset():
     """A folder of the weights' name here is taken before the hub is asked."""
     write_small_network(Path(PRESETS["photos"]["weights"], "model.safetensors"))
-    write_teacher()
+    write_teacher(depth=3)  # As the real one does, it then needs more MACs than the CNN.
