@@ -1,4 +1,4 @@
-# The coordinator, with PostgreSQL's driver and without torch.
+# The coordinator, with PostgreSQL's driver and without torch. It serves TLS by itself.
 ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
@@ -12,7 +12,7 @@ COPY --from=build /opt/fedfit /opt/fedfit
 # Without FEDFIT_ADMIN_TOKEN, it makes a token and keeps it in /data/fedfit/admin-token.
 ENV PATH=/opt/fedfit/bin:$PATH \
     FEDFIT_DB=/data/fedfit.db FEDFIT_HOST=0.0.0.0 FEDFIT_PORT=8470 FEDFIT_LOG_FORMAT=json \
-    XDG_CONFIG_HOME=/data
+    XDG_CONFIG_HOME=/data HF_HOME=/data/hub
 USER 10001
 WORKDIR /data
 VOLUME /data

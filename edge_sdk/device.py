@@ -20,6 +20,7 @@ from edge_sdk.agent.supervisor import Activity
 from edge_sdk.budget import Budget
 from edge_sdk.channels.privacy_filter import PrivacyRequirements
 from edge_sdk.connection.http import HttpClient, clean_token
+from edge_sdk.connection.trust import Trust
 from edge_sdk.data.added import AddedImage
 from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.given import DataLike
@@ -31,6 +32,7 @@ from edge_sdk.resources import TrainingConditions, read_profile
 from edge_sdk.sizing.measurements import thread_allowance
 from edge_sdk.state.files import export_file, require_known_format
 from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.place import usual_folder
 from edge_sdk.status import RoundReport, Status, TrainingResult
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Enrolment
@@ -42,7 +44,6 @@ from fedfit_export.inputs.samples import SampleLike, checked_order
 Value = TypeVar("Value")
 PathLike = str | os.PathLike[str]
 
-_NAMELESS = "device"
 # How long `add` waits to hear of a class that the device does not know.
 _PATIENCE_SECONDS = 3.0
 
@@ -53,7 +54,9 @@ class Device:
     """One device in a federation. It touches the network only when a call needs it.
 
     `token` is the federation's join token, needed until `state_dir` holds the enrolment.
-    Admins see its `name`. That is by default its host name, unless `share_host_name` is false.
+    By default that folder is in the user's data folder, and is the same from any working folder.
+    Admins see its `name`. That is by default made up, or with `share_host_name` the host name.
+    Beyond loopback it needs TLS, unless `plain_http` is set.
     Training waits while the processor is at `max_celsius`, while an unplugged battery is below
     `min_battery_percent`, and while `may_train` returns false. Callbacks run on the thread
     that trains.
@@ -74,11 +77,12 @@ class Device:
         url: str,
         *,
         token: str | None = None,
-        state_dir: PathLike = "fedfit-state",
+        state_dir: PathLike | None = None,
         budget: Budget | None = None,
         name: str | None = None,
-        share_host_name: bool = True,
+        share_host_name: bool = False,
         ca_file: PathLike | None = None,
+        plain_http: bool = False,
         max_celsius: float | Literal["auto"] | None = "auto",
         min_battery_percent: float | None = 30.0,
         may_train: Callable[[], bool] | None = None,
@@ -100,16 +104,14 @@ class Device:
         )
         conditions = TrainingConditions(max_celsius, min_battery_percent, may_train)
         self._on_status, self._on_round = on_status, on_round
-        self._connect = partial(HttpClient, url, ca_file=ca_file)
+        trust = Trust(ca_file, lambda one, _: membership.is_authority(one), plain_http=plain_http)
+        self._connect = partial(HttpClient, url, trust=trust)
         self._client = client = self._connect(lambda: self._runner.check())
-        if client.is_exposed:
-            logger.warning("%s is plain HTTP: others on the network can read it", client.label)
-        transport = self._host.transport(client)
-        self._state = state = StateFolder(Path(state_dir))
-        name = name or (None if share_host_name else _NAMELESS)
-        membership = Membership(
-            transport, state, join_token, name or platform.node() or _NAMELESS, renames=bool(name)
-        )
+        transport, address = self._host.transport(client), client.label.partition("://")[2]
+        folder = usual_folder(address, join_token) if state_dir is None else Path(state_dir)
+        self._state = state = StateFolder(folder)
+        name = name or (platform.node() if share_host_name else None)
+        membership: Membership = Membership(transport, state, join_token, name, address)
         self._local = local = LocalModel(
             state, budget, options.threads, self._channel_order, self._refit
         )
@@ -199,6 +201,15 @@ class Device:
             saved.waiting,
             self._state.batches.book.set_aside,
         )
+
+    @property
+    def name(self) -> str | None:
+        """Under which admins see it, once it has run."""
+        return self._state.saved.name
+
+    @property
+    def state_dir(self) -> Path:
+        return self._state.path
 
     @property
     def epsilon_spent(self) -> float:

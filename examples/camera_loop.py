@@ -4,6 +4,7 @@ python camera_loop.py URL JOIN_TOKEN [FOLDER_OF_FRAMES]
 
 Move a frame from photos/ into photos/CLASS/, and the device trains on it in its next round.
 The camera needs Picamera2, which Raspberry Pi OS has: make the venv with --system-site-packages.
+On Bookworm, also run `pip install --force-reinstall simplejpeg`, as its own is for NumPy 1.
 """
 
 import sys

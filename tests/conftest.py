@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -83,3 +84,9 @@ def server_with_weights(tmp_path):
     small_network_for_the_preset()
     with RunningCoordinator(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def state_here(_isolated_environment):
+    """A device takes this folder if it is there."""
+    Path("fedfit-state").mkdir(0o700)

@@ -30,7 +30,10 @@ services:
       PGPASSWORD: ${POSTGRES_PASSWORD:?set it in .env}
       FEDFIT_ADMIN_TOKEN: ${FEDFIT_ADMIN_TOKEN:?set it in .env}
       FEDFIT_PUBLIC_URL: https://${FEDFIT_DOMAIN:?set it in .env}
-    networks: [inner]
+      # Caddy ends TLS, and no port of this container is published.
+      FEDFIT_PLAIN_HTTP: "true"
+    # The outer one lets it fetch the weights for a federation that the dashboard creates.
+    networks: [inner, outer]
     depends_on:
       database: { condition: service_healthy }
     cap_drop: [ALL]

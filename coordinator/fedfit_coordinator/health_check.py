@@ -3,22 +3,22 @@
 import os
 import ssl
 import sys
+from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 
 def main() -> int:
-    port = int(os.environ.get("FEDFIT_PORT") or 8470)
-    connection = HTTPConnection("127.0.0.1", port, timeout=8)
-    if os.environ.get("FEDFIT_TLS_CERT"):
-        # Its certificate is for its public name, and nothing secret is sent.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        connection = HTTPSConnection("127.0.0.1", port, timeout=8, context=context)
-    try:
-        connection.request("HEAD", "/readyz")
-        return int(connection.getresponse().status != 200)
-    except (OSError, HTTPException):
-        return 1
+    port = os.environ.get("FEDFIT_PORT", "")
+    address = ("127.0.0.1", int(port) if port.isdecimal() else 8470)
+    # Nothing secret is sent, so any certificate will do.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    secure = HTTPSConnection(*address, timeout=4, context=context)
+    for connection in (HTTPConnection(*address, timeout=4), secure):
+        with suppress(OSError, HTTPException), closing(connection):
+            connection.request("HEAD", "/readyz")
+            return int(connection.getresponse().status != 200)
+    return 1
 
 
 if __name__ == "__main__":

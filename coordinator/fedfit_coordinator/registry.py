@@ -65,7 +65,7 @@ class Registry(Operations):
                 "protocol": PROTOCOL,
                 "name": run.name or device.name,
             }
-            facts: dict[str, Any] = {"roster_id": roster_id}
+            facts: dict[str, Any] = {"roster_id": roster_id, "name": fields["name"]}
             facts["epsilon_spent"] = device.epsilon_spent or 0
             # A number further on means that this database was restored from a backup.
             follows = _is_run(device, run.previous) or run.number > device.run_number + 1
@@ -105,7 +105,8 @@ class Registry(Operations):
         fields["token_hash"] = hash_token(token)
         if known := devices.find_by_key(connection, federation.id, hash_token(key)):
             _require_not_revoked(known)
-            devices.record_contact(connection, known, now, **fields)
+            shown = sorted(devices.join_tokens_of(connection, known.id))
+            devices.record_contact(connection, known, now, earlier_token_ids=shown, **fields)
         elif devices.was_erased(connection, federation.id, hash_token(key)):
             message = f"{devices.ERASED}; to join again, use a new state folder"
             raise RefusedError(Refusal.UNAUTHORISED, message, Cause.SHUT_OUT)

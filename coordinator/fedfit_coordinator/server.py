@@ -2,26 +2,25 @@
 
 import errno
 import ipaddress
+import logging
 import os
 import socket
-import ssl
 import sys
+import threading
 from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
 
 import uvicorn
 from fastapi import FastAPI
 
 from fedfit_coordinator.api.limits import WatchedConnection
+from fedfit_coordinator.store.database import OUTAGES
+from fedfit_coordinator.tls import Tls
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.process import collect_rarely, keep_freed_memory
 
+logger = logging.getLogger(__name__)
 
-class Tls(NamedTuple):
-    certificate: Path
-    key: Path | None
-    """None if the certificate's file holds it too."""
+_TICKS_A_RENEWAL = 30
 
 
 class Server(uvicorn.Server):
@@ -34,8 +33,6 @@ class Server(uvicorn.Server):
             app,
             http=WatchedConnection,
             ws="none",
-            ssl_certfile=tls and tls.certificate,
-            ssl_keyfile=tls and tls.key,
             log_config=None,
             log_level="warning",
             # Longer than a client or a balancer keeps an idle connection, so that it closes first.
@@ -44,15 +41,19 @@ class Server(uvicorn.Server):
             access_log=False,
             timeout_graceful_shutdown=10,
         )
-        if tls:
-            _check(tls)
+        config.load()
+        config.ssl = tls.context if tls else None
         super().__init__(config)
-        self._app = app
-        self._listener = _listen(host, port)
-        address = f"[{host}]" if ":" in host else host
-        bound_to, port, *_ = self._listener.getsockname()
-        self.url = f"{'https' if tls else 'http'}://{address}:{port}"
-        self.is_loopback = ipaddress.ip_address(bound_to).is_loopback
+        self._app, self._tls, self._is_renewing = app, tls, False
+        self._listeners = [_listen(host, port)]
+        bound_to, port, *_ = self._listeners[0].getsockname()
+        address = ipaddress.ip_address(bound_to)
+        if not (address.is_loopback or address.is_unspecified):
+            # Where admin commands on this machine look for it.
+            with suppress(InputError):
+                self._listeners.append(_listen("127.0.0.1", port))
+        shown = f"[{host}]" if ":" in host else host
+        self.url = f"{'https' if tls else 'http'}://{shown}:{port}"
 
     def serve_until_stopped(self) -> None:
         # With the usual 5 ms, each query of a request waits that long behind every busy thread.
@@ -60,7 +61,23 @@ class Server(uvicorn.Server):
         keep_freed_memory()
         collect_rarely()
         _allow_more_open_files()
-        self.run([self._listener])
+        self.run(self._listeners)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._tls and counter % _TICKS_A_RENEWAL == 0 and not self._is_renewing:
+            self._is_renewing = True
+            threading.Thread(target=self._renew, args=[self._tls], daemon=True).start()
+        return await super().on_tick(counter)
+
+    def _renew(self, tls: Tls) -> None:
+        try:
+            tls.renew()
+        except OSError as error:
+            logger.warning("cannot renew the certificate yet: %s", error)
+        except OUTAGES:
+            pass  # Others report that.
+        finally:
+            self._is_renewing = False
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Ends the long polls, which uvicorn would otherwise wait out.
@@ -83,17 +100,11 @@ def _allow_more_open_files() -> None:
                 break
 
 
-def _check(tls: Tls) -> None:
-    try:
-        # An empty password, or an encrypted key would prompt for one.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*tls, password=lambda: "")
-    except OSError as error:
-        reason = error.strerror
-        if isinstance(error, ssl.SSLError):
-            reason = "they must be a PEM certificate and its own, unencrypted key"
-        raise InputError(
-            f"cannot use {tls.certificate} and {tls.key or 'its key'}: {reason}"
-        ) from error
+def is_local(host: str) -> bool:
+    """Whether only this machine could reach a server on it."""
+    with suppress(OSError):
+        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+    return False
 
 
 def _listen(host: str, port: int) -> socket.socket:

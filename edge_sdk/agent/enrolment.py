@@ -5,9 +5,11 @@ A credential is never given up before its replacement is on disk.
 
 import hashlib
 import logging
+import platform
 import secrets
 from typing import Any
 
+from edge_sdk.agent.names import made_up_name
 from edge_sdk.agent.upgrade import changes_for
 from edge_sdk.connection.transport import Transport
 from edge_sdk.state.class_changes import adopt, labels_with_all_names
@@ -16,11 +18,12 @@ from edge_sdk.state.saved import Saved
 from fedfit_core.messages.protocol import Enrolment, EnrolmentRequest, NewRun
 from fedfit_core.support.errors import Cause, ForeignStateError, InputError, Refusal, RefusedError
 from fedfit_core.support.records import validating
+from fedfit_core.support.tokens import Token
 
 logger = logging.getLogger(__name__)
 
 _WAY_BACK = (
-    "To join as a new device and keep the added images, give a valid join token and call "
+    "To join as a new device and keep the added images, give a new join token and call "
     "Device.rejoin(), or add --rejoin to fedfit join"
 )
 
@@ -31,14 +34,23 @@ class Membership:
         transport: Transport,
         state: StateFolder,
         join_token: str | None,
-        name: str,
-        *,
-        renames: bool = False,
+        name: str | None,
+        address: str | None = None,
     ) -> None:
-        """With `renames`, the name also replaces one that the device enrolled under."""
-        self._new_name = name if renames else None
+        """A `name` replaces the one that the device has. Without any, one is made up."""
         self._transport, self._state, self._token, self._name = transport, state, join_token, name
         self._token_hash = join_token and hashlib.sha256(join_token.encode()).hexdigest()
+        self._address = address
+
+    def is_authority(self, fingerprint: str) -> bool:
+        return bool(fingerprint == self._origin["authority"])
+
+    @property
+    def _origin(self) -> dict[str, Any]:
+        """What is saved of the way in."""
+        authority = Token.parse(self._token).fingerprint or self._state.saved.authority
+        known = {"authority": authority, "address": self._address}
+        return known | ({"join_token_hash": self._token_hash} if self._token else {})
 
     def enrol(self) -> Enrolment:
         """Uses the network only the first time, or to check a join token that it has not seen."""
@@ -75,7 +87,7 @@ class Membership:
             fresh = Saved(
                 key=key,
                 enrolment=enrolment,
-                join_token_hash=self._token_hash,
+                **self._origin,
                 added_labels=labels_with_all_names(before),
                 data_path=before.data_path,
                 data_hints=before.data_hints,
@@ -105,7 +117,7 @@ class Membership:
         self._adopt(
             enrolment,
             key=key,
-            join_token_hash=self._token_hash,
+            **self._origin,
             run=None,
             pending=None,
         )
@@ -118,7 +130,7 @@ class Membership:
             # The key goes to disk first, so that a lost reply cannot leave a second device behind.
             state.commit(key=state.saved.key)
         enrolment = self._request(state.saved.key, state.saved.enrolment)
-        self._adopt(enrolment, join_token_hash=self._token_hash)
+        self._adopt(enrolment, **self._origin)
         return enrolment
 
     def _request(self, key: str, earlier: Enrolment | None) -> Enrolment:
@@ -128,7 +140,7 @@ class Membership:
         with validating("this device"):
             request = EnrolmentRequest(
                 key=key,
-                name=self._name,
+                name=self._name or made_up_name(key),
                 federation_id=earlier.federation_id if earlier else None,
             )
         try:
@@ -152,7 +164,7 @@ class Membership:
             previous=last.key if last else None,
         )
         # On disk first, so that a lost reply does not make this device look like a copy.
-        state.commit(run=run, run_confirmed=False)
+        state.commit(run=run, run_confirmed=False, address=self._address)
         enrolment = self._announce(enrolment, run)
         token = f"{enrolment.device_token}.{run.key}"
         return enrolment.model_copy(update={"device_token": token})
@@ -160,7 +172,7 @@ class Membership:
     def _announce(self, enrolment: Enrolment, run: NewRun) -> Enrolment:
         state = self._state
         with validating("this device"):
-            run = NewRun.model_validate(dict(run) | {"name": self._new_name})
+            run = NewRun.model_validate(dict(run) | {"name": self._name})
         reply = self._transport.start_run(enrolment.device_token, run)
         state.ledger.learn(reply.epsilon_spent)
         if own := reply.enrolment:
@@ -168,7 +180,11 @@ class Membership:
                 "%s is a copy of another device's state, and now a device itself", state.path
             )
             self._adopt(enrolment := own, key=run.key, pending=None)
-        state.commit(run_confirmed=True)
+        if reply.name == platform.node() != self._name:
+            # An earlier release sent it unasked.
+            run = run.model_copy(update={"name": made_up_name(state.saved.key)})
+            reply = self._transport.start_run(enrolment.device_token, run)
+        state.commit(run_confirmed=True, name=reply.name)
         if reply.roster_id != enrolment.spec.roster_id:
             spec = self._transport.read_spec(enrolment.device_token)
             logger.info("an admin has changed the classes or the network")

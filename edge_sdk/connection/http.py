@@ -1,9 +1,7 @@
 """HTTP with finite timeouts, and every failure as one of fedfit's errors."""
 
 import io
-import ipaddress
 import json
-import os
 import re
 import ssl
 import threading
@@ -16,7 +14,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import httpx
 from pydantic import BaseModel
 
-from fedfit_core.formats.wire import in_pieces
+from edge_sdk.connection.trust import Trust, is_loopback
+from fedfit_core.formats.wire import digest_of, in_pieces
 from fedfit_core.messages.protocol import LONGEST_WAIT_SECONDS, PROTOCOL, PROTOCOL_HEADER
 from fedfit_core.support.errors import (
     Cause,
@@ -38,10 +37,13 @@ _LARGEST_JSON_BYTES = 16 * 2**20
 _WORTH_RETRYING = (408, 425, 429)
 
 
-def parse_url(text: str) -> httpx.URL:
+def parse_url(text: str, *, plain_http: bool = False) -> httpx.URL:
+    """Without a scheme, it is that which `fedfit serve` would use there."""
     text = text.strip()
     with suppress(httpx.InvalidURL, ValueError):
         url = httpx.URL(text if "://" in text else f"http://{text}")
+        if not ("://" in text or plain_http or is_loopback(url.host)):
+            url = httpx.URL(f"https://{text}")
         if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
             return url
     raise InputError(f"{text!r} is not a coordinator's URL, such as http://127.0.0.1:8470")
@@ -86,29 +88,14 @@ class HttpClient:
     """`interrupt` is called while a request is under way, and raises to abandon it."""
 
     def __init__(
-        self,
-        url: str,
-        interrupt: Callable[[], None] = lambda: None,
-        *,
-        ca_file: str | os.PathLike[str] | None = None,
+        self, url: str, interrupt: Callable[[], None] = lambda: None, trust: Trust | None = None
     ) -> None:
-        self._url, self._interrupt = parse_url(url), interrupt
+        self._trust = trust = trust or Trust()
+        self._url, self._interrupt = parse_url(url, plain_http=trust.allows_plain), interrupt
         self.label = label_of(self._url)
         self._has_answered = False
         self._hurried = set[str]()
-        self.is_exposed = self._url.scheme == "http" and not _is_loopback(self._url.host)
-        try:
-            self._client = httpx.Client(
-                base_url=self._url,
-                timeout=_TIMEOUT,
-                # httpx would send even loopback traffic through a proxy named in the environment.
-                trust_env=self._url.scheme == "https" or not _is_loopback(self._url.host),
-                verify=_trust(self._url, ca_file or os.environ.get("FEDFIT_CA_FILE")),
-            )
-        except InputError:
-            raise
-        except (OSError, ValueError, ImportError) as error:
-            raise InputError(f"the proxy or certificate settings are unusable: {error}") from error
+        self._client, self._reconsidering = trust.open(self._url), threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -160,13 +147,16 @@ class HttpClient:
         token: str,
         body: BaseModel | dict[str, Any] | bytes | memoryview | None = None,
         limit: int = _LARGEST_JSON_BYTES,
+        held: bytes = b"",
         /,
         **query: float | str,
     ) -> Answer:
-        """An answer of more than `limit` bytes is abandoned."""
+        """An answer of more than `limit` bytes is abandoned. `held` is the start of one."""
         # A compressed answer could unpack to any size at once.
         headers = {"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"}
         headers[PROTOCOL_HEADER] = str(PROTOCOL)
+        if held:
+            headers |= {"Range": f"bytes={len(held)}-", "If-Range": f'"{digest_of(held)}"'}
         if isinstance(body, BaseModel | dict):
             headers["Content-Type"] = "application/json"
             body = (json.dumps(body) if isinstance(body, dict) else body.model_dump_json()).encode()
@@ -192,12 +182,17 @@ class HttpClient:
                 "device's. Any model that the device has goes on predicting",
             )
 
-    def _advice_on(self, failure: str) -> str:
-        if "CERTIFICATE_VERIFY_FAILED" in failure:
+    def _advice_on(self, error: httpx.RequestError) -> str:
+        failure = str(error)
+        if _is_untrusted(error):
+            if self._trust.has_met_stranger:
+                return (
+                    ". The token does not name its authority: check the address, or get a new one"
+                )
             # Not final: a Pi's clock is wrong until it reaches a time server.
-            if re.search("expired|not yet valid", failure):
+            if re.search("expired|not yet valid|validity period", failure):
                 return ". Check this device's clock"
-            if "mismatch" in failure:
+            if re.search("mismatch|does not match", failure):
                 return ". Use a name that is in its certificate"
             return ". Name its authority with --ca-file"
         if self._has_answered:
@@ -205,8 +200,8 @@ class HttpClient:
         if "WRONG_VERSION_NUMBER" in failure or "RECORD_LAYER_FAILURE" in failure:
             return ". It does not speak TLS: try http://"
         if self._url.scheme == "http" and re.search("disconnected|reset", failure):
-            return ". If it has a certificate, use https://"
-        if "refused" in failure and not _is_loopback(self._url.host):
+            return ". If it serves TLS, use https://"
+        if "refused" in failure and not is_loopback(self._url.host):
             return ". A coordinator lets other machines in only with --host"
         return ""
 
@@ -234,7 +229,7 @@ class HttpClient:
             return Answer(response.status_code, content.getvalue(), seconds, protocol)
 
         try:
-            with closing(response := self._client.send(request, stream=True)):
+            with closing(response := self._send(request)):
                 # Only an answer's start can take long.
                 began, timeouts = time.perf_counter(), request.extensions["timeout"]
                 timeouts["read"] = min(timeouts["read"], _STALL_SECONDS)
@@ -243,13 +238,27 @@ class HttpClient:
                         raise _TooMuchError(f"{self.label} sent more than {limit:,} bytes")
                     content.write(chunk)
         except httpx.RequestError as error:
-            reason = (str(error) or type(error).__name__) + self._advice_on(str(error))
+            reason = (str(error) or type(error).__name__) + self._advice_on(error)
             message = f"cannot reach the coordinator at {self.label}: {reason}"
             if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
                 raise UnreachableError(message) from error
             partial = answer(response) if response and response.is_success else None
             raise BrokenLinkError(message, partial) from error
         return response, answer(response)
+
+    def _send(self, request: httpx.Request) -> httpx.Response:
+        """A failed handshake has sent nothing, so the same request can go again."""
+        client = self._client
+        try:
+            return client.send(request, stream=True)
+        except httpx.ConnectError as error:
+            with self._reconsidering:
+                if self._client is client:
+                    if not (_is_untrusted(error) and self._trust.reconsider(self._url)):
+                        raise
+                    self._client = self._trust.open(self._url)
+                    client.close()
+        return self._client.send(request, stream=True)
 
     def _failure(self, path: str, response: httpx.Response, answer: Answer, sent: int) -> Exception:
         status = f"HTTP {response.status_code} {response.reason_phrase}"
@@ -290,39 +299,8 @@ class HttpClient:
         return NotCoordinatorError(f"{self.label} answered {status}: {advice}")
 
 
-def _trust(url: httpx.URL, ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | bool:
-    if url.scheme == "http":
-        # Loading certificates costs time and memory that plain HTTP does not need.
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if not ca_file:
-        return _usual_authorities()
-    try:
-        context = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        reason = (
-            "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        )
-        raise InputError(f"cannot use the certificate authority {ca_file}: {reason}") from error
-    # From Python 3.13, that would reject an authority made by a plain `openssl req -x509`.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return context
-
-
-def _usual_authorities() -> ssl.SSLContext | bool:
-    """The system's, which has a company's own, and certifi's, as a container may have none."""
-    if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
-        return True
-    import certifi
-    import truststore
-
-    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(certifi.where())
-    return context
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
+def _is_untrusted(error: BaseException | None) -> bool:
+    """By the type, as each system has its own words for it."""
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None

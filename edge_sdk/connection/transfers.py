@@ -58,9 +58,8 @@ class Transfers:
     def download(self, path: str, token: str, limit: int, /, **query: float | str) -> bytes:
         while True:
             held = self._held[1] if self._held[0] == path else b""
-            have = {"have": wire.digest_of(held)} if held else {}
             try:
-                answer = self._client.exchange("GET", path, token, None, limit, **query | have)
+                answer = self._client.exchange("GET", path, token, None, limit, held, **query)
             except BrokenLinkError as error:
                 content = _joined(held, error.partial) if error.partial else held
                 self.hold(path, content if len(content) <= limit else b"")

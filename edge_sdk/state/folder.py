@@ -26,6 +26,8 @@ _IDENTITY = {
     "key",
     "first_key",
     "join_token_hash",
+    "authority",
+    "address",
     "enrolment",
     "run",
     "run_confirmed",
@@ -173,6 +175,15 @@ class StateFolder:
                 model = SavedModel(file=name, info=info, fits={}, is_withdrawn=True)
                 return saved.model_copy(update={"model": model})
         return saved
+
+
+def read_identity(folder: Path) -> Saved | None:
+    """Without taking the folder's lock."""
+    for name in ("identity.json", "state.json"):
+        with suppress(FormatError):
+            if saved := _read(folder / name):
+                return saved
+    return None
 
 
 def _read(file: Path) -> Saved | None:

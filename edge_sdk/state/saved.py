@@ -119,6 +119,12 @@ class Saved(OpenRecord):
     first_key: str | None = None
     """Once it has had to take another."""
     join_token_hash: str | None = None
+    authority: str | None = None
+    """The fingerprint of the coordinator's own, from a join token."""
+    address: str | None = None
+    """The coordinator's at the last run, by which a default folder is found."""
+    name: str | None = None
+    """Under which admins see it."""
     enrolment: Enrolment | None = None
     run: NewRun | None = None
     run_confirmed: bool = False

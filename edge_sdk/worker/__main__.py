@@ -104,6 +104,8 @@ def main() -> NoReturn:
         threading.Thread(target=_receive, args=(pipe, jobs, link), daemon=True).start()
         # The app sends one job at a time, so this one keeps its turn.
         jobs.put(jobs.get())
+        from fedfit_export.runtime import flush_denormals
+    flush_denormals()
     while True:
         _run_job(link, *jobs.get())
 

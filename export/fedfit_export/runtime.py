@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 _TELEMETRY_SWITCH = "ORT_DISABLE_TELEMETRY"
-_import_lock = threading.Lock()
+_import_lock, _flushes = threading.Lock(), threading.Event()
 
 # Below this, handing work to another thread costs more than it saves.
 _MACS_PER_THREAD = 50_000_000
@@ -30,6 +30,14 @@ def onnxruntime() -> Any:
     return module
 
 
+def flush_denormals() -> None:
+    """For a process of our own. Weight decay makes denormals, which are many times slower.
+
+    The runtime sets that for the calling thread only as the first session opens, so all must ask.
+    """
+    _flushes.set()
+
+
 def open_session(onnx_bytes: bytes, threads: int) -> Any:
     return _open(onnx_bytes, _options(threads))
 
@@ -43,8 +51,6 @@ def open_training_session(onnx_bytes: bytes, threads: int) -> Any:
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED
-    # Weight decay drives unused weights into denormals, which are many times slower.
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
     return _open(onnx_bytes, options)
 
 
@@ -52,6 +58,7 @@ def _options(threads: int) -> Any:
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.set_denormal_as_zero", str(int(_flushes.is_set())))
     options.log_severity_level = 4
     return options
 

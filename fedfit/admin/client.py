@@ -59,8 +59,9 @@ class Admin:
         *,
         token: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
+        plain_http: bool = False,
     ) -> None:
-        self._line = AdminConnection(url, token, ca_file)
+        self._line = AdminConnection(url, token, ca_file, plain_http=plain_http)
 
     def create(
         self,

@@ -1,9 +1,11 @@
 """An admin's connection to a coordinator: its address, its token, and its paged lists."""
 
+import hmac
 import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,10 +21,12 @@ from edge_sdk.connection.http import (
     parse_url,
 )
 from edge_sdk.connection.transfers import Transfers
+from edge_sdk.connection.trust import Trust
 from fedfit.admin import DEFAULT_PORT
 from fedfit_core.messages.admin import Page
-from fedfit_core.support.errors import InputError, UnreachableError
+from fedfit_core.support.errors import FedfitError, InputError, UnreachableError
 from fedfit_core.support.records import validating
+from fedfit_core.support.tokens import Token, proof_of
 
 Reply = TypeVar("Reply", bound=BaseModel)
 Body = BaseModel | dict[str, Any] | bytes | None
@@ -50,10 +54,16 @@ def find_admin_token() -> str | None:
 
 class AdminConnection:
     def __init__(
-        self, url: str | None, token: str | None, ca_file: str | os.PathLike[str] | None
+        self,
+        url: str | None,
+        token: str | None,
+        ca_file: str | os.PathLike[str] | None,
+        *,
+        plain_http: bool = False,
     ) -> None:
-        self._url = url or os.environ.get("FEDFIT_URL") or f"http://127.0.0.1:{DEFAULT_PORT}"
-        self._token, self._ca_file = clean_token(token) if token else None, ca_file
+        self._given_url = url or os.environ.get("FEDFIT_URL")
+        self._token = clean_token(token) if token else None
+        self._trust = Trust(ca_file, self._vouches, plain_http=plain_http)
 
     def fetch(
         self, reply: type[Reply], method: str, path: str, body: Body = None, /, **query: Any
@@ -76,12 +86,9 @@ class AdminConnection:
         return found
 
     def send(self, method: str, path: str, body: Body = None, /, **query: Any) -> bytes:
-        if (token := self._token or find_admin_token()) is None:
-            raise InputError(
-                "no admin token: run `fedfit serve` as this user first, or set FEDFIT_ADMIN_TOKEN"
-            )
+        token = self._required_token()
         given = {key: _encodable(value) for key, value in query.items() if value is not None}
-        with HttpClient(self._url, ca_file=self._ca_file) as client:
+        with HttpClient(self._url, trust=self._trust) as client:
             transfers, limit = Transfers(client, "v1/pieces"), _LARGEST_ANSWER_BYTES
 
             def attempt() -> bytes:
@@ -96,7 +103,34 @@ class AdminConnection:
 
     @property
     def label(self) -> str:
-        return label_of(parse_url(self._url))
+        return label_of(parse_url(self._url, plain_http=self._trust.allows_plain))
+
+    @cached_property
+    def _url(self) -> str:
+        """This machine's coordinator hangs up on plain HTTP if it serves TLS."""
+        if self._given_url:
+            return self._given_url
+        address = f"127.0.0.1:{DEFAULT_PORT}"
+        with HttpClient(address) as client, suppress(FedfitError):
+            try:
+                client.exchange("HEAD", "healthz", "none")
+            except BrokenLinkError:
+                return f"https://{address}"
+        return f"http://{address}"
+
+    def _required_token(self) -> str:
+        if (token := self._token or find_admin_token()) is None:
+            raise InputError(
+                "no admin token: run `fedfit serve` as this user first, or set FEDFIT_ADMIN_TOKEN"
+            )
+        return token
+
+    def _vouches(self, fingerprint: str, proof: str) -> bool:
+        token = self._required_token()
+        is_named = fingerprint == Token.parse(token).fingerprint
+        return is_named or hmac.compare_digest(
+            proof_of(fingerprint, token).encode(), proof.encode()
+        )
 
 
 def _with_retries(attempt: Callable[[], bytes], delays: Sequence[float]) -> bytes:

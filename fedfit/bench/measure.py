@@ -157,7 +157,7 @@ def time_rounds(
     token: str | None,
     data: Path | None,
     rounds: int,
-    name: str,
+    name: str | None,
     threads: int,
     on_status: Callable[[Status], None],
 ) -> list[RoundReport]:

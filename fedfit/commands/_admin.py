@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt
 from pydantic_settings import CliPositionalArg
 
 from fedfit.admin import DEFAULT_PORT
-from fedfit.commands._command import Authority, Command, ReportingCommand
+from fedfit.commands._command import Authority, Command, PlainHttp, ReportingCommand
 from fedfit.terminal import note
 from fedfit_core.support.errors import InputError
 
@@ -26,12 +26,13 @@ class AdminCommand(ReportingCommand):
         None, description=f"The coordinator (FEDFIT_URL, or port {DEFAULT_PORT} here)"
     )
     ca_file: Authority = None
+    plain_http: PlainHttp = False
 
     @cached_property
     def admin(self) -> Admin:
         from fedfit.admin.client import Admin
 
-        return Admin(self.url, ca_file=self.ca_file)
+        return Admin(self.url, ca_file=self.ca_file, plain_http=self.plain_http)
 
 
 class FederationCommand(AdminCommand):

@@ -30,6 +30,9 @@ Names = Annotated[list[str], AfterValidator(lambda texts: [n for t in texts for 
 Authority = Annotated[
     Path | None, Field(description="The only certificate authority to trust (FEDFIT_CA_FILE)")
 ]
+PlainHttp = Annotated[
+    bool, Field(description="Allow plain HTTP beyond loopback (FEDFIT_PLAIN_HTTP)")
+]
 Assignments = Annotated[
     list[str], Field(alias="set", description="A method's setting, as KEY=VALUE; repeat it")
 ]

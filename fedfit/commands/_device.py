@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, TypeAdapter, c
 from pydantic_settings import CliPositionalArg
 
 from edge_sdk import Budget
-from fedfit.commands._command import Authority, Command
+from fedfit.commands._command import Authority, Command, PlainHttp
 from fedfit.terminal import format_bar, is_interactive, note
 from fedfit_core.options import MacsShare
 
@@ -57,10 +57,13 @@ class DeviceFlags(Command):
     """Each is the argument of `Device` of that name."""
 
     ca_file: Authority = None
-    state_dir: Path = Field(Path("fedfit-state"), alias="state", description="For its own files")
-    name: str | None = Field(None, description="How it appears to admins; by default its host name")
-    share_host_name: bool = Field(
-        True, alias="host_name", description="Use the host name, and not 'device'"
+    plain_http: PlainHttp = False
+    state_dir: Path | None = Field(
+        None, alias="state", description="For its own files; by default in the user's data folder"
+    )
+    name: str | None = Field(None, description="How it appears to admins; by default made up")
+    share_host_name: bool | None = Field(
+        None, alias="host_name", description="Use the host name, and not a made-up one"
     )
     lean: float = Field(0.5, description="How far to favour its own classes, from 0 to 1")
     teacher: bool = Field(True, description="Fetch and run the federation's teacher")

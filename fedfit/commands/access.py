@@ -26,6 +26,11 @@ from fedfit_core.support.errors import InputError
 if TYPE_CHECKING:
     from fedfit_core.messages.admin import AuditEntry, DeviceStatus, TokenStatus
 
+_NEW_TOKEN = (
+    "Its join token is revoked too, or it could come back. Devices that have joined stay.\n"
+    "For new ones, make another: fedfit token create join --federation {}"
+)
+
 
 class Devices(Irreversible, FederationCommand):
     limit: Limit = 200
@@ -47,15 +52,15 @@ class Devices(Irreversible, FederationCommand):
             self.report(admin.device(name, self.show), _show_device)
         elif self.revoke:
             device = admin.device(name, self.revoke)
-            self.confirm(f"shut out device {device.id}, {device.name!r}")
+            self.confirm(f"shut out device {device.id}, {device.name!r}, and its join token")
             self.report(admin.revoke_device(name, device.id, keep=self.keep), _show_device)
-            if token := device.join_token_id:
-                note(f"Its join token can admit it as a new device: fedfit token revoke {token}")
+            note(_NEW_TOKEN.format(name))
         elif self.erase:
             device = admin.device(name, self.erase)
-            self.confirm(f"erase device {device.id}, {device.name!r}")
+            self.confirm(f"erase device {device.id}, {device.name!r}, and revoke its join token")
             admin.erase_device(name, device.id)
             self.report(device, f"Erased device {device.id}.")
+            note(_NEW_TOKEN.format(name))
         else:
             found = admin.devices(
                 name, search=self.search, state=self.state, limit=self.limit or None

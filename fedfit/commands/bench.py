@@ -28,7 +28,9 @@ class Bench(ReportingCommand):
     image_size: str = Field("32", description="A side, or a height and a width, as in 48x96")
     channels: PositiveInt = Field(3, description="1 for grey, 3 for colour")
     teacher: bool = Field(True, description="Also time the teacher, if there is the memory")
-    name: str | None = Field(None, description="Of this device; by default its host name")
+    name: str | None = Field(
+        None, description="Of this device in the results; by default its host name"
+    )
     threads: PositiveInt | None = Field(None, description="By default half the cores, at most 4")
     seconds: PositiveFloat = Field(45, description="Of timing")
     out: Path | None = Field(None, description="With the plot beside it (fedfit-bench.json)")
@@ -75,7 +77,7 @@ class Bench(ReportingCommand):
         if self.url:
             # First, so that devices which were started together share their rounds.
             rounds = time_rounds(
-                self.url, self.token, self.data, self.rounds, name, threads, StatusLine(show)
+                self.url, self.token, self.data, self.rounds, self.name, threads, StatusLine(show)
             )
         if not has_extra("train"):
             note(f"Timing the ONNX engine only. To time torch too: {install_command('train')}")

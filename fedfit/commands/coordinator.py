@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 from pydantic_settings import CliPositionalArg
 
 from edge_sdk.state.files import write_atomically, writing
@@ -38,7 +38,9 @@ class Serve(DatabaseSettings, cli_show_env_vars=True):
     host: str = Field("127.0.0.1", description="0.0.0.0 lets other machines in")
     port: int = Field(DEFAULT_PORT, ge=0, le=65_535, description="0 takes any free one")
     public_url: str | None = Field(None, description="Where devices reach it")
-    tls_cert: Path | None = Field(None, description="Serve HTTPS with this PEM chain")
+    tls: bool = Field(False, description="Use TLS on loopback too; beyond it, that is the default")
+    plain_http: bool = Field(False, description="No TLS, as behind a proxy that ends it")
+    tls_cert: Path | None = Field(None, description="A PEM chain, in place of its own authority's")
     tls_key: Path | None = Field(None, description="Its private key")
     keep_alive_seconds: PositiveInt = Field(
         650, description="For an idle connection; above any proxy's own"
@@ -48,6 +50,12 @@ class Serve(DatabaseSettings, cli_show_env_vars=True):
         "info", description="At debug, every request is logged"
     )
 
+    @field_validator("port", mode="before")
+    @classmethod
+    def _not_a_service_link(cls, port: object) -> object:
+        """Kubernetes sets FEDFIT_PORT to tcp://... beside a Service that is named fedfit."""
+        return DEFAULT_PORT if str(port).startswith("tcp://") else port
+
     def run(self) -> None:
         from edge_sdk.connection.http import parse_url
         from fedfit.admin.connection import admin_token_path, find_admin_token
@@ -56,24 +64,35 @@ class Serve(DatabaseSettings, cli_show_env_vars=True):
         with without_collection():
             from fedfit_coordinator.api.app import create_app
             from fedfit_coordinator.coordinator import Coordinator
-            from fedfit_coordinator.server import Server, Tls
+            from fedfit_coordinator.server import Server, is_local
             from fedfit_coordinator.store.database import Database
+            from fedfit_coordinator.tls import GivenTls, OwnTls, Tls, own_names
+        from fedfit_core.support.tokens import AUTHORITY_PATH, fingerprint_of
 
         _set_up_logging(self.log_format, self.log_level)
         if self.tls_key and not self.tls_cert:
             raise InputError("--tls-key needs --tls-cert")
-        tls = Tls(self.tls_cert, self.tls_key) if self.tls_cert else None
-        public_url = str(parse_url(self.public_url)) if self.public_url else None
+        if self.plain_http and (self.tls or self.tls_cert):
+            raise InputError("give --plain-http or the flags for TLS, not both")
+        tls: Tls | None = GivenTls(self.tls_cert, self.tls_key) if self.tls_cert else None
+        public = parse_url(self.public_url) if self.public_url else None
+        hosts = {*own_names(), self.host, *([public.raw_host.decode()] if public else [])}
+        is_own = not (tls or self.plain_http) and (self.tls or not is_local(self.host))
+        if is_own and public and public.scheme == "http":
+            raise InputError("it serves TLS: start --public-url with https://, or add --plain-http")
         token = find_admin_token() or _make_admin_token()
         with closing(Database(self.db)) as database:
-            app = create_app(Coordinator(database), token, public_url, _prepare)
+            coordinator = Coordinator(database)
+            # Even without TLS, so that its tokens still work once it is opened to other machines.
+            authority = coordinator.access.authority(hosts)
+            tls = OwnTls(coordinator.access.authority, hosts) if is_own else tls
+            app = create_app(coordinator, token, str(public) if public else None, _prepare)
             server = Server(app, self.host, self.port, tls, self.keep_alive_seconds)
-            if not (tls or server.is_loopback):
-                logger.warning(
-                    "tokens and models cross the network in plain HTTP. "
-                    "Give --tls-cert and --tls-key, or put a proxy with TLS in front"
-                )
             logger.info("Serving %s at %s", database.label, server.url)
+            if is_own:
+                fingerprint = fingerprint_of(authority.certificate)
+                advice = "For a browser, trust its authority in /%s, whose SHA-256 is %s"
+                logger.info(advice, AUTHORITY_PATH, fingerprint)
             logger.info(
                 "That address has the dashboard, and /docs the API. Both take the token in %s",
                 "FEDFIT_ADMIN_TOKEN"

@@ -59,6 +59,9 @@ def _instructions(created: CreatedFederation, authority: Path | str | None, fold
     command = ["fedfit", "join", created.url, "--token", created.join_token]
     if authority and created.url.startswith("https:"):
         command += ["--ca-file", str(authority)]
+    url = urlsplit(created.url)
+    is_local = url.hostname in ("127.0.0.1", "localhost", "::1")
+    command += ["--plain-http"] * (url.scheme == "http" and not is_local)
     pruned = [rung for rung in created.ladder if not rung.is_teacher]
     sizes = amount(len(pruned), "size") + " and a teacher" * (pruned != created.ladder)
     text = (
@@ -68,8 +71,10 @@ def _instructions(created: CreatedFederation, authority: Path | str | None, fold
         "Run this on each device, beside its folder of class folders. The token is shown only now."
         f"\n\n  {format_command(*command)} --data {folder} --out model.onnx"
     )
-    if urlsplit(created.url).hostname in ("127.0.0.1", "localhost", "::1"):
-        text += "\n\nThat address is local. For other machines, serve with --host and --public-url."
+    if is_local and url.scheme == "https":
+        text += f"\n\nOn other machines, put this one's name or address in place of {url.hostname}."
+    elif is_local:
+        text += "\n\nThat address is local. For other machines, serve with --host 0.0.0.0."
     return text
 
 

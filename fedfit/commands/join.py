@@ -62,7 +62,11 @@ class Join(ReportingCommand, TableHints, DeviceCommand):
             out = device.export(self.out) if self.out else None
             total = device.status.rounds_trained
         _warn_about(result, rounds)
-        self.report(_as_json(result, rounds, total, out), lambda _: _show(result, total, out))
+        facts = _as_json(result, rounds, total, out) | {
+            "name": device.name,
+            "state": device.state_dir,
+        }
+        self.report(facts, lambda _: _show(device, result, total, out))
 
     def _train(self, device: Device) -> TrainingResult:
         if self.rejoin:
@@ -147,11 +151,12 @@ def _describe_model(result: TrainingResult, out: Path | None) -> str:
     return f"{format_size(result.macs_fraction)}: {', '.join(facts)}"
 
 
-def _show(result: TrainingResult, total: int, out: Path | None) -> None:
+def _show(device: Device, result: TrainingResult, total: int, out: Path | None) -> None:
     from fedfit_core.messages.admin import Estimate
 
     model = result.model
     facts = {
+        "device": f"{device.name}, kept in {device.state_dir}",
         "federation": f"{model.federation}, version {model.version}",
         "rounds trained": f"{result.rounds_trained} in this run, {total} in all",
         "images": f"{result.images} used, {len(result.skipped)} skipped",

@@ -24,6 +24,12 @@ from fedfit_core.support.files import expanded
 _WEIGHTS, CONFIG = "model.safetensors", "config.json"
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 _FILE_SUFFIXES = (".safetensors", ".onnx", *_CHECKPOINT_SUFFIXES)
+# Those that the preset takes, so that its weights cannot change unseen.
+_REVISIONS = {
+    "timm/mobilenetv3_small_100.lamb_in1k": "76b303ec28c466e9df37f4745dfb7aef20ab87ae",
+    "timm/mobilenetv3_large_100.ra_in1k": "96f46a1c52932f27492dff66c72378eb99b443a7",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+}
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 """The mean and the standard deviation of each channel, for pixels in 0..1."""
@@ -84,6 +90,7 @@ def normalisation_in(config: object) -> Normalisation | None:
 
 def _download(source: str, flag: str, otherwise: str) -> Path:
     name, _, revision = source.partition("@")
+    revision = revision or _REVISIONS.get(name, "")
     address = f"https://huggingface.co/{name}/resolve/{revision or 'main'}/{_WEIGHTS}"
     by_hand = f"Or download {address} elsewhere, and give that file as {flag}{otherwise}"
     try:
@@ -103,7 +110,10 @@ def _download(source: str, flag: str, otherwise: str) -> Path:
             f"cannot fetch {name} from Hugging Face: {cause}. {by_hand}"
         ) from error
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        cause = str(error).splitlines()[0]
+        cause, answer = str(error).splitlines()[0], getattr(error, "response", None)
+        if answer is not None and (answer.status_code >= 500 or answer.status_code == 429):
+            message = f"Hugging Face cannot give {name} just now: {cause}. Try again. {by_hand}"
+            raise UnreachableError(message) from error
         raise InputError(
             f"{name} is neither a file here nor a Hugging Face model with {_WEIGHTS}: "
             f"{cause}. {by_hand}"

@@ -17,6 +17,7 @@ FLOWER = "(daisy|roses|sunflowers|tulips)"
 # What other weights or another machine change: measured figures, and the model's answers.
 VARYING = (
     r"(?<=--token )\S+",
+    r"\w+-\w+, kept in \S+(?=/\w+-state)",
     r"[\d.]+%",
     r"\(\d+ to \d+\)",
     r"[\d.,]+ (s|ms|KiB|MiB|parameters)\b",

@@ -15,6 +15,8 @@ from tests.support.damage import DAMAGES
 from tests.support.images import CLASSES, patterns, write_folder
 from tests.support.scripted import Stage
 
+pytestmark = pytest.mark.usefixtures("state_here")
+
 STORE, TEST = Path("fedfit-state/features.sqlite"), patterns(6, seed=9).pixels()
 
 

@@ -13,6 +13,8 @@ from tests.support.images import CLASSES, patterns
 from tests.support.proxy import LOSE_REQUEST, FlakyProxy
 from tests.support.server import eventually
 
+pytestmark = pytest.mark.usefixtures("state_here")
+
 STATE, IMAGES = Path("fedfit-state"), patterns(24)
 DATA, NOBODY_LISTENS = (IMAGES.pixels(), IMAGES.labels), "http://127.0.0.1:1"
 

@@ -13,6 +13,8 @@ from fedfit import Admin
 from tests.support.images import CLASSES, accuracy, patterns, write_folder
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit, fedfit_json
 
+pytestmark = pytest.mark.usefixtures("state_here")
+
 TEST = patterns(90, seed=9)
 
 

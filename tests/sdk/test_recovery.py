@@ -8,6 +8,8 @@ import pytest
 from edge_sdk import StateError
 from tests.support.server import RunningCoordinator, fedfit
 
+pytestmark = pytest.mark.usefixtures("state_here")
+
 
 def test_a_device_enrols_again_after_a_restore_from_before_it_joined(tmp_path, open_device):
     with RunningCoordinator(tmp_path) as own:

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge_sdk import Device
 from edge_sdk.connection.http import HttpClient
 from edge_sdk.connection.transport import HttpTransport
 from fedfit import Admin
@@ -16,7 +15,7 @@ from fedfit_core.formats import wire
 from fedfit_core.support.errors import UnreachableError
 from tests.support.protocol import RawDevice, encoded
 from tests.support.proxy import IMPOSTORS, LOSE_REQUEST, BreakingLink, FlakyProxy
-from tests.support.server import ADMIN_TOKEN, eventually
+from tests.support.server import ADMIN_TOKEN
 
 UNCOMPRESSED = {"method": "fedavg", "image_size": 32}
 
@@ -89,7 +88,8 @@ def test_a_download_resumes_only_from_bytes_that_still_fit(server, small):
     device = RawDevice(server, small)
     whole = device.request("GET", "/model?rung=4").content
     for start, status, rest in ((whole[:99], 206, whole[99:]), (b"x" * 99, 200, whole)):
-        answer = device.request("GET", f"/model?rung=4&have={wire.digest_of(start)}")
+        headers = {"Range": "bytes=99-", "If-Range": f'"{wire.digest_of(start)}"'}
+        answer = device.request("GET", "/model?rung=4", headers=headers)
         assert (answer.status_code, answer.content) == (status, rest)
 
 
@@ -115,12 +115,3 @@ def test_admin_commands_outlast_a_proxys_502_but_never_extend_twice(server):
         Admin(link.url, token=ADMIN_TOKEN).download(name, "cut.onnx")
     whole = server.request("GET", f"/v1/federations/{name}/model.onnx").content
     assert Path("cut.onnx").read_bytes() == whole and len(whole) > 300_000
-
-
-def test_a_device_can_withhold_its_host_name_even_after_it_enrolled(server):
-    created, admin = server.create(), Admin(server.url, token=ADMIN_TOKEN)
-    for shares in (True, False):
-        with Device(server.url, token=created["join_token"], share_host_name=shares) as device:
-            device.train(rounds=0)
-        (listed,) = eventually(lambda: admin.devices(created["name"]))
-        assert (listed.name == "device") != shares

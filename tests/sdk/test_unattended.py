@@ -17,6 +17,8 @@ from tests.support.images import patterns, write_folder
 from tests.support.proxy import FAULTS, IMPOSTORS, FlakyProxy
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator, eventually, fedfit, workers_of
 
+pytestmark = pytest.mark.usefixtures("state_here")
+
 QUICK = {"settings": {"min_steps": 1}, "sizes": [1, 1 / 16], "patience": 0}
 
 

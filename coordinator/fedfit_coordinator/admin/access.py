@@ -1,14 +1,17 @@
 """Who may call: make, recognise and revoke tokens, and revoke or erase devices."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import IntegrityError
 
+from fedfit_coordinator.certificates import KeyPair, new_authority
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.rounds.progress import wake, withdraw_update
 from fedfit_coordinator.rounds.settling import Settling
-from fedfit_coordinator.store import devices, federations, leases, listings, tokens
+from fedfit_coordinator.store import authority, devices, federations, leases, listings, tokens
 from fedfit_coordinator.store.database import zero_deleted
 from fedfit_coordinator.store.operations import Actor, Operations, audit
 from fedfit_coordinator.store.records import Federation
@@ -31,6 +34,15 @@ class Access(Operations):
         require_valid(found, self._clock())
         return found
 
+    def authority(self, hosts: Iterable[str] = ()) -> KeyPair:
+        """The first call makes it, for those hosts."""
+        with self._database.read() as connection:
+            if found := authority.find(connection):
+                return found
+        with suppress(IntegrityError), self._database.write() as connection:
+            authority.add(connection, new_authority(hosts))
+        return self.authority()
+
     def create_token(self, by: Actor, request: NewToken) -> CreatedToken:
         with self._database.write() as connection:
             created = issue(connection, request, self._clock())
@@ -49,15 +61,10 @@ class Access(Operations):
     def revoke_device(
         self, by: Actor, name: str, device_id: int, *, keep: bool = False
     ) -> DeviceStatus:
-        """Its statistics are set aside, unless they are kept. Asking again can change that."""
+        """With its join tokens. Its statistics are set aside unless kept, which can be changed."""
         with self._changing(name) as (connection, federation, now):
-            is_new = not listings.device_status(connection, federation, now, device_id).revoked_at
-            if is_new:
-                _shut_out(connection, federation, device_id, now)
-            keeps_updates = learner_of(federation.spec).keeps_updates
-            if has_changed := keeps_updates and devices.set_aside(connection, device_id, not keep):
-                federations.revise(connection, federation)
-            if is_new or has_changed:
+            listings.device_status(connection, federation, now, device_id)
+            if revoke(connection, federation, device_id, now, keep=keep):
                 detail = {"device": device_id} | ({"keep": True} if keep else {})
                 audit(connection, by, now, "revoke device", name, **detail)
             status = listings.device_status(connection, federation, now, device_id)
@@ -78,6 +85,18 @@ class Access(Operations):
         audit(connection, by, now, action, token.federation, token=token.id, role=token.role)
 
 
+def revoke(
+    connection: Connection, federation: Federation, device_id: int, now: float, *, keep: bool
+) -> bool:
+    """False if it changed nothing."""
+    if is_new := devices.get(connection, device_id).revoked_at is None:
+        _shut_out(connection, federation, device_id, now)
+    keeps_updates = learner_of(federation.spec).keeps_updates
+    if has_changed := keeps_updates and devices.set_aside(connection, device_id, not keep):
+        federations.revise(connection, federation)
+    return is_new or has_changed
+
+
 def erase(connection: Connection, federation: Federation, device_id: int, now: float) -> None:
     zero_deleted(connection)
     (learner := learner_of(federation.spec)).erase(connection, federation, device_id)
@@ -89,6 +108,8 @@ def erase(connection: Connection, federation: Federation, device_id: int, now: f
 
 def _shut_out(connection: Connection, federation: Federation, device_id: int, now: float) -> None:
     devices.revoke(connection, device_id, now)
+    for token_id in devices.join_tokens_of(connection, device_id):
+        tokens.revoke(connection, token_id, now)
     wake(connection, federation, now)
     leases.release(connection, device_id)
     withdraw_update(connection, federation, device_id, now)

@@ -1,11 +1,11 @@
-"""Restore a backup, and keep forgotten whatever has been forgotten since it was made."""
+"""Restore a backup, and keep out whatever has been forgotten or revoked since it was made."""
 
 import time
 
 from sqlalchemy import Connection
 
-from fedfit_coordinator.admin.access import erase
-from fedfit_coordinator.store import batches, devices, federations
+from fedfit_coordinator.admin.access import erase, revoke
+from fedfit_coordinator.store import authority, batches, devices, federations, tokens
 from fedfit_coordinator.store.database import Database, copy_database
 
 
@@ -13,15 +13,27 @@ def restore(backup: Database, target: Database, *, replace: bool) -> dict[str, i
     """Returns the rows of each table. A running coordinator then makes versions without those."""
     with target.read() as connection:
         erased, history = devices.all_erased(connection), batches.history(connection)
+        revoked, ended = devices.all_revoked(connection), tokens.revoked_hashes(connection)
+        own_authority = authority.find(connection)
 
     def forget_again(connection: Connection) -> None:
+        now = time.time()
+        if own_authority and not authority.find(connection):
+            authority.add(connection, own_authority)
+        for token_hash in ended:
+            if token := tokens.find_by_hash(connection, token_hash):
+                tokens.revoke(connection, token.id, now)
+        for token_hash, is_set_aside in revoked.items():
+            if device := devices.find_by_token(connection, token_hash):
+                federation = federations.get(connection, device.federation_id)
+                revoke(connection, federation, device.id, now, keep=not is_set_aside)
         restored = (federations.get(connection, one) for one in federations.all_ids(connection))
         for federation in restored:
             own = [row for row in history if row.public_id == federation.public_id]
             has_erased_copy = False
             for key_hash in erased.get(federation.public_id, ()):
                 if device := devices.find_by_key(connection, federation.id, key_hash):
-                    erase(connection, federation, device.id, time.time())
+                    erase(connection, federation, device.id, now)
                 elif not devices.was_erased(connection, federation.id, key_hash):
                     devices.note_erased(connection, federation.id, key_hash)
                     # It may have taken over batches that are still another's in the backup.

@@ -12,7 +12,6 @@ from fedfit_coordinator.api.bodies import (
     FILE_REPLY,
     Digest,
     Earlier,
-    Held,
     Offset,
     file_response,
     known_tags,
@@ -243,9 +242,9 @@ def read_device(service: Running, name: Name, device_id: Id) -> DeviceStatus:
 def revoke_device(
     service: Running, by: By, name: Name, device_id: Id, keep: bool = False
 ) -> DeviceStatus:
-    """Its part in the round under way is dropped, and its statistics are set aside.
+    """With its join token, or it could come back. Its part in the round under way is dropped.
 
-    With `keep` they go on counting. Asking again can change that choice.
+    Its statistics are set aside. With `keep` they go on counting. Asking again can change that.
     """
     return service.coordinator.access.revoke_device(by, name, device_id, keep=keep)
 
@@ -270,11 +269,7 @@ def list_holdings(
     return service.coordinator.listings.holdings(name, only, window)
 
 
-class _FileRequest(ModelRequest):
-    have: Held = None
-
-
-WantedFile = Annotated[_FileRequest, Query()]
+WantedFile = Annotated[ModelRequest, Query()]
 
 
 @versions.get("/versions")
@@ -318,7 +313,7 @@ def roll_back(service: Running, by: By, name: Name, number: Number) -> VersionSt
 def download_onnx(service: Running, request: Request, name: Name, wanted: WantedFile) -> Response:
     """By default the latest version, at its largest trained size within every limit."""
     for_admin = service.coordinator.downloads.for_admin
-    return file_response(request, for_admin(name, wanted, "onnx", known_tags(request)), wanted.have)
+    return file_response(request, for_admin(name, wanted, "onnx", known_tags(request)))
 
 
 @versions.get("/model.safetensors", **FILE_REPLY)
@@ -328,7 +323,7 @@ def download_safetensors(
     """The same model, under torch's tensor names."""
     for_admin = service.coordinator.downloads.for_admin
     download = for_admin(name, wanted, "safetensors", known_tags(request))
-    return file_response(request, download, wanted.have)
+    return file_response(request, download)
 
 
 @versions.put("/validation-set", max_body_size=validation_set.MAX_BYTES, openapi_extra=BINARY_BODY)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cache, partial
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -21,6 +22,7 @@ from fedfit_coordinator.api.monitoring import Tracing
 from fedfit_coordinator.background import Scorer, Sweeper
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_coordinator.store.tokens import hash_token
+from fedfit_core.support.tokens import proof_of
 
 MAX_JSON_BYTES = 4 * 2**20
 
@@ -87,8 +89,9 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     bodies, token_hash = BodyBuffers(coordinator.pieces), hash_token(admin_token)
+    prove = cache(partial(proof_of, admin_token=admin_token))
     app.state.service = Service(
-        coordinator, sweeper, metrics, token_hash, public_url, bodies, prepare
+        coordinator, sweeper, metrics, token_hash, prove, public_url, bodies, prepare
     )
     problems.install_handlers(app)
     app.add_middleware(SlowBodyLimit)

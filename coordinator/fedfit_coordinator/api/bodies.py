@@ -1,6 +1,7 @@
 """Binary request and response bodies."""
 
 import io
+import re
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
@@ -36,10 +37,6 @@ Earlier = Annotated[
     str | None,
     Query(pattern=wire.DIGEST_PATTERN, description="The whole body's digest, if this is its end"),
 ]
-Held = Annotated[
-    str | None,
-    Query(pattern=wire.DIGEST_PATTERN, description="The digest of what a broken download gave"),
-]
 
 
 class BinaryResponse(Response):
@@ -69,10 +66,12 @@ class BinaryResponse(Response):
         await send({"type": "http.response.body"})
 
 
-def resumed(content: bytes, have: str | None, headers: dict[str, str] | None = None) -> Response:
-    """Only the rest, if it begins with what the caller has. So any replica can go on with it."""
-    view, start = memoryview(content), wire.length_in(have) if have else 0
-    if 0 < start < len(content) and wire.digest_of(view[:start]) == have:
+def resumed(request: Request, content: bytes, headers: dict[str, str] | None = None) -> Response:
+    """Only the rest, if `If-Range` is the digest of its start. So any replica can go on with it."""
+    wanted = re.fullmatch(r"bytes=([0-9]{1,12})-", request.headers.get("Range", ""))
+    view, start = memoryview(content), int(wanted[1]) if wanted else 0
+    held = request.headers.get("If-Range")
+    if 0 < start < len(content) and held == f'"{wire.digest_of(view[:start])}"':
         rest = {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"}
         return BinaryResponse(view[start:], 206, (headers or {}) | rest)
     return BinaryResponse(content, headers=headers)
@@ -81,7 +80,7 @@ def resumed(content: bytes, have: str | None, headers: dict[str, str] | None = N
 FILE_REPLY: dict[str, Any] = {
     "response_class": BinaryResponse,
     "responses": {
-        206: {"description": "The rest, after the bytes that `have` names"},
+        206: {"description": "The `Range`, if `If-Range` is the digest of all before it"},
         304: {"description": "`If-None-Match` names this model's `ETag`"},
     },
 }
@@ -92,14 +91,14 @@ def known_tags(request: Request) -> set[str]:
     return {tag.strip().removeprefix("W/").strip('"') for tag in tags}
 
 
-def file_response(request: Request, download: Download, have: str | None) -> Response:
+def file_response(request: Request, download: Download) -> Response:
     """The tag is weak, as safetensors writes the same model's metadata in any order."""
     headers = {"ETag": f'W/"{download.tag}"', "Cache-Control": "private, no-cache"}
     if known_tags(request) & {"*", download.tag}:
         return Response(status_code=304, headers=headers)
     name = quote(download.filename)
     headers["Content-Disposition"] = f"attachment; filename=\"{name}\"; filename*=UTF-8''{name}"
-    return resumed(download.content, have, headers)
+    return resumed(request, download.content, headers)
 
 
 def pieces_of(request: Request, digest: str) -> Body:

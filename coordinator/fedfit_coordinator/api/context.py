@@ -44,6 +44,8 @@ class Service:
     sweeper: Sweeper
     metrics: Metrics
     admin_token_hash: str
+    prove: Callable[[str], str]
+    """Ties an authority's fingerprint to the first admin token."""
     public_url: str | None
     bodies: BodyBuffers
     prepare: Preparer

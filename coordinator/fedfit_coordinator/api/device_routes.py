@@ -16,7 +16,6 @@ from fedfit_coordinator.api.bodies import (
     BinaryResponse,
     Digest,
     Earlier,
-    Held,
     Offset,
     file_response,
     resumed,
@@ -137,10 +136,10 @@ async def request_task(
 
 @router.get("/tasks/{task_id}/model", **FILE_REPLY)
 async def download_task_model(
-    service: Running, device: Caller, task_id: TaskId, have: Held = None
+    service: Running, device: Caller, request: Request, task_id: TaskId
 ) -> Response:
     downloads = service.coordinator.downloads
-    return resumed(await service.for_device(downloads.for_task, device, task_id), have)
+    return resumed(request, await service.for_device(downloads.for_task, device, task_id))
 
 
 class UploadTerms(BaseModel):
@@ -195,11 +194,11 @@ async def download_backbone(
     service: Running,
     device: Caller,
     hash: Annotated[str, Path(pattern=HASH_PATTERN)],
-    have: Held = None,
+    request: Request,
 ) -> Response:
     """A model without its head, by the hash that a downloaded model's `backbones` give."""
     find = service.coordinator.downloads.backbone
-    return resumed(await service.for_whole_fleet(find, device, hash), have)
+    return resumed(request, await service.for_whole_fleet(find, device, hash))
 
 
 @router.get("/model", **FILE_REPLY)
@@ -208,11 +207,10 @@ async def download_model(
     device: Caller,
     request: Request,
     rung: Annotated[int, Query(ge=0)],
-    have: Held = None,
 ) -> Response:
     """The latest version at the largest trained size, from this rung down."""
     for_serving = service.coordinator.downloads.for_serving
-    return file_response(request, await service.for_whole_fleet(for_serving, device, rung), have)
+    return file_response(request, await service.for_whole_fleet(for_serving, device, rung))
 
 
 @router.get("/earlier-model", **FILE_REPLY)
@@ -221,11 +219,10 @@ async def download_earlier_model(
     device: Caller,
     request: Request,
     rung: Annotated[int, Query(ge=0)],
-    have: Held = None,
 ) -> Response:
     """While a new network is on trial, the model that still serves, as an ONNX file."""
     find = service.coordinator.downloads.before_upgrade
-    return file_response(request, await service.for_whole_fleet(find, device, rung), have)
+    return file_response(request, await service.for_whole_fleet(find, device, rung))
 
 
 @router.post("/reports", status_code=204, max_body_size=_SMALL_BYTES)

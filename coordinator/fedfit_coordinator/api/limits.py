@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import httptools
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -86,7 +88,22 @@ class WatchedConnection(HttpToolsProtocol):
             if self._header_bytes > _MOST_HEADER_BYTES:
                 return self.transport.abort()
             self._header_bytes += len(data)
-        return super().data_received(data)
+        self._received = data
+        super().data_received(data)
+        self._received = b""
+        return None
+
+    def _should_upgrade(self) -> bool:
+        return self._get_upgrade() is not None
+
+    def handle_websocket_upgrade(self) -> None:
+        """Decline any upgrade, as to h2c. The parser would drop the body, so it starts again."""
+        upgrade = sys.exception()
+        assert isinstance(upgrade, httptools.HttpParserUpgrade)
+        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
+        lines += [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(b"\r\n".join([*lines, b"", self._received[upgrade.args[0] :]]))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

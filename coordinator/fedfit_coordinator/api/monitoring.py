@@ -17,6 +17,7 @@ from fedfit_coordinator.api.context import Running
 from fedfit_coordinator.logs import request_id
 from fedfit_core.messages.protocol import PROTOCOL, PROTOCOL_HEADER
 from fedfit_core.support.errors import Refusal, RefusedError
+from fedfit_core.support.tokens import AUTHORITY_PATH, PROOF_HEADER, fingerprint_of
 
 _HEADER = "X-Request-ID"
 _ON_EVERY_ANSWER = {"X-Content-Type-Options": "nosniff", PROTOCOL_HEADER: str(PROTOCOL)}
@@ -97,3 +98,11 @@ def readiness(service: Running) -> dict[str, str]:
 def read_metrics(service: Running) -> Response:
     """For Prometheus, with a read-only token."""
     return MetricsResponse(generate_latest(service.metrics.registry))
+
+
+@public.get(f"/{AUTHORITY_PATH}", response_class=Response)
+def read_authority(service: Running) -> Response:
+    """The certificate of this coordinator's own authority. Tokens end in its SHA-256."""
+    certificate = service.coordinator.access.authority().certificate
+    proof = {PROOF_HEADER: service.prove(fingerprint_of(certificate))}
+    return Response(certificate, headers=proof, media_type="application/x-pem-file")

@@ -29,7 +29,7 @@ from sqlalchemy import (
     select,
 )
 
-from fedfit_coordinator.store.tables import metadata
+from fedfit_coordinator.store.tables import authority, metadata
 from fedfit_core.support.errors import InputError
 from fedfit_core.support.extras import require_extra
 from fedfit_core.support.files import sync_to_drive
@@ -301,7 +301,9 @@ def copy_database(
     """
     tables = metadata.sorted_tables
     with source.read() as reading, target.write(exclusive=True) as writing:
-        if not replace and any(writing.scalar(select(exists(table.select()))) for table in tables):
+        # A coordinator that has merely been started has an authority.
+        in_use = (exists(table.select()) for table in tables if table is not authority)
+        if not replace and any(writing.scalar(select(one)) for one in in_use):
             raise InputError(f"{target.label} is not empty; --replace overwrites all that it holds")
         zero_deleted(writing)
         for table in reversed(tables):

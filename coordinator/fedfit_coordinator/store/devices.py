@@ -88,6 +88,19 @@ def revoke(connection: Connection, device_id: int, now: float) -> None:
     connection.execute(valid.values(revoked_at=now, expected_until=None, waiting_since=None))
 
 
+def join_tokens_of(connection: Connection, device_id: int) -> set[int]:
+    """All that it has shown, and so could come back with."""
+    query = select(devices.c.join_token_id, devices.c.earlier_token_ids).where(_THIS)
+    last, earlier = connection.execute(query, {"device": device_id}).one()
+    return {last, *(earlier or ())}
+
+
+def all_revoked(connection: Connection) -> dict[str, bool]:
+    """By the hash of its token, whether what it taught is set aside."""
+    query = select(devices.c.token_hash, devices.c.is_set_aside)
+    return dict(connection.execute(query.where(devices.c.revoked_at.is_not(None))).all())
+
+
 def set_aside(connection: Connection, device_id: int, is_aside: bool) -> bool:
     """False if it was so already."""
     own = update(devices).where(devices.c.id == device_id, devices.c.is_set_aside != is_aside)

@@ -122,6 +122,10 @@ teacher_parts = _table(
     UniqueConstraint("federation_id", "hash"),
 )
 
+authority = _table(
+    "authority", Column("certificate", Text, nullable=False), Column("key", Text, nullable=False)
+)
+
 tokens = _table(
     "tokens",
     Column("role", Text, nullable=False),
@@ -139,6 +143,8 @@ devices = _table(
     "devices",
     _owner("federation_id", "federations"),
     _owner("join_token_id", "tokens", index=True),
+    # Of the other join tokens that it has shown.
+    Column("earlier_token_ids", JSON(none_as_null=True)),
     Column("key_hash", Text, nullable=False),
     Column("token_hash", Text, nullable=False, unique=True),
     Column("name", Text, nullable=False),

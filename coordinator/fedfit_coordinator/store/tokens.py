@@ -10,11 +10,13 @@ from typing import Literal
 
 from sqlalchemy import ColumnElement, Connection, insert, select, update
 
+from fedfit_coordinator.store import authority
 from fedfit_coordinator.store.federations import named
 from fedfit_coordinator.store.tables import federations, tokens
 from fedfit_core.messages.admin import CreatedToken, TokenStatus
 from fedfit_core.options import NewToken
 from fedfit_core.support.errors import Refusal, RefusedError
+from fedfit_core.support.tokens import Token, fingerprint_of
 
 STATUSES = select(tokens, federations.c.name.label("federation")).outerjoin(federations)
 
@@ -41,7 +43,9 @@ def require_valid(token: TokenStatus, now: float, code: Refusal = Refusal.UNAUTH
 
 
 def issue(connection: Connection, request: NewToken, now: float) -> CreatedToken:
-    token, name = new_token(request.role), request.federation
+    name, own = request.federation, authority.find(connection)
+    fingerprint = fingerprint_of(own.certificate) if own else ""
+    token = str(Token(new_token(request.role), name or "", fingerprint))
     statement = insert(tokens).values(
         **request.model_dump(include={"role", "label", "max_uses"}),
         token_hash=hash_token(token),
@@ -76,6 +80,12 @@ def revoke(connection: Connection, token_id: int, now: float) -> bool:
     """False if it changed nothing."""
     valid = (tokens.c.id == token_id) & tokens.c.revoked_at.is_(None)
     return connection.execute(update(tokens).where(valid).values(revoked_at=now)).rowcount == 1
+
+
+def revoked_hashes(connection: Connection) -> list[str]:
+    return list(
+        connection.scalars(select(tokens.c.token_hash).where(tokens.c.revoked_at.is_not(None)))
+    )
 
 
 def _one_where(connection: Connection, condition: ColumnElement[bool]) -> TokenStatus | None:

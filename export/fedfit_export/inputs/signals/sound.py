@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedfit_core.methods import TrainingSettings
 from fedfit_core.model.blueprint import ImageFormat
-from fedfit_core.support.errors import DataError, InputError
+from fedfit_core.support.errors import DataError, InputError, MissingExtraError
 from fedfit_export.inputs.modality import LITTLE_KEPT, Feed, OwnModule
 from fedfit_export.inputs.samples import Samples
 from fedfit_export.inputs.signals.recordings import (
@@ -67,14 +67,12 @@ class SoundModality(RecordingModality):
     @staticmethod
     def augmented(batch: Samples, settings: TrainingSettings, rng: np.random.Generator) -> Samples:
         """Another pitch and tempo, another place in the clip, another microphone, and hiss."""
-        import soxr
-
         length, distortion = batch.shape[2], settings.distortion
         result = np.empty((len(batch), length), np.float32)
         for clip, changed in zip(batch.reshape(len(batch), -1), result, strict=True):
             speed = np.exp(rng.uniform(-1, 1) * _SPEED * distortion)
             if distortion:
-                clip = soxr.resample(_at_uneven_tempo(clip, distortion, rng), speed, 1, "LQ")
+                clip = _soxr().resample(_at_uneven_tempo(clip, distortion, rng), speed, 1, "LQ")
             start = _middle_of(clip) - length * (0.5 + rng.uniform(-1, 1) * settings.shift)
             changed[:] = np.resize(np.roll(clip, -round(start)), length)
             if distortion:
@@ -146,12 +144,10 @@ class SoundResampler:
     """Takes blocks of any depth and number of channels, and gives one channel of floats."""
 
     def __init__(self, rate: float, wanted_rate: float) -> None:
-        import soxr
-
         if rate < _LEAST_RATE:
             raise DataError(f"its rate is {rate:g} Hz, and sound has at least {_LEAST_RATE}")
         self.has_sound = False
-        self._stream = None if rate == wanted_rate else soxr.ResampleStream(rate, wanted_rate, 1)
+        self._stream = None if rate == wanted_rate else _soxr().ResampleStream(rate, wanted_rate, 1)
 
     def push(self, block: NDArray[Any] | None) -> Series:
         """None ends the sound."""
@@ -160,6 +156,15 @@ class SoundResampler:
         if self._stream:
             mono = self._stream.resample_chunk(mono, last=block is None)
         return np.asarray(mono[:, None])
+
+
+def _soxr() -> Any:
+    try:
+        import soxr
+    except ModuleNotFoundError as error:
+        advice = "which needs a compiler on Windows on ARM: pip install soxr"
+        raise MissingExtraError(f"changing a sound's rate takes soxr, {advice}") from error
+    return soxr
 
 
 def time_first(values: NDArray[Any]) -> NDArray[Any]:

@@ -39,6 +39,10 @@ def upgrade() -> None:
         sa.Column("payload", sa.LargeBinary(), nullable=False),
         unique=("federation_id", "hash"),
     )
+    _create(
+        "authority", *(sa.Column(one, sa.Text(), nullable=False) for one in ("certificate", "key"))
+    )
+    op.add_column("devices", sa.Column("earlier_token_ids", sa.JSON(none_as_null=True)))
     connection = op.get_bind()
     for id_, *texts in connection.execute(
         sa.text("SELECT id, spec, policy FROM federations")
@@ -108,10 +112,10 @@ def _add_batches() -> None:
     )
 
 
-def _create(name: str, *columns: sa.Column[Any], unique: tuple[str, ...]) -> None:
+def _create(name: str, *columns: sa.Column[Any], unique: tuple[str, ...] = ()) -> None:
     key = (sa.Column("id", _ID, nullable=False), sa.PrimaryKeyConstraint("id", name=f"pk_{name}"))
-    once = sa.UniqueConstraint(*unique, name="_".join(("uq", name, *unique)))
-    op.create_table(name, *key, *columns, once, sqlite_autoincrement=True)
+    once = [sa.UniqueConstraint(*unique, name="_".join(("uq", name, *unique)))] if unique else []
+    op.create_table(name, *key, *columns, *once, sqlite_autoincrement=True)
 
 
 def _link(
