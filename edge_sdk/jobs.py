@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from edge_sdk.data.cache import SampleCache
+from edge_sdk.data.duplicates import duplicate_groups, linked_groups
 from edge_sdk.data.examples import Examples, LocalSamples
 from edge_sdk.engines import load_engine
 from edge_sdk.learners import learners_of, main_learner
@@ -52,7 +53,8 @@ def load_samples(
     barred: Collection[int] = (),
 ) -> LocalSamples:
     """The features of a sample that has gone, or of a backbone that has, go too."""
-    images = SampleCache(cache, modality_of(spec.blueprint.image), spec.class_index)
+    grouping = linked_groups if spec.privacy.epsilon else duplicate_groups
+    images = SampleCache(cache, modality_of(spec.blueprint.image), spec.class_index, grouping)
     try:
         return images.load(
             sources, link.progress, verify=verify, is_complete=is_complete, barred=barred

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from edge_sdk.data.examples import UNLABELLED, duplicate_groups
+from edge_sdk.data.duplicates import duplicate_groups
+from edge_sdk.data.examples import UNLABELLED
 from edge_sdk.data.location import Location, Remarks
 from edge_sdk.data.sources import left_out_notice, list_sources, read_with_thumbnails
 from fedfit_core.support.classes import REMOVED, ClassIndex

@@ -12,7 +12,12 @@ from fedfit_core.formats.encodings import EXACT
 from fedfit_core.formats.wire import TensorForm
 from fedfit_core.messages.federation import FederationSpec, Origin, Privacy, check_part, part_forms
 from fedfit_core.methods import Method, TrainingSettings, method_named
-from fedfit_core.methods.directions import direction_count, projection_name, projection_shape
+from fedfit_core.methods.directions import (
+    COUNT_SHARE,
+    direction_count,
+    projection_name,
+    projection_shape,
+)
 from fedfit_core.methods.fedfit import FROM_SOLVED_HEAD
 from fedfit_core.methods.statistics import MOST_FEATURES, feature_count
 from fedfit_core.model.blueprint import Blueprint, Layout, layout_of, scaled_down
@@ -165,6 +170,7 @@ class NewFederation(FederationOptions):
             epsilon=self.epsilon,
             secure_aggregation=self.secure_aggregation,
             directions=min(features, self.directions or usual),
+            count_share=COUNT_SHARE,
         )
 
     def _settings_for(self, method: Method, blueprint: Blueprint) -> TrainingSettings:

@@ -7,11 +7,12 @@ from sqlalchemy import Connection, Row
 
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.rounds.settling import Settling
-from fedfit_coordinator.store import batches, federations
+from fedfit_coordinator.store import batches, entries, federations
 from fedfit_coordinator.store.batches import State
 from fedfit_coordinator.store.operations import Operations
 from fedfit_coordinator.store.records import Device, Federation
 from fedfit_core.messages.batches import BatchList, BatchSync, ListedBatch, Standing
+from fedfit_core.messages.entries import EntryList, EntrySync
 from fedfit_core.support.wording import amount
 
 
@@ -40,6 +41,10 @@ class BatchLists(Operations):
                 batches=tuple(_listed(row, device) for row in rows),
                 set_aside=_why_aside(connection, federation, device),
             )
+
+    def sync_entries(self, device: Device, request: EntrySync) -> EntryList:
+        with self._changing(device.federation_id, durable=False) as (connection, federation, _):
+            return entries.sync(connection, federation.id, request)
 
 
 def _listed(row: Row[Any], device: Device) -> ListedBatch:

@@ -2,10 +2,10 @@
 
 import hashlib
 import logging
-from collections.abc import Collection
 from dataclasses import replace
 
 from edge_sdk.connection.transport import Transport
+from edge_sdk.learners.base import TrainedRound
 from edge_sdk.learning.batching import History, free_samples
 from edge_sdk.local.dataset import Dataset
 from edge_sdk.state.batch_ledger import tags_in, tags_of
@@ -20,6 +20,7 @@ from fedfit_core.messages.batches import (
     Withdrawal,
     key_of,
 )
+from fedfit_core.messages.entries import SealedEntry
 from fedfit_core.messages.protocol import Enrolment
 
 logger = logging.getLogger(__name__)
@@ -47,16 +48,27 @@ class BatchRecorder:
         """Changes with whatever there is to send."""
         return self._dataset.fingerprint
 
-    def history(self, rung: int | None = None) -> History:
+    @property
+    def has_spent(self) -> bool:
+        """Whether it may send nothing more, whatever samples it has."""
+        return False
+
+    def history(self, rung: int | None = None, scope: str = "") -> History:
         sent = self._ledger.book.sent
         batches = [members for key, members in sent.items() if not key.startswith(EARLIER)]
         whole = [members for key, members in sent.items() if key.startswith(EARLIER)]
-        return History(self._secret, batches, whole)
+        return History(self._secret, batches, whole, self.covered(scope))
 
-    def record(self, batches: Collection[Members]) -> None:
+    def covered(self, scope: str = "") -> set[int]:
+        """The tags that are not to be sent again, with the backbone that `scope` names."""
+        return set()
+
+    def record(self, trained: TrainedRound, scope: str) -> SealedEntry | None:
+        """Returns what the coordinator is to keep of a masked update."""
         book = self._ledger.book
-        sent = book.sent | {key_of(members): members for members in batches}
-        self._ledger.change(sent=sent, held=book.held | tags_in(batches))
+        sent = book.sent | {key_of(members): members for members in trained.batches}
+        self._ledger.change(sent=sent, held=book.held | tags_in(trained.batches))
+        return None
 
     def hear(self, stamp: str | None) -> None:
         """What a check-in says is kept."""
@@ -77,12 +89,9 @@ class BatchRecorder:
 
     def waiting(self) -> dict[str, int]:
         """For each class, the samples that are in no batch."""
-        images, history = self._dataset.images, History(self._secret, covered=self._covered())
+        images, history = self._dataset.images, History(self._secret, covered=self.covered())
         free = free_samples(images.labelled(), history) if images else {}
         return {self._spec.classes[label]: len(free[label]) for label in sorted(free)}
-
-    def _covered(self) -> set[int]:
-        return tags_in(self._ledger.book.sent.values())
 
 
 class BatchKeeper(BatchRecorder):
@@ -117,9 +126,12 @@ class BatchKeeper(BatchRecorder):
             self._fingerprint = (images, book, digest if ready else "")
         return self._fingerprint[2]
 
-    def history(self, rung: int | None = None) -> History:
+    def history(self, rung: int | None = None, scope: str = "") -> History:
         """A batch goes again once the device can run a larger rung."""
         return replace(super().history(), covered=self._covered(rung))
+
+    def covered(self, scope: str = "") -> set[int]:
+        return self._covered()
 
     def _covered(self, rung: int | None = None) -> set[int]:
         return tags_in(
@@ -128,8 +140,8 @@ class BatchKeeper(BatchRecorder):
             if one.standing != Standing.WITHDRAWN and (rung is None or one.rung <= rung)
         )
 
-    def record(self, batches: Collection[Members]) -> None:
-        super().record(batches)
+    def record(self, trained: TrainedRound, scope: str) -> None:
+        super().record(trained, scope)
         self._synced_with = ""
 
     def hear(self, stamp: str | None) -> None:

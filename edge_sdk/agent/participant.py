@@ -14,6 +14,7 @@ from functools import partial
 from edge_sdk import jobs
 from edge_sdk.agent.batch_keeper import BatchKeeper, BatchRecorder
 from edge_sdk.agent.downloads import Downloads
+from edge_sdk.agent.entry_keeper import EntryKeeper
 from edge_sdk.agent.retries import QUICK_ATTEMPTS
 from edge_sdk.budget import Budget
 from edge_sdk.channels import open_channel
@@ -37,10 +38,12 @@ from edge_sdk.sizing.training import TrainingSizer
 from edge_sdk.state.saved import Kept, PendingUpdate
 from edge_sdk.status import Phase, RoundReport, TrainingResult
 from edge_sdk.worker.link import Worker
+from fedfit_core.formats import wire
 from fedfit_core.messages.protocol import (
     CheckIn,
     DeviceProfile,
     Enrolment,
+    Learner,
     ModelReport,
     Progress,
     Task,
@@ -106,11 +109,11 @@ class Participant:
         )
         self._sizer = TrainingSizer(measurer)
         self.dataset = dataset = Dataset(self._learner, state, measurer, report)
-        self.batches = (
-            BatchKeeper(enrolment, state, dataset, transport)
-            if self._learner.can_withdraw
-            else BatchRecorder(enrolment, state, dataset)
-        )
+        self.batches = BatchRecorder(enrolment, state, dataset)
+        if self._learner.can_withdraw:
+            self.batches = BatchKeeper(enrolment, state, dataset, transport)
+        elif spec.privacy.is_on and Learner.STATISTICS in learners_of(spec):
+            self.batches = EntryKeeper(enrolment, state, dataset, transport)
         self.teaching = Teaching(
             state,
             dataset,
@@ -251,7 +254,8 @@ class Participant:
             task.round, False, task.rung, widths, waiting_seconds=waited, macs_fraction=size
         )
         try:
-            is_repeat = self.is_up_to_date(task.rung) or self._fit(task, images, report, source)
+            is_repeat = self.is_up_to_date(task.rung) or self.batches.has_spent
+            is_repeat = is_repeat or self._fit(task, images, report, source)
         except OutOfMemoryError:
             if not self._sizer.step_down(task.rung, "ran out of memory"):
                 raise
@@ -288,12 +292,12 @@ class Participant:
         except RefusedError as error:
             self._settle_refusal(pending, error)
         else:
+            self.batches.hear(None)
             if not (report := sent).accepted:
                 state.commit(pending=None)
                 return replace(report, upload_seconds=self._clock() - began)
             rounds_trained = state.saved.rounds_trained + 1
             state.commit(pending=None, kept=pending.kept, rounds_trained=rounds_trained)
-            self.batches.hear(None)
             if not self.batches.is_due:
                 self._note_waiting()
         # Losing a race for a spare place, or waiting out an outage, is not being too slow.
@@ -362,13 +366,13 @@ class Participant:
 
     def _repeat(self, images: int) -> UpdateReport:
         """It names the last update only where that is the one which stands."""
-        is_named = not (self._learner.takes_steps or self._learner.can_withdraw)
+        is_named = self._spec.privacy.epsilon and not self._spec.privacy.secure_aggregation
         return UpdateReport(
             images=max(1, images),
             steps=0,
             loss=0,
             seconds=0,
-            repeats=(is_named and self._state.saved.kept.digest) or "",
+            repeats=self._state.saved.kept.digest or "" if is_named else "",
             roster_id=self._spec.roster_id,
         )
 
@@ -386,9 +390,12 @@ class Participant:
         measurer.prepare_training(task.rung)
         # The worker's own start is no part of a round's time.
         began = self._clock()
+        scope = ""
+        if self._learner.takes_steps and download.backbones:
+            scope = str(wire.facts_in(download.backbones[-1])["checksum"])[:8]
         request = RoundRequest(
             self._spec,
-            task,
+            self._channel.with_own_seed(task),
             download.model,
             self._channel.stage.samples_needed(images),
             memory=state.read_blob(state.saved.kept.memory),
@@ -401,7 +408,7 @@ class Participant:
             features=FeatureStore(state.features),
             teacher=TeacherFiles.of(state, self._spec),
             download_bytes=download.fetched_bytes,
-            history=self.batches.history(task.rung),
+            history=self.batches.history(task.rung, scope),
             family=self.batches.family,
         )
         if (trained := self._worker.run(jobs.train, request)) is None:
@@ -418,10 +425,10 @@ class Participant:
             worker_peak_bytes=trained.peak_bytes,
         )
         spare = self._lease_ends_at - self._clock() if self._had_fair_chance else None
-        self.batches.record(trained.batches)
+        entry = self.batches.record(trained, scope)
         # Whatever is left over then counts as new.
         source = f"{task.rung}/" if self._learner.can_withdraw else source
-        self._channel.put(task.id, trained, report, source, spare)
+        self._channel.put(task.id, trained, report, source, spare, entry)
         self._sizer.learn_from_round(task.rung, trained.metrics, trained.peak_bytes)
         measurer.note_use(
             memory_mb=measurer.memory_mb(trained.peak_bytes, task.rung),

@@ -15,8 +15,9 @@ from edge_sdk.state.saved import Masking, PendingUpdate
 from edge_sdk.status import RoundReport
 from edge_sdk.worker.link import Worker
 from fedfit_core.formats import wire
+from fedfit_core.messages.entries import Fate, SealedEntry
 from fedfit_core.messages.groups import GroupView, Phase
-from fedfit_core.messages.protocol import Enrolment, UpdateReport
+from fedfit_core.messages.protocol import Enrolment, Task, UpdateReport
 from fedfit_core.privacy.mask_layout import LARGEST_THRESHOLD, MaskLayout
 from fedfit_core.support.errors import FormatError
 
@@ -40,6 +41,10 @@ class MaskedChannel(Channel):
         self._transport, self._worker = transport, worker
         self._sent_bytes = 0
 
+    def with_own_seed(self, task: Task) -> Task:
+        """A round that is run again must not give the same update, which would cancel exactly."""
+        return task.model_copy(update={"seed": secrets.randbits(31)})
+
     def send(self, pending: PendingUpdate, post: Post) -> RoundReport | None:
         if (masking := pending.masking) is None:
             # A repeat has nothing to mask.
@@ -62,18 +67,23 @@ class MaskedChannel(Channel):
             return None
         return self._report(pending, counts=view.phase == Phase.COUNTED)
 
-    def _protect(self, update: bytes) -> tuple[bytes, Callable[[PendingUpdate], PendingUpdate]]:
+    def _protect(
+        self, update: bytes, entry: SealedEntry | None
+    ) -> tuple[bytes, Callable[[PendingUpdate], PendingUpdate]]:
         """Only public keys go at first. If the group turns out small, more noise is added."""
-        update = self.stage.apply(update, LARGEST_THRESHOLD)
+        update = self.stage.apply(update, LARGEST_THRESHOLD - 1)
         secret, self._sent_bytes = secrets.token_bytes(32), 0
         report = self.reports.update_report(UpdateReport.model_validate(wire.facts_in(update)))
         keys = self._worker.run(jobs.public_keys, secret)
 
         def with_masking(pending: PendingUpdate) -> PendingUpdate:
-            masking = Masking(update_file=self._state.write_blob(update), secret=secret.hex())
+            file, key = self._state.write_blob(update), entry.key if entry else None
+            masking = Masking(update_file=file, secret=secret.hex(), entry=key)
             return pending.model_copy(update={"masking": masking})
 
-        return wire.encode(wire.Payload(), report.model_copy(update={"keys": keys})), with_masking
+        family = self._state.batches.book.entries[entry.key].family if entry else None
+        announced = report.model_copy(update={"keys": keys, "entry": entry, "family": family})
+        return wire.encode(wire.Payload(), announced), with_masking
 
     def _report(self, pending: PendingUpdate, *, counts: bool) -> RoundReport:
         sent_bytes = pending.report.upload_bytes + self._sent_bytes
@@ -93,10 +103,21 @@ class MaskedChannel(Channel):
         if view.phase == Phase.UPLOAD:
             if (update := self._state.read_blob(masking.update_file)) is None:
                 raise FormatError("its file is gone")
-            update = self.stage.apply(update, masks.threshold)
+            # Each other member knows its own noise.
+            update = self.stage.apply(update, masks.threshold - 1)
         secret = bytes.fromhex(masking.secret)
         answer = self._worker.run(jobs.answer_group, self._spec, secret, view, update)
+        if masking.entry and view.phase != Phase.SHARE:
+            self._spend(masking.entry, has_revealed=view.phase == Phase.UNMASK)
         return self._save(masking, **asked), answer
+
+    def _spend(self, key: str, *, has_revealed: bool) -> None:
+        """Before the answer leaves, as the others can open the sum without this device."""
+        entries = self._state.batches.book.entries
+        if key not in entries or entries[key].fate not in (None, Fate.OPEN):
+            raise FormatError("its samples may have been in another sum")
+        news = {"fate": Fate.OPEN, "has_revealed": has_revealed or entries[key].has_revealed}
+        self._state.batches.change(entries=entries | {key: entries[key].model_copy(update=news)})
 
     def _save(self, masking: Masking, **changes: object) -> Masking:
         changed, state = masking.model_copy(update=changes), self._state

@@ -15,7 +15,7 @@ class Stage:
     """This one passes an update on as it is."""
 
     def apply(self, update: bytes, peers: int) -> bytes:
-        """At least `peers` devices' updates are summed before anybody sees this one."""
+        """Nobody sees it with the noise of fewer than `peers` devices, apart from their own."""
         return update
 
     def samples_needed(self, images: LocalSamples) -> LocalSamples:

@@ -10,7 +10,8 @@ from edge_sdk.state.folder import StateFolder
 from edge_sdk.state.saved import Kept, PendingUpdate
 from edge_sdk.status import RoundReport
 from fedfit_core.formats import wire
-from fedfit_core.messages.protocol import UpdateReport
+from fedfit_core.messages.entries import SealedEntry
+from fedfit_core.messages.protocol import Task, UpdateReport
 
 Post = Callable[[bool], None]
 """Uploads the pending file. With True, the answer may bring the next task."""
@@ -22,6 +23,9 @@ class Channel:
     def __init__(self, state: StateFolder, reports: PrivacyFilter, stage: Stage) -> None:
         self._state, self.reports, self.stage = state, reports, stage
 
+    def with_own_seed(self, task: Task) -> Task:
+        return task
+
     def put(
         self,
         task_id: int,
@@ -29,10 +33,11 @@ class Channel:
         report: RoundReport,
         source: str,
         spare: float | None,
+        entry: SealedEntry | None = None,
     ) -> None:
         """`source` says what it was made from, and `spare` how much of its lease is left."""
         state = self._state
-        upload, completed = self._protect(trained.update)
+        upload, completed = self._protect(trained.update, entry)
         with state.changing:
             memory, error_feedback = (
                 state.write_blob(data) if data else None
@@ -57,7 +62,9 @@ class Channel:
         post(True)
         return replace(pending.report, accepted=True)
 
-    def _protect(self, update: bytes) -> tuple[bytes, Callable[[PendingUpdate], PendingUpdate]]:
+    def _protect(
+        self, update: bytes, entry: SealedEntry | None
+    ) -> tuple[bytes, Callable[[PendingUpdate], PendingUpdate]]:
         """What is uploaded, and a function that adds what else has to be kept for it."""
         return self.stage.apply(update, 1), lambda pending: pending
 

@@ -9,6 +9,7 @@ from edge_sdk.connection.http import Answer, BrokenLinkError, HttpClient
 from edge_sdk.connection.transfers import Transfers
 from fedfit_core.formats import wire
 from fedfit_core.messages.batches import BatchList, BatchSync
+from fedfit_core.messages.entries import EntryList, EntrySync
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
@@ -52,6 +53,7 @@ class Transport(Protocol):
     def read_spec(self, token: str) -> FederationSpec: ...
     def check_in(self, token: str, request: CheckIn) -> Progress: ...
     def sync_batches(self, token: str, request: BatchSync) -> BatchList: ...
+    def sync_entries(self, token: str, request: EntrySync) -> EntryList: ...
     def await_version(self, token: str, after: int, seconds: float) -> Progress: ...
     def request_task(self, token: str, request: TaskRequest, model_limit: int = 0) -> Work:
         """With a `model_limit`, in bytes, the task's model may come along."""
@@ -99,6 +101,9 @@ class HttpTransport:
 
     def sync_batches(self, token: str, request: BatchSync) -> BatchList:
         return self._client.fetch(BatchList, "POST", "v1/device/batches", token, request)
+
+    def sync_entries(self, token: str, request: EntrySync) -> EntryList:
+        return self._client.fetch(EntryList, "POST", "v1/device/entries", token, request)
 
     def await_version(self, token: str, after: int, seconds: float) -> Progress:
         path = "v1/device/progress"

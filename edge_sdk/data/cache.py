@@ -14,6 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from edge_sdk.data.duplicates import Grouping, duplicate_groups
 from edge_sdk.data.examples import (
     UNLABELLED,
     Examples,
@@ -87,7 +88,14 @@ class _Index:
 class SampleCache:
     """Only a cache: if it is damaged, deleted or of another format, it is built again."""
 
-    def __init__(self, folder: Path, modality: Modality, classes: ClassIndex) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        modality: Modality,
+        classes: ClassIndex,
+        grouping: Grouping = duplicate_groups,
+    ) -> None:
+        self._grouping = grouping
         self._folder, self._shape, self._classes = folder, modality.shape, classes
         self._modality = modality
         self._row_bytes = math.prod(modality.shape) * np.dtype(modality.dtype).itemsize
@@ -255,7 +263,9 @@ class SampleCache:
         if forgotten:
             notes += (f"{amount(forgotten, 'image')}: {_BARRED}",)
         corrections = sorted(added_at, key=added_at.__getitem__)
-        samples = LocalSamples.split(examples, checksums, thumbnails, notes, corrections)
+        samples = LocalSamples.split(
+            examples, checksums, thumbnails, notes, corrections, self._grouping
+        )
         return replace(
             samples,
             has_unread_files=bool(skipped),

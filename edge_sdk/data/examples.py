@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.data.duplicates import Grouping, duplicate_groups
 from fedfit_core.messages.batches import LEAST_SAMPLES
 from fedfit_core.model.blueprint import ImageFormat
 from fedfit_core.support.errors import DataError, StateError, blaming
@@ -26,14 +27,6 @@ _HOLD_OUT_ONE_IN = 8
 Indices = NDArray[np.int64]
 OnProgress = Callable[[str, float | None], None]
 """Takes a sentence, and the share that is done if that is known."""
-
-# Of the usual distance between two of the device's samples.
-_NEAR = 0.25
-# Of a sample's own contrast. Closer than the first they are copies on any device, and beyond the
-# second on none, however far apart its classes lie.
-_NEARLY_SAME, _UNLIKE, _COLOURS = 0.05, 0.6, 3
-# A burst's frames have names in a row, so a sample is compared only with so many before it.
-_WINDOW, _BLOCK = 1024, 256
 
 
 def report_decoding(progress: OnProgress, done: int, total: int | None) -> None:
@@ -189,12 +182,13 @@ class LocalSamples:
         thumbnails: list[bytes],
         skipped: tuple[str, ...] = (),
         corrected: Sequence[int] = (),
+        grouping: Grouping = duplicate_groups,
     ) -> "LocalSamples":
         """By content, so that a sample keeps its side as the folder grows. A group has one side.
 
         `corrected` are the positions of the corrections.
         """
-        examples = replace(examples, groups=duplicate_groups(thumbnails, examples.labels))
+        examples = replace(examples, groups=grouping(thumbnails, examples.labels))
         contents = np.array(checksums, np.int64)
         held_out = contents[examples.groups] % _HOLD_OUT_ONE_IN == 0
         corrections = examples[np.array(corrected, np.int64)]
@@ -223,40 +217,3 @@ class LocalSamples:
 
     def __len__(self) -> int:
         return len(self.training) + len(self.hold_out)
-
-
-def duplicate_groups(thumbnails: list[bytes], labels: NDArray[np.int64]) -> NDArray[np.int64]:
-    """For each sample, the position of the first that it nearly repeats, or else its own."""
-    # Equal ones are joined first, as a recording may have more windows than are compared.
-    places: dict[tuple[bytes, int], int] = {}
-    keys = zip(thumbnails, labels.tolist(), strict=True)
-    equals = np.array([places.setdefault(key, at) for at, key in enumerate(keys)], np.int64)
-    distinct, positions = np.unique(equals, return_inverse=True)
-    return distinct[_first_near([thumbnails[at] for at in distinct], labels[distinct])][positions]
-
-
-def _first_near(thumbnails: list[bytes], labels: NDArray[np.int64]) -> NDArray[np.int64]:
-    firsts = np.arange(len(labels))
-    if len(labels) < 2:
-        return firsts
-    cells = np.frombuffer(b"".join(thumbnails), np.uint8).reshape(len(labels), -1)
-    spread = cells[:: -(-len(cells) // _BLOCK)]
-    usual = np.median(_squared_distances(spread, spread)[np.tri(len(spread), k=-1, dtype=bool)])
-    for start in range(0, len(cells), _BLOCK):
-        block, window = slice(start, start + _BLOCK), slice(max(0, start - _WINDOW), start + _BLOCK)
-        # Between neighbouring cells of one colour.
-        steps = np.diff(cells[block, ::_COLOURS].astype(np.float64))
-        contrast = _COLOURS * np.square(steps).sum(axis=1, keepdims=True)
-        limits = np.clip(_NEAR**2 * usual, _NEARLY_SAME**2 * contrast, _UNLIKE**2 * contrast)
-        near = _squared_distances(cells[block], cells[window]) <= limits
-        near &= labels[block, None] == labels[window]
-        for row in np.flatnonzero(near.sum(axis=1) > 1):
-            # Only a group's first sample counts, or a slow pan would chain all into one.
-            others = window.start + np.flatnonzero(near[row])
-            firsts[start + row] = others[firsts[others] == others][0]
-    return firsts
-
-
-def _squared_distances(rows: Samples, columns: Samples) -> NDArray[np.float64]:
-    one, other = rows.astype(np.float64), columns.astype(np.float64)
-    return np.asarray(np.square(one).sum(1)[:, None] + np.square(other).sum(1) - 2 * one @ other.T)

@@ -1,7 +1,6 @@
 """Statistics of a frozen backbone. They suit every version, so the coordinator keeps them."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,16 +8,12 @@ import numpy as np
 from edge_sdk.learners.base import RoundRequest
 from edge_sdk.learners.statistics import Statistics
 from edge_sdk.learning.fit import FitConfig, FitResult, Metrics
-from edge_sdk.state.batch_ledger import tags_in, tags_of
 from edge_sdk.state.saved import Kept, PendingUpdate
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods.batches import SUMS
-from fedfit_core.methods.directions import CLASS_SUMS, PROJECTION, projection_shape
-from fedfit_core.model.tensors import Array
+from fedfit_core.methods.directions import CLASS_SUMS, PROJECTION, noisy_forms, projection_shape
 from fedfit_core.privacy.noise import LARGEST_SUM, unit_steps
-
-_SUMMED_AT, _SUMMED_IMAGES = "summed_at", "summed_images"
 
 
 class StandingStatistics(Statistics):
@@ -42,11 +37,9 @@ class StandingStatistics(Statistics):
         return kept.source == source
 
     def is_lost(self, kept: Kept, standing_digest: str | None) -> bool:
-        if self.can_withdraw:
-            return False
-        # Under masks, sending everything again would count twice whatever it still has.
-        has_some = self.spec.privacy.secure_aggregation and standing_digest is not None
-        return kept.digest not in (None, standing_digest) and not has_some
+        # What went into a masked sum may never enter another.
+        may_resend = not (self.can_withdraw or self.spec.privacy.secure_aggregation)
+        return may_resend and kept.digest not in (None, standing_digest)
 
     def after_forgetting(self, pending: PendingUpdate) -> PendingUpdate | None:
         return pending if pending.may_be_in_a_sum else None
@@ -63,23 +56,8 @@ class MaskedStatistics(StandingStatistics):
     def compute(
         self, request: RoundRequest, work: FitConfig, facts: ModelFacts
     ) -> FitResult | None:
-        examples, secret = request.images.labelled(), request.history.secret
-        known = summed_checksums(work.memory)
-        request = replace(
-            request, history=replace(request.history, covered=set(tags_of(secret, known)))
-        )
-        if not (
-            outcome := self._batched(request, replace(work, finish_by=math.inf), facts, examples)
-        ):
-            return None
-        sent, checksums = tags_in(outcome.batches), examples.checksums
-        known |= {
-            one
-            for one, tag in zip(checksums, tags_of(secret, checksums), strict=True)
-            if tag in sent
-        }
-        summed = {_SUMMED_AT: _halves([facts.version])[0], _SUMMED_IMAGES: _halves(sorted(known))}
-        return replace(outcome, memory=Payload().with_extras(summed, _SUMMED_AT))
+        examples = request.images.labelled()
+        return self._batched(request, replace(work, finish_by=math.inf), facts, examples)
 
 
 class PrivateStatistics(StandingStatistics):
@@ -91,29 +69,34 @@ class PrivateStatistics(StandingStatistics):
     can_withdraw = False
 
     def compute(self, request: RoundRequest, work: FitConfig, facts: ModelFacts) -> FitResult:
-        """Every labelled sample counts, alone and in full. Weighing near-copies, or stopping when
-        time runs out, would let one sample change what the others add."""
+        """Each group of near-copies, or recording, adds the mean of its samples.
+
+        Stopping when time runs out would let one sample change what the others add.
+        """
         extras, rung, link = work.global_model.split_off(PROJECTION)[1], work.task.rung, work.link
         form = TensorForm(PROJECTION, projection_shape(self.spec, rung))
         check_tensors(Payload().with_extras(extras, PROJECTION), {PROJECTION: form})
         backbone, examples = next(self._backbones(request, facts))[1], request.images.labelled()
-        sums, began = np.zeros((len(self.spec.classes), form.shape[1]), np.int64), link.now()
-        macs = self.spec.macs(self.spec.ladder[rung])
-        for place, label in enumerate(examples.labels):
-            link.checkpoint()
-            features = backbone.features(examples[place : place + 1])
-            with np.errstate(all="ignore"):
-                sums[label] += unit_steps(features @ extras[PROJECTION])[0]
-            link.spend(1, macs)
+        sums, began = np.zeros(noisy_forms(self.spec)[CLASS_SUMS].shape, np.int64), link.now()
+        macs, share = self.spec.macs(self.spec.ladder[rung]), self.spec.privacy.count_share
+        for group in np.unique(examples.groups):
+            own, members = np.zeros_like(sums), examples[examples.groups == group]
+            for place, label in enumerate(members.labels):
+                link.checkpoint()
+                features = backbone.features(members[place : place + 1])
+                with np.errstate(all="ignore"):
+                    own[label] += unit_steps(features @ extras[PROJECTION], share)[0]
+                link.spend(1, macs)
+            sums += np.sign(own) * (np.abs(own) // len(members))
         exact = {CLASS_SUMS: sums.clip(-LARGEST_SUM, LARGEST_SUM).astype(np.float32)}
         update = Payload(work.global_model.selection).with_extras(exact, SUMS)
         return FitResult(update, Metrics(0, 0, link.now() - began), images=len(examples))
 
     def has_new_samples(self, kept: Kept, fingerprint: str) -> bool:
-        return not kept.digest
+        return not self.is_up_to_date(kept, "")
 
     def is_up_to_date(self, kept: Kept, source: str) -> bool:
-        return bool(kept.digest)
+        return bool(kept.digest or kept.source)
 
     def after_forgetting(self, pending: PendingUpdate) -> PendingUpdate:
         return pending
@@ -126,17 +109,7 @@ class PrivateStatistics(StandingStatistics):
         return head.with_extras({PROJECTION: projection}, PROJECTION)
 
 
-def is_counted_in(version: int, memory: Payload | None) -> bool:
-    """Whether that version's head was solved from this device's statistics too."""
-    return memory is not None and divmod(version, 2**16) > tuple(memory.arrays[_SUMMED_AT])
-
-
 def summed_checksums(memory: Payload | None) -> set[int]:
-    """Of the samples that have gone into a masked sum."""
-    halves = memory.arrays.get(_SUMMED_IMAGES) if memory else None
+    """Of the samples that a folder of format 2 has put into masked sums."""
+    halves = memory.arrays.get("summed_images") if memory else None
     return set() if halves is None else set((halves.astype(np.int64) @ (2**16, 1)).tolist())
-
-
-def _halves(numbers: Sequence[int]) -> Array:
-    """A payload holds only float32, which is not exact for 32 bits."""
-    return np.array([divmod(number, 2**16) for number in numbers], np.float32)

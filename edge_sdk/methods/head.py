@@ -5,6 +5,7 @@ import numpy as np
 from edge_sdk.data.examples import Examples
 from edge_sdk.methods import DeviceHalf
 from fedfit_core.formats.wire import Payload, TensorForm, check_tensors
+from fedfit_core.methods.directions import PROJECTION
 from fedfit_core.methods.head import HeadSettings
 from fedfit_core.methods.statistics import FIT, HeadStatistics, features_at
 from fedfit_core.model.blueprint import Model
@@ -17,7 +18,7 @@ _PRIOR_SHARE = 0.6
 
 class HeadDevice(DeviceHalf[HeadSettings]):
     def shared_model(self, served: Payload) -> Model:
-        return self.model_from(served.split_off(FIT)[0])
+        return self.model_from(served.split_off(FIT)[0].split_off(PROJECTION)[0])
 
     def head_statistics_in(self, served: Payload) -> HeadStatistics | None:
         if not (parts := served.split_off(FIT)[1]):

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from edge_sdk.data.examples import UNLABELLED, Examples, LocalSamples
 from edge_sdk.learners.backbones import open_backbone
-from edge_sdk.learners.standing import is_counted_in
 from edge_sdk.learning.features import Backbone, Joined
 from edge_sdk.methods import device_half
 from edge_sdk.personal.candidates import Material, candidates
 from edge_sdk.personal.head import HeadRecipe, most_images
+from edge_sdk.personal.own_classes import with_own_classes
 from edge_sdk.personal.plan import (
     Answers,
     PersonalRequest,
@@ -31,6 +31,7 @@ from fedfit_core.messages.batches import LEAST_SAMPLES
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import ModelFacts
 from fedfit_core.methods import method_named, settings_of
+from fedfit_core.methods.directions import PROJECTION
 from fedfit_core.methods.statistics import SolvedHead, feature_count
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.class_rows import head_tensors
@@ -209,11 +210,16 @@ def _gather(
     taught = fit.counts > 0 if fit else method.shares_model and facts.trained
     logits = features @ weight.T + bias
     before, left_out = score_logits(logits[judged], examples[judged]), 0 * logits
+    if spec.privacy.epsilon:
+        projection = served.split_off(PROJECTION)[1].get(PROJECTION)
+        if lean and examples and projection is not None:
+            weight, bias, left_out = with_own_classes(weight, bias, projection, examples, features)
+            rows = dict(zip(head_tensors(source.blueprint), (weight, bias), strict=True))
+            material = replace(material, source=Model(source.blueprint, source.weights | rows))
+        taught = np.count_nonzero(weight, axis=1) > 0
     is_blank = half.settings.has_frozen_backbone and not (facts.trained or spec.privacy.epsilon)
     if is_solved := bool(fit or is_blank or request.lesson) and own is None:
-        # Under masks the ledger cannot tell whether this version has its batches yet.
-        is_early = spec.privacy.secure_aggregation and not is_counted_in(facts.version, memory)
-        counted = {} if is_early or not fit else request.counted
+        counted = request.counted if fit else {}
         batches = np.array([counted.get(checksum, -1) for checksum in examples.checksums], int)
         shared = SolvedHead(weight, bias, fit) if fit else untaught_head(*weight.shape)
         untapped = feature_count(source.blueprint, taps=False)

@@ -14,9 +14,25 @@ from pydantic import Field
 
 from edge_sdk.state.files import write_atomically
 from fedfit_core.messages.batches import ListedBatch, Members
+from fedfit_core.messages.entries import Fate
 from fedfit_core.support.records import OpenRecord
 
 logger = logging.getLogger(__name__)
+
+
+class Entry(OpenRecord):
+    """The samples in one masked sum, or in the release under differential privacy."""
+
+    family: str
+    scope: str = ""
+    """Names the backbone, if that can change. Sums of two backbones cannot be subtracted."""
+    labels: dict[int, int | None]
+    """From each tag to its class's number at the time, if that is known."""
+    batches: tuple[Members, ...] = ()
+    fate: Fate | None = None
+    """None while its masked numbers have not left."""
+    has_revealed: bool = False
+    """The device has helped to open its sum."""
 
 
 class Book(OpenRecord):
@@ -26,6 +42,7 @@ class Book(OpenRecord):
     """By key."""
     listed: tuple[ListedBatch, ...] = ()
     """What the coordinator last said that it has."""
+    entries: dict[str, Entry] = Field(default={})
     set_aside: str | None = None
     held: frozenset[int] = frozenset()
     forgotten: frozenset[int] = frozenset()

@@ -88,6 +88,8 @@ class Masking(OpenRecord):
 
     update_file: str
     secret: str
+    entry: str | None = None
+    """Its key in the batch ledger, if it is of statistics."""
     is_announced: bool = False
     plan: str | None = None
     sharers: tuple[int, ...] = ()

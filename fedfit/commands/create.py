@@ -86,8 +86,8 @@ def _protection(privacy: Privacy) -> str:
         return ""
     text = f"It is protected by {privacy.describe()}.\n"
     if privacy.epsilon:
-        # Under masks, two thirds of a group add all the noise that is needed.
-        releases = 1.5 if privacy.secure_aggregation else 5
+        # Under masks, any three of five add all the noise that is needed.
+        releases = 5 / 3 if privacy.secure_aggregation else 5
         photos = photos_needed(privacy.epsilon, privacy.directions, releases)
         text += f"Five devices need about {photos:,} photos of each class between them.\n"
         text += "Each device sends once, so let it join when it has its photos.\n"

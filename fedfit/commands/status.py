@@ -110,9 +110,12 @@ def _show_one(status: FederationStatus) -> None:
     if status.round and status.round.stragglers:
         slow = (f"{one.device} ({one.seconds:.0f} s)" for one in status.round.stragglers)
         facts["still training"] = ", ".join(slow)
+    if status.taught:
+        facts["taught"] = ", ".join(f"{one.images:,} of {one.name}" for one in status.taught)
     if status.loss is not None:
-        moved = format_bytes(status.traffic.uploaded_bytes + status.traffic.downloaded_bytes)
         facts["training loss"] = f"{status.loss:.3f}"
+    if status.rounds_completed:
+        moved = format_bytes(status.traffic.uploaded_bytes + status.traffic.downloaded_bytes)
         facts["traffic"] = (
             f"{moved}; dense FedAvg would be {format_bytes(status.traffic.dense_bytes)}"
         )

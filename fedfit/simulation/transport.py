@@ -3,6 +3,7 @@
 from edge_sdk.connection.transport import Uploaded, Work
 from fedfit_coordinator.coordinator import Coordinator
 from fedfit_core.messages.batches import BatchList, BatchSync
+from fedfit_core.messages.entries import EntryList, EntrySync
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
@@ -36,6 +37,9 @@ class DirectTransport:
 
     def sync_batches(self, token: str, request: BatchSync) -> BatchList:
         return self._coordinator.batch_lists.sync(self._device(token), request)
+
+    def sync_entries(self, token: str, request: EntrySync) -> EntryList:
+        return self._coordinator.batch_lists.sync_entries(self._device(token), request)
 
     def await_version(self, token: str, after: int, seconds: float) -> Progress:
         """Never waits: the caller moves the clock."""

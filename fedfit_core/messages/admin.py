@@ -105,16 +105,24 @@ class FederationSummary(OpenRecord):
         return next((state for state, holds in states.items() if holds), "running")
 
 
+class TaughtClass(OpenRecord):
+    name: str
+    images: int
+    devices: int | None = Field(description="Null where masks hide that")
+
+
 class FederationStatus(FederationSummary):
     version: int
     waiting_for: str
     updates: int = Field(description="Accepted over all rounds")
-    loss: float | None = Field(description="Of the last completed round")
+    loss: float | None = Field(description="Of the last completed round, if it took steps")
     round: LiveRound | None = Field(description="The one under way")
     traffic: Traffic
     validation_images: int
     has_shared_model: bool = Field(description="One that can be downloaded and validated")
     can_roll_back: bool
+    can_set_aside: bool = Field(description="Whether a device's part can be taken out of the model")
+    taught: list[TaughtClass] | None = Field(description="Where the model is solved from batches")
     privacy: Privacy
     epsilon_spent: float | None = Field(description="The most by any device")
     devices_that_spent: int

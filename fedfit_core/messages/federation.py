@@ -38,6 +38,8 @@ class Privacy(OpenRecord):
     secure_aggregation: bool = False
     directions: int = Field(default=0, ge=0, le=MOST_DIRECTIONS)
     """With `epsilon`, how many numbers an image's features are reduced to."""
+    count_share: float = Field(default=0, ge=0, lt=1)
+    """Of an image's squared length. It goes into one more number, which so counts the images."""
 
     @property
     def is_on(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fedfit_core.messages.batches import MOST_BATCHES, Family, Members
+from fedfit_core.messages.entries import SealedEntry
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import PublicKeys
 from fedfit_core.model.teacher import Hash
@@ -249,6 +250,7 @@ class UpdateReport(OpenRecord):
     members: tuple[Members, ...] = Field(
         default=(), max_length=MOST_BATCHES, description="Of each batch, if those are kept"
     )
+    entry: SealedEntry | None = Field(default=None, description="With the keys of statistics")
     keys: PublicKeys | None = Field(
         default=None, description="In place of tensors, under secure aggregation"
     )

@@ -22,6 +22,8 @@ CLASS_SUMS = "class_sums"
 NOISE = "noise"
 """Their noise's variance, in `NOISE_PARTS` of what one release needs."""
 NOISE_PARTS = 1000
+COUNT_SHARE = 0.25
+"""With this much, a dozen images show that a class has been taught at all."""
 
 
 class _Recipe(NamedTuple):
@@ -37,6 +39,8 @@ _FROM_PHOTOS, _FROM_MADE_UP = _Recipe(40, 0.3, 0.3), _Recipe(96, 0.7, 10)
 # A smaller size's features are somewhat shorter, as they are fewer.
 _SMALLER_SIZES_GAIN = 1.5
 _TEACHERS_DIRECTIONS = 96
+# Of an image of usual length that points exactly along its class.
+_FULL_LOGIT = 12
 # Of an image's squared length. The rest is for the CNN, whose sizes thus get more noise.
 _TEACHERS_SHARE = 1 / 3
 
@@ -47,8 +51,15 @@ def direction_count(classes: int, features: int, *, from_photos: bool, has_teach
 
 
 def noisy_forms(spec: FederationSpec) -> dict[str, TensorForm]:
-    shape = (len(spec.classes), spec.privacy.directions)
+    shape = (len(spec.classes), spec.privacy.directions + bool(spec.privacy.count_share))
     return {CLASS_SUMS: TensorForm(SUMS, shape), NOISE: TensorForm(SUMS, (1,))}
+
+
+def class_weights(sums: Matrix | Array, projection: Array) -> Array:
+    """The head's row for each sum of directions. A CNN has no part in the teacher's."""
+    sums = sums * projection.any(axis=0)
+    lengths = np.linalg.norm(sums, axis=1, keepdims=True)
+    return np.asarray(_FULL_LOGIT * sums / lengths.clip(1e-9) @ projection.T, np.float32)
 
 
 def projection_name(rung: int) -> str:

@@ -76,7 +76,9 @@ def feature_lift(spec: FederationSpec, widths: Widths) -> Array:
 def download_limit(spec: FederationSpec) -> int:
     """In bytes. The teacher's head and means, or its projection, may be wider than the CNN's."""
     rows = 2 * len(spec.classes) + spec.privacy.directions + 1
-    extra = 4 * rows * features_at(spec, spec.ladder[0]) if spec.teacher else 0
+    extra = (
+        4 * rows * features_at(spec, spec.ladder[0]) if spec.teacher or spec.privacy.epsilon else 0
+    )
     return size_limit(spec.layout, spec.layout.widths) + extra
 
 

@@ -15,7 +15,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from Cryptodome.Protocol.SecretSharing import Shamir
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher
@@ -25,6 +24,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
+from fedfit_core.privacy import shamir
 from fedfit_core.privacy.mask_layout import SECRET_BYTES, MaskLayout
 from fedfit_core.support.errors import FormatError
 
@@ -54,10 +54,9 @@ class Masker:
         """A message for each member, itself included, one after the other."""
         own, count = self.place_in(shells), len(shells.plan.members)
         secrets = [self._seed(_MASKING), *_chain(self._seed("own mask"), len(shells.sizes))]
-        split = [dict(Shamir.split(shells.threshold, count, secret, False)) for secret in secrets]
         messages = []
-        for place in range(count):
-            nonce, text = os.urandom(_NONCE_BYTES), b"".join(one[place + 1] for one in split)
+        for place, text in enumerate(shamir.split(b"".join(secrets), shells.threshold, count)):
+            nonce = os.urandom(_NONCE_BYTES)
             messages.append(nonce + self._cipher(shells, own, place).encrypt(nonce, text, None))
         return b"".join(messages)
 
@@ -126,10 +125,9 @@ def unmasked_sums(
         for shell, words in shells.split(upload, place, sharers).items():
             if shell in sums:
                 sums[shell] += words
-    helpers = sorted(revealed)[: shells.threshold]
+    secrets = shamir.combine({one: revealed[one] for one in sorted(revealed)[: shells.threshold]})
     for position, place in enumerate(sharers):
-        span = slice(position * SECRET_BYTES, (position + 1) * SECRET_BYTES)
-        secret = Shamir.combine([(helper + 1, revealed[helper][span]) for helper in helpers], False)
+        secret = secrets[position * SECRET_BYTES : (position + 1) * SECRET_BYTES]
         held = {shell: sums[shell] for shell in shells.sent_by(place, sharers) if shell in sums}
         if place in survivors:
             seeds = _chain(secret, len(sums))
@@ -175,7 +173,6 @@ def _agree(seed: bytes, shells: MaskLayout, other: int, kind: int) -> bytes:
 
 
 def _private_key(seed: bytes) -> X25519PrivateKey:
-    """From a seed, as Shamir's scheme shares 16 bytes at a time."""
     return X25519PrivateKey.from_private_bytes(_derive(seed, "key"))
 
 

@@ -17,16 +17,16 @@ ENOUGH_SIGNAL = 1.4
 """Below this ratio of a class's sum to its noise, more than a few points of accuracy are lost."""
 
 # How much of its length a photo adds along its class's direction.
-_USUAL_AGREEMENT = 0.5
-_ORDERS = 1 + np.geomspace(1e-4, 1e5, 20_000)
+_USUAL_AGREEMENT = 0.43
 
 
-def epsilon_of(deviation: float) -> float:
-    """The noise gives zero-concentrated privacy of 1 / 2 deviation². Each Rényi order turns that
-    into a valid epsilon (Canonne, Kamath and Steinke, 2020), and this is the least of them."""
-    rho, orders = 1 / (2 * deviation**2), _ORDERS
-    slack = np.log1p(-1 / orders) - (math.log(DELTA) + np.log(orders)) / (orders - 1)
-    return max(0.0, float((orders * rho + slack).min()))
+def delta_of(deviation: float, epsilon: float) -> float:
+    """Exactly, for Gaussian noise on a sum that moves by 1 (Balle and Wang, 2018)."""
+    above, below = (
+        math.erfc((epsilon * deviation - sign / (2 * deviation)) / math.sqrt(2)) / 2
+        for sign in (1, -1)
+    )
+    return above - math.exp(min(epsilon, 700)) * below
 
 
 @cache
@@ -35,7 +35,7 @@ def deviation_for(epsilon: float) -> float:
     low, high = 1e-4, 1e4
     for _ in range(50):
         middle = math.sqrt(low * high)
-        low, high = (middle, high) if epsilon_of(middle) > epsilon else (low, middle)
+        low, high = (middle, high) if delta_of(middle, epsilon) > DELTA else (low, middle)
     return high
 
 
@@ -53,10 +53,16 @@ def gaussian_steps(deviation: float, shape: tuple[int, ...]) -> NDArray[np.int64
     return np.array(steps, np.int64).reshape(shape)
 
 
-def unit_steps(vectors: NDArray[np.floating]) -> NDArray[np.int64]:
-    """Each row on the grid, and of length at most 1 whatever it holds."""
+def unit_steps(vectors: NDArray[np.floating], count_share: float = 0) -> NDArray[np.int64]:
+    """Each row on the grid, and of length at most 1 whatever it holds.
+
+    With a `count_share`, that much of its squared length is in a last, constant number.
+    """
     rows = np.nan_to_num(vectors.astype(np.float64), nan=0, posinf=0, neginf=0)
     lengths = np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30)
-    steps = np.trunc(rows / lengths * GRID).astype(np.int64)
+    rows *= math.sqrt(1 - count_share) / lengths
+    if count_share:
+        rows = np.pad(rows, ((0, 0), (0, 1)), constant_values=math.sqrt(count_share))
+    steps = np.trunc(rows * GRID).astype(np.int64)
     # In whole numbers, so that the bound does not rest on a float's rounding.
     return np.where(np.square(steps).sum(axis=1, keepdims=True) <= GRID**2, steps, 0)

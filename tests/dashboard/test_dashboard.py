@@ -153,7 +153,7 @@ def test_the_apis_page_works_without_the_internet(page, server):
     expect(page.get_by_text('"rounds": 10')).to_be_visible()
 
 
-def test_an_admin_changes_the_classes_after_hearing_who_cannot_follow(page, server, visit):
+def test_an_admin_changes_the_classes(page, server, visit):
     created, _ = one_round(server)
     visit(created["name"])
     page.get_by_role("button", name="Change classes").click()

@@ -36,7 +36,7 @@ def test_an_admin_creates_a_federation_and_its_join_command_works(page, server_w
     page.get_by_label("Name").fill("no spaces")
     page.get_by_label("Classes").fill(", ".join(CLASSES))
     button(page, "Create").click()
-    expect(page.get_by_role("dialog")).to_contain_text("use letters, digits")
+    expect(page.get_by_role("dialog")).to_contain_text(re.compile("Name: .*use letters"))
     page.get_by_label("Name").fill(name)
     button(page, "Create").click()
     command = shlex.split(page.locator(".secret").inner_text())
@@ -119,7 +119,6 @@ def test_slow_devices_are_found_by_sorting_and_revoked_with_their_token(page, se
     expect(devices.locator("tbody tr").last).to_contain_text(re.compile("75 s.*3% size1,000 MiB"))
     button(page, "Revoke slow").click()
     expect(page.get_by_role("heading", name=re.compile(r"Revoke slow, device \d+"))).to_be_visible()
-    page.get_by_label(re.compile("Revoke join token")).check()
     button(page.get_by_role("dialog"), "Revoke").click()
     expect(page.locator(".figures")).to_contain_text("Devices2")
     assert enrol(server, created).status_code == 401

@@ -12,6 +12,7 @@ from fedfit_core.formats import wire
 from fedfit_core.messages.groups import GroupMember, GroupPlan
 from fedfit_core.model.averaging import PartialAverage
 from fedfit_core.model.slicing import tensor_index
+from fedfit_core.privacy import shamir
 from fedfit_core.privacy.mask_layout import MaskLayout
 from fedfit_core.privacy.masking import Masker, unmasked_sums
 from fedfit_core.support.errors import FormatError, InputError
@@ -113,3 +114,12 @@ def test_shares_from_another_plan_and_spoiled_uploads_are_noticed():
     group.shares[0] = other.shares[0]
     with pytest.raises(FormatError, match="cannot be read"):
         group.revealed(1, [0, 1, 2], [0, 1, 2])
+
+
+@given(st.binary(min_size=1, max_size=64), st.integers(3, 32), st.randoms())
+def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not(secret, count, rng):
+    threshold, secret = rng.randint(2, count), secret + bytes(16)
+    shares = dict(rng.sample(list(enumerate(shamir.split(secret, threshold, count))), threshold))
+    assert shamir.combine(shares) == secret
+    shares.popitem()
+    assert shamir.combine(shares) != secret

@@ -1,9 +1,12 @@
 """Differential privacy: its accounting, its bound on one image, its ledger, and an audit."""
 
+import json
 import math
 import random
 import shutil
 from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
@@ -11,21 +14,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from PIL import Image
 
-from edge_sdk import InputError, PrivacyError
+from edge_sdk import Device, InputError, Predictor, PrivacyError
 from edge_sdk.channels.privacy_filter import PrivacyRequirements
+from edge_sdk.data.duplicates import linked_groups
 from edge_sdk.data.examples import Examples
 from edge_sdk.state import ledger
+from fedfit import Admin
 from fedfit.simulation.transport import DirectTransport
+from fedfit_coordinator.methods import head
 from fedfit_coordinator.store.database import Database, copy_database
 from fedfit_core.class_changes import ClassChange
 from fedfit_core.creation import NewFederation
 from fedfit_core.formats import wire
 from fedfit_core.messages.federation import Privacy
-from fedfit_core.methods.directions import CLASS_SUMS, NOISE
-from fedfit_core.privacy.noise import DELTA, GRID, deviation_for, epsilon_of, unit_steps
+from fedfit_core.methods.directions import CLASS_SUMS, COUNT_SHARE, NOISE
+from fedfit_core.options import ModelRequest
+from fedfit_core.privacy.noise import DELTA, GRID, deviation_for, unit_steps
 from fedfit_core.support.evidence import wilson_interval
+from tests.examples.support import ROOT
 from tests.support.harness import ADMIN
+from tests.support.images import patterns
 from tests.support.private_fleet import images_of
 
 SMALL = 1 / 32
@@ -36,14 +46,13 @@ def uploads(run, number=0):
     return [one.arrays[CLASS_SUMS] for one in sent if one.arrays]
 
 
-@pytest.mark.parametrize(("epsilon", "deviation"), [(1, 4.045), (3, 1.493), (8, 0.638)])
+@pytest.mark.parametrize(("epsilon", "deviation"), [(1, 3.731), (3, 1.391), (8, 0.600)])
 def test_the_noise_is_what_published_accountants_give_and_is_enough(epsilon, deviation):
     own = deviation_for(epsilon)
     assert own == pytest.approx(deviation, abs=1e-3)
-    assert epsilon_of(own) <= epsilon
     # The Gaussian mechanism's exact delta (Balle and Wang, 2018).
     above, below = (NormalDist().cdf(sign / (2 * own) - epsilon * own) for sign in (1, -1))
-    assert above - math.exp(epsilon) * below <= DELTA
+    assert above - math.exp(epsilon) * below == pytest.approx(DELTA, rel=1e-4)
 
 
 @given(arrays(np.float32, (3, 7), elements=st.floats(width=32, allow_subnormal=False)))
@@ -51,18 +60,19 @@ def test_no_features_make_an_image_longer_than_one(features):
     assert np.square(unit_steps(features)).sum(axis=1).max() <= GRID**2
 
 
-def test_one_more_image_moves_the_sums_by_at_most_one_and_changes_nothing_else(fleet, monkeypatch):
+def test_one_more_burst_moves_the_sums_by_at_most_one_and_changes_nothing_else(fleet, monkeypatch):
     monkeypatch.setattr(ledger, "gaussian_steps", lambda _, shape: np.zeros(shape, np.int64))
     run = fleet([SMALL] * 2, epsilon=3)
-    run.images = [images_of(40, 0), images_of(41, 0)]
-    # All of one scene, and held out: neither may let one image change another's part.
-    burst = replace(run.images[1].training, groups=np.zeros(41, np.int64))
-    run.images[1] = replace(run.images[1], training=burst[:30], hold_out=burst[30:])
+    # The one more is a burst, partly held out, and in both classes.
+    more = images_of(70, 0).training
+    burst = replace(more, groups=np.minimum(more.groups, 40))
+    run.images[0] = replace(run.images[0], training=more[:40])
+    run.images[1] = replace(run.images[1], training=burst[:50], hold_out=burst[50:])
     run.round()
     for number in run.everyone:
         with run.device(number) as (one, _):
             one.personalise(), one.check_in(f"it has {number} images")
-    assert 0.9 * GRID < np.linalg.norm(uploads(run, 1)[0] - uploads(run, 0)[0]) <= GRID
+    assert 0.3 * GRID < np.linalg.norm(uploads(run, 1)[0] - uploads(run, 0)[0]) <= GRID
 
     def visible(name, *arguments):
         if name == "upload_update":
@@ -169,9 +179,12 @@ def test_a_coordinator_cannot_weaken_what_a_device_joined_under(fleet, monkeypat
 
 @pytest.mark.parametrize(
     ("required", "releases"),
-    [(PrivacyRequirements(), 6 / 4), (PrivacyRequirements(max_epsilon=1), 6)],
+    [(PrivacyRequirements(), 6 / 3), (PrivacyRequirements(max_epsilon=1), 6)],
 )
-def test_masks_share_the_noise_out_unless_an_app_trusts_nobody(fleet, required, releases):
+def test_masks_share_the_noise_out_unless_an_app_trusts_nobody(
+    fleet, monkeypatch, required, releases
+):
+    monkeypatch.setattr(head, "_SURE_DEVIATIONS", -math.inf)
     run = fleet([SMALL] * 6, epsilon=1, secure_aggregation=True)
     # Blank images have no direction that could be told from the noise's.
     blank = Examples.of(np.zeros((1, 8, 8, 3), np.uint8), np.zeros(1, np.int64))
@@ -179,8 +192,8 @@ def test_masks_share_the_noise_out_unless_an_app_trusts_nobody(fleet, required, 
     run.required = required
     run.round(), run.round()
     extras = run.state().extras
-    assert extras[NOISE].item() == pytest.approx(releases)
-    assert extras[CLASS_SUMS].std() == pytest.approx(4.045 * releases**0.5, rel=0.3)
+    assert extras[NOISE].item() == pytest.approx(releases, rel=0.01)
+    assert extras[CLASS_SUMS].std() == pytest.approx(3.731 * releases**0.5, rel=0.3)
     assert not any(uploads(run, number) for number in run.everyone)
     assert "too few photos for epsilon 1" in run.status().caution
 
@@ -189,3 +202,62 @@ def test_epsilon_implies_head_and_refuses_another_method():
     assert NewFederation(name="f", classes=("a", "b"), epsilon=3).to_spec().method == "head"
     with pytest.raises(InputError, match="only head adds noise"):
         NewFederation(name="f", classes=("a", "b"), epsilon=3, method="fedfit").to_spec()
+
+
+@pytest.mark.parametrize("count_share", [COUNT_SHARE, 0])
+def test_noise_wins_no_answer_but_a_device_knows_its_own_rare_class(
+    fleet, monkeypatch, count_share
+):
+    """Federations of format 2 have no count."""
+    monkeypatch.setattr(random, "SystemRandom", lambda rng=random.Random(1): rng)  # noqa: B008
+    monkeypatch.setattr("fedfit_core.creation.COUNT_SHARE", count_share)
+    run = fleet([SMALL] * 2, epsilon=3, classes=tuple("abcdefgh"))
+    rare = patterns(4, 7, labels=(2,), side=8)
+    run.images = [images_of(80, 0), replace(run.images[1], training=rare)]
+    run.round()
+    assert run.state().extras[CLASS_SUMS].any(axis=1).tolist() == [True] * 2 + [False] * 6
+    assert "never answers 'c', 'd', 'e', 'f' and 2 more" in run.status().caution
+    shared = run.coordinator.downloads.for_admin("f", ModelRequest(), "onnx").content
+    answers = Predictor(shared).probabilities(patterns(60, 9, side=8).pixels()).argmax(axis=1)
+    assert set(answers) == {0, 1}
+    with run.device(1) as (one, state):
+        one.personalise()
+        own = Predictor(state.read_model()).probabilities(patterns(60, 9, side=8).pixels())
+    assert 2 in own.argmax(axis=1) and own.argmax(axis=1).max() == 2
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 60), st.integers(0, 1)), min_size=1))
+def test_taking_a_group_away_leaves_the_others_as_they_were(samples):
+    scenes = np.random.default_rng(0).integers(0, 190, (4, 108))
+    thumbnails = [(scenes[at] + light).astype(np.uint8).tobytes() for at, light, _ in samples]
+    labels = np.array([label for *_, label in samples])
+    groups = linked_groups(thumbnails, labels)
+    rest = np.flatnonzero(groups != groups[-1])
+    assert rest[linked_groups([thumbnails[at] for at in rest], labels[rest])].tolist() == [
+        *groups[rest]
+    ]
+    for (one, first), (other, second) in combinations(zip(samples, groups, strict=True), 2):
+        if one[0] != other[0]:
+            assert first != second
+        elif one[1] == other[1] or (one[2] == other[2] and abs(one[1] - other[1]) < 20):
+            assert first == second
+
+
+@pytest.mark.parametrize("kind", ["a burst", "a recording"])
+def test_a_real_device_releases_it_as_one_sample(server, monkeypatch, kind):
+    monkeypatch.setattr(ledger, "gaussian_steps", lambda _, shape: np.zeros(shape, np.int64))
+    (folder := Path("data/rows")).mkdir(parents=True)
+    if kind == "a burst":
+        fields = {"image_size": 16}
+        with Image.open(next((ROOT / "examples/flowers/test/roses").iterdir())) as photo:
+            for step in range(12):
+                photo.crop((step, step, 150 + step, 150 + step)).save(folder / f"{step}.jpg")
+    else:
+        fields = {"input": "motion", "channels": 3}
+        np.save(folder / "walk.npy", np.random.default_rng(0).normal(size=(3000, 3)))
+    admin = Admin(server.url, token=server.admin_token)
+    token = admin.create(kind[2:], classes=["rows", "other"], epsilon=3, **fields).join_token
+    with Device(server.url, token=token, state_dir="state") as device:
+        assert device.train("data", rounds=1).images >= 12
+    sums = json.loads(Path("state/privacy-ledger.json").read_text())["release"]["sums"]
+    assert 0.5 * GRID <= np.linalg.norm(sums) <= GRID

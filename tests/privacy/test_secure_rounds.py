@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from Cryptodome.Protocol.SecretSharing import Shamir
 from sqlalchemy import select
 
 from edge_sdk import InputError, PrivacyError
@@ -14,7 +13,7 @@ from fedfit_core.creation import NewFederation
 from fedfit_core.messages.groups import GroupPlan, Phase
 from fedfit_core.model.slicing import tensor_index
 from fedfit_core.options import PolicyChange
-from fedfit_core.privacy import masking
+from fedfit_core.privacy import masking, shamir
 from fedfit_core.privacy.mask_layout import MaskLayout
 from tests.support.harness import ADMIN
 from tests.support.private_fleet import images_of
@@ -100,7 +99,7 @@ def strongest_trace(run):
         )
     shells, traces = MaskLayout(run.spec, GroupPlan.model_validate_json(group.plan)), []
     for place, upload in uploads.items():
-        seed = Shamir.combine([(p + 1, data[16 * place :][:16]) for p, data in revealed.items()])
+        seed = shamir.combine(revealed)[16 * place :][:16]
         seeds = masking._chain(seed, len(shells.sizes))
         words = shells.encode(place, plain[place], 0, np.random.default_rng(0))
         for shell, masked in shells.split(upload, place, group.sharers).items():

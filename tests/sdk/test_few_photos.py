@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from edge_sdk import InputError, Phase
-from edge_sdk.data.examples import Examples, LocalSamples, duplicate_groups
+from edge_sdk.data.duplicates import duplicate_groups
+from edge_sdk.data.examples import Examples, LocalSamples
 from fedfit_core.support.evidence import is_beyond_noise, wilson_interval
 from fedfit_export.inputs.images import thumbnail
 from tests.support.images import accuracy, patterns, write_folder

@@ -86,8 +86,9 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
     last = rounds.find(connection, federation.id, federation.rounds_completed)
     current = rounds.current(connection, federation)
     counts = count_round(connection, federation, current, now) if current else None
-    live = _live_round(connection, current, counts, now) if current and counts else None
+    live = _live_round(connection, federation, current, counts, now) if current and counts else None
     learner = learner_of(spec)
+    cautions = (learner.channel.caution(connection, federation), federation.caution)
     spent, spenders = learner.spending(connection, federation.id)
     values = sum(math.prod(one.shape(spec.layout.widths)) for one in spec.layout.tensors.values())
     return FederationStatus(
@@ -106,10 +107,12 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
         validation_images=validation.count_images(connection, federation.id),
         has_shared_model=method_named(spec.method).has_whole_model,
         can_roll_back=learner.why_no_rollback() is None,
+        can_set_aside=learner.keeps_updates and not spec.privacy.secure_aggregation,
+        taught=learner.taught(connection, federation),
         privacy=spec.privacy,
         epsilon_spent=spent,
         devices_that_spent=spenders,
-        caution=federation.caution,
+        caution="; ".join(filter(None, cautions)) or None,
         upgrade=why_on_trial(connection, federation),
         classes=spec.classes,
         roster=spec.roster,
@@ -123,13 +126,13 @@ def read_status(connection: Connection, federation: Federation, now: float) -> F
 
 
 def _live_round(
-    connection: Connection, round_: Round, counts: RoundCounts, now: float
+    connection: Connection, federation: Federation, round_: Round, counts: RoundCounts, now: float
 ) -> LiveRound:
     return LiveRound(
         **dict(listings.round_statuses(connection, [round_])[0]),
         wanted=counts.target,
         training=counts.working,
-        stragglers=listings.stragglers(connection, round_.federation_id, now),
+        stragglers=listings.stragglers(connection, federation, now),
     )
 
 

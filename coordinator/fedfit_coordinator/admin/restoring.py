@@ -1,12 +1,23 @@
 """Restore a backup, and keep out whatever has been forgotten or revoked since it was made."""
 
 import time
+from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Row
 
 from fedfit_coordinator.admin.access import erase, revoke
-from fedfit_coordinator.store import authority, batches, devices, federations, tokens
+from fedfit_coordinator.store import (
+    authority,
+    batches,
+    devices,
+    entries,
+    federations,
+    rounds,
+    tokens,
+)
 from fedfit_coordinator.store.database import Database, copy_database
+from fedfit_coordinator.store.records import Federation
 
 
 def restore(backup: Database, target: Database, *, replace: bool) -> dict[str, int]:
@@ -14,7 +25,7 @@ def restore(backup: Database, target: Database, *, replace: bool) -> dict[str, i
     with target.read() as connection:
         erased, history = devices.all_erased(connection), batches.history(connection)
         revoked, ended = devices.all_revoked(connection), tokens.revoked_hashes(connection)
-        own_authority = authority.find(connection)
+        own_authority, exposed = authority.find(connection), entries.history(connection)
 
     def forget_again(connection: Connection) -> None:
         now = time.time()
@@ -29,6 +40,8 @@ def restore(backup: Database, target: Database, *, replace: bool) -> dict[str, i
                 revoke(connection, federation, device.id, now, keep=not is_set_aside)
         restored = (federations.get(connection, one) for one in federations.all_ids(connection))
         for federation in restored:
+            if federation.spec.privacy.secure_aggregation:
+                _keep_sums_apart(connection, federation, exposed, now)
             own = [row for row in history if row.public_id == federation.public_id]
             has_erased_copy = False
             for key_hash in erased.get(federation.public_id, ()):
@@ -43,3 +56,12 @@ def restore(backup: Database, target: Database, *, replace: bool) -> dict[str, i
                 federations.revise(connection, federations.get(connection, federation.id))
 
     return copy_database(backup, target, replace=replace, then=forget_again)
+
+
+def _keep_sums_apart(
+    connection: Connection, federation: Federation, exposed: Sequence[Row[Any]], now: float
+) -> None:
+    """A group that was under way may have finished since, and must not end a second way."""
+    rounds.begin_again(connection, federation, "the coordinator was restored", now)
+    own = [row for row in exposed if row.public_id == federation.public_id]
+    entries.recall(connection, federation.id, own)

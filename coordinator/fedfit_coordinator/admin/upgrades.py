@@ -22,10 +22,9 @@ from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.methods import settings_of
 from fedfit_core.support.errors import InputError, Refusal, RefusedError
 from fedfit_core.support.evidence import wilson_interval
+from fedfit_core.support.wording import some_of
 
 logger = logging.getLogger(__name__)
-
-_MOST_NAMED = 4
 
 
 class Upgrades(Operations):
@@ -97,13 +96,13 @@ def why_on_trial(connection: Connection, federation: Federation) -> str | None:
     if federation.serving_version is None:
         return None
     index = federation.spec.class_index
-    now, then = (batches.images_by_class(connection, federation.id, old) for old in (False, True))
+    found = (batches.by_class(connection, federation.id, old) for old in (False, True))
+    now, then = ({label: images for label, (images, _) in one.items()} for one in found)
     # A network that was trained by gradients may know any class.
     needed = {one: (then.get(one, 0) + 1) // 2 if then else 1 for one in index.numbers}
     if lacking := [one for one in index.numbers if now.get(one, 0) < needed[one]]:
-        names = [repr(index.roster[one].name) for one in lacking]
-        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-        return f"the new network waits for more images of {', '.join(names[:_MOST_NAMED])}{more}"
+        names = [index.roster[one].name for one in lacking]
+        return f"the new network waits for more images of {some_of(names)}"
     reports = [
         one
         for one in devices.reports(connection, federation.id)

@@ -27,6 +27,7 @@ from fedfit_coordinator.store.database import OUTAGES
 from fedfit_coordinator.store.records import Device
 from fedfit_core.formats import wire
 from fedfit_core.messages.batches import BatchList, BatchSync
+from fedfit_core.messages.entries import EntryList, EntrySync
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.groups import GroupView, Phase
 from fedfit_core.messages.protocol import (
@@ -95,6 +96,12 @@ async def sync_batches(service: Running, device: Caller, body: BatchSync) -> Bat
     if body.withdrawals:
         service.sweeper.nudge()
     return listed
+
+
+@router.post("/entries")
+async def sync_entries(service: Running, device: Caller, body: EntrySync) -> EntryList:
+    """Under secure aggregation, learn which of its statistics count, and which may go again."""
+    return await service.for_device(service.coordinator.batch_lists.sync_entries, device, body)
 
 
 @router.get("/progress")

@@ -89,7 +89,9 @@ def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
         # FastAPI's own handler echoes the input, and fails on a NaN in it.
-        return _problem(422, Refusal.INVALID, describe_mistakes(error.errors()))
+        # A place starts with "body" or "query", which says nothing to whoever filled in a form.
+        mistakes = [{**one, "loc": one["loc"][1:] or one["loc"]} for one in error.errors()]
+        return _problem(422, Refusal.INVALID, describe_mistakes(mistakes))
 
     @app.exception_handler(HTTPException)
     def unrouted(request: Request, error: HTTPException) -> JSONResponse:

@@ -13,10 +13,20 @@ from sqlalchemy import Connection
 
 from fedfit_coordinator.channels import group_sums
 from fedfit_coordinator.channels.plain import BoundsFor, Channel, Collected
-from fedfit_coordinator.store import batches, devices, federations, groups, leases, rounds, updates
+from fedfit_coordinator.store import (
+    batches,
+    devices,
+    entries,
+    federations,
+    groups,
+    leases,
+    rounds,
+    updates,
+)
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.operations import Clock, Operations
 from fedfit_coordinator.store.records import (
+    Arrival,
     Device,
     Federation,
     Group,
@@ -33,6 +43,7 @@ from fedfit_core.methods import settings_of
 from fedfit_core.privacy.mask_layout import GroupSum, MaskLayout
 from fedfit_core.privacy.masking import unmasked_sums
 from fedfit_core.support.errors import FormatError, Refusal, RefusedError
+from fedfit_core.support.wording import amount
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +58,37 @@ class MaskedChannel(Channel):
             raise FormatError("under secure aggregation, it holds public keys and no tensor")
         return False
 
-    def add(self, connection: Connection, update_id: int, report: UpdateReport) -> None:
-        if report.keys and not report.repeats:
+    def add(self, connection: Connection, update_id: int, arrival: Arrival) -> None:
+        if (report := arrival.checked.report).keys and not report.repeats:
             groups.add_member(connection, update_id, report.keys)
+            if report.entry and report.family:
+                federation_id = arrival.device.federation_id
+                entries.add(connection, federation_id, report.family, report.entry, update_id)
+
+    def is_opening(self, connection: Connection, round_: Round) -> bool:
+        phases = {one.phase for one in groups.in_round(connection, round_.id)}
+        return self._keeps_sums and not phases.isdisjoint((Phase.UNMASK, Phase.COUNTED))
+
+    def caution(self, connection: Connection, federation: Federation) -> str | None:
+        if not self._keeps_sums:
+            return None
+        lost, relabelled = entries.devices_missing(connection, federation.id)
+        causes = {
+            "were in a masked sum that a restore, a rollback or a failed group has lost": lost,
+            "have changed class since they were sent": relabelled,
+        }
+        found = [f"photos of {amount(n, 'device')} {cause}" for cause, n in causes.items() if n]
+        if not found:
+            return None
+        teachers = "Devices that have not sent yet" if self._spec.privacy.epsilon else "New photos"
+        return (
+            f"{', and '.join(found)}. Sending them again could expose them. Each device tells its "
+            f"app which classes those are. {teachers} can teach them"
+        )
+
+    @property
+    def _keeps_sums(self) -> bool:
+        return settings_of(self._spec).has_frozen_backbone
 
     def leave(self, connection: Connection, round_: Round, lease: Lease) -> None:
         """It has given up the update that it announced."""
@@ -66,6 +105,11 @@ class MaskedChannel(Channel):
             rounds.begin_again(connection, federation, "an admin revoked one of its group", now)
 
     def change_classes(self, connection: Connection, federation: Federation, now: float) -> None:
+        if (round_ := rounds.current(connection, federation)) and self.is_opening(
+            connection, round_
+        ):
+            message = "devices are opening a masked sum, which would be lost: try again in a moment"
+            raise RefusedError(Refusal.CONFLICT, message)
         rounds.begin_again(connection, federation, "an admin changed the classes", now)
 
     def move_deadlines(
@@ -92,12 +136,8 @@ class MaskedChannel(Channel):
         """Every sum so far. A device puts each image into only one of them."""
         return self._sums(connection, groups.summed(connection, federation.id), Learner.STATISTICS)
 
-    def kept_digest(self, connection: Connection, device: Device) -> str | None:
-        return updates.last_counted_digest(connection, device.id)
-
-    def can_repeat(self, digest: str, kept_digest: str | None) -> bool:
-        """All of a device's updates still count, and not only its last."""
-        return kept_digest is not None
+    def kept_digest(self, connection: Connection, device: Device) -> None:
+        """Its entries say that instead."""
 
     def mean_loss(self, connection: Connection, round_: Round) -> float | None:
         return groups.mean_loss(connection, round_.id)
@@ -211,6 +251,8 @@ class Groups(Operations):
                 moved = {"phase": Phase.UPLOAD, "sharers": answered}
             else:
                 moved = {"phase": Phase.UNMASK, "survivors": answered}
+                inside = [one.update_id for one in members if one.place in answered]
+                entries.expose(connection, group.id, inside)
             groups.change(connection, group, deadline_at=deadline_at, **moved)
             return
         groups.remove_members(connection, group)

@@ -9,7 +9,15 @@ from fedfit_coordinator.aggregation import Bounds
 from fedfit_coordinator.store import updates
 from fedfit_coordinator.store.database import Database
 from fedfit_coordinator.store.operations import Clock
-from fedfit_coordinator.store.records import Device, Federation, Lease, Round, Update, UpdateSummary
+from fedfit_coordinator.store.records import (
+    Arrival,
+    Device,
+    Federation,
+    Lease,
+    Round,
+    Update,
+    UpdateSummary,
+)
 from fedfit_core.formats.wire import Payload
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import Learner, UpdateReport
@@ -42,11 +50,19 @@ class Channel:
         """Whether an upload is the update itself. Raises for one that should not be, and is."""
         return True
 
-    def add(self, connection: Connection, update_id: int, report: UpdateReport) -> None:
+    def add(self, connection: Connection, update_id: int, arrival: Arrival) -> None:
         """An upload has been stored."""
 
     def leave(self, connection: Connection, round_: Round, lease: Lease) -> None:
         """A device asks for work in a round in which it has had a lease."""
+
+    def is_opening(self, connection: Connection, round_: Round) -> bool:
+        """Whether calling the round off now would lose updates that cannot be sent again."""
+        return False
+
+    def caution(self, connection: Connection, federation: Federation) -> str | None:
+        """What the model lacks for good."""
+        return None
 
     def remove_device(self, connection: Connection, federation: Federation, now: float) -> None:
         """An admin has taken a device's update out of the round under way."""
@@ -86,9 +102,6 @@ class Channel:
 
     def kept_digest(self, connection: Connection, device: Device) -> str | None:
         return updates.standing_digest(connection, device.federation_id, device.id)
-
-    def can_repeat(self, digest: str, kept_digest: str | None) -> bool:
-        return digest == kept_digest
 
     def mean_loss(self, connection: Connection, round_: Round) -> float | None:
         return updates.totals(connection, round_.id).loss

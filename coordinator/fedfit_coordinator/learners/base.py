@@ -22,6 +22,7 @@ from fedfit_coordinator.store.records import (
 )
 from fedfit_core.formats import wire
 from fedfit_core.formats.wire import Payload
+from fedfit_core.messages.admin import TaughtClass
 from fedfit_core.messages.protocol import Learner, UpdateReport
 from fedfit_core.methods import method_named
 from fedfit_core.model.tensors import Widths
@@ -85,7 +86,7 @@ class ServerLearner(ABC):
 
     def keep(self, connection: Connection, arrival: Arrival) -> None:
         update_id = updates.add(connection, arrival)
-        self.channel.add(connection, update_id, arrival.checked.report)
+        self.channel.add(connection, update_id, arrival)
 
     def kept_digest(self, connection: Connection, device: Device) -> str | None:
         """Of an update that goes on counting, so that the device need not send it again."""
@@ -144,6 +145,10 @@ class ServerLearner(ABC):
 
     def mean_loss(self, connection: Connection, round_: Round) -> float | None:
         return self.channel.mean_loss(connection, round_)
+
+    def taught(self, connection: Connection, federation: Federation) -> list[TaughtClass] | None:
+        """None unless it knows what each class is made from."""
+        return None
 
     def spending(self, connection: Connection, federation_id: int) -> tuple[float | None, int]:
         """The most epsilon that any device has spent, and how many have spent some."""

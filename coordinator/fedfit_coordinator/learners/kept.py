@@ -25,6 +25,7 @@ from fedfit_coordinator.store.records import (
 )
 from fedfit_core.formats import wire
 from fedfit_core.formats.wire import Payload
+from fedfit_core.messages.admin import TaughtClass
 from fedfit_core.messages.protocol import UpdateReport
 from fedfit_core.methods.batches import COUNTS, Batches
 from fedfit_core.methods.directions import CLASS_SUMS, noisy_forms
@@ -48,10 +49,9 @@ class KeptStatistics(Statistics):
             raise FormatError("only an empty update can repeat one")
 
     def keep(self, connection: Connection, arrival: Arrival) -> None:
-        if repeats := arrival.checked.report.repeats:
-            kept = self.kept_digest(connection, arrival.device)
-            if not self.channel.can_repeat(repeats, kept):
-                raise RefusedError(Refusal.CONFLICT, "the update that it repeats is not here")
+        repeats = arrival.checked.report.repeats
+        if repeats and repeats != self.kept_digest(connection, arrival.device):
+            raise RefusedError(Refusal.CONFLICT, "the update that it repeats is not here")
         super().keep(connection, arrival)
 
     def kept_digest(self, connection: Connection, device: Device) -> str | None:
@@ -60,6 +60,9 @@ class KeptStatistics(Statistics):
     def count_resting(self, connection: Connection, round_: Round, now: float) -> int:
         # A masked sum needs its devices to be there.
         return updates.count_resting(connection, round_, now) if self.channel.mixes_learners else 0
+
+    def mean_loss(self, connection: Connection, round_: Round) -> None:
+        """That of samples which the head has yet to see says nothing about the result."""
 
     @np.errstate(all="ignore")
     def result(
@@ -117,6 +120,14 @@ class KeptBatches(KeptStatistics):
         # What went into a masked sum cannot be sent again, so it waits for its class to come back.
         if self.channel.mixes_learners:
             batches.drop_classes(connection, federation.id, self.spec.class_index.numbers)
+
+    def taught(self, connection: Connection, federation: Federation) -> list[TaughtClass]:
+        found, is_masked = batches.by_class(connection, federation.id), self.spec.privacy.is_on
+        counts = (found.get(number, (0, 0)) for number in self.spec.class_index.numbers)
+        return [
+            TaughtClass(name=name, images=images, devices=None if is_masked else senders)
+            for name, (images, senders) in zip(self.spec.classes, counts, strict=True)
+        ]
 
     def roll_back(
         self, connection: Connection, federation: Federation, target: SharedState
@@ -236,9 +247,6 @@ class PrivateStatistics(KeptStatistics):
         rows = ClassRows(update.class_numbers or numbers, numbers)
         arrays = self.half.carried_extras(update.payload.arrays, rows)
         return replace(update, payload=replace(update.payload, arrays=arrays))
-
-    def mean_loss(self, connection: Connection, round_: Round) -> None:
-        """Devices withhold theirs, and report zero."""
 
     def spending(self, connection: Connection, federation_id: int) -> tuple[float, int]:
         return devices.spending(connection, federation_id)

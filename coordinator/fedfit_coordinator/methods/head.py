@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedfit_coordinator.methods import ServerHalf, SharedState, Update
 from fedfit_core.formats.wire import Payload
@@ -13,20 +14,28 @@ from fedfit_core.methods.directions import (
     NOISE_PARTS,
     PROJECTION,
     blind_projection,
+    class_weights,
     noisy_forms,
     projection_name,
 )
 from fedfit_core.methods.head import HeadSettings
-from fedfit_core.methods.statistics import FIT, UNTAUGHT_HANDICAP, HeadStatistics, SolvedHead
+from fedfit_core.methods.statistics import (
+    FIT,
+    UNTAUGHT_HANDICAP,
+    HeadStatistics,
+    Matrix,
+    SolvedHead,
+)
 from fedfit_core.model.class_rows import ClassRows, head_tensors
 from fedfit_core.model.slicing import Selection
 from fedfit_core.model.tensors import Array, Arrays, Widths, rung_tensor
 from fedfit_core.privacy.noise import ENOUGH_SIGNAL, GRID, deviation_for, photos_needed
+from fedfit_core.support.wording import some_of
 
 _PARTS = ("weight", "bias", *HeadStatistics._fields)
 
-# The logit of an image of usual length that points exactly along its class.
-_FULL_LOGIT = 12
+# Pure noise passes this for one class in 400.
+_SURE_DEVIATIONS = 2.8
 
 
 class HeadServer(ServerHalf[HeadSettings]):
@@ -89,22 +98,41 @@ class PrivateHeadServer(ServerHalf[HeadSettings]):
     def serve(self, state: SharedState, widths: Widths) -> Payload:
         payload = self.sliced(state, widths)
         if (sums := state.extras.get(CLASS_SUMS)) is not None:
-            # A CNN has no part in the teacher's directions.
-            sums = sums * (projection := self._projection(state, widths)).any(axis=0)
-            lengths = np.linalg.norm(sums, axis=1, keepdims=True)
-            weight = _FULL_LOGIT * sums / lengths.clip(1e-9) @ projection.T
-            bias = np.where(lengths[:, 0] > 0, 0, -UNTAUGHT_HANDICAP)
-            head = (weight.astype(np.float32), bias.astype(np.float32))
+            projection = self._projection(state, widths)
+            weight = class_weights(sums[:, : projection.shape[1]], projection)
+            is_taught = weight.any(axis=1)
+            head = (weight, np.where(is_taught, 0, -UNTAUGHT_HANDICAP).astype(np.float32))
             payload.arrays.update(zip(head_tensors(self.spec.blueprint), head, strict=True))
+            if not is_taught.all():
+                # With it, a device that has such a class can add that for itself.
+                return payload.with_extras({PROJECTION: projection}, PROJECTION)
         return payload
 
     def aggregate(self, state: SharedState, updates: Iterable[Update]) -> SharedState:
-        sums, noise = np.zeros(noisy_forms(self.spec)[CLASS_SUMS].shape), np.zeros(1)
+        """A class that does not stand out of its noise is emptied, or noise would win answers."""
+        sums = np.zeros(noisy_forms(self.spec)[CLASS_SUMS].shape)
+        releases = np.zeros(len(sums))
         for update in updates:
-            sums += update.weight * update.payload.arrays[CLASS_SUMS] / GRID
-            noise += update.weight**2 * update.payload.arrays[NOISE].clip(0) / NOISE_PARTS
-        extras = {CLASS_SUMS: sums.astype(np.float32), NOISE: noise.astype(np.float32)}
-        return SharedState(state.weights, extras if sums.any() else {})
+            sums += update.weight * (own := update.payload.arrays[CLASS_SUMS]) / GRID
+            # One from before a class was added has no noise in it either.
+            share = update.payload.arrays[NOISE].clip(0) / NOISE_PARTS * own.any(axis=1)
+            releases += update.weight**2 * share
+        if not sums.any():
+            return SharedState(state.weights, {})
+        sums[~self._stands_out(sums, releases)] = 0
+        extras = {CLASS_SUMS: sums, NOISE: releases.max(keepdims=True)}
+        return SharedState(state.weights, {n: one.astype(np.float32) for n, one in extras.items()})
+
+    def _stands_out(self, sums: Matrix, releases: Matrix) -> NDArray[np.bool_]:
+        privacy, count = self.spec.privacy, self.spec.privacy.directions
+        scaled = sums / (deviation_for(privacy.epsilon or 1) * np.sqrt(releases[:, None])).clip(
+            1e-9
+        )
+        if privacy.count_share:
+            return np.asarray(scaled[:, count] > _SURE_DEVIATIONS)
+        # A chi-square's cube root is nearly normal (Wilson and Hilferty, 1931).
+        root, variance = np.cbrt(np.square(scaled).mean(axis=1)), 2 / (9 * count)
+        return np.asarray(root > 1 - variance + _SURE_DEVIATIONS * variance**0.5)
 
     def caution(self, state: SharedState) -> str | None:
         epsilon, directions = self.spec.privacy.epsilon, self.spec.privacy.directions
@@ -112,13 +140,20 @@ class PrivateHeadServer(ServerHalf[HeadSettings]):
             return None
         releases = state.extras[NOISE].item()
         noise = directions * releases * deviation_for(epsilon) ** 2
-        squares = np.square(state.extras[CLASS_SUMS]).sum(axis=1)
-        if np.median(squares) - noise >= ENOUGH_SIGNAL**2 * noise:
-            return None
-        return (
-            f"the fleet has too few photos for epsilon {epsilon:g}, so noise costs much accuracy: "
-            f"it needs about {photos_needed(epsilon, directions, releases):,} of each class"
-        )
+        squares = np.square(state.extras[CLASS_SUMS][:, :directions]).sum(axis=1)
+        cautions, taught = [], squares[squares > 0]
+        if not len(taught) or np.median(taught) - noise < ENOUGH_SIGNAL**2 * noise:
+            needed = photos_needed(epsilon, directions, releases)
+            cautions.append(
+                f"the fleet has too few photos for epsilon {epsilon:g}, so noise costs much "
+                f"accuracy: it needs about {needed:,} of each class"
+            )
+        if untaught := [self.spec.classes[at] for at in np.flatnonzero(squares == 0)]:
+            cautions.append(
+                f"the model never answers {some_of(untaught)}: no photos show through the noise. "
+                "A device that has not sent yet can teach more"
+            )
+        return "; ".join(cautions) or None
 
     def carried_extras(self, extras: Arrays, rows: ClassRows) -> Arrays:
         return extras and extras | {CLASS_SUMS: rows.with_zeros(extras[CLASS_SUMS])}

@@ -27,6 +27,7 @@ from fedfit_core.formats.model_file import encode_model
 from fedfit_core.messages.federation import FederationSpec
 from fedfit_core.messages.protocol import BackboneFacts, ModelFacts
 from fedfit_core.methods import method_named, settings_of
+from fedfit_core.methods.directions import PROJECTION
 from fedfit_core.methods.statistics import FIT, HeadStatistics
 from fedfit_core.model.blueprint import Model
 from fedfit_core.model.class_rows import head_tensors
@@ -168,7 +169,7 @@ class VersionSlicer:
         return with_familiarity(export_onnx(model, provenance), familiarity)
 
     def _model(self, rung: int) -> tuple[Model, HeadStatistics | None]:
-        weights, fit = self._payload(rung).split_off(FIT)
+        weights, fit = self._payload(rung).split_off(PROJECTION)[0].split_off(FIT)
         blueprint = self.federation.spec.blueprint_at(widths_of(weights.selection))
         return Model(blueprint, weights.arrays), HeadStatistics(**fit) if fit else None
 

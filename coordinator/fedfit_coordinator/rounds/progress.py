@@ -141,6 +141,8 @@ def withdraw_update(
 ) -> None:
     """From the round under way, which without it may lack its quorum again."""
     round_ = rounds.current(connection, federation)
+    if round_ and channel_of(federation.spec).is_opening(connection, round_):
+        return
     if round_ and (withdrawn := updates.remove(connection, round_.id, device_id)):
         channel_of(federation.spec).remove_device(connection, federation, now)
         leases.refuse(connection, withdrawn, "an admin revoked the device")

@@ -195,11 +195,15 @@ def _retired(device_id: int) -> ColumnElement[bool]:
     return (batches.c.device_id == device_id) & batches.c.is_retired & _IS_LIVE
 
 
-def images_by_class(connection: Connection, federation_id: int, is_retired: bool) -> dict[int, int]:
-    """In the latest version, or else in the one that serves."""
-    query = select(batches.c.label, func.sum(batches.c.images)).group_by(batches.c.label)
+def by_class(
+    connection: Connection, federation_id: int, is_retired: bool = False
+) -> dict[int, tuple[int, int]]:
+    """The images and the devices in the latest version, or else in the one that serves."""
+    senders = func.count(batches.c.device_id.distinct())
+    query = select(batches.c.label, func.sum(batches.c.images), senders).group_by(batches.c.label)
     query = query.where(_of(federation_id), _IS_LIVE, batches.c.is_retired == is_retired)
-    return dict(connection.execute(query.where(batches.c.counts)).all())
+    rows = connection.execute(query.where(batches.c.counts))
+    return {label: (images, count) for label, images, count in rows}
 
 
 def history(connection: Connection) -> Sequence[Row[Any]]:

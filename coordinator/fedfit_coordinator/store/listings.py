@@ -127,7 +127,9 @@ def _device_page(
         query = query.where(devices.c.name.icontains(only.search, autoescape=True))
     if only.state == "training":
         # Says no more than the next condition, but lets an index skip the rest of a large fleet.
-        query = query.where(devices.c.id.in_(select(leases.c.device_id).where(at_work(now))))
+        query = query.where(
+            devices.c.id.in_(select(leases.c.device_id).where(at_work(federation.round_time(now))))
+        )
     if only.state:
         query = query.where(query.selected_columns.state == only.state)
     if only.sort is None:
@@ -161,7 +163,7 @@ def _devices_query(federation: Federation, now: float) -> AnySelect:
     )
     state = case(
         (devices.c.revoked_at.is_not(None), "revoked"),
-        (at_work(now, last), "training"),
+        (at_work(federation.round_time(now), last), "training"),
         ((devices.c.expected_until > now) | in_queue, "waiting"),
         else_="idle",
     )
@@ -246,9 +248,11 @@ def round_statuses(connection: Connection, found: list[Round]) -> list[RoundStat
     return [status(round_) for round_ in found]
 
 
-def stragglers(connection: Connection, federation_id: int, now: float) -> list[Straggler]:
+def stragglers(connection: Connection, federation: Federation, now: float) -> list[Straggler]:
     query = select(leases.c.device_id, leases.c.granted_at).join(rounds)
-    query = query.where(at_work(now), rounds.c.federation_id == federation_id)
+    query = query.where(
+        at_work(federation.round_time(now)), rounds.c.federation_id == federation.id
+    )
     oldest = query.order_by(leases.c.granted_at).limit(_STRAGGLERS).subquery()
     rows = connection.execute(
         select(oldest, devices.c.name).join(devices).order_by(oldest.c.granted_at)

@@ -323,6 +323,20 @@ members = _table(
     Column("has_left", Boolean, nullable=False, default=False),
 )
 
+entries = _table(
+    "secure_entries",
+    _owner("federation_id", "federations"),
+    Column("family", Text, nullable=False),
+    Column("key", Text, nullable=False),
+    Column("sealed", Text, nullable=False),
+    Column("update_id", _Id, ForeignKey("updates.id", ondelete="SET NULL"), index=True),
+    Column("group_id", _Id, ForeignKey("secure_groups.id", ondelete="SET NULL"), index=True),
+    # Its group has been asked to open the sum.
+    Column("is_exposed", Boolean, nullable=False, default=False),
+    Column("is_relabelled", Boolean, nullable=False, default=False),
+    UniqueConstraint("federation_id", "family", "key"),
+)
+
 # Encrypted shares, a masked upload, or revealed shares.
 answers = _table(
     "secure_answers",

@@ -10,7 +10,6 @@ from fedfit_coordinator.store.records import (
     Arrival,
     LeaseState,
     Round,
-    RoundState,
     Update,
     UpdateSummary,
 )
@@ -200,15 +199,6 @@ def standing_digest(connection: Connection, federation_id: int, device_id: int) 
     digest: str | None = connection.scalar(
         query, {"federation": federation_id, "device": device_id}
     )
-    return digest
-
-
-def last_counted_digest(connection: Connection, device_id: int) -> str | None:
-    rows = updates.join(leases).join(rounds, rounds.c.id == updates.c.round_id)
-    query = select(updates.c.digest).select_from(rows)
-    query = query.where(_FROM_DEVICE, rounds.c.state == RoundState.CLOSED)
-    latest = query.order_by(leases.c.id.desc()).limit(1)
-    digest: str | None = connection.scalar(latest, {"device": device_id})
     return digest
 
 

@@ -20,7 +20,7 @@ export class AccuracySection {
   }
 
   render(status, versions) {
-    const source = this.chosen ?? (status.validation_images ? "validation" : "hold_out_after");
+    const source = this.chosen ?? usualSource(status);
     const lines = linesOf(status.ladder, versions.items, source);
     const choose = (chosen) => {
       this.chosen = chosen;
@@ -37,6 +37,13 @@ export class AccuracySection {
     );
   }
 }
+
+const isPrivate = ({ privacy }) => privacy.epsilon != null || privacy.secure_aggregation;
+const usualSource = (status) => (status.validation_images ? "validation" : "hold_out_after");
+
+// The latest figure for each size that has one.
+export const bySize = (status, versions) =>
+  linesOf(status.ladder, versions.items, usualSource(status)).map(({ label, points }) => [`Accuracy: ${label}`, percent(points.at(-1)[1], 0)]);
 
 function linesOf(ladder, versions, source) {
   const tone = (rung) => `tone-${rung % COLOURS}${rung < COLOURS ? "" : " dashed"}`;
@@ -62,10 +69,13 @@ function latest(versions, source) {
 }
 
 function lack(status, source) {
-  if (source !== "validation") return empty("No figures yet. Devices with labelled images report them as they train.");
+  const upload = command("fedfit", "validation", status.name, "--data", "photos", "--url", coordinator.url);
+  if (source !== "validation") {
+    if (!isPrivate(status)) return empty("No figures yet. Devices with labelled images report them as they train.");
+    return empty("In a private federation, devices report no accuracy. To score it on samples of your own: ", code(upload));
+  }
   if (status.validation_images) return empty("The first version is being scored.");
   if (!status.has_shared_model) return empty(`Method ${status.method} has no shared model to score.`);
-  const upload = command("fedfit", "validation", status.name, "--data", "photos", "--url", coordinator.url);
   return empty("To score every version, size and class: ", code(upload));
 }
 

@@ -2,10 +2,11 @@
 
 import { send } from "./api.js";
 import { h } from "./dom.js";
-import { plural, sentence, size } from "./format.js";
+import { bytes, sentence, size } from "./format.js";
 import { button, option } from "./parts.js";
 
 const NOTICE_MS = 8000;
+const BYTES_A_PARAMETER = 4;
 
 let noticeTimer;
 
@@ -30,26 +31,28 @@ export async function attempt(work, done) {
 export const act = (method, path, done) => attempt(() => send(method, path), done);
 
 // Resolves to the form's values, or to null if it is dismissed. With `submit` it resolves to that
-// function's result, and a refusal leaves the form open with its reason.
+// function's result. A refusal leaves the form open with its reason, and so does no result.
 export function ask(title, content, verb, { tone = "danger", submit = (values) => values, cancel = "Cancel" } = {}) {
   return new Promise((resolve) => {
     let [result, isBusy] = [null, false];
-    const dialog = h("dialog", { "aria-labelledby": "question" });
+    const id = `question-${document.querySelectorAll("dialog").length}`;
+    const dialog = h("dialog", { "aria-labelledby": id });
     const mistake = h("p", { class: "mistake", "aria-live": "assertive" });
     const onsubmit = async (event) => {
       event.preventDefault();
       if (isBusy) return;
       isBusy = true;
       try {
-        result = await submit(Object.fromEntries(new FormData(event.target)));
-        dialog.close();
+        mistake.textContent = "";
+        result = (await submit(Object.fromEntries(new FormData(event.target)))) ?? null;
+        if (result) dialog.close();
       } catch (error) {
         mistake.textContent = `${sentence(error.message)}.`;
       }
       isBusy = false;
     };
     const buttons = [cancel && button(cancel, () => dialog.close()), h("button", { class: tone }, verb)];
-    dialog.append(h("form", { onsubmit }, h("h2", { id: "question" }, title), content, mistake, h("footer", {}, buttons)));
+    dialog.append(h("form", { onsubmit }, h("h2", { id }, title), content, mistake, h("footer", {}, buttons)));
     dialog.addEventListener("close", () => {
       resolve(result);
       dialog.remove();
@@ -68,7 +71,7 @@ export async function download(path, status, { number: version, rounds_trained }
   const choice = (label, name, options) => h("label", {}, label, h("select", { name }, options));
   const sizes = status.ladder.map(({ parameters }, rung) => {
     const untrained = !rounds_trained[rung] ? ", not trained by any device" : "";
-    return option(rung, `${size(status.ladder, rung)}: ${plural(parameters, "parameter")}${untrained}`);
+    return option(rung, `${size(status.ladder, rung)}: about ${bytes(BYTES_A_PARAMETER * parameters)}${untrained}`);
   });
   const fields = [
     choice("Size", "rung", [option("", "The largest that is trained"), sizes]),

@@ -4,6 +4,8 @@ const TOKEN = "fedfit-token";
 const PATIENCE_MS = 20_000;
 // The coordinator refuses a change that reaches it later than this, and only then does the page give up.
 const CHANGE_SECONDS = 8;
+const SLOW_WORK_SECONDS = 120;
+const ASKING_MS = 1000;
 let clockOffset = 0;
 
 export class Problem extends Error {
@@ -31,25 +33,38 @@ export const federationPath = (name) => `federations/${encodeURIComponent(name)}
 export async function send(method, path, query = {}, body = undefined, patienceMs = PATIENCE_MS) {
   if (!/^[!-~]+$/.test(token.get())) throw new Problem(401, "a token has no spaces or accents");
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
-  const isChange = method !== "GET";
+  const isChange = method !== "GET" && !body?.dry_run;
+  const [id, notAfter] = [crypto.getRandomValues(new Uint32Array(3)).join("-"), now() + CHANGE_SECONDS];
   // For the answer's head only: a model may take far longer to arrive.
   const patience = new AbortController();
   const timer = setTimeout(() => patience.abort(), patienceMs);
   const headers = {
     Authorization: `Bearer ${token.get()}`,
     ...(body && { "Content-Type": "application/json" }),
-    ...(isChange && { "Not-After": (now() + CHANGE_SECONDS).toFixed(1) }),
+    ...(isChange && { "Not-After": notAfter.toFixed(1), "X-Request-ID": id }),
   };
   const options = { method, headers, body: JSON.stringify(body), signal: patience.signal, cache: "no-store" };
-  const silence = `the coordinator does not answer${isChange ? ", and will not do this later" : ""}`;
   const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, options)
-    .catch(() => Promise.reject(new Problem(0, silence)))
+    .catch(() => null)
     .finally(() => clearTimeout(timer));
-  if (!response.ok) {
-    const problem = await response.json().catch(() => ({}));
-    throw new Problem(response.status, problem.detail ?? `the coordinator does not answer (HTTP ${response.status})`);
+  if (response?.ok) return response;
+  const { detail } = (await response?.json().catch(() => null)) ?? {};
+  if (detail) throw new Problem(response.status, detail);
+  if (isChange) return outcomeOf(id, notAfter + (patienceMs > PATIENCE_MS ? SLOW_WORK_SECONDS : 0));
+  throw new Problem(response?.status ?? 0, `the coordinator does not answer${response ? ` (HTTP ${response.status})` : ""}`);
+}
+
+// The answer to a change was lost. The audit log has its id if it was made.
+async function outcomeOf(id, notAfter) {
+  for (;;) {
+    const isSettled = now() > notAfter + CHANGE_SECONDS / 2;
+    const log = await read("audit").catch(() => null);
+    if (log?.items.some((entry) => entry.request_id === id)) {
+      return { json: () => Promise.reject(new Problem(0, "that was done, but its answer was lost, with the token: make another")) };
+    }
+    if (isSettled) throw new Problem(0, log ? "no answer came, and the audit log shows that it was not done" : "the coordinator does not answer, so that may or may not have been done");
+    await new Promise((resolve) => setTimeout(resolve, ASKING_MS));
   }
-  return response;
 }
 
 export const read = async (path, query) => (await send("GET", path, query)).json();

@@ -1,16 +1,26 @@
-// Change a federation's classes, after a dry run has said what that will do.
+// Change a federation's classes, after saying by name what that will do.
 
 import { ask, attempt } from "./actions.js";
 import { send } from "./api.js";
 import { h } from "./dom.js";
-import { option } from "./parts.js";
+import { hint, name, option } from "./parts.js";
 
 function changeIn({ add, changed, name, action }) {
+  if (action === "rename" && !name.trim()) throw new Error("give the class's new name");
   return {
-    add: add.split(",").filter((one) => one.trim()),
-    rename: action === "rename" ? { [changed]: name } : {},
+    add: add.split(",").map((one) => one.trim()).filter(Boolean),
+    rename: action === "rename" ? { [changed]: name.trim() } : {},
     remove: action === "remove" ? [changed] : [],
   };
+}
+
+function effects({ add, rename, remove }) {
+  const item = (...content) => h("li", {}, content);
+  return [
+    ...add.map((one) => item("Add ", name(one), ". It is not predicted until a device has taught it.")),
+    ...Object.entries(rename).map(([old, now]) => item("Rename ", name(old), " to ", name(now), ". Folders under the old name still count.")),
+    ...remove.map((one) => item("Remove ", name(one), ". It is no longer predicted. Devices keep its samples.")),
+  ];
 }
 
 export async function changeClasses(path, status) {
@@ -21,13 +31,14 @@ export async function changeClasses(path, status) {
     h("label", {}, "What to do with it", h("select", { name: "action" }, actions)),
     h("label", {}, "Its new name, to rename it", h("input", { name: "name" })),
   ];
-  const form = await ask("Change classes", fields, "Continue", { tone: "primary" });
-  if (!form) return;
-  const change = changeIn({ ...form, action: form.action || (form.name.trim() && "rename") });
-  const post = (dry_run) => send("POST", `${path}/classes`, {}, { ...change, dry_run });
-  await attempt(async () => {
+  // The form stays open below the question, so that a refusal or a second thought loses nothing.
+  const submit = async (form) => {
+    const change = changeIn(form);
+    if (!effects(change).length) throw new Error("that changes nothing: name a class to add, or choose to rename or remove one");
+    const post = (dry_run) => send("POST", `${path}/classes`, {}, { ...change, dry_run });
     const { classes } = await (await post(true)).json();
-    const outcome = [h("p", {}, `It will have ${classes.length} classes.`)];
-    return Boolean(await ask("Change the classes?", outcome, "Change")) && post(false);
-  }, "Changed the classes.");
+    const outcome = [h("ul", {}, effects(change)), hint(`It will have ${classes.length} classes.`)];
+    return (await ask("Change the classes?", outcome, "Change", { cancel: "Back" })) ? post(false) : undefined;
+  };
+  await attempt(async () => Boolean(await ask("Change classes", fields, "Continue", { tone: "primary", submit })), "Changed the classes.");
 }

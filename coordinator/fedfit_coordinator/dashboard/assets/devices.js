@@ -1,9 +1,7 @@
-import { ask, attempt } from "./actions.js";
-import { read, send } from "./api.js";
 import { h } from "./dom.js";
 import { ago, bytes, certainty, figure, percent, plural, shareOfSize, size } from "./format.js";
 import { Pager, badge, bar, button, card, empty, name, table, tabs } from "./parts.js";
-import { stateOf } from "./tokens.js";
+import { eraseDevice, revokeDevice } from "./removal.js";
 
 const TYPING_MS = 200;
 
@@ -51,34 +49,6 @@ export class DevicesSection {
     return [attributes, button(text, () => this.filter({ sort, descending }), { class: "sort" })];
   }
 
-  async revoke(device, status) {
-    const canSetAside = status.method === "head" && !status.privacy.secure_aggregation;
-    const revoke = async () => {
-      const token = await read(`tokens/${device.join_token_id}`);
-      const offer = [
-        h("p", {}, `It still has join token ${token.id}, and with that it can join again as a new device.`),
-        h("label", { class: "check" }, h("input", { type: "checkbox", name: "withToken" }), `Revoke join token ${token.id} too. Other devices stay.`),
-      ];
-      const content = [
-        h("p", {}, "This enrolment can no longer train or fetch models."),
-        canSetAside
-          ? [
-              h("p", {}, "What it has taught is set aside at once. The model loses any class that only this device has taught."),
-              h("label", { class: "check" }, h("input", { type: "checkbox", name: "keep" }), "Keep what it has taught"),
-            ]
-          : h("p", {}, "What it has taught the model stays."),
-        stateOf(token) === "valid" ? offer : h("p", {}, `Its join token is ${stateOf(token)}, so it needs a new one to join again.`),
-      ];
-      const form = await ask(["Revoke ", name(device.name), `, device ${device.id}?`], content, "Revoke");
-      if (!form) return false;
-      if (form.withToken) await send("DELETE", `tokens/${token.id}`);
-      await send("DELETE", `${this.path}/devices/${device.id}/token`, { keep: form.keep && true });
-      return form.withToken ? ` and join token ${token.id}` : "";
-    };
-    await attempt(revoke, (also) => `Revoked device ${device.id}${also}.`);
-    this.refresh();
-  }
-
   render(status, page) {
     if (!page.items.length && !page.view.search && !page.view.state && !this.only.search) {
       const invite = button("Get a join command", this.invite, { class: "primary for-admins" });
@@ -100,9 +70,11 @@ export class DevicesSection {
       "Used, of its budget": usage,
       Accuracy: accuracy,
       Seen: (one) => ago(one.last_seen_at),
-      Action: (one) =>
-        one.state !== "revoked" &&
-        button("Revoke", () => this.revoke(one, status), { class: "for-admins", "aria-label": `Revoke ${one.name}` }),
+      Action: (one) => {
+        const action = (verb, work) =>
+          button(verb, () => work(this.path, one, status).then(this.refresh), { class: "for-admins", "aria-label": `${verb} ${one.name}`, "data-key": verb });
+        return h("div", { class: "tools" }, one.state !== "revoked" && action("Revoke", revokeDevice), action("Erase", eraseDevice));
+      },
     };
     const search = h("input", {
       type: "search",

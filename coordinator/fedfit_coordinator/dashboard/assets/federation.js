@@ -1,4 +1,4 @@
-import { AccuracySection } from "./accuracy.js";
+import { AccuracySection, bySize } from "./accuracy.js";
 import { act, download } from "./actions.js";
 import { federationPath, read } from "./api.js";
 import { ChannelsSection } from "./channels.js";
@@ -11,6 +11,7 @@ import { LiveRoundSection } from "./live-round.js";
 import { badge, button, hint, name } from "./parts.js";
 import { PrivacySection } from "./privacy.js";
 import { RoundsSection } from "./rounds.js";
+import { TaughtSection } from "./taught.js";
 import { TokensSection } from "./tokens.js";
 import { TrafficSection } from "./traffic.js";
 import { VersionsSection } from "./versions.js";
@@ -28,6 +29,7 @@ export class FederationPage {
       new AccuracySection(path, refresh),
       new LiveRoundSection(),
       new TrafficSection(),
+      new TaughtSection(),
       new PrivacySection(),
       new ConfusionSection(path, refresh),
       devices,
@@ -45,7 +47,7 @@ export class FederationPage {
 
   render([status, loaded]) {
     const cards = this.sections.map((section, index) => section.render(status, loaded[index]));
-    return [this.heading(status), this.figures(status), ...cards];
+    return [this.heading(status), this.figures(status, loaded[0]), ...cards];
   }
 
   heading(status) {
@@ -81,15 +83,17 @@ export class FederationPage {
     );
   }
 
-  figures(status) {
-    const figures = {
-      Rounds: rounds(status),
-      Version: count(status.version),
-      Devices: count(status.devices),
-      Updates: count(status.updates),
-      "Training loss": status.loss?.toFixed(3) ?? "–",
-    };
-    const entries = Object.entries(figures).map(([term, value]) => h("div", {}, h("dt", {}, term), h("dd", {}, value)));
+  figures(status, versions) {
+    const { taught, loss } = status;
+    const figures = [
+      ["Rounds", rounds(status)],
+      ["Version", count(status.version)],
+      ["Devices", count(status.devices)],
+      taught ? ["Samples", count(taught.reduce((sum, one) => sum + one.images, 0))] : ["Updates", count(status.updates)],
+      taught && ["Classes taught", `${count(taught.filter((one) => one.images).length)} of ${count(taught.length)}`],
+      ...(status.method === "head" ? bySize(status, versions) : [["Training loss", loss?.toFixed(3) ?? "–"]]),
+    ];
+    const entries = figures.filter(Boolean).map(([term, value]) => h("div", {}, h("dt", {}, term), h("dd", {}, value)));
     return h("dl", { class: "figures" }, entries);
   }
 }

@@ -17,8 +17,13 @@ const ENTRY = {
   Who: (entry) => name(entry.actor),
   Federation: (entry) => name(entry.federation ?? "–"),
   What: (entry) => entry.action,
-  Detail: (entry) => Object.entries(entry.detail).map(([key, value]) => `${key}: ${value}`).join(", ") || "–",
+  Detail: (entry) => Object.entries(entry.detail).map(([key, value]) => `${key}: ${inWords(value)}`).join("; ") || "–",
 };
+
+function inWords(value) {
+  if (value === null || typeof value !== "object") return String(value ?? "none");
+  return (Array.isArray(value) ? value : Object.entries(value).map(([from, to]) => `${from} to ${inWords(to)}`)).join(", ");
+}
 
 export class OverviewPage {
   constructor(refresh) {

@@ -24,7 +24,7 @@ export class RoundsSection {
     this.refresh();
   }
 
-  render(_, [page, opened, refusals]) {
+  render(status, [page, opened, refusals]) {
     const reason = (task) => h("li", {}, h("b", {}, name(task.device)), ": ", name(task.reason));
     const refused = ({ number, refused }) => [
       button(`${count(refused)}: why?`, () => this.toggle(number), { "aria-expanded": String(number === opened) }),
@@ -38,7 +38,7 @@ export class RoundsSection {
       Closed: (one) => (one.closed_at ? ago(one.closed_at) : one.state),
       Accepted: (one) => count(one.accepted) + (one.clipped ? `, ${count(one.clipped)} clipped` : ""),
       Refused: (one) => (one.refused ? refused(one) : "0"),
-      Loss: (one) => one.loss?.toFixed(3) ?? "–",
+      ...(status.method !== "head" && { Loss: (one) => one.loss?.toFixed(3) ?? "–" }),
       Traffic: (one) => bytes(one.upload_bytes + one.download_bytes),
     };
     const list = table(columns, page.items, (one) => one.number, { view: page.view });

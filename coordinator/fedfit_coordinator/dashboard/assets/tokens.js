@@ -8,7 +8,7 @@ import { Pager, badge, button, card, empty, field, hint, name, option, table } f
 
 const ROLES = { join: "Join", read: "Read-only", admin: "Admin" };
 
-export function stateOf({ revoked_at, expires_at, uses, max_uses }) {
+function stateOf({ revoked_at, expires_at, uses, max_uses }) {
   if (revoked_at != null) return "revoked";
   if (expires_at != null && expires_at <= now()) return "expired";
   return max_uses != null && uses >= max_uses ? "used up" : "valid";
@@ -28,13 +28,14 @@ function showSecret(title, text, ...explanation) {
 
 export function showJoinCommand(token) {
   const words = ["fedfit", "join", coordinator.url, "--token", token, "--data", "photos", "--out", "model.onnx"];
-  const isLocal = /^(localhost|127\.|\[::1\])/.test(new URL(coordinator.url).hostname);
+  const { hostname, protocol } = new URL(coordinator.url);
+  const [isLocal, isPlain] = [/^(localhost|127\.|\[::1\])/.test(hostname), protocol === "http:"];
+  if (isPlain && !isLocal) words.push("--plain-http");
   return showSecret(
     "Join a device",
     command(...words),
     h("p", {}, "Run this on each device, beside a folder named photos that has a folder for each class."),
-    isLocal && hint("That address is local. For other machines, serve with --host and --public-url."),
-    coordinator.url.startsWith("https:") && hint("With a certificate authority of your own, add --ca-file."),
+    isLocal && hint(isPlain ? "That address is local. For other machines, serve with --host 0.0.0.0." : `On other machines, put this one's name or address in place of ${hostname}.`),
   );
 }
 

@@ -22,7 +22,9 @@ export class VersionsSection {
           "Each takes the new version when it runs again. Apps that still run in the background, new devices and downloads get it at once.",
         ]
       : "Each device takes it at its next contact. The round under way starts again.";
-    const warning = [h("p", {}, "Its weights are published as a new version."), h("p", {}, effect)];
+    const again = status.privacy.secure_aggregation ? " They went into masked sums, so devices cannot send them again." : "";
+    const what = status.taught ? `The samples that came after it are set aside, and a new version is made without them.${again}` : "Its weights are published as a new version.";
+    const warning = [h("p", {}, what), h("p", {}, effect)];
     if (await ask(`Roll back to version ${number}?`, warning, "Roll back")) {
       await act("POST", `${this.path}/versions/${number}/rollback`, `Rolled back to version ${number}.`);
       this.pager.reset();

@@ -32,6 +32,7 @@ def upgrade() -> None:
         "leases", sa.Column("learner", sa.Text(), nullable=False, server_default="gradients")
     )
     _add_batches()
+    _add_entries()
     _create(
         "teacher_parts",
         _link("teacher_parts", "federation_id", "federations", nullable=False),
@@ -110,6 +111,21 @@ def _add_batches() -> None:
         sa.Column("payload", sa.LargeBinary(), nullable=False),
         unique=("batch_id",),
     )
+
+
+def _add_entries() -> None:
+    table = "secure_entries"
+    _create(
+        table,
+        _link(table, "federation_id", "federations", nullable=False),
+        _link(table, "update_id", "updates", on_delete="SET NULL"),
+        _link(table, "group_id", "secure_groups", on_delete="SET NULL"),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("family", "key", "sealed")),
+        *(sa.Column(name, sa.Boolean, nullable=False) for name in ("is_exposed", "is_relabelled")),
+        unique=("federation_id", "family", "key"),
+    )
+    for owner in ("update_id", "group_id"):
+        op.create_index(f"ix_{table}_{owner}", table, [owner])
 
 
 def _create(name: str, *columns: sa.Column[Any], unique: tuple[str, ...] = ()) -> None:
