@@ -40,9 +40,14 @@ def usual_folder(address: str, join_token: str | None) -> Path:
 
     found = [at for at, one in known.items() if token_hash and one.join_token_hash == token_hash]
     found = found or [at for at, one in known.items() if is_there(one)]
+    if not (found or join_token):
+        # The coordinator's address may have changed.
+        found = [at for at, one in known.items() if one.enrolment]
     if len(found) > 1:
         folders = " or ".join(map(str, found))
-        raise InputError(f"several devices here have joined {address}: give --state {folders}")
+        raise InputError(
+            f"this user has several devices: give its join token, or --state {folders}"
+        )
     if found:
         return found[0]
     origin = token.fingerprint if token.federation else token.secret

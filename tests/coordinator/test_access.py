@@ -46,6 +46,9 @@ def test_a_revoked_device_loses_its_lease_and_cannot_enrol_again(run):
     run.task(device := registry.device_for(token))
     assert run.train(other) == 0
     assert access.revoke_device(ADMIN, "f", device.id).revoked_at == run.now and run.sweep() == 1
+    run.join_token = run.coordinator.access.create_token(
+        ADMIN, NewToken(role="join", federation="f")
+    ).token
     for attempt in (lambda: registry.device_for(token), lambda: run.enrol(request=request)):
         with pytest.raises(RefusedError, match="revoked this device"):
             attempt()

@@ -6,7 +6,7 @@ from fedfit_coordinator.rounds import rules
 from fedfit_coordinator.store.listings import DeviceFilter
 from fedfit_coordinator.store.paging import Window
 from fedfit_coordinator.store.tables import metadata
-from fedfit_core.options import PolicyChange
+from fedfit_core.options import NewToken, PolicyChange
 from fedfit_core.support.errors import InputError, RefusedError
 from tests.support.harness import ADMIN
 from tests.support.protocol import check_in, enrolment_request, model_report
@@ -192,6 +192,9 @@ def test_an_erased_device_does_not_come_back_by_itself(run):
     request = enrolment_request()
     device = run.coordinator.registry.device_for(run.enrol(request=request).device_token)
     run.coordinator.access.erase_device(ADMIN, "f", device.id)
+    run.join_token = run.coordinator.access.create_token(
+        ADMIN, NewToken(role="join", federation="f")
+    ).token
     with pytest.raises(RefusedError, match="use a new state folder"):
         run.enrol(request=request)
 

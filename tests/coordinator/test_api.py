@@ -107,7 +107,7 @@ def test_every_route_refuses_every_token_but_its_own(server):
         ("none", None),
     ]
     paths = server.request("GET", "/openapi.json").json()["paths"]
-    for public in ("/healthz", "/readyz"):
+    for public in ("/healthz", "/readyz", "/authority.pem"):
         assert server.request("GET", public, token=None).status_code == 200
         del paths[public]
     assert len(paths) >= 30

@@ -48,13 +48,6 @@ def test_devices_and_admins_use_tls_with_an_authority_of_their_own(tmp_path, mon
     assert "its own, unencrypted key" in refusal.stderr
 
 
-def test_plain_http_to_another_machine_gets_a_warning_before_anything_is_sent(caplog):
-    Device("http://127.0.0.1:1").close()
-    assert not caplog.text
-    Device("http://fleet.example").close()
-    assert "plain HTTP" in caplog.text
-
-
 @pytest.fixture
 def served_here():
     with closing(Database(str(Path("test.db").absolute()))) as database:

@@ -176,7 +176,7 @@ def test_a_waiting_device_says_what_for_when_its_time_is_up(server, open_device,
         device.train(photos, timeout=0.5)
 
 
-def test_the_usual_mistakes_are_named(server, open_device, photos):
+def test_the_usual_mistakes_are_named(server, open_device, photos, state_here):
     federation = server.create()
     Path("empty").mkdir()
     for options, data, error, message in [

@@ -174,10 +174,12 @@ def test_an_admin_ends_it_and_rejoining_keeps_the_added_images(server, admin, op
         (lambda: admin.revoke_device(name, max(one.id for one in admin.devices(name))), "revoked"),
         (lambda: admin.delete(name), "deleted"),
     ):
+        device.close()
+        device = open_device(token=admin.create_token("join", federation=name).token)
         device.rejoin()
         device.pause()
         device.start()
-        eventually(lambda: device.status.phase == Phase.PAUSED)
+        eventually(lambda device=device: device.status.phase == Phase.PAUSED)
         end()
         with pytest.raises(RefusedError, match=f"{message}.*keep the added images"):
             device.wait(90)
