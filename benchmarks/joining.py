@@ -37,7 +37,6 @@ with coordinator_and_folder() as (coordinator, folder):
         "photos",
         classes=names,
         preset="photos",
-        calibration=flags.photos,
         **scaled({}, {"image_size": 32}),
     )
     creating, before = time.perf_counter() - began, spent()

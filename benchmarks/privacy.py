@@ -18,7 +18,7 @@ from fedfit.simulation.scenario import Variant
 from fedfit_coordinator.learners import learner_of
 from fedfit_coordinator.methods import SharedState, Update
 from fedfit_core.formats.wire import Payload
-from fedfit_core.methods.directions import CLASS_SUMS, NOISE, PROJECTION
+from fedfit_core.methods.directions import CLASS_SUMS, NOISE, NOISE_PARTS, PROJECTION
 from fedfit_core.model.class_rows import head_tensors
 from fedfit_core.model.folding import fold
 from fedfit_core.privacy.mask_layout import threshold_of
@@ -39,13 +39,14 @@ class PrivateHead:
         self._test, self._features = fleet.dataset.examples(fleet.dataset.test), {}
         self._rungs, self.sums = [], 0
         for member in fleet.devices:
-            most = member.tier.macs_fraction * self.spec.layout.macs()
+            most = (member.tier.macs_fraction or 1) * self.spec.layout.macs()
             rung = next(n for n, one in enumerate(self.spec.ladder) if self.spec.macs(one) <= most)
             offer = self._server.offer(self._start, self.spec.ladder[rung], None, None)
             weights, extras = offer.split_off(PROJECTION)
             body = fold(device.model_from(weights))
             own = fleet.dataset.examples(member.share.training)
-            steps = unit_steps(read_features(body, own, 1) @ extras[PROJECTION])
+            codes = read_features(body, own, 1) @ extras[PROJECTION]
+            steps = unit_steps(codes, self.spec.privacy.count_share)
             self.sums += np.eye(len(self.spec.classes), dtype=np.int64)[own.labels].T @ steps
             self._rungs.append(rung)
             if rung not in self._features:
@@ -56,7 +57,7 @@ class PrivateHead:
         deviation, scores = deviation_for(epsilon) * releases**0.5, []
         for _ in range(DRAWS if releases else 1):
             arrays = {CLASS_SUMS: self.sums + gaussian_steps(deviation, self.sums.shape)}
-            update = Update(Payload({}, arrays | {NOISE: np.zeros(1)}), None)
+            update = Update(Payload({}, arrays | {NOISE: np.full(1, releases * NOISE_PARTS)}), None)
             state = replace(
                 self._server.aggregate(self._start, [update]), repairs=self._start.repairs
             )
@@ -69,8 +70,8 @@ class PrivateHead:
 
 
 def _noise_table(simulate, scenario, with_twenty, **keys):
-    twenty = {"20 devices, each alone": 20, "20 devices, under masks": 20 / threshold_of(20)}
-    cases = {"5 devices, each alone": 5, "5 devices, under masks": 5 / threshold_of(5)}
+    twenty = {"20 devices, each alone": 20, "20 devices, under masks": 20 / (threshold_of(20) - 1)}
+    cases = {"5 devices, each alone": 5, "5 devices, under masks": 5 / (threshold_of(5) - 1)}
     cases |= (twenty if with_twenty else {}) | {"A trusted curator": 1}
     scores = defaultdict(list)
     for seed in SEEDS:

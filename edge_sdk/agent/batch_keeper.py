@@ -70,6 +70,10 @@ class BatchRecorder:
         self._ledger.change(sent=sent, held=book.held | tags_in(trained.batches))
         return None
 
+    def may_enter(self, key: str) -> bool:
+        """Whether that entry's masked numbers may leave."""
+        return True
+
     def hear(self, stamp: str | None) -> None:
         """What a check-in says is kept."""
 

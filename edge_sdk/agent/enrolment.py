@@ -14,6 +14,7 @@ from edge_sdk.agent.upgrade import changes_for
 from edge_sdk.connection.transport import Transport
 from edge_sdk.state.class_changes import adopt, labels_with_all_names
 from edge_sdk.state.folder import StateFolder
+from edge_sdk.state.place import working_folder
 from edge_sdk.state.saved import Saved
 from fedfit_core.messages.protocol import Enrolment, EnrolmentRequest, NewRun
 from fedfit_core.support.errors import Cause, ForeignStateError, InputError, Refusal, RefusedError
@@ -40,7 +41,7 @@ class Membership:
         """A `name` replaces the one that the device has. Without any, one is made up."""
         self._transport, self._state, self._token, self._name = transport, state, join_token, name
         self._token_hash = join_token and hashlib.sha256(join_token.encode()).hexdigest()
-        self._address = address
+        self._place = {"address": address, "working_folder": working_folder()}
 
     def is_authority(self, fingerprint: str) -> bool:
         return bool(fingerprint == self._origin["authority"])
@@ -49,7 +50,7 @@ class Membership:
     def _origin(self) -> dict[str, Any]:
         """What is saved of the way in."""
         authority = Token.parse(self._token).fingerprint or self._state.saved.authority
-        known = {"authority": authority, "address": self._address}
+        known = {"authority": authority} | self._place
         return known | ({"join_token_hash": self._token_hash} if self._token else {})
 
     def enrol(self) -> Enrolment:
@@ -164,7 +165,7 @@ class Membership:
             previous=last.key if last else None,
         )
         # On disk first, so that a lost reply does not make this device look like a copy.
-        state.commit(run=run, run_confirmed=False, address=self._address)
+        state.commit(run=run, run_confirmed=False)
         enrolment = self._announce(enrolment, run)
         token = f"{enrolment.device_token}.{run.key}"
         return enrolment.model_copy(update={"device_token": token})
@@ -184,7 +185,7 @@ class Membership:
             # An earlier release sent it unasked.
             run = run.model_copy(update={"name": made_up_name(state.saved.key)})
             reply = self._transport.start_run(enrolment.device_token, run)
-        state.commit(run_confirmed=True, name=reply.name)
+        state.commit(run_confirmed=True, name=reply.name, **self._place)
         if reply.roster_id != enrolment.spec.roster_id:
             spec = self._transport.read_spec(enrolment.device_token)
             logger.info("an admin has changed the classes or the network")

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
+import numpy as np
 from cryptography.fernet import Fernet, InvalidToken
 
 from edge_sdk.agent.batch_keeper import BatchRecorder
@@ -27,7 +28,8 @@ from fedfit_core.support.wording import amount, some_of
 
 logger = logging.getLogger(__name__)
 
-_TAG_BYTES, _SCOPE_BYTES = 6, 8
+_SCOPE_BYTES = 8
+_SEALED = np.dtype([("tag", "<u8"), ("label", "<u2")])
 
 
 class EntryKeeper(BatchRecorder):
@@ -76,6 +78,17 @@ class EntryKeeper(BatchRecorder):
         self._put(unspent | {(key := secrets.token_hex(16)): entry})
         return SealedEntry(key=key, sealed="" if privacy.epsilon else self._sealed(entry))
 
+    def may_enter(self, key: str) -> bool:
+        """A copy of this folder may have the same samples on their way. The lower key goes."""
+        self.sync()
+        if (own := self._entries.get(key)) is None or own.fate not in (None, Fate.OPEN):
+            return False
+        return not any(
+            one.scope == own.scope and not own.labels.keys().isdisjoint(one.labels)
+            for other, one in self._spent().items()
+            if other != key and (other < key or one.fate != Fate.OPEN or one.is_own)
+        )
+
     def hear(self, stamp: str | None) -> None:
         self._synced_with = None if stamp is None and self._spent() else self._synced_with
 
@@ -90,23 +103,28 @@ class EntryKeeper(BatchRecorder):
     def _ask(self) -> None:
         spent = {key: one for key, one in self._spent().items() if key != EARLIER}
         named, labels = list(spent)[-MOST_KEYS:], self._labels()
+        is_noisy = self._spec.privacy.epsilon is not None
         # Under epsilon, nothing but the release may depend on the samples.
-        moved = [] if self._spec.privacy.epsilon else named
-        moved = [key for key in moved if self._relabelled(spent[key], labels)]
-        request = EntrySync(family=self.family, spent=tuple(named), relabelled=tuple(moved))
-        reply = self._transport.sync_entries(self._token, request)
-        # Only what is exposed comes back, so each of these is spent whatever this folder thought.
-        spent |= {
-            one.key: self._entries.get(one.key) or self._opened(one.sealed) for one in reply.unnamed
-        }
+        held = (key for key in named if not labels.keys().isdisjoint(spent[key].labels))
+        moved = {key: bool(self._relabelled(spent[key], labels)) for key in held if not is_noisy}
+        request = EntrySync(family=self.family, spent=tuple(named), relabelled=moved)
+        reply, known = self._transport.sync_entries(self._token, request), self._entries
+        for one in reply.unnamed:
+            if one.key not in known and not is_noisy:
+                spent[one.key] = self._opened(one.sealed)
+            elif one.key in known and reply.fates.get(one.key) != Fate.OPEN:
+                # It is in a sum, whatever this folder thought.
+                spent[one.key] = known[one.key]
         changes: dict[str, Entry | None] = {}
         for key, entry in spent.items():
-            fate: Fate | None = reply.fates.get(key, Fate.LOST)
-            if fate == Fate.VOID:
-                fate = Fate.LOST if entry.has_revealed else None
-            changes[key] = entry.model_copy(update={"fate": fate})
+            if (fate := reply.fates.get(key, Fate.LOST)) == Fate.VOID and not entry.has_revealed:
+                # Under epsilon it is the record of what the release was made from.
+                changes[key] = entry.model_copy(update={"fate": None}) if is_noisy else None
+            else:
+                fate = Fate.LOST if fate == Fate.VOID else fate
+                changes[key] = entry.model_copy(update={"fate": fate})
         self._put(changes)
-        if any(one and one.fate is None for one in changes.values()):
+        if any(not (one and one.fate) and spent[key].is_own for key, one in changes.items()):
             with self._state.changing:
                 kept = self._state.saved.kept
                 self._state.commit(kept=kept.model_copy(update={"source": None, "digest": None}))
@@ -166,19 +184,19 @@ class EntryKeeper(BatchRecorder):
 
     def _sealed(self, entry: Entry) -> str:
         """Its length tells no more than the rounded count does."""
-        tags = b"".join(tag.to_bytes(_TAG_BYTES) for tag in entry.labels)
-        room = _TAG_BYTES * (3 * rounded_count(len(entry.labels)) // 2 + 1)
-        content = entry.scope.encode().ljust(_SCOPE_BYTES) + tags.ljust(room, b"\0")
+        rows = np.zeros(3 * rounded_count(len(entry.labels)) // 2 + 1, _SEALED)
+        rows[: len(entry.labels)] = list(entry.labels.items())
+        content = entry.scope.encode().ljust(_SCOPE_BYTES) + rows.tobytes()
         return self._cipher.encrypt_at_time(content, 0).decode()
 
     def _opened(self, sealed: str) -> Entry:
         content = b""
         with suppress(InvalidToken):
             content = self._cipher.decrypt(sealed)
-        starts = range(_SCOPE_BYTES, len(content), _TAG_BYTES)
-        tags = filter(None, (int.from_bytes(content[at : at + _TAG_BYTES]) for at in starts))
+        rows = np.frombuffer(content[_SCOPE_BYTES:], _SEALED).tolist()
+        labels = {tag: label for tag, label in rows if tag}
         scope = content[:_SCOPE_BYTES].decode().strip()
-        return Entry(family=self.family, scope=scope, labels=dict.fromkeys(tags))
+        return Entry(family=self.family, scope=scope, labels=labels, is_own=False)
 
 
 def _as_one_batch(entry: Entry) -> list[Members]:

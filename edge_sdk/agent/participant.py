@@ -94,8 +94,6 @@ class Participant:
         self._transport, self._worker, self._options = transport, worker, options
         self._read_profile, self._clock, self._report = read_profile, clock, report
         self._learner = main_learner(spec)
-        self._channel = open_channel(enrolment, options.privacy, state, transport, worker)
-        self._filter = self._channel.reports
         self.downloads = Downloads(enrolment, state, transport, clock)
         self._measurer = measurer = Measurer(
             spec,
@@ -114,6 +112,10 @@ class Participant:
             self.batches = BatchKeeper(enrolment, state, dataset, transport)
         elif spec.privacy.is_on and Learner.STATISTICS in learners_of(spec):
             self.batches = EntryKeeper(enrolment, state, dataset, transport)
+        self._channel = open_channel(
+            enrolment, options.privacy, state, transport, worker, self.batches.may_enter
+        )
+        self._filter = self._channel.reports
         self.teaching = Teaching(
             state,
             dataset,

@@ -35,10 +35,11 @@ class MaskedChannel(Channel):
         enrolment: Enrolment,
         transport: Transport,
         worker: Worker,
+        may_enter: Callable[[str], bool],
     ) -> None:
         super().__init__(state, reports, stage)
         self._spec, self._token = enrolment.spec, enrolment.device_token
-        self._transport, self._worker = transport, worker
+        self._transport, self._worker, self._may_enter = transport, worker, may_enter
         self._sent_bytes = 0
 
     def with_own_seed(self, task: Task) -> Task:
@@ -101,6 +102,8 @@ class MaskedChannel(Channel):
         if any(getattr(masking, key) not in (None, (), value) for key, value in asked.items()):
             raise FormatError("the coordinator has changed its list of devices since it last asked")
         if view.phase == Phase.UPLOAD:
+            if masking.entry and not self._may_enter(masking.entry):
+                raise FormatError("its samples are in another sum, as of a copy of this device")
             if (update := self._state.read_blob(masking.update_file)) is None:
                 raise FormatError("its file is gone")
             # Each other member knows its own noise.

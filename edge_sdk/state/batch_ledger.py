@@ -31,6 +31,8 @@ class Entry(OpenRecord):
     batches: tuple[Members, ...] = ()
     fate: Fate | None = None
     """None while its masked numbers have not left."""
+    is_own: bool = True
+    """False if it has only been heard of."""
     has_revealed: bool = False
     """The device has helped to open its sum."""
 

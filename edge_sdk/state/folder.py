@@ -28,6 +28,7 @@ _IDENTITY = {
     "join_token_hash",
     "authority",
     "address",
+    "working_folder",
     "enrolment",
     "run",
     "run_confirmed",

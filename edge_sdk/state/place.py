@@ -42,7 +42,11 @@ def usual_folder(address: str, join_token: str | None) -> Path:
     found = found or [at for at, one in known.items() if is_there(one)]
     if not (found or join_token):
         # The coordinator's address may have changed.
-        found = [at for at, one in known.items() if one.enrolment]
+        joined = [at for at, one in known.items() if one.enrolment]
+        found = [at for at in joined if known[at].working_folder == working_folder()]
+        if joined and not found:
+            folders = " or ".join(map(str, joined))
+            raise InputError(f"a join token is needed for {address}, or give --state {folders}")
     if len(found) > 1:
         folders = " or ".join(map(str, found))
         raise InputError(
@@ -53,6 +57,13 @@ def usual_folder(address: str, join_token: str | None) -> Path:
     origin = token.fingerprint if token.federation else token.secret
     name = re.sub(r"[^\w-]", "_", token.federation[:64], flags=re.ASCII) or "device"
     return home / f"{name}-{_digest(f'{token.federation}/{origin or address}'.encode())}"
+
+
+def working_folder() -> str | None:
+    """A digest of it. None if it has been deleted."""
+    with suppress(OSError):
+        return _digest(bytes(Path.cwd()))
+    return None
 
 
 def _known(home: Path) -> Iterator[tuple[Path, Saved]]:

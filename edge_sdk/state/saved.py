@@ -124,7 +124,8 @@ class Saved(OpenRecord):
     authority: str | None = None
     """The fingerprint of the coordinator's own, from a join token."""
     address: str | None = None
-    """The coordinator's at the last run, by which a default folder is found."""
+    working_folder: str | None = None
+    """The coordinator's and the app's at the last run, by which a default folder is found."""
     name: str | None = None
     """Under which admins see it."""
     enrolment: Enrolment | None = None

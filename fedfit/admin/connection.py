@@ -142,7 +142,7 @@ def _with_retries(attempt: Callable[[], bytes], delays: Sequence[float]) -> byte
             time.sleep(delay)
         return attempt()
     except UnreachableError as error:
-        if error.retry_after is not None:
+        if error.retry_after is not None or "certificate" in str(error).lower():
             raise
         raise UnreachableError(f"{error}. Start `fedfit serve`, or set FEDFIT_URL") from error
 

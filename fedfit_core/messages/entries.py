@@ -38,13 +38,13 @@ class EntrySync(OpenRecord):
     spent: tuple[EntryKey, ...] = Field(
         max_length=MOST_KEYS, description="The latest whose masked numbers it has sent"
     )
-    relabelled: tuple[EntryKey, ...] = Field(
-        default=(), max_length=MOST_KEYS, description="Those with a sample that has changed class"
+    relabelled: dict[EntryKey, bool] = Field(
+        default={}, max_length=MOST_KEYS, description="Whether a sample of each has changed class"
     )
 
 
 class EntryList(OpenRecord):
     fates: dict[EntryKey, Fate]
     unnamed: tuple[SealedEntry, ...] = Field(
-        description="Those in a sum that it did not name, as when its folder was restored"
+        description="Its family's others, as of a copy or from before its folder was restored"
     )

@@ -235,11 +235,12 @@ def test_photos_that_move_to_a_new_class_are_named_and_a_restored_folder_sends_n
     run.back_up_or_restore_a_folder()
     run.settle()
     run.coordinator.administration.change_classes(ADMIN, "f", ClassChange(add=["c"]))
-    run.labels[1] = dict.fromkeys(run.labels[1], 2)
-    run.show(1)
-    assert "of 'c' changed class after they were sent" in run.told(1)[0]
+    run.labels[0] = dict.fromkeys(run.labels[0], 2)
+    run.show(0)
+    assert "of 'c' changed class after they were sent" in run.told(0)[0]
     assert "1 device have changed class" in run.status().caution
     run.back_up_or_restore_a_folder()
+    assert "of 'c' changed class" in run.told(0)[0] and "changed class" in run.status().caution
     run.add_everywhere()
     run.settle()
     run.check_exposure()
@@ -263,3 +264,19 @@ def test_a_round_of_gradients_that_is_run_again_gives_other_updates(fleet):
             payload = wire.decode(state.read_blob(state.saved.pending.masking.update_file))[0]
             updates.add(wire.tensor_hash(payload.arrays))
     assert len(updates) == 2
+
+
+@pytest.mark.parametrize("has_same_photos", [True, False])
+def test_copies_of_a_folder_send_each_photo_once_and_their_own_photos_too(world, has_same_photos):
+    run = world(count=6, quorum=6, **MASKS)
+    run.told(0)
+    for number in (1, 2):
+        shutil.copytree(run.folder / "device0", run.folder / f"device{number}")
+        if has_same_photos:
+            run.labels[number] = run.labels[0]
+            run.show(number)
+    # All train before any is heard of.
+    run.train_all()
+    run.settle(14)
+    run.check_exposure()
+    assert run.counted() == len(set().union(*run.labels))

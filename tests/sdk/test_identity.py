@@ -54,6 +54,8 @@ def test_it_is_one_device_from_any_folder_with_any_token_and_another_in_another_
     (folder,) = {run(*way).state_dir for way in ways}
     assert run(by_name, other["join_token"]).state_dir != folder
     assert [len(admin.devices(each["name"])) for each in (one, other)] == [1, 1]
+    with pytest.raises(InputError, match=r"a join token is needed for 127\.0\.0\.1:1"):
+        run("127.0.0.1:1", place="elsewhere")
     with pytest.raises(InputError, match=f"several devices.*{re.escape(str(folder))}"):
         run(by_name)
 

@@ -26,6 +26,7 @@ def restore(backup: Database, target: Database, *, replace: bool) -> dict[str, i
         erased, history = devices.all_erased(connection), batches.history(connection)
         revoked, ended = devices.all_revoked(connection), tokens.revoked_hashes(connection)
         own_authority, exposed = authority.find(connection), entries.history(connection)
+        spent = devices.all_spending(connection)
 
     def forget_again(connection: Connection) -> None:
         now = time.time()
@@ -34,6 +35,9 @@ def restore(backup: Database, target: Database, *, replace: bool) -> dict[str, i
         for token_hash in ended:
             if token := tokens.find_by_hash(connection, token_hash):
                 tokens.revoke(connection, token.id, now)
+        for token_hash, epsilon in spent.items():
+            if device := devices.find_by_token(connection, token_hash):
+                devices.record_spending(connection, device.id, epsilon)
         for token_hash, is_set_aside in revoked.items():
             if device := devices.find_by_token(connection, token_hash):
                 federation = federations.get(connection, device.federation_id)

@@ -207,6 +207,12 @@ def record_spending(connection: Connection, device_id: int, epsilon: float | Non
     connection.execute(_CHANGE, {"device": device_id, "epsilon_spent": epsilon})
 
 
+def all_spending(connection: Connection) -> dict[str, float]:
+    """By the hash of each device's token."""
+    query = select(devices.c.token_hash, devices.c.epsilon_spent)
+    return dict(connection.execute(query.where(devices.c.epsilon_spent > 0)).all())
+
+
 def spending(connection: Connection, federation_id: int) -> tuple[float, int]:
     spent = devices.c.epsilon_spent
     query = select(func.max(spent), func.count(spent)).where(_MEMBER)

@@ -45,16 +45,17 @@ def sync(connection: Connection, federation_id: int, request: EntrySync) -> Entr
     for key in set(request.spent).difference(fates):
         connection.execute(insert(entries), owner | {"key": key, "sealed": "", "is_exposed": True})
         fates[key] = Fate.LOST
-    has_moved = entries.c.key.in_(request.relabelled)
-    changed = update(entries).where(own, entries.c.is_relabelled != has_moved)
-    connection.execute(changed.values(is_relabelled=has_moved))
-    unnamed = own & entries.c.key.not_in(request.spent)
+    for has_moved in set(request.relabelled.values()):
+        keys = [key for key, one in request.relabelled.items() if one == has_moved]
+        changed = own & entries.c.key.in_(keys) & (entries.c.is_relabelled != has_moved)
+        connection.execute(update(entries).where(changed).values(is_relabelled=has_moved))
     is_void = ~entries.c.is_exposed & entries.c.update_id.is_(None)
     # A restored folder may yet ask for a void one, so only its bulk goes.
     connection.execute(
         update(entries).where(own, is_void, entries.c.sealed != "").values(sealed="")
     )
-    rows = connection.execute(select(entries).where(unnamed, entries.c.is_exposed))
+    unnamed = own & entries.c.key.not_in(request.spent) & ~is_void
+    rows = connection.execute(select(entries).where(unnamed))
     return EntryList(
         fates=fates, unnamed=tuple(SealedEntry(key=row.key, sealed=row.sealed) for row in rows)
     )
