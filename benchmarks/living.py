@@ -67,7 +67,12 @@ class Run:
         old = [name for name in self.names if name != self.new]
         calibration = [file for name in old for file in self.take(name, CALIBRATION_PHOTOS)]
         created = self.admin.create(
-            self.name, classes=old, preset="photos", image_size=SIDE, calibration=calibration
+            self.name,
+            classes=old,
+            preset="photos",
+            teacher=False,
+            image_size=SIDE,
+            calibration=calibration,
         )
         self.folders = [folder / f"{seed}-{number}" for number in range(len(SHARES))]
         self.held, self.devices = [], []
