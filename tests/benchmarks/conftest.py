@@ -19,6 +19,7 @@ def data(tmp_path_factory):
     for seed, office in enumerate(("amazon", "caltech", "dslr", "webcam")):
         write_folder(root / "office-caltech10" / office, 12, seed)
     write_folder(root / "flowers", 240)
+    write_folder(root / "leaves/train", 240), write_folder(root / "leaves/test", 90, seed=1)
     return root
 
 

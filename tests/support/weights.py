@@ -30,7 +30,7 @@ def stand_in_for(name, model):
 
 def stand_in_for_the_preset():
     stand_in_for(PRESETS["photos"]["weights"], "mobilenet-v3-small")
-    write_teacher()
+    write_teacher(depth=6)
 
 
 def teacher_tensors(width=32, depth=2, patch=2):
