@@ -8,7 +8,11 @@ import pytest
 
 from edge_sdk import Predictor
 from tests.examples.support import ROOT, USUAL_URL, run
-from tests.support.weights import small_network_for_the_preset, stand_in_for_the_preset
+from tests.support.weights import (
+    small_network_for_the_preset,
+    stand_in_for_the_preset,
+    write_teacher,
+)
 
 BLOCKS = re.findall(
     r'```(\w+)(?: title="(.*?)")?\n(.*?)```', (ROOT / "docs/tutorial.md").read_text(), re.DOTALL
@@ -49,6 +53,8 @@ def wording(output):
 @pytest.mark.parametrize("network", ["small", pytest.param("published", marks=pytest.mark.release)])
 def test_every_step_prints_what_the_tutorial_shows(url, monkeypatch, network):
     small_network_for_the_preset() if network == "small" else stand_in_for_the_preset()
+    # As the real one does, it must need more MACs than the CNN.
+    write_teacher(width=48 if network == "small" else 96)
     shown, real = zip(*outputs(url, monkeypatch), strict=True)
     assert len(real) == 8
     for printed, written in zip(real, shown, strict=True):

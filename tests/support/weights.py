@@ -30,7 +30,7 @@ def stand_in_for(name, model):
 
 def stand_in_for_the_preset():
     stand_in_for(PRESETS["photos"]["weights"], "mobilenet-v3-small")
-    write_teacher(depth=6)
+    write_teacher()
 
 
 def teacher_tensors(width=32, depth=2, patch=2):
@@ -79,4 +79,4 @@ def write_small_network(path):
 def small_network_for_the_preset():
     """A folder of the weights' name here is taken before the hub is asked."""
     write_small_network(Path(PRESETS["photos"]["weights"], "model.safetensors"))
-    write_teacher(depth=3)  # As the real one does, it then needs more MACs than the CNN.
+    write_teacher()
