@@ -58,6 +58,8 @@ def _isolated_environment(monkeypatch, tmp_path):
 def _quick_devices(monkeypatch, request):
     real = request.node.get_closest_marker("real_worker")
     monkeypatch.setattr(Device, "_host", ProcessHost(**real.kwargs) if real else QuickHost())
+    # A device's name seeds its tasks.
+    monkeypatch.setattr("edge_sdk.agent.enrolment.made_up_name", lambda _: "steady-wombat")
 
 
 @pytest.fixture(scope="session")

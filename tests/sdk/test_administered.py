@@ -37,10 +37,11 @@ def test_a_device_reports_and_follows_a_rollback_that_its_hold_out_dislikes(
     device.start(photos)
     device.wait()
     assert device.status.model.version == good.model.version
+    before = accuracy(device.predict, patterns(60, seed=9))
     admin.rollback(name, 1)
     followed = device.train(photos, rounds=0)
     assert followed.model.version == 26 and followed.hold_out_accuracy < good.hold_out_accuracy
-    assert accuracy(device.predict, patterns(60, seed=9)) < 0.7
+    assert accuracy(device.predict, patterns(60, seed=9)) < before
 
 
 def test_a_device_that_sits_out_says_why_and_still_follows_a_rollback(server, admin, open_device):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import Device, InputError, RefusedError
+from edge_sdk.agent.names import made_up_name
 from fedfit import Admin
 from tests.support.server import ADMIN_TOKEN, RunningCoordinator, fedfit
 
@@ -30,7 +31,9 @@ def run(url, token=None, place=".", *, rejoins=False, **options):
         os.chdir(before)
 
 
-def test_its_name_is_made_up_unless_the_app_gives_one(server, admin):
+def test_its_name_is_made_up_unless_the_app_gives_one(server, admin, monkeypatch):
+    monkeypatch.setattr("edge_sdk.agent.enrolment.made_up_name", made_up_name)
+    assert len({made_up_name(str(key)) for key in range(100)}) > 90
     created = server.create()
 
     def name(**options):
